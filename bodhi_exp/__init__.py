@@ -1,0 +1,32 @@
+"""Find out what the visual features that leave a device give away.
+
+The names in `__all__` are the public interface. They load on first use, so importing the package is instant.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from bodhi_exp.assessors.features import audit_features
+    from bodhi_exp.assessors.mixture import fit_mixture
+    from bodhi_exp.data.images import load_image
+    from bodhi_exp.grouping.mdav import mdav
+
+__all__ = ["audit_features", "fit_mixture", "load_image", "mdav"]
+
+_HOMES = {
+    "audit_features": "assessors.features",
+    "fit_mixture": "assessors.mixture",
+    "load_image": "data.images",
+    "mdav": "grouping.mdav",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

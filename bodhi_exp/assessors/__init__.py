@@ -1,0 +1,1 @@
+"""Tests of observed noise against a declared reference."""

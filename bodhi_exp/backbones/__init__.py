@@ -1,0 +1,1 @@
+"""Image encoders that give layer-wise features."""

@@ -1,0 +1,115 @@
+"""What a backbone is, and what the built-in ones share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from bodhi_exp.core.devices import choose_device, model_dtype
+from bodhi_exp.core.errors import at_least, require
+from bodhi_exp.core.geometry import Grid, render
+from bodhi_exp.core.hub import loading, weights_digest
+from bodhi_exp.core.identity import digest
+from bodhi_exp.core.layers import Features, Layer
+
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+@runtime_checkable
+class Backbone(Protocol):
+    def fingerprint(self) -> str:
+        """Return a value that changes whenever the weights or the preprocessing do."""
+
+    def encode(self, images: Sequence[Image.Image]) -> list[Features]:
+        """Return each whole image's layers. Every image gives the same names, grids and widths."""
+
+
+@runtime_checkable
+class TextSpace(Protocol):
+    """A backbone whose patches can be compared with text."""
+
+    def embed_text(self, prompts: Sequence[str]) -> Tensor:
+        """Return one vector per prompt, shape (prompts, width)."""
+
+    def embed_patches(self, values: Tensor, *, exact: bool) -> Tensor:
+        """Map any layer's vectors into the text space; without `exact`, by a cheaper path if there is one."""
+
+
+@runtime_checkable
+class Detector(Protocol):
+    """A backbone whose extras hold `boxes` (left, top, right, bottom, from 0 to 1) and `confidences`."""
+
+    def labels(self) -> Sequence[str]:
+        """Return the name of each column of `confidences`."""
+
+
+@dataclass(frozen=True)
+class Network:
+    """A loaded model and the input that it expects."""
+
+    module: Any
+    size: Grid
+    mean: Sequence[float] = IMAGENET_MEAN
+    std: Sequence[float] = IMAGENET_STD
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pretrained(ABC):
+    """A backbone with weights from the Hub or a folder, which are loaded on first use."""
+
+    name: str
+    device: str = field(default="auto", compare=False)
+    batch_size: int = field(default=8, compare=False)
+
+    def __post_init__(self) -> None:
+        require(at_least("backbone.batch_size", self.batch_size, 1))
+
+    @abstractmethod
+    def load(self) -> Network: ...
+
+    @abstractmethod
+    def forward(self, pixels: Tensor) -> tuple[Mapping[str, Tensor], Mapping[str, Tensor]]:
+        """Return each layer, shaped (images, rows, columns, dim), and any extras, shaped (images, ...)."""
+
+    def weights_fingerprint(self) -> str:
+        return weights_digest(self.name)
+
+    def fingerprint(self) -> str:
+        return digest(self.weights_fingerprint(), model_dtype(choose_device(self.device)))
+
+    def placed(self, module: Any) -> Any:
+        device = choose_device(self.device)
+        return module.to(device, model_dtype(device)).eval().requires_grad_(False)
+
+    @cached_property
+    def network(self) -> Network:
+        with loading(self.name):
+            network = self.load()
+        self.placed(network.module)
+        return network
+
+    def prepare(self, images: Sequence[Image.Image]) -> Tensor:
+        network, device = self.network, choose_device(self.device)
+        pixels = torch.stack([render(image, network.size) for image in images]).to(device) / 255
+        mean, std = (torch.tensor(values, device=device).view(-1, 1, 1) for values in (network.mean, network.std))
+        return ((pixels - mean) / std).to(model_dtype(device))
+
+    @torch.no_grad()
+    def encode(self, images: Sequence[Image.Image]) -> list[Features]:
+        maps, extras = self.forward(self.prepare(images))
+        maps = {name: values.cpu() for name, values in maps.items()}
+        # A sum is the cheapest way to meet a NaN or an infinity.
+        broken = [name for name, values in maps.items() if not values.sum(dtype=torch.float32).isfinite()]
+        require((not broken, f"{self.name} gives NaN or infinity in {broken}: check its weights, or try device=cpu."))
+        return [
+            Features(
+                [Layer(name, (v.shape[1], v.shape[2]), v[index].flatten(0, 1)) for name, v in maps.items()],
+                {name: values[index].float().cpu() for name, values in extras.items()},
+            )
+            for index in range(len(images))
+        ]

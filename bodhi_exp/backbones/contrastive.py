@@ -1,0 +1,103 @@
+"""SigLIP and CLIP: vision towers whose patches can be compared with text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from bodhi_exp.backbones.towers import HALVES, Tower, load_part, load_strictly, read_config
+from bodhi_exp.core.errors import require
+from bodhi_exp.core.hub import loading, locate, weights_digest
+
+
+def _tokens(name: str, prompts: Sequence[str], length: int, padding: str) -> Any:
+    from transformers import AutoTokenizer
+
+    with loading(name):
+        tokenizer = AutoTokenizer.from_pretrained(locate(name))
+        tokens = tokenizer(list(prompts), padding=padding, truncation=True, max_length=length, return_tensors="pt")
+    # Without its files a tokenizer still loads, and reads every prompt as the same unknown tokens.
+    has_words = len(tokenizer) > len(tokenizer.all_special_tokens) + 1
+    require((has_words, f"{name} has no tokenizer files: save the tokenizer beside the model."))
+    return tokens
+
+
+@dataclass(frozen=True, kw_only=True)
+class Siglip(Tower):
+    name: str = "google/siglip-base-patch16-224"
+    kinds = ("siglip",)
+    default_normalisation = HALVES, HALVES
+
+    def weights_fingerprint(self) -> str:
+        return weights_digest(self.name)
+
+    @cached_property
+    def _text_tower(self) -> Any:
+        from transformers import SiglipTextModel
+
+        folder = locate(self.name)
+        with loading(self.name):
+            config = read_config(folder, self.name, self.kinds).text_config
+            return self.placed(load_part(SiglipTextModel, config, folder, "text_model"))
+
+    @torch.no_grad()
+    def embed_text(self, prompts: Sequence[str]) -> Tensor:
+        tower = self._text_tower
+        # SigLIP was trained on text padded to full length, with no attention mask.
+        tokens = _tokens(self.name, prompts, tower.config.max_position_embeddings, "max_length")
+        pooled: Tensor = tower(input_ids=tokens["input_ids"].to(tower.device)).pooler_output
+        return pooled.float().cpu()
+
+    @cached_property
+    def _value_path(self) -> tuple[Tensor, Tensor]:
+        """Attention over a single patch returns its value, so the two projections fold into one."""
+        attention = self.network.module.head.attention
+        weight, bias = attention.in_proj_weight.chunk(3)[2], attention.in_proj_bias.chunk(3)[2]
+        return attention.out_proj.weight @ weight, attention.out_proj(bias)
+
+    @torch.no_grad()
+    def embed_patches(self, values: Tensor, *, exact: bool) -> Tensor:
+        """Pass each patch alone through the final norm and the pooling head, whose MLP needs `exact`."""
+        tower = self.network.module
+        pooled = functional.linear(tower.post_layernorm(values.to(tower.device, tower.dtype)), *self._value_path)
+        if exact:
+            pooled += tower.head.mlp(tower.head.layernorm(pooled))
+        return pooled.float().cpu()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Clip(Tower):
+    name: str = "openai/clip-vit-base-patch32"
+    kinds = ("clip",)
+
+    def weights_fingerprint(self) -> str:
+        return weights_digest(self.name)
+
+    @cached_property
+    def _whole(self) -> Any:
+        from transformers import CLIPModel
+
+        with loading(self.name):
+            return self.placed(load_strictly(CLIPModel, locate(self.name)))
+
+    @torch.no_grad()
+    def embed_text(self, prompts: Sequence[str]) -> Tensor:
+        model = self._whole
+        tokens = _tokens(self.name, prompts, model.config.text_config.max_position_embeddings, "longest")
+        output = model.text_model(**{k: tokens[k].to(model.device) for k in ("input_ids", "attention_mask")})
+        projected: Tensor = model.text_projection(output.pooler_output)
+        return projected.float().cpu()
+
+    @torch.no_grad()
+    def embed_patches(self, values: Tensor, *, exact: bool) -> Tensor:
+        """Take the last block's value path: patch cosines after the whole block are reported to be inverted."""
+        model = self._whole
+        block = model.vision_model.encoder.layers[-1]
+        normed = block.layer_norm1(values.to(model.device, model.dtype))
+        attended = block.self_attn.out_proj(block.self_attn.v_proj(normed))
+        projected: Tensor = model.visual_projection(model.vision_model.post_layernorm(attended))
+        return projected.float().cpu()

@@ -1,0 +1,55 @@
+"""DETR: its convolutional stages, its transformer encoder and its detections."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from bodhi_exp.backbones.base import IMAGENET_MEAN, IMAGENET_STD, Network, Pretrained
+from bodhi_exp.backbones.towers import load_strictly, normalisation, read_config
+from bodhi_exp.core.errors import require
+from bodhi_exp.core.files import read_json
+from bodhi_exp.core.hub import locate
+
+
+def corners(boxes: Tensor) -> Tensor:
+    """Turn (centre x, centre y, width, height) into (left, top, right, bottom)."""
+    centre, size = boxes.float().chunk(2, dim=-1)
+    return torch.cat([centre - size / 2, centre + size / 2], dim=-1)
+
+
+def tiling_size(size: int) -> tuple[bool, str]:
+    return size > 0 and size % 32 == 0, f"backbone.size={size} must be a multiple of 32, such as 512."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Detr(Pretrained):
+    name: str = "facebook/detr-resnet-50"
+    size: int = 512
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(tiling_size(self.size))
+
+    def labels(self) -> list[str]:
+        config = read_json(locate(self.name) / "config.json")
+        names = config.get("id2label", {})
+        return [names.get(str(index), "N/A") for index in range(1 + max(map(int, names), default=1))]
+
+    def load(self) -> Network:
+        folder = locate(self.name)
+        config = read_config(folder, self.name, ("detr",))
+        from transformers import DetrForObjectDetection
+
+        model = load_strictly(DetrForObjectDetection, folder, config=config)
+        return Network(model, (self.size, self.size), *normalisation(folder, (IMAGENET_MEAN, IMAGENET_STD)))
+
+    def forward(self, pixels: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        model = self.network.module
+        stages: list[Tensor] = []
+        with model.model.backbone.register_forward_hook(lambda _, __, out: stages.extend(x for x, _ in out)):
+            output = model(pixel_values=pixels)
+        layers = {f"stage{index}": stage.permute(0, 2, 3, 1) for index, stage in enumerate(stages, start=1)}
+        layers["encoder"] = output.encoder_last_hidden_state.unflatten(1, stages[-1].shape[2:])
+        confidences = output.logits.float().softmax(dim=-1)[..., :-1]  # the last class is "no object"
+        return layers, {"boxes": corners(output.pred_boxes), "confidences": confidences}

@@ -1,0 +1,1 @@
+"""Shared foundations. Imports nothing else of ours."""

@@ -1,0 +1,49 @@
+"""Accepting users' arrays and tensors."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bodhi_exp.core.errors import InputError, require
+
+
+def as_tensor(values: Any, name: str) -> Tensor:
+    """Return real numbers as a tensor of their own precision, sharing memory where that is possible."""
+    if isinstance(values, Tensor):
+        require((not values.is_complex(), f"{name} is complex: give real numbers."))
+        return values.detach()
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        raise InputError(f"{name} has rows of different lengths: give a rectangular array.") from None
+    if array.dtype.name == "bfloat16":  # as JAX gives it
+        return torch.from_numpy(array.astype(np.float32)).bfloat16()
+    require((array.dtype.kind in "fiub", f"{name} has the type {array.dtype}: give real numbers."))
+    native = array.dtype.newbyteorder("=") if array.dtype.itemsize <= 8 else np.dtype(np.float64)
+    if array.dtype != native or any(stride < 0 for stride in array.strides):
+        array = array.astype(native, order="C")
+    with warnings.catch_warnings(action="ignore"):  # read-only arrays are never written to
+        return torch.from_numpy(array)
+
+
+def widened(values: Tensor) -> Tensor:
+    """Return values in a type fit for arithmetic that holds them exactly: float32 or float64."""
+    return values.float() if values.is_floating_point() and values.element_size() <= 4 else values.double()
+
+
+def all_finite(values: Tensor) -> bool:
+    # The sum settles nearly every case in one pass.
+    return bool(values.sum().isfinite()) or bool(values.isfinite().all())
+
+
+def as_vectors(values: Any, name: str) -> Tensor:
+    """Return finite vectors of shape (..., n, dim) as float32 or float64."""
+    tensor = widened(as_tensor(values, name))
+    require(
+        (tensor.ndim >= 2 and tensor.numel(), f"{name} has shape {tuple(tensor.shape)}: give (..., n, dim), not empty."),
+        (all_finite(tensor), f"{name} holds NaN or infinity: remove or replace those values."),
+    )
+    return tensor

@@ -1,0 +1,29 @@
+"""The concepts that the user calls sensitive."""
+
+from collections.abc import Iterable, Sequence
+
+from bodhi_exp.core.errors import nearest, require
+
+NAMED_SETS = {"traffic": ("person", "car", "truck", "bus")}
+
+
+def plain(name: str) -> str:
+    return " ".join(name.casefold().split())
+
+
+def concept_list(concepts: str | Sequence[str]) -> tuple[str, ...]:
+    """Return a list of concepts, one concept or a named set in a canonical form."""
+    names = NAMED_SETS.get(plain(concepts), [concepts]) if isinstance(concepts, str) else concepts
+    cleaned = tuple(sorted({plain(name) for name in names} - {""}))
+    require((cleaned, "concepts is empty: name at least one, such as concepts=[person]."))
+    return cleaned
+
+
+def require_known(concepts: Iterable[str], known: Iterable[str], owner: str, remedy: str = "") -> None:
+    names = {plain(name) for name in known}
+    require(
+        *(
+            (plain(name) in names, f"{owner} has no '{name}'. Nearest: {nearest(plain(name), names)}.{remedy}")
+            for name in concepts
+        )
+    )

@@ -1,0 +1,41 @@
+"""Errors that the user can put right."""
+
+import difflib
+import math
+from collections.abc import Iterable
+from numbers import Integral, Real
+
+
+class InputError(ValueError):
+    """A bad setting or file. The message names the value and the remedy, one problem a line."""
+
+
+def require(*conditions: tuple[object, str]) -> None:
+    """Raise one error with the message of every `(holds, message)` pair that does not hold."""
+    if problems := [message for holds, message in conditions if not holds]:
+        raise InputError("\n".join(problems))
+
+
+def positive(name: str, value: object) -> tuple[bool, str]:
+    holds = isinstance(value, Real) and not isinstance(value, bool) and 0 < float(value) < math.inf
+    return holds, f"{name}={value} must be a finite number above 0."
+
+
+def at_least(name: str, value: object, minimum: int) -> tuple[bool, str]:
+    holds = isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= minimum
+    return holds, f"{name}={value} must be a whole number, {minimum} or more."
+
+
+def fraction(name: str, value: object, example: float) -> tuple[bool, str]:
+    holds = isinstance(value, Real) and 0 < float(value) < 1
+    return holds, f"{name}={value} must lie strictly between 0 and 1, such as {name}={example}."
+
+
+def one_of(name: str, value: object, options: Iterable[object]) -> tuple[bool, str]:
+    choices = list(options)
+    return value in choices, f"{name}={value} is not known: choose from {', '.join(map(str, choices))}."
+
+
+def nearest(name: str, known: Iterable[str], count: int = 3) -> str:
+    """Return the known names most like `name`, for an error message."""
+    return ", ".join(difflib.get_close_matches(name, sorted(known), n=count, cutoff=0))

@@ -1,0 +1,78 @@
+"""Reading text however it was saved, and writing files whole or not at all."""
+
+import codecs
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from bodhi_exp.core.errors import InputError
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a temporary path that replaces `path` only if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    try:
+        yield temporary
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as temporary:
+        temporary.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+
+
+def read_text(path: Path) -> str:
+    """Return a file's text, whether it is UTF-8 or UTF-16 (with or without a mark) or Windows-1252."""
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return content.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        return content.decode("cp1252", errors="replace")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path} is not valid JSON ({error}). Download or export it again.") from None
+
+
+def existing_folder(value: str | Path, setting: str) -> Path:
+    folder = Path(value).expanduser()
+    if not folder.is_dir():
+        raise InputError(f"{setting}={value} is not a folder: give the path of one that exists.")
+    return folder
+
+
+def check_size(path: Path, limit_gb: float, setting: str) -> None:
+    if (size := path.stat().st_size / 1e9) > limit_gb:
+        raise InputError(f"{path} is {size:.3g} GB, over the limit of {limit_gb:g} GB: raise {setting}.")
+
+
+def is_junk(name: str) -> bool:
+    """Tell whether an operating system or archiver made this file or folder."""
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
+
+
+def walk_files(folder: Path) -> Iterator[Path]:
+    """Yield every file below a folder but junk, following each linked folder once."""
+    visited = set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        if (real := Path(parent).resolve()) in visited:
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not is_junk(name))
+        yield from (Path(parent, name) for name in sorted(names) if not is_junk(name))

@@ -1,0 +1,1 @@
+"""Readers of users' images, annotations and feature arrays."""

@@ -1,0 +1,120 @@
+"""Photographs, and the options that every source of them shares."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+from PIL import Image
+
+from bodhi_exp.core.errors import InputError, at_least, require
+from bodhi_exp.core.identity import digest, file_digest
+from bodhi_exp.core.streams import stream
+from bodhi_exp.data.images import MAX_PIXELS, UnreadableImageError, load_image, upright_size
+from bodhi_exp.data.regions import Annotation
+
+
+@dataclass(frozen=True)
+class Photo:
+    """A picture that is read on demand, from a file or from the bytes of one."""
+
+    name: str
+    source: Path | bytes
+    annotation: Annotation | None = None
+    max_pixels: int = MAX_PIXELS
+
+    def load(self) -> Image.Image:
+        return load_image(self.source, max_pixels=self.max_pixels)
+
+    def mask(self, concepts: Sequence[str]) -> NDArray[np.bool_] | None:
+        """Return the annotated pixels of the concepts, or None where nobody looked for them."""
+        return self.annotation.mask(concepts) if self.annotation else None
+
+    @cached_property
+    def digest(self) -> str:
+        """A fingerprint of the file's content."""
+        if isinstance(self.source, bytes):
+            return xxhash.xxh3_128_hexdigest(self.source)
+        return file_digest(self.source)
+
+    def check_header(self) -> None:
+        """Raise if the file is missing, too large, or not the size that its annotation describes."""
+        width, height = upright_size(self.source, self.max_pixels)
+        if self.annotation and (width, height) != (self.annotation.width, self.annotation.height):
+            raise InputError(
+                f"{self.name} is {width} x {height} when upright, but is annotated as "
+                f"{self.annotation.width} x {self.annotation.height}: correct its size or its EXIF rotation."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PhotoSource(ABC):
+    """A data set of photographs. A subclass lists them; this class selects and checks them.
+
+    Args:
+        limit: Use at most this many images.
+        folds: Deal the images into this many fixed, disjoint subsets.
+        fold: The subset to use, counted from 0.
+        skip_unreadable: Skip and count missing or damaged images in place of stopping.
+        max_pixels: Refuse larger images.
+    """
+
+    limit: int | None = None
+    folds: int = 1
+    fold: int = 0
+    skip_unreadable: bool = False
+    max_pixels: int = MAX_PIXELS
+
+    def __post_init__(self) -> None:
+        require(
+            at_least("dataset.limit", 1 if self.limit is None else self.limit, 1),
+            at_least("dataset.folds", self.folds, 1),
+            (0 <= self.fold < max(self.folds, 1), f"dataset.fold={self.fold} must be from 0 to folds - 1."),
+            at_least("dataset.max_pixels", self.max_pixels, 1),
+        )
+
+    @abstractmethod
+    def listing(self) -> Sequence[Photo]:
+        """Return every photograph, in a stable order."""
+
+    def check_concepts(self, concepts: Sequence[str]) -> None:  # noqa: B027
+        """Raise if the data set has a fixed list of labels that lacks one of the concepts."""
+
+    def counts(self) -> dict[str, int]:
+        """Return what was skipped or repaired, for the run's metrics."""
+        return {"images_skipped": self._selection[1]}
+
+    def photos(self) -> list[Photo]:
+        return self._selection[0]
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+    def _limited(self, photos: Sequence[Photo]) -> Sequence[Photo]:
+        return photos[: self.limit]
+
+    @cached_property
+    def _selection(self) -> tuple[list[Photo], int]:
+        listed = self.listing()
+        dealt = stream(0, "folds").permutation(len(listed))[self.fold :: self.folds]
+        chosen = self._limited([listed[index] for index in sorted(dealt)])
+        readable = []
+        for photo in chosen:
+            try:
+                photo.check_header()
+                if self.skip_unreadable:
+                    photo.load()
+                readable.append(photo)
+            except UnreadableImageError:
+                if not self.skip_unreadable:
+                    raise
+        require((readable, "The data set has no readable image: check dataset.root and dataset.folds."))
+        return readable, len(chosen) - len(readable)
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        return digest([(p.name, p.digest, p.annotation and repr(p.annotation.regions)) for p in self.photos()])

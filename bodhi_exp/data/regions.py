@@ -1,0 +1,60 @@
+"""Annotated regions of a picture."""
+
+import math
+import warnings
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pycocotools import mask as coco_mask
+
+from bodhi_exp.core.concepts import plain
+
+Box = tuple[float, float, float, float]  # left, top, width, height, in pixels
+
+
+@dataclass(frozen=True)
+class Region:
+    """One object: its label, its box, and its outline (COCO polygons or RLE) if it has one."""
+
+    label: str
+    box: Box
+    outline: Sequence[Sequence[float]] | dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Annotation:
+    """Every object in a picture whose label is among `labels`. Other labels were not looked for."""
+
+    width: int
+    height: int
+    labels: Collection[str]
+    regions: Sequence[Region]
+
+    def mask(self, concepts: Sequence[str]) -> NDArray[np.bool_] | None:
+        """Return the pixels of any of the concepts, or None if one of them was not looked for."""
+        wanted = {plain(concept) for concept in concepts}
+        if not wanted <= set(self.labels):
+            return None
+        mask = np.zeros((self.height, self.width), dtype=bool)
+        for region in self.regions:
+            if region.label in wanted:
+                self._paint(mask, region)
+        return mask
+
+    def _paint(self, mask: NDArray[np.bool_], region: Region) -> None:
+        if region.outline is None:
+            left, top, width, height = region.box
+            edges = (top, top + height, left, left + width)
+            first_row, end_row, first_column, end_column = (max(0, math.floor(e + 0.5)) for e in edges)
+            mask[first_row:end_row, first_column:end_column] = True
+            return
+        encoded = region.outline
+        if not isinstance(encoded, dict):
+            encoded = coco_mask.merge(coco_mask.frPyObjects(encoded, self.height, self.width))
+        elif isinstance(encoded["counts"], list):
+            encoded = coco_mask.frPyObjects(encoded, self.height, self.width)
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # NumPy 2 in pycocotools
+            mask |= coco_mask.decode(encoded).astype(bool)

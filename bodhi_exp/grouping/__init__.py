@@ -1,0 +1,1 @@
+"""Partitions of each layer into sensitive and other vectors."""

@@ -1,0 +1,1 @@
+"""Noise, correct and deliberately faulty."""

@@ -1,0 +1,1 @@
+"""A sensitivity score for every feature vector."""
