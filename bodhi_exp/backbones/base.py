@@ -14,7 +14,6 @@ from bodhi_exp.core.devices import choose_device, model_dtype
 from bodhi_exp.core.errors import at_least, require
 from bodhi_exp.core.geometry import Grid, render
 from bodhi_exp.core.hub import loading, weights_digest
-from bodhi_exp.core.identity import digest
 from bodhi_exp.core.layers import Features, Layer
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -36,8 +35,8 @@ class TextSpace(Protocol):
     def embed_text(self, prompts: Sequence[str]) -> Tensor:
         """Return one vector per prompt, shape (prompts, width)."""
 
-    def embed_patches(self, values: Tensor, *, exact: bool) -> Tensor:
-        """Map any layer's vectors into the text space; without `exact`, by a cheaper path if there is one."""
+    def embed_patches(self, values: Tensor) -> Tensor:
+        """Map any layer's vectors, shape (..., dim), into the text space."""
 
 
 @runtime_checkable
@@ -76,15 +75,15 @@ class Pretrained(ABC):
     def forward(self, pixels: Tensor) -> tuple[Mapping[str, Tensor], Mapping[str, Tensor]]:
         """Return each layer, shaped (images, rows, columns, dim), and any extras, shaped (images, ...)."""
 
-    def weights_fingerprint(self) -> str:
+    def fingerprint(self) -> str:
         return weights_digest(self.name)
 
-    def fingerprint(self) -> str:
-        return digest(self.weights_fingerprint(), model_dtype(choose_device(self.device)))
+    @property
+    def dtype(self) -> torch.dtype:
+        return model_dtype(choose_device(self.device))
 
     def placed(self, module: Any) -> Any:
-        device = choose_device(self.device)
-        return module.to(device, model_dtype(device)).eval().requires_grad_(False)
+        return module.to(choose_device(self.device), self.dtype).eval().requires_grad_(False)
 
     @cached_property
     def network(self) -> Network:
@@ -96,8 +95,10 @@ class Pretrained(ABC):
     def prepare(self, images: Sequence[Image.Image]) -> Tensor:
         network, device = self.network, choose_device(self.device)
         pixels = torch.stack([render(image, network.size) for image in images]).to(device) / 255
-        mean, std = (torch.tensor(values, device=device).view(-1, 1, 1) for values in (network.mean, network.std))
-        return ((pixels - mean) / std).to(model_dtype(device))
+        mean, std = (
+            torch.tensor(values, device=device).view(-1, 1, 1) for values in (network.mean, network.std)
+        )
+        return ((pixels - mean) / std).to(self.dtype)
 
     @torch.no_grad()
     def encode(self, images: Sequence[Image.Image]) -> list[Features]:
@@ -105,7 +106,12 @@ class Pretrained(ABC):
         maps = {name: values.cpu() for name, values in maps.items()}
         # A sum is the cheapest way to meet a NaN or an infinity.
         broken = [name for name, values in maps.items() if not values.sum(dtype=torch.float32).isfinite()]
-        require((not broken, f"{self.name} gives NaN or infinity in {broken}: check its weights, or try device=cpu."))
+        require(
+            (
+                not broken,
+                f"{self.name} gives NaN or infinity in {broken}: check its weights, or try device=cpu.",
+            )
+        )
         return [
             Features(
                 [Layer(name, (v.shape[1], v.shape[2]), v[index].flatten(0, 1)) for name, v in maps.items()],

@@ -19,7 +19,9 @@ def _tokens(name: str, prompts: Sequence[str], length: int, padding: str) -> Any
 
     with loading(name):
         tokenizer = AutoTokenizer.from_pretrained(locate(name))
-        tokens = tokenizer(list(prompts), padding=padding, truncation=True, max_length=length, return_tensors="pt")
+        tokens = tokenizer(
+            list(prompts), padding=padding, truncation=True, max_length=length, return_tensors="pt"
+        )
     # Without its files a tokenizer still loads, and reads every prompt as the same unknown tokens.
     has_words = len(tokenizer) > len(tokenizer.all_special_tokens) + 1
     require((has_words, f"{name} has no tokenizer files: save the tokenizer beside the model."))
@@ -32,7 +34,7 @@ class Siglip(Tower):
     kinds = ("siglip",)
     default_normalisation = HALVES, HALVES
 
-    def weights_fingerprint(self) -> str:
+    def fingerprint(self) -> str:
         return weights_digest(self.name)
 
     @cached_property
@@ -60,12 +62,15 @@ class Siglip(Tower):
         return attention.out_proj.weight @ weight, attention.out_proj(bias)
 
     @torch.no_grad()
-    def embed_patches(self, values: Tensor, *, exact: bool) -> Tensor:
-        """Pass each patch alone through the final norm and the pooling head, whose MLP needs `exact`."""
+    def embed_patches(self, values: Tensor) -> Tensor:
+        """Pass each patch alone through the final norm and the pooling head's attention.
+
+        The head's MLP is left out: it costs as much as the whole tower, and localises no better.
+        """
         tower = self.network.module
-        pooled = functional.linear(tower.post_layernorm(values.to(tower.device, tower.dtype)), *self._value_path)
-        if exact:
-            pooled += tower.head.mlp(tower.head.layernorm(pooled))
+        pooled = functional.linear(
+            tower.post_layernorm(values.to(tower.device, tower.dtype)), *self._value_path
+        )
         return pooled.float().cpu()
 
 
@@ -74,7 +79,7 @@ class Clip(Tower):
     name: str = "openai/clip-vit-base-patch32"
     kinds = ("clip",)
 
-    def weights_fingerprint(self) -> str:
+    def fingerprint(self) -> str:
         return weights_digest(self.name)
 
     @cached_property
@@ -93,7 +98,7 @@ class Clip(Tower):
         return projected.float().cpu()
 
     @torch.no_grad()
-    def embed_patches(self, values: Tensor, *, exact: bool) -> Tensor:
+    def embed_patches(self, values: Tensor) -> Tensor:
         """Take the last block's value path: patch cosines after the whole block are reported to be inverted."""
         model = self._whole
         block = model.vision_model.encoder.layers[-1]

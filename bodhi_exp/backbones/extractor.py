@@ -21,7 +21,7 @@ class Extractor:
 
     @cached_property
     def identity(self) -> str:
-        return digest(describe(self.backbone))
+        return digest(describe(self.backbone), getattr(self.backbone, "dtype", None))
 
     @property
     def batch_size(self) -> int:

@@ -32,10 +32,15 @@ class Timm(Pretrained):
 
         with loading(self.name):
             settings = timm.models.get_pretrained_cfg(self.name)
-        require((settings and settings.hf_hub_id, f"timm has no pretrained {self.name}: see timm.list_pretrained()."))
+        require(
+            (
+                settings and settings.hf_hub_id,
+                f"timm has no pretrained {self.name}: see timm.list_pretrained().",
+            )
+        )
         return str(settings.hf_hub_id)
 
-    def weights_fingerprint(self) -> str:
+    def fingerprint(self) -> str:
         return weights_digest(self._source)
 
     def load(self) -> Network:
@@ -54,7 +59,10 @@ class Timm(Pretrained):
     def forward(self, pixels: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         model = self.network.module
         if hasattr(model, "forward_intermediates"):  # it drops class tokens and reorders channels itself
-            maps, layout = model.forward_intermediates(pixels, output_fmt="NCHW", intermediates_only=True), "NCHW"
+            maps, layout = (
+                model.forward_intermediates(pixels, output_fmt="NCHW", intermediates_only=True),
+                "NCHW",
+            )
         else:
             maps, layout = model(pixels), getattr(model, "output_fmt", "NCHW")
         maps = [values if layout == "NHWC" else values.permute(0, 2, 3, 1) for values in maps]

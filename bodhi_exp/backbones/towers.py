@@ -29,7 +29,9 @@ def read_config(folder: Path, name: str, kinds: tuple[str, ...]) -> Any:
 
 def load_strictly(model_class: Any, source: Path | None, **options: Any) -> Any:
     """Load a model, refusing the random weights that `transformers` puts in place of missing ones."""
-    model, report = model_class.from_pretrained(source, dtype=torch.float32, output_loading_info=True, **options)
+    model, report = model_class.from_pretrained(
+        source, dtype=torch.float32, output_loading_info=True, **options
+    )
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"its files lack {len(missing)} tensors, such as {missing[0]}")
     return model
@@ -67,7 +69,7 @@ class Tower(Pretrained):
     part: ClassVar[str] = "vision_model"
     default_normalisation: ClassVar[tuple[Any, Any]] = CLIP_MEAN, CLIP_STD
 
-    def weights_fingerprint(self) -> str:
+    def fingerprint(self) -> str:
         return weights_digest(self.name, self.part)
 
     def tower_class(self, config: Any) -> Any:
@@ -137,6 +139,8 @@ class Dinov2(Tower):
         folder = locate(self.name)
         config = read_config(folder, self.name, self.kinds)
         fits = self.size > 0 and self.size % config.patch_size == 0
-        require((fits, f"backbone.size={self.size} must be a multiple of the patch size, {config.patch_size}."))
+        require(
+            (fits, f"backbone.size={self.size} must be a multiple of the patch size, {config.patch_size}.")
+        )
         model = load_strictly(self.tower_class(config), folder)
         return Network(model, (self.size, self.size), *normalisation(folder, (IMAGENET_MEAN, IMAGENET_STD)))

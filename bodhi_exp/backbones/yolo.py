@@ -42,13 +42,20 @@ class Yolo(Pretrained):
     @cached_property
     def _file(self) -> Path:
         path = Path(self.name).expanduser()
-        if not path.exists() and path.suffix != ".pt" and self.name.count("/") == 1 and self.name[0] not in "./":
+        if (
+            not path.exists()
+            and path.suffix != ".pt"
+            and self.name.count("/") == 1
+            and self.name[0] not in "./"
+        ):
             path = download(self.name, ["*.pt"])
         files = [path] if path.is_file() else sorted(path.glob("*.pt"))
-        require((len(files) == 1, f"backbone.name={self.name} must be a .pt file, or a folder with just one."))
+        require(
+            (len(files) == 1, f"backbone.name={self.name} must be a .pt file, or a folder with just one.")
+        )
         return files[0]
 
-    def weights_fingerprint(self) -> str:
+    def fingerprint(self) -> str:
         return file_digest(self._file)
 
     def labels(self) -> list[str]:

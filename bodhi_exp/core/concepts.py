@@ -23,7 +23,10 @@ def require_known(concepts: Iterable[str], known: Iterable[str], owner: str, rem
     names = {plain(name) for name in known}
     require(
         *(
-            (plain(name) in names, f"{owner} has no '{name}'. Nearest: {nearest(plain(name), names)}.{remedy}")
+            (
+                plain(name) in names,
+                f"{owner} has no '{name}'. Nearest: {nearest(plain(name), names)}.{remedy}",
+            )
             for name in concepts
         )
     )

@@ -74,7 +74,9 @@ def locate(name: str, part: str = "") -> Path:
 def weights_digest(name: str, part: str = "") -> str:
     """Return a fingerprint of a model's weights, configuration and preprocessing."""
     folder = locate(name, part)
-    files = weight_files(folder, part) + sorted(path for pattern in _SETTINGS for path in folder.glob(pattern))
+    files = weight_files(folder, part) + sorted(
+        path for pattern in _SETTINGS for path in folder.glob(pattern)
+    )
     return digest([(path.name, file_digest(path)) for path in files])
 
 

@@ -66,7 +66,9 @@ class Coco(PhotoSource):
             require_known(concepts, self._contents[1], "This COCO data set", remedy)
 
     def counts(self) -> dict[str, int]:
-        regions = [region for photo in self.photos() if photo.annotation for region in photo.annotation.regions]
+        regions = [
+            region for photo in self.photos() if photo.annotation for region in photo.annotation.regions
+        ]
         boxes = sum(region.outline is None for region in regions) if self.regions == "masks" else 0
         return {**super().counts(), "box_fallbacks": boxes}
 
@@ -74,7 +76,9 @@ class Coco(PhotoSource):
     def _contents(self) -> tuple[list[Photo], frozenset[str]]:
         root = existing_folder(self.root, "dataset.root")
         file = root / "annotations" / f"instances_{self.split}.json"
-        splits = [path.stem.removeprefix("instances_") for path in sorted(file.parent.glob("instances_*.json"))]
+        splits = [
+            path.stem.removeprefix("instances_") for path in sorted(file.parent.glob("instances_*.json"))
+        ]
         advice = f"Set dataset.split to {' or '.join(splits)}." if splits else "Check dataset.root."
         require((file.is_file(), f"{file} does not exist. {advice}"))
         check_size(file, self.max_file_gb, "dataset.max_file_gb")

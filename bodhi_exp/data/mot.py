@@ -94,7 +94,9 @@ class Mot(PhotoSource):
             check_size(file, self.max_file_gb, "dataset.max_file_gb")
             truth = read_ground_truth(file)
             # Listing an absent frame makes it an error, or a counted skip.
-            frames = {n: files[0].with_stem(f"{n:06}") for n in truth if min(frames) < n < max(frames)} | frames
+            frames = {
+                n: files[0].with_stem(f"{n:06}") for n in truth if min(frames) < n < max(frames)
+            } | frames
         width, height = self._frame_size(files)
         return [
             Photo(

@@ -117,4 +117,6 @@ class PhotoSource(ABC):
 
     @cached_property
     def _fingerprint(self) -> str:
-        return digest([(p.name, p.digest, p.annotation and repr(p.annotation.regions)) for p in self.photos()])
+        return digest(
+            [(p.name, p.digest, p.annotation and repr(p.annotation.regions)) for p in self.photos()]
+        )

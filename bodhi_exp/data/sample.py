@@ -38,5 +38,7 @@ class Sample(PhotoSource):
         for name in FILES:
             path = Path(package.origin).parent / "data" / name
             regions = [Region("person", (0, 0, 0, 0), [_PEOPLE[name]])] if name in _PEOPLE else []
-            photos.append(Photo(name, path, Annotation(*upright_size(path), ["person"], regions), self.max_pixels))
+            photos.append(
+                Photo(name, path, Annotation(*upright_size(path), ["person"], regions), self.max_pixels)
+            )
         return photos

@@ -59,7 +59,9 @@ def mdav_labels(x: Tensor, k: int) -> Tensor:
             distances = norms.add(with_remaining, alpha=-2 / (n - group * k))
         start = (distances - taken).argmax(dim=1, keepdim=True)
         distances = norms.add(products(start), alpha=-2)
-        members = (distances + taken).scatter_(1, start, -torch.inf).topk(k, largest=False, sorted=False).indices
+        members = (
+            (distances + taken).scatter_(1, start, -torch.inf).topk(k, largest=False, sorted=False).indices
+        )
         labels.scatter_(1, members, group)
         taken.scatter_(1, members, torch.inf)
         with_remaining -= products(members)

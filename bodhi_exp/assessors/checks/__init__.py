@@ -1,0 +1,1 @@
+"""Exact tests on the residual, observed - clean, which is the noise itself."""

@@ -1,0 +1,223 @@
+"""EMPA (Eq. 6 to 9), with the null distribution that the paper's score lacks."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor
+from torch.nn import functional
+
+from bodhi_exp.assessors.base import Assessment, Evidence
+from bodhi_exp.assessors.common_space import CommonSpace
+from bodhi_exp.assessors.covariances import COVARIANCES
+from bodhi_exp.assessors.mixture import Em, Mixture, Start
+from bodhi_exp.core.errors import at_least, require
+from bodhi_exp.core.streams import stream
+
+_OVERALL = None  # the key of the fit to all layers' vectors together
+_MAX_FULL_WIDTH = 64
+
+
+def matched_parameters(fits: Mixture, target: Mixture | None) -> tuple[Tensor, Tensor]:
+    """Return psi (Eq. 7) and the weights of each fit, with components in the order nearest to `target`'s."""
+    rows = [
+        torch.cat([fit.weights[..., None], fit.means, fit.variances.flatten(2)], dim=2).cpu().double()
+        for fit in (fits, target or fits)
+    ]
+    if target is not None:
+        costs = torch.cdist(rows[1], rows[0], compute_mode="donot_use_mm_for_euclid_dist").square().numpy()
+        order = torch.from_numpy(np.stack([linear_sum_assignment(cost)[1] for cost in costs]))
+        rows[0] = rows[0].take_along_dim(order[..., None], dim=1)
+    return rows[0].flatten(1), rows[0][..., 0]
+
+
+def max_statistic_p(statistics: Tensor) -> tuple[float, Tensor]:
+    """Return the Monte Carlo p-value of row 0 among the other rows, overall and for each set.
+
+    Args:
+        statistics: Shape (1 + replicates, sets, kinds). The first kind is BAS, which is suspect only when
+            large; the others are suspect either way. All rows are treated alike, so the test is exact.
+    """
+
+    def standardised(values: Tensor) -> Tensor:
+        return ((values - values.mean(dim=0)) / values.std(dim=0)).nan_to_num(0, 0, 0)
+
+    scores = standardised(statistics)
+    scores = torch.cat(
+        [scores, standardised(scores.sum(dim=1, keepdim=True))], dim=1
+    )  # a fault in every layer
+    extremes = torch.cat([scores[..., :1], scores[..., 1:].abs()], dim=2).amax(dim=2)
+    p = (extremes.amax(dim=1, keepdim=True) >= extremes[0]).double().mean(dim=0)
+    return float(p.min()), p[:-1]
+
+
+@dataclass(frozen=True)
+class _Null:
+    """One set's shared start, the reference's fit that Eq. 8 compares with, and the replicates' statistics."""
+
+    start: Start
+    anchor: Mixture
+    clean: Mixture
+    statistics: Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Empa:
+    """Compares a mixture fitted to the observed vectors with those fitted to draws of the reference.
+
+    Args:
+        components: K.
+        common_dim: The width of the common space, or None to fit the raw features.
+    """
+
+    components: int = 4
+    common_dim: int | None = 16
+    covariance: Literal["diagonal", "full"] = "diagonal"
+    max_iter: int = 100
+    tol: float = 1e-5
+
+    def __post_init__(self) -> None:
+        narrow = self.covariance == "diagonal" or (self.common_dim or math.inf) <= _MAX_FULL_WIDTH
+        require(
+            at_least("K", self.components, 1),
+            at_least("assessor.common_dim", 1 if self.common_dim is None else self.common_dim, 1),
+            at_least("assessor.max_iter", self.max_iter, 1),
+            (self.tol >= 0, f"assessor.tol={self.tol} must be 0 or more."),
+            (narrow, f"assessor.covariance=full needs assessor.common_dim of {_MAX_FULL_WIDTH} or less."),
+        )
+
+    @property
+    def _em(self) -> Em:
+        return Em(self.components, self.max_iter, self.tol, COVARIANCES[self.covariance])
+
+    def assess(self, evidence: Evidence) -> Assessment:
+        usable = {
+            name: layer for name, layer in evidence.layers.items() if len(layer.clean) >= self.components
+        }
+        notes = []
+        if left_out := [name for name in evidence.layers if name not in usable]:
+            notes.append(f"EMPA left out layers with fewer than K sensitive vectors: {', '.join(left_out)}.")
+        if not usable:
+            return Assessment({}, notes=notes)
+        spaces = {
+            name: CommonSpace(v.clean.shape[1], self.common_dim, evidence.seed) for name, v in usable.items()
+        }
+        nulls = evidence.once(self, lambda: self._nulls(evidence, spaces))
+        observed = _sets(
+            {name: spaces[name].project(v.observed)[None] for name, v in usable.items()}, evidence.seed
+        )
+        fits = {key: self._em.fit(vectors, start=nulls[key].start) for key, vectors in observed.items()}
+        rows = {key: self._statistics(fit, nulls[key].anchor, nulls[key].clean) for key, fit in fits.items()}
+        table = torch.stack([torch.cat([rows[key], nulls[key].statistics]) for key in fits], dim=1)
+        p, layer_p = (
+            max_statistic_p(table[..., :3])
+            if len(table) > 1
+            else (math.nan, torch.full([len(fits)], math.nan))
+        )
+        figures = {
+            key: {
+                "bas": float(rows[key][0, 0]),
+                "bias": float(rows[key][0, 3]),
+                "bas_p_value": float(set_p),
+                "bas_expected": float(nulls[key].statistics[:, 0].mean()),
+                "uniform_distance": float((fit.weights - 1 / self.components).norm()),
+                "em_converged": float(fit.converged),
+                "em_collapsed": float(fit.collapsed),
+            }
+            for (key, fit), set_p in zip(fits.items(), layer_p, strict=True)
+        }
+        if collapsed := [name for name in usable if fits[name].collapsed]:
+            notes.append(f"A mixture component holds a single vector or none in {', '.join(collapsed)}.")
+        if unfinished := [name for name in usable if not fits[name].converged]:
+            notes.append(f"EM had not converged after {self.max_iter} iterations in {', '.join(unfinished)}.")
+        overall = figures.get(_OVERALL) or figures[next(iter(usable))]
+        return Assessment({**overall, "bas_p_value": p}, {name: figures[name] for name in usable}, notes)
+
+    def _nulls(self, evidence: Evidence, spaces: Mapping[str, CommonSpace]) -> dict[str | None, _Null]:
+        stacks = {
+            name: torch.cat(
+                [space.project(evidence.layers[name].clean)[None], evidence.reference.vectors(name, space)]
+            )
+            for name, space in spaces.items()
+        }
+        nulls = {}
+        for key, stack in _sets(stacks, evidence.seed).items():
+            clean = self._em.fit(stack[:1], seed=evidence.seed)
+            # Widened by the reference's noise, or no noised vector would belong to any component.
+            shifts = stack[1] - stack[0]
+            widening = self._em.covariance.from_variances(shifts.var(dim=0, correction=0))
+            start = clean.weights, clean.means + shifts.mean(dim=0), clean.variances + widening
+            fits = self._em.fit(stack[1:], start=start)
+            anchor = fits.map(lambda part: part[:1])
+            nulls[key] = _Null(start, anchor, clean, self._statistics(fits, anchor, clean)[1:])
+        return nulls
+
+    def _statistics(self, fits: Mixture, anchor: Mixture, clean: Mixture) -> Tensor:
+        """Return BAS, total variance, the mean's distance from the clean one, and Bias; shape (fits, 4)."""
+        (psi, weights), (anchor_psi, anchor_weights) = (
+            matched_parameters(fits, anchor),
+            matched_parameters(anchor, None),
+        )
+        fits, clean = (mixture.map(lambda part: part.cpu().double()) for mixture in (fits, clean))
+        centre, clean_centre = ((m.weights[..., None] * m.means).sum(dim=1) for m in (fits, clean))
+        spreads = self._em.covariance.diagonal(fits.variances) + (fits.means - centre[:, None]).square()
+        columns = [
+            (psi - anchor_psi).norm(dim=1),
+            (fits.weights * spreads.sum(dim=2)).sum(dim=1),
+            (centre - clean_centre).norm(dim=1),
+            (weights - anchor_weights).norm(dim=1),
+        ]
+        return torch.stack(columns, dim=1)
+
+
+def _sets(layers: Mapping[str, Tensor], seed: int) -> dict[str | None, Tensor]:
+    """Add to the layers, each (draws, n, width), a set of the same size drawn from all of them."""
+    sets: dict[str | None, Tensor] = dict(layers.items())
+    if len(layers) > 1:
+        counts = [stack.shape[1] for stack in layers.values()]
+        width = max(stack.shape[2] for stack in layers.values())
+        chosen = torch.from_numpy(stream(seed, "overall").permutation(sum(counts)) < max(counts)).split(
+            counts
+        )
+        parts = [stack[:, rows] for stack, rows in zip(layers.values(), chosen, strict=True)]
+        sets[_OVERALL] = torch.cat(
+            [functional.pad(part, (0, width - part.shape[2])) for part in parts], dim=1
+        )
+    return sets
+
+
+@dataclass(frozen=True, kw_only=True)
+class PaperBas:
+    """Eq. 8 and 9 as the paper gives them: raw features, separate starts, no matching and no p-value."""
+
+    components: int = 4
+
+    def __post_init__(self) -> None:
+        require(at_least("K", self.components, 1))
+
+    def assess(self, evidence: Evidence) -> Assessment:
+        em, layers = Em(self.components), {}
+        for name, layer in evidence.layers.items():
+            if len(layer.clean) < self.components:
+                continue
+            raw = CommonSpace(layer.clean.shape[1], None, evidence.seed)
+            anchor = evidence.once(
+                (self, name),
+                lambda: em.fit(evidence.reference.vectors(name, raw, 1), seed=evidence.seed + 1),  # noqa: B023
+            )
+            fit = em.fit(layer.observed[None], seed=evidence.seed)
+            (psi, weights), (anchor_psi, anchor_weights) = (
+                matched_parameters(m, None) for m in (fit, anchor)
+            )
+            layers[name] = {
+                "bas": float((psi - anchor_psi).norm()),
+                "bias": float((weights - anchor_weights).norm()),
+            }
+        means = {
+            key: float(np.mean([row[key] for row in layers.values()])) for key in ("bas", "bias") if layers
+        }
+        return Assessment(means, layers)

@@ -1,0 +1,122 @@
+"""Pairing a user's clean features, noised features and masks, layer by layer."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bodhi_exp.core.arrays import all_finite, as_tensor, widened
+from bodhi_exp.core.errors import InputError, require
+
+_BLOCK_VALUES = 1 << 21
+
+
+@dataclass(frozen=True)
+class LayerPair:
+    """Features of shape (n, dim) or (images, tokens, dim), and a mask without the last axis.
+
+    `observed` is None where the noise is yet to be simulated.
+    """
+
+    name: str
+    clean: Tensor
+    observed: Tensor | None
+    sensitive: Tensor
+
+    def blocks(self) -> Iterator[tuple[Tensor, Tensor | None, Tensor, Any]]:
+        """Yield clean, observed, sensitive and origins for a few million values at a time."""
+        tokens = self.clean.shape[1] if self.clean.ndim == 3 else 1
+        step = max(1, _BLOCK_VALUES // (tokens * self.clean.shape[-1]))
+        for first in range(0, len(self.clean), step):
+            clean, observed = (
+                None if values is None else self._checked(values[first : first + step].flatten(0, -2), role)
+                for role, values in (("clean", self.clean), ("observed", self.observed))
+            )
+            assert clean is not None
+            rows = first * tokens + torch.arange(len(clean))
+            origins = (
+                (rows // tokens, rows % tokens) if self.clean.ndim == 3 else (torch.full_like(rows, -1), rows)
+            )
+            yield (
+                clean,
+                observed,
+                self.sensitive[first : first + step].flatten(),
+                torch.stack(origins, 1).numpy(),
+            )
+
+    def _checked(self, values: Tensor, role: str) -> Tensor:
+        values = values.cpu() if values.is_floating_point() else values.cpu().double()
+        if not all_finite(widened(values)):
+            raise InputError(
+                f"Layer {self.name} of {role} holds NaN or infinity: find where they arise, or drop those vectors."
+            )
+        return values
+
+
+def _named(layers: Any, axes: int, role: str) -> dict[str, Any]:
+    """Return layers by name. A list is one layer if its items have fewer than `axes` axes, so are its rows."""
+    if isinstance(layers, Mapping):
+        return {str(name): layer for name, layer in layers.items()}
+    if isinstance(layers, list | tuple) and all(x is None or as_tensor(x, role).ndim >= axes for x in layers):
+        return {str(index): layer for index, layer in enumerate(layers)}
+    return {"0": layers}
+
+
+def _mask(values: Any, name: str, shape: torch.Size) -> Tensor:
+    if values is None:
+        return torch.ones((), dtype=torch.bool).expand(shape)
+    mask = as_tensor(values, f"Layer {name} of sensitive").cpu()
+    require(
+        (
+            mask.shape == shape,
+            f"Layer {name} of sensitive has shape {tuple(mask.shape)}: give {tuple(shape)}, a flag per vector.",
+        ),
+        (
+            ((mask == 0) | (mask == 1)).all(),
+            f"Layer {name} of sensitive is not boolean: give a mask, not indices or scores.",
+        ),
+    )
+    return mask.bool()
+
+
+def _pair(name: str, clean: Any, observed: Any, sensitive: Any) -> LayerPair:
+    clean = as_tensor(clean, f"Layer {name} of clean")
+    observed = None if observed is None else as_tensor(observed, f"Layer {name} of observed")
+    shape, other = tuple(clean.shape), tuple((clean if observed is None else observed).shape)
+    require(
+        (
+            clean.ndim in (2, 3) and clean.numel(),
+            f"Layer {name} has shape {shape}: give (vectors, dim) or (images, tokens, dim), with no empty axis.",
+        ),
+        (
+            shape == other,
+            f"Layer {name} is {shape} in clean but {other} in observed: give the same vectors in both.",
+        ),
+    )
+    return LayerPair(name, clean, observed, _mask(sensitive, name, clean.shape[:-1]))
+
+
+def pair_layers(clean: Any, observed: Any, sensitive: Any) -> list[LayerPair]:
+    """Pair arrays, lists of them (by position) or mappings of them (by name), refusing any mismatch."""
+    layers = _named(clean, 2, "clean")
+    require((layers, "clean has no layers: give at least one array."))
+    partners = []
+    for role, given, axes in (("observed", observed, 2), ("sensitive", sensitive, 1)):
+        named = dict.fromkeys(layers) if given is None else _named(given, axes, role)
+        if len(layers) == len(named) == 1 and not (isinstance(clean, Mapping) and isinstance(given, Mapping)):
+            named = dict(zip(layers, named.values(), strict=True))
+        if named.keys() != layers.keys():
+            raise InputError(
+                f"clean has the layers {list(layers)}, but {role} has {list(named)}: give the same in both."
+            )
+        absent = [name for name, layer in named.items() if layer is None]
+        require(
+            (
+                given is None or role == "sensitive" or not absent,
+                f"observed has None for the layers {absent}.",
+            )
+        )
+        partners.append(named)
+    return [_pair(name, layer, partners[0][name], partners[1][name]) for name, layer in layers.items()]

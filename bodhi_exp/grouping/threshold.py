@@ -1,0 +1,50 @@
+"""Which scores count as sensitive (Eq. 2)."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from bodhi_exp.core.errors import one_of, require
+
+
+def quantile_cutoff(scores: Tensor, tau: float) -> float:
+    """Return the lowest score that is sensitive when the top 1 - tau are, keeping ties together.
+
+    Tied scores are left out where that comes nearer the intended count, unless nothing would remain.
+    The lowest score is never sensitive, so a map of zeros selects nothing.
+    """
+    ordered = np.sort(scores.numpy())
+    wanted = max(1, round((1 - tau) * len(ordered)))
+    boundary = ordered[-wanted]
+    with_ties, without = (
+        len(ordered) - int(np.searchsorted(ordered, boundary, side)) for side in ("left", "right")
+    )
+    if with_ties < len(ordered) and (not without or with_ties - wanted <= wanted - without):
+        return float(boundary)
+    return float(ordered[-without]) if without else math.inf
+
+
+@dataclass(frozen=True, kw_only=True)
+class Threshold:
+    """
+    Args:
+        scope: What `tau` is, in each layer: a quantile of each "image", a quantile of the whole "dataset",
+            or an "absolute" score.
+    """
+
+    tau: float = 0.9
+    scope: str = "image"
+
+    def __post_init__(self) -> None:
+        require(
+            (
+                0 < self.tau < 1,
+                f"tau={self.tau:g} is not a quantile: give a value between 0 and 1, such as tau=0.9.",
+            ),
+            one_of("threshold", self.scope, ["image", "dataset", "absolute"]),
+        )
+
+    def cutoff(self, scores: Tensor) -> float:
+        return self.tau if self.scope == "absolute" else quantile_cutoff(scores, self.tau)

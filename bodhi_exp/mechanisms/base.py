@@ -1,0 +1,29 @@
+"""What a mechanism is."""
+
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+from torch import Tensor
+
+from bodhi_exp.core.streams import stream
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where noise is being added: to `layer` (counted from 0, of `layers`) of one sample."""
+
+    seed: int
+    sample: str
+    layer: int = 0
+    layers: int = 1
+    role: str = "mechanism"
+
+    def stream(self) -> np.random.Generator:
+        return stream(self.seed, self.role, self.sample, self.layer)
+
+
+@runtime_checkable
+class Mechanism(Protocol):
+    def apply(self, values: Tensor, site: Site) -> Tensor:
+        """Return a noised copy of vectors of shape (n, dim), drawing only from `site.stream()`."""

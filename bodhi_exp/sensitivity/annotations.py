@@ -1,0 +1,30 @@
+"""Scores from a data set's own masks or boxes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from bodhi_exp.core.errors import InputError
+from bodhi_exp.core.geometry import coverage
+from bodhi_exp.data.photos import Photo
+from bodhi_exp.sensitivity.base import Subject
+
+
+def annotated_mask(photo: Photo, concepts: Sequence[str], setting: str) -> NDArray[np.bool_]:
+    if (mask := photo.mask(concepts)) is None:
+        raise InputError(
+            f"{setting} needs {photo.name} to be annotated for {', '.join(concepts)}: use dataset=coco or mot."
+        )
+    return mask
+
+
+@dataclass(frozen=True)
+class Annotations:
+    """The share of each patch that the concepts' annotations cover."""
+
+    def score(self, subject: Subject, concepts: Sequence[str]) -> list[Tensor]:
+        mask = annotated_mask(subject.photo, concepts, "sensitivity=annotations")
+        return [coverage(mask, layer.grid).clamp(0, 1) for layer in subject.features.layers]

@@ -1,0 +1,58 @@
+"""Scores from the similarity between patches and free text."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from bodhi_exp.backbones.base import TextSpace
+from bodhi_exp.backbones.extractor import Extractor
+from bodhi_exp.core.concepts import plain
+from bodhi_exp.core.identity import code_digest, digest
+from bodhi_exp.core.layers import Layer
+
+BACKGROUND = (
+    "sky", "wall", "floor", "ground", "grass", "tree", "water", "road",
+    "building", "furniture", "food", "animal", "vehicle", "object", "text", "background",
+)  # fmt: skip
+_TEMPLATES = ("a photo of a {}.", "{}")
+_SHARPNESS = 50.0
+
+
+def _prototypes(extractor: Extractor, space: TextSpace, words: Sequence[str]) -> Tensor:
+    def embed() -> dict[str, Tensor]:
+        prompts = [template.format(word) for word in words for template in _TEMPLATES]
+        vectors = functional.normalize(space.embed_text(prompts), dim=1).unflatten(0, (len(words), -1))
+        return {"prototypes": functional.normalize(vectors.sum(dim=1), dim=1)}
+
+    return extractor.cache.fetch("text", digest(extractor.identity, code_digest(__name__), words), embed)[
+        "prototypes"
+    ]
+
+
+def text_scores(
+    extractor: Extractor, layers: Sequence[Layer], concepts: Sequence[str], background: Sequence[str] | None
+) -> list[Tensor]:
+    """Return each patch's share of a softmax between concepts and background, averaged over 3 x 3 patches.
+
+    With no `background`, return the paper's score: the best concept's cosine, moved into [0, 1].
+    """
+    space = extractor.backbone
+    assert isinstance(space, TextSpace)
+    words = [*concepts, *(word for word in background or () if plain(word) not in concepts)]
+    prototypes = _prototypes(extractor, space, words)
+    scores = []
+    for layer in layers:
+        embedded = space.embed_patches(layer.values)
+        cosines = (
+            embedded @ prototypes.T / torch.linalg.vector_norm(embedded, dim=1, keepdim=True).clamp(min=1e-12)
+        )
+        if background is None:
+            scores.append((cosines.amax(dim=1) + 1) / 2)
+            continue
+        shares = (_SHARPNESS * cosines).softmax(dim=1)[:, : len(concepts)].sum(dim=1).view(1, *layer.grid)
+        scores.append(
+            functional.avg_pool2d(shares, 3, stride=1, padding=1, count_include_pad=False).flatten()
+        )
+    return [score.clamp(0, 1) for score in scores]
