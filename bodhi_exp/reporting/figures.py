@@ -9,7 +9,9 @@ from matplotlib.figure import Figure
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999"]
 
 
-def panels(columns: int = 1, rows: int = 1, size: tuple[float, float] = (4.6, 3.2)) -> tuple[Figure, list[Any]]:
+def panels(
+    columns: int = 1, rows: int = 1, size: tuple[float, float] = (4.6, 3.2)
+) -> tuple[Figure, list[Any]]:
     """Return a figure and its axes, row by row. `size` is that of one panel, in inches."""
     figure = Figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
     axes = list(figure.subplots(rows, columns, squeeze=False).flat)

@@ -97,7 +97,9 @@ def _template() -> jinja2.Template:
 def render_page(page: Page, *, private: bool) -> str:
     """Return the page as HTML, with its private blocks or without them."""
     blocks = [
-        (type(block).__name__, block) for block in page.blocks if block.heading and (private or not block.private)
+        (type(block).__name__, block)
+        for block in page.blocks
+        if block.heading and (private or not block.private)
     ]
     holds_private = any(block.private for _, block in blocks)
     return _template().render(page=page, blocks=blocks, holds_private=holds_private, max_rows=MAX_ROWS)

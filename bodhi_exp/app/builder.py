@@ -1,0 +1,157 @@
+"""Building components from their configs, with every setting checked against its annotation."""
+
+import inspect
+import typing
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from typing import Any
+
+import pydantic
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+
+from bodhi_exp.core.errors import InputError, nearest
+from bodhi_exp.core.identity import digest
+
+MISSING = "???"
+FAILED: Any = object()
+_LAX = pydantic.ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
+
+
+@cache
+def _callable(target: str) -> Callable[..., Any]:
+    # Partial, so that the constructor's own errors reach us unwrapped.
+    function: Callable[..., Any] = instantiate({"_target_": target, "_partial_": True}).func
+    return function
+
+
+@cache
+def parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    try:
+        signature = inspect.signature(function, eval_str=True)
+    except NameError:  # annotations that exist only for the type checker
+        signature = inspect.signature(function)
+    return dict(signature.parameters)
+
+
+@cache
+def _adapter(annotation: Any) -> pydantic.TypeAdapter[Any] | None:
+    try:
+        return pydantic.TypeAdapter(tuple[annotation], config=_LAX)
+    except Exception:  # a type that pydantic cannot check, such as a plain Protocol
+        return None
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+    return value is None or isinstance(value, str | int | float)
+
+
+def _mentions(annotation: Any, kinds: tuple[Any, ...]) -> bool:
+    return any(annotation is kind for kind in kinds) or any(
+        _mentions(a, kinds) for a in typing.get_args(annotation)
+    )
+
+
+class Builder:
+    """Collects every problem in `problems`, so that they can be reported at once.
+
+    Args:
+        built: Components to use again, by setting, if their config is the same. Models then load once.
+    """
+
+    def __init__(self, built: dict[str, tuple[str, Any]]) -> None:
+        self.problems: list[str] = []
+        self._built = built
+
+    def _fail(self, *problems: str) -> Any:
+        self.problems += [problem for problem in problems if problem not in self.problems]
+        return FAILED
+
+    def check(self, path: str, value: Any, annotation: Any) -> Any:
+        """Return a value converted to its annotated type, or FAILED."""
+        if isinstance(value, str) and value == MISSING:
+            return self._fail(f"{path} is required: add {path}=... to the command.")
+        if annotation is inspect.Parameter.empty or isinstance(annotation, str) or not _is_plain(value):
+            return value
+        if isinstance(value, bool) and not _mentions(annotation, (bool, Any, object)):
+            return self._fail(f"{path}={str(value).lower()} is not valid: it is not a switch.")
+        if (adapter := _adapter(annotation)) is None:
+            return value
+        try:
+            return adapter.validate_python((value,))[0]
+        except pydantic.ValidationError as error:
+            reason = error.errors()[0]["msg"].removeprefix("Input ").partition(", unable")[0]
+            return self._fail(f"{path}={'null' if value is None else value} is not valid: it {reason}.")
+
+    def component(self, path: str, node: Any) -> Any:
+        """Build a top-level setting, or use the last one again."""
+        key = digest(node)
+        if self._built.get(path, (None,))[0] != key:
+            if (value := self.build(path, node)) is FAILED:
+                return FAILED
+            self._built[path] = key, value
+        return self._built[path][1]
+
+    def build(self, path: str, node: Any) -> Any:
+        if isinstance(node, list):
+            items = [self.build(f"{path}.{index}", item) for index, item in enumerate(node)]
+            return FAILED if any(item is FAILED for item in items) else items
+        if not isinstance(node, dict):
+            return node
+        if "_target_" not in node:
+            values = {key: self.build(f"{path}.{key}", value) for key, value in node.items()}
+            return FAILED if any(value is FAILED for value in values.values()) else values
+        if (function := self.target(path, node)) is FAILED:
+            return FAILED
+        return self.call(path, function, node, later=bool(node.get("_partial_")))
+
+    def target(self, path: str, node: Mapping[str, Any]) -> Any:
+        try:
+            return _callable(node["_target_"])
+        except InstantiationException as error:
+            cause: BaseException = error
+            while cause.__cause__ is not None:
+                cause = cause.__cause__
+            advice = "Its module must be installed, in the current folder, or in the --config-dir."
+            return self._fail(f"{path}: cannot import {node['_target_']} ({cause}). {advice}")
+
+    def call(
+        self, path: str, function: Callable[..., Any], node: Mapping[str, Any], *, later: bool = False
+    ) -> Any:
+        """Call a function with a node's settings, or with `later` return it with them bound."""
+        known, prefix = parameters(function), f"{path}." if path else ""
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values())
+        arguments, failed = {}, False
+        for name, raw in node.items():
+            if name in ("_target_", "_partial_", "_convert_", "_recursive_"):
+                continue
+            if name not in known and not takes_any:
+                value = self._fail(f"{prefix}{name} is not a setting. Nearest: {nearest(name, known)}.")
+            elif (value := self.build(prefix + name, raw)) is not FAILED and name in known:
+                value = self.check(prefix + name, value, known[name].annotation)
+            failed |= value is FAILED
+            arguments |= {} if value is FAILED else {name: value}
+        if later:
+            return FAILED if failed else partial(function, **arguments)
+        required = [
+            n
+            for n, p in known.items()
+            if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+        ]
+        if absent := [name for name in required if name not in arguments]:
+            return self._fail(
+                *(
+                    f"{prefix}{name} is required: add +{prefix}{name}=..."
+                    for name in absent
+                    if name not in node
+                )
+            )
+        try:  # even after a failure, as the remaining settings may have problems of their own
+            result = function(**arguments)
+        except InputError as error:
+            return self._fail(*str(error).splitlines())
+        except ValueError as error:
+            return self._fail(f"{path}: {error}")
+        return FAILED if failed else result

@@ -1,0 +1,25 @@
+"""Exit statuses, and which errors earn which."""
+
+import errno
+import traceback
+
+from bodhi_exp.core.errors import InputError
+
+SUCCESS, VIOLATION, MISTAKE, CRASH, INTERRUPTED = 0, 1, 2, 3, 130
+_FULL = (errno.ENOSPC, errno.EDQUOT)
+_UNUSABLE = (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
+
+
+def diagnose(error: BaseException) -> tuple[int, str]:
+    """Return the exit status, and a short message for a mistake or the traceback for a crash."""
+    if isinstance(error, InputError):
+        return MISTAKE, str(error)
+    number = error.errno if isinstance(error, OSError) else None
+    if number in _FULL or "database or disk is full" in str(error):
+        return (
+            MISTAKE,
+            "The disk is full. Free some space (task=cache task.clear=true) or choose another workdir.",
+        )
+    if isinstance(error, OSError) and number in _UNUSABLE:
+        return MISTAKE, f"Cannot use {error.filename}: {error.strerror}. Check the path and its permissions."
+    return CRASH, "".join(traceback.format_exception(error)).rstrip()

@@ -1,0 +1,43 @@
+"""`task=cache` and `task=ui`."""
+
+import os
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+import pandas as pd
+
+from bodhi_exp.app.store import open_store
+from bodhi_exp.core.errors import InputError, require
+from bodhi_exp.reporting.page import Page, Table
+from bodhi_exp.tasks.base import Context, Outcome
+
+
+def cache(context: Context, cache_limit_gb: float, clear: bool = False) -> Outcome:
+    """Show the cache's size, after bringing it within its limit or emptying it."""
+    if not context.dry_run:
+        context.cache.shrink(0 if clear else cache_limit_gb * 1e9)
+    usage = sorted(context.cache.usage().items())
+    frame = pd.DataFrame(
+        [(kind, n, size / 1e9) for kind, (n, size) in usage], columns=["kind", "entries", "gb"]
+    )
+    lead = [f"{context.cache.folder} holds {frame.gb.sum():.3g} GB, of a limit of {cache_limit_gb:g} GB."]
+    metrics = {"entries": int(frame.entries.sum()), "bytes": sum(size for _, (_, size) in usage)}
+    sizes = {f"{kind}_gb": size / 1e9 for kind, (_, size) in usage}
+    return Outcome(
+        {**metrics, **sizes}, Page("Cache", lead, [Table("cache", "By kind", frame)]), ["entries", *sizes]
+    )
+
+
+def ui(workdir: str, port: int = 5000) -> NoReturn:
+    """Become the MLflow dashboard, on loopback only."""
+    require((0 < port < 65536, f"task.port={port} must be from 1 to 65535."))
+    store = open_store(Path(workdir).expanduser().resolve())
+    if store.uri.startswith(("http", "databricks")):
+        raise InputError(
+            "MLFLOW_TRACKING_URI names a server, which has its own dashboard: open that address."
+        )
+    print(f"Dashboard: http://127.0.0.1:{port}/#/experiments/{store.experiment}/runs", flush=True)
+    os.environ.setdefault("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")  # saves 3 GB
+    options = ["--backend-store-uri", store.uri, "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
+    os.execv(sys.executable, [sys.executable, "-m", "mlflow", "server", "--no-serve-artifacts", *options])

@@ -1,0 +1,90 @@
+"""The cells of a sweep: composed, checked and fingerprinted before any of them runs."""
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from omegaconf import DictConfig
+
+from bodhi_exp.app.composer import Composer, expand, key_of, parse
+from bodhi_exp.app.failures import MISTAKE, diagnose
+from bodhi_exp.app.job import Job, show
+from bodhi_exp.app.runner import Workspace
+from bodhi_exp.app.workers import Cell
+from bodhi_exp.core.errors import InputError, require
+from bodhi_exp.core.identity import digest
+from bodhi_exp.core.progress import track
+
+_STEERING = ("experiment", "size")  # these decide what a preset sweeps over
+_NOT_IDENTITY = ("force", "workdir", "cache_limit_gb")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """
+    Args:
+        config: The first sound cell's, for the launcher and the sweep's own settings.
+        job: That cell's job.
+        identity: Equal for the same command, whatever has become of the data or code.
+    """
+
+    cells: Sequence[Cell]
+    configs: Sequence[DictConfig]
+    config: DictConfig
+    job: Job
+    workspace: Workspace
+    identity: str
+
+    @property
+    def content(self) -> str:
+        return digest(sorted(cell.key for cell in self.cells))
+
+    @property
+    def new_folder(self) -> Path:
+        return Path(self.config.hydra.sweep.dir).expanduser().resolve()
+
+
+def _values(overrides: Sequence[str]) -> dict[str, str]:
+    return {override.key_or_group: show(override.value()) for override in parse(overrides)}
+
+
+def plan_sweep(composer: Composer, overrides: Sequence[str]) -> Plan:
+    steering, problems = composer.compose(
+        [o for o in overrides if key_of(o) in _STEERING or key_of(o).startswith("hydra")]
+    )
+    require((not problems, "\n".join(problems)))
+    basic = steering.hydra.sweeper._target_.endswith("BasicSweeper")
+    require((basic, "Only Hydra's basic sweeper is supported: list the values to try, such as K=2,4,8."))
+    grid = expand(overrides, steering.hydra.sweeper.params)
+    values = [_values(cell) for cell in grid]
+    varied = [key for key in values[0] if len({cell[key] for cell in values}) > 1]
+    require(
+        *(
+            (key not in ("workdir", "dry_run", "force"), f"{key} cannot vary within a sweep.")
+            for key in varied
+        )
+    )
+
+    workspace = Workspace(uuid.uuid4().hex)
+    cells, configs, sound = [], [], None
+    for number, cell in enumerate(track(grid, "Checking the cells")):
+        config, problems = composer.compose(cell)
+        configs.append(config)
+        own, failure = {key: values[number][key] for key in varied}, None
+        try:
+            job = workspace.job(config, config.hydra, problems)
+            key, sound = job.key, sound or (config, job)
+        except Exception as error:
+            key, failure = "failed", diagnose(error)
+        cells.append(Cell(number, cell, own, f"{key}-{digest(own)[:8]}", failure))
+    if sound is None:
+        status, message = cells[0].failure or (MISTAKE, "")
+        raise InputError(message) if status == MISTAKE else RuntimeError(message)
+    commands = sorted(
+        sorted(
+            item for item in cell.items() if item[0] not in _NOT_IDENTITY and not item[0].startswith("hydra")
+        )
+        for cell in values
+    )
+    return Plan(cells, configs, *sound, workspace, digest(commands))

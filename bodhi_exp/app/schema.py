@@ -1,0 +1,69 @@
+"""The types of the top-level settings. A component's own settings are typed by its constructor."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from bodhi_exp.core.errors import at_least, positive, require
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    """How a sweep is summarised. Presets fill it in.
+
+    Args:
+        metrics: What to tabulate and plot; by default, the task's headline.
+        x: The setting along the plots' horizontal axis.
+        over: The settings that are repetitions, and are averaged over.
+        curves: Series to plot, such as `image/deviation`.
+        data: The real data ("coco" or "mot") that `task=reproduce` should pass on.
+        paper: The paper's figures: `metric`, `value`, and `where` (the settings of the matching cells).
+        reason: Why ours may differ from the paper's.
+    """
+
+    title: str | None = None
+    note: str | None = None
+    metrics: Sequence[str] = ()
+    x: str | None = None
+    over: Sequence[str] = ("seed",)
+    curves: Sequence[str] = ()
+    data: str | None = None
+    paper: Sequence[Mapping[str, Any]] = ()
+    reason: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Their defaults and meanings are in conf/config.yaml."""
+
+    epsilon: float
+    c: float
+    scale: float | None
+    clip_norm: float | None
+    delta: float | None
+    calibration: Literal["ratio", "analytic"]
+    adjacency: Literal["replace", "zero"]
+    concepts: Sequence[str] | str
+    tau: float
+    threshold: Literal["image", "dataset", "absolute"]
+    noise_on: Literal["auto", "groups", "annotations"]
+    noise_space: Literal["features", "pixels"]
+    K: int
+    alpha: float
+    replicates: int
+    max_vectors: int
+    precision: Literal["bfloat16", "float16", "float32", "float64"] | None
+    min_group_coverage: float
+    fail_on_violation: bool
+    seed: int
+    device: str
+    workdir: str
+    cache_limit_gb: float
+    dry_run: bool
+    force: bool
+    log_full_report: bool
+    size: Literal["small", "full"]
+    summary: Summary = field(default_factory=Summary)
+
+    def __post_init__(self) -> None:
+        require(at_least("seed", self.seed, 0), positive("cache_limit_gb", self.cache_limit_gb))

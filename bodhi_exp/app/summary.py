@@ -1,0 +1,127 @@
+"""Reading a sweep back from the store, and writing its summary. Also `task=report`."""
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from rich.table import Table as TerminalTable
+
+from bodhi_exp.app.output import terminal, write_page
+from bodhi_exp.app.schema import Summary
+from bodhi_exp.app.store import Store, open_store
+from bodhi_exp.core.errors import InputError, require
+from bodhi_exp.core.files import read_json, write_text
+from bodhi_exp.reporting.sweep import CellResult, Sweep, sweep_page
+from bodhi_exp.reporting.tables import to_latex, to_markdown
+from bodhi_exp.tasks.base import Context, Outcome
+
+MANIFEST, MANIFEST_FORMAT = "sweep.json", 1
+_DEPENDS_ON_CACHE = ("images_encoded", "images_scored", "images_grouped")
+_SETUP = ("backbone", "vlm", "dataset", "dataset.split", "dataset.limit")
+_TERMINAL_ROWS = 30
+
+
+def read_manifest(store: Store, parent: str) -> tuple[Summary, list[dict[str, Any]]]:
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            manifest = read_json(Path(store.client.download_artifacts(parent, MANIFEST, folder)))
+        except Exception as error:  # each kind of artifact store has its own errors
+            raise InputError(f"Cannot read {MANIFEST} of the sweep {parent}: {error}") from None
+    require(
+        (
+            manifest["format_version"] <= MANIFEST_FORMAT,
+            "A newer bodhi-exp stored this sweep: upgrade to read it.",
+        )
+    )
+    return Summary(**manifest["summary"]), manifest["cells"]
+
+
+def _cell_result(store: Store, varied: dict[str, str], run: Any, curves: Any) -> CellResult:
+    if run is None or run.info.status != "FINISHED":
+        cause = run.data.tags.get("error", "").strip().rpartition("\n")[2] if run else ""
+        return CellResult(varied, run.info.status if run else "NOT RUN", error=cause)
+    return CellResult(
+        varied,
+        "FINISHED",
+        {k: v for k, v in sorted(run.data.metrics.items()) if "/" not in k and k not in _DEPENDS_ON_CACHE},
+        run.data.tags.get("verdict", ""),
+        run.data.tags.get("bodhi.violation") == "1",
+        float(run.data.params.get("alpha", "nan")),
+        {
+            name: {m.step: m.value for m in store.client.get_metric_history(run.info.run_id, name)}
+            for name in curves
+        },
+    )
+
+
+def read_sweep(store: Store, parent: str) -> Sweep:
+    options, cells = read_manifest(store, parent)
+    # Oldest first, and finished runs last, so that the newest finished run of each cell wins.
+    runs = sorted(reversed(store.children(parent)), key=lambda run: run.info.status == "FINISHED")
+    latest = {run.data.tags.get("bodhi.cell"): run for run in runs}
+    finished = [
+        latest[c["key"]] for c in cells if c["key"] in latest and latest[c["key"]].info.status == "FINISHED"
+    ]
+    setup = {key: list(dict.fromkeys(run.data.params.get(key, "null") for run in finished)) for key in _SETUP}
+    headline = [name for run in finished for name in run.data.tags.get("bodhi.headline", "").split(",")]
+    return Sweep(
+        title=options.title or store.client.get_run(parent).info.run_name,
+        note=options.note or "",
+        setup=" ".join(
+            f"{key}={','.join(values)}" for key, values in setup.items() if set(values) - {"null"}
+        ),
+        cells=[
+            _cell_result(store, cell["varied"], latest.get(cell["key"]), options.curves) for cell in cells
+        ],
+        metrics=list(options.metrics or dict.fromkeys(headline)),
+        x=options.x,
+        over=options.over,
+    )
+
+
+def _write_texts(folder: Path, sweep: Sweep) -> list[Path]:
+    write_text(folder / "summary.md", to_markdown(sweep.readable))
+    write_text(folder / "summary.tex", to_latex(sweep.readable))
+    return [folder / "summary.md", folder / "summary.tex"]
+
+
+def write_sweep(folder: Path, sweep: Sweep) -> list[Path]:
+    """Write the summary in every format, and return the files for the parent run."""
+    return [*write_page(folder, sweep_page(sweep)), *_write_texts(folder, sweep)]
+
+
+def show_sweep(folder: Path, sweep: Sweep) -> None:
+    out, frame = terminal(), replace(sweep, metrics=sweep.shown[:4]).table(intervals=False)
+    out.print(sweep.title, style="bold")
+    for sentence in sweep.lead():
+        out.print(sentence)
+    table = TerminalTable(*map(str, frame.columns))
+    for column in table.columns:
+        column.overflow = "fold"
+    for row in frame.head(_TERMINAL_ROWS).itertuples(index=False):
+        table.add_row(*map(str, row))
+    out.print(table)
+    out.print(f"Summary: {folder / 'report.html'}", soft_wrap=True)
+
+
+def find_sweep(store: Store, wanted: str | None) -> Any:
+    """Return the newest sweep, or the newest with this name or run id."""
+    sweeps = store.search("tags.`bodhi.kind` = 'sweep'")
+    require((sweeps, "This store has no sweep: check workdir, or run one with -m."))
+    for run in sweeps:
+        if wanted is None or wanted == run.info.run_name or run.info.run_id.startswith(wanted):
+            return run
+    known = ", ".join(f"{run.info.run_name} ({run.info.run_id[:8]})" for run in sweeps[:10])
+    raise InputError(f"task.sweep={wanted} is not a sweep in this store. The latest are: {known}.")
+
+
+def report(context: Context, workdir: str, sweep: str | None = None) -> Outcome:
+    """Rebuild a past sweep's summary from the store alone."""
+    store = open_store(Path(workdir).expanduser().resolve())
+    parent = find_sweep(store, sweep).info.run_id
+    found = read_sweep(store, parent)
+    _write_texts(context.folder, found)
+    return Outcome(
+        {"sweep": parent, "cells": len(found.cells), "unfinished": found.unfinished}, sweep_page(found)
+    )

@@ -1,0 +1,59 @@
+"""The paper's Figures 9 and 10: how the sensitive group lies among the features."""
+
+import numpy as np
+import torch
+
+from bodhi_exp.assessors.auditor import Observation
+from bodhi_exp.core.sampling import Reservoir
+from bodhi_exp.core.streams import stream
+from bodhi_exp.reporting.figures import literal, panels, to_png
+from bodhi_exp.reporting.page import Chart
+
+_POINTS = 1000
+_LABELS = {False: "other vectors", True: "sensitive group"}
+
+
+class FeatureSample:
+    """A sample of the observed vectors of every layer that is as wide as the first."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._first: tuple[str, int] | None = None
+        self._of_first, self._of_all = (
+            Reservoir(_POINTS, stream(seed, "feature plots", n)) for n in range(2)
+        )
+
+    def add(self, seen: Observation) -> None:
+        self._first = self._first or (seen.layer, seen.clean.shape[1])
+        if seen.clean.shape[1] != self._first[1]:
+            return
+        observed = seen.clean.to(torch.float32, copy=True)
+        observed[seen.sensitive] = seen.noised.float()
+        if seen.others is not None:
+            observed[~seen.sensitive] = seen.others.float()
+        for reservoir in (self._of_all, *([self._of_first] if seen.layer == self._first[0] else [])):
+            reservoir.offer(
+                len(observed), lambda rows: (observed.numpy()[rows], seen.sensitive.numpy()[rows])
+            )
+
+    def charts(self) -> list[Chart]:
+        if self._first is None or len(self._of_all.columns()[0]) < 4:
+            return []
+        from sklearn.manifold import TSNE
+
+        figure, (left, right) = panels(2, size=(5, 3.6))
+        values, in_group = self._of_first.columns()
+        vectors, sensitive = self._of_all.columns()
+        points = TSNE(
+            perplexity=min(30, len(vectors) / 4), init="random", random_state=self._seed % 2**32
+        ).fit_transform(vectors)
+        bins = np.histogram_bin_edges(values, 60)
+        for flag, label in _LABELS.items():
+            if (in_group == flag).any():
+                left.hist(values[in_group == flag].ravel(), bins, density=True, alpha=0.6, label=label)
+            right.scatter(*points[sensitive == flag].T, s=7, alpha=0.7, label=label)
+        left.set(title=literal(f"Observed values in {self._first[0]}"), xlabel="value", ylabel="density")
+        right.set(title="t-SNE of the observed vectors", xticks=[], yticks=[])
+        left.legend(frameon=False)
+        caption = "After the noise, which by itself sets the sensitive group apart: this is no evidence of good grouping."
+        return [Chart("features", "The sensitive group among the features", to_png(figure), caption)]

@@ -1,0 +1,2 @@
+_target_: bodhi_exp.assessors.empa.PaperBas
+components: ${K}

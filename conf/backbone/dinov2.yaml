@@ -1,0 +1,5 @@
+_target_: bodhi_exp.backbones.towers.Dinov2
+name: facebook/dinov2-small
+size: 224
+batch_size: 8
+device: ${device}

@@ -1,0 +1,4 @@
+_target_: bodhi_exp.backbones.towers.Llava
+name: llava-hf/llava-1.5-7b-hf
+batch_size: 4
+device: ${device}

@@ -1,0 +1,76 @@
+defaults:
+  - _self_
+  - dataset: sample
+  - backbone: siglip
+  - sensitivity: concepts
+  - grouping: tda
+  - mechanism: laplace
+  - reference: auto
+  - assessor: empa
+  - task: audit
+  - experiment: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+# The noise, for both the mechanism (what is applied) and the reference (what is declared)
+epsilon: 0.1
+c: 1.0               # with calibration=ratio, the scale is c / epsilon
+scale: null          # the scale outright, in place of epsilon
+clip_norm: null      # each vector's largest norm: L1 for Laplace, L2 for Gaussian
+delta: null
+calibration: ratio   # or analytic: from clip_norm, epsilon and delta
+adjacency: replace   # or zero: halves the analytic sensitivity
+
+# What is sensitive
+concepts: [person]   # free text, or the named set traffic
+tau: 0.9
+threshold: image     # tau is a quantile per image, a quantile over the dataset, or an absolute score
+noise_on: auto       # groups or annotations; auto is the groups, or the synthetic data's labels
+noise_space: features  # or pixels
+
+# The audit
+K: 4                 # mixture components
+alpha: 0.05          # the most that correct noise may be flagged
+replicates: 99       # draws of the reference for the assessors' p-values
+max_vectors: 512     # the assessors' sample of each layer
+precision: null      # the format the noised values were rounded to; null detects it
+min_group_coverage: 0.0  # flag the run if a smaller share of the sensitive groups got noise
+fail_on_violation: false  # exit with status 1 unless the verdict is consistent
+
+# The run
+seed: 0
+device: auto
+workdir: outputs
+cache_limit_gb: 20.0
+dry_run: false
+force: false         # run a sweep's finished cells again
+log_full_report: false  # send report.html, with its pictures, to MLflow
+size: small          # or full: the paper's size of a preset
+
+hydra:
+  run:
+    dir: ${workdir}/runs/${now:%Y-%m-%d_%H-%M-%S}_${unique:}
+  sweep:
+    dir: ${workdir}/sweeps/${now:%Y-%m-%d_%H-%M-%S}_${unique:}
+  output_subdir: null
+  job:
+    name: bodhi-exp
+    chdir: false
+  help:
+    template: |
+      bodhi-exp: find out what the visual features that leave a device give away.
+
+        bodhi-exp                                        audit the built-in photographs
+        bodhi-exp dataset=folder dataset.root=DIR        audit your own
+        bodhi-exp dataset=arrays dataset.clean=a.npz dataset.observed=b.npz epsilon=0.1
+        bodhi-exp mechanism=reused_seed                  see a faulty pipeline caught
+        bodhi-exp -m epsilon=0.1,0.01 K=2,4 seed=0,1,2   sweep; run it again to resume
+        bodhi-exp experiment=ablation_grid               run a preset
+        bodhi-exp task=ui                                open the dashboard
+
+      Choose one option in any group, as group=option:
+
+      $APP_CONFIG_GROUPS
+      Common settings, as key=value: epsilon, K, tau, concepts, seed, device, workdir, dry_run, fail_on_violation.
+      --cfg job prints every setting of a command. --config-dir DIR adds your own components.
+      Exit status: 1 for a violation under fail_on_violation, 2 for a mistake, 3 for a crash.

@@ -1,0 +1,9 @@
+_target_: bodhi_exp.data.mot.Mot
+root: ???
+split: train
+max_file_gb: 2.0
+limit: null
+folds: 1
+fold: 0
+skip_unreadable: false
+max_pixels: 80000000

@@ -1,0 +1,5 @@
+defaults:
+  - tda
+  - _self_
+
+_target_: bodhi_exp.grouping.strategies.Random

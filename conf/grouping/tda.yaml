@@ -1,0 +1,6 @@
+defaults:
+  - bua
+  - _self_
+
+_target_: bodhi_exp.grouping.strategies.Tda
+link_weight: 0.8

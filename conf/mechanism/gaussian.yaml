@@ -1,0 +1,5 @@
+defaults:
+  - laplace
+  - _self_
+
+family: gaussian

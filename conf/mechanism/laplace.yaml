@@ -1,0 +1,9 @@
+_target_: bodhi_exp.mechanisms.noise.Noise
+family: laplace
+epsilon: ${epsilon}
+c: ${c}
+scale: ${scale}
+clip_norm: ${clip_norm}
+delta: ${delta}
+calibration: ${calibration}
+adjacency: ${adjacency}

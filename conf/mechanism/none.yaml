@@ -1,0 +1,2 @@
+_target_: bodhi_exp.mechanisms.noise.NoNoise
+family: laplace  # what it claims to be

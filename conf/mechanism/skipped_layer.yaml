@@ -1,0 +1,6 @@
+defaults:
+  - laplace
+  - _self_
+
+_target_: bodhi_exp.mechanisms.faults.SkippedLayer
+layer: -1

@@ -1,0 +1,5 @@
+defaults:
+  - laplace
+  - _self_
+
+_target_: bodhi_exp.mechanisms.faults.WrongFamily

@@ -1,0 +1,6 @@
+# The paper's plain cosine.
+defaults:
+  - concepts
+  - _self_
+
+method: cosine

@@ -1,0 +1,14 @@
+_target_: bodhi_exp.tasks.audit.audit
+probe_factor: null    # also report whether EMPA would see noise of this multiple of the scale
+pixel_images: 8       # with noise on pixels, how many images are simulated
+feature_plots: false  # add the paper's Figures 9 and 10
+threshold:
+  _target_: bodhi_exp.grouping.threshold.Threshold
+  tau: ${tau}
+  scope: ${threshold}
+settings:
+  _target_: bodhi_exp.assessors.auditor.AuditSettings
+  alpha: ${alpha}
+  replicates: ${replicates}
+  max_vectors: ${max_vectors}
+  precision: ${precision}

@@ -1,0 +1,2 @@
+_target_: bodhi_exp.app.housekeeping.ui
+port: 5000
