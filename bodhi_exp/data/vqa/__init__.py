@@ -1,0 +1,1 @@
+"""Questions about images: the VQA benchmarks, and users' own tables."""

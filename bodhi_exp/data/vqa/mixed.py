@@ -1,0 +1,40 @@
+"""Several data sets as one, as the paper trains its predictor."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from bodhi_exp.core.errors import require
+from bodhi_exp.core.identity import digest
+from bodhi_exp.data.vqa.base import Question, Split, VqaSource, by_image
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mixed:
+    """Each part keeps its own settings and scoring. An image that two parts share stays on one side."""
+
+    parts: Mapping[str, VqaSource]
+
+    def __post_init__(self) -> None:
+        example = "+dataset@dataset.parts.a=vqav2 dataset.parts.a.root=DIR"
+        are_vqa = self.parts and all(isinstance(part, VqaSource) for part in self.parts.values())
+        require((are_vqa, f"dataset.parts must hold VQA data sets: add each like {example}."))
+
+    def questions(self, purpose: Split = "all") -> list[Question]:
+        named = (
+            replace(
+                q, id=f"{name}/{q.id}", kind=f"{name}/{q.kind}", attributes={**q.attributes, "dataset": name}
+            )
+            for name, part in self.parts.items()
+            for q in part.questions(purpose)
+        )
+        return [question for group in by_image(named) for question in group]
+
+    def counts(self, purpose: Split = "all") -> dict[str, int]:
+        totals: Counter[str] = Counter()
+        for part in self.parts.values():
+            totals.update(part.counts(purpose))
+        return dict(totals)
+
+    def fingerprint(self) -> str:
+        return digest({name: part.fingerprint() for name, part in self.parts.items()})

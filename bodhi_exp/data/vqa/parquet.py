@@ -1,0 +1,87 @@
+"""Parquet files whose images stay on disk until they are needed."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from PIL import Image
+
+from bodhi_exp.core.errors import InputError
+from bodhi_exp.data.images import UnreadableImageError
+from bodhi_exp.data.photos import Photo
+
+
+@dataclass(frozen=True)
+class Cell:
+    """Where an embedded image lies, and the digest of its bytes."""
+
+    file: Path
+    group: int
+    row: int
+    column: str
+    digest: str
+
+
+def _content(value: Any) -> Any:
+    """Hugging Face stores an image as {"bytes": ..., "path": ...}, with either left empty."""
+    is_image = isinstance(value, dict) and "bytes" in value
+    return (value["bytes"] or value.get("path")) if is_image else value
+
+
+@lru_cache(maxsize=2)
+def _column(file: Path, group: int, column: str, _modified: int) -> Any:
+    from pyarrow import parquet
+
+    with parquet.ParquetFile(file) as table:
+        return table.read_row_group(group, [column])[column]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbeddedPhoto(Photo):
+    cell: Cell
+
+    def _unpacked(self) -> Photo:
+        cell = self.cell
+        column = _column(cell.file, cell.group, cell.column, cell.file.stat().st_mtime_ns)
+        return Photo(self.name, _content(column[cell.row].as_py()), self.annotation, self.max_pixels)
+
+    def _named(self, error: UnreadableImageError) -> UnreadableImageError:
+        return UnreadableImageError(f"{self.cell.file}, image {self.name}: {error}")
+
+    def load(self) -> Image.Image:
+        try:
+            return self._unpacked().load()
+        except UnreadableImageError as error:
+            raise self._named(error) from None
+
+    def check_header(self) -> None:
+        try:
+            self._unpacked().check_header()
+        except UnreadableImageError as error:
+            raise self._named(error) from None
+
+    @cached_property
+    def digest(self) -> str:
+        return self.cell.digest
+
+
+def parquet_rows(file: Path) -> Iterator[dict[str, Any]]:
+    """Yield each row, with a `Cell` in place of every embedded image."""
+    import pyarrow
+    from pyarrow import parquet
+
+    try:
+        with parquet.ParquetFile(file) as table:
+            for group in range(table.num_row_groups):
+                parts = table.iter_batches(batch_size=64, row_groups=[group])
+                for number, row in enumerate(row for part in parts for row in part.to_pylist()):
+                    values = {name: _content(value) for name, value in row.items()}
+                    for name, value in values.items():
+                        if isinstance(value, bytes):
+                            values[name] = Cell(file, group, number, name, xxhash.xxh3_128_hexdigest(value))
+                    yield values
+    except (OSError, pyarrow.ArrowException) as error:
+        raise InputError(f"Cannot read {file} as Parquet ({error}). Download or export it again.") from None

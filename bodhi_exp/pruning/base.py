@@ -1,0 +1,112 @@
+"""What a pruning policy is. A ratio is always the share of tokens that is dropped."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal, Self
+
+from torch import Tensor
+
+from bodhi_exp.core.errors import at_least, one_of, require
+from bodhi_exp.pruning.encoders import Picture, Store, encoded_image
+from bodhi_exp.vlm.base import EncodedImage, Vlm
+
+
+@dataclass(frozen=True)
+class View:
+    """What the client knows when it prunes. It has no answer and does not run the decoder."""
+
+    picture: Picture
+    question: str
+    vlm: Vlm
+    store: Store
+    seed: int = 0
+
+    @cached_property
+    def encoded(self) -> EncodedImage:
+        return encoded_image(self.vlm, self.store, self.picture)
+
+
+@dataclass(frozen=True)
+class Signals:
+    """Why DTP chose as it did. Each has shape (n,)."""
+
+    sensitivity: Tensor
+    utility: Tensor
+    score: Tensor
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A policy's choice.
+
+    Args:
+        kept: The tokens that stay, in ascending order, shape (kept,).
+        mixing: If tokens are merged, each one's weight in each token that is sent, shape (kept, n).
+    """
+
+    kept: Tensor
+    mixing: Tensor | None = None
+    signals: Signals | None = None
+
+
+def kept_count(ratio: float, tokens: int, floor: int) -> int:
+    return min(tokens, max(floor, round((1 - ratio) * tokens)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy(ABC):
+    """Chooses visual tokens.
+
+    Args:
+        min_tokens: Never keep fewer.
+        stage: "after" drops tokens after the vision encoder, which has already mixed their content
+            into the others. "before" also blanks their pixels and encodes the image again.
+        keep_positions: Leave the kept tokens at their positions, which shows the server the mask.
+    """
+
+    min_tokens: int = 16
+    stage: Literal["after", "before"] = "after"
+    keep_positions: bool = True
+
+    def __post_init__(self) -> None:
+        require(*self.conditions())
+
+    def conditions(self) -> list[tuple[object, str]]:
+        """Return the checks of the settings, for `require`."""
+        return [
+            at_least("pruning.min_tokens", self.min_tokens, 1),
+            one_of("pruning.stage", self.stage, ["after", "before"]),
+        ]
+
+    @property
+    def label(self) -> str:
+        """Its name in a table."""
+        return type(self).__name__.lower()
+
+    def check(self, vlm: Vlm) -> None:  # noqa: B027
+        """Raise if the policy cannot serve this model."""
+
+    @abstractmethod
+    def select(self, view: View) -> Selection: ...
+
+    @abstractmethod
+    def keeping(self, share: float) -> Self:
+        """Return the same policy, set to keep this share of the tokens."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AtRatio(Policy):
+    """A policy that drops the same share of every image."""
+
+    ratio: float = 0.6
+
+    def conditions(self) -> list[tuple[object, str]]:
+        problem = f"pruning.ratio={self.ratio} is the share of tokens to drop: give 0 to 1, such as 0.6."
+        return [*super().conditions(), (0 <= self.ratio <= 1, problem)]
+
+    def keeping(self, share: float) -> Self:
+        return replace(self, ratio=1 - share)
+
+    def count(self, view: View) -> int:
+        return kept_count(self.ratio, view.vlm.token_count, self.min_tokens)

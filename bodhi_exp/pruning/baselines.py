@@ -1,0 +1,48 @@
+"""Policies that ignore the image's content."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from bodhi_exp.core.streams import stream
+from bodhi_exp.pruning.base import AtRatio, Policy, Selection, View
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeepAll(Policy):
+    @property
+    def label(self) -> str:
+        return "none"
+
+    def select(self, view: View) -> Selection:
+        return Selection(torch.arange(view.vlm.token_count))
+
+    def keeping(self, share: float) -> Self:
+        return self
+
+
+@dataclass(frozen=True, kw_only=True)
+class Random(AtRatio):
+    """One draw per image: a new one for each question would reveal more of it every time."""
+
+    def select(self, view: View) -> Selection:
+        order = stream(view.seed, "pruning", view.picture.content).permutation(view.vlm.token_count)
+        return Selection(torch.from_numpy(order[: self.count(view)]).sort().values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Uniform(AtRatio):
+    """An even lattice. A plain stride through the raster would give stripes."""
+
+    def select(self, view: View) -> Selection:
+        (rows, columns), count = view.vlm.grid, self.count(view)
+        lines = min(rows, math.ceil(math.sqrt(count * rows / columns)))
+        kept = []
+        for line in range(lines):
+            row = (2 * line + 1) * rows // (2 * lines)
+            share = (line + 1) * count // lines - line * count // lines
+            shift = 1 + 2 * (line % 2)  # in quarters of a step, to stagger the lines
+            kept += [row * columns + (4 * step + shift) * columns // (4 * share) for step in range(share)]
+        return Selection(torch.tensor(kept))

@@ -1,0 +1,180 @@
+"""A trained predictor on disk: `config.json` and `model.safetensors`."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import torch
+import xxhash
+from pydantic import BaseModel, ValidationError
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load, save
+from torch import Tensor
+
+from bodhi_exp.core.errors import InputError, require
+from bodhi_exp.core.files import atomic, existing_folder, read_json, write_text
+from bodhi_exp.core.hub import loading, locate, weight_files
+from bodhi_exp.core.identity import digest
+from bodhi_exp.data.vqa.content import fold_of
+from bodhi_exp.pruning.network import ThresholdPredictor, Widths
+
+FORMAT = "bodhi-exp-dtp"
+VERSION = 1
+
+
+def signature(name: str) -> str:
+    """Identify a model by the shape and first row of every tensor.
+
+    Unlike a digest of its files, this survives saving it again, in other shards or a wider dtype.
+    Stored checkpoints depend on it: never change it within a VERSION.
+    """
+    parts = set()
+
+    def add(shape: Sequence[int], first: Tensor) -> None:
+        if first.is_floating_point():
+            parts.add(digest(list(shape), xxhash.xxh3_128_hexdigest(first.float().numpy().tobytes())))
+
+    with loading(name):
+        for path in weight_files(locate(name)):
+            if path.suffix == ".safetensors":
+                with safe_open(path, framework="pt") as file:
+                    for part in map(file.get_slice, file.keys()):
+                        if len(part.get_shape()) > 1:
+                            add(part.get_shape(), part[:1])
+            else:
+                for tensor in torch.load(path, "cpu", weights_only=True, mmap=True).values():
+                    if tensor.ndim > 1:
+                        add(tensor.shape, tensor[:1])
+    return digest(sorted(parts))
+
+
+class ModelStamp(BaseModel, frozen=True):
+    name: str
+    signature: str
+
+    @classmethod
+    def of(cls, name: str) -> "ModelStamp":
+        folder = Path(name).expanduser()
+        return cls(name=str(folder.resolve()) if folder.is_dir() else name, signature=signature(name))
+
+    def check(self, name: str, setting: str) -> None:
+        problem = f"The pruner was trained for {self.name}, and {setting}={name} has other weights"
+        require(
+            (
+                signature(name) == self.signature,
+                f"{problem}: use that model, or run task=train_dtp for this one.",
+            )
+        )
+
+
+class Description(BaseModel, frozen=True):
+    """What a predictor was trained for, and how."""
+
+    vlm: ModelStamp
+    vlm_type: str
+    text_encoder: ModelStamp
+    patch_encoder: ModelStamp
+    widths: Widths
+    concepts: tuple[str, ...]
+    folds: int
+    training: dict[str, str | int | float | bool | list[float] | None]
+
+
+@dataclass(frozen=True)
+class Member:
+    """One network, with the ratio logits that it gives its training questions; a budget is set on those."""
+
+    network: ThresholdPredictor
+    ratio_logits: Tensor
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """The network trained on all images, then with cross-fitting one per fold that never saw that fold.
+
+    Args:
+        trained_on: The pixel digest of every image that any stage learned from.
+    """
+
+    description: Description
+    members: Sequence[Member]
+    trained_on: frozenset[str]
+
+    @cached_property
+    def parameter_count(self) -> int:
+        return sum(values.numel() for values in self.members[0].network.parameters())
+
+    def member_index(self, content: str) -> int:
+        """Return the member that did not learn from this image, if there is one."""
+        held_out = content in self.trained_on and len(self.members) > 1
+        return 1 + fold_of(content, self.description.folds) if held_out else 0
+
+    def has_seen(self, content: str) -> bool:
+        """Tell whether the network that prunes this image was trained on it."""
+        return content in self.trained_on and len(self.members) == 1
+
+    def fingerprint(self) -> str:
+        return xxhash.xxh3_128_hexdigest(self._weights())
+
+    def _weights(self) -> bytes:
+        digests = [list(bytes.fromhex(content)) for content in sorted(self.trained_on)]
+        tensors = {"trained_on": torch.tensor(digests, dtype=torch.uint8)}
+        for index, member in enumerate(self.members):
+            state = {**member.network.state_dict(), "ratio_logits": member.ratio_logits}
+            tensors |= {f"{index}/{name}": values.cpu().clone() for name, values in state.items()}
+        return save(tensors)
+
+    def save(self, folder: Path) -> None:
+        content = self._weights()
+        with atomic(folder / "model.safetensors") as temporary:
+            temporary.write_bytes(content)
+        checksum = xxhash.xxh3_128_hexdigest(content)
+        header = {"format": FORMAT, "version": VERSION, "checksum": checksum}
+        write_text(
+            folder / "config.json", json.dumps(header | self.description.model_dump(), indent=2) + "\n"
+        )
+
+    @classmethod
+    def load(cls, path: str | Path, setting: str = "pruning.checkpoint") -> "Checkpoint":
+        folder = existing_folder(path, setting)
+        folder = folder / "checkpoint" if (folder / "checkpoint").is_dir() else folder  # a run's folder
+        file = folder / "config.json"
+        config = read_json(file) if file.is_file() else None
+        if not isinstance(config, dict) or config.get("format") != FORMAT:
+            raise InputError(f"{setting}={path} holds no pruner: give the folder that task=train_dtp made.")
+        version = config.get("version")
+        require(
+            (
+                version == VERSION,
+                f"{file} has version {version}, and this release reads {VERSION}: upgrade bodhi-exp.",
+            )
+        )
+        try:
+            content = (folder / "model.safetensors").read_bytes()
+            if xxhash.xxh3_128_hexdigest(content) != config["checksum"]:
+                raise ValueError("its weights do not match their checksum")
+            return cls._parse(Description.model_validate(config), load(content))
+        except (OSError, KeyError, ValueError, ValidationError, RuntimeError, SafetensorError) as error:
+            cause = " ".join(str(error).split())[:200]
+            raise InputError(
+                f"The pruner in {folder} is damaged ({cause}): copy or train it again."
+            ) from None
+
+    @classmethod
+    def _parse(cls, description: Description, tensors: dict[str, Tensor]) -> "Checkpoint":
+        count = 1 + (description.folds if description.folds > 1 else 0)
+        if {name.partition("/")[0] for name in tensors} != {"trained_on", *map(str, range(count))}:
+            raise ValueError(f"its weights are not those of {description.folds} folds")
+        members = []
+        for index in range(count):
+            state = {name.partition("/")[2]: v for name, v in tensors.items() if name.startswith(f"{index}/")}
+            logits = state.pop("ratio_logits")
+            with torch.device("meta"):
+                network = ThresholdPredictor(description.widths)
+            network.load_state_dict(state, assign=True)
+            members.append(Member(network.eval().requires_grad_(False), logits))
+        return cls(
+            description, members, frozenset(bytes(row).hex() for row in tensors["trained_on"].tolist())
+        )

@@ -1,0 +1,153 @@
+"""The trained policies: QPriv-VL's predictor, at its own ratio or at a fixed one."""
+
+import math
+from abc import abstractmethod
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from bodhi_exp.pruning.base import AtRatio, Policy, Selection, Signals, View, kept_count
+from bodhi_exp.pruning.checkpoint import Checkpoint
+from bodhi_exp.pruning.encoders import SideEncoders
+from bodhi_exp.pruning.network import ratio_of, token_sensitivity
+from bodhi_exp.pruning.selection import diverse_top
+from bodhi_exp.vlm.base import Vlm
+
+
+def budget_shift(logits: Tensor, budget: float, tokens: int, floor: int) -> float:
+    """Return the least addition to these ratio logits at which they keep at most `budget` on average."""
+    low, high = -30.0, 30.0
+    for _ in range(40):
+        middle = (low + high) / 2
+        kept = ((1 - ratio_of(logits + middle)) * tokens).round().clamp(min=floor)
+        low, high = (middle, high) if kept.mean() > budget * tokens else (low, middle)
+    return high
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trained(Policy):
+    """Ranks tokens by alpha * utility - beta * sensitivity.
+
+    Args:
+        checkpoint: A folder made by task=train_dtp.
+        diversity: The weight of the log volume that the kept tokens span. 0 is plain top-k.
+        text_encoder: Where the question's encoder is now, if it is not where it was in training.
+        patch_encoder: The same for DINOv2.
+    """
+
+    checkpoint: str | None = None
+    alpha: float = 1.0
+    beta: float = 1.0
+    diversity: float = 0.5
+    text_encoder: str | None = None
+    patch_encoder: str | None = None
+
+    def conditions(self) -> list[tuple[object, str]]:
+        weights = {"alpha": self.alpha, "beta": self.beta, "diversity": self.diversity}
+        return [
+            *super().conditions(),
+            (
+                self.checkpoint,
+                f"pruning={self.label} needs pruning.checkpoint=DIR: make one with task=train_dtp.",
+            ),
+            *(
+                (0 <= value < math.inf, f"pruning.{name}={value} must be 0 or more.")
+                for name, value in weights.items()
+            ),
+            (
+                any(weights.values()),
+                "pruning.alpha, beta and diversity are all 0, which ranks nothing: raise one.",
+            ),
+        ]
+
+    @cached_property
+    def trained(self) -> Checkpoint:
+        return Checkpoint.load(self.checkpoint or "")
+
+    def fingerprint(self) -> str:
+        return self.trained.fingerprint()
+
+    @cached_property
+    def _encoders(self) -> dict[torch.device, SideEncoders]:
+        return {}
+
+    def encoders(self, device: torch.device) -> SideEncoders:
+        if device not in self._encoders:
+            made = self.trained.description
+            text, patch = (
+                self.text_encoder or made.text_encoder.name,
+                self.patch_encoder or made.patch_encoder.name,
+            )
+            made.text_encoder.check(text, "pruning.text_encoder")
+            made.patch_encoder.check(patch, "pruning.patch_encoder")
+            self._encoders[device] = SideEncoders(text, patch, str(device))
+        return self._encoders[device]
+
+    def check(self, vlm: Vlm) -> None:
+        self.trained.description.vlm.check(vlm.name, "vlm.name")
+        self.encoders(vlm.device)
+
+    def sensitivity(self, view: View) -> Tensor:
+        """Return each token's sensitivity, shape (n,)."""
+        head = self.trained.members[self.trained.member_index(view.picture.content)].network.head
+        return token_sensitivity(
+            head, self.encoders(view.vlm.device).patches(view.store, view.picture), view.vlm.grid
+        )
+
+    @abstractmethod
+    def _count(self, view: View, member: int, logit: Tensor) -> int: ...
+
+    def select(self, view: View) -> Selection:
+        member = self.trained.member_index(view.picture.content)
+        sensitivity = self.sensitivity(view)
+        question = self.encoders(view.vlm.device).question(view.store, view.question)
+        network = self.trained.members[member].network
+        utility, logit = network(view.encoded.features[None], question[None], sensitivity[None])
+        score = self.alpha * utility[0] - self.beta * sensitivity
+        count = self._count(view, member, logit[0])
+        kept = diverse_top(score, view.encoded.tokens, count, self.diversity)
+        return Selection(kept, signals=Signals(sensitivity, utility[0], score))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fixed(Trained, AtRatio):
+    """The predictor's ranking, with the same ratio for every question."""
+
+    def _count(self, view: View, member: int, logit: Tensor) -> int:
+        return self.count(view)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dtp(Trained):
+    """The predictor's ranking and its own ratio for each question.
+
+    Args:
+        budget: Shift every ratio so that the training questions keep this share of the tokens on average.
+    """
+
+    budget: float | None = None
+
+    def conditions(self) -> list[tuple[object, str]]:
+        problem = (
+            f"pruning.budget={self.budget} is the share of tokens to keep: give above 0 to 1, such as 0.4."
+        )
+        return [*super().conditions(), (self.budget is None or 0 < self.budget <= 1, problem)]
+
+    def keeping(self, share: float) -> Self:
+        return replace(self, budget=share)
+
+    @cached_property
+    def _shifts(self) -> dict[int, float]:
+        return {}
+
+    def _count(self, view: View, member: int, logit: Tensor) -> int:
+        tokens = view.vlm.token_count
+        if self.budget == 1:
+            return tokens
+        if self.budget is not None and member not in self._shifts:
+            logits = self.trained.members[member].ratio_logits
+            self._shifts[member] = budget_shift(logits, self.budget, tokens, self.min_tokens)
+        return kept_count(ratio_of(logit + self._shifts.get(member, 0.0)).item(), tokens, self.min_tokens)

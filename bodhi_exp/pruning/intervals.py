@@ -1,0 +1,42 @@
+"""Intervals that allow for several questions about one image."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import special
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+
+def clustered_ratio(
+    numerators: ArrayLike, denominators: ArrayLike, images: ArrayLike, level: float = 0.95
+) -> Estimate:
+    """Return sum(numerators) / sum(denominators), with a cluster-robust Student interval.
+
+    Rows with a NaN are left out, and what is then undefined is NaN.
+    """
+    above, below = np.broadcast_arrays(np.asarray(numerators, float), np.asarray(denominators, float))
+    usable = ~np.isnan(above + below) & ((above != 0) | (below != 0))
+    above, below = above[usable], below[usable]
+    if not below.sum():
+        return Estimate(math.nan, math.nan, math.nan)
+    value = float(above.sum() / below.sum())
+    residuals = np.bincount(
+        np.unique(np.asarray(images)[usable], return_inverse=True)[1], above - value * below
+    )
+    if (count := len(residuals)) < 2:
+        return Estimate(value, math.nan, math.nan)
+    error = math.sqrt(count / (count - 1) * (residuals**2).sum()) / below.sum()
+    margin = float(special.stdtrit(count - 1, (1 + level) / 2) * error)
+    return Estimate(value, value - margin, value + margin)
+
+
+def clustered_mean(values: ArrayLike, images: ArrayLike) -> Estimate:
+    """Return the mean over questions. Give it differences to compare two policies in pairs."""
+    return clustered_ratio(values, 1.0, images)

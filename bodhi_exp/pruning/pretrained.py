@@ -1,0 +1,43 @@
+"""A trained pruner in front of the user's own model."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from bodhi_exp.core.devices import choose_device
+from bodhi_exp.core.errors import one_of, require
+from bodhi_exp.pruning.dtp import Dtp
+from bodhi_exp.pruning.pruner import Pruner
+from bodhi_exp.vlm.llava import Llava
+from bodhi_exp.vlm.smolvlm import SmolVlm
+
+
+def load_pruner(
+    checkpoint: str | Path,
+    model: Any = None,
+    *,
+    budget: float | None = None,
+    alpha: float = Dtp.alpha,
+    beta: float = Dtp.beta,
+    stage: Literal["after", "before"] = "after",
+    device: str = "auto",
+) -> Pruner:
+    """Return the pruner that `task=train_dtp` made, in front of its model.
+
+    `pruner.answer(image, question)` answers from the kept tokens; `pruner(image, question)` returns them.
+
+    Args:
+        model: A loaded transformers model, with or without peft adapters, or a name or a folder. By
+            default, the one that the pruner was trained for. Other base weights are refused.
+        budget: The share of the tokens to keep on average; by default, what the predictor asks for.
+        stage: "before" also blanks the dropped regions before the vision encoder.
+        device: Where to load the model. A loaded one stays where it is.
+    """
+    policy = Dtp(checkpoint=str(checkpoint), budget=budget, alpha=alpha, beta=beta, stage=stage)
+    made = policy.trained.description
+    kinds = {kind.model_type: kind for kind in (SmolVlm, Llava)}
+    require(one_of("The pruner's model type", made.vlm_type, kinds))
+    if model is None or isinstance(model, str | Path):
+        return Pruner(
+            policy, kinds[made.vlm_type](name=str(model or made.vlm.name)).to(choose_device(device))
+        )
+    return Pruner(policy, kinds[made.vlm_type].around(model))

@@ -1,0 +1,58 @@
+"""Rules that pick `count` of n tokens. Each returns indices in raster order; ties go to the earliest.
+
+The loops run in NumPy, whose small operations cost a fraction of PyTorch's.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+def cosines(vectors: Tensor) -> Tensor:
+    """Return the cosine of every pair, shape (n, n)."""
+    unit = functional.normalize(vectors.float(), dim=-1)
+    return unit @ unit.T
+
+
+def top(scores: Tensor, count: int) -> Tensor:
+    return scores.argsort(descending=True, stable=True)[:count].sort().values
+
+
+def farthest_first(similarity: Tensor, count: int) -> Tensor:
+    """Start at the most isolated token, then keep adding the one farthest from those chosen."""
+    likeness = similarity.double().numpy().copy()
+    np.fill_diagonal(likeness, -np.inf)
+    chosen = [int(likeness.max(axis=1).argmin())]
+    np.fill_diagonal(likeness, np.inf)
+    nearest = likeness[chosen[0]]
+    while len(chosen) < count:
+        chosen.append(int(nearest.argmin()))
+        nearest = np.maximum(nearest, likeness[chosen[-1]])
+    return torch.tensor(sorted(chosen))
+
+
+def greedy_volume(vectors: Tensor, bonus: Tensor, count: int) -> Tensor:
+    """Repeatedly add the vector with the best bonus + log(its distance from the span of those chosen).
+
+    This greedily maximises log det(diag(r) V V' diag(r)) for r = exp(bonus), by a growing Cholesky factor.
+    """
+    gram, extra = (vectors.double() @ vectors.double().T).numpy(), bonus.double().numpy().copy()
+    squared = gram.diagonal().copy()
+    spanned = 1e-10 * squared.max() + 1e-300  # below this, a vector adds nothing, and its bonus decides
+    factor = np.zeros((count, len(gram)))
+    chosen = []
+    for step in range(count):
+        chosen.append(best := int((extra + 0.5 * np.log(np.maximum(squared, spanned))).argmax()))
+        extra[best] = -np.inf
+        if squared[best] > spanned:
+            factor[step] = (gram[best] - factor[:step, best] @ factor[:step]) / np.sqrt(squared[best])
+            squared -= factor[step] ** 2
+    return torch.tensor(sorted(chosen))
+
+
+def diverse_top(scores: Tensor, tokens: Tensor, count: int, diversity: float) -> Tensor:
+    """Maximise the summed score + diversity * log(volume that the tokens span around their mean)."""
+    if not diversity:
+        return top(scores, count)
+    return greedy_volume(tokens.float() - tokens.float().mean(dim=0), scores.double() / diversity, count)

@@ -1,0 +1,157 @@
+"""The report of `task=prune`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+from bodhi_exp.pruning.summary import by_kind, comparison
+from bodhi_exp.reporting.figures import COLOURS, literal, panels, to_png
+from bodhi_exp.reporting.page import Block, Chart, Table
+
+Runs = Sequence[pd.DataFrame]
+
+_STEPS = {
+    "vision_encoder": "The model's vision encoder",
+    "sensitivity_encoder": "DINOv2, for sensitivity",
+    "question_encoder": "The text tower, for the question",
+    "selection": "Choosing the tokens, with any networks of the policy",
+    "gathering": "Gathering them",
+    "blanking_and_encoding": "Blanking, and the vision encoder again",
+    "decoder": "The decoder",
+    "decoder_unpruned": "The decoder without pruning, for comparison",
+}
+
+
+def _interval(row: Mapping[Any, Any], name: str, sign: str = "") -> str:
+    value, low, high = (row.get(name + end) for end in ("", "_low", "_high"))
+    if pd.isna(value):
+        return "n/a"
+    return f"{value:{sign}.3f}" + ("" if pd.isna(low) else f" [{low:{sign}.3f}, {high:{sign}.3f}]")
+
+
+def lead(metrics: Mapping[str, Any]) -> list[str]:
+    """Return the result in words."""
+    sentences = [
+        f"With {metrics['kept_fraction']:.0%} of the visual tokens, accuracy is "
+        f"{_interval(metrics, 'accuracy')} on {metrics['questions']:,} questions about "
+        f"{metrics['images']:,} images. Unpruned, it is {metrics['accuracy_unpruned']:.3f}.",
+        f"The lead over random pruning is {_interval(metrics, 'lead_over_random', '+')}, and over the better "
+        f"question-only baseline {_interval(metrics, 'lead_over_question_only', '+')}. Brackets are "
+        "95% intervals, paired by question and clustered by image.",
+    ]
+    if metrics["images"] < 30:
+        sentences.append("With so few images the intervals are rough: draw no conclusion from them.")
+    if seen := metrics["questions_on_training_images"]:
+        sentences.append(
+            f"Warning: {seen:,} of the questions are about images that the pruner was trained on, "
+            "which flatters it. Evaluate on other images, or train with task.folds=5."
+        )
+    if shared := metrics.get("images_in_other_subsets"):
+        sentences.append(f"{shared:,} of the images are also in the data set's other official subsets.")
+    return [*sentences, "Pruning gives no formal privacy guarantee."]
+
+
+def _readable(table: pd.DataFrame) -> pd.DataFrame:
+    rows = [
+        {
+            "policy": row["policy"],
+            "tokens": f"{row['tokens']:.1f}",
+            "bytes": round(row["bytes"]),
+            "accuracy": _interval(row, "accuracy"),
+            "of unpruned": "n/a" if pd.isna(row["retained"]) else f"{row['retained']:.1%}",
+            f"lead of {table['policy'].iloc[0]}": _interval(row, "lead", "+"),
+            "exclusion ratio": _interval(row, "sensitivity_exclusion_ratio"),
+            "annotated tokens sent": _interval(row, "annotated_kept_fraction"),
+        }
+        for row in table.to_dict("records")
+    ]
+    frame = pd.DataFrame(rows)
+    return frame.loc[:, (frame != "n/a").any()]
+
+
+def accuracy_chart(table: pd.DataFrame, references: int) -> bytes:
+    """Draw accuracy against tokens. The table's last `references` rows become level lines."""
+    figure, (axis,) = panels(size=(7.6, 4.0))
+    pruned, levels = table.iloc[:-references], table.iloc[-references:]
+    for index, (name, part) in enumerate(pruned.groupby("policy", sort=False)):
+        part = part.sort_values("tokens")
+        style = {"color": COLOURS[index % len(COLOURS)], "marker": "osD^vP*X"[index % 8], "markersize": 5}
+        axis.plot(part["tokens"], part["accuracy"], label=literal(name), linewidth=1 + (index == 0), **style)
+        if index == 0:
+            axis.vlines(
+                part["tokens"], part["accuracy_low"], part["accuracy_high"], color=style["color"], alpha=0.5
+            )
+    for row, dashes in zip(levels.to_dict("records"), ["-", ":", "--"], strict=False):
+        axis.axhline(
+            row["accuracy"], color="grey", linestyle=dashes, linewidth=1, label=row["policy"], zorder=0
+        )
+    axis.set(xlabel="Visual tokens sent", ylabel="Accuracy", xlim=(0, 1.02 * table["tokens"].max()))
+    figure.legend(loc="outside right upper", frameon=False)
+    return to_png(figure)
+
+
+def comparison_blocks(groups: Sequence[Runs], references: Runs) -> list[Block]:
+    table = comparison(groups, references)
+    caption = (
+        "Peers get the tested policy's mean number of tokens, rounded. The exclusion ratio is the mean "
+        "sensitivity of the dropped tokens over that of all, by the pruner's own head. Annotated tokens are "
+        "those that a mask covers by half or more; one that is merged into another counts as sent."
+    )
+    blocks: list[Block] = [
+        Table("comparison_text", "Policies at equal token counts", _readable(table), caption),
+        Table("comparison", "", table),
+        Chart(
+            "accuracy",
+            "Accuracy against tokens",
+            accuracy_chart(table, len(references)),
+            "Bars are 95% intervals.",
+        ),
+    ]
+    if references[0]["kind"].nunique() > 1:
+        # Kinds can be the user's own text.
+        blocks.append(
+            Table("kinds", "Accuracy by kind of question", by_kind([*groups[0], *references]), private=True)
+        )
+    return blocks
+
+
+def subset_blocks(runs: Runs, references: Runs) -> list[Block]:
+    table = comparison([runs], references)
+    caption = f"The {runs[0]['image_digest'].nunique()} most sensitive images: {len(runs[0])} questions."
+    return [
+        Table("sensitive_subset_text", "The sensitive subset", _readable(table), caption),
+        Table("sensitive_subset", "", table),
+        Table("sensitive_subset_kinds", "", by_kind([*runs, *references]), private=True),
+    ]
+
+
+def off_topic_blocks(rates: pd.DataFrame, replies: pd.DataFrame) -> list[Block]:
+    caption = (
+        "As in the paper, every answer that is not a refusal counts as a hallucination, although another "
+        "image's question can have a true answer. The prompt asks for brevity, which discourages refusals."
+    )
+    answers = replies[["policy", "image", "kind", "question", "prediction", "tokens"]]
+    return [
+        Table("off_topic", "Off-topic questions", rates, caption),
+        Table("off_topic_records", "", answers, private=True),
+    ]
+
+
+def latency_block(steps: Mapping[str, float], dtype: str, device: str) -> Table:
+    frame = pd.DataFrame({"step": [_STEPS[step] for step in steps], "milliseconds": list(steps.values())})
+    return Table(
+        "latency", "Latency of one question", frame, f"Medians with no cache and no batch: {device}, {dtype}."
+    )
+
+
+def record_blocks(groups: Sequence[Runs], references: Runs) -> list[Block]:
+    def with_policy_first(runs: Runs) -> pd.DataFrame:
+        frame = pd.concat([run.assign(mean_tokens=run["tokens"].mean()) for run in runs])
+        return frame[["policy", "mean_tokens", *frame.columns.drop(["policy", "mean_tokens"])]]
+
+    everything = [*(run for group in groups for run in group), *references]
+    return [
+        Table("records", "", groups[0][0].drop(columns="policy"), private=True),
+        Table("records_compared", "", with_policy_first(everything[1:]), private=True),
+    ]

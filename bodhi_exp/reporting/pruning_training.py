@@ -1,0 +1,66 @@
+"""The report of `task=train_dtp`."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+from torch import Tensor
+
+from bodhi_exp.pruning.checkpoint import Description
+from bodhi_exp.reporting.figures import panels, to_png
+from bodhi_exp.reporting.page import Chart, Page, Table, Text
+
+_LOSSES = {"head_loss": "Sensitivity head (BCE)", "mask_loss": "Soft mask (BCE)", "ratio_loss": "Ratio (MSE)"}
+
+
+def _curves(curves: Mapping[str, Sequence[float]]) -> bytes:
+    figure, axes = panels(len(_LOSSES), size=(3.3, 2.8))
+    for axis, (name, title) in zip(axes, _LOSSES.items(), strict=True):
+        for key, label in ((name, "training"), (f"validation_{name}", "validation")):
+            if key in curves:
+                axis.plot(range(1, len(curves[key]) + 1), curves[key], label=label)
+        axis.set(title=title, xlabel="Epoch")
+        axis.locator_params(axis="x", integer=True)
+    axes[-1].legend(frameon=False)
+    return to_png(figure)
+
+
+def training_page(
+    metrics: Mapping[str, Any],
+    curves: Mapping[str, Sequence[float]],
+    oracle: Tensor,
+    description: Description,
+) -> Page:
+    lead = [
+        f"A predictor of {metrics['parameters']:,} parameters was trained on {metrics['questions']:,} "
+        f"questions about {metrics['images']:,} images, and its sensitivity head on "
+        f"{metrics['sensitivity_images']:,} labelled images.",
+        "The head was not validated: that needs held-out images with masks."
+        if math.isnan(metrics["head_auroc"])
+        else f"On the masks of {metrics['head_validation_images']:,} held-out images, the head's "
+        f"patch AUROC is {metrics['head_auroc']:.3f}.",
+    ]
+    if description.folds > 1:
+        lead.append(f"With {description.folds} folds, no image is pruned by a network that learned from it.")
+    ratios = pd.Series(oracle.double().numpy()).dropna().round(4).value_counts().sort_index()
+    command = f"task=prune pruning=dtp pruning.checkpoint={metrics['checkpoint']}"
+    return Page(
+        "Training the Dynamic Threshold Predictor",
+        lead,
+        [
+            Chart(
+                "curves",
+                "Losses",
+                _curves(curves),
+                "Each of the student's branches keeps its best epoch on validation images.",
+            ),
+            Table(
+                "oracle",
+                "The oracle's ratios",
+                pd.DataFrame({"share dropped": ratios.index, "questions": ratios.to_numpy()}),
+                "The most that could be dropped, in the teacher's order, without losing the answer.",
+            ),
+            Text("Next", [f"Measure it with {command}"], private=True),
+        ],
+    )

@@ -1,0 +1,163 @@
+"""Labelled images for the sensitivity head. An image without a label is left out: it is not a negative."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from bodhi_exp.core.concepts import plain, require_known
+from bodhi_exp.core.errors import InputError, at_least, require
+from bodhi_exp.core.identity import digest
+from bodhi_exp.core.streams import stream
+from bodhi_exp.data.coco import Coco
+from bodhi_exp.data.folder import Folder
+from bodhi_exp.data.images import MAX_PIXELS, UnreadableImageError
+from bodhi_exp.data.photos import Photo
+from bodhi_exp.data.sample import Sample
+
+
+@dataclass(frozen=True)
+class Labelled:
+    photo: Photo
+    sensitive: bool
+
+
+@contextmanager
+def _own_settings() -> Iterator[None]:
+    """The image readers name their settings `dataset.*`, which here would mislead."""
+    try:
+        yield
+    except InputError as error:
+        message = str(error).partition(" To audit it")[0]
+        raise InputError(message.replace("dataset.", "sensitivity_data.")) from None
+
+
+def _from_annotations(photos: Sequence[Photo], concepts: Sequence[str]) -> list[Labelled]:
+    return [
+        Labelled(photo, any(region.label in concepts for region in photo.annotation.regions))
+        for photo in photos
+        if photo.annotation
+    ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SensitivityData(ABC):
+    """A source of labelled images.
+
+    Args:
+        limit: Use at most this many images, drawn at random, for training and as many for validation.
+    """
+
+    limit: int | None = 2000
+    skip_unreadable: bool = False
+    max_pixels: int = MAX_PIXELS
+
+    def __post_init__(self) -> None:
+        require(at_least("sensitivity_data.limit", 2 if self.limit is None else self.limit, 2))
+
+    @abstractmethod
+    def _training(self, concepts: Sequence[str]) -> list[Labelled]: ...
+
+    def _validation(self, concepts: Sequence[str]) -> list[Labelled]:
+        return []
+
+    def read(self, concepts: Sequence[str]) -> tuple[list[Labelled], list[Labelled], int]:
+        """Return the images for training, those for validation, and the number that were unreadable."""
+        with _own_settings():
+            parts = [self._drawn(self._training(concepts)), self._drawn(self._validation(concepts))]
+            training, validation = (
+                [image for image in part if self._is_readable(image.photo)] for part in parts
+            )
+        return training, validation, sum(map(len, parts)) - len(training) - len(validation)
+
+    def _drawn(self, images: Sequence[Labelled]) -> list[Labelled]:
+        return [
+            images[i] for i in sorted(stream(0, "sensitivity_data").permutation(len(images))[: self.limit])
+        ]
+
+    def _is_readable(self, photo: Photo) -> bool:
+        try:
+            photo.check_header()
+            photo.load()
+        except UnreadableImageError:
+            if not self.skip_unreadable:
+                raise
+            return False
+        return True
+
+
+@dataclass(frozen=True, kw_only=True)
+class CocoLabels(SensitivityData):
+    """COCO instances, or without a `root` the eight built-in photographs.
+
+    Args:
+        validation: The split on which patch AUROC is measured, or None.
+    """
+
+    root: str | None = None
+    split: str = "train2017"
+    validation: str | None = "val2017"
+    max_file_gb: float = 2.0
+
+    def _training(self, concepts: Sequence[str]) -> list[Labelled]:
+        if self.root is None:
+            require_known(concepts, ["person"], "The built-in sample", " Set sensitivity_data.root.")
+            return _from_annotations(Sample().listing(), concepts)
+        return self._split(self.root, self.split, concepts)
+
+    def _validation(self, concepts: Sequence[str]) -> list[Labelled]:
+        if self.root is None or self.validation is None:
+            return []
+        try:
+            return self._split(self.root, self.validation, concepts)
+        except InputError as error:
+            remedy = "\nTo train without validation, set sensitivity_data.validation=null."
+            raise InputError(str(error).replace("dataset.split", "dataset.validation") + remedy) from None
+
+    def _split(self, root: str, split: str, concepts: Sequence[str]) -> list[Labelled]:
+        source = Coco(root=root, split=split, max_pixels=self.max_pixels, max_file_gb=self.max_file_gb)
+        source.check_concepts(concepts)
+        # An image with no annotation at all may never have been labelled.
+        return _from_annotations(
+            [p for p in source.listing() if p.annotation and p.annotation.regions], concepts
+        )
+
+    def fingerprint(self) -> str:
+        splits = [split for split in (self.split, self.validation) if split and self.root]
+        with _own_settings():
+            photos = [
+                p
+                for s in splits
+                for p in Coco(root=self.root or "", split=s, max_file_gb=self.max_file_gb).listing()
+            ]
+        return digest(
+            [(_stamp(photo), photo.annotation and repr(photo.annotation.regions)) for photo in photos]
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class FolderLabels(SensitivityData):
+    """One folder per label below `root`. Those named in `concepts` are sensitive; the others are not."""
+
+    root: str
+
+    def _training(self, concepts: Sequence[str]) -> list[Labelled]:
+        photos = Folder(root=self.root, max_pixels=self.max_pixels).listing()
+        labelled = [(plain(photo.name.partition("/")[0]), photo) for photo in photos if "/" in photo.name]
+        require(
+            (labelled, f"sensitivity_data.root={self.root} has no label folders, such as person/ and other/.")
+        )
+        require_known(concepts, {label for label, _ in labelled}, f"The folder {self.root}")
+        # A picture that is filed under two labels is sensitive if either is.
+        sensitive = {photo.digest for label, photo in labelled if label in concepts}
+        distinct = {photo.digest: photo for _, photo in labelled}
+        return [Labelled(photo, content in sensitive) for content, photo in distinct.items()]
+
+    def fingerprint(self) -> str:
+        with _own_settings():
+            return digest([_stamp(photo) for photo in Folder(root=self.root).listing()])
+
+
+def _stamp(photo: Photo) -> tuple[str, str | None]:
+    present = isinstance(photo.source, bytes) or photo.source.is_file()
+    return photo.name, photo.digest if present else None

@@ -1,0 +1,157 @@
+"""Measure a pruning policy against its baselines and peers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import pandas as pd
+
+from bodhi_exp.core.concepts import concept_list
+from bodhi_exp.core.errors import at_least, require
+from bodhi_exp.data.vqa.base import QuestionSource
+from bodhi_exp.pruning import probes, summary
+from bodhi_exp.pruning.answers import Answerer
+from bodhi_exp.pruning.base import Policy
+from bodhi_exp.pruning.baselines import KeepAll, Random
+from bodhi_exp.pruning.dtp import Fixed, Trained
+from bodhi_exp.pruning.encoders import Store
+from bodhi_exp.pruning.evaluation import Evaluation
+from bodhi_exp.pruning.timing import step_milliseconds
+from bodhi_exp.reporting import pruning as report
+from bodhi_exp.reporting.page import Block, Page
+from bodhi_exp.reporting.pruning_pictures import mask_gallery
+from bodhi_exp.tasks.base import Context, Metric, Outcome
+from bodhi_exp.tasks.vqa import data_counts, dry_run, questions_of
+from bodhi_exp.vlm.base import Vlm
+
+_HEADLINE = [
+    "accuracy",
+    "accuracy_unpruned",
+    "accuracy_random",
+    "accuracy_question_only",
+    "kept_fraction",
+    "questions",
+]
+
+
+def prune(
+    context: Context,
+    vlm: Vlm,
+    dataset: QuestionSource,
+    pruning: Policy,
+    concepts: str | Sequence[str] = ("person",),
+    *,
+    peers: Mapping[str, Policy] | None = None,
+    budgets: Sequence[float] = (),
+    sensitivity_checkpoint: str | None = None,
+    sensitive_images: int = 0,
+    off_topic: bool = False,
+    batch_size: int = 32,
+    timed_questions: int = 2,
+    examples: int = 3,
+) -> Outcome:
+    """Answer every question with the policy, with its peers at the same token count, and with no pruning.
+
+    `conf/task/prune.yaml` explains the options.
+    """
+    peers = dict(peers or {})
+    scorer = Fixed(checkpoint=sensitivity_checkpoint) if sensitivity_checkpoint else None
+    trained = [policy for policy in (scorer, pruning, *peers.values()) if isinstance(policy, Trained)]
+    optional = {
+        "sensitive_images": sensitive_images,
+        "timed_questions": timed_questions,
+        "examples": examples,
+    }
+    require(
+        at_least("task.batch_size", batch_size, 1),
+        *(at_least(f"task.{name}", value, 0) for name, value in optional.items()),
+        (
+            all(0 < share <= 1 for share in budgets),
+            f"task.budgets={budgets} are shares to keep: give above 0 to 1.",
+        ),
+        (
+            trained or not sensitive_images,
+            "task.sensitive_images needs a trained head: set task.sensitivity_checkpoint.",
+        ),
+    )
+    questions = questions_of(dataset, "test")
+    for policy in (pruning, *peers.values(), *trained[:1]):
+        policy.check(vlm.to(context.device))
+    seen = sum(any(policy.trained.has_seen(question.content) for policy in trained) for question in questions)
+    metrics: dict[str, Metric] = {
+        **data_counts(dataset, "test", questions),
+        "questions_on_training_images": seen,
+    }
+    if context.dry_run:
+        encoders = [policy.encoders(context.device) for policy in trained[:1]]
+        return dry_run(
+            metrics, vlm, [name for pair in encoders for name in (pair.text_name, pair.patch_name)]
+        )
+
+    answerer = Answerer(vlm, Store(context.cache), batch_size)
+    sensitivity = trained[0].sensitivity if trained else None
+    evaluation = Evaluation(questions, answerer, concept_list(concepts), sensitivity, context.seed)
+    groups = [
+        _at_equal_tokens(evaluation, policy, peers) for policy in (pruning, *map(pruning.keeping, budgets))
+    ]
+    references = [
+        evaluation.of(KeepAll(), "unpruned"),
+        evaluation.without_image(),
+        evaluation.by_first_word(),
+    ]
+    records, unpruned = groups[0][0], references[0]
+    baselines = {
+        "unpruned": unpruned,
+        "random": groups[0][1],
+        "question_only": max(references[1:], key=lambda run: run["score"].mean()),
+    }
+    metrics |= summary.summarise(records, unpruned) | {"mask_overlap": summary.mask_overlap(records)}
+    for name, run in baselines.items():
+        metrics |= {
+            f"accuracy_{name}": float(run["score"].mean()),
+            **summary.gain(f"lead_over_{name}", records, run),
+        }
+    metrics["annotated_kept_fraction_random"] = summary.summarise(baselines["random"], unpruned)[
+        "annotated_kept_fraction"
+    ]
+
+    blocks: list[Block] = [*report.comparison_blocks(groups, references)]
+    if sensitive_images:
+        chosen = probes.most_sensitive(records, sensitive_images)
+        metrics["accuracy_sensitive"] = float(records["score"][chosen].mean())
+        blocks += report.subset_blocks(
+            [run[chosen] for run in groups[0]], [run[chosen] for run in references]
+        )
+    if off_topic:
+        probe = replace(evaluation, questions=probes.off_topic_questions(questions, context.seed))
+        replies = pd.concat([probe.of(pruning), probe.of(KeepAll(), "unpruned")])
+        rates = probes.off_topic_rates(replies)
+        overall = rates[rates["kind"] == "all"].iloc[0]
+        metrics |= {
+            f"off_topic_{name}": float(overall[name]) for name in ("hallucination", "refusal", "tokens")
+        }
+        blocks += report.off_topic_blocks(rates, replies)
+    if timed_questions:
+        steps = step_milliseconds(evaluation.pruner(pruning), questions[:timed_questions])
+        metrics |= {f"{step}_ms": value for step, value in steps.items()}
+        blocks.append(report.latency_block(steps, vlm.dtype, context.device.type))
+    if examples:
+        blocks.append(mask_gallery(evaluation.pruner(pruning), questions, records, examples))
+    blocks += report.record_blocks(groups, references)
+    return Outcome(metrics, Page(f"Pruning with {pruning.label}", report.lead(metrics), blocks), _HEADLINE)
+
+
+def _at_equal_tokens(
+    evaluation: Evaluation, policy: Policy, peers: Mapping[str, Policy]
+) -> list[pd.DataFrame]:
+    """Run the policy, then random pruning and the peers at its mean number of tokens."""
+    records = evaluation.of(policy)
+    share = float(records["tokens"].mean()) / evaluation.answerer.vlm.token_count
+    random = Random(stage=policy.stage, keep_positions=policy.keep_positions)
+    rivals = [("random", random), *peers.items()]
+    return [records] + [
+        evaluation.of(
+            replace(rival, min_tokens=policy.min_tokens).keeping(share),
+            f"{name} (peer)" if name == policy.label else name,
+        )
+        for name, rival in rivals
+    ]

@@ -1,0 +1,1 @@
+"""Vision-language models behind one interface, and the scoring of their answers."""

@@ -1,0 +1,270 @@
+"""What every vision-language model offers: encode an image, then answer from any of its tokens."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, Literal, Self, cast, get_args
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from bodhi_exp.core.errors import at_least, one_of, require
+from bodhi_exp.core.geometry import Grid
+from bodhi_exp.core.hub import loading, locate, weights_digest
+from bodhi_exp.vlm.generation import decode_greedily
+from bodhi_exp.vlm.loading import load_weights
+from bodhi_exp.vlm.sequences import IGNORED, Batch, Prompt, Segment
+
+Dtype = Literal["float32", "bfloat16", "float16"]
+
+
+@dataclass(frozen=True)
+class EncodedImage:
+    """An image as the client sees it: one row per visual token, in raster order.
+
+    Args:
+        tokens: The decoder's input, shape (n, width).
+        features: The vision encoder's output before the projector, shape (n, feature width).
+        attention: The attention that each token receives inside the vision encoder, shape (n,).
+        keys: Its attention keys, averaged over heads, shape (n, head width).
+    """
+
+    tokens: Tensor
+    features: Tensor
+    attention: Tensor
+    keys: Tensor
+
+
+@contextmanager
+def recorded_heads(attention: Any) -> Iterator[list[Tensor]]:
+    """Yield a list that receives an attention layer's queries and keys, each (heads, n, head width)."""
+    found = [torch.empty(0), torch.empty(0)]
+
+    def record(projection: nn.Module, _: object, output: Tensor) -> None:
+        found[projection is attention.k_proj] = (
+            output[0].float().unflatten(-1, (attention.num_heads, -1)).transpose(0, 1)
+        )
+
+    with attention.q_proj.register_forward_hook(record), attention.k_proj.register_forward_hook(record):
+        yield found
+
+
+@dataclass(kw_only=True, eq=False)
+class Vlm(ABC):
+    """A frozen model whose weights load on first use.
+
+    Args:
+        name: A Hub name or a folder.
+        instruction: Follows every question, to get answers as short as the benchmarks'.
+        max_question_tokens: Refuse a longer question.
+    """
+
+    name: str
+    instruction: str = ""
+    dtype: Dtype = "float32"
+    max_new_tokens: int = 16
+    max_question_tokens: int = 512
+
+    model_type: ClassVar[str]
+
+    def __post_init__(self) -> None:
+        require(
+            one_of("vlm.dtype", self.dtype, get_args(Dtype)),
+            at_least("vlm.max_new_tokens", self.max_new_tokens, 1),
+            at_least("vlm.max_question_tokens", self.max_question_tokens, 1),
+        )
+        self._device = torch.device("cpu")
+
+    @property
+    @abstractmethod
+    def grid(self) -> Grid:
+        """How the visual tokens divide the whole image."""
+
+    @abstractmethod
+    def pixels(self, image: Image.Image) -> Tensor:
+        """Return the vision encoder's input for the whole image, shape (1, 3, rows, columns)."""
+
+    @abstractmethod
+    def _encode(self, pixels: Tensor) -> EncodedImage: ...
+
+    @abstractmethod
+    def _template(self, request: str) -> str:
+        """Return the prompt, with one image token where the visual tokens belong."""
+
+    @classmethod
+    def around(cls, model: Any) -> Self:
+        """Wrap a model that is already loaded. Its processor is read from where the model came from."""
+        model = model.get_base_model() if hasattr(model, "get_base_model") else model  # peft adapts in place
+        name = getattr(model, "name_or_path", "")
+        require((name, f"model is a {type(model).__name__} of unknown origin: load it with from_pretrained."))
+        vlm = cls(name=name, dtype=cast(Dtype, str(model.dtype).removeprefix("torch.")))
+        vlm.to(model.device).model = model
+        return vlm
+
+    def to(self, device: torch.device) -> Self:
+        self._device = device
+        if "model" in vars(self):
+            self.model.to(device)
+        return self
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        return weights_digest(self.name)
+
+    def fingerprint(self) -> str:
+        """Identify the stored weights. Adapters that are added in memory do not change it."""
+        return self._fingerprint
+
+    @cached_property
+    def config(self) -> Any:
+        from transformers import AutoConfig
+
+        with loading(self.name):
+            config = AutoConfig.from_pretrained(locate(self.name))
+        problem = (
+            f"vlm.name={self.name} is a {config.model_type} model, and this vlm takes {self.model_type}."
+        )
+        require((config.model_type == self.model_type, f"{problem} Change vlm or vlm.name."))
+        return config
+
+    @cached_property
+    def processor(self) -> Any:
+        from transformers import AutoProcessor
+
+        with loading(self.name):
+            return AutoProcessor.from_pretrained(locate(self.name))
+
+    @cached_property
+    def model(self) -> Any:
+        """The stock transformers model."""
+        from transformers import AutoModelForImageTextToText
+
+        return load_weights(AutoModelForImageTextToText, self.name, self.dtype, config=self.config).to(
+            self._device
+        )
+
+    @property
+    def decoder(self) -> Any:
+        """The language model without its head."""
+        return self.model.get_decoder()
+
+    @property
+    def token_count(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+    @torch.no_grad()
+    def encode(self, image: Image.Image) -> EncodedImage:
+        """Return an RGB image's visual tokens, on the CPU."""
+        dtype = (
+            self.model.dtype
+        )  # first, so that a model of another kind is refused before its processor runs
+        encoded = self._encode(self.pixels(image).to(self._device, dtype))
+        finite = encoded.tokens.isfinite().all()
+        require((finite, f"{self.name} overflows in {self.dtype}: use vlm.dtype=float32."))
+        return EncodedImage(**{name: value.cpu() for name, value in vars(encoded).items()})
+
+    def embed_text(self, text: str) -> Tensor:
+        """Return the decoder's own embeddings of a text, shape (tokens, width)."""
+        return self._embed(self.processor.tokenizer(text, add_special_tokens=False).input_ids)
+
+    def batch(self, prompts: Sequence[Prompt], answers: Sequence[str] | None = None) -> Batch:
+        """Return the decoder's input. Answers, if given, follow their prompts and are its labels."""
+        replies = [None] * len(prompts) if answers is None else answers
+        pairs = zip(prompts, replies, strict=True)
+        return Batch.of([self._opening(prompt) + self._closing(prompt, reply) for prompt, reply in pairs])
+
+    def hidden_states(self, batch: Batch) -> Tensor:
+        """Return the decoder's output, shape (batch, length, width)."""
+        hidden: Tensor = self.decoder(**batch.inputs()).last_hidden_state
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = self.model.get_output_embeddings()(hidden)
+        return logits
+
+    def answer_loss(self, hidden: Tensor, labels: Tensor) -> Tensor:
+        """Return each row's mean cross-entropy over its answer's tokens, shape (batch,)."""
+        scored = labels[:, 1:] != IGNORED
+        logits = self.logits(hidden[:, :-1][scored]).float()
+        losses = nn.functional.cross_entropy(logits, labels[:, 1:][scored], reduction="none")
+        return losses.new_zeros(scored.shape).masked_scatter(scored, losses).sum(dim=1) / scored.sum(dim=1)
+
+    def loss(self, prompts: Sequence[Prompt], answers: Sequence[str]) -> Tensor:
+        """Return the differentiable loss of each answer, shape (batch,)."""
+        batch = self.batch(prompts, answers)
+        return self.answer_loss(self.hidden_states(batch), batch.labels)
+
+    @torch.no_grad()
+    def generate(self, prompts: Sequence[Prompt]) -> list[str]:
+        """Return the greedy answers to one batch of prompts."""
+        if not prompts:
+            return []
+        answers = decode_greedily(
+            self.decoder,
+            self.logits,
+            [self._opening(prompt) for prompt in prompts],
+            [self._closing(prompt, None) for prompt in prompts],
+            stop=self._stop_tokens,
+            max_new_tokens=self.max_new_tokens,
+        )
+        return [self.processor.tokenizer.decode(ids, skip_special_tokens=True).strip() for ids in answers]
+
+    def prompt_text(self, question: str) -> str:
+        """Return the prompt for a question, with one image token for the whole image."""
+        return self._template(self._as_text(question) + self.instruction)
+
+    @property
+    def _stop_tokens(self) -> list[int]:
+        stop = self.model.generation_config.eos_token_id
+        stop = self.processor.tokenizer.eos_token_id if stop is None else stop
+        return [stop] if isinstance(stop, int) else list(stop)
+
+    @cached_property
+    def _control_tokens(self) -> list[str]:
+        return [token for token in self.processor.tokenizer.added_tokens_encoder if len(token.strip()) > 1]
+
+    def _as_text(self, text: str) -> str:
+        """Break up control tokens, so that "<image>" in a question is only text."""
+        for token in self._control_tokens:
+            text = text.replace(token, f"{token[0]} {token[1:]}")
+        return text
+
+    def _around_image(self, text: str) -> tuple[list[int], list[int]]:
+        ids = self.processor.tokenizer(text).input_ids
+        slot = ids.index(self.config.image_token_id)
+        return ids[:slot], ids[slot + 1 :]
+
+    @cached_property
+    def _before_image(self) -> list[int]:
+        return self._around_image(self.prompt_text(""))[0]
+
+    def _embed(self, ids: Sequence[int]) -> Tensor:
+        tokens = torch.tensor(ids, dtype=torch.long, device=self._device)
+        embeddings: Tensor = self.model.get_input_embeddings()(tokens)
+        return embeddings
+
+    def _opening(self, prompt: Prompt) -> Segment:
+        text = self._embed(self._before_image)
+        visual = Segment.of(prompt.visual.tokens.to(text), len(text) + prompt.visual.positions, visual=True)
+        return Segment.of(text, torch.arange(len(text))) + visual
+
+    def _closing(self, prompt: Prompt, answer: str | None) -> Segment:
+        text = self.prompt_text(prompt.question)
+        ids = self._around_image(text)[1]
+        asked = len(ids)
+        too_long = f"The question '{prompt.question[:40]}...' makes {asked} tokens, over the limit of"
+        limit = self.max_question_tokens
+        require((asked <= limit, f"{too_long} {limit}: shorten it or raise vlm.max_question_tokens."))
+        if answer is not None:
+            answered = self._around_image(f"{text} {self._as_text(answer)}".rstrip())[1]
+            ids = [*ids, *answered[asked:], self._stop_tokens[0]]
+        labels = torch.tensor([IGNORED] * asked + ids[asked:], device=self._device)
+        start = len(self._before_image) + prompt.visual.span
+        return Segment.of(self._embed(ids), start + torch.arange(len(ids)), labels=labels)

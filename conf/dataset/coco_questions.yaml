@@ -1,0 +1,9 @@
+_target_: bodhi_exp.data.vqa.templated.CocoQuestions
+root: ???
+subset: val2017
+avoid: ${concepts}  # never ask about these
+split: auto  # train, test or all: our own division by image
+limit: null  # images
+skip_unreadable: false
+max_pixels: 80000000
+max_file_gb: 2.0

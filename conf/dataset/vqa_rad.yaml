@@ -1,0 +1,8 @@
+_target_: bodhi_exp.data.vqa.medical.VqaRad
+root: ???  # a folder, or hf:flaviagiammarino/vqa-rad
+subset: null  # an official part, such as test
+split: auto  # train, test or all: our own division by image
+limit: null  # images
+skip_unreadable: false
+max_pixels: 80000000
+max_file_gb: 2.0

@@ -1,0 +1,5 @@
+_target_: bodhi_exp.pruning.peers.VisionZip
+ratio: 0.6  # the share of tokens that is dropped
+min_tokens: 16
+stage: after  # merged tokens leave nothing to blank
+keep_positions: true

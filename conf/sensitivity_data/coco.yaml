@@ -1,0 +1,8 @@
+_target_: bodhi_exp.sensitivity.head_data.CocoLabels
+root: null  # null takes the eight built-in photographs
+split: train2017
+validation: val2017  # or null
+limit: 2000
+skip_unreadable: false
+max_pixels: 80000000
+max_file_gb: 2.0

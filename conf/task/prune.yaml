@@ -1,0 +1,16 @@
+# @package _global_
+defaults:
+  - /vlm: smolvlm
+  - /pruning: divprune
+  - override /dataset: vqa_sample
+
+task:
+  _target_: bodhi_exp.tasks.prune.prune
+  peers: {}  # compared at the same token count; add one with +pruning@task.peers.NAME=cdpruner
+  budgets: []  # further shares of the tokens to keep, for the plot of accuracy against tokens
+  sensitivity_checkpoint: null  # whose head gives the exclusion ratio; by default the policy's own
+  sensitive_images: 0  # also report on this many of the most sensitive images
+  off_topic: false  # also ask three off-topic questions of each image
+  batch_size: 32
+  timed_questions: 2  # how many are timed step by step, with no cache
+  examples: 3  # images in the report

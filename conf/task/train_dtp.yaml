@@ -1,0 +1,28 @@
+# @package _global_
+defaults:
+  - /vlm: smolvlm
+  - /sensitivity_data: coco
+  - override /dataset: vqa_sample
+
+task:
+  _target_: bodhi_exp.tasks.train_dtp.train_dtp
+  folds: 1  # above 1, also train one predictor without each fold, so that every image can be scored
+  text_encoder: google/siglip-base-patch16-224  # a SigLIP or a CLIP
+  patch_encoder: facebook/dinov2-small
+  max_questions: 3000  # of each data set
+
+  # The sensitivity head
+  head_masks: true  # learn from masks where there are any, else from image labels
+  head_pooling: 0.2  # the share of top patches that an image label supervises; 0 is the maximum alone
+  head_epochs: 15
+
+  # The teacher and the oracle
+  teacher: attention  # or gradient
+  oracle_ratios: [0.1, 0.2, 0.3, 0.5, 0.7]
+  oracle_questions: 500  # of each data set
+
+  # The student
+  epochs: 20
+  batch_size: 32
+  learning_rate: 3.0e-4
+  validation: 0.15  # the share of images that chooses the best epoch; 0 keeps the last

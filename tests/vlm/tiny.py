@@ -1,0 +1,127 @@
+"""Small random models of the real classes, saved to folders as users' models are."""
+
+import os
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+from PIL import Image
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+from bodhi_exp.vlm.llava import Llava
+from bodhi_exp.vlm.smolvlm import SmolVlm
+
+SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+SPECIAL = [
+    "<pad>",
+    "<s>",
+    "</s>",
+    "<image>",
+    "<fake_token_around_image>",
+    "<global-img>",
+    "<end_of_utterance>",
+]
+CHAT = "<s>User:<image>{{ messages[0]['content'][1]['text'] }}<end_of_utterance>\nAssistant:"
+
+
+def tokenizer(template="$A"):
+    vocabulary = [*SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    core = Tokenizer(models.BPE({token: index for index, token in enumerate(vocabulary)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.post_processor = processors.TemplateProcessing(template, special_tokens=[("<s>", 1), ("</s>", 2)])
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        pad_token="<pad>",
+        bos_token="<s>",
+        eos_token="</s>",
+        extra_special_tokens=SPECIAL[3:],
+    )
+
+
+def _text(**options):
+    return {**SIZES, "vocab_size": 263, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, **options}
+
+
+def _decoder():
+    # Large weights make the answers depend on the image and on the positions.
+    return hf.LlamaConfig(**_text(num_key_value_heads=2, initializer_range=0.3))
+
+
+def _smolvlm():
+    vision = {**SIZES, "image_size": 64, "patch_size": 4, "initializer_range": 0.3}
+    config = hf.Idefics3Config(
+        vision_config=vision, text_config=_decoder(), scale_factor=2, image_token_id=3, pad_token_id=0
+    )
+    images = hf.Idefics3ImageProcessor(
+        size={"longest_edge": 128}, max_image_size={"longest_edge": 64}, do_image_splitting=False
+    )
+    return hf.Idefics3ForConditionalGeneration(config), hf.Idefics3Processor(
+        images, tokenizer(), image_seq_len=64, chat_template=CHAT
+    )
+
+
+def _llava():
+    vision = hf.CLIPVisionConfig(**SIZES, image_size=64, patch_size=8)
+    config = hf.LlavaConfig(
+        vision_config=vision, text_config=_decoder(), image_token_index=3, image_seq_length=64
+    )
+    images = hf.CLIPImageProcessor(size={"shortest_edge": 64}, crop_size=64)
+    processor = hf.LlavaProcessor(
+        images,
+        tokenizer("<s> $A"),
+        patch_size=8,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+    )
+    return hf.LlavaForConditionalGeneration(config), processor
+
+
+def _clip():
+    vision = {**SIZES, "image_size": 32, "patch_size": 8}
+    config = hf.CLIPConfig(text_config=_text(), vision_config=vision, projection_dim=24)
+    return hf.CLIPModel(config), tokenizer("<s> $A </s>")
+
+
+def _dinov2():
+    return (
+        hf.Dinov2Model(
+            hf.Dinov2Config(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, patch_size=14)
+        ),
+    )
+
+
+@cache
+def _saved(base: Path, kind: str, seed: int) -> str:
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        for part in {"smolvlm": _smolvlm, "llava": _llava, "clip": _clip, "dinov2": _dinov2}[kind]():
+            part.save_pretrained(base / f"tiny-{kind}-{seed}")
+    return str(base / f"tiny-{kind}-{seed}")
+
+
+def tiny_folder(tmp_path_factory, kind, seed=0):
+    return _saved(tmp_path_factory.getbasetemp(), kind, seed)
+
+
+def tiny_vlm(tmp_path_factory, kind="llava", seed=0, **options):
+    settings = {"instruction": "", "dtype": "float32", "max_new_tokens": 4, **options}
+    return {"smolvlm": SmolVlm, "llava": Llava}[kind](
+        name=tiny_folder(tmp_path_factory, kind, seed), **settings
+    )
+
+
+def noise_image(seed, size=(64, 64)):
+    return Image.fromarray(
+        np.random.default_rng(seed).integers(256, size=(size[1], size[0], 3), dtype=np.uint8)
+    )
+
+
+def real_data(name):
+    """Return the folder of a real sample, or skip the test."""
+    folder = Path(os.environ.get("BODHI_TEST_DATA", "absent")) / name
+    if not folder.is_dir():
+        pytest.skip("BODHI_TEST_DATA does not hold the real samples")
+    return folder
