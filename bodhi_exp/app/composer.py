@@ -2,8 +2,9 @@
 
 import os
 import re
+import sys
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -63,10 +64,10 @@ def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
-def expand(overrides: Sequence[str], preset: DictConfig | None) -> list[list[str]]:
+def expand(overrides: Sequence[str], preset: Mapping[str, Any]) -> list[list[str]]:
     """Return the overrides of every cell. The command line wins over a preset's sweep."""
     given = {key_of(text) for text in overrides}
-    swept = [f"{key}={value}" for key, value in (preset or {}).items() if key_of(str(key)) not in given]
+    swept = [f"{key}={value}" for key, value in preset.items() if key_of(key) not in given]
     parsed = parse([*swept, *overrides])
     for override in parsed:
         discrete = not override.is_sweep_override() or override.is_discrete_sweep()
@@ -142,8 +143,6 @@ def _explain(override: str, error: Exception, config: DictConfig, groups: set[st
 
 def allow_local_imports(config_dir: Path | None) -> None:
     """Let `_target_` name a module in the current folder or in the config folder, in workers too."""
-    import sys
-
     for folder in filter(None, (Path.cwd(), config_dir)):
         if str(folder) not in sys.path:
             sys.path.append(str(folder))

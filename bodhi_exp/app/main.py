@@ -1,5 +1,6 @@
 """The command line. Nothing heavy is imported until the settings have been read."""
 
+import gc
 import os
 import signal
 import sys
@@ -95,4 +96,7 @@ def run(arguments: Sequence[str]) -> int:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the run is marked as killed
-    sys.exit(run(sys.argv[1:]))
+    gc.set_threshold(100_000)  # collecting while the large libraries load costs seconds
+    status = run(sys.argv[1:])
+    gc.freeze()  # and so does collecting them at exit
+    sys.exit(status)

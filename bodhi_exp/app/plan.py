@@ -56,7 +56,14 @@ def plan_sweep(composer: Composer, overrides: Sequence[str]) -> Plan:
     require((not problems, "\n".join(problems)))
     basic = steering.hydra.sweeper._target_.endswith("BasicSweeper")
     require((basic, "Only Hydra's basic sweeper is supported: list the values to try, such as K=2,4,8."))
-    grid = expand(overrides, steering.hydra.sweeper.params)
+    preset = dict(steering.hydra.sweeper.params or {})
+    grid = expand(overrides, preset)
+    # A preset's limit on images does not bind a data set that has none, such as the synthetic one.
+    if "dataset.limit" in preset and any(
+        p.startswith("dataset.limit is not") for p in composer.compose(grid[0])[1]
+    ):
+        del preset["dataset.limit"]
+        grid = expand(overrides, preset)
     values = [_values(cell) for cell in grid]
     varied = [key for key in values[0] if len({cell[key] for cell in values}) > 1]
     require(

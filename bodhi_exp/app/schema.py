@@ -16,9 +16,10 @@ class Summary:
         x: The setting along the plots' horizontal axis.
         over: The settings that are repetitions, and are averaged over.
         curves: Series to plot, such as `image/deviation`.
+        pictures: Charts of the first cell to show, by file name without `.png`.
         data: The real data ("coco" or "mot") that `task=reproduce` should pass on.
-        paper: The paper's figures: `metric`, `value`, and `where` (the settings of the matching cells).
-        reason: Why ours may differ from the paper's.
+        paper: The paper's figures: `label`, `metric`, `value`, and `where` (the matching cells' settings).
+        reason: Why ours may differ from the paper's. `task=reproduce` runs the presets that have one.
     """
 
     title: str | None = None
@@ -27,6 +28,7 @@ class Summary:
     x: str | None = None
     over: Sequence[str] = ("seed",)
     curves: Sequence[str] = ()
+    pictures: Sequence[str] = ()
     data: str | None = None
     paper: Sequence[Mapping[str, Any]] = ()
     reason: str | None = None

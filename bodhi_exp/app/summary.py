@@ -1,5 +1,6 @@
 """Reading a sweep back from the store, and writing its summary. Also `task=report`."""
 
+import json
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +12,7 @@ from bodhi_exp.app.output import terminal, write_page
 from bodhi_exp.app.schema import Summary
 from bodhi_exp.app.store import Store, open_store
 from bodhi_exp.core.errors import InputError, require
-from bodhi_exp.core.files import read_json, write_text
+from bodhi_exp.core.files import write_text
 from bodhi_exp.reporting.sweep import CellResult, Sweep, sweep_page
 from bodhi_exp.reporting.tables import to_latex, to_markdown
 from bodhi_exp.tasks.base import Context, Outcome
@@ -22,58 +23,57 @@ _SETUP = ("backbone", "vlm", "dataset", "dataset.split", "dataset.limit")
 _TERMINAL_ROWS = 30
 
 
-def read_manifest(store: Store, parent: str) -> tuple[Summary, list[dict[str, Any]]]:
+def _artifact(store: Store, run: str, name: str) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         try:
-            manifest = read_json(Path(store.client.download_artifacts(parent, MANIFEST, folder)))
+            return Path(store.client.download_artifacts(run, name, folder)).read_bytes()
         except Exception as error:  # each kind of artifact store has its own errors
-            raise InputError(f"Cannot read {MANIFEST} of the sweep {parent}: {error}") from None
-    require(
-        (
-            manifest["format_version"] <= MANIFEST_FORMAT,
-            "A newer bodhi-exp stored this sweep: upgrade to read it.",
-        )
-    )
-    return Summary(**manifest["summary"]), manifest["cells"]
+            raise InputError(f"Cannot read {name} of the run {run}: {error}") from None
 
 
-def _cell_result(store: Store, varied: dict[str, str], run: Any, curves: Any) -> CellResult:
+def _cell_result(store: Store, varied: dict[str, str], run: Any, options: Summary) -> CellResult:
     if run is None or run.info.status != "FINISHED":
         cause = run.data.tags.get("error", "").strip().rpartition("\n")[2] if run else ""
         return CellResult(varied, run.info.status if run else "NOT RUN", error=cause)
+    data, identifier = run.data, run.info.run_id
+    histories = {name: store.client.get_metric_history(identifier, name) for name in options.curves}
     return CellResult(
         varied,
         "FINISHED",
-        {k: v for k, v in sorted(run.data.metrics.items()) if "/" not in k and k not in _DEPENDS_ON_CACHE},
-        run.data.tags.get("verdict", ""),
-        run.data.tags.get("bodhi.violation") == "1",
-        float(run.data.params.get("alpha", "nan")),
-        {
-            name: {m.step: m.value for m in store.client.get_metric_history(run.info.run_id, name)}
-            for name in curves
+        metrics={
+            k: v for k, v in sorted(data.metrics.items()) if "/" not in k and k not in _DEPENDS_ON_CACHE
         },
+        verdict=data.tags.get("verdict", ""),
+        violation=data.tags.get("bodhi.violation") == "1",
+        alpha=float(data.params.get("alpha", "nan")),
+        curves={name: {point.step: point.value for point in points} for name, points in histories.items()},
+        setup={key: data.params[key] for key in _SETUP if data.params.get(key, "null") != "null"},
+        pictures={name: _artifact(store, identifier, f"{name}.png") for name in options.pictures},
     )
 
 
 def read_sweep(store: Store, parent: str) -> Sweep:
-    options, cells = read_manifest(store, parent)
-    # Oldest first, and finished runs last, so that the newest finished run of each cell wins.
-    runs = sorted(reversed(store.children(parent)), key=lambda run: run.info.status == "FINISHED")
+    manifest = json.loads(_artifact(store, parent, MANIFEST))
+    readable = manifest["format_version"] <= MANIFEST_FORMAT
+    require((readable, "A newer bodhi-exp stored this sweep: upgrade to read it."))
+    options = Summary(**manifest["summary"])
+    # Sorted so that the newest finished run of each cell wins.
+    runs = sorted(
+        store.children(parent), key=lambda run: (run.info.status == "FINISHED", run.info.start_time)
+    )
     latest = {run.data.tags.get("bodhi.cell"): run for run in runs}
-    finished = [
-        latest[c["key"]] for c in cells if c["key"] in latest and latest[c["key"]].info.status == "FINISHED"
+    chosen = [latest.get(cell["key"]) for cell in manifest["cells"]]
+    cells = [
+        _cell_result(store, c["varied"], run, options)
+        for c, run in zip(manifest["cells"], chosen, strict=True)
     ]
-    setup = {key: list(dict.fromkeys(run.data.params.get(key, "null") for run in finished)) for key in _SETUP}
-    headline = [name for run in finished for name in run.data.tags.get("bodhi.headline", "").split(",")]
+    setup = {key: dict.fromkeys(cell.setup[key] for cell in cells if key in cell.setup) for key in _SETUP}
+    headline = [name for run in chosen if run for name in run.data.tags.get("bodhi.headline", "").split(",")]
     return Sweep(
         title=options.title or store.client.get_run(parent).info.run_name,
         note=options.note or "",
-        setup=" ".join(
-            f"{key}={','.join(values)}" for key, values in setup.items() if set(values) - {"null"}
-        ),
-        cells=[
-            _cell_result(store, cell["varied"], latest.get(cell["key"]), options.curves) for cell in cells
-        ],
+        setup=" ".join(f"{key}={','.join(values)}" for key, values in setup.items() if values),
+        cells=cells,
         metrics=list(options.metrics or dict.fromkeys(headline)),
         x=options.x,
         over=options.over,

@@ -74,10 +74,8 @@ class Observation:
 class Auditor:
     """Give it every observation, then ask for the result. A reference of None declares no noise."""
 
-    def __init__(
-        self, reference: Noise | None, settings: AuditSettings, seed: int, *, sample: bool = True
-    ) -> None:
-        self._reference, self._settings, self._seed, self._sample = reference, settings, seed, sample
+    def __init__(self, reference: Noise | None, settings: AuditSettings, seed: int) -> None:
+        self._reference, self._settings, self._seed = reference, settings, seed
         self._tallies: dict[str, LayerTally] = {}
         self._magnitudes: dict[str, Magnitudes] = {}
         self._vectors: dict[str, Reservoir] = {}
@@ -107,8 +105,6 @@ class Auditor:
         step = max(1, 2 * CHUNK_VALUES // dim)
         for first in range(0, len(marked), step):
             self._tallies[name].add(*(part[first : first + step] for part in (marked, observed, origins)))
-        if not self._sample:
-            return
         base = self._reference.clip(torch.from_numpy(marked)).numpy()
         self._vectors[name].offer(len(marked), lambda rows: (base[rows], observed[rows]))
         layer = list(self._magnitudes).index(name)

@@ -1,6 +1,7 @@
 """EMPA (Eq. 6 to 9), with the null distribution that the paper's score lacks."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -16,9 +17,11 @@ from bodhi_exp.assessors.common_space import CommonSpace
 from bodhi_exp.assessors.covariances import COVARIANCES
 from bodhi_exp.assessors.mixture import Em, Mixture, Start
 from bodhi_exp.core.errors import at_least, require
+from bodhi_exp.core.parallel import map_on_cores
 from bodhi_exp.core.streams import stream
 
-_OVERALL = None  # the key of the fit to all layers' vectors together
+Key = str | None  # a layer's name, or _OVERALL
+_OVERALL = None  # the fit to all layers' vectors together
 _MAX_FULL_WIDTH = 64
 
 
@@ -110,7 +113,7 @@ class Empa:
         observed = _sets(
             {name: spaces[name].project(v.observed)[None] for name, v in usable.items()}, evidence.seed
         )
-        fits = {key: self._em.fit(vectors, start=nulls[key].start) for key, vectors in observed.items()}
+        fits = self._fit_sets(observed, {key: null.start for key, null in nulls.items()})
         rows = {key: self._statistics(fit, nulls[key].anchor, nulls[key].clean) for key, fit in fits.items()}
         table = torch.stack([torch.cat([rows[key], nulls[key].statistics]) for key in fits], dim=1)
         p, layer_p = (
@@ -137,24 +140,44 @@ class Empa:
         overall = figures.get(_OVERALL) or figures[next(iter(usable))]
         return Assessment({**overall, "bas_p_value": p}, {name: figures[name] for name in usable}, notes)
 
-    def _nulls(self, evidence: Evidence, spaces: Mapping[str, CommonSpace]) -> dict[str | None, _Null]:
-        stacks = {
-            name: torch.cat(
-                [space.project(evidence.layers[name].clean)[None], evidence.reference.vectors(name, space)]
-            )
-            for name, space in spaces.items()
-        }
-        nulls = {}
-        for key, stack in _sets(stacks, evidence.seed).items():
-            clean = self._em.fit(stack[:1], seed=evidence.seed)
+    def _nulls(self, evidence: Evidence, spaces: Mapping[str, CommonSpace]) -> dict[Key, _Null]:
+        def stack(name: str) -> Tensor:
+            clean = spaces[name].project(evidence.layers[name].clean)
+            return torch.cat([clean[None], evidence.reference.vectors(name, spaces[name])])
+
+        sets = _sets(dict(zip(spaces, map_on_cores(stack, list(spaces)), strict=True)), evidence.seed)
+        cleans = self._fit_sets({key: draws[:1] for key, draws in sets.items()}, None, evidence.seed)
+        starts = {}
+        for key, clean in cleans.items():
             # Widened by the reference's noise, or no noised vector would belong to any component.
-            shifts = stack[1] - stack[0]
+            shifts = sets[key][1] - sets[key][0]
             widening = self._em.covariance.from_variances(shifts.var(dim=0, correction=0))
-            start = clean.weights, clean.means + shifts.mean(dim=0), clean.variances + widening
-            fits = self._em.fit(stack[1:], start=start)
+            starts[key] = clean.weights, clean.means + shifts.mean(dim=0), clean.variances + widening
+        nulls = {}
+        for key, fits in self._fit_sets({key: draws[1:] for key, draws in sets.items()}, starts).items():
             anchor = fits.map(lambda part: part[:1])
-            nulls[key] = _Null(start, anchor, clean, self._statistics(fits, anchor, clean)[1:])
+            nulls[key] = _Null(
+                starts[key], anchor, cleans[key], self._statistics(fits, anchor, cleans[key])[1:]
+            )
         return nulls
+
+    def _fit_sets(
+        self, sets: Mapping[Key, Tensor], starts: Mapping[Key, Start] | None, seed: int = 0
+    ) -> dict[Key, Mixture]:
+        """Fit every draw of every set, with sets of the same shape in one batch."""
+        alike, fits = defaultdict(list), {}
+        for key, draws in sets.items():
+            alike[draws.shape].append(key)
+        for (count, *_), keys in alike.items():
+            start = None
+            if starts is not None:
+                parts = zip(*(starts[key] for key in keys), strict=True)
+                weights, means, spreads = (torch.cat(part).repeat_interleave(count, dim=0) for part in parts)
+                start = weights, means, spreads
+            batch = self._em.fit(torch.cat([sets[key] for key in keys]), seed=seed, start=start)
+            for key, *own in zip(keys, *(part.split(count) for part in batch.parts()), strict=True):
+                fits[key] = Mixture(*own)
+        return {key: fits[key] for key in sets}
 
     def _statistics(self, fits: Mixture, anchor: Mixture, clean: Mixture) -> Tensor:
         """Return BAS, total variance, the mean's distance from the clean one, and Bias; shape (fits, 4)."""
@@ -174,9 +197,9 @@ class Empa:
         return torch.stack(columns, dim=1)
 
 
-def _sets(layers: Mapping[str, Tensor], seed: int) -> dict[str | None, Tensor]:
+def _sets(layers: Mapping[str, Tensor], seed: int) -> dict[Key, Tensor]:
     """Add to the layers, each (draws, n, width), a set of the same size drawn from all of them."""
-    sets: dict[str | None, Tensor] = dict(layers.items())
+    sets: dict[Key, Tensor] = dict(layers.items())
     if len(layers) > 1:
         counts = [stack.shape[1] for stack in layers.values()]
         width = max(stack.shape[2] for stack in layers.values())

@@ -8,6 +8,12 @@ import numpy as np
 from bodhi_exp.mechanisms.families import Floats
 
 
+def _sum_of_squares(values: Floats) -> float:
+    with np.errstate(over="ignore"):
+        total = float(np.square(values).sum())
+    return total if 1e-20 < total < math.inf else float(np.square(values, dtype=np.float64).sum())
+
+
 class Magnitudes:
     """Running sums for one layer."""
 
@@ -23,18 +29,16 @@ class Magnitudes:
         """Take the sensitive vectors, the count of all vectors, and observed - clean for the others."""
         self.vectors += vectors
         self.sensitive += len(clean)
-        errors = (observed - clean).astype(np.float64, copy=False).ravel()
-        squares = float(errors @ errors)
+        errors = observed - clean
+        squares = _sum_of_squares(errors)
         self.absolute_error += float(np.abs(errors, out=errors).sum())
         self.sensitive_squared_error += squares
-        self.squared_error += squares
-        if other_errors is not None:
-            self.squared_error += float(np.square(other_errors, dtype=np.float64).sum())
+        self.squared_error += squares + (0 if other_errors is None else _sum_of_squares(other_errors))
         if len(clean):
-            self._origin = clean[0].astype(np.float64) if self._origin is None else self._origin
+            self._origin = clean[0].copy() if self._origin is None else self._origin
             shifted = clean - self._origin
-            self._sums += shifted.sum(axis=0)
-            self._squares += float(np.vdot(shifted, shifted))
+            self._sums += shifted.sum(axis=0, dtype=np.float64)
+            self._squares += _sum_of_squares(shifted)
 
     @property
     def scatter(self) -> float:

@@ -9,18 +9,20 @@ import torch
 from torch import Tensor
 
 from bodhi_exp.assessors.covariances import DIAGONAL, Covariance
+from bodhi_exp.assessors.products import Statistics
 from bodhi_exp.core.arrays import as_vectors
 from bodhi_exp.core.errors import at_least, require
+from bodhi_exp.core.parallel import map_on_cores
 from bodhi_exp.core.streams import stream
 
 VARIANCE_FLOOR = 1e-8  # of each dimension's variance in the data
 # Above this mean^2 / variance, float32 cannot hold the difference E[x^2] - E[x]^2.
 _SINGLE_PRECISION_LIMIT = 3e3
-_CPU_CHUNK_VALUES = 1 << 22  # these fits run all their iterations inside the processor's cache
+_CPU_CHUNK_VALUES = 1 << 21  # these fits run all their iterations inside the processor's cache
 _GPU_CHUNK_VALUES = 1 << 27
 _SEEDING_CANDIDATES = 6
 
-Start = tuple[Tensor, Tensor, Tensor]  # weights, means and variances, shared by every fit
+Start = tuple[Tensor, Tensor, Tensor]  # weights, means and variances, for each fit or once for all
 
 
 @dataclass(frozen=True)
@@ -89,9 +91,18 @@ class Em:
         x = x if self.covariance is DIAGONAL else x.double()
         terms = 2 * x.shape[2] if self.covariance is DIAGONAL else 2 * x.shape[2] ** 2
         budget = _CPU_CHUNK_VALUES if x.is_cpu else _GPU_CHUNK_VALUES
-        chunks = [
-            self._fit_chunk(part, seed, start) for part in x.split(max(2, budget // (x.shape[1] * terms)))
-        ]
+        step = max(1, budget // (x.shape[1] * terms))
+
+        @torch.inference_mode()  # each step is small, so bookkeeping shows
+        def fit_from(first: int) -> Mixture:
+            rows = slice(first, first + step)
+            if start is None:
+                return self._fit_chunk(x[rows], seed, None)
+            weights, means, spreads = (part.expand(len(x), *part.shape[1:])[rows].to(x) for part in start)
+            return self._fit_chunk(x[rows], seed, (weights, means, spreads))
+
+        firsts = range(0, len(x), step)
+        chunks = map_on_cores(fit_from, firsts) if x.is_cpu else [fit_from(first) for first in firsts]
         return Mixture(
             *(torch.cat(parts) for parts in zip(*(chunk.parts() for chunk in chunks), strict=True))
         )
@@ -104,14 +115,14 @@ class Em:
         scale = centred.square().mean(dim=1, keepdim=True).sqrt()
         widest = scale.amax(dim=2, keepdim=True)
         scale = torch.where(scale > 0, scale, torch.where(widest > 0, widest, 1.0))
-        statistics, units = self.covariance.statistics(centred, scale), self.covariance.units(scale)
+        statistics = Statistics(self.covariance.statistics(centred, scale))
+        units = self.covariance.units(scale)
         if start is None:
             initial = self._maximise(
                 _seeded_partition(centred, self.components, seed), statistics, x.shape[2]
             )
         else:
-            weights, means, variances = (part.to(x) for part in start)
-            initial = weights.expand(len(x), -1), (means - centre) / scale, variances / units
+            initial = start[0], (start[1] - centre) / scale, start[2] / units
         fit, imprecise = self._iterate(statistics, initial)
         result = Mixture(
             fit.weights,
@@ -121,54 +132,55 @@ class Em:
             *fit.parts()[4:],
         )
         if x.dtype != torch.float64 and imprecise.any():
-            precise = self._fit_chunk(x[imprecise].to("cpu" if x.is_mps else x.device).double(), seed, start)
+            device = "cpu" if x.is_mps else x.device
+            again, *own_start = (part[imprecise].to(device).double() for part in (x, *(start or ())))
+            precise = self._fit_chunk(
+                again, seed, (own_start[0], own_start[1], own_start[2]) if start else None
+            )
             for part, better in zip(result.parts(), precise.parts(), strict=True):
                 part[imprecise] = better.to(part)
         return result
 
-    def _maximise(self, responsibilities: Tensor, statistics: Tensor, dim: int) -> Start:
+    def _maximise(self, responsibilities: Tensor, statistics: Statistics, dim: int) -> Start:
         counts = responsibilities.sum(dim=2).clamp_(min=1e-15)
-        moments = (responsibilities @ statistics).div_(counts[..., None])
-        return counts / statistics.shape[1], *self.covariance.update(moments, dim, VARIANCE_FLOOR)
+        moments = statistics.weigh(responsibilities).div_(counts[..., None])
+        return counts / responsibilities.shape[2], *self.covariance.update(moments, dim, VARIANCE_FLOOR)
 
     def _expect(
-        self, statistics: Tensor, weights: Tensor, means: Tensor, spreads: Tensor
+        self, statistics: Statistics, weights: Tensor, means: Tensor, spreads: Tensor
     ) -> tuple[Tensor, Tensor]:
         coefficients, offsets = self.covariance.natural(means, spreads)
-        logits = (coefficients @ statistics.mT).add_((offsets + weights.log())[..., None])
+        logits = statistics.score(coefficients).add_((offsets + weights.log())[..., None])
         peaks = logits.amax(dim=1, keepdim=True)
         densities = logits.sub_(peaks).clamp_(min=-50).exp_()  # subnormal numbers are a hundred times slower
         totals = densities.sum(dim=1, keepdim=True)
         return densities.div_(totals), totals.log_().add_(peaks).mean(dim=(1, 2))
 
-    def _iterate(self, statistics: Tensor, state: Start) -> tuple[Mixture, Tensor]:
+    def _iterate(self, statistics: Statistics, state: Start) -> tuple[Mixture, Tensor]:
         """Run EM, and also return which fits need double precision."""
-        fits, n, _ = statistics.shape
-        single = statistics.dtype != torch.float64
-        index = torch.arange(fits, device=statistics.device)
+        fits, n, _ = statistics.values.shape
+        limit = torch.inf if statistics.values.dtype == torch.float64 else _SINGLE_PRECISION_LIMIT
+        index = torch.arange(fits, device=statistics.values.device)
         running = torch.ones_like(index, dtype=torch.bool)
-        previous = statistics.new_full((fits,), torch.inf)
+        previous = statistics.values.new_full((fits,), torch.inf)
         results = [*(part.new_empty(part.shape) for part in (*state, previous, index, running, running))]
         for step in range(self.max_iter + 1):
             responsibilities, likelihood = self._expect(statistics, *state)
             converged = (likelihood - previous).abs() < self.tol * likelihood.abs()
-            imprecise = torch.zeros_like(running)
-            if single:
-                imprecise = ~((state[1].square() / state[2]).amax(dim=(1, 2)) < _SINGLE_PRECISION_LIMIT)
+            imprecise = ~((state[1].square() / self.covariance.diagonal(state[2])).amax(dim=(1, 2)) < limit)
             stopping = running if step == self.max_iter else running & (converged | imprecise)
             if stopping.any():
+                rows = stopping.nonzero()[:, 0]
                 values = (*state, likelihood, torch.full_like(index, step), converged, imprecise)
                 for result, value in zip(results, values, strict=True):
-                    result[index[stopping]] = value[stopping]
+                    result.index_copy_(0, index[rows], value.index_select(0, rows))
                 running = running & ~stopping
-                if not running.any():
+                if not len(kept := running.nonzero()[:, 0]):
                     break
+                if len(kept) <= 0.6 * len(running):  # copying costs about one iteration
+                    statistics, responsibilities = statistics.select(kept), responsibilities[kept]
+                    likelihood, index, running = likelihood[kept], index[kept], running[kept]
             state, previous = self._maximise(responsibilities, statistics, state[1].shape[2]), likelihood
-            if running.sum() <= 0.6 * len(running):  # copying costs about one iteration
-                state = state[0][running], state[1][running], state[2][running]
-                statistics, previous, index, running = (
-                    t[running] for t in (statistics, previous, index, running)
-                )
         return Mixture(*results[:6], (results[0] * n < 1.5).any(dim=1)), results[6]
 
 

@@ -50,3 +50,8 @@ def as_vectors(values: Any, name: str) -> Tensor:
         (all_finite(tensor), f"{name} holds NaN or infinity: remove or replace those values."),
     )
     return tensor
+
+
+def dot(first: Any, second: Any) -> float:
+    """Return the sum of two NumPy arrays' products without BLAS, whose threads would fight with torch's."""
+    return float(np.einsum("i,i->", first.ravel(), second.ravel()))

@@ -4,6 +4,8 @@ A crop would hide a person at the edge. Without one, every grid of every model d
 evenly, so masks, boxes and scores move between grids by resampling alone.
 """
 
+from functools import lru_cache
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -20,6 +22,7 @@ def render(image: Image.Image, size: Grid) -> Tensor:
     return torch.from_numpy(np.array(resized)).permute(2, 0, 1)
 
 
+@lru_cache(maxsize=64)
 def _overlaps(cells: int, pixels: int) -> Tensor:
     """Return the share of each cell that each pixel makes up, shape (cells, pixels)."""
     edges = torch.arange(cells + 1, dtype=torch.float64)[:, None] * pixels / cells
@@ -29,6 +32,8 @@ def _overlaps(cells: int, pixels: int) -> Tensor:
 def coverage(mask: NDArray[np.bool_], grid: Grid) -> Tensor:
     """Return the exact share of each cell that a pixel mask covers, in raster order, shape (cells,)."""
     rows, columns = _overlaps(grid[0], mask.shape[0]), _overlaps(grid[1], mask.shape[1])
+    if not mask.any():
+        return torch.zeros(grid[0] * grid[1])
     shares = rows @ torch.from_numpy(mask.astype(np.float32)) @ columns.T
     return shares.flatten().round(decimals=5)  # so that exactly half is not lost to rounding
 

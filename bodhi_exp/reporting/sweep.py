@@ -29,6 +29,8 @@ class CellResult:
     alpha: float = math.nan
     curves: Mapping[str, Mapping[int, float]] = field(default_factory=dict)
     error: str = ""
+    setup: Mapping[str, str] = field(default_factory=dict)
+    pictures: Mapping[str, bytes] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -235,6 +237,8 @@ def sweep_charts(sweep: Sweep) -> list[Chart]:
                 f"curve{index}", " by ".join(reversed(name.split("/"))).capitalize(), curve_chart(sweep, name)
             )
         )
+    for name, png in sweep.cells[0].pictures.items():
+        charts.append(Chart(name, f"{name.capitalize()}, in the first cell", png))
     return charts
 
 

@@ -16,15 +16,14 @@ BACKGROUND = (
     "sky", "wall", "floor", "ground", "grass", "tree", "water", "road",
     "building", "furniture", "food", "animal", "vehicle", "object", "text", "background",
 )  # fmt: skip
-_TEMPLATES = ("a photo of a {}.", "{}")
+_TEMPLATE = "a photo of a {}."
 _SHARPNESS = 50.0
 
 
 def _prototypes(extractor: Extractor, space: TextSpace, words: Sequence[str]) -> Tensor:
     def embed() -> dict[str, Tensor]:
-        prompts = [template.format(word) for word in words for template in _TEMPLATES]
-        vectors = functional.normalize(space.embed_text(prompts), dim=1).unflatten(0, (len(words), -1))
-        return {"prototypes": functional.normalize(vectors.sum(dim=1), dim=1)}
+        prompts = [_TEMPLATE.format(word) for word in words]
+        return {"prototypes": functional.normalize(space.embed_text(prompts), dim=1)}
 
     return extractor.cache.fetch("text", digest(extractor.identity, code_digest(__name__), words), embed)[
         "prototypes"
@@ -42,12 +41,11 @@ def text_scores(
     assert isinstance(space, TextSpace)
     words = [*concepts, *(word for word in background or () if plain(word) not in concepts)]
     prototypes = _prototypes(extractor, space, words)
+    embedded = space.embed_patches(torch.cat([layer.values for layer in layers]))
+    lengths = torch.linalg.vector_norm(embedded, dim=1, keepdim=True).clamp(min=1e-12)
+    by_layer = (embedded @ prototypes.T / lengths).split([len(layer.values) for layer in layers])
     scores = []
-    for layer in layers:
-        embedded = space.embed_patches(layer.values)
-        cosines = (
-            embedded @ prototypes.T / torch.linalg.vector_norm(embedded, dim=1, keepdim=True).clamp(min=1e-12)
-        )
+    for layer, cosines in zip(layers, by_layer, strict=True):
         if background is None:
             scores.append((cosines.amax(dim=1) + 1) / 2)
             continue

@@ -9,13 +9,11 @@ import psutil
 
 from bodhi_exp.assessors.auditor import AuditSettings
 from bodhi_exp.assessors.result import AuditResult
-from bodhi_exp.backbones.extractor import Extractor
 from bodhi_exp.core.progress import track
-from bodhi_exp.data.pairs import LayerPair
-from bodhi_exp.data.photos import PhotoSource
 from bodhi_exp.mechanisms.noise import Noise
 from bodhi_exp.reporting.audit import audit_page
 from bodhi_exp.reporting.page import Chart, Page
+from bodhi_exp.tasks.audit_inputs import GivenFeatures, Photographs
 from bodhi_exp.tasks.base import Outcome
 from bodhi_exp.tasks.survey import Survey
 
@@ -70,27 +68,28 @@ def audit_outcome(
     )
 
 
-def dry_run_outcome(
-    data: PhotoSource | Sequence[LayerPair], extractor: Extractor | None, settings: AuditSettings
-) -> Outcome:
+def dry_run_outcome(source: Photographs | GivenFeatures, settings: AuditSettings) -> Outcome:
     """Read all the data, send one image through the model, and estimate what the audit would need."""
-    if isinstance(data, PhotoSource) and extractor:
-        for photo in track(data.photos(), "Reading images"):
+    if isinstance(source, Photographs):
+        extractor, photos = source.grouper.extractor, source.dataset.photos()
+        for photo in track(photos, "Reading images"):
             picture = photo.load()
         layers = [layer.values for layer in extractor.backbone.encode([picture])[0].layers]
         size = sum(values.nbytes for values in layers)
-        working, cached, found = (
-            _WORKING_COPIES * size * extractor.batch_size,
-            size * len(data.photos()),
-            len(data.photos()),
-        )
+        working, cached = _WORKING_COPIES * size * extractor.batch_size, size * len(photos)
     else:
-        assert not isinstance(data, PhotoSource)
-        layers = [pair.clean for pair in data]
-        working = 2 * sum(block[0].nbytes for pair in data for block in pair.blocks())
-        cached = found = 0
+        layers = [pair.clean for pair in source.pairs]
+        working, cached = (
+            _WORKING_COPIES * max(block[0].nbytes for p in source.pairs for block in p.blocks()),
+            0,
+        )
     samples = sum(3 * 4 * settings.max_vectors * values.shape[-1] for values in layers)
     memory = (psutil.Process().memory_info().rss + working + samples) / 1e9
-    metrics = {"images": found, "layers": len(layers), "memory_gb": memory, "cache_gb": cached / 1e9}
+    metrics = {
+        "images": source.counts()["images"],
+        "layers": len(layers),
+        "memory_gb": memory,
+        "cache_gb": cached / 1e9,
+    }
     lead = f"The settings and the data are in order. Expect about {memory:.1f} GB of memory and {cached / 1e9:.2g} GB of cache."
     return Outcome(metrics, Page("Dry run: nothing was audited", [lead]), list(metrics))

@@ -1,5 +1,6 @@
 _target_: bodhi_exp.tasks.audit.audit
 probe_factor: null    # also report whether EMPA would see noise of this multiple of the scale
+noise_to_feature: null  # set the scale to this multiple of the sensitive features' spread
 pixel_images: 8       # with noise on pixels, how many images are simulated
 feature_plots: false  # add the paper's Figures 9 and 10
 threshold:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
+import torch
 from scipy.spatial import KDTree
 
 from bodhi_exp.assessors.checks.base import Test, levels, name_vector, pooled
@@ -71,9 +72,14 @@ def _repeated_channels(tally: LayerTally) -> Test:
     return Test("independence/repeats", "channel", tally.name, p, finding)
 
 
+def _gram(rows: Floats) -> torch.Tensor:
+    tensor = torch.from_numpy(rows)  # NumPy's BLAS threads would fight with torch's
+    return tensor @ tensor.T
+
+
 def _pairs(signs: Floats, scope: str, layer: str | None, name: Callable[[int], str]) -> Test:
     """Test the two rows of `signs` that agree most."""
-    agreement = signs @ signs.T
+    agreement = _gram(signs).numpy()
     np.fill_diagonal(agreement, 0)
     first, second = divmod(int(np.abs(agreement).argmax()), len(signs))
     shared = max(np.count_nonzero(signs[first] * signs[second]), 1)
@@ -90,8 +96,11 @@ def _structure(tally: LayerTally) -> Iterator[Test]:
     narrow = signs[:, :_MAX_COMPARED]
     yield _pairs(narrow.T, "channel", tally.name, lambda index: f"channel {index}")
     yield _pairs(signs[:256], "vector", tally.name, lambda index: name_vector(tally.block_origins[index]))
-    gram = narrow @ narrow.T if len(narrow) < narrow.shape[1] else narrow.T @ narrow
-    strongest, edge = math.sqrt(max(np.linalg.eigvalsh(gram)[-1], 0)), sum(map(math.sqrt, narrow.shape))
+    gram = _gram(narrow if len(narrow) < narrow.shape[1] else narrow.T)
+    strongest, edge = (
+        math.sqrt(max(float(torch.linalg.eigvalsh(gram.double())[-1]), 0)),
+        sum(map(math.sqrt, narrow.shape)),
+    )
     finding = (
         f"Independence: the noise in layer {tally.name} has a pattern that vectors share, "
         f"{strongest / edge:.2g} times as strong as chance allows."

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from scipy import special
 
 from bodhi_exp.assessors.checks.rounding import detect_precision, scale_margin, spacing
+from bodhi_exp.core.arrays import dot
 from bodhi_exp.mechanisms.families import Family, Floats
 from bodhi_exp.mechanisms.noise import Noise
 
@@ -206,7 +207,7 @@ class LayerTally:
     def _relate_neighbours(self, signs: Floats) -> None:
         flat = signs.ravel()
         for axis, lag in (("channels", 1), ("vectors", self.dim)):
-            self.sums[f"{axis} agreement"] += int(flat[lag:] @ flat[:-lag])
+            self.sums[f"{axis} agreement"] += int(dot(flat[lag:], flat[:-lag]))
             self.sums[f"{axis} pairs"] += flat.size - lag
 
     def _relate_to_features(
@@ -215,10 +216,11 @@ class LayerTally:
         scale = self.noise.noise_scale
         centred = base - base.mean(axis=0)
         spread = max(float(centred.max()), -float(centred.min()), 1e-30)  # keeps float32 squares finite
-        products = (scores * (centred / spread)).ravel()
+        products = np.multiply(centred, 1 / spread, out=centred)
+        products *= scores
         sums: Any = self.sums
         sums["feature products"] += float(products.sum()) * spread / scale
-        sums["feature squares"] += float(products @ products) * (spread / scale) ** 2
+        sums["feature squares"] += dot(products, products) * (spread / scale) ** 2
         if self.noise.clip_norm is None:
             return
         excess = (clean - base).astype(np.float64) / scale  # what a skipped clip would leave in the residual

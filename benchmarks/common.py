@@ -1,0 +1,65 @@
+"""Timing, and the data that benchmarks run on."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parents[1]
+
+
+@dataclass(frozen=True)
+class Row:
+    """A measured figure against its target. `at_least` says which way is better."""
+
+    work: str
+    value: float
+    target: float
+    at_least: bool
+    detail: str
+
+    @property
+    def met(self) -> bool:
+        return self.value >= self.target if self.at_least else self.value <= self.target
+
+
+class NoDataError(Exception):
+    pass
+
+
+def coco_root() -> Path:
+    root = Path(os.environ.get("BODHI_TEST_DATA", "")) / "coco"
+    if not root.is_dir():
+        raise NoDataError("set BODHI_TEST_DATA to a folder that holds coco/ in the official layout")
+    return root.resolve()
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def best_times(*works: Callable[[], object], repeats: int = 3) -> list[float]:
+    """Time the works in turn, so that a slow spell hits them alike, and return each one's best."""
+    return [
+        min(times) for times in zip(*([seconds(work) for work in works] for _ in range(repeats)), strict=True)
+    ]
+
+
+def command(workdir: Path, *overrides: str) -> tuple[float, float]:
+    """Run run.py in a new process, and return its seconds and its peak resident memory in GB."""
+    start, peak = time.perf_counter(), 0
+    arguments = [sys.executable, str(ROOT / "run.py"), *overrides, f"workdir='{workdir}'"]
+    with psutil.Popen(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
+        while process.poll() is None:
+            peak = max(peak, process.memory_info().rss)
+            time.sleep(0.05)
+        if process.returncode:
+            raise RuntimeError(process.stderr.read())
+    return time.perf_counter() - start, peak / 1e9

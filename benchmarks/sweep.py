@@ -1,0 +1,27 @@
+"""The 135-cell grid beside 135 cold runs, and what the framework adds to a cell."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.common import Row, coco_root, command
+
+CELLS = 135
+
+
+def _fresh(*overrides: str) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        return command(Path(folder), *overrides)[0]
+
+
+def measure() -> Iterator[Row]:
+    # Next to no work in each cell, so its time is all composing, checking, reporting and logging.
+    idle = ["-m", "dataset=synthetic", "reference=none", "mechanism=none"]
+    few, many = (_fresh(*idle, f"seed=range({cells})") for cells in (2, 42))
+    yield Row("Seconds that the framework adds to a cell", (many - few) / 40, 0.5, False, "report included")
+
+    data = ["dataset=coco", f"dataset.root='{coco_root()}'", "dataset.split=val2017", "dataset.limit=61"]
+    cold = sum(_fresh(*data, "task.probe_factor=0.98", f"K={k}") for k in (2, 8)) / 2
+    grid = _fresh("experiment=ablation_grid", *data)
+    detail = f"{grid:.0f} s from a cold cache; one cold run {cold:.1f} s"
+    yield Row("The grid, share of 135 cold runs", grid / (CELLS * cold), 0.1, False, detail)

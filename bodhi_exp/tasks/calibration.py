@@ -1,0 +1,192 @@
+"""Auditing the auditor: how often each assessor flags correct noise, and each fault."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, replace
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from bodhi_exp.assessors.auditor import Auditor, AuditSettings
+from bodhi_exp.assessors.base import Assessor
+from bodhi_exp.assessors.empa import PaperBas
+from bodhi_exp.assessors.features import observations
+from bodhi_exp.assessors.verdict import FLAGS
+from bodhi_exp.backbones.base import Backbone
+from bodhi_exp.backbones.extractor import Extractor
+from bodhi_exp.core.devices import statistics_device
+from bodhi_exp.core.errors import at_least, positive, require
+from bodhi_exp.core.intervals import binomial_interval
+from bodhi_exp.core.progress import track
+from bodhi_exp.core.streams import stream
+from bodhi_exp.data.pairs import LayerPair
+from bodhi_exp.data.photos import PhotoSource
+from bodhi_exp.data.synthetic import Synthetic
+from bodhi_exp.mechanisms import faults
+from bodhi_exp.mechanisms.base import Mechanism
+from bodhi_exp.mechanisms.families import FAMILIES
+from bodhi_exp.mechanisms.noise import Noise
+from bodhi_exp.reporting.calibration import calibration_page
+from bodhi_exp.reporting.page import Page
+from bodhi_exp.tasks.base import Context, Outcome
+
+LAYERS, VECTORS, CHANNELS = 4, 100, 50  # 20,000 noised values a trial
+CORRECT = "correct"
+_REAL_IMAGES = 32
+
+
+def conditions(noise: Noise) -> dict[str, Mechanism]:
+    """Return correct noise, and every fault at its default strength."""
+    claimed = asdict(noise)
+    return {
+        CORRECT: noise,
+        "5% too little": faults.WrongScale(factor=0.95, **claimed),
+        "10% too little": faults.WrongScale(**claimed),
+        "wrong family": faults.WrongFamily(**claimed),
+        "truncated": faults.Truncated(**claimed),
+        "skipped clip": faults.SkippedClip(**claimed),
+        "skipped layer": faults.SkippedLayer(**claimed),
+        "partial coverage": faults.PartialCoverage(**claimed),
+        "reused seed": faults.ReusedSeed(**claimed),
+        "broadcast": faults.Broadcast(**claimed),
+    }
+
+
+def _synthetic_layers(seed: int) -> list[Tensor]:
+    return [pair.clean for pair in Synthetic(layers=LAYERS, vectors=VECTORS, dim=CHANNELS).pairs(seed)]
+
+
+def _real_layers(dataset: PhotoSource, extractor: Extractor) -> Callable[[int], list[Tensor]]:
+    """Return a function that draws vectors and channels from evenly spaced layers of real images."""
+    pools = defaultdict(list)
+    for features in extractor.features(dataset.photos()[:_REAL_IMAGES]):
+        for depth in np.unique(np.linspace(0, len(features.layers) - 1, LAYERS).round().astype(int)):
+            values = features.layers[depth].values
+            pools[depth].append(values[:: math.ceil(len(values) / 256)].float().clone())
+    layers = [torch.cat(pool) for pool in pools.values()]
+
+    def draw(seed: int) -> list[Tensor]:
+        rng = stream(seed, "calibration sample")
+        return [
+            x[rng.permutation(len(x))[:VECTORS]][:, rng.permutation(x.shape[1])[:CHANNELS]] for x in layers
+        ]
+
+    return draw
+
+
+def _declared(layers: Sequence[Tensor], family: str, noise_to_feature: float) -> Noise:
+    """Clip at half the median norm, and set the noise by the clipped features' spread."""
+    law = FAMILIES[family]
+    clip = Noise(
+        family=family, clip_norm=float(torch.cat([x.norm(law.power, dim=1) for x in layers]).median()) / 2
+    )
+    variance = float(torch.cat([clip.clip(x).var(dim=0) for x in layers]).mean())
+    return replace(clip, scale=noise_to_feature * math.sqrt(variance / law.variance))
+
+
+def _trial(
+    layers: Sequence[Tensor],
+    noise: Noise,
+    assessor: Assessor,
+    settings: AuditSettings,
+    seed: int,
+    device: torch.device,
+) -> Iterator[dict[str, object]]:
+    """Audit the same features under every condition. They share the draws of the reference."""
+    pairs = [LayerPair(str(i), x, None, torch.ones(len(x), dtype=torch.bool)) for i, x in enumerate(layers)]
+    shared = None
+    for condition, mechanism in conditions(noise).items():
+        auditor = Auditor(noise, settings, seed)
+        for observation in observations(pairs, mechanism, seed):
+            auditor.add(observation)
+        judgement, evidence = auditor.judgement(), auditor.evidence(device)
+        assert evidence is not None
+        shared = replace(shared or evidence, layers=evidence.layers, values=evidence.values)
+        metrics = assessor.assess(shared).metrics
+        p_values = {key.removesuffix("_p_value"): p for key, p in metrics.items() if key.endswith("_p_value")}
+        yield {
+            "condition": condition,
+            "inconclusive": judgement.verdict == "inconclusive",
+            "covered": judgement.interval[0] <= 1 <= judgement.interval[1],
+            "score": PaperBas().assess(shared).metrics["bas"] / noise.noise_scale**2,
+            "verdict": judgement.verdict in FLAGS,
+            **{"empa" if name == "bas" else name: p <= settings.alpha for name, p in p_values.items()},
+        }
+
+
+def _paper_flags(trials: pd.DataFrame, alpha: float) -> pd.Series:
+    """The paper gives BAS no threshold. Give it one: its upper quantile in the other trials' correct runs."""
+    flags = pd.Series(False, index=trials.index)
+    for _, kin in trials.groupby(["features", "family"]):
+        correct = kin[kin.condition == CORRECT]
+        for trial, rows in kin.groupby("trial"):
+            flags[rows.index] = rows.score > correct.score[correct.trial != trial].quantile(1 - alpha)
+    return flags
+
+
+def calibration(
+    context: Context,
+    *,
+    dataset: PhotoSource,
+    backbone: Backbone,
+    assessor: Assessor,
+    settings: AuditSettings,
+    trials: int = 200,
+    noise_to_feature: float = 1.0,
+) -> Outcome:
+    """Run independent trials, with Laplace and Gaussian noise in turn, on synthetic and on real features."""
+    require(
+        at_least("task.trials", trials, 4),
+        positive("task.noise_to_feature", noise_to_feature),
+        (isinstance(dataset, PhotoSource), "task=calibration needs a data set of images."),
+        (
+            settings.replicates + 1 >= 2 / settings.alpha,
+            "replicates is too few for any p-value to reach alpha.",
+        ),
+    )
+    if context.dry_run:
+        return Outcome(
+            {"images": len(dataset.photos())}, Page("Dry run: nothing was audited", ["The data is in order."])
+        )
+    sources = {
+        "synthetic": _synthetic_layers,
+        "real": _real_layers(dataset, Extractor(backbone, context.cache)),
+    }
+    rows, device = [], statistics_device(context.device)
+    for source, trial in track([(source, n) for source in sources for n in range(trials)], "Running trials"):
+        seed = int(stream(context.seed, "trial", source, trial).integers(2**62))
+        layers, family = sources[source](seed), list(FAMILIES)[trial % len(FAMILIES)]
+        results = _trial(
+            layers, _declared(layers, family, noise_to_feature), assessor, settings, seed, device
+        )
+        rows += [{"features": source, "family": family, "trial": trial, **row} for row in results]
+    records = pd.DataFrame(rows)
+    records["paper_bas"] = _paper_flags(records, settings.alpha)
+    rates = pd.DataFrame(
+        [
+            (
+                source,
+                condition,
+                name,
+                int(flags.sum()),
+                trials,
+                flags.mean(),
+                *binomial_interval(flags.sum(), trials),
+            )
+            for (source, condition), runs in records.groupby(["features", "condition"], sort=False)
+            for name, flags in runs.loc[:, "verdict":].items()
+        ],
+        columns=["features", "condition", "assessor", "flagged", "trials", "rate", "ci_low", "ci_high"],
+    )
+    correct, faulty = (records[(records.condition == CORRECT) == wanted] for wanted in (True, False))
+    metrics = {
+        "trials": trials,
+        "false_alarm_rate": correct.verdict.mean(),
+        "inconclusive_rate": correct.inconclusive.mean(),
+        "interval_coverage": correct.covered.mean(),
+        "lowest_power": faulty.groupby(["features", "condition"]).verdict.mean().min(),
+    }
+    return Outcome(metrics, calibration_page(rates, metrics, settings.alpha, noise_to_feature), list(metrics))

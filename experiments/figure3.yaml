@@ -1,0 +1,22 @@
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      dataset: ${sized:sample,mot}
+      dataset.limit: ${sized:8,150}
+      backbone: ${sized:detr,yolo}
+      grouping: bua,tda
+      epsilon: 0.1,0.01
+
+summary:
+  title: "Figure 3: BUA against TDA on YOLO"
+  note: >-
+    The paper uses YOLOv4 on 150 MOT20 frames. At the small size DETR stands in; the full size needs
+    backbone.name=FILE. Any other model or data here is a stand-in.
+  metrics: [deviation, localization_auroc]
+  x: epsilon
+  curves: [image/deviation]
+  data: mot
+  reason: >-
+    Deviation is the mean size of the noise on the sensitive vectors, so it equals the scale whichever grouping
+    chose them. The groupings differ in what they find: see localization_auroc.

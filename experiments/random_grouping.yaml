@@ -1,0 +1,15 @@
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      dataset: ${sized:sample,coco}
+      dataset.limit: ${sized:61,500}
+      grouping: random,bua,tda,both
+      seed: range(5)
+
+summary:
+  title: "Random against structured grouping"
+  note: >-
+    On real images. Correct noise passes on any partition; localisation tells them apart.
+  metrics: [localization_auroc, precision, recall, random_precision, bias, flagged]
+  x: grouping

@@ -1,0 +1,15 @@
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      dataset: ${sized:sample,coco}
+      dataset.limit: ${sized:61,500}
+      grouping: bua,tda
+      grouping.ncp: true,false
+
+summary:
+  title: "With and without NCP"
+  note: >-
+    Groups do not depend on the seed, so one is enough.
+  metrics: [localization_auroc, precision, recall, random_precision, ncp_sensitive]
+  x: grouping
