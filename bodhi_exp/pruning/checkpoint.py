@@ -19,6 +19,7 @@ from bodhi_exp.core.hub import loading, locate, weight_files
 from bodhi_exp.core.identity import digest
 from bodhi_exp.data.vqa.content import fold_of
 from bodhi_exp.pruning.network import ThresholdPredictor, Widths
+from bodhi_exp.sensitivity.head import SensitivityHead
 
 FORMAT = "bodhi-exp-dtp"
 VERSION = 1
@@ -110,6 +111,9 @@ class Checkpoint:
         """Return the member that did not learn from this image, if there is one."""
         held_out = content in self.trained_on and len(self.members) > 1
         return 1 + fold_of(content, self.description.folds) if held_out else 0
+
+    def head_for(self, content: str) -> SensitivityHead:
+        return self.members[self.member_index(content)].network.head
 
     def has_seen(self, content: str) -> bool:
         """Tell whether the network that prunes this image was trained on it."""

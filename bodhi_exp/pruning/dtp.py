@@ -92,7 +92,7 @@ class Trained(Policy):
 
     def sensitivity(self, view: View) -> Tensor:
         """Return each token's sensitivity, shape (n,)."""
-        head = self.trained.members[self.trained.member_index(view.picture.content)].network.head
+        head = self.trained.head_for(view.picture.content)
         return token_sensitivity(
             head, self.encoders(view.vlm.device).patches(view.store, view.picture), view.vlm.grid
         )

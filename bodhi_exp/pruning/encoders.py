@@ -13,7 +13,7 @@ from bodhi_exp.backbones.towers import Dinov2
 from bodhi_exp.core.cache import Cache, Entry
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.files import read_json
-from bodhi_exp.core.hub import locate
+from bodhi_exp.core.hub import locate, weights_digest
 from bodhi_exp.core.identity import digest
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.vqa.content import content_of, pixel_digest
@@ -106,11 +106,11 @@ class SideEncoders:
 
     @cached_property
     def text_identity(self) -> str:
-        return digest("question", VERSION, self._text.fingerprint())
+        return digest("question", VERSION, digest(weights_digest(self.text_name), self._text.dtype))
 
     @cached_property
     def patch_identity(self) -> str:
-        return digest("patches", VERSION, self._patch.fingerprint())
+        return digest("patches", VERSION, digest(weights_digest(self.patch_name), self._patch.dtype))
 
     def question(self, store: Store, text: str) -> Tensor:
         """Return the pooled question, shape (width,)."""

@@ -38,6 +38,18 @@ def summarise(records: pd.DataFrame, unpruned: pd.DataFrame) -> dict[str, float]
     }
 
 
+def against_baselines(
+    records: pd.DataFrame, random: pd.DataFrame, unpruned: pd.DataFrame, blind: Sequence[pd.DataFrame]
+) -> dict[str, float]:
+    """Return a policy's figures and its lead over each baseline. Of the `blind` runs, the best counts."""
+    figures = summarise(records, unpruned) | {"mask_overlap": mask_overlap(records)}
+    best_blind = max(blind, key=lambda run: run["score"].mean())
+    for name, run in {"unpruned": unpruned, "random": random, "question_only": best_blind}.items():
+        figures |= {f"accuracy_{name}": float(run["score"].mean()), **gain(f"lead_over_{name}", records, run)}
+    figures["annotated_kept_fraction_random"] = summarise(random, unpruned)["annotated_kept_fraction"]
+    return figures
+
+
 def comparison(groups: Sequence[Sequence[pd.DataFrame]], references: Sequence[pd.DataFrame]) -> pd.DataFrame:
     """Return one row per run, with the lead of its group's first policy over it.
 

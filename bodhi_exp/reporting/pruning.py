@@ -53,7 +53,7 @@ def lead(metrics: Mapping[str, Any]) -> list[str]:
 
 
 def _readable(table: pd.DataFrame) -> pd.DataFrame:
-    rows = [
+    return pd.DataFrame(
         {
             "policy": row["policy"],
             "tokens": f"{row['tokens']:.1f}",
@@ -61,13 +61,29 @@ def _readable(table: pd.DataFrame) -> pd.DataFrame:
             "accuracy": _interval(row, "accuracy"),
             "of unpruned": "n/a" if pd.isna(row["retained"]) else f"{row['retained']:.1%}",
             f"lead of {table['policy'].iloc[0]}": _interval(row, "lead", "+"),
-            "exclusion ratio": _interval(row, "sensitivity_exclusion_ratio"),
-            "annotated tokens sent": _interval(row, "annotated_kept_fraction"),
         }
         for row in table.to_dict("records")
-    ]
-    frame = pd.DataFrame(rows)
-    return frame.loc[:, (frame != "n/a").any()]
+    )
+
+
+def _exposure(name: str, heading: str, table: pd.DataFrame) -> list[Block]:
+    """Return the table of what is sent of the sensitive regions, if a head or masks can tell."""
+    titles = {
+        "sensitivity_exclusion_ratio": "exclusion ratio",
+        "annotated_kept_fraction": "annotated tokens sent",
+    }
+    known = {column: title for column, title in titles.items() if table[column].notna().any()}
+    frame = pd.DataFrame(
+        {"policy": row["policy"], "tokens": f"{row['tokens']:.1f}"}
+        | {title: _interval(row, column) for column, title in known.items()}
+        for row in table.to_dict("records")
+    )
+    caption = (
+        "The exclusion ratio is the mean sensitivity of the dropped tokens over that of all, by the pruner's "
+        "own head. Annotated tokens are those that a mask covers by half or more; one that is merged into "
+        "another counts as sent."
+    )
+    return [Table(name, heading, frame, caption)] if known else []
 
 
 def accuracy_chart(table: pd.DataFrame, references: int) -> bytes:
@@ -93,14 +109,11 @@ def accuracy_chart(table: pd.DataFrame, references: int) -> bytes:
 
 def comparison_blocks(groups: Sequence[Runs], references: Runs) -> list[Block]:
     table = comparison(groups, references)
-    caption = (
-        "Peers get the tested policy's mean number of tokens, rounded. The exclusion ratio is the mean "
-        "sensitivity of the dropped tokens over that of all, by the pruner's own head. Annotated tokens are "
-        "those that a mask covers by half or more; one that is merged into another counts as sent."
-    )
+    caption = "Peers get the tested policy's mean number of tokens, rounded."
     blocks: list[Block] = [
         Table("comparison_text", "Policies at equal token counts", _readable(table), caption),
         Table("comparison", "", table),
+        *_exposure("exposure_text", "Sensitive regions", table.iloc[: -len(references)]),
         Chart(
             "accuracy",
             "Accuracy against tokens",
@@ -122,6 +135,9 @@ def subset_blocks(runs: Runs, references: Runs) -> list[Block]:
     return [
         Table("sensitive_subset_text", "The sensitive subset", _readable(table), caption),
         Table("sensitive_subset", "", table),
+        *_exposure(
+            "sensitive_subset_exposure_text", "Sensitive regions of that subset", table.iloc[: len(runs)]
+        ),
         Table("sensitive_subset_kinds", "", by_kind([*runs, *references]), private=True),
     ]
 

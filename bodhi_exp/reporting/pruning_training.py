@@ -41,6 +41,8 @@ def training_page(
         else f"On the masks of {metrics['head_validation_images']:,} held-out images, the head's "
         f"patch AUROC is {metrics['head_auroc']:.3f}.",
     ]
+    if min(metrics["images"], metrics["sensitivity_images"]) < 30:
+        lead.append("So few images make only a demonstration: set dataset and sensitivity_data.root.")
     if description.folds > 1:
         lead.append(f"With {description.folds} folds, no image is pruned by a network that learned from it.")
     ratios = pd.Series(oracle.double().numpy()).dropna().round(4).value_counts().sort_index()

@@ -98,21 +98,8 @@ def prune(
         evaluation.without_image(),
         evaluation.by_first_word(),
     ]
-    records, unpruned = groups[0][0], references[0]
-    baselines = {
-        "unpruned": unpruned,
-        "random": groups[0][1],
-        "question_only": max(references[1:], key=lambda run: run["score"].mean()),
-    }
-    metrics |= summary.summarise(records, unpruned) | {"mask_overlap": summary.mask_overlap(records)}
-    for name, run in baselines.items():
-        metrics |= {
-            f"accuracy_{name}": float(run["score"].mean()),
-            **summary.gain(f"lead_over_{name}", records, run),
-        }
-    metrics["annotated_kept_fraction_random"] = summary.summarise(baselines["random"], unpruned)[
-        "annotated_kept_fraction"
-    ]
+    records, random = groups[0][:2]
+    metrics |= summary.against_baselines(records, random, references[0], references[1:])
 
     blocks: list[Block] = [*report.comparison_blocks(groups, references)]
     if sensitive_images:
@@ -122,14 +109,9 @@ def prune(
             [run[chosen] for run in groups[0]], [run[chosen] for run in references]
         )
     if off_topic:
-        probe = replace(evaluation, questions=probes.off_topic_questions(questions, context.seed))
-        replies = pd.concat([probe.of(pruning), probe.of(KeepAll(), "unpruned")])
-        rates = probes.off_topic_rates(replies)
-        overall = rates[rates["kind"] == "all"].iloc[0]
-        metrics |= {
-            f"off_topic_{name}": float(overall[name]) for name in ("hallucination", "refusal", "tokens")
-        }
-        blocks += report.off_topic_blocks(rates, replies)
+        figures, tables = _off_topic(evaluation, pruning)
+        metrics |= figures
+        blocks += tables
     if timed_questions:
         steps = step_milliseconds(evaluation.pruner(pruning), questions[:timed_questions])
         metrics |= {f"{step}_ms": value for step, value in steps.items()}
@@ -155,3 +137,12 @@ def _at_equal_tokens(
         )
         for name, rival in rivals
     ]
+
+
+def _off_topic(evaluation: Evaluation, policy: Policy) -> tuple[dict[str, float], list[Block]]:
+    probe = replace(evaluation, questions=probes.off_topic_questions(evaluation.questions, evaluation.seed))
+    replies = pd.concat([probe.of(policy), probe.of(KeepAll(), "unpruned")])
+    rates = probes.off_topic_rates(replies)
+    overall = rates[rates["kind"] == "all"].iloc[0]
+    figures = {f"off_topic_{name}": float(overall[name]) for name in ("hallucination", "refusal", "tokens")}
+    return figures, report.off_topic_blocks(rates, replies)

@@ -121,7 +121,6 @@ def train_dtp(
         "head_auroc": validation_auroc(members[0].network.head, unseen.values()),
         "head_validation_images": len(unseen),
         "oracle_ratio": float(guidance.oracle.nanmean()),
-        **{name: values[-1] for name, values in curves[0].items()},
     }
     page = training_page(metrics, curves[0], guidance.oracle, description)
     return Outcome(

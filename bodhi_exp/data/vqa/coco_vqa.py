@@ -62,7 +62,7 @@ class Vqav2(Benchmark):
             # A question's id is its image's followed by a counter, and some releases give only that.
             image_id = record.optional("image_id") or self._image_of(record.text("question_id"))
             photo = replace(photo, annotation=self._annotations.get(_image_id(image_id)))
-        kind = record.optional("answer_type") or "all"
+        kind = record.label("answer_type") or "all"
         return Question(number, photo, record.text("question"), answers_of(record), "soft", kind)
 
     def _image_of(self, question_id: str) -> str:

@@ -14,8 +14,8 @@ from bodhi_exp.data.vqa.releases import Benchmark, photo_at
 
 def _given(record: Record, *names: str) -> str:
     """These data sets write "NULL" for a missing value."""
-    text = record.optional(*names)
-    return "" if text == "NULL" else text.lower()
+    text = record.label(*names)
+    return "" if text == "null" else text
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """Records from CSV, JSON, JSON Lines and Parquet files, with every value kept as it was written."""
 
+import ast
 import csv
 import io
 import json
@@ -8,16 +9,18 @@ import re
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.files import check_size, read_text
-from bodhi_exp.data.vqa.parquet import parquet_rows
+from bodhi_exp.data.vqa.parquet import Cell, parquet_rows
 
 _HEADER_WITHIN = 30
 
 
+@lru_cache(maxsize=1024)
 def column_name(name: object) -> str:
     """Return a header in the one form that "Image ID", "imageId" and "image_id" share."""
     return re.sub(r"[\W_]+", "", str(name).casefold())
@@ -29,7 +32,7 @@ def as_text(value: object) -> str:
         return ""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    return unicodedata.normalize("NFC", str(value)).replace("\u200b", "").strip()
+    return unicodedata.normalize("NFC", str(value)).replace("\u200b", "").replace("\0", "").strip()
 
 
 @dataclass(frozen=True)
@@ -55,11 +58,15 @@ class Record:
         value = self.raw(*names)
         require(
             (
-                not isinstance(value, list | dict),
+                not isinstance(value, list | dict | Cell),
                 f"{self.place}: {names[0]} must be one text, not {value!r:.60}.",
             )
         )
         return " ".join(as_text(value).split())
+
+    def label(self, *names: str) -> str:
+        """Return a category, such as an answer type, in the one form that its spellings share."""
+        return unicodedata.normalize("NFKC", self.optional(*names)).lower().strip(" .")
 
     def text(self, *names: str) -> str:
         text = self.optional(*names)
@@ -80,8 +87,6 @@ class Record:
 
 
 def _listed(cell: str, place: str) -> Any:
-    import ast
-
     try:
         return parse_json(cell, place)
     except InputError:
@@ -188,7 +193,7 @@ def read_records(path: Path, limit_gb: float, marks: Sequence[str] = ("question"
         yield from (Record.of(f"{path}, row {n}", row) for n, row in enumerate(parquet_rows(path), start=1))
     elif suffix in (".json", ".jsonl", ".ndjson"):
         text = read_text(checked(path, limit_gb)).lstrip()
-        one_a_line = text.startswith("{") and (suffix != ".json" or re.search(r"\}\s*[\r\n]\s*\{", text))
+        one_a_line = not text.startswith("[") and (suffix != ".json" or re.search(r"\}\s*[\r\n]\s*\{", text))
         yield from _json_lines(path, limit_gb) if one_a_line else json_records(path, limit_gb)
     else:
         yield from _csv_records(path, limit_gb, marks)

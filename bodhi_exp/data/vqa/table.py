@@ -59,17 +59,15 @@ class VqaTable(VqaSource):
         parts = defaultdict(list)
         filled = (r for r in read_records(file, self.max_file_gb) if any(map(as_text, r.values.values())))
         for number, record in enumerate(filled, start=1):
-            parts[record.optional("subset", "split").lower() or "all"].append(
-                self._question(record, images, number)
-            )
+            parts[record.label("subset", "split") or "all"].append(self._question(record, images, number))
         return parts
 
     def _question(self, record: Record, images: Path, number: int) -> Question:
         require(
             (record.raw(*_IMAGE), f"{record.place} has no image: name its file in a column called image.")
         )
-        answers, kind = answers_of(record), record.optional("answer_type").lower() or "all"
-        usual: Score = "soft" if len(answers) >= 4 else "recall" if kind == "open" else "exact"
+        answers, kind = answers_of(record), record.label("answer_type") or "all"
+        usual: Score = "soft" if len(answers) >= 4 else "recall" if kind.startswith("open") else "exact"
         return Question(
             record.optional("question_id", "qid", "id") or str(number),
             photo_at(record.raw(*_IMAGE), images, self.max_pixels),

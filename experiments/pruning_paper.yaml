@@ -1,0 +1,25 @@
+# The paper's fixed ratios, selected as its code does: top-k by utility alone, positions renumbered.
+# Give pruning.checkpoint, dataset and dataset.root. For its adaptive ratio, run task=prune pruning=paper.
+defaults:
+  - override /task: prune
+  - override /pruning: fixed
+  - _self_
+
+pruning:
+  beta: 0.0
+  diversity: 0.0
+  keep_positions: false
+dataset:
+  limit: ${sized:80,null}
+
+summary:
+  title: The paper's fixed ratios
+  x: pruning.ratio
+  metrics: [accuracy, accuracy_random, accuracy_question_only, tokens]
+
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      vlm: ${sized:smolvlm,llava}
+      pruning.ratio: 0.3,0.5,0.7,0.9

@@ -1,0 +1,14 @@
+# Off-topic questions, the sensitive subset and the exclusion ratio (the paper's Table V).
+# Give pruning.checkpoint, dataset and dataset.root.
+defaults:
+  - override /task: prune
+  - override /pruning: dtp
+  - _self_
+
+pruning:
+  budget: 0.4
+dataset:
+  limit: ${sized:80,null}
+task:
+  off_topic: true
+  sensitive_images: ${sized:20,100}

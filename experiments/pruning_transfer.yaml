@@ -1,0 +1,14 @@
+# A pruner that was trained on VQAv2, used unchanged on VQA-RAD. Make it with
+#   task=train_dtp dataset=vqav2 dataset.root=DIR sensitivity_data.root=COCO_DIR
+# then give pruning.checkpoint, and VQA-RAD's folder as dataset.root.
+defaults:
+  - override /task: prune
+  - override /pruning: dtp
+  - override /dataset: vqa_rad
+  - _self_
+
+pruning:
+  budget: 0.4
+dataset:
+  split: all
+  limit: ${sized:60,null}
