@@ -15,17 +15,22 @@ ROOT = Path(__file__).parents[1]
 
 @dataclass(frozen=True)
 class Row:
-    """A measured figure against its target. `at_least` says which way is better."""
+    """A measured figure against its target. `at_least` says which way is better.
+
+    For a rate, `benefit` is the end of its interval that is compared with the target.
+    """
 
     work: str
     value: float
     target: float
     at_least: bool
     detail: str
+    benefit: float | None = None
 
     @property
     def met(self) -> bool:
-        return self.value >= self.target if self.at_least else self.value <= self.target
+        value = self.value if self.benefit is None else self.benefit
+        return value >= self.target if self.at_least else value <= self.target
 
 
 class NoDataError(Exception):

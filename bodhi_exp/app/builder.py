@@ -123,7 +123,7 @@ class Builder:
         """Call a function with a node's settings, or with `later` return it with them bound."""
         known, prefix = parameters(function), f"{path}." if path else ""
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values())
-        arguments, failed = {}, False
+        arguments, failed = dict[str, Any](), False
         for name, raw in node.items():
             if name in ("_target_", "_partial_", "_convert_", "_recursive_"):
                 continue

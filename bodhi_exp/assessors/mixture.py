@@ -181,7 +181,8 @@ class Em:
                     statistics, responsibilities = statistics.select(kept), responsibilities[kept]
                     likelihood, index, running = likelihood[kept], index[kept], running[kept]
             state, previous = self._maximise(responsibilities, statistics, state[1].shape[2]), likelihood
-        return Mixture(*results[:6], (results[0] * n < 1.5).any(dim=1)), results[6]
+        *parts, needs_double = results
+        return Mixture(*[*parts, (parts[0] * n < 1.5).any(dim=1)]), needs_double
 
 
 def fit_mixture(

@@ -178,7 +178,6 @@ def audit_page(
     blocks += charts
     if not images.empty:
         blocks.append(Table("images", "", images, private=True))
-    title, tone = (
-        _VERDICTS[result.verdict] if reference else (f"No noise was declared: {result.verdict}", "neutral")
-    )
+    undeclared: tuple[str, Any] = f"No noise was declared: {result.verdict}", "neutral"
+    title, tone = _VERDICTS[result.verdict] if reference else undeclared
     return Page(title, _lead(result, reference, alpha, self_test), blocks, tone)

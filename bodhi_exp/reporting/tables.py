@@ -41,7 +41,7 @@ def to_csv(frame: pd.DataFrame) -> str:
 
 
 def _cells(frame: pd.DataFrame, escape: Callable[[str], str]) -> list[list[str]]:
-    rows = [frame.columns, *frame.itertuples(index=False)]
+    rows = [list(frame.columns), *frame.itertuples(index=False)]
     return [[escape(" ".join(format_value(value).split())) for value in row] for row in rows]
 
 

@@ -38,13 +38,13 @@ def check_coverage(tallies: Sequence[LayerTally]) -> Iterator[Test]:
                 f"Coverage: {totals.unchanged:,.0f} of {totals.count:,.0f} sensitive values {where} are "
                 f"unchanged, where rounding explains at most {totals.unchanged_by_chance:,.0f}."
             )
-        p = totals.coverage_p(totals.ratio(members[0].noise.law))
+        p = totals.coverage_p(totals, members[0].noise.law)
         yield Test("coverage/unchanged", scope, layer, float(p), finding)
     for tally in tallies:
         yield _erasure(tally)
         shares = tally.channels.unchanged / np.maximum(tally.channels.count, 1)
         for scope, (p, share, place) in (
-            ("channel", worst_channel(tally.channels.coverage_p(tally.ratio), shares)),
+            ("channel", worst_channel(tally.channels.coverage_p(tally.totals, tally.noise.law), shares)),
             ("vector", worst_vector(tally, "coverage")),
         ):
             finding = f"Coverage: {place} in layer {tally.name} is left clean in {share:.0%} of its values."

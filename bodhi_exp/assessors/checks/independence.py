@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
+from scipy import special
 from scipy.spatial import KDTree
 
 from bodhi_exp.assessors.checks.base import Test, levels, name_vector, pooled
-from bodhi_exp.assessors.checks.tally import SIGNATURE_VALUES, LayerTally, symmetric_p
+from bodhi_exp.assessors.checks.rounding import NEGLIGIBLE_GAP
+from bodhi_exp.assessors.checks.tally import NEARLY, SIGNATURE_VALUES, LayerTally, symmetric_p
 from bodhi_exp.mechanisms.families import Floats
 
 _MAX_COMPARED = 1024  # rows or columns that are compared pair by pair
@@ -41,8 +43,8 @@ def _uniform(tally: LayerTally, residuals: Floats) -> Floats:
 
 
 def _resolution(tally: LayerTally) -> float:
-    """Gaps below 1e-4 are not smoothed over, so residuals can tie at that distance."""
-    return min(math.sqrt(tally.totals.mean_square_gap), 1e-4) / tally.ratio
+    """Negligible gaps are not smoothed over, so residuals can tie at that distance."""
+    return min(math.sqrt(tally.totals.mean_square_gap), NEGLIGIBLE_GAP) / tally.ratio
 
 
 def _repeated_vectors(tallies: Sequence[LayerTally]) -> Iterator[Test]:
@@ -133,6 +135,15 @@ def _neighbours(tallies: Sequence[LayerTally]) -> Iterator[Test]:
         )
 
 
+def _constraints(tallies: Sequence[LayerTally]) -> Iterator[Test]:
+    for scope, layer, where, members in levels(tallies):
+        for kind, symptom in (("sum", "sums to zero"), ("norm", "has the same norm")):
+            hits, trials = (sum(t.sums[f"{kind} {part}"] for t in members) for part in ("hits", "trials"))
+            p = special.betainc(hits, trials - hits + 1, NEARLY) if hits else 1
+            finding = f"Independence: the noise {where} {symptom} on {hits / max(trials, 1):.0%} of vectors. Is it normalised?"
+            yield Test(f"independence/{kind}", scope, layer, float(p), finding)
+
+
 def _features(tallies: Sequence[LayerTally]) -> Iterator[Test]:
     for scope, layer, where, members in levels(tallies):
         products, squares = (
@@ -159,6 +170,7 @@ def check_independence(tallies: Sequence[LayerTally]) -> Iterator[Test]:
     yield from _repeated_vectors(fitted)
     yield from map(_repeated_channels, fitted)
     yield from _features(noised)
+    yield from _constraints(noised)
     if len(noised) > 1:
         length = min(tally.block.size for tally in noised)
         streams = np.sign(np.stack([tally.block.ravel()[:length] for tally in noised]))

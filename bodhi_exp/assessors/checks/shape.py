@@ -10,6 +10,7 @@ from bodhi_exp.assessors.checks.base import Test, levels, pooled, worst_channel,
 from bodhi_exp.assessors.checks.tally import HISTOGRAM_SHIFT, LayerTally
 from bodhi_exp.mechanisms.families import Floats
 
+_GENERATOR_TAIL = 1e-6  # float32 generators stop short of rarer values, which is no fault
 _QUANTILES = np.linspace(0, 1, 201)
 _FINITE_BINS = 0x7F000000 >> HISTOGRAM_SHIFT
 _OUTER_EDGES = (
@@ -38,12 +39,13 @@ def _tails(members: Sequence[LayerTally], scope: str, layer: str | None, where: 
     at_most = max(t.largest[1] / max(low, 1e-30) for t, (low, _) in zip(members, bounds, strict=True))
     # Shares of a sum are negatively associated, so the product bounds the chance that all stay small.
     log_p = sum(special.xlog1py(tally.totals.count, -_share_above(tally, at_most)) for tally in members)
+    reachable = 2 * law.cdf(np.array(-at_most)) > _GENERATOR_TAIL
     expected = sum(tally.totals.count * _share_above(tally, at_most) for tally in members)
     finding = (
         f"Shape: the noise {where} never exceeds {max(t.largest[1] for t in members):.3g} times the declared "
         f"scale, where {law.title} noise of its size would about {expected:,.0f} times. Is it truncated?"
     )
-    yield Test("shape/tails", scope, layer, math.exp(log_p), finding)
+    yield Test("shape/tails", scope, layer, math.exp(log_p) if reachable else 1.0, finding)
     if layer is not None:
         (tally,) = members
         at_least = max(tally.largest[0], 0) / bounds[0][1]

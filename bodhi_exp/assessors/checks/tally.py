@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from scipy import special
 
-from bodhi_exp.assessors.checks.rounding import detect_precision, scale_margin, spacing
+from bodhi_exp.assessors.checks.rounding import detect_precision, rounding_gaps, scale_margin
 from bodhi_exp.core.arrays import dot
 from bodhi_exp.mechanisms.families import Family, Floats
 from bodhi_exp.mechanisms.noise import Noise
@@ -21,9 +21,7 @@ CHUNK_VALUES = 1 << 17
 HISTOGRAM_SHIFT = 19  # bins are a float32's sign, exponent and top four fraction bits
 SIGNATURE_VALUES = 8
 MAX_SIGNATURES = 1 << 15
-_ERASING_GAP = 1.35  # most draws of either family are below half of this
-_NEGLIGIBLE_GAP = 1e-4
-_GENERATOR_GAP = 2.0**-21  # float32 generators are no finer, and do return exact zeros
+NEARLY = 0.05  # standard deviations; independent noise comes that close at most this often
 _SUSPECTS_KEPT = 1000
 
 
@@ -65,9 +63,11 @@ class Totals:
         tail = np.minimum(special.gammainc(shape, high), special.gammaincc(shape, low))
         return np.where(self.count > 0, np.minimum(2 * tail, 1), 1)
 
-    def coverage_p(self, layer_ratio: float) -> Any:
+    def coverage_p(self, layer: "Totals", law: Family) -> Any:
         # Weaker noise leaves more values unchanged, which is the scale check's finding and not this one's.
-        expected = self.unchanged_by_chance / np.clip(layer_ratio, 0.25, 1)
+        expected = self.unchanged_by_chance / (
+            min(layer.ratio(law), 1) if layer.unchanged < layer.count / 2 else 1
+        )
         excess = self.unchanged >= np.where(self.unchanged > 1, expected + 1, 1)
         rate = np.minimum(expected / np.maximum(self.count, 1), 1)
         tail = special.betainc(np.maximum(self.unchanged, 1), self.count - self.unchanged + 1, rate)
@@ -141,32 +141,21 @@ class LayerTally:
             self._digest(clean, observed, origins)
         self._pending, self._pending_values = [], 0
 
-    def _gaps(self, base: Floats, observed: Floats) -> tuple[Any, Any]:
-        """Return each value's rounding gap, and whether noise can survive it: scalars, if all gaps are tiny."""
-        self.precision = self._declared_precision or detect_precision(observed)
-        scale = self.noise.noise_scale
-        # Clipping in the same format rounds twice more.
-        stretch = (1 if self.noise.clip_norm is None else 1.5) / scale
-        peak = np.array([max(base.max(), -base.min(), observed.max(), -observed.min())], dtype=np.float64)
-        if (widest := float(spacing(peak, self.precision)[0]) * stretch) < _NEGLIGIBLE_GAP:
-            return np.float32(max(widest, _GENERATOR_GAP)), np.True_
-        clean_gaps = spacing(base, self.precision)
-        gaps = np.maximum(clean_gaps, spacing(observed, self.precision)) * stretch
-        return gaps.clip(_GENERATOR_GAP, 1e15).astype(np.float32), clean_gaps < _ERASING_GAP * scale
-
     def _digest(self, clean: Floats, observed: Floats, origins: Ints) -> None:
         law, clipped = self.noise.law, self.noise.clip_norm is not None
         base = self.noise.clip(torch.from_numpy(clean)).numpy()
-        gaps, live = self._gaps(base, observed)
+        self.precision = self._declared_precision or detect_precision(observed)
+        gaps, clean_gaps, live, fine = rounding_gaps(base, observed, self.precision, self.noise)
         residuals = (
             ((observed - base) / self.noise.noise_scale).clip(-1e15, 1e15).astype(np.float32, copy=False)
         )
         if gaps.ndim:
-            residuals, gaps = residuals * live, gaps * live
+            residuals *= live
         sizes = np.abs(residuals)
-        window = gaps * (3 if clipped else 0.5)
+        window = clean_gaps * (2 if clipped else 0.5)
         unchanged = (sizes < window) | ((observed == clean) & live) if clipped else sizes < window
-        chance = np.minimum(law.peak * (2 * window + clipped * gaps), 1)
+        # The gap around a power of two is half as wide again as the one below it.
+        chance = np.minimum(law.peak * (3 * window + clipped * clean_gaps), 1)
         squares = np.square(residuals)
         terms = [
             live,
@@ -190,7 +179,7 @@ class LayerTally:
         self.largest = max(self.largest[0], float(bounds[0])), max(self.largest[1], float(bounds[1]))
         counts = np.maximum(rows.count, 1)
         self.suspects["scale"].add(rows.scale_p(law), rows.ratio(law), origins)
-        self.suspects["coverage"].add(rows.coverage_p(self.ratio), rows.unchanged / counts, origins)
+        self.suspects["coverage"].add(rows.coverage_p(self.totals, law), rows.unchanged / counts, origins)
         self.suspects["mean"].add(rows.mean_p(), rows.total / counts, origins)
 
         if gaps.ndim:  # spreading each value over its gap leaves an error of second order
@@ -198,9 +187,10 @@ class LayerTally:
         bits = (residuals[live] if gaps.ndim else residuals.ravel()).view(np.uint32)
         self.histogram += np.bincount(bits >> HISTOGRAM_SHIFT, minlength=len(self.histogram))
         # Too coarse a gap ties a residual's sign to its feature; a zero drops out of every sum below.
-        usable = residuals * (gaps <= 0.5) if gaps.ndim else residuals * ~unchanged
+        usable = residuals * fine if gaps.ndim else residuals * ~unchanged
         signs = np.sign(usable)
         self._relate_neighbours(signs)
+        self._seek_constraints(usable)
         self._relate_to_features(signs if law.power == 1 else usable, clean, base, rows, origins)
         self._keep_samples(usable, unchanged, origins)
 
@@ -209,6 +199,20 @@ class LayerTally:
         for axis, lag in (("channels", 1), ("vectors", self.dim)):
             self.sums[f"{axis} agreement"] += int(dot(flat[lag:], flat[:-lag]))
             self.sums[f"{axis} pairs"] += flat.size - lag
+
+    def _seek_constraints(self, residuals: Floats) -> None:
+        """Count vectors whose noise sums to nearly zero, or has nearly the norm of the one before."""
+        counts = np.count_nonzero(residuals, axis=1)
+        totals, squares = (
+            _sum(term, residuals.shape, 1)[counts >= 16] for term in (residuals, np.square(residuals))
+        )
+        self.sums["sum trials"] += len(totals)
+        self.sums["sum hits"] += int((np.abs(totals) < NEARLY * np.sqrt(squares)).sum())
+        first, second = squares[: len(squares) // 2 * 2].reshape(-1, 2).T
+        self.sums["norm trials"] += len(first)
+        self.sums["norm hits"] += int(
+            (np.abs(first - second) < NEARLY * (first + second) / self.dim**0.5).sum()
+        )
 
     def _relate_to_features(
         self, scores: Floats, clean: Floats, base: Floats, rows: Totals, origins: Ints

@@ -1,0 +1,91 @@
+"""The verdict's false alarms, coverage and power. The noise here is NumPy's, not our mechanisms'."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+import bodhi_exp
+from benchmarks.common import Row
+from bodhi_exp.assessors.auditor import Auditor, AuditSettings
+from bodhi_exp.assessors.features import observations
+from bodhi_exp.core.intervals import binomial_interval
+from bodhi_exp.core.streams import stream
+from bodhi_exp.data.pairs import pair_layers
+from bodhi_exp.mechanisms.noise import Noise, NoNoise
+
+TRIALS = 200
+SHAPES = {"1 layer, 20,000 values": (1, 100, 200), "13 layers, 20,000 values": (13, 24, 64)}
+LARGE = {"13 layers, 2 million values": (13, 200, 768)}
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+
+def _draw(rng, family, shape):
+    return rng.laplace(size=shape) if family == "laplace" else rng.standard_normal(shape)
+
+
+def _judge(rng, family, shape, dtype, factor):
+    """Round both sides after the sum, which is the least favourable way."""
+    clean = 3 * rng.standard_normal(shape, dtype=np.float32)
+    observed = clean + factor * _draw(rng, family, shape)
+    auditor = Auditor(Noise(family=family, epsilon=1), AuditSettings(), seed=0)
+    pairs = pair_layers(*(list(torch.from_numpy(x).to(dtype)) for x in (clean, observed)), None)
+    for observation in observations(pairs, NoNoise(), 0):
+        auditor.add(observation)
+    return auditor.judgement()
+
+
+def _rate(work: str, hits: list[bool], target: float, *, at_least: bool, note: str = "") -> Row:
+    """A rate meets its target if its exact 95% interval reaches it."""
+    low, high = binomial_interval(sum(hits), len(hits))
+    detail = f"{sum(hits)} of {len(hits)}, interval {low:.3f} to {high:.3f}{note}"
+    return Row(work, np.mean(hits), target, at_least, detail, benefit=high if at_least else low)
+
+
+def _correct_noise(label, shape, cases) -> Iterator[Row]:
+    rng = stream(0, "statistics", label)
+    results = [_judge(rng, family, shape, dtype, 1) for family, dtype in cases]
+    undecided = f"; {sum(r.verdict == 'inconclusive' for r in results)} inconclusive"
+    flagged = [r.verdict not in ("consistent", "inconclusive") for r in results]
+    yield _rate(f"False alarms, {label}", flagged, 0.05, at_least=False, note=undecided)
+    yield _rate(
+        f"Interval coverage, {label}",
+        [r.interval[0] <= 1 <= r.interval[1] for r in results],
+        0.95,
+        at_least=True,
+    )
+
+
+def _empa_flags(family, factor):
+    rng, flags = stream(0, "statistics", "empa", family, factor), []
+    for trial in range(TRIALS):
+        clean = (
+            rng.standard_normal((4, 384))[rng.integers(4, size=512)] + rng.standard_normal((512, 384))
+        ) / 2**0.5
+        scale = 2**-0.5 if family == "laplace" else 1  # as spread out as the features
+        observed = clean + factor * scale * _draw(rng, family, clean.shape)
+        flags.append(
+            bodhi_exp.audit_features(clean, observed, family=family, scale=scale, seed=trial).bas_p_value
+            <= 0.05
+        )
+    return flags
+
+
+def measure() -> Iterator[Row]:
+    for family in ("laplace", "gaussian"):
+        for label, shape in SHAPES.items():
+            for dtype in DTYPES:
+                yield from _correct_noise(f"{family}, {dtype}, {label}", shape, [(family, dtype)] * TRIALS)
+            rng = stream(0, "statistics", "power", family, label)
+            verdicts = [_judge(rng, family, shape, DTYPES[n % 3], 0.95).verdict for n in range(TRIALS)]
+            yield _rate(
+                f"5% too little, {family}, {label}",
+                [v == "under_noised" for v in verdicts],
+                0.95,
+                at_least=True,
+            )
+        yield _rate(f"EMPA's false alarms, {family}", _empa_flags(family, 1.0), 0.05, at_least=False)
+        yield _rate(f"EMPA at 10% too little, {family}", _empa_flags(family, 0.9), 0.9, at_least=True)
+    every = [(family, dtype) for family in ("laplace", "gaussian") for dtype in DTYPES]
+    for label, shape in LARGE.items():
+        yield from _correct_noise(f"all families and formats, {label}", shape, every * 34)
