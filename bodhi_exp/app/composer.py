@@ -52,10 +52,9 @@ def parse(overrides: Sequence[str]) -> list[Override]:
             parsed.append(parser.parse_override(text))
         except HydraException:
             key, equals, value = text.partition("=")
-            quoting = f"""A value with '=', a comma, brackets or non-ASCII letters needs inner quotes: "{key}='{value}'"."""
-            problems.append(
-                f"Cannot read '{text}'. {quoting if equals else 'Write settings as key=value; see --help.'}"
-            )
+            quoted = f"\"{key}='{value}'\""
+            advice = f"A value with '=', a comma, brackets or non-ASCII letters needs inner quotes: {quoted}."
+            problems.append(f"Cannot read '{text}'. {advice if equals else 'Write key=value; see --help.'}")
     require((not problems, "\n".join(problems)))
     return parsed
 

@@ -51,10 +51,13 @@ class Reference(Protocol):
 
 @dataclass(frozen=True)
 class Evidence:
+    """`simulated` says that the noise was added before the backbone, so its law on features is unknown."""
+
     layers: Mapping[str, Vectors]
     values: Values
     reference: Reference
     seed: int
+    simulated: bool = False
     _memo: dict[Hashable, Any] = field(default_factory=dict, repr=False)
 
     def once(self, key: Hashable, compute: Callable[[], Result]) -> Result:

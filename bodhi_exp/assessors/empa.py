@@ -23,6 +23,7 @@ from bodhi_exp.core.streams import stream
 Key = str | None  # a layer's name, or _OVERALL
 _OVERALL = None  # the fit to all layers' vectors together
 _MAX_FULL_WIDTH = 64
+_SHIFT, _BIAS = 3, 4  # columns of the statistics
 
 
 def matched_parameters(fits: Mixture, target: Mixture | None) -> tuple[Tensor, Tensor]:
@@ -64,7 +65,8 @@ class _Null:
 
     start: Start
     anchor: Mixture
-    clean: Mixture
+    clean: Tensor
+    clean_fit: Mixture
     statistics: Tensor
 
 
@@ -114,17 +116,18 @@ class Empa:
             {name: spaces[name].project(v.observed)[None] for name, v in usable.items()}, evidence.seed
         )
         fits = self._fit_sets(observed, {key: null.start for key, null in nulls.items()})
-        rows = {key: self._statistics(fit, nulls[key].anchor, nulls[key].clean) for key, fit in fits.items()}
+        rows = {
+            key: self._statistics(fits[key], observed[key] - n.clean, n.anchor, n.clean_fit)
+            for key, n in nulls.items()
+        }
         table = torch.stack([torch.cat([rows[key], nulls[key].statistics]) for key in fits], dim=1)
-        p, layer_p = (
-            max_statistic_p(table[..., :3])
-            if len(table) > 1
-            else (math.nan, torch.full([len(fits)], math.nan))
-        )
+        p, layer_p = math.nan, torch.full([len(fits)], math.nan)
+        if len(table) > 1:
+            p, layer_p = max_statistic_p(table[..., : _BIAS if evidence.simulated else _SHIFT])
         figures = {
             key: {
                 "bas": float(rows[key][0, 0]),
-                "bias": float(rows[key][0, 3]),
+                "bias": float(rows[key][0, _BIAS]),
                 "bas_p_value": float(set_p),
                 "bas_expected": float(nulls[key].statistics[:, 0].mean()),
                 "uniform_distance": float((fit.weights - 1 / self.components).norm()),
@@ -156,9 +159,8 @@ class Empa:
         nulls = {}
         for key, fits in self._fit_sets({key: draws[1:] for key, draws in sets.items()}, starts).items():
             anchor = fits.map(lambda part: part[:1])
-            nulls[key] = _Null(
-                starts[key], anchor, cleans[key], self._statistics(fits, anchor, cleans[key])[1:]
-            )
+            statistics = self._statistics(fits, sets[key][1:] - sets[key][0], anchor, cleans[key])
+            nulls[key] = _Null(starts[key], anchor, sets[key][:1].clone(), cleans[key], statistics[1:])
         return nulls
 
     def _fit_sets(
@@ -179,8 +181,11 @@ class Empa:
                 fits[key] = Mixture(*own)
         return {key: fits[key] for key in sets}
 
-    def _statistics(self, fits: Mixture, anchor: Mixture, clean: Mixture) -> Tensor:
-        """Return BAS, total variance, the mean's distance from the clean one, and Bias; shape (fits, 4)."""
+    def _statistics(self, fits: Mixture, shifts: Tensor, anchor: Mixture, clean: Mixture) -> Tensor:
+        """Return a row per fit: BAS, total variance, the mean's move, the vectors' mean move, and Bias.
+
+        The vectors' move is tested only for simulated noise, where no residual check looks at it.
+        """
         (psi, weights), (anchor_psi, anchor_weights) = (
             matched_parameters(fits, anchor),
             matched_parameters(anchor, None),
@@ -192,6 +197,7 @@ class Empa:
             (psi - anchor_psi).norm(dim=1),
             (fits.weights * spreads.sum(dim=2)).sum(dim=1),
             (centre - clean_centre).norm(dim=1),
+            torch.linalg.vector_norm(shifts, dim=2).mean(dim=1).cpu().double(),
             (weights - anchor_weights).norm(dim=1),
         ]
         return torch.stack(columns, dim=1)
@@ -211,36 +217,3 @@ def _sets(layers: Mapping[str, Tensor], seed: int) -> dict[Key, Tensor]:
             [functional.pad(part, (0, width - part.shape[2])) for part in parts], dim=1
         )
     return sets
-
-
-@dataclass(frozen=True, kw_only=True)
-class PaperBas:
-    """Eq. 8 and 9 as the paper gives them: raw features, separate starts, no matching and no p-value."""
-
-    components: int = 4
-
-    def __post_init__(self) -> None:
-        require(at_least("K", self.components, 1))
-
-    def assess(self, evidence: Evidence) -> Assessment:
-        em, layers = Em(self.components), {}
-        for name, layer in evidence.layers.items():
-            if len(layer.clean) < self.components:
-                continue
-            raw = CommonSpace(layer.clean.shape[1], None, evidence.seed)
-            anchor = evidence.once(
-                (self, name),
-                lambda: em.fit(evidence.reference.vectors(name, raw, 1), seed=evidence.seed + 1),  # noqa: B023
-            )
-            fit = em.fit(layer.observed[None], seed=evidence.seed)
-            (psi, weights), (anchor_psi, anchor_weights) = (
-                matched_parameters(m, None) for m in (fit, anchor)
-            )
-            layers[name] = {
-                "bas": float((psi - anchor_psi).norm()),
-                "bias": float((weights - anchor_weights).norm()),
-            }
-        means = {
-            key: float(np.mean([row[key] for row in layers.values()])) for key in ("bas", "bias") if layers
-        }
-        return Assessment(means, layers)

@@ -34,7 +34,10 @@ def _lead(result: AuditResult, reference: Noise | None, alpha: float, self_test:
         interval = ""
         if not math.isnan(figures["scale_low"]):
             caveat = "" if result.interval_reliable else ", unreliable because another check failed"
-            interval = f" ({100 * (1 - alpha):g}% interval {figures['scale_low']:.4f} to {figures['scale_high']:.4f}{caveat})"
+            interval = (
+                f" ({100 * (1 - alpha):g}% interval {figures['scale_low']:.4f} to "
+                f"{figures['scale_high']:.4f}{caveat})"
+            )
         sentences.append(
             f"The measured scale is {result.scale_ratio:.4f} times the declared {reference.law.title} scale of "
             f"{reference.noise_scale:.4g}{interval}. That corresponds to epsilon {result.epsilon_hat:.4g}, against "
@@ -133,7 +136,8 @@ def audit_page(
     blocks: list[Block] = [Text("What this does and does not mean", bullets=_meaning(result, alpha))]
     if not layers.empty:
         caption = (
-            f"Bars are {100 * (1 - alpha):g}% intervals for each layer alone, so a few miss 1 by chance; orange marks a "
+            f"Bars are {100 * (1 - alpha):g}% intervals for each layer alone, so a few miss 1 by "
+            "chance; orange marks a "
             f"failed check. BAS is the paper's score, from at most {result.metrics['sample_cap']:,} vectors a layer."
         )
         blocks.append(Chart("layers", "Layer by layer", layer_chart(layers, groups), caption))
@@ -166,7 +170,10 @@ def audit_page(
         if f"{name}_p_value" in result.metrics and not math.isnan(value)
     ]
     if baselines:
-        caption = "Each p-value compares the figure with draws of the declared noise. Only for noise on pixels does BAS decide the verdict."
+        caption = (
+            "Each p-value compares the figure with draws of the declared noise. Only for noise on "
+            "pixels does BAS decide the verdict."
+        )
         blocks.append(
             Table(
                 "assessors",

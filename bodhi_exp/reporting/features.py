@@ -55,5 +55,8 @@ class FeatureSample:
         left.set(title=literal(f"Observed values in {self._first[0]}"), xlabel="value", ylabel="density")
         right.set(title="t-SNE of the observed vectors", xticks=[], yticks=[])
         left.legend(frameon=False)
-        caption = "After the noise, which by itself sets the sensitive group apart: this is no evidence of good grouping."
+        caption = (
+            "After the noise, which by itself sets the sensitive group apart: this is no evidence of "
+            "good grouping."
+        )
         return [Chart("features", "The sensitive group among the features", to_png(figure), caption)]

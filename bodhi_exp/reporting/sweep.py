@@ -132,7 +132,8 @@ class Sweep:
         if audits := [cell for cell in self.cells if "flagged" in cell.metrics]:
             sentences.append(
                 f"{sum(cell.metrics['flagged'] for cell in audits):.0f} of {len(audits)} audits were flagged. If the "
-                f"noise is correct in all of them, expect at most {sum(cell.alpha for cell in audits):.3g} false alarms "
+                "noise is correct in all of them, expect at most "
+                f"{sum(cell.alpha for cell in audits):.3g} false alarms "
                 "on average. Cells with the same seed share their draws, so false alarms come in clusters."
             )
         return sentences

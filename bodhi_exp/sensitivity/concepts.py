@@ -38,7 +38,8 @@ class Concepts:
         require(
             (
                 isinstance(scorer, TextSpace | Detector),
-                f"{type(scorer).__name__} has no text tower or detector head: use sensitivity=siglip, detr or annotations.",
+                f"{type(scorer).__name__} has no text tower or detector head: use sensitivity=siglip, "
+                "detr or annotations.",
             ),
             (
                 self.method == "cosine" or set(self.background) - set(concepts),

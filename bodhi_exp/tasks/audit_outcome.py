@@ -44,7 +44,10 @@ def audit_outcome(
     groups, images = survey.layers(), pd.DataFrame(survey.images)
     figures = survey.metrics(groups)
     if (share := figures.get("group_coverage", math.nan)) < min_group_coverage:
-        finding = f"Coverage: only {share:.1%} of the sensitive groups got noise, below min_group_coverage={min_group_coverage:g}."
+        finding = (
+            f"Coverage: only {share:.1%} of the sensitive groups got noise, below "
+            f"min_group_coverage={min_group_coverage:g}."
+        )
         result = replace(result, verdict="under_noised", findings=[finding, *result.findings])
     error = abs(result.epsilon_hat / result.metrics["epsilon_declared"] - 1)
     metrics = {**result.metrics, "flagged": int(result.flagged), "epsilon_error": error, **figures, **counts}
@@ -91,5 +94,8 @@ def dry_run_outcome(source: Photographs | GivenFeatures, settings: AuditSettings
         "memory_gb": memory,
         "cache_gb": cached / 1e9,
     }
-    lead = f"The settings and the data are in order. Expect about {memory:.1f} GB of memory and {cached / 1e9:.2g} GB of cache."
+    lead = (
+        f"The settings and the data are in order. Expect about {memory:.1f} GB of memory and "
+        f"{cached / 1e9:.2g} GB of cache."
+    )
     return Outcome(metrics, Page("Dry run: nothing was audited", [lead]), list(metrics))

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from bodhi_exp.assessors.auditor import Auditor, AuditSettings
 from bodhi_exp.assessors.base import Assessor
-from bodhi_exp.assessors.empa import PaperBas
 from bodhi_exp.assessors.features import observations
+from bodhi_exp.assessors.paper_bas import PaperBas
 from bodhi_exp.assessors.verdict import FLAGS
 from bodhi_exp.backbones.base import Backbone
 from bodhi_exp.backbones.extractor import Extractor

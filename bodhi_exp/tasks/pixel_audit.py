@@ -174,7 +174,7 @@ def audit_pixels(
     values = Values(
         clean.values, clean.values, seen.values, everywhere, np.zeros(len(everywhere), dtype=np.int64)
     )
-    evidence = Evidence(layers(seen), values, simulated, seed)
+    evidence = Evidence(layers(seen), values, simulated, seed, simulated=True)
     empa = _calibrated_empa(assessor)
 
     def p_value(draw: _Draw) -> float:
@@ -191,7 +191,10 @@ def audit_pixels(
     judgement = judge_simulated(
         p_value(seen), measured["features"], expected, weaker_p, ratios["features"], settings.alpha
     )
-    note = f"Pixel noise has no exact test: EMPA's verdict and the rough scale rest on simulations of {len(targets)} images."
+    note = (
+        "Pixel noise has no exact test: EMPA's verdict and the rough scale rest on simulations "
+        f"of {len(targets)} images."
+    )
     figures = {
         "images_simulated": len(targets),
         "sample_cap": settings.max_vectors,

@@ -1,2 +1,2 @@
-_target_: bodhi_exp.assessors.empa.PaperBas
+_target_: bodhi_exp.assessors.paper_bas.PaperBas
 components: ${K}

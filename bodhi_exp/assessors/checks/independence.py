@@ -140,7 +140,10 @@ def _constraints(tallies: Sequence[LayerTally]) -> Iterator[Test]:
         for kind, symptom in (("sum", "sums to zero"), ("norm", "has the same norm")):
             hits, trials = (sum(t.sums[f"{kind} {part}"] for t in members) for part in ("hits", "trials"))
             p = special.betainc(hits, trials - hits + 1, NEARLY) if hits else 1
-            finding = f"Independence: the noise {where} {symptom} on {hits / max(trials, 1):.0%} of vectors. Is it normalised?"
+            finding = (
+                f"Independence: the noise {where} {symptom} on {hits / max(trials, 1):.0%} of vectors. Is "
+                "it normalised?"
+            )
             yield Test(f"independence/{kind}", scope, layer, float(p), finding)
 
 

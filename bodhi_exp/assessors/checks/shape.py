@@ -49,7 +49,10 @@ def _tails(members: Sequence[LayerTally], scope: str, layer: str | None, where: 
     if layer is not None:
         (tally,) = members
         at_least = max(tally.largest[0], 0) / bounds[0][1]
-        finding = f"Shape: a value {where} is {at_least:.3g} times the measured scale, too far out for {law.title} noise."
+        finding = (
+            f"Shape: a value {where} is {at_least:.3g} times the measured scale, too far out for "
+            f"{law.title} noise."
+        )
         yield Test("shape/outlier", scope, layer, tally.totals.count * _share_above(tally, at_least), finding)
 
 
@@ -63,7 +66,10 @@ def check_shape(tallies: Sequence[LayerTally]) -> Iterator[Test]:
         # The Dvoretzky-Kiefer-Wolfowitz bound; fitting the scale only makes it more cautious.
         p = 2 * math.exp(-2 * totals.count * max(distance - rounding, 0) ** 2)
         title = members[0].noise.law.title
-        finding = f"Shape: the noise {where} is not {title}: its distribution is off by up to {distance:.1%} of the values."
+        finding = (
+            f"Shape: the noise {where} is not {title}: its distribution is off by up to "
+            f"{distance:.1%} of the values."
+        )
         yield Test(
             "shape/mean",
             scope,

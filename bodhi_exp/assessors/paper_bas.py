@@ -1,0 +1,44 @@
+"""The paper's score as it stands, for comparison with calibrated EMPA."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bodhi_exp.assessors.base import Assessment, Evidence
+from bodhi_exp.assessors.common_space import CommonSpace
+from bodhi_exp.assessors.empa import matched_parameters
+from bodhi_exp.assessors.mixture import Em
+from bodhi_exp.core.errors import at_least, require
+
+
+@dataclass(frozen=True, kw_only=True)
+class PaperBas:
+    """Eq. 8 and 9 as the paper gives them: raw features, separate starts, no matching and no p-value."""
+
+    components: int = 4
+
+    def __post_init__(self) -> None:
+        require(at_least("K", self.components, 1))
+
+    def assess(self, evidence: Evidence) -> Assessment:
+        em, layers = Em(self.components), {}
+        for name, layer in evidence.layers.items():
+            if len(layer.clean) < self.components:
+                continue
+            raw = CommonSpace(layer.clean.shape[1], None, evidence.seed)
+            anchor = evidence.once(
+                (self, name),
+                lambda: em.fit(evidence.reference.vectors(name, raw, 1), seed=evidence.seed + 1),  # noqa: B023
+            )
+            fit = em.fit(layer.observed[None], seed=evidence.seed)
+            (psi, weights), (anchor_psi, anchor_weights) = (
+                matched_parameters(m, None) for m in (fit, anchor)
+            )
+            layers[name] = {
+                "bas": float((psi - anchor_psi).norm()),
+                "bias": float((weights - anchor_weights).norm()),
+            }
+        means = {
+            key: float(np.mean([row[key] for row in layers.values()])) for key in ("bas", "bias") if layers
+        }
+        return Assessment(means, layers)

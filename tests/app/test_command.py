@@ -1,0 +1,158 @@
+import os
+import re
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from bodhi_exp.app.composer import CONF, Composer, expand, presets
+from bodhi_exp.app.store import safe_key
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_every_bad_setting_is_reported_at_once_before_any_model_loads(bodhi):
+    bad = [
+        "epsilon=-1",
+        "tau=90",
+        "K=0",
+        "alpha=abc",
+        "epsilonn=3",
+        "+seeed=1",
+        "grouping=tdaa",
+        "grouping.k=2.5",
+    ]
+    result = bodhi(*bad, "backbone.name=/absent")
+    assert result.status == 2 and "Traceback" not in result.output and "/absent" not in result.output
+    assert len(result.output.splitlines()) == 1 + len(bad)
+    assert all(setting.lstrip("+").partition("=")[0] in result.output for setting in bad)
+    assert "Nearest: epsilon" in result.output and not result.folder.exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        (["dataset=folder"], "add dataset.root="),
+        (["dataset=folder", "dataset.root=/absent"], "dataset.root=/absent is not a folder"),
+        (["dataset=folder", "dataset.root=/données"], "inner quotes"),
+        (["backbone.name=/absent"], "model folder /absent does not exist"),
+        (["epsilon=0.1,0.2"], "Add -m"),
+        (["epsilon=true"], "not a switch"),
+        (["epsilon=nan"], "finite"),
+        (["epsilon=${nothing}"], "nothing"),
+        (["dataset=synthetic", "device=cuda:99"], "not available"),
+        (["dataset=synthetic", "+dataset.colour=1"], "dataset.colour is not a setting"),
+        (["dataset=synthetic", "mechanism=skipped_clip"], "set clip_norm"),
+        (["mechanism._target_=nowhere.Noise"], "cannot import nowhere.Noise"),
+        (["experiment=table44"], "table4"),
+        (["-m", "epsilon=0,-1"], "above 0"),
+        (["task=report"], "no sweep"),
+    ],
+)
+def test_a_mistake_gets_advice_and_status_2(bodhi, arguments, advice):
+    result = bodhi(*arguments)
+    assert result.status == 2 and advice in result.output and "Traceback" not in result.output
+
+
+def test_the_documented_component_works_from_outside_the_repository(bodhi, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    monkeypatch.setenv("PYTHONPATH", "")
+    blocks = re.findall(
+        r"```\w+\n# my_parts/(\S+)\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.S
+    )
+    for name, text in [*blocks, ("grouping/tda.yaml", "{}")]:
+        (tmp_path / "parts" / name).parent.mkdir(exist_ok=True, parents=True)
+        (tmp_path / "parts" / name).write_text(text)
+    options = ["--config-dir", tmp_path / "parts", "dataset=synthetic", "mechanism=uniform"]
+    result = bodhi(*options)
+    assert result.metrics["verdict"] == "mismatch" and "tda.yaml has a built-in's name" in result.output
+    assert "mechanism.width=wide is not valid" in bodhi(*options, "mechanism.width=wide").output
+
+
+def test_the_readmes_python_example_catches_its_fault(capsys):
+    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+    exec(code, {})
+    assert "mismatch" in capsys.readouterr().out
+
+
+class Crashing:
+    def apply(self, values, site):
+        raise ZeroDivisionError("a bug")
+
+
+def test_a_crash_has_status_3_and_a_failed_run(bodhi):
+    result = bodhi(
+        "dataset=synthetic", "mechanism=none", "~mechanism.family", f"mechanism._target_={__name__}.Crashing"
+    )
+    (run,) = bodhi.store.search("")
+    assert result.status == 3 and "Traceback" in result.output
+    assert run.info.status == "FAILED" and "a bug" in run.data.tags["error"]
+
+
+def test_the_cache_can_be_seen_bounded_and_cleared(bodhi, small_siglip):
+    bodhi(*small_siglip)
+    sizes = [
+        bodhi("task=cache", *more).metrics["bytes"]
+        for more in ([], ["cache_limit_gb=0.00003"], ["task.clear=true"])
+    ]
+    assert sizes[0] > 30_000 >= sizes[1] > sizes[2] == 0
+
+
+def test_help_imports_nothing_heavy():
+    code = (
+        "import sys; from bodhi_exp.app.main import main\ntry: main()\nfinally: "
+        "print({'torch', 'mlflow'} & set(sys.modules))"
+    )
+    done = subprocess.run([sys.executable, "-c", code, "--help"], capture_output=True, text=True, check=True)
+    assert "siglip" in done.stdout and done.stdout.endswith("set()\n")
+
+
+def test_a_built_wheel_runs_from_any_directory(tmp_path):
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True
+    )
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    code = "from bodhi_exp.app import main; assert 'site' in main.CONF.parts; main.main()"
+    environment = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
+    subprocess.run(
+        [sys.executable, "-c", code, "experiment=figure9"], cwd=tmp_path, env=environment, check=True
+    )
+    assert list(tmp_path.glob("outputs/sweeps/*/features.png"))
+    assert {path.name for path in tmp_path.iterdir() if path.is_dir()} == {"site", "outputs"}
+
+
+@pytest.mark.parametrize("name", presets())
+def test_every_preset_composes_at_both_sizes(name):
+    composer = Composer()
+    for size in ("small", "full"):
+        overrides = [f"experiment={name}", f"size={size}"]
+        cells = expand(overrides, dict(composer.compose(overrides)[0].hydra.sweeper.params or {}))
+        config, problems = composer.compose(cells[-1])
+        assert not problems and config.hydra.runtime.choices.experiment == name
+
+
+def test_every_option_of_the_audit_builds(model_folder):
+    from bodhi_exp.app.builder import Builder
+    from bodhi_exp.app.job import _resolved
+
+    composer = Composer()
+    for group in ("backbone", "sensitivity", "grouping", "mechanism", "reference", "assessor"):
+        for path in (CONF / group).glob("*.yaml"):
+            config, problems = composer.compose([f"{group}={path.stem}", "clip_norm=1", "backbone.name=any"])
+            config._set_flag("struct", False)
+            del config["hydra"]
+            builder = Builder({})
+            builder.build(group, _resolved(config)[group])
+            assert not problems + builder.problems, path
+
+
+def test_keys_that_mlflow_refuses_are_made_safe():
+    from mlflow.utils.validation import _validate_metric_name
+
+    names = ["a@b[0]=1,+%", "../x", "layer/", "a//b", "./a"]
+    for name in names:
+        _validate_metric_name(safe_key(name))
+    assert safe_key("layer/bas_p-value 0.5") == "layer/bas_p-value 0.5"

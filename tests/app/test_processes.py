@@ -1,0 +1,130 @@
+"""Sweeps in processes of their own: killed, parallel, and against a server."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+
+from bodhi_exp.app.store import Store, tracking_uri
+
+RUN = [sys.executable, str(Path(__file__).parents[2] / "run.py")]
+GRID = ["-m", "dataset=synthetic", "replicates=0", "epsilon=0.1,1.0", "seed=0,1"]
+STALLING = """
+import os, pathlib, time
+from bodhi_exp.mechanisms.noise import Noise
+
+class Stalling(Noise):
+    def apply(self, values, site):
+        if "STALL" in os.environ and (self.epsilon, site.seed) == (1.0, 0):
+            pathlib.Path(os.environ["STALL"]).touch()
+            time.sleep(300)
+        return super().apply(values, site)
+"""
+
+
+def wait_for(condition):
+    for _ in range(1200):
+        with suppress(OSError):
+            if condition():
+                return
+        time.sleep(0.1)
+    pytest.fail("it never happened")
+
+
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
+def test_a_stopped_sweep_resumes_to_the_same_summary(bodhi, tmp_path, monkeypatch, stop):
+    (tmp_path / "stalling.py").write_text(STALLING)
+    monkeypatch.syspath_prepend(tmp_path)
+    grid, marker = [*GRID, "mechanism._target_=stalling.Stalling"], tmp_path / "stalled"
+    with subprocess.Popen(
+        [*RUN, *grid, f"workdir='{bodhi.workdir}'", f"hydra.sweep.dir={tmp_path}/sweep"],
+        cwd=tmp_path,
+        env={**os.environ, "STALL": str(marker)},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # background shells ignore it
+    ) as process:
+        try:
+            wait_for(marker.exists)
+        finally:
+            process.send_signal(stop)
+    assert process.returncode == (130 if stop == signal.SIGINT else -stop)
+    resumed = bodhi(*grid)
+    assert resumed.status == 0 and "2 cells to run, 2 already finished" in resumed.output
+    assert sorted(run.info.status for run in bodhi.store.search("")) == ["FINISHED"] * 5 + ["KILLED"]
+    uninterrupted = bodhi(*grid, "force=true")
+    assert (tmp_path / "sweep" / "summary.csv").read_text() == (
+        uninterrupted.folder / "summary.csv"
+    ).read_text()
+
+
+@pytest.mark.parametrize(
+    "launcher", [["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"], ["hydra/launcher=submitit_local"]]
+)
+def test_launchers_give_the_serial_summary(bodhi, tmp_path, launcher):
+    grid = [*GRID[:3], "epsilon=0.1,1.0,-1"]
+    options = [f"workdir='{bodhi.workdir}'", f"hydra.sweep.dir={tmp_path}/sweep"]
+    done = subprocess.run([*RUN, *grid, *launcher, *options], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 2 and "1 of 3 cells failed" in done.stderr, done.stderr
+    serial = bodhi(*grid, "force=true")
+    pd.testing.assert_frame_equal(
+        *(pd.read_csv(folder / "summary.csv") for folder in (tmp_path / "sweep", serial.folder))
+    )
+
+
+def test_four_processes_share_a_fresh_store_and_a_cold_cache(small_siglip, tmp_path):
+    workdir = tmp_path / "fresh"
+    processes = [subprocess.Popen([*RUN, *small_siglip, f"seed={n}", f"workdir={workdir}"]) for n in range(4)]
+    assert [process.wait() for process in processes] == [0] * 4
+    runs = Store(tracking_uri(workdir), workdir).search("attributes.status = 'FINISHED'")
+    assert len(runs) == 4 and sum(run.data.metrics["images_encoded"] for run in runs) == 3
+
+
+def test_a_sweep_against_a_real_server(bodhi, tmp_path, empty_database, monkeypatch):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    (database := tmp_path / "server.db").write_bytes(empty_database.read_bytes())
+    options = [
+        "--backend-store-uri",
+        f"sqlite:///{database}",
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+        "--workers",
+        "1",
+    ]
+    environment = {**os.environ, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    command = [sys.executable, "-m", "mlflow", "server", *options]
+    with subprocess.Popen(command, cwd=tmp_path, env=environment, start_new_session=True) as server:
+        try:
+            wait_for(
+                lambda: urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=5).status == 200
+            )
+            monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
+            first, again, rebuilt = bodhi(*GRID), bodhi(*GRID), bodhi("task=report")
+            assert (first.status, len(bodhi.store.search(""))) == (0, 5) and "0 cells to run" in again.output
+            assert (rebuilt.folder / "summary.csv").read_text() == (first.folder / "summary.csv").read_text()
+            assert list((tmp_path / "mlartifacts").rglob("summary.tex"))
+        finally:
+            os.killpg(server.pid, signal.SIGKILL)
+
+
+def test_workers_divide_the_threads_and_the_gpus(tmp_path, monkeypatch):
+    from bodhi_exp.app.workers import _take_share
+
+    threads, devices = [], []
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(12), raising=False)
+    monkeypatch.setattr(torch, "set_num_threads", threads.append)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "set_device", devices.append)
+    held = [_take_share.__wrapped__(tmp_path, 3) for _ in range(3)]
+    assert all(held) and threads == [4, 4, 4] and devices == [0, 1, 0]

@@ -1,0 +1,115 @@
+import importlib
+import sys
+
+import pandas as pd
+import pytest
+from scipy import stats
+
+from bodhi_exp.core import identity
+
+GRID = ["-m", "dataset=synthetic", "replicates=0", "epsilon=0.1,1.0", "seed=0,1,2"]
+
+
+def sweeps(store):
+    return store.search("tags.`bodhi.kind` = 'sweep'")
+
+
+def test_a_sweep_is_a_parent_with_named_children_and_a_true_summary(bodhi):
+    result, store = bodhi(*GRID), bodhi.store
+    (parent,) = sweeps(store)
+    children = store.children(parent.info.run_id)
+    assert result.status == 0 and parent.info.status == "FINISHED"
+    assert {child.info.run_name for child in children} == {
+        f"epsilon={e} seed={s}" for e in (0.1, 1.0) for s in range(3)
+    }
+    values = [child.data.metrics["rmse"] for child in children if child.data.params["epsilon"] == "0.1"]
+    row = pd.read_csv(result.folder / "summary.csv").set_index(["epsilon", "metric"]).loc[0.1, "rmse"]
+    interval = stats.ttest_1samp(values, 0).confidence_interval()
+    assert row.tolist() == pytest.approx([3, stats.tmean(values), stats.tstd(values), *interval])
+    attached = {artifact.path for artifact in store.client.list_artifacts(parent.info.run_id)}
+    assert {"summary.csv", "summary.md", "summary.tex", "summary.html", "summary.png"} <= attached
+    assert "at most 0.3 false alarms" in " ".join(result.output.split())
+
+    bodhi("-m", "dataset=synthetic", "replicates=0", "K=2,3")
+    rebuilt = bodhi("task=report", f"task.sweep='{parent.info.run_id[:8]}'")
+    for name in ("summary.csv", "summary.md", "summary.tex", "report.html"):
+        assert (rebuilt.folder / name).read_text() == (result.folder / name).read_text()
+
+
+def test_finished_cells_are_skipped_unless_forced(bodhi):
+    grid = [*GRID[:3], "seed=0,1"]
+    assert "2 cells to run" in bodhi(*grid).output
+    assert "0 cells to run" in bodhi(*grid).output and len(bodhi.store.search("")) == 3
+    assert "2 cells to run" in bodhi(*grid, "force=true").output and len(sweeps(bodhi.store)) == 2
+
+
+def test_failing_cells_are_logged_and_the_rest_finish(bodhi):
+    result = bodhi(*GRID[:3], "mechanism=skipped_layer", "mechanism.layer=9,0", "K=0,2")
+    (parent,) = sweeps(bodhi.store)
+    children = {child.info.run_name: child for child in bodhi.store.children(parent.info.run_id)}
+    assert result.status == 2 and parent.info.status == "FAILED"
+    assert [name for name, child in children.items() if child.info.status == "FINISHED"] == [
+        "mechanism.layer=0 K=2"
+    ]
+    assert "does not exist" in children["mechanism.layer=9 K=2"].data.tags["error"]
+    assert "K=0" in children["mechanism.layer=0 K=0"].data.tags["error"]
+    assert len(pd.read_csv(result.folder / "failures.csv")) == 3
+
+
+def test_a_violation_in_any_cell_is_the_sweeps_status_even_on_resuming(bodhi):
+    grid = [*GRID[:3], "mechanism=none,laplace", "fail_on_violation=true"]
+    assert [bodhi(*grid).status for _ in range(2)] == [1, 1]
+
+
+def test_changed_data_is_never_answered_from_an_old_result(bodhi, small_siglip, tmp_path):
+    from PIL import Image
+
+    grid = ["-m", *small_siglip, "dataset=folder", f"dataset.root={tmp_path}/pictures", "K=2,3"]
+    (tmp_path / "pictures").mkdir()
+    outputs = []
+    for angle in (0, 0, 90):
+        Image.linear_gradient("L").rotate(angle).save(tmp_path / "pictures" / "a.png")
+        outputs.append(bodhi(*grid).output)
+    assert ["2 cells to run" in output for output in outputs] == [True, False, True]
+    assert sorted(
+        run.data.metrics["images_encoded"]
+        for run in bodhi.store.search("params.K != '4'")
+        if run.data.metrics
+    ) == [0, 0, 1, 1]
+
+
+def test_a_change_in_code_that_a_users_component_imports_reruns_it(bodhi, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    (tmp_path / "own_shift.py").write_text(
+        "from own_amount import AMOUNT\nclass Shift:\n    def apply(self, values, site): return values + AMOUNT\n"
+    )
+    deviations = []
+    for amount in (1, 2):
+        (tmp_path / "own_amount.py").write_text(f"AMOUNT = {amount}\n")
+        for name in ("own_shift", "own_amount"):  # as a new process would find things
+            sys.modules.pop(name, None)
+        importlib.invalidate_caches()
+        identity.code_digest.cache_clear()
+        importlib.import_module("bodhi_exp.app.builder")._callable.cache_clear()
+        result = bodhi(
+            *GRID[:3], "seed=0,1", "mechanism=none", "~mechanism.family", "mechanism._target_=own_shift.Shift"
+        )
+        deviations.append(pd.read_csv(result.folder / "cells.csv").deviation.mean())
+    assert deviations == pytest.approx([1, 2])
+
+
+def test_table_iv_is_within_two_of_the_papers_deviations(bodhi):
+    result = bodhi("task=reproduce", "task.only=[table4]")
+    table = pd.read_csv(result.folder / "reproduction.csv")
+    rows = table[(table.preset == "table4") & ~table.figure.str.startswith("EMPA")]
+    assert len(rows) == 10
+    for paper, ours in zip(rows.paper, rows.ours, strict=True):
+        (mean, deviation), found = map(float, paper.split("±")), float(ours.split("±")[0])
+        assert abs(found - mean) <= 2 * deviation
+    assert set(table[table.preset != "table4"].ours) == {"not run"}
+
+
+def test_sweeping_over_presets_keeps_each_ones_own_sweep(bodhi):
+    result = bodhi("-m", "experiment=table4,noise_ratio", "dataset=synthetic", "seed=0", "dry_run=true")
+    assert result.status == 0 and "2 of 2 cells" in result.output and "9 of 9 cells" in result.output

@@ -1,0 +1,101 @@
+import json
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from bodhi_exp.app.main import run
+from bodhi_exp.app.store import Store, tracking_uri
+from tests import small_models
+
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ.pop("MLFLOW_TRACKING_URI", None)
+os.environ.pop("MLFLOW_EXPERIMENT_NAME", None)
+if "PYTEST_XDIST_WORKER" in os.environ:  # one core each, in the commands that tests start too
+    os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not (folder := Path(os.environ.get("BODHI_TEST_DATA", "absent"))).is_dir():
+        pytest.skip("BODHI_TEST_DATA does not hold the real samples")
+    return folder.resolve()
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """Return a function from a kind of model to a folder with a small random one."""
+    root = tmp_path_factory.mktemp("models")
+
+    def folder(kind):
+        if not (root / kind).exists():
+            torch.manual_seed(0)
+            small_models.MAKERS[kind](root / kind)
+        return root / kind
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def empty_database(tmp_path_factory):
+    from bodhi_exp.app.store import _create_database
+
+    path = tmp_path_factory.mktemp("store") / "mlflow.db"
+    _create_database(path, path.parent / "artifacts")
+    return path
+
+
+@dataclass
+class Result:
+    status: int
+    output: str
+    folder: Path
+
+    @property
+    def metrics(self):
+        assert self.status in (0, 1), self.output
+        return json.loads((self.folder / "metrics.json").read_text())
+
+
+class Command:
+    """Runs command lines in this process, in one work directory."""
+
+    def __init__(self, workdir, capsys):
+        self.workdir, self._capsys, self._count = workdir, capsys, 0
+
+    def __call__(self, *arguments):
+        self._count += 1
+        folder = self.workdir / f"result{self._count}"
+        places = [f"workdir='{self.workdir}'", f"hydra.run.dir='{folder}'", f"hydra.sweep.dir='{folder}'"]
+        status = run([*map(str, arguments), *places])
+        return Result(status, "".join(self._capsys.readouterr()), folder)
+
+    @property
+    def store(self):
+        return Store(tracking_uri(self.workdir), self.workdir)
+
+
+@pytest.fixture
+def bodhi(tmp_path, capsys, empty_database):
+    (workdir := tmp_path / "work dir").mkdir()
+    shutil.copy(empty_database, workdir)
+    return Command(workdir, capsys)
+
+
+@pytest.fixture
+def small_siglip(model_folder):
+    """Overrides for a quick audit of real photographs."""
+    return [f"backbone.name={model_folder('siglip')}", "dataset.limit=3", "replicates=19"]

@@ -1,0 +1,36 @@
+import io
+
+import numpy as np
+import torch
+
+from bodhi_exp.assessors.auditor import AuditSettings
+from bodhi_exp.assessors.empa import Empa
+from bodhi_exp.backbones.contrastive import Siglip
+from bodhi_exp.backbones.extractor import Extractor
+from bodhi_exp.core.cache import Cache
+from bodhi_exp.data.photos import Photo
+from bodhi_exp.data.sample import Sample
+from bodhi_exp.mechanisms.base import Site
+from bodhi_exp.mechanisms.noise import Noise
+from bodhi_exp.mechanisms.pixels import perturb
+from bodhi_exp.tasks.pixel_audit import Target, audit_pixels
+
+TRIALS = 40
+
+
+def test_correct_pixel_noise_is_rarely_flagged(model_folder, tmp_path):
+    extractor = Extractor(Siglip(name=str(model_folder("siglip")), device="cpu"), Cache(tmp_path))
+    Sample().photos()[0].load().resize((48, 48)).save(buffer := io.BytesIO(), "PNG")
+    photo, region, noise = Photo("a", buffer.getvalue()), np.ones((48, 48), dtype=bool), Noise(scale=0.05)
+    verdicts = []
+    for seed in range(TRIALS):
+        target = Target(
+            photo, region, lambda picture, seed=seed: perturb(picture, region, noise, Site(seed, "a"))
+        )
+        settings = AuditSettings(replicates=19)
+        verdicts.append(
+            audit_pixels(
+                [target], extractor, noise, Empa(components=2), settings, seed, torch.device("cpu")
+            ).verdict
+        )
+    assert verdicts.count("consistent") >= 0.85 * TRIALS
