@@ -4,8 +4,6 @@ defaults:
   - override /pruning: dtp
   - _self_
 
-pruning:
-  budget: 0.4
 dataset:
   limit: ${sized:400,null}
 task:

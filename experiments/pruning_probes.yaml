@@ -5,8 +5,6 @@ defaults:
   - override /pruning: dtp
   - _self_
 
-pruning:
-  budget: 0.4
 dataset:
   limit: ${sized:80,null}
 task:

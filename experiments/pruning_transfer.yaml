@@ -7,8 +7,6 @@ defaults:
   - override /dataset: vqa_rad
   - _self_
 
-pruning:
-  budget: 0.4
 dataset:
   split: all
   limit: ${sized:60,null}

@@ -126,9 +126,10 @@ class Dtp(Trained):
 
     Args:
         budget: Shift every ratio so that the training questions keep this share of the tokens on average.
+            None leaves the ratios as they are predicted.
     """
 
-    budget: float | None = None
+    budget: float | None = 0.4
 
     def conditions(self) -> list[tuple[object, str]]:
         problem = (

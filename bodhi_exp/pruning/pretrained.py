@@ -15,7 +15,7 @@ def load_pruner(
     checkpoint: str | Path,
     model: Any = None,
     *,
-    budget: float | None = None,
+    budget: float | None = Dtp.budget,
     alpha: float = Dtp.alpha,
     beta: float = Dtp.beta,
     stage: Literal["after", "before"] = "after",
@@ -28,7 +28,7 @@ def load_pruner(
     Args:
         model: A loaded transformers model, with or without peft adapters, or a name or a folder. By
             default, the one that the pruner was trained for. Other base weights are refused.
-        budget: The share of the tokens to keep on average; by default, what the predictor asks for.
+        budget: The share of the tokens to keep on average, or None for what the predictor asks for.
         stage: "before" also blanks the dropped regions before the vision encoder.
         device: Where to load the model. A loaded one stays where it is.
     """

@@ -1,5 +1,5 @@
 _target_: bodhi_exp.pruning.dtp.Dtp
-budget: null  # the share of tokens to keep on average; null leaves it to the predictor
+budget: 0.4  # the share of tokens to keep on average; null leaves it to the predictor
 checkpoint: ???  # a folder made by task=train_dtp
 alpha: 1.0  # the weight of utility
 beta: 1.0  # the weight of sensitivity

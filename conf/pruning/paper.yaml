@@ -3,6 +3,7 @@ defaults:
   - dtp
   - _self_
 
+budget: null
 beta: 0.0
 diversity: 0.0
 keep_positions: false
