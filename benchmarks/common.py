@@ -45,6 +45,7 @@ def coco_root() -> Path:
 
 
 def seconds(work: Callable[[], object]) -> float:
+    time.sleep(0.2)  # the last library's threads spin for a while after it returns
     start = time.perf_counter()
     work()
     return time.perf_counter() - start

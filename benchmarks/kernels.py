@@ -12,10 +12,8 @@ from benchmarks.common import Row, best_times
 from bodhi_exp.assessors.mixture import Em
 from tests.oracles import plain_mdav
 
-ITERATIONS = 20
 
-
-def _mixtures() -> Row:
+def _mixtures(iterations: int) -> Row:
     rng = np.random.default_rng(0)
     centres = 0.2 * rng.standard_normal((4, 384))
     x = (centres[rng.integers(4, size=(100, 512))] + rng.standard_normal((100, 512, 384))).astype(np.float32)
@@ -34,7 +32,7 @@ def _mixtures() -> Row:
             covariance_type="diag",
             tol=0,
             reg_covar=1e-8,
-            max_iter=ITERATIONS,
+            max_iter=iterations,
             init_params="random_from_data",
             **initial,
         )
@@ -42,14 +40,20 @@ def _mixtures() -> Row:
             return np.stack([model.fit(vectors).means_ for vectors in x])
 
     def ours() -> np.ndarray:
-        return Em(4, ITERATIONS, 0).fit(torch.from_numpy(x), start=start).means.numpy()
+        return Em(4, iterations, 0).fit(torch.from_numpy(x), start=start).means.numpy()
 
     # In float32 a vector on the border between two components can tip either way.
     same = int(np.isclose(ours(), theirs(), atol=1e-3).all(axis=(1, 2)).sum())
     assert same >= 97, f"only {same} of 100 fits agree"
-    slow, fast = best_times(theirs, ours)
+    slow, fast = best_times(theirs, ours, repeats=200 // iterations + 1)
     detail = f"{fast:.2f} s, {slow:.2f} s; {same} of 100 fits agree to 0.001"
-    return Row("100 mixture fits, times as fast as scikit-learn", slow / fast, 5, True, detail)
+    return Row(
+        f"100 mixture fits of {iterations} iterations, times as fast as scikit-learn",
+        slow / fast,
+        5,
+        True,
+        detail,
+    )
 
 
 def _mdav() -> Row:
@@ -67,5 +71,6 @@ def _mdav() -> Row:
 
 
 def measure() -> Iterator[Row]:
-    yield _mixtures()
+    yield _mixtures(20)
+    yield _mixtures(100)  # the paper's cap
     yield _mdav()

@@ -11,14 +11,18 @@ if TYPE_CHECKING:
     from bodhi_exp.assessors.mixture import fit_mixture
     from bodhi_exp.data.images import load_image
     from bodhi_exp.grouping.mdav import mdav
+    from bodhi_exp.pruning.pretrained import load_pruner
+    from bodhi_exp.vlm.scoring import vqa_accuracy
 
-__all__ = ["audit_features", "fit_mixture", "load_image", "mdav"]
+__all__ = ["audit_features", "fit_mixture", "load_image", "load_pruner", "mdav", "vqa_accuracy"]
 
 _HOMES = {
     "audit_features": "assessors.features",
     "fit_mixture": "assessors.mixture",
     "load_image": "data.images",
+    "load_pruner": "pruning.pretrained",
     "mdav": "grouping.mdav",
+    "vqa_accuracy": "vlm.scoring",
 }
 
 

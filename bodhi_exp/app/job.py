@@ -43,6 +43,7 @@ class Job:
         choices: The option chosen in each config group.
         task: The task's function, with its own options bound.
         components: The top-level settings that the function names, built.
+        copies: The components' settings that only repeat a top-level one.
     """
 
     config: dict[str, Any]
@@ -50,6 +51,7 @@ class Job:
     settings: Settings
     task: Any
     components: dict[str, Any]
+    copies: set[str]
 
     @property
     def workdir(self) -> Path:
@@ -84,9 +86,7 @@ class Job:
             if name not in _OF_NO_CONSEQUENCE
             and (name not in self.choices or name == "task" or self.components.get(name))
         }
-        flat = dict(_flatten(used))
-        # A component's copy of a top-level setting says nothing new.
-        short = {k: v for k, v in flat.items() if "." not in k or flat.get(k.rpartition(".")[2]) != v}
+        short = {name: value for name, value in _flatten(used) if name not in self.copies}
         return short | {
             group: option for group, option in self.choices.items() if group in used or group == "experiment"
         }
@@ -164,4 +164,5 @@ def build_job(
 
     # A task's module may settle which components it will really use, and check them against each other.
     prepare = getattr(inspect.getmodule(function), "prepare", None)
-    return Job(resolved, choices, settings, task, prepare(**components) if prepare else components)
+    copies = {name for name, value in _flatten(raw) if "." in name and re.fullmatch(r"\$\{\w+\}", value)}
+    return Job(resolved, choices, settings, task, prepare(**components) if prepare else components, copies)

@@ -16,7 +16,7 @@ from bodhi_exp.app.output import plain_metrics, write_config, write_outcome
 from bodhi_exp.app.store import Store, open_store
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.devices import choose_device
-from bodhi_exp.core.files import write_text
+from bodhi_exp.core.files import WORKDIR_MARK, write_text
 from bodhi_exp.tasks.base import Context, Outcome
 
 
@@ -43,6 +43,8 @@ class Workspace:
         return open_store(workdir, self.invocation)
 
     def context(self, job: Job, folder: Path) -> Context:
+        job.workdir.mkdir(parents=True, exist_ok=True)
+        (job.workdir / WORKDIR_MARK).touch()
         place = job.workdir / "cache", job.settings.cache_limit_gb
         cache = self.caches.setdefault(place, Cache(*place))
         return Context(
@@ -106,6 +108,7 @@ def execute(job: Job, workspace: Workspace, folder: Path, name: str, tags: Mappi
     store = workspace.store(job.workdir)
     run = store.start(name, {**provenance, **tags}, job.parameters())
     with recorded(store, run, folder):
+        (folder / "error.txt").unlink(missing_ok=True)
         write_config(folder, job.config)  # there even if the task fails
         outcome, shareable = _perform(job, context)
         _log(store, run, outcome)

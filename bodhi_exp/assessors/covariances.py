@@ -7,8 +7,7 @@ A vector x becomes its statistics T(x) = [x, second-order terms]. A component's 
 import math
 from typing import Protocol
 
-import torch
-from torch import Tensor
+from bodhi_exp.core.arrays import Array, library
 
 LOG_TWO_PI = math.log(2 * math.pi)
 
@@ -16,80 +15,87 @@ LOG_TWO_PI = math.log(2 * math.pi)
 class Covariance(Protocol):
     """Means have shape (fits, K, dim); spreads are variances of that shape, or covariance matrices."""
 
-    def statistics(self, x: Tensor, scale: Tensor) -> Tensor:
+    def statistics(self, x: Array, scale: Array) -> Array:
         """Return T(x / scale), shape (fits, n, terms), for centred x of shape (fits, n, dim)."""
 
-    def natural(self, means: Tensor, spreads: Tensor) -> tuple[Tensor, Tensor]:
+    def natural(self, means: Array, spreads: Array) -> tuple[Array, Array]:
         """Return the coefficients (fits, K, terms) and the offsets (fits, K)."""
 
-    def update(self, moments: Tensor, dim: int, floor: float) -> tuple[Tensor, Tensor]:
+    def update(self, moments: Array, dim: int, floor: float) -> tuple[Array, Array]:
         """Return the most likely means and spreads, with no variance below `floor`."""
 
-    def units(self, scale: Tensor) -> Tensor:
+    def units(self, scale: Array) -> Array:
         """Return what a spread is multiplied by when x is multiplied by `scale`, shape (fits, 1, dim)."""
 
-    def diagonal(self, spreads: Tensor) -> Tensor: ...
+    def diagonal(self, spreads: Array) -> Array: ...
 
-    def from_variances(self, variances: Tensor) -> Tensor: ...
+    def from_variances(self, variances: Array) -> Array: ...
 
 
 class Diagonal:
-    def statistics(self, x: Tensor, scale: Tensor) -> Tensor:
-        statistics = x.new_empty(*x.shape[:2], 2 * x.shape[2])
-        first, second = statistics.chunk(2, dim=2)
-        torch.mul(x, scale.reciprocal(), out=first)
-        torch.mul(first, first, out=second)
+    def statistics(self, x: Array, scale: Array) -> Array:
+        xp, (fits, n, dim) = library(x), x.shape
+        statistics = xp.empty((fits, n, 2 * dim), dtype=x.dtype, device=x.device)
+        first = xp.multiply(x, 1 / scale, out=statistics[..., :dim])
+        xp.square(first, out=statistics[..., dim:])
         return statistics
 
-    def natural(self, means: Tensor, spreads: Tensor) -> tuple[Tensor, Tensor]:
-        pulls = means / spreads
-        offsets = -0.5 * (spreads.log().addcmul_(pulls, means).sum(dim=2) + means.shape[2] * LOG_TWO_PI)
-        return torch.cat([pulls, -0.5 / spreads], dim=2), offsets
+    def natural(self, means: Array, spreads: Array) -> tuple[Array, Array]:
+        xp, pulls = library(means), means / spreads
+        offsets = -0.5 * ((xp.log(spreads) + pulls * means).sum(axis=2) + means.shape[2] * LOG_TWO_PI)
+        return xp.concatenate([pulls, -0.5 / spreads], axis=2), offsets
 
-    def update(self, moments: Tensor, dim: int, floor: float) -> tuple[Tensor, Tensor]:
-        means, squares = moments.split(dim, dim=2)
-        return means, squares.addcmul(means, means, value=-1).clamp_(min=floor)
+    def update(self, moments: Array, dim: int, floor: float) -> tuple[Array, Array]:
+        means = moments[..., :dim]
+        return means, (moments[..., dim:] - means * means).clip(min=floor)
 
-    def units(self, scale: Tensor) -> Tensor:
-        return scale.square()
+    def units(self, scale: Array) -> Array:
+        return scale * scale
 
-    def diagonal(self, spreads: Tensor) -> Tensor:
+    def diagonal(self, spreads: Array) -> Array:
         return spreads
 
-    def from_variances(self, variances: Tensor) -> Tensor:
+    def from_variances(self, variances: Array) -> Array:
         return variances
 
 
+def _outer(x: Array) -> Array:
+    return x[..., :, None] * x[..., None, :]
+
+
 class Full:
-    def statistics(self, x: Tensor, scale: Tensor) -> Tensor:
+    def statistics(self, x: Array, scale: Array) -> Array:
         x = x / scale
-        return torch.cat([x, (x[..., :, None] * x[..., None, :]).flatten(2)], dim=2)
+        return library(x).concatenate([x, _outer(x).reshape(*x.shape[:2], -1)], axis=2)
 
-    def natural(self, means: Tensor, spreads: Tensor) -> tuple[Tensor, Tensor]:
-        factor = torch.linalg.cholesky(spreads)
-        precisions = torch.cholesky_inverse(factor)
+    def natural(self, means: Array, spreads: Array) -> tuple[Array, Array]:
+        xp = library(means)
+        precisions = xp.linalg.inv(spreads)
         pulls = (precisions @ means[..., None])[..., 0]
-        log_determinants = 2 * self.diagonal(factor).log().sum(dim=2)
-        offsets = -0.5 * (log_determinants + (pulls * means).sum(dim=2) + means.shape[2] * LOG_TWO_PI)
-        return torch.cat([pulls, -0.5 * precisions.flatten(2)], dim=2), offsets
+        offsets = -0.5 * (
+            xp.linalg.slogdet(spreads)[1] + (pulls * means).sum(axis=2) + means.shape[2] * LOG_TWO_PI
+        )
+        return xp.concatenate([pulls, -0.5 * precisions.reshape(*means.shape[:2], -1)], axis=2), offsets
 
-    def update(self, moments: Tensor, dim: int, floor: float) -> tuple[Tensor, Tensor]:
-        means = moments[..., :dim]
-        spreads = moments[..., dim:].unflatten(2, (dim, dim)) - means[..., :, None] * means[..., None, :]
-        margins = spreads - self.from_variances(torch.full_like(means, floor))
-        if (singular := torch.linalg.cholesky_ex(margins).info > 0).any():
-            values, vectors = torch.linalg.eigh(spreads[singular])
-            spreads[singular] = (vectors * values.clamp(min=floor)[:, None, :]) @ vectors.mT
+    def update(self, moments: Array, dim: int, floor: float) -> tuple[Array, Array]:
+        xp, means = library(moments), moments[..., :dim]
+        spreads = moments[..., dim:].reshape(*means.shape, dim) - _outer(means)
+        try:  # far cheaper than the eigenvalues, and usually enough
+            xp.linalg.cholesky(spreads - self.from_variances(xp.full_like(means, floor)))
+        except xp.linalg.LinAlgError:
+            values, vectors = xp.linalg.eigh(spreads)
+            spreads = (vectors * values.clip(min=floor)[..., None, :]) @ vectors.mT
         return means, spreads
 
-    def units(self, scale: Tensor) -> Tensor:
-        return scale[..., :, None] * scale[..., None, :]
+    def units(self, scale: Array) -> Array:
+        return _outer(scale)
 
-    def diagonal(self, spreads: Tensor) -> Tensor:
-        return spreads.diagonal(dim1=-2, dim2=-1)
+    def diagonal(self, spreads: Array) -> Array:
+        return spreads.diagonal(0, -2, -1)
 
-    def from_variances(self, variances: Tensor) -> Tensor:
-        return torch.diag_embed(variances)
+    def from_variances(self, variances: Array) -> Array:
+        identity = library(variances).eye(variances.shape[-1], dtype=variances.dtype, device=variances.device)
+        return variances[..., None] * identity
 
 
 DIAGONAL: Covariance = Diagonal()

@@ -1,7 +1,8 @@
 """Gaussian mixtures (Eq. 6), fitted by EM to many independent sets at once."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, fields
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
 from numbers import Real
 from typing import Any
 
@@ -10,7 +11,8 @@ from torch import Tensor
 
 from bodhi_exp.assessors.covariances import DIAGONAL, Covariance
 from bodhi_exp.assessors.products import Statistics
-from bodhi_exp.core.arrays import as_vectors
+from bodhi_exp.core.arrays import Array, as_vectors, library
+from bodhi_exp.core.devices import statistics_device
 from bodhi_exp.core.errors import at_least, require
 from bodhi_exp.core.parallel import map_on_cores
 from bodhi_exp.core.streams import stream
@@ -18,11 +20,11 @@ from bodhi_exp.core.streams import stream
 VARIANCE_FLOOR = 1e-8  # of each dimension's variance in the data
 # Above this mean^2 / variance, float32 cannot hold the difference E[x^2] - E[x]^2.
 _SINGLE_PRECISION_LIMIT = 3e3
-_CPU_CHUNK_VALUES = 1 << 21  # these fits run all their iterations inside the processor's cache
+_CPU_CHUNK_VALUES = 1_600_000  # these fits run all their iterations inside the processor's cache
 _GPU_CHUNK_VALUES = 1 << 27
 _SEEDING_CANDIDATES = 6
 
-Start = tuple[Tensor, Tensor, Tensor]  # weights, means and variances, for each fit or once for all
+Start = tuple[Array, Array, Array]  # weights, means and variances, for each fit or once for all
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,11 @@ class Mixture:
 
     def map(self, function: Callable[[Any], Any]) -> "Mixture":
         return Mixture(*map(function, self.parts()))
+
+
+def _for_speed(values: Tensor) -> Array:
+    """EM's steps are small, and on a CPU NumPy takes them faster than torch."""
+    return values.numpy() if values.is_cpu else values
 
 
 def _seeded_partition(x: Tensor, components: int, seed: int) -> Tensor:
@@ -93,13 +100,11 @@ class Em:
         budget = _CPU_CHUNK_VALUES if x.is_cpu else _GPU_CHUNK_VALUES
         step = max(1, budget // (x.shape[1] * terms))
 
-        @torch.inference_mode()  # each step is small, so bookkeeping shows
         def fit_from(first: int) -> Mixture:
             rows = slice(first, first + step)
-            if start is None:
-                return self._fit_chunk(x[rows], seed, None)
-            weights, means, spreads = (part.expand(len(x), *part.shape[1:])[rows].to(x) for part in start)
-            return self._fit_chunk(x[rows], seed, (weights, means, spreads))
+            shared = (part.expand(len(x), *part.shape[1:]) for part in start or ())
+            vectors, *own_start = (_for_speed(part[rows].to(x)) for part in (x, *shared))
+            return self._fit_chunk(vectors, seed, own_start).map(torch.as_tensor)
 
         firsts = range(0, len(x), step)
         chunks = map_on_cores(fit_from, firsts) if x.is_cpu else [fit_from(first) for first in firsts]
@@ -107,82 +112,85 @@ class Em:
             *(torch.cat(parts) for parts in zip(*(chunk.parts() for chunk in chunks), strict=True))
         )
 
-    def _fit_chunk(self, x: Tensor, seed: int, start: Start | None) -> Mixture:
-        centre = x.mean(dim=1, keepdim=True)
+    def _fit_chunk(self, x: Array, seed: int, start: Sequence[Array]) -> Mixture:
+        xp = library(x)
+        centre = x.mean(axis=1, keepdims=True)
         centred = x - centre
-        # A rounded mean leaves a remainder, which would give a constant column a variance.
-        centre, centred = centre + (remainder := centred.mean(dim=1, keepdim=True)), centred.sub_(remainder)
-        scale = centred.square().mean(dim=1, keepdim=True).sqrt()
-        widest = scale.amax(dim=2, keepdim=True)
-        scale = torch.where(scale > 0, scale, torch.where(widest > 0, widest, 1.0))
-        statistics = Statistics(self.covariance.statistics(centred, scale))
-        units = self.covariance.units(scale)
-        if start is None:
-            initial = self._maximise(
-                _seeded_partition(centred, self.components, seed), statistics, x.shape[2]
-            )
-        else:
-            initial = start[0], (start[1] - centre) / scale, start[2] / units
-        fit, imprecise = self._iterate(statistics, initial)
-        result = Mixture(
-            fit.weights,
-            fit.means * scale + centre,
-            fit.variances * units,
-            fit.log_likelihood - scale.log().sum(dim=(1, 2)),
-            *fit.parts()[4:],
+        remainder = centred.mean(axis=1, keepdims=True)  # of the rounded mean; it would pass for variance
+        centred -= remainder
+        centre += remainder
+        scale = xp.sqrt(xp.einsum("fnd,fnd->fd", centred, centred) / x.shape[1])[:, None]
+        widest = xp.amax(scale, axis=2, keepdims=True)
+        scale = xp.where(scale > 0, scale, widest + (widest == 0))
+        statistics, units = (
+            Statistics(self.covariance.statistics(centred, scale)),
+            self.covariance.units(scale),
         )
-        if x.dtype != torch.float64 and imprecise.any():
-            device = "cpu" if x.is_mps else x.device
-            again, *own_start = (part[imprecise].to(device).double() for part in (x, *(start or ())))
-            precise = self._fit_chunk(
-                again, seed, (own_start[0], own_start[1], own_start[2]) if start else None
-            )
-            for part, better in zip(result.parts(), precise.parts(), strict=True):
-                part[imprecise] = better.to(part)
+        if start:
+            initial = start[0], (start[1] - centre) / scale, start[2] / units
+        else:
+            partition = _seeded_partition(torch.as_tensor(centred), self.components, seed)
+            initial = self._maximise(xp.asarray(partition), statistics, x.shape[2])
+        fit, imprecise = self._iterate(statistics, initial)
+        result = replace(
+            fit,
+            means=fit.means * scale + centre,
+            variances=fit.variances * units,
+            log_likelihood=fit.log_likelihood - xp.log(scale).sum(axis=(1, 2)),
+        )
+        if x.dtype != xp.float64 and imprecise.any():
+            again, *own_start = (xp.asarray(part[imprecise], dtype=xp.float64) for part in (x, *start))
+            for part, better in zip(
+                result.parts(), self._fit_chunk(again, seed, own_start).parts(), strict=True
+            ):
+                part[imprecise] = xp.asarray(better, dtype=part.dtype)
         return result
 
-    def _maximise(self, responsibilities: Tensor, statistics: Statistics, dim: int) -> Start:
-        counts = responsibilities.sum(dim=2).clamp_(min=1e-15)
-        moments = statistics.weigh(responsibilities).div_(counts[..., None])
+    def _maximise(self, responsibilities: Array, statistics: Statistics, dim: int) -> Start:
+        counts = responsibilities.sum(axis=2) + 1e-15
+        moments = statistics.weigh(responsibilities) / counts[..., None]
         return counts / responsibilities.shape[2], *self.covariance.update(moments, dim, VARIANCE_FLOOR)
 
     def _expect(
-        self, statistics: Statistics, weights: Tensor, means: Tensor, spreads: Tensor
-    ) -> tuple[Tensor, Tensor]:
+        self, statistics: Statistics, weights: Array, means: Array, spreads: Array
+    ) -> tuple[Array, Array]:
+        xp = library(weights)
         coefficients, offsets = self.covariance.natural(means, spreads)
-        logits = statistics.score(coefficients).add_((offsets + weights.log())[..., None])
-        peaks = logits.amax(dim=1, keepdim=True)
-        densities = logits.sub_(peaks).clamp_(min=-50).exp_()  # subnormal numbers are a hundred times slower
-        totals = densities.sum(dim=1, keepdim=True)
-        return densities.div_(totals), totals.log_().add_(peaks).mean(dim=(1, 2))
+        logits = statistics.score(coefficients)
+        logits += (offsets + xp.log(weights))[..., None]
+        peaks = xp.amax(logits, axis=1, keepdims=True)
+        logits -= peaks
+        # Subnormal numbers are a hundred times slower.
+        densities = xp.exp(xp.clip(logits, -50, 0, out=logits), out=logits)
+        totals = densities.sum(axis=1, keepdims=True)
+        densities /= totals
+        return densities, (xp.log(totals) + peaks).sum(axis=(1, 2)) / logits.shape[2]
 
-    def _iterate(self, statistics: Statistics, state: Start) -> tuple[Mixture, Tensor]:
+    def _iterate(self, statistics: Statistics, state: Start) -> tuple[Mixture, Array]:
         """Run EM, and also return which fits need double precision."""
-        fits, n, _ = statistics.values.shape
-        limit = torch.inf if statistics.values.dtype == torch.float64 else _SINGLE_PRECISION_LIMIT
-        index = torch.arange(fits, device=statistics.values.device)
-        running = torch.ones_like(index, dtype=torch.bool)
-        previous = statistics.values.new_full((fits,), torch.inf)
-        results = [*(part.new_empty(part.shape) for part in (*state, previous, index, running, running))]
+        xp, (fits, n, _) = library(statistics.values), statistics.values.shape
+        limit = math.inf if statistics.values.dtype == xp.float64 else _SINGLE_PRECISION_LIMIT
+        index = xp.arange(fits, device=statistics.values.device)
+        running, previous = index >= 0, xp.full_like(state[0][:, 0], math.inf)
+        results = [xp.empty_like(part) for part in (*state, previous, index, running, running)]
         for step in range(self.max_iter + 1):
             responsibilities, likelihood = self._expect(statistics, *state)
-            converged = (likelihood - previous).abs() < self.tol * likelihood.abs()
-            imprecise = ~((state[1].square() / self.covariance.diagonal(state[2])).amax(dim=(1, 2)) < limit)
+            converged = abs(likelihood - previous) < self.tol * abs(likelihood)
+            imprecise = xp.amax(state[1] * state[1] / self.covariance.diagonal(state[2]), axis=(1, 2)) > limit
             stopping = running if step == self.max_iter else running & (converged | imprecise)
             if stopping.any():
-                rows = stopping.nonzero()[:, 0]
-                values = (*state, likelihood, torch.full_like(index, step), converged, imprecise)
+                values = (*state, likelihood, xp.full_like(index, step), converged, imprecise)
                 for result, value in zip(results, values, strict=True):
-                    result.index_copy_(0, index[rows], value.index_select(0, rows))
+                    result[index[stopping]] = value[stopping]
                 running = running & ~stopping
-                if not len(kept := running.nonzero()[:, 0]):
+                if not running.any():
                     break
-                if len(kept) <= 0.6 * len(running):  # copying costs about one iteration
-                    statistics, responsibilities = statistics.select(kept), responsibilities[kept]
-                    likelihood, index, running = likelihood[kept], index[kept], running[kept]
+                if running.sum() <= 0.6 * len(running):  # copying costs about one iteration
+                    statistics, responsibilities = statistics.select(running), responsibilities[running]
+                    likelihood, index, running = likelihood[running], index[running], running[running]
             state, previous = self._maximise(responsibilities, statistics, state[1].shape[2]), likelihood
         *parts, needs_double = results
-        return Mixture(*[*parts, (parts[0] * n < 1.5).any(dim=1)]), needs_double
+        return Mixture(*[*parts, (parts[0] * n < 1.5).any(axis=1)]), needs_double
 
 
 def fit_mixture(
@@ -201,6 +209,7 @@ def fit_mixture(
         (isinstance(tol, Real) and tol >= 0, f"tol={tol} must be 0 or more."),
     )
     vectors = as_vectors(x, "x")
+    vectors = vectors.to(statistics_device(vectors.device))
     *batch, n, dim = vectors.shape
     require((n >= components, f"x has {n} vectors, too few for components={components}: lower it."))
     fit = Em(components, max_iter, tol).fit(vectors.reshape(-1, n, dim), seed=seed)

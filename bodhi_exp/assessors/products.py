@@ -1,11 +1,10 @@
 """EM's two matrix products, each between a few components and many vectors' statistics."""
 
 import numpy as np
-import torch
-from torch import Tensor
 
-# Up to this many multiplications, NumPy's BLAS can skip repacking its operands.
-# For such thin products that is several times faster than torch on a CPU.
+from bodhi_exp.core.arrays import Array
+
+# Up to this many multiplications, NumPy's BLAS can skip repacking its operands, which is three times faster.
 _SMALL_PRODUCT = 800_000
 _NARROW = 128
 
@@ -13,38 +12,36 @@ _NARROW = 128
 class Statistics:
     """Holds T(x) for several fits, shape (fits, n, terms)."""
 
-    def __init__(self, values: Tensor, transposed: Tensor | None = None) -> None:
+    def __init__(self, values: Array, transposed: Array | None = None) -> None:
         self.values = values
-        narrow = values.is_cpu and values.shape[2] < _NARROW
-        self._transposed = values.mT.contiguous() if narrow and transposed is None else transposed
+        self._in_numpy = isinstance(values, np.ndarray)
+        narrow = self._in_numpy and values.shape[2] < _NARROW
+        self._transposed = np.ascontiguousarray(values.mT) if narrow and transposed is None else transposed
 
-    def select(self, fits: Tensor) -> "Statistics":
-        transposed = None if self._transposed is None else self._transposed.index_select(0, fits)
-        return Statistics(self.values.index_select(0, fits), transposed)
+    def select(self, fits: Array) -> "Statistics":
+        return Statistics(self.values[fits], None if self._transposed is None else self._transposed[fits])
 
     def _blocks(self, components: int) -> list[slice]:
         _, n, terms = self.values.shape
-        step = max(16, _SMALL_PRODUCT // (terms * components) // 16 * 16)
+        step = max(16, _SMALL_PRODUCT // (terms * components) // 16 * 16) if self._in_numpy else n
         return [slice(first, first + step) for first in range(0, n, step)]
 
-    def score(self, coefficients: Tensor) -> Tensor:
+    def score(self, coefficients: Array) -> Array:
         """Return coefficients (fits, K, terms) times every vector's statistics, shape (fits, K, n)."""
-        if not self.values.is_cpu:
+        if not self._in_numpy:
             return coefficients @ self.values.mT
-        thin, blocks = coefficients.contiguous().numpy(), self._blocks(coefficients.shape[1])
-        if self._transposed is None:
-            parts = [(self.values.numpy()[:, rows] @ thin.mT).mT for rows in blocks]
-        else:
-            parts = [thin @ self._transposed.numpy()[..., rows] for rows in blocks]
-        return torch.from_numpy(parts[0] if len(parts) == 1 else np.concatenate(parts, axis=2)).contiguous()
+        scores = np.empty((*coefficients.shape[:2], self.values.shape[1]), dtype=self.values.dtype)
+        for rows in self._blocks(coefficients.shape[1]):
+            if self._transposed is None:
+                scores[..., rows] = (self.values[:, rows] @ coefficients.mT).mT
+            else:
+                np.matmul(coefficients, self._transposed[..., rows], out=scores[..., rows])
+        return scores
 
-    def weigh(self, responsibilities: Tensor) -> Tensor:
+    def weigh(self, responsibilities: Array) -> Array:
         """Return the statistics summed with weights (fits, K, n), shape (fits, K, terms)."""
-        if not self.values.is_cpu:
-            return responsibilities @ self.values
-        thin, values = responsibilities.numpy(), self.values.numpy()
-        first, *others = self._blocks(thin.shape[1])
-        total = thin[..., first] @ values[:, first]
+        first, *others = self._blocks(responsibilities.shape[1])
+        total = responsibilities[..., first] @ self.values[:, first]
         for rows in others:
-            total += thin[..., rows] @ values[:, rows]
-        return torch.from_numpy(total)
+            total += responsibilities[..., rows] @ self.values[:, rows]
+        return total

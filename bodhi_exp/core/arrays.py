@@ -9,6 +9,13 @@ from torch import Tensor
 
 from bodhi_exp.core.errors import InputError, require
 
+Array = Any  # a NumPy array or a tensor, in code that is written for both
+
+
+def library(values: Array) -> Any:
+    """Return the module whose functions take this array. The two share the calls that we use."""
+    return np if isinstance(values, np.ndarray) else torch
+
 
 def as_tensor(values: Any, name: str) -> Tensor:
     """Return real numbers as a tensor of their own precision, sharing memory where that is possible."""

@@ -11,6 +11,8 @@ from typing import Any
 
 from bodhi_exp.core.errors import InputError
 
+WORKDIR_MARK = ".bodhi-workdir"
+
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
@@ -67,10 +69,10 @@ def is_junk(name: str) -> bool:
 
 
 def walk_files(folder: Path) -> Iterator[Path]:
-    """Yield every file below a folder but junk, following each linked folder once."""
+    """Yield every file below a folder but junk and our own output, following each linked folder once."""
     visited = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
-        if (real := Path(parent).resolve()) in visited:
+        if (real := Path(parent).resolve()) in visited or (visited and WORKDIR_MARK in names):
             folders.clear()
             continue
         visited.add(real)

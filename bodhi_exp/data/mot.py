@@ -22,6 +22,7 @@ LABELS = frozenset(CLASSES.values())
 
 
 def _fields(line: str) -> list[str]:
+    line = line.replace("\u2212", "-")
     separator = next((mark for mark in ";\t," if mark in line.strip()), r"\s+")
     fields = [field.strip(" \t\"'\u00a0").replace(",", ".") for field in re.split(separator, line.strip())]
     while fields and not fields[-1]:
@@ -35,6 +36,10 @@ def _rows(path: Path) -> list[list[float]]:
         fields = _fields(line)
         if not fields or line.startswith("#") or (not rows and not re.match(r"[\d+-]", fields[0])):
             continue  # blank lines, comments and headings
+        if ";" in line and (grouped := re.search(r"(?<![^;])[ \"]*-?[1-9]\.\d{3}(?!\d)", line)):
+            raise InputError(
+                f"{path}, line {number}: {grouped[0]} may be in thousands. Save it with commas between fields."
+            )
         try:
             row = [float(field) for field in fields]
         except ValueError:
@@ -45,6 +50,7 @@ def _rows(path: Path) -> list[list[float]]:
                 f"visibility, as many numbers as on the other lines, but found '{line[:80]}'."
             )
         rows.append(row)
+    require((rows, f"{path} has no rows: export it again, or remove it to audit without ground truth."))
     return rows
 
 

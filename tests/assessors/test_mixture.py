@@ -76,6 +76,18 @@ def test_bad_arguments_are_named(options):
         bodhi_exp.fit_mixture(blobs(0), **options)
 
 
+@pytest.mark.parametrize("kind", COVARIANCES)
+def test_the_tensor_path_that_a_gpu_takes_gives_the_same_fits(kind, monkeypatch):
+    distant = blobs(1) + 1e4 * (np.arange(300) % 2)[:, None]  # needs double precision
+    x, em = (
+        torch.from_numpy(np.stack([blobs(0), distant, blobs(2)])).float(),
+        Em(3, covariance=COVARIANCES[kind]),
+    )
+    expected = em.fit(x)
+    monkeypatch.setattr("bodhi_exp.assessors.mixture._for_speed", lambda values: values)
+    torch.testing.assert_close(em.fit(x).parts(), expected.parts(), atol=1e-3, rtol=1e-3)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", COVARIANCES)
 def test_a_gpu_gives_the_same_fit(kind):

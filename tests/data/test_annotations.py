@@ -121,9 +121,16 @@ def test_mot_boxes_are_clipped_and_bad_lines_named(tmp_path):
         Mot(root=str(tmp_path / "b")).photos()
 
 
+@pytest.mark.parametrize(("text", "message"), [("", "no rows"), ("1;1;1.363;3;6;4;1;1;0,5", "thousands")])
+def test_an_empty_or_ambiguous_ground_truth_is_refused(tmp_path, text, message):
+    write_mot(tmp_path, text)
+    with pytest.raises(InputError, match=message):
+        Mot(root=str(tmp_path)).photos()
+
+
 def test_mot_frames_are_sampled_uniformly_from_each_video_once(tmp_path):
     for name in ("MOT17-04-DPM", "MOT17-04-SDP", "MOT20-01"):
-        write_mot(tmp_path, "", frames=5, name=name)
+        write_mot(tmp_path, "1,1,5,3,6,4,1,1,1", frames=5, name=name)
     names = [photo.name for photo in Mot(root=str(tmp_path), limit=4).photos()]
     assert names == [
         "MOT17-04-DPM/000001.jpg",

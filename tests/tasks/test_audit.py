@@ -111,6 +111,13 @@ def test_mlflow_gets_the_run_and_nothing_private(bodhi, small_siglip, tmp_path):
     assert "'=secret" in (result.folder / "images.csv").read_text()
 
 
+def test_a_work_directory_inside_the_folder_is_not_audited(bodhi, small_siglip, tmp_path):
+    shutil.copy(Sample().photos()[0].source, tmp_path)
+    assert [
+        bodhi(*small_siglip, "dataset=folder", f"dataset.root={tmp_path}").metrics["images"] for _ in "ab"
+    ] == [1, 1]
+
+
 def test_thresholds_over_the_data_set_spare_images_with_nobody(bodhi, small_siglip):
     for scope in ("dataset", "absolute"):
         result = bodhi(
