@@ -61,6 +61,20 @@ def _for_speed(values: Tensor) -> Array:
     return values.numpy() if values.is_cpu else values
 
 
+def _centred(x: Array) -> tuple[Array, Array, Array]:
+    """Return x less its means, those means, and its standard deviations."""
+    xp = library(x)
+    averaging = xp.full_like(x[:1, :, :1].mT, 1 / x.shape[1])
+    centre = averaging @ x
+    centred = x - centre
+    scale = xp.sqrt(xp.einsum("fnd,fnd->fd", centred, centred) / x.shape[1])[:, None]
+    if (abs(centre) > 100 * scale).any():  # the mean's own rounding error would pass for variance
+        remainder = centred.mean(axis=1, keepdims=True)
+        centred, centre = centred - remainder, centre + remainder
+        scale = xp.sqrt((centred * centred).mean(axis=1, keepdims=True))
+    return centred, centre, scale
+
+
 def _seeded_partition(x: Tensor, components: int, seed: int) -> Tensor:
     """Assign each vector to the nearest of some greedy k-means++ centres; shape (fits, K, n)."""
     draws = torch.from_numpy(stream(seed, "mixture").random((components, _SEEDING_CANDIDATES))).to(x)
@@ -114,12 +128,7 @@ class Em:
 
     def _fit_chunk(self, x: Array, seed: int, start: Sequence[Array]) -> Mixture:
         xp = library(x)
-        centre = x.mean(axis=1, keepdims=True)
-        centred = x - centre
-        remainder = centred.mean(axis=1, keepdims=True)  # of the rounded mean; it would pass for variance
-        centred -= remainder
-        centre += remainder
-        scale = xp.sqrt(xp.einsum("fnd,fnd->fd", centred, centred) / x.shape[1])[:, None]
+        centred, centre, scale = _centred(x)
         widest = xp.amax(scale, axis=2, keepdims=True)
         scale = xp.where(scale > 0, scale, widest + (widest == 0))
         statistics, units = (
@@ -161,7 +170,7 @@ class Em:
         peaks = xp.amax(logits, axis=1, keepdims=True)
         logits -= peaks
         # Subnormal numbers are a hundred times slower.
-        densities = xp.exp(xp.clip(logits, -50, 0, out=logits), out=logits)
+        densities = xp.exp(xp.clip(logits, -50, None, out=logits), out=logits)
         totals = densities.sum(axis=1, keepdims=True)
         densities /= totals
         return densities, (xp.log(totals) + peaks).sum(axis=(1, 2)) / logits.shape[2]

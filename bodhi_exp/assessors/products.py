@@ -6,7 +6,7 @@ from bodhi_exp.core.arrays import Array
 
 # Up to this many multiplications, NumPy's BLAS can skip repacking its operands, which is three times faster.
 _SMALL_PRODUCT = 800_000
-_NARROW = 128
+_NARROW, _SHORT = 128, 2048  # such sets are scored faster from a transposed copy
 
 
 class Statistics:
@@ -15,33 +15,41 @@ class Statistics:
     def __init__(self, values: Array, transposed: Array | None = None) -> None:
         self.values = values
         self._in_numpy = isinstance(values, np.ndarray)
-        narrow = self._in_numpy and values.shape[2] < _NARROW
+        narrow = self._in_numpy and values.shape[2] < _NARROW and values.shape[1] <= _SHORT
         self._transposed = np.ascontiguousarray(values.mT) if narrow and transposed is None else transposed
 
     def select(self, fits: Array) -> "Statistics":
         return Statistics(self.values[fits], None if self._transposed is None else self._transposed[fits])
 
-    def _blocks(self, components: int) -> list[slice]:
+    def _step(self, components: int) -> int:
         _, n, terms = self.values.shape
-        step = max(16, _SMALL_PRODUCT // (terms * components) // 16 * 16) if self._in_numpy else n
-        return [slice(first, first + step) for first in range(0, n, step)]
+        return int(min(n, max(16, _SMALL_PRODUCT // (terms * components) // 16 * 16)))
+
+    def _split(self, rows: Array, components: int) -> tuple[Array, Array]:
+        """View (fits, n, width) as whole blocks, shape (fits, blocks, step, width), and the rows left over."""
+        step = self._step(components)
+        end = rows.shape[1] // step * step
+        return rows[:, :end].reshape(len(rows), -1, step, rows.shape[2]), rows[:, end:]
 
     def score(self, coefficients: Array) -> Array:
         """Return coefficients (fits, K, terms) times every vector's statistics, shape (fits, K, n)."""
         if not self._in_numpy:
             return coefficients @ self.values.mT
-        scores = np.empty((*coefficients.shape[:2], self.values.shape[1]), dtype=self.values.dtype)
-        for rows in self._blocks(coefficients.shape[1]):
-            if self._transposed is None:
-                scores[..., rows] = (self.values[:, rows] @ coefficients.mT).mT
-            else:
-                np.matmul(coefficients, self._transposed[..., rows], out=scores[..., rows])
-        return scores
+        if self._transposed is not None:
+            return coefficients @ self._transposed
+        whole, rest = self._split(self.values, coefficients.shape[1])
+        scores = (whole @ coefficients.mT[:, None]).reshape(len(whole), -1, coefficients.shape[1])
+        if rest.size:
+            scores = np.concatenate([scores, rest @ coefficients.mT], axis=1)
+        return np.ascontiguousarray(scores.mT)
 
     def weigh(self, responsibilities: Array) -> Array:
         """Return the statistics summed with weights (fits, K, n), shape (fits, K, terms)."""
-        first, *others = self._blocks(responsibilities.shape[1])
-        total = responsibilities[..., first] @ self.values[:, first]
-        for rows in others:
-            total += responsibilities[..., rows] @ self.values[:, rows]
-        return total
+        if not self._in_numpy:
+            return responsibilities @ self.values
+        components = responsibilities.shape[1]
+        (whole, rest), (weights, rest_weights) = (
+            self._split(x, components) for x in (self.values, responsibilities.mT)
+        )
+        total = (weights.mT @ whole).sum(axis=1)
+        return total + rest_weights.mT @ rest if rest.size else total
