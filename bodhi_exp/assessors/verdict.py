@@ -25,10 +25,6 @@ _CHECKS = {
     "scale": check_scale,
 }
 _ORDER = list(_CHECKS)
-_ROOT_CAUSES = [
-    "independence/neighbours",
-    "independence/repeats",
-]  # each sets off the later tests of its check
 _LAYERS_SPELLED_OUT = 3
 
 
@@ -75,11 +71,7 @@ def _explains(cause: Test, effect: Test) -> bool:
             and cause.check != "coverage"
             and cause.too_little == effect.too_little
         )
-    return (
-        same_place
-        and cause.name in _ROOT_CAUSES
-        and effect.name not in _ROOT_CAUSES[: _ROOT_CAUSES.index(cause.name)]
-    )
+    return same_place and cause.explanatory > effect.explanatory
 
 
 def _sentences(causes: Sequence[Test], layers: int) -> list[str]:

@@ -139,6 +139,13 @@ def test_a_seed_reused_between_two_images_is_found():
     assert "of image 44" in judge(clean, clean + changed(noise, 44, noise[9])).findings[0]
 
 
+def test_a_seed_reused_by_every_image_is_not_blamed_on_neighbours():
+    rng = np.random.default_rng(0)
+    clean = rng.standard_normal((500, 10, 32))
+    (finding, *_) = judge(clean, clean + rng.laplace(size=(10, 32))).findings
+    assert "seed reused" in finding
+
+
 def test_the_figures_equal_their_definitions():
     rng = np.random.default_rng(0)
     clean, mask = 1e4 + rng.standard_normal((300, 8)), np.arange(300) % 3 == 0

@@ -21,6 +21,7 @@ class Test:
         p: Already corrected for the channels or vectors that were searched.
         finding: What to tell the user if the test rejects.
         too_little: For the scale check, whether the noise is short.
+        explanatory: A finding hides those of its check that rank lower, since it sets them off.
     """
 
     name: str
@@ -29,6 +30,7 @@ class Test:
     p: float
     finding: str
     too_little: bool = False
+    explanatory: int = 0
 
     @property
     def check(self) -> str:

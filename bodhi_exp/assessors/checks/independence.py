@@ -62,7 +62,7 @@ def _repeated_vectors(tallies: Sequence[LayerTally]) -> Iterator[Test]:
             f"Independence: {first} has the same noise as {second}; at least {max(twins, 2):,} vectors share "
             "theirs. Is a seed reused?"
         )
-        yield Test("independence/repeats", "vector", None, p, finding)
+        yield Test("independence/repeats", "vector", None, p, finding, explanatory=1)
 
 
 def _repeated_channels(tally: LayerTally) -> Test:
@@ -71,7 +71,7 @@ def _repeated_channels(tally: LayerTally) -> Test:
     p, *pair, _ = _closest_pair(_uniform(tally, values[channels]), _resolution(tally))
     names = " and ".join(map(str, sorted(channels[pair]))) if len(channels) else ""
     finding = f"Independence: channels {names} in layer {tally.name} have the same noise."
-    return Test("independence/repeats", "channel", tally.name, p, finding)
+    return Test("independence/repeats", "channel", tally.name, p, finding, explanatory=1)
 
 
 def _gram(rows: Floats) -> torch.Tensor:
@@ -126,13 +126,9 @@ def _neighbours(tallies: Sequence[LayerTally]) -> Iterator[Test]:
             f"Independence: the noise on neighbouring {axis} {where} has the same sign "
             f"{0.5 + agreement / max(pairs, 1) / 2:.1%} of the time, not half. Is one draw {causes[axis]}?"
         )
-        yield Test(
-            "independence/neighbours",
-            scope,
-            layer,
-            len(causes) * float(symmetric_p(agreement, pairs)),
-            finding,
-        )
+        p = len(causes) * float(symmetric_p(agreement, pairs))
+        copied = agreement > pairs / 2  # repeats tilt this a little; only copies tilt it so far
+        yield Test("independence/neighbours", scope, layer, p, finding, explanatory=2 * copied)
 
 
 def _constraints(tallies: Sequence[LayerTally]) -> Iterator[Test]:
