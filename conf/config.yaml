@@ -66,6 +66,8 @@ hydra:
         bodhi-exp mechanism=reused_seed                  see a faulty pipeline caught
         bodhi-exp -m epsilon=0.1,0.01 K=2,4 seed=0,1,2   sweep; run it again to resume
         bodhi-exp experiment=ablation_grid               run a preset
+        bodhi-exp task=train_dtp                         train a token pruner
+        bodhi-exp task=prune pruning=dtp pruning.checkpoint=DIR
         bodhi-exp task=ui                                open the dashboard
 
       Choose one option in any group, as group=option:

@@ -10,7 +10,6 @@ hydra:
     params:
       dataset: ${sized:sample,coco}
       dataset.limit: ${sized:8,500}
-      grouping: bua,tda
       epsilon: 0.1,0.03,0.01
       seed: ${sized:0,'range(5)'}
 
@@ -24,4 +23,5 @@ summary:
   data: coco
   reason: >-
     The paper does not say how PSNR and SIFT give a budget. Here each indicator is read off its own simulated
-    curve. PSNR measures the pixel noise directly, so it need not do worse than the features do.
+    curve. PSNR measures the pixel noise directly, so it need not do worse than the features do. The noise goes on
+    the top layer's group, which BUA and TDA share, so one curve serves both.

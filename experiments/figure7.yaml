@@ -22,4 +22,5 @@ summary:
   x: epsilon
   reason: >-
     Under correct noise, Bias is sampling error whichever vectors are grouped, so it cannot rank groupings;
-    precision does. The synthetic layers' labels are unrelated, so TDA's links mislead here.
+    precision does. The synthetic labels are unrelated to the features and between layers, so MDAV's sharing and
+    TDA's links only blur them.

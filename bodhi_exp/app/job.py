@@ -118,6 +118,11 @@ def show(value: Any) -> str:
     return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
+@cache
+def _defaults() -> Any:
+    return OmegaConf.load(CONF / "config.yaml")
+
+
 def _resolved(config: DictConfig) -> dict[str, Any]:
     try:
         resolved: Any = OmegaConf.to_container(config, resolve=True)
@@ -140,8 +145,7 @@ def build_job(
         if n != "summary" and builder.check(n, resolved.get(n, MISSING), typed[n].annotation) is FAILED
     ]
     if mistyped:  # go on with the defaults, so that each component does not repeat the complaint
-        defaults: Any = OmegaConf.load(CONF / "config.yaml")
-        resolved = _resolved(OmegaConf.create(raw | {name: defaults[name] for name in mistyped}))
+        resolved = _resolved(OmegaConf.create(raw | {name: _defaults()[name] for name in mistyped}))
     node = {name: resolved[name] for name in typed if name in resolved}
     node["summary"] = {"_target_": "bodhi_exp.app.schema.Summary", **(node.get("summary") or {})}
     settings = builder.call("", Settings, node)
@@ -154,6 +158,10 @@ def build_job(
     for name, component in components.items():
         components[name] = (
             component if component is FAILED else builder.check(name, component, wanted[name].annotation)
+        )
+    if "pruning" in wanted and resolved["alpha"] != _defaults().alpha and "${alpha}" not in str(raw["task"]):
+        builder.problems.append(
+            "alpha is the audit's error rate, which this task ignores: set pruning.alpha."
         )
     referenced = set(re.findall(r"\$\{(?:[\w.]+:)?(\w+)", str(raw)))
     for name in resolved.keys() - {*typed, *parameters(function), *choices, *referenced}:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
@@ -14,11 +14,16 @@ from bodhi_exp.core.errors import require
 from bodhi_exp.core.hub import loading, locate, weights_digest
 
 
-def _tokens(name: str, prompts: Sequence[str], length: int, padding: str) -> Any:
+@lru_cache(maxsize=4)
+def _tokenizer(name: str, _fingerprint: str) -> Any:
     from transformers import AutoTokenizer
 
+    return AutoTokenizer.from_pretrained(locate(name))
+
+
+def _tokens(name: str, prompts: Sequence[str], length: int, padding: str) -> Any:
     with loading(name):
-        tokenizer = AutoTokenizer.from_pretrained(locate(name))
+        tokenizer = _tokenizer(name, weights_digest(name))
         tokens = tokenizer(
             list(prompts), padding=padding, truncation=True, max_length=length, return_tensors="pt"
         )
