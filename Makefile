@@ -31,4 +31,5 @@ bench: install
 
 reproduce: install
 	$(BIN)/python run.py task=reproduce workdir="$(WORKDIR)" $(if $(COCO),task.coco="$(COCO)") \
-		$(if $(MOT),task.mot="$(MOT)") $(ARGS)
+		$(if $(MOT),task.mot="$(MOT)") $(if $(VQAV2),task.vqav2="$(VQAV2)") \
+		$(if $(VQA_RAD),task.vqa_rad="$(VQA_RAD)") $(ARGS)

@@ -6,7 +6,7 @@ from importlib import import_module
 
 from benchmarks.common import NoDataError
 
-NAMES = ["kernels", "audit", "scaling", "sweep", "statistics", "pruning"]
+NAMES = ["kernels", "audit", "scaling", "sweep", "statistics", "pruning", "training"]
 
 
 def run(name: str) -> bool:

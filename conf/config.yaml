@@ -68,6 +68,9 @@ hydra:
         bodhi-exp experiment=ablation_grid               run a preset
         bodhi-exp task=train_dtp                         train a token pruner
         bodhi-exp task=prune pruning=dtp pruning.checkpoint=DIR
+        bodhi-exp task=finetune paradigm=split           tune LoRA between a server and five clients
+        bodhi-exp task=attack attack=reidentify pruning=random
+        bodhi-exp experiment=frontier                    prune, add noise, or both?
         bodhi-exp task=ui                                open the dashboard
 
       Choose one option in any group, as group=option:

@@ -16,6 +16,10 @@ summary:
   title: The paper's fixed ratios
   x: pruning.ratio
   metrics: [accuracy, accuracy_random, accuracy_question_only, tokens]
+  data: vqav2
+  pruner: true
+  reason: >-
+    Our source gives no figures for these ratios. Top-k with renumbered positions loses more accuracy than our defaults.
 
 hydra:
   mode: MULTIRUN

@@ -25,3 +25,15 @@ task:
       _target_: bodhi_exp.pruning.peers.CdPruner
     visionzip:
       _target_: bodhi_exp.pruning.peers.VisionZip
+
+summary:
+  title: "QPriv-VL: accuracy and tokens with DTP"
+  data: vqav2
+  pruner: true
+  reason: >-
+    The paper's figures are for a tuned LLaVA-1.5-7B over six data sets. Ours are for an untuned model, at a budget of
+    40%, on held-out images. The cell's own report has every peer.
+  paper:
+    - {label: "Share of tokens kept", metric: kept_fraction, value: "about 0.40"}
+    - {label: "Accuracy over the unpruned model's", metric: retained, value: "a few points below 1"}
+    - {label: "Sensitivity exclusion ratio", metric: sensitivity_exclusion_ratio, value: "1.20 ± 0.18"}

@@ -12,6 +12,7 @@ import yaml
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -84,7 +85,10 @@ class Composer:
         self.config_dir = None if config_dir is None else Path(config_dir).expanduser().resolve()
         if self.config_dir is not None:
             require((self.config_dir.is_dir(), f"--config-dir {config_dir} is not a folder."))
-            search_path.append(provider="command-line", path=f"file://{self.config_dir}")
+            # Hydra wants its store, which holds the presets, to come last.
+            search_path.prepend(
+                "command-line", f"file://{self.config_dir}", SearchPathQuery(provider="schema")
+            )
             for path in self.config_dir.rglob("*.yaml"):
                 if (CONF / path.relative_to(self.config_dir)).exists():
                     console.print(f"Warning: {path} has a built-in's name and is ignored. Rename it.")

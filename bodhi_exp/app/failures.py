@@ -3,7 +3,7 @@
 import errno
 import traceback
 
-from bodhi_exp.core.errors import InputError
+from bodhi_exp.core.errors import InputError, RunError
 
 SUCCESS, VIOLATION, MISTAKE, CRASH, INTERRUPTED = 0, 1, 2, 3, 130
 _FULL = (errno.ENOSPC, errno.EDQUOT)
@@ -14,6 +14,8 @@ def diagnose(error: BaseException) -> tuple[int, str]:
     """Return the exit status, and a short message for a mistake or the traceback for a crash."""
     if isinstance(error, InputError):
         return MISTAKE, str(error)
+    if isinstance(error, RunError):
+        return CRASH, str(error)
     number = error.errno if isinstance(error, OSError) else None
     if number in _FULL or "database or disk is full" in str(error):
         return (

@@ -22,7 +22,7 @@ from bodhi_exp.core.identity import code_digest, describe, digest
 
 _LIBRARIES = (
     "bodhi-exp", "torch", "transformers", "timm", "numpy", "scipy", "scikit-learn", "scikit-image", "pillow",
-    "pycocotools", "dp-accounting", "hydra-core", "mlflow", "ultralytics",
+    "pycocotools", "dp-accounting", "hydra-core", "mlflow", "peft", "ultralytics",
 )  # fmt: skip
 _OF_NO_CONSEQUENCE = ("workdir", "cache_limit_gb", "force", "summary")
 
@@ -75,7 +75,8 @@ class Job:
         """Equal for two jobs only if they would compute the same result."""
         config = {name: value for name, value in self.config.items() if name not in _OF_NO_CONSEQUENCE}
         code = [code_digest(target.__module__) for target in _targets(self.config)]
-        components = describe([self.components, self.task.keywords])
+        decisive = {name: part for name, part in self.components.items() if name not in _OF_NO_CONSEQUENCE}
+        components = describe([decisive, self.task.keywords])
         return digest(config, self.fingerprints, components, code, versions())
 
     def parameters(self) -> dict[str, str]:

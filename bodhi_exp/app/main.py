@@ -18,16 +18,20 @@ from bodhi_exp.app.composer import CONF, CONFIG_ERRORS, Composer, allow_local_im
 from bodhi_exp.app.failures import INTERRUPTED, MISTAKE, SUCCESS, VIOLATION, diagnose
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.progress import console
+from bodhi_exp.core.torchrun import torchrun_rank
 
 
 def _run_once(composer: Composer, overrides: Sequence[str]) -> int:
     config, problems = composer.compose(overrides)
     from bodhi_exp.app.output import show_outcome
-    from bodhi_exp.app.runner import Workspace, execute
+    from bodhi_exp.app.runner import Workspace, execute, perform
 
     workspace = Workspace(uuid.uuid4().hex)
     job = workspace.job(config, config.hydra, problems)
     folder = Path(config.hydra.run.dir).expanduser().resolve()
+    if torchrun_rank():  # rank 0 alone reports and logs the run
+        perform(job, workspace.context(job, folder))
+        return SUCCESS
     name = " ".join(
         job.choices[group]
         for group in ("task", "backbone", "dataset")
@@ -49,6 +53,7 @@ def dispatch(composer: Composer, overrides: Sequence[str], *, multirun: bool) ->
     if not multirun and (steering := [o for o in overrides if key_of(o) in ("experiment", "hydra.mode")]):
         multirun = composer.compose(steering)[0].hydra.mode == RunMode.MULTIRUN
     if multirun:
+        require((torchrun_rank() is None, "A sweep cannot run under torchrun: start one run at a time."))
         from bodhi_exp.app.sweep import run_sweep
 
         return run_sweep(composer, overrides).status

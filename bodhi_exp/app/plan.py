@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from omegaconf import DictConfig
@@ -49,6 +50,27 @@ def _values(overrides: Sequence[str]) -> dict[str, str]:
     return {override.key_or_group: show(override.value()) for override in parse(overrides)}
 
 
+def _fitted(composer: Composer, grid: list[list[str]], varied: Sequence[str]) -> list[list[str]]:
+    """In a sweep over a group, give a fixed setting only to the options that have it, if any has."""
+
+    @cache
+    def lacks(choice: str, setting: str) -> bool:
+        steering = [
+            o for o in grid[0] if key_of(o) in (*_STEERING, "task", "attack") and key_of(o) != key_of(choice)
+        ]
+        problems = composer.compose([*steering, choice, setting])[1]
+        return any(problem.startswith(f"{key_of(setting)} is not a setting of") for problem in problems)
+
+    def fits(cell: Sequence[str], setting: str) -> bool:
+        group = key_of(setting).partition(".")[0]
+        if key_of(setting) in varied or group not in varied:
+            return True
+        own, *others = (o for overrides in (cell, *grid) for o in overrides if key_of(o) == group)
+        return not lacks(own, setting) or all(lacks(choice, setting) for choice in others)
+
+    return [[override for override in cell if fits(cell, override)] for cell in grid]
+
+
 def plan_sweep(composer: Composer, overrides: Sequence[str]) -> Plan:
     steering, problems = composer.compose(
         [o for o in overrides if key_of(o) in _STEERING or key_of(o).startswith("hydra")]
@@ -75,7 +97,7 @@ def plan_sweep(composer: Composer, overrides: Sequence[str]) -> Plan:
 
     workspace = Workspace(uuid.uuid4().hex)
     cells, configs, sound = [], [], None
-    for number, cell in enumerate(track(grid, "Checking the cells")):
+    for number, cell in enumerate(track(_fitted(composer, grid, varied), "Checking the cells")):
         config, problems = composer.compose(cell)
         configs.append(config)
         own, failure = {key: values[number][key] for key in varied}, None

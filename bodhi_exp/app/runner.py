@@ -89,9 +89,14 @@ def _log(store: Store, run: str, outcome: Outcome) -> None:
     )
 
 
-def _perform(job: Job, context: Context) -> tuple[Outcome, list[Path]]:
+def perform(job: Job, context: Context) -> Outcome:
     given = {"context": context} if "context" in parameters(job.task.func) else {}
-    outcome = job.task(**given, **job.components)
+    outcome: Outcome = job.task(**given, **job.components)
+    return outcome
+
+
+def _perform(job: Job, context: Context) -> tuple[Outcome, list[Path]]:
+    outcome = perform(job, context)
     return outcome, [write_config(context.folder, job.config), *write_outcome(context.folder, outcome)]
 
 

@@ -17,7 +17,8 @@ class Summary:
         over: The settings that are repetitions, and are averaged over.
         curves: Series to plot, such as `image/deviation`.
         pictures: Charts of the first cell to show, by file name without `.png`.
-        data: The real data ("coco" or "mot") that `task=reproduce` should pass on.
+        data: The real data ("coco", "mot", "vqav2" or "vqa_rad") that `task=reproduce` should pass on.
+        pruner: Whether it should also pass on a trained pruner.
         paper: The paper's figures: `label`, `metric`, `value`, and `where` (the matching cells' settings).
         reason: Why ours may differ from the paper's. `task=reproduce` runs the presets that have one.
     """
@@ -30,6 +31,7 @@ class Summary:
     curves: Sequence[str] = ()
     pictures: Sequence[str] = ()
     data: str | None = None
+    pruner: bool = False
     paper: Sequence[Mapping[str, Any]] = ()
     reason: str | None = None
 

@@ -1,6 +1,7 @@
 """The cells of a sweep, as any launcher's workers run them."""
 
 import os
+import shutil
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -65,9 +66,19 @@ def record_failure(cell: Cell, failure: tuple[int, str], store: Store, parent: s
     return status
 
 
+def _drop_stale_state(folder: Path, key: str) -> None:
+    """A task resumes from its folder, but must not from what other data or code left in a cell's."""
+    mark = folder / ".cell"
+    if mark.is_file() and mark.read_text() != key:
+        for name in ("checkpoint", "recording"):
+            shutil.rmtree(folder / name, ignore_errors=True)
+    write_text(mark, key)
+
+
 def run_cell(cell: Cell, job: Job, workspace: Workspace, parent: str, folder: Path) -> int:
     """Run a cell and return its exit status. Only an interruption stops the sweep."""
     try:
+        _drop_stale_state(folder / cell.folder, cell.key)
         outcome = execute(job, workspace, folder / cell.folder, cell.name, cell.tags(parent))
     except (Exception, SystemExit) as error:
         status, message = diagnose(error)

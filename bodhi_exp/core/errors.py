@@ -10,6 +10,10 @@ class InputError(ValueError):
     """A bad setting or file. The message names the value and the remedy, one problem a line."""
 
 
+class RunError(RuntimeError):
+    """A failure that is not the user's mistake, and whose message says all that a traceback would."""
+
+
 def require(*conditions: tuple[object, str]) -> None:
     """Raise one error with the message of every `(holds, message)` pair that does not hold."""
     if problems := [message for holds, message in conditions if not holds]:

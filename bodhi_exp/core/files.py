@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from bodhi_exp.core.errors import InputError
+from bodhi_exp.core.errors import InputError, require
 
 WORKDIR_MARK = ".bodhi-workdir"
 
@@ -29,6 +29,33 @@ def atomic(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as temporary:
         temporary.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    try:
+        with atomic(path) as temporary:
+            temporary.write_bytes(content)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {path}: {error.strerror}. Check the disk's space and rights."
+        ) from None
+
+
+def write_manifest(path: Path, kind: str, version: int, **content: Any) -> None:
+    write_text(path, json.dumps({"format": kind, "version": version, **content}, indent=1) + "\n")
+
+
+def read_manifest(path: Path, kind: str, version: int) -> dict[str, Any]:
+    content = read_json(path)
+    require((isinstance(content, dict) and content.get("format") == kind, f"{path} is not a {kind} file."))
+    stored = content.get("version")
+    require(
+        (
+            stored == version,
+            f"{path} has version {stored}, and this release reads {version}: upgrade bodhi-exp.",
+        )
+    )
+    return dict(content)
 
 
 def read_text(path: Path) -> str:
@@ -70,7 +97,7 @@ def is_junk(name: str) -> bool:
 
 def walk_files(folder: Path) -> Iterator[Path]:
     """Yield every file below a folder but junk and our own output, following each linked folder once."""
-    visited = set()
+    visited = set[Path]()
     for parent, folders, names in os.walk(folder, followlinks=True):
         if (real := Path(parent).resolve()) in visited or (visited and WORKDIR_MARK in names):
             folders.clear()

@@ -1,8 +1,11 @@
 """Explicit randomness: one independent stream for each seed and purpose."""
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
+import torch
 
 
 def stream(seed: int, *labels: str | int) -> np.random.Generator:
@@ -13,3 +16,16 @@ def stream(seed: int, *labels: str | int) -> np.random.Generator:
     """
     name = repr([str(part) for part in (seed, *labels)])
     return np.random.default_rng(int.from_bytes(hashlib.blake2b(name.encode(), digest_size=16).digest()))
+
+
+def seed_torch(seed: int, *labels: str | int) -> None:
+    """Seed torch's own generator, which dropout and new layers draw from."""
+    torch.manual_seed(int(stream(seed, *labels).integers(2**63)))
+
+
+@contextmanager
+def seeded_torch(seed: int, *labels: str | int) -> Iterator[None]:
+    """Seed it for a while, and then put the CPU's back as it was."""
+    with torch.random.fork_rng(devices=[]):
+        seed_torch(seed, *labels)
+        yield

@@ -39,14 +39,15 @@ def _unpacked(entry: Entry) -> Answer:
 
 @dataclass(frozen=True)
 class Answerer:
-    """Answers are keyed on the stored weights: give a model with adapters a new `Store()` of its own."""
+    """Answers are keyed on the stored weights. `variant` names whatever else changes them, such as an adapter."""
 
     vlm: Vlm
     store: Store
     batch_size: int = 32
+    variant: str = ""
 
     def __call__(self, prompts: Sequence[Prompt]) -> list[Answer]:
-        keys = [digest("answer", prompt_key(self.vlm, prompt)) for prompt in prompts]
+        keys = [digest(f"answer{self.variant}", prompt_key(self.vlm, prompt)) for prompt in prompts]
         found = {key: entry for key in keys if (entry := self.store.get("answers", key))}
         missing = {key: prompt for key, prompt in zip(keys, prompts, strict=True) if key not in found}
         for batch in batches(

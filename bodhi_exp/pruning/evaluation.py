@@ -102,7 +102,7 @@ class Evaluation:
             "image_digest": question.content,
             "question": question.text,
             "kind": question.kind,
-            "expected": max(question.answers, key=question.answers.count, default=""),
+            "expected": question.answer,
             "prediction": answer.text,
             "score": SCORES[question.score](answer.text, question.answers),
             "tokens": len(result.prompt.visual.tokens),

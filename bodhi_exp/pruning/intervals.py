@@ -13,6 +13,13 @@ class Estimate(NamedTuple):
     low: float
     high: float
 
+    def within(self, low: float | None, high: float | None) -> "Estimate":
+        """Cut the interval to the values that are possible."""
+        return Estimate(self.value, *np.clip([self.low, self.high], low, high).tolist())
+
+    def named(self, name: str) -> dict[str, float]:
+        return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
+
 
 def clustered_ratio(
     numerators: ArrayLike, denominators: ArrayLike, images: ArrayLike, level: float = 0.95

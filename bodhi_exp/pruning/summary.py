@@ -13,8 +13,7 @@ from bodhi_exp.pruning.intervals import Estimate, clustered_mean, clustered_rati
 def _columns(
     name: str, estimate: Estimate, low: float = -math.inf, high: float = math.inf
 ) -> dict[str, float]:
-    bounds = np.clip([estimate.low, estimate.high], low, high).tolist()
-    return {name: estimate.value, f"{name}_low": bounds[0], f"{name}_high": bounds[1]}
+    return estimate.within(low, high).named(name)
 
 
 def gain(name: str, records: pd.DataFrame, other: pd.DataFrame) -> dict[str, float]:

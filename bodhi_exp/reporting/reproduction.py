@@ -41,7 +41,7 @@ def _row(study: Study, entry: Mapping[str, Any]) -> list[str]:
     cells = _matching(study.sweep, entry.get("where", {})) if study.sweep else []
     spread = Spread.of(cells, entry["metric"])
     used = ", ".join(
-        dict.fromkeys(v for c in cells for k, v in c.setup.items() if k in ("backbone", "dataset"))
+        dict.fromkeys(v for c in cells for k, v in c.setup.items() if k in ("backbone", "vlm", "dataset"))
     )
     ours = spread.text() if spread.n else "undefined" if cells else "not run"
     return [study.name, entry["label"], str(entry["value"]), ours, used]

@@ -22,6 +22,7 @@ from bodhi_exp.data.arrays import Arrays
 from bodhi_exp.data.image_pairs import ImagePairs
 from bodhi_exp.data.pairs import LayerPair
 from bodhi_exp.data.photos import PhotoSource
+from bodhi_exp.data.recording import ClientRecording
 from bodhi_exp.grouping.base import Grouping
 from bodhi_exp.grouping.threshold import Threshold
 from bodhi_exp.mechanisms.base import Mechanism
@@ -48,7 +49,7 @@ def prepare(**components: Any) -> dict[str, Any]:
     """Drop the components that this data set makes needless, and check the rest against each other."""
     dataset, concepts = components["dataset"], concept_list(components["concepts"])
     photos = isinstance(dataset, PhotoSource)
-    own_noise = isinstance(dataset, Arrays | ImagePairs)
+    own_noise = isinstance(dataset, Arrays | ClientRecording | ImagePairs)
     pixels = components["noise_space"] == "pixels" or isinstance(dataset, ImagePairs)
     require(
         (

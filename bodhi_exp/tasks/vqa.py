@@ -29,15 +29,17 @@ def data_counts(dataset: QuestionSource, purpose: Split, questions: Sequence[Que
     }
 
 
-def dry_run(metrics: Mapping[str, Metric], vlm: Vlm, encoders: Sequence[str]) -> Outcome:
-    """Estimate the memory that a run needs, without loading any weights."""
+def dry_run(
+    metrics: Mapping[str, Metric], vlm: Vlm, encoders: Sequence[str], *, copies: int = 1, extra_gb: float = 0
+) -> Outcome:
+    """Estimate the memory that a run needs, with so many copies of the model, without loading any weights."""
     from transformers import AutoModelForImageTextToText
 
     with torch.device("meta"):
         parameters = AutoModelForImageTextToText.from_config(vlm.config).num_parameters()
-    size = parameters * getattr(torch, vlm.dtype).itemsize
+    size = copies * parameters * getattr(torch, vlm.dtype).itemsize
     size += sum(file.stat().st_size for name in encoders for file in weight_files(locate(name)))
-    memory = round(size / 1e9 + _OVERHEAD_GB, 1)
+    memory = round(size / 1e9 + _OVERHEAD_GB + extra_gb, 1)
     page = Page(
         "Dry run", [f"The settings and the data are usable. The run needs about {memory} GB of memory."]
     )

@@ -156,6 +156,11 @@ class Vlm(ABC):
         return self.model.get_decoder()
 
     @property
+    def depth(self) -> int:
+        """The number of decoder layers."""
+        return int(self.config.text_config.num_hidden_layers)
+
+    @property
     def token_count(self) -> int:
         return self.grid[0] * self.grid[1]
 
@@ -215,6 +220,15 @@ class Vlm(ABC):
             max_new_tokens=self.max_new_tokens,
         )
         return [self.processor.tokenizer.decode(ids, skip_special_tokens=True).strip() for ids in answers]
+
+    def styled(self, answer: str) -> str:
+        """Return an answer as the model would write it. Scores ignore style, so training should too."""
+        return answer[:1].upper() + answer[1:]
+
+    @property
+    def image_start(self) -> int:
+        """The position of the first visual token."""
+        return len(self._before_image)
 
     def prompt_text(self, question: str) -> str:
         """Return the prompt for a question, with one image token for the whole image."""

@@ -54,6 +54,9 @@ class SmolVlm(Vlm):
         (rows, columns), side = self.grid, self.config.scale_factor
         return patches.float().reshape(rows, side, columns, side, -1).mean(dim=(1, 3)).flatten(0, 1)
 
+    def styled(self, answer: str) -> str:
+        return super().styled(answer).removesuffix(".") + "."
+
     def _template(self, request: str) -> str:
         content = [{"type": "image"}, {"type": "text", "text": request}]
         text: str = self.processor.apply_chat_template(

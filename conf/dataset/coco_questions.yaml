@@ -1,6 +1,6 @@
 _target_: bodhi_exp.data.vqa.templated.CocoQuestions
 root: ???
-subset: val2017
+subset: val2017  # null takes all that are there
 avoid: ${concepts}  # never ask about these
 split: auto  # train, test or all: our own division by image
 limit: null  # images

@@ -1,4 +1,7 @@
 _target_: bodhi_exp.app.reproduce.reproduce
-coco: null  # the folders of COCO and of MOT; without them the built-in photographs stand in
+coco: null  # the folders of the real data; without them the built-in photographs stand in
 mot: null
+vqav2: null
+vqa_rad: null
+checkpoint: null  # the pruner; null trains one
 only: []    # run just these presets

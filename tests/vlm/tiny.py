@@ -1,7 +1,7 @@
 """Small random models of the real classes, saved to folders as users' models are."""
 
 import os
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -45,9 +45,9 @@ def _text(**options):
     return {**SIZES, "vocab_size": 263, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, **options}
 
 
-def _decoder():
+def _decoder(**options):
     # Large weights make the answers depend on the image and on the positions.
-    return hf.LlamaConfig(**_text(num_key_value_heads=2, initializer_range=0.3))
+    return hf.LlamaConfig(**_text(num_key_value_heads=2, **{"initializer_range": 0.3, **options}))
 
 
 def _smolvlm():
@@ -63,20 +63,30 @@ def _smolvlm():
     )
 
 
-def _llava():
-    vision = hf.CLIPVisionConfig(**SIZES, image_size=64, patch_size=8)
+def _llava(patch=8, **options):
+    vision = hf.CLIPVisionConfig(**SIZES, image_size=64, patch_size=patch)
     config = hf.LlavaConfig(
-        vision_config=vision, text_config=_decoder(), image_token_index=3, image_seq_length=64
+        vision_config=vision,
+        text_config=_decoder(**options),
+        image_token_index=3,
+        image_seq_length=(64 // patch) ** 2,
     )
     images = hf.CLIPImageProcessor(size={"shortest_edge": 64}, crop_size=64)
     processor = hf.LlavaProcessor(
         images,
         tokenizer("<s> $A"),
-        patch_size=8,
+        patch_size=patch,
         vision_feature_select_strategy="default",
         num_additional_image_tokens=1,
     )
     return hf.LlavaForConditionalGeneration(config), processor
+
+
+def _coarse():
+    """Four visual tokens, which carry their positions as a trained model's do."""
+    model, processor = _llava(patch=32, initializer_range=0.1)
+    model.model.vision_tower.embeddings.position_embedding.weight.data.normal_(std=2)
+    return model, processor
 
 
 def _clip():
@@ -93,11 +103,21 @@ def _dinov2():
     )
 
 
+MAKERS = {
+    "smolvlm": _smolvlm,
+    "llava": _llava,
+    "deep": partial(_llava, num_hidden_layers=4, initializer_range=0.1),  # with room for two cuts
+    "coarse": _coarse,
+    "clip": _clip,
+    "dinov2": _dinov2,
+}
+
+
 @cache
 def _saved(base: Path, kind: str, seed: int) -> str:
     with torch.random.fork_rng():
         torch.manual_seed(seed)
-        for part in {"smolvlm": _smolvlm, "llava": _llava, "clip": _clip, "dinov2": _dinov2}[kind]():
+        for part in MAKERS[kind]():
             part.save_pretrained(base / f"tiny-{kind}-{seed}")
     return str(base / f"tiny-{kind}-{seed}")
 
@@ -108,7 +128,7 @@ def tiny_folder(tmp_path_factory, kind, seed=0):
 
 def tiny_vlm(tmp_path_factory, kind="llava", seed=0, **options):
     settings = {"instruction": "", "dtype": "float32", "max_new_tokens": 4, **options}
-    return {"smolvlm": SmolVlm, "llava": Llava}[kind](
+    return (SmolVlm if kind == "smolvlm" else Llava)(
         name=tiny_folder(tmp_path_factory, kind, seed), **settings
     )
 

@@ -36,6 +36,11 @@ class Question:
     attributes: Mapping[str, str] = field(default_factory=dict)
 
     @property
+    def answer(self) -> str:
+        """The most frequent answer."""
+        return max(self.answers, key=self.answers.count, default="")
+
+    @property
     def content(self) -> str:
         """Equal for all questions about the same pixels."""
         return content_of(self.photo)

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 from bodhi_exp.core.concepts import concept_list
 from bodhi_exp.core.streams import stream
@@ -30,12 +32,14 @@ class CocoQuestions(VqaSource):
     max_file_gb: float = 2.0
 
     def subsets(self) -> Subsets:
-        return {self.subset or "val2017": self._read}
+        files = sorted(Path(self.root).expanduser().glob("annotations/instances_*.json"))
+        present = [file.stem.removeprefix("instances_") for file in files] or ["val2017"]
+        return {name: partial(self._read, name) for name in ([self.subset] if self.subset else present)}
 
-    def _read(self) -> Iterator[Question]:
+    def _read(self, split: str) -> Iterator[Question]:
         source = Coco(
             root=self.root,
-            split=self.subset or "val2017",
+            split=split,
             max_pixels=self.max_pixels,
             max_file_gb=self.max_file_gb,
         )

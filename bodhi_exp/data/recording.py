@@ -1,0 +1,151 @@
+"""A fine-tuning run's recording, in which each party has a folder of its own.
+
+server/round-R/client-C-KIND-N.safetensors   the bytes of a client's N-th message of that kind
+client-C/round-R/N.safetensors               its N-th micro-batch, before and after the noise
+client-C/round-R/N.json                      which images and questions that was
+"""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
+from torch import Tensor
+
+from bodhi_exp.core.errors import InputError, at_least, require
+from bodhi_exp.core.files import existing_folder, read_json, read_manifest, write_bytes, write_text
+from bodhi_exp.core.identity import digest, file_digest
+from bodhi_exp.data.pairs import LayerPair, pair_layers
+from bodhi_exp.data.vqa.base import Question
+
+MANIFEST, FORMAT, VERSION = "recording.json", "bodhi-exp recording", 1
+
+
+@dataclass(frozen=True)
+class ServerLog:
+    """A channel's witness for one round."""
+
+    run: Path
+    round_number: int
+    _counts: Counter[str] = field(default_factory=Counter)
+
+    def __call__(self, client: int, kind: str, payload: bytes) -> None:
+        folder, name = (
+            self.run / "recording" / "server" / f"round-{self.round_number:04}",
+            f"client-{client}-{kind}",
+        )
+        write_bytes(folder / f"{name}-{self._counts[name]:05}.safetensors", payload)
+        self._counts[name] += 1
+
+
+@dataclass(frozen=True)
+class ClientLog:
+    run: Path
+    name: str
+
+    def add(
+        self, round_number: int, turn: int, questions: Sequence[Question], clean: Tensor, noised: Tensor
+    ) -> None:
+        stem = self.run / "recording" / self.name / f"round-{round_number:04}" / f"{turn:05}"
+        values = {"clean": clean.detach().cpu().clone(), "observed": noised.detach().cpu().clone()}
+        write_bytes(stem.with_suffix(".safetensors"), save(values))
+        write_text(stem.with_suffix(".json"), json.dumps([[q.content, q.text] for q in questions]))
+
+
+def _tensors(path: Path, *names: str) -> dict[str, Tensor]:
+    try:
+        tensors = {key.rpartition("/")[2]: values for key, values in load_file(path).items()}
+        return {name: tensors[name] for name in names}
+    except (SafetensorError, OSError, KeyError) as error:
+        raise InputError(f"Cannot read {path} ({error}): copy the recording again.") from None
+
+
+def _folder(root: str, setting: str) -> Path:
+    folder = existing_folder(root, setting)
+    folder = folder / "recording" if (folder / "recording").is_dir() else folder
+    found = any(folder.glob(f"*/{MANIFEST}"))
+    require((found, f"{setting}={root} holds no recording: make one with task=finetune task.record=true."))
+    return folder
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClientRecording:
+    """What the clients recorded, as a data set for the audit. Each client is one layer.
+
+    Args:
+        limit: Use each client's first micro-batches only.
+    """
+
+    root: str
+    limit: int | None = None
+    max_file_gb: float = 8.0
+
+    def __post_init__(self) -> None:
+        require(at_least("dataset.limit", 1 if self.limit is None else self.limit, 1))
+
+    @cached_property
+    def _files(self) -> dict[str, list[Path]]:
+        files = {}
+        for client in sorted(_folder(self.root, "dataset.root").glob("client-*/")):
+            read_manifest(client / MANIFEST, FORMAT, VERSION)
+            files[client.name] = sorted(client.glob("round-*/[0-9]*.safetensors"))[: self.limit]
+        size = sum(path.stat().st_size for paths in files.values() for path in paths) / 1e9
+        require(
+            (
+                files and all(files.values()),
+                f"dataset.root={self.root} lacks a client's values: copy them there.",
+            ),
+            (
+                size <= self.max_file_gb,
+                f"The recording is {size:.3g} GB: set dataset.limit, or raise dataset.max_file_gb.",
+            ),
+        )
+        return files
+
+    def fingerprint(self) -> str:
+        return digest([[file_digest(path) for path in paths] for paths in self._files.values()])
+
+    def pairs(self, seed: int) -> list[LayerPair]:
+        sides = "clean", "observed"
+        parts = {client: [_tensors(path, *sides) for path in paths] for client, paths in self._files.items()}
+        clean, observed = (
+            {c: torch.cat([part[side] for part in p]) for c, p in parts.items()} for side in sides
+        )
+        return list(pair_layers(clean, observed, None))
+
+
+@dataclass(frozen=True)
+class ServerRecording:
+    """What the server saw at the cut. It never opens a client's values."""
+
+    root: str
+
+    @cached_property
+    def folder(self) -> Path:
+        return _folder(self.root, "recording")
+
+    @cached_property
+    def manifest(self) -> dict[str, Any]:
+        problem = f"recording={self.root} has no activations: record paradigm=split or u_shaped."
+        require((self._files, problem))
+        return read_manifest(self.folder / "server" / MANIFEST, FORMAT, VERSION)
+
+    @cached_property
+    def _files(self) -> list[Path]:
+        return sorted(self.folder.glob("server/round-*/client-*-activations-*.safetensors"))
+
+    def fingerprint(self) -> str:
+        return digest([file_digest(path) for path in self._files])
+
+    def messages(self) -> Iterator[tuple[dict[str, Tensor], list[list[str]]]]:
+        """Yield each message and, for scoring an attack, the image and the question of each of its rows."""
+        for path in self._files:
+            client, _, turn = path.stem.partition("-activations-")
+            truth = read_json(self.folder / client / path.parent.name / f"{turn}.json")
+            yield _tensors(path, "values", "lengths", "positions", "is_visual"), truth

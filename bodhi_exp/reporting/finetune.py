@@ -1,0 +1,88 @@
+"""The report of a fine-tuning run."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+from matplotlib.ticker import MaxNLocator
+
+from bodhi_exp.reporting.figures import panels, to_png
+from bodhi_exp.reporting.page import Block, Chart, Page, Table, Text
+
+_SERVER_SEES = {
+    "centralized": "There is no server: one party holds the data and the whole model.",
+    "federated": "The server sees each client's adapters, its number of questions and its mean loss, once a round.",
+    "split": "The server sees every position's activations at the cut, their positions, and the answers as labels.",
+    "u_shaped": "The server sees activations and gradients at both cuts, and their positions. It gets no labels, but "
+    "the teacher-forced answer tokens cross the cut as activations, so the answers are not hidden from it.",
+}
+_LIMITS = [
+    "Adapters, gradients and gradient norms are sent without noise. No result here is differential privacy.",
+    "The channel neither authenticates nor encrypts: it is for experiments on a trusted network.",
+]
+
+
+def _curves(rounds: pd.DataFrame) -> Chart:
+    shown = {"loss": "Training loss", "accuracy": "Accuracy on the first held-out questions"}
+    shown = {name: label for name, label in shown.items() if name in rounds}
+    figure, axes = panels(len(shown))
+    for axis, (name, label) in zip(axes, shown.items(), strict=True):
+        axis.plot(rounds["round"], rounds[name], marker="o")
+        axis.set(xlabel="Round", title=label)
+        axis.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    return Chart("rounds", "Round by round", to_png(figure))
+
+
+def _lead(metrics: Mapping[str, Any]) -> list[str]:
+    low, high = metrics["gain_low"], metrics["gain_high"]
+    verdict = "an improvement" if low > 0 else "a loss" if high < 0 else "no clear change"
+    lead = [
+        f"On {metrics['questions']:,} questions about {metrics['images']:,} held-out images, accuracy went from "
+        f"{metrics['accuracy_before']:.3f} to {metrics['accuracy']:.3f}: {verdict} "
+        f"({metrics['gain']:+.3f}; 95% interval {low:+.3f} to {high:+.3f}).",
+        f"Clients sent {metrics['bytes_up'] / 1e6:,.1f} MB and received {metrics['bytes_down'] / 1e6:,.1f} MB.",
+    ]
+    if seen := metrics["questions_on_pruner_images"]:
+        lead.append(
+            f"The pruner was trained on the images of {seen:,} of these questions, which may flatter it."
+        )
+    return lead
+
+
+def finetune_page(
+    paradigm: str, metrics: Mapping[str, Any], rounds: pd.DataFrame, records: pd.DataFrame, *, control: bool
+) -> Page:
+    names = {"accuracy_before": "Accuracy before", "accuracy": "Accuracy after", "gain": "Change in accuracy"}
+    names |= {
+        "test_loss_before": "Loss before",
+        "test_loss": "Loss after",
+        "test_loss_change": "Change in loss",
+    }
+    results = pd.DataFrame(
+        {
+            "figure": label,
+            "value": metrics[name],
+            "low": metrics[f"{name}_low"],
+            "high": metrics[f"{name}_high"],
+        }
+        for name, label in names.items()
+    ).dropna(subset="value")
+    blocks: list[Block] = [
+        Table(
+            "held_out",
+            "On held-out images",
+            results,
+            "95% intervals, paired by question and clustered by image.",
+        ),
+        _curves(rounds),
+        Table(
+            "rounds",
+            "Each round",
+            rounds,
+            "Tokens and positions are per example. Bytes are counted on the channel.",
+        ),
+        Text("What leaves a client", [_SERVER_SEES.get(paradigm, "")], _LIMITS),
+        Table("questions", "", records, private=True),
+    ]
+    title = f"Fine-tuning: {paradigm}" + (", the control with shuffled images" if control else "")
+    return Page(title, _lead(metrics), blocks)

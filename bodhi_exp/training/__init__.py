@@ -1,0 +1,1 @@
+"""LoRA fine-tuning by one party or several, and the channel between them."""

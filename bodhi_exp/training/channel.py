@@ -1,0 +1,89 @@
+"""The one way in which parties talk. A message travels as a safetensors file, so nothing is unpickled."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Mapping
+
+import torch
+import torch.distributed as dist
+from safetensors.torch import load, save
+from torch import Tensor
+
+from bodhi_exp.core.errors import RunError
+
+SERVER = 0  # clients are counted from 1
+_LENGTH_BYTES = 8
+
+Message = dict[str, Tensor]
+
+
+def party_name(rank: int) -> str:
+    return "server" if rank == SERVER else f"client-{rank}"
+
+
+class PeerLostError(RunError):
+    """The other party has gone, so the cause lies there."""
+
+    def __init__(self, peer: int) -> None:
+        super().__init__(f"The {party_name(peer)} has stopped, or has not answered within task.timeout.")
+
+
+class Channel(ABC):
+    """One party's end. `sent` and `received` count its bytes by kind of message, headers included.
+
+    If `witness` is set, it is given the sender, the kind and the bytes of all that arrives.
+    """
+
+    def __init__(self) -> None:
+        self.sent: Counter[str] = Counter()
+        self.received: Counter[str] = Counter()
+        self.witness: Callable[[int, str, bytes], None] | None = None
+
+    @abstractmethod
+    def _write(self, peer: int, payload: bytes) -> None: ...
+
+    @abstractmethod
+    def _read(self, peer: int) -> bytes: ...
+
+    def send(self, peer: int, kind: str, message: Mapping[str, Tensor]) -> None:
+        payload = save({f"{kind}/{name}": v.detach().cpu().contiguous() for name, v in message.items()})
+        self._write(peer, payload)
+        self.sent[kind] += _LENGTH_BYTES + len(payload)
+
+    def receive(self, peer: int, kind: str) -> Message:
+        """Wait for a peer's next message, which must be of this kind. Its tensors are on the CPU."""
+        payload = self._read(peer)
+        self.received[kind] += _LENGTH_BYTES + len(payload)
+        tensors = load(payload)
+        if kinds := {key.partition("/")[0] for key in tensors} - {kind}:
+            raise RunError(
+                f"The {party_name(peer)} sent {kinds.pop()} in place of {kind}: is it the same release?"
+            )
+        if self.witness:
+            self.witness(peer, kind, payload)
+        return {key.partition("/")[2]: values for key, values in tensors.items()}
+
+
+class DistributedChannel(Channel):
+    """Over torch.distributed's default group. `device` is the party's GPU under NCCL, else the CPU."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+
+    def _write(self, peer: int, payload: bytes) -> None:
+        content = torch.frombuffer(bytearray(payload), dtype=torch.uint8).to(self._device)
+        try:
+            dist.send(torch.tensor([len(payload)], device=self._device), peer)
+            dist.send(content, peer)
+        except RuntimeError as error:
+            raise PeerLostError(peer) from error
+
+    def _read(self, peer: int) -> bytes:
+        length = torch.zeros(1, dtype=torch.int64, device=self._device)
+        try:
+            dist.recv(length, peer)
+            dist.recv(content := torch.empty(int(length), dtype=torch.uint8, device=self._device), peer)
+        except RuntimeError as error:
+            raise PeerLostError(peer) from error
+        return content.cpu().numpy().tobytes()

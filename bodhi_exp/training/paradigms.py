@@ -1,0 +1,125 @@
+"""Who holds which layers. A cut at n lies after the decoder's first n layers."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from bodhi_exp.core.errors import at_least, positive, require
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The client has the layers before the first cut and after the second; the server has the rest."""
+
+    depth: int
+    cuts: tuple[int, ...] = ()
+
+    @property
+    def front(self) -> range:
+        return range(self.cuts[0] if self.cuts else self.depth)
+
+    @property
+    def middle(self) -> range:
+        return range(self.front.stop, self.tail.start)
+
+    @property
+    def tail(self) -> range:
+        return range(self.cuts[1] if len(self.cuts) == 2 else self.depth, self.depth)
+
+    @property
+    def server_has_head(self) -> bool:
+        return len(self.cuts) == 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Paradigm:
+    """
+    Args:
+        dirichlet: Skew the clients' shares of each kind of image; smaller is more skewed. None is IID.
+        exact: Freeze LoRA's A, which all clients share, so that the mean of B is the mean update.
+    """
+
+    clients: int = 5
+    dirichlet: float | None = None
+    exact: bool = False
+
+    name: ClassVar[str]
+    has_server: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        require(
+            at_least("paradigm.clients", self.clients, 1),
+            positive("paradigm.dirichlet", 1 if self.dirichlet is None else self.dirichlet),
+        )
+
+    @property
+    def client_ranks(self) -> range:
+        return range(1, 1 + (self.clients if self.has_server else 1))
+
+    @property
+    def averages(self) -> bool:
+        """Whether the clients' adapters become one after each round."""
+        return self.has_server
+
+    def layout(self, depth: int) -> Layout:
+        return Layout(depth)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Centralized(Paradigm):
+    """One party has everything."""
+
+    clients: int = 1
+
+    name = "centralized"
+    has_server = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Federated(Paradigm):
+    name = "federated"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Divided(Paradigm):
+    """`per_client` leaves each client its own adapters, as the paper does."""
+
+    per_client: bool = False
+
+    @property
+    def averages(self) -> bool:
+        return not self.per_client
+
+
+@dataclass(frozen=True, kw_only=True)
+class Split(Divided):
+    """The server has the upper layers and the head. `cut` is by default half the depth."""
+
+    cut: int | None = None
+
+    name = "split"
+
+    def layout(self, depth: int) -> Layout:
+        cut = depth // 2 if self.cut is None else self.cut
+        problem = (
+            f"paradigm.cut={cut} leaves a party none of the decoder's {depth} layers: give 1 to {depth - 1}."
+        )
+        require((0 < cut < depth, problem))
+        return Layout(depth, (cut,))
+
+
+@dataclass(frozen=True, kw_only=True)
+class UShaped(Divided):
+    """The server has only the middle layers: by default from a quarter of the depth to three quarters."""
+
+    cut: int | None = None
+    second_cut: int | None = None
+
+    name = "u_shaped"
+
+    def layout(self, depth: int) -> Layout:
+        quarter = max(1, (depth + 2) // 4)
+        first = quarter if self.cut is None else self.cut
+        second = max(depth - quarter, min(first + 1, depth)) if self.second_cut is None else self.second_cut
+        problem = f"paradigm.cut={first} and paradigm.second_cut={second} do not divide the decoder's {depth} layers"
+        require((0 < first < second <= depth, f"{problem}: give 0 < cut < second_cut <= {depth}."))
+        return Layout(depth, (first, second))

@@ -1,0 +1,130 @@
+"""Parties as processes: started and watched here, on loopback, or started by torchrun."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+from bodhi_exp.core.errors import InputError, RunError
+from bodhi_exp.training.channel import DistributedChannel, party_name
+from bodhi_exp.training.child import LOST_PEER, MISTAKE
+from bodhi_exp.training.in_process import Party
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A party's place in the group. Calling it joins the group and plays the part.
+
+    Args:
+        gpu: The party's own GPU, for NCCL. Without one for every party, they use gloo.
+    """
+
+    party: Party
+    rank: int
+    size: int
+    rendezvous: str
+    timeout: float
+    gpu: torch.device | None = None
+
+    def __call__(self) -> None:
+        if self.gpu is not None:
+            torch.cuda.set_device(self.gpu)
+        dist.init_process_group(
+            "gloo" if self.gpu is None else "nccl",
+            self.rendezvous,
+            timedelta(seconds=self.timeout),
+            self.size,
+            self.rank,
+        )
+        self.party(DistributedChannel(self.gpu or torch.device("cpu")))
+        dist.destroy_process_group()
+
+
+def own_gpu(device: torch.device, local_rank: int, local_parties: int) -> torch.device | None:
+    """Return a party's GPU, if this host has one for each of its parties and the user named none."""
+    enough = device.type == "cuda" and device.index is None and torch.cuda.device_count() >= local_parties
+    return torch.device("cuda", local_rank) if enough and dist.is_nccl_available() else None
+
+
+def _environment(threads: int) -> dict[str, str]:
+    loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
+    return os.environ | {
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+        "OMP_NUM_THREADS": str(threads),
+        "PYTHONPATH": os.pathsep.join(sys.path),  # a user's component may lie anywhere on it
+    }
+
+
+def _failure(statuses: Mapping[int, int], folder: Path) -> Exception:
+    rank = min(statuses, key=lambda rank: statuses[rank] == LOST_PEER)
+    status, note = statuses[rank], folder / f"{rank}.txt"
+    said = note.read_text(encoding="utf-8") if note.is_file() else ""
+    if status == MISTAKE and said:
+        return InputError(said)
+    if status == -signal.SIGKILL:
+        return RunError(f"The {party_name(rank)} was killed, perhaps for lack of memory.")
+    how = f"was stopped by signal {-status}" if status < 0 else f"failed with status {status}"
+    return RunError(f"The {party_name(rank)} {how}. {said}".strip())
+
+
+def _watch(children: Mapping[int, "subprocess.Popen[bytes]"], folder: Path) -> None:
+    def failed() -> dict[int, int]:
+        return {rank: status for rank, child in children.items() if (status := child.poll())}
+
+    while not failed() and any(child.returncode is None for child in children.values()):
+        time.sleep(0.05)
+    if set(failed().values()) == {LOST_PEER}:
+        time.sleep(1)  # for the party that is the cause to end too
+    if statuses := failed():
+        raise _failure(statuses, folder)
+
+
+def run_in_processes(
+    parties: Mapping[int, Party], gpus: Mapping[int, torch.device | None], threads: int, timeout: float
+) -> None:
+    """Start one process per party. If any fails, stop the others and say which it was."""
+    children: dict[int, subprocess.Popen[bytes]] = {}
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        try:
+            for rank in parties:
+                children[rank] = subprocess.Popen(
+                    [
+                        sys.executable,
+                        "-m",
+                        "bodhi_exp.training.child",
+                        party_name(rank),
+                        folder / f"{rank}.txt",
+                    ],
+                    stdin=subprocess.PIPE,
+                    env=_environment(threads),
+                    start_new_session=True,  # Ctrl-C reaches only us, and we stop them
+                )
+            for rank, child in children.items():
+                seat = Seat(
+                    parties[rank], rank, len(parties), f"file://{folder / 'group'}", timeout, gpus[rank]
+                )
+                orders = cloudpickle.dumps(seat)
+                assert child.stdin
+                with suppress(BrokenPipeError):
+                    child.stdin.write(len(orders).to_bytes(8) + orders)
+                    child.stdin.flush()
+            _watch(children, folder)
+        finally:
+            for child in children.values():
+                child.kill()
+                with suppress(BrokenPipeError), child:  # closes its pipe, and waits for it
+                    pass

@@ -1,0 +1,105 @@
+"""The server: it serves the clients in turn with its own layers, and averages their adapters."""
+
+import time
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from bodhi_exp.data.recording import ServerLog
+from bodhi_exp.training import wire
+from bodhi_exp.training.adapters import Weights, average
+from bodhi_exp.training.channel import SERVER, Channel, Message
+from bodhi_exp.training.checkpoints import Checkpoints, History
+from bodhi_exp.training.part import Learner, with_only
+from bodhi_exp.training.plan import Plan
+from bodhi_exp.training.rounds import announce, last_common_round, summary_of
+from bodhi_exp.vlm.sequences import Batch
+
+
+@dataclass(frozen=True)
+class Server:
+    """Call it with its end of a channel. It has no data, and in federated learning no model."""
+
+    plan: Plan
+    device: torch.device
+
+    @cached_property
+    def learner(self) -> Learner | None:
+        plan, layout = self.plan, self.plan.layout
+        if not layout.cuts:
+            return None
+        vlm = with_only(plan.vlm, layout.middle, self.device, front=False, head=layout.server_has_head)
+        return Learner(
+            vlm, plan.lora.config(vlm.name), plan.schedule, plan.seed, frozen_a=plan.paradigm.exact
+        )
+
+    def __call__(self, channel: Channel) -> None:
+        plan, learner, checkpoints = self.plan, self.learner, Checkpoints(self.plan.folder, SERVER)
+        greetings = {rank: channel.receive(rank, "hello") for rank in plan.paradigm.client_ranks}
+        done, history = last_common_round(plan, checkpoints.rounds(), greetings), History()
+        frozen = {name: values for name, values in greetings[1].items() if ".lora_A." in name}
+        for rank in greetings:
+            channel.send(rank, "hello", {"done": torch.tensor(done)})
+        channel.sent.clear()
+        channel.received.clear()
+        if done:
+            state, history = checkpoints.state(done)
+            if learner:
+                learner.restore(state)
+        for index in range(done, plan.schedule.rounds):
+            start = time.perf_counter()
+            channel.witness = ServerLog(plan.folder, index + 1) if plan.record else None
+            self.serve_round(channel, index)
+            reports, averaged = self._end_round(channel)
+            history.append(summary_of(reports, channel, time.perf_counter() - start))
+            state, own = (learner.state(), learner.weights()) if learner else ({}, {})
+            checkpoints.save(index + 1, state, history, frozen | averaged | own)
+            announce(history, plan)
+
+    def serve_round(self, channel: Channel, index: int) -> None:
+        plan, schedule = self.plan, self.plan.schedule
+        if self.learner is None:
+            return
+        for number in range(schedule.steps):
+            step, rank = divmod(number, plan.paradigm.clients)
+            rank += 1
+
+            def with_client(own: Tensor, rank: int = rank) -> Tensor:
+                theirs = channel.receive(rank, "norm")["squared"]
+                channel.send(rank, "norm", {"squared": own})
+                return theirs + own
+
+            for turn in range(step * schedule.accumulation, (step + 1) * schedule.accumulation):
+                self.accumulate(channel, rank, f"{rank} {index} {turn}")
+            self.learner.step(schedule.rate(index, step, plan.steps_of(rank)), with_client)
+
+    def accumulate(self, channel: Channel, rank: int, occasion: str) -> None:
+        """Carry one micro-batch through the server's layers, and return its gradient to the client."""
+        assert self.learner
+        message, reply = channel.receive(rank, "activations"), Message()
+        values = message["values"].requires_grad_()
+        output = self.learner.forward(
+            self.plan.layout.middle, Batch.of(wire.segments(message, self.device)), occasion
+        )
+        if self.plan.layout.server_has_head:
+            reply["loss"] = self.learner.backward(output)
+        else:
+            channel.send(rank, "activations", {"values": (returned := wire.unpadded(output))})
+            returned.backward(channel.receive(rank, "gradients")["values"].to(returned))
+        assert values.grad is not None
+        channel.send(rank, "gradients", reply | {"values": values.grad})
+
+    def _end_round(self, channel: Channel) -> tuple[list[Message], Weights]:
+        ranks, averages = self.plan.paradigm.client_ranks, self.plan.paradigm.averages
+        reports = [channel.receive(rank, "report") for rank in ranks]
+        averaged = Weights()
+        if averages:
+            updates = [channel.receive(rank, "adapters") for rank in ranks]
+            averaged = average(updates, [float(report["samples"]) for report in reports])
+        for rank in ranks:
+            channel.send(
+                rank, *(("adapters", averaged) if averages else ("report", {"seen": torch.tensor(True)}))
+            )
+        return reports, averaged

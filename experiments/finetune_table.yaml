@@ -1,0 +1,39 @@
+# Paradigm against policy. Give pruning.checkpoint, dataset and dataset.root.
+defaults:
+  - override /task: finetune
+  - _self_
+
+schedule:
+  rounds: ${sized:3,20}
+  steps: ${sized:10,50}
+  batch_size: ${sized:4,16}
+  accumulation: ${sized:1,2}
+lora:
+  dropout: ${sized:0.0,0.05}
+task:
+  round_questions: ${sized:0,256}
+  test_loss: ${sized:false,true}
+
+summary:
+  title: "QPriv-VL: paradigm against policy"
+  note: Each cell's own report has its intervals over images.
+  metrics: [accuracy, accuracy_before, gain_low, gain_high, tokens, bytes_up, bytes_down, seconds]
+  x: paradigm
+  data: vqa_rad
+  pruner: true
+  reason: >-
+    The paper tunes LLaVA-1.5-7B on 32,000 examples, scores by substring, and lets test images into training. We hold
+    images out and score officially. SmolVLM has probably been trained on VQA-RAD, and has 64 tokens to LLaVA's 576.
+  paper:
+    - {label: "Accuracy with DTP", metric: accuracy, value: "0.527 to 0.566", where: {pruning: dtp}}
+    - {label: "Accuracy with no pruning", metric: accuracy, value: "a few points higher", where: {pruning: none}}
+    - {label: "Tokens with DTP", metric: tokens, value: "about 221 of 576", where: {pruning: dtp}}
+
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      vlm: ${sized:smolvlm,llava}
+      pruning: none,fixed,dtp
+      paradigm: centralized,federated,split,u_shaped
+      paradigm.clients: ${sized:2,5}

@@ -1,0 +1,93 @@
+"""Small runs, on generated pictures."""
+
+import io
+
+import numpy as np
+from PIL import Image
+
+from bodhi_exp.data.photos import Photo
+from bodhi_exp.data.regions import Annotation, Region
+from bodhi_exp.data.vqa.base import Question
+from bodhi_exp.pruning.baselines import KeepAll
+from bodhi_exp.pruning.pruner import Pruner
+from bodhi_exp.training.adapters import Lora
+from bodhi_exp.training.noising import Noising
+from bodhi_exp.training.run import Run
+from bodhi_exp.training.schedule import Schedule
+from tests.vlm.tiny import tiny_folder
+
+
+def scene(seed):
+    """Return a smooth random picture and its regions. Odd ones have a reddish patch, which stands for a person."""
+    rng = np.random.default_rng(seed)
+    image = Image.fromarray(rng.integers(256, size=(3, 3, 3), dtype=np.uint8)).resize((64, 64), Image.BICUBIC)
+    if not seed % 2:
+        return image, []
+    left, top = map(int, rng.integers(4, 28, size=2))
+    patch = (rng.integers(256, size=(2, 2, 3)) * [0.3, 0.5, 0.5] + [178, 0, 0]).astype(np.uint8)
+    image.paste(Image.fromarray(patch).resize((32, 32), Image.BICUBIC), (left, top))
+    return image, [Region("person", (left, top, 32, 32))]
+
+
+def questions(count, each=1):
+    found = []
+    for seed in range(count):
+        image, regions = scene(seed)
+        image.save(file := io.BytesIO(), "PNG")
+        photo = Photo(f"{seed}.png", file.getvalue(), Annotation(64, 64, ["person"], regions))
+        texts = ["Is it red?", f"What is {seed} like?"][:each]
+        found += [
+            Question(f"{seed}-{n}", photo, text, (["no", "yes", "two"][(seed + n) % 3],))
+            for n, text in enumerate(texts)
+        ]
+    return found
+
+
+def small_run(
+    vlm, folder, paradigm, *, policy=None, noising=None, dropout=0.0, data=None, record=False, **schedule
+):
+    settings = {
+        "rounds": 2,
+        "steps": 3,
+        "batch_size": 2,
+        "accumulation": 2,
+        "learning_rate": 1e-3,
+        **schedule,
+    }
+    return Run.of(
+        data or questions(6, each=2),
+        Pruner(policy or KeepAll(), vlm),
+        None,
+        folder,
+        paradigm=paradigm,
+        schedule=Schedule(**settings),
+        lora=Lora(rank=4, alpha=8, dropout=dropout),
+        noising=noising or Noising(),
+        record=record,
+    )
+
+
+def trained(*arguments, transport="in_process", **options):
+    run = small_run(*arguments, **options)
+    run.prepare(transport)
+    run.train(transport)
+    return run
+
+
+def final_weights(run, name=""):
+    return run.adapters(run.plan.schedule.rounds)[name].weights
+
+
+def on_disk(tmp_path_factory, count=12, kind="deep"):
+    """Return the overrides for a small LLaVA and a table of questions about `count` pictures."""
+    folder = tmp_path_factory.getbasetemp() / f"table-{count}"
+    if not folder.exists():
+        folder.mkdir()
+        rows = ["image,question,answer"]
+        for question in questions(count, each=2):
+            (folder / question.photo.name).write_bytes(question.photo.source)
+            rows.append(f"{question.photo.name},{question.text},{question.answer}")
+        (folder / "questions.csv").write_text("\n".join(rows))
+    model = ["vlm=llava", f"vlm.name={tiny_folder(tmp_path_factory, kind)}", "vlm.dtype=float32"]
+    data = ["dataset=vqa_table", f"dataset.root={folder / 'questions.csv'}"]
+    return [*model, "vlm.instruction=''", "vlm.max_new_tokens=4", *data]

@@ -1,0 +1,120 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from bodhi_exp.core.errors import InputError
+from bodhi_exp.mechanisms.noise import Noise
+from bodhi_exp.pruning.baselines import Random
+from bodhi_exp.training.checkpoints import Checkpoints
+from bodhi_exp.training.client import Client
+from bodhi_exp.training.in_process import run_in_process
+from bodhi_exp.training.noising import Noising
+from bodhi_exp.training.paradigms import Split, UShaped
+from bodhi_exp.training.processes import run_in_processes
+from bodhi_exp.training.server import Server
+from tests.training.small import final_weights, on_disk, small_run, trained
+
+RUN = Path(__file__).parents[2] / "run.py"
+
+
+def test_processes_equal_the_in_process_channel(vlm, tmp_path):
+    options = {"dropout": 0.2, "policy": Random(), "noising": Noising(Noise(scale=0.01, clip_norm=50), "cut")}
+    apart, together = (
+        trained(vlm, tmp_path / transport, UShaped(clients=2), transport=transport, **options)
+        for transport in ("processes", "in_process")
+    )
+    torch.testing.assert_close(final_weights(apart), final_weights(together), rtol=0, atol=1e-6)
+    for ours, theirs in zip(apart.history(), together.history(), strict=True):
+        assert ours | {"seconds": 0} == pytest.approx(theirs | {"seconds": 0})
+
+
+def test_a_partys_own_error_is_the_one_reported():
+    def mistaken(channel):
+        raise InputError("the client's own words")
+
+    parties = {0: lambda channel: channel.receive(1, "hello"), 1: mistaken}
+    with pytest.raises(InputError, match="the client's own words"):
+        run_in_processes(parties, dict.fromkeys(parties), 1, 60)
+
+
+@pytest.mark.parametrize("victim", ["client-1", "the parent"])
+def test_a_kill_ends_every_process_and_spares_the_checkpoint(bodhi, tmp_path_factory, victim):
+    folder = bodhi.workdir / "run"
+    options = [
+        "task=finetune",
+        "paradigm=split",
+        "paradigm.clients=1",
+        "schedule.rounds=9000",
+        "schedule.steps=1",
+    ]
+    places = [f"workdir='{bodhi.workdir}'", f"hydra.run.dir='{folder}'"]
+    command = [sys.executable, RUN, *options, *on_disk(tmp_path_factory), *places]
+    with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as parent:
+        try:
+            while not (folder / "checkpoint/server/adapters-0003.safetensors").exists():
+                assert parent.poll() is None, parent.stderr.read()
+                time.sleep(0.1)
+            parties = {child.cmdline()[3]: child for child in parent.children()}
+            ports = [c.laddr.ip for party in parties.values() for c in party.net_connections()]
+            assert set(parties) == {"server", "client-1"} and ports and set(ports) <= {"127.0.0.1", "::1"}
+            parties.get(victim, parent).kill()
+            said = parent.communicate(timeout=30)[
+                1
+            ]  # which waits for the parties too, as they share the pipe
+        finally:
+            if parent.poll() is None:
+                parent.kill()
+    alive = psutil.wait_procs(parties.values(), timeout=3)[1]
+    assert all(party.status() == psutil.STATUS_ZOMBIE for party in alive)
+    assert max(set(Checkpoints(folder, 0).rounds()) & set(Checkpoints(folder, 1).rounds())) >= 2
+    if victim in parties:
+        assert parent.returncode == 3 and "client-1 was killed" in said and "task.resume=" in said
+        assert "Traceback" not in said and [run.info.status for run in bodhi.store.search("")] == ["FAILED"]
+
+
+def test_torchrun_gives_the_same_result_and_one_record(bodhi, tmp_path_factory):
+    options = [
+        "task=finetune",
+        "paradigm=split",
+        "paradigm.clients=1",
+        "schedule.steps=2",
+        *on_disk(tmp_path_factory),
+    ]
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+    places = [f"workdir='{bodhi.workdir}'", f"hydra.run.dir='{bodhi.workdir / 'run'}'"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    done = subprocess.run(
+        [sys.executable, *launcher, RUN, *options, *places], env=environment, capture_output=True
+    )
+    assert done.returncode == 0, done.stderr.decode()
+    assert len(bodhi.store.search("")) == 1
+    found, expected = (
+        json.loads((bodhi.workdir / "run/metrics.json").read_text()),
+        bodhi(*options, "task.channel=in_process").metrics,
+    )
+    for name in ("final_loss", "test_loss", "bytes_up"):
+        assert found[name] == pytest.approx(expected[name], rel=1e-5)
+
+
+def test_parties_with_different_settings_refuse_each_other(vlm, tmp_path):
+
+    ours, theirs = (small_run(vlm, tmp_path, Split(clients=1, cut=cut)) for cut in (1, 2))
+    client = Client(theirs.plan, 1, theirs.shards[0], theirs.policy, None, vlm.device)
+    with pytest.raises(InputError, match=r"client-1 has other settings: paradigm\.cut=2"):
+        run_in_process({0: Server(ours.plan, vlm.device), 1: client})
