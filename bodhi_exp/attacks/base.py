@@ -1,0 +1,74 @@
+"""What an attack is, and what it finds."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from PIL import Image
+
+from bodhi_exp.attacks.scenario import Scenario
+from bodhi_exp.attacks.scores import Score
+from bodhi_exp.core.errors import require
+
+SEES_FEATURES = ("centralized", "split", "u_shaped")
+NO_FEATURES = "a federated client sends adapters and no features. Try attack=idlg or attack=membership"
+
+
+@dataclass(frozen=True)
+class Result:
+    """
+    Args:
+        scores: The first is the attack's own. One named like it, with "_region", is for the sensitive regions.
+        images: How many victims were scored.
+        pictures: For each of a few victims: the truth, the reconstruction and the baseline.
+    """
+
+    scores: Sequence[Score]
+    images: int
+    figures: Mapping[str, float] = field(default_factory=dict)
+    notes: Sequence[str] = ()
+    pictures: Sequence[Sequence[Image.Image]] = ()
+
+    @property
+    def main(self) -> Score:
+        return self.scores[0]
+
+    @property
+    def region(self) -> Score | None:
+        return next((score for score in self.scores if score.name == f"{self.main.name}_region"), None)
+
+    def metrics(self) -> dict[str, float]:
+        return {name: value for score in self.scores for name, value in score.metrics().items()} | {
+            **self.figures
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attack(ABC):
+    title: ClassVar[str]
+    threat: ClassVar[str]
+    paradigms: ClassVar[Sequence[str]] = SEES_FEATURES
+    elsewhere: ClassVar[str] = NO_FEATURES  # why it makes no sense against the other paradigms
+    reads_recordings: ClassVar[bool] = True
+
+    def check(self, scenario: Scenario) -> None:
+        """Raise if the attack makes no sense here. No model is loaded."""
+        name, choices = scenario.system.paradigm.name, " or ".join(self.paradigms)
+        require(
+            (
+                name in self.paradigms,
+                f"{self.title} does not apply to paradigm={name}: {self.elsewhere}. It takes paradigm={choices}.",
+            ),
+            (
+                self.reads_recordings or not scenario.recorded,
+                f"{self.title} cannot work from recorded activations: give adapter=DIR in place of recording=DIR.",
+            ),
+        )
+
+    def has_control(self, scenario: Scenario) -> bool:
+        """Tell whether the same attack can be run with the defence taken away."""
+        return True
+
+    @abstractmethod
+    def run(self, scenario: Scenario) -> Result: ...

@@ -1,0 +1,209 @@
+"""iDLG (Zhao et al., 2020): find the answer, and then the input, that give an observed gradient."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from bodhi_exp.attacks.base import Result
+from bodhi_exp.attacks.decoder import Decoder
+from bodhi_exp.attacks.reconstruction import Reconstruction, Tally
+from bodhi_exp.attacks.scenario import Scenario
+from bodhi_exp.attacks.scores import mean_of, paired_mean
+from bodhi_exp.attacks.space import moments
+from bodhi_exp.attacks.system import Sent
+from bodhi_exp.core.errors import at_least, require
+from bodhi_exp.core.progress import track
+from bodhi_exp.core.streams import seeded_torch
+from bodhi_exp.training.part import Learner, with_only
+from bodhi_exp.vlm.sequences import Prompt
+
+_FITTING_ERROR = 0.5  # of the tokens' spread
+
+Gradient = dict[str, Tensor]
+# From visual tokens, an answer and the adapters' names to their gradient.
+Model = Callable[[Tensor, str, Sequence[str]], Gradient]
+
+
+def gradient_of(
+    learner: Learner, prompt: Prompt, tokens: Tensor, answer: str, names: Sequence[str]
+) -> Gradient:
+    vlm, filled = learner.vlm, replace(prompt, visual=replace(prompt.visual, tokens=tokens))
+    with sdpa_kernel(SDPBackend.MATH):  # eager attention: the fused kernels have no second derivative
+        loss = vlm.loss([filled], [vlm.styled(answer)]).sum()
+    parts = torch.autograd.grad(
+        loss, [learner.trained[name] for name in names], create_graph=tokens.requires_grad
+    )
+    return dict(zip(names, parts, strict=True))
+
+
+def _distance(guess: Gradient, observed: Gradient) -> Tensor:
+    """Return one less the mean cosine, so that every adapter counts alike."""
+    cosines = [
+        functional.cosine_similarity(guess[n].flatten(), observed[n].flatten(), 0, 1e-20) for n in guess
+    ]
+    return 1 - torch.stack(cosines).mean()
+
+
+def recover_answer(observed: Gradient, model: Model, blank: Tensor, candidates: Sequence[str]) -> str:
+    """Return the candidate whose gradient in the last adapter, which depends least on the image, fits best."""
+    last = [[name for name in observed if ".lora_B." in name][-1]]
+    return min(candidates, key=lambda answer: float(_distance(model(blank, answer, last), observed)))
+
+
+def _root(covariance: Tensor) -> Tensor:
+    values, vectors = torch.linalg.eigh(covariance)
+    root: Tensor = (vectors * values.clamp(min=0).sqrt()) @ vectors.T
+    return root
+
+
+class Prior:
+    """How public tokens vary together, over channels and over cells. Fitting then starts with the broad outline."""
+
+    def __init__(self, public: Sequence[Sent]) -> None:
+        tokens, masks = torch.cat([one.values for one in public]), torch.stack([one.mask for one in public])
+        # A token carries its position, so each cell has a mean of its own.
+        cells = torch.cat([one.mask.nonzero()[:, 0] for one in public])
+        sums = tokens.mean(dim=0).repeat(masks.shape[1], 1).index_add(0, cells, tokens)
+        self._means = sums / (masks.sum(dim=0)[:, None] + 1)
+        residuals, products = tokens - self._means[cells], torch.eye(masks.shape[1])
+        self._channels, self.spread = _root(residuals.T @ residuals / len(tokens)), moments(residuals)[1]
+        for one, standard in zip(
+            public, (residuals / self.spread).split(masks.sum(dim=1).long().tolist()), strict=True
+        ):
+            own = one.mask.nonzero()
+            products[own, own.T] += standard @ standard.T / len(self.spread)
+        self._cells = products / (masks.T @ masks + 1)
+
+    def usual(self, cells: Tensor) -> Tensor:
+        return self._means[cells]
+
+    def over(self, cells: Tensor) -> Callable[[Tensor], Tensor]:
+        """Return the map from standard normal values to tokens at these cells."""
+        mixing = _root(self._cells[cells][:, cells])
+        return lambda normal: self._means[cells] + mixing @ normal @ self._channels
+
+
+def recover_tokens(
+    observed: Gradient, model: Model, answer: str, prior: Prior, cells: Tensor, steps: int
+) -> Tensor:
+    """Fit the visual tokens by gradient matching, shape (kept, width)."""
+    names = [name for name, values in observed.items() if values.any()]  # while B is zero, A has no gradient
+    tokens, normal = prior.over(cells), torch.zeros(len(cells), len(prior.spread), requires_grad=True)
+
+    def objective() -> Tensor:
+        distance = _distance(model(tokens(normal), answer, names), observed)
+        value = distance.clamp(min=1e-7).log() + normal.square().mean()
+        (normal.grad,) = torch.autograd.grad(value, normal)
+        return value.detach()
+
+    if names:
+        limits: dict[str, Any] = {
+            "max_iter": steps,
+            "max_eval": steps,
+            "tolerance_grad": 0,
+            "tolerance_change": 0,
+        }
+        torch.optim.LBFGS([normal], line_search_fn="strong_wolfe", **limits).step(objective)
+    return tokens(normal).detach()
+
+
+def decode(recovered: Sequence[Sent], own: Sequence[Sent], public: Tensor, prior: Prior) -> list[Tensor]:
+    """A fit is rough, and the decoder's norms hide each token's length, so learn from rough directions."""
+
+    def rough(sent: Sent, error: float) -> Sent:
+        values = sent.values + error * prior.spread * torch.randn_like(sent.values)
+        return replace(sent, values=functional.normalize(values))
+
+    decoder = Decoder([rough(one, _FITTING_ERROR) for one in own], public)
+    return [decoder(rough(one, 0)) for one in recovered]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Idlg(Reconstruction):
+    """
+    Args:
+        images: How many victims to attack. Each takes `steps` passes with a second derivative.
+        candidates: How many of the public questions' commonest answers to try.
+    """
+
+    images: int = 4
+    steps: int = 30
+    candidates: int = 8
+
+    title = "iDLG"
+    threat = (
+        "A federated server sees the adapters' gradient for a single example, without dropout. It has the model and "
+        "public images, and knows the defence. As a worst case it is also given the question and the kept cells, which "
+        "a federated client does not send. It fits the visual tokens, and decodes them as inversion does."
+    )
+    paradigms = ("federated",)
+    elsewhere = "it reads a gradient of the whole model's adapters, which only a federated server gets"
+    reads_recordings = False
+
+    def conditions(self) -> list[tuple[object, str]]:
+        counts = (
+            at_least(f"attack.{name}", getattr(self, name), 1) for name in ("images", "steps", "candidates")
+        )
+        return [*super().conditions(), *counts]
+
+    def check(self, scenario: Scenario) -> None:
+        super().check(scenario)
+        require(
+            (
+                all(q.answers for q in scenario.images),
+                "iDLG needs questions with answers: choose a VQA data set.",
+            )
+        )
+
+    def run(self, scenario: Scenario) -> Result:
+        system, (public, victims) = scenario.client, next(scenario.splits(scenario.images))
+        victims, vlm, images, own = (
+            victims[: self.images],
+            system.pruner.vlm,
+            self.pixels(public),
+            scenario.query(public),
+        )
+        lora = replace(system.adapter.lora(scenario.lora) if system.adapter else scenario.lora, dropout=0.0)
+        whole = with_only(vlm, range(vlm.depth), vlm.device, front=True, head=True)
+        learner = Learner(
+            whole, lora.config(vlm.name), scenario.schedule, scenario.seed, frozen_a=system.paradigm.exact
+        )
+        if system.adapter:
+            system.adapter.fill(learner.adapters, whole=True)
+        prior = Prior(own)
+        candidates = [answer for answer, _ in Counter(q.answer for q in public).most_common(self.candidates)]
+        recovered, right, cosines = [], [], []
+        for victim in track(victims, "Matching gradients"):
+            pruned = system.pruned(victim)
+            truth, visual = pruned.prompt.visual.tokens.float(), pruned.prompt.visual
+            blank = prior.usual(cells := pruned.mask.nonzero()[:, 0])
+            model = partial(
+                gradient_of, learner, replace(pruned.prompt, visual=replace(visual, tokens=blank))
+            )
+            observed = model(truth, victim.answer, list(learner.trained))
+            right.append(recover_answer(observed, model, blank, candidates) == victim.answer)
+            tokens = recover_tokens(observed, model, victim.answer, prior, cells, self.steps)
+            recovered.append(Sent(tokens, cells, vlm.grid))
+            fitted, true = ((values - blank) / prior.spread for values in (tokens, truth))
+            cosines.append(float(functional.cosine_similarity(fitted, true).mean()))
+        tally = Tally(self, scenario)
+        with seeded_torch(scenario.seed, "idlg"):
+            tally.add(victims, decode(recovered, own, images, prior), images, recovered)
+        result = tally.result()
+        figures = {
+            "answers_recovered": mean_of(right),
+            "answers_recovered_baseline": mean_of([victim.answer == candidates[0] for victim in victims]),
+        }
+        note = (
+            f"The gradient gave away {sum(right)} of {len(right)} answers, chosen among {len(candidates)} common ones. "
+            f"The other {len(right) - sum(right)} were given to the attacker."
+        )
+        scores = [*result.scores, paired_mean("token_cosine", cosines, [0.0] * len(cosines))]
+        return replace(result, scores=scores, figures={**result.figures, **figures}, notes=[note])

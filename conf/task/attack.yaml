@@ -1,0 +1,18 @@
+# @package _global_
+defaults:
+  - /vlm: smolvlm
+  - /pruning: none
+  - /paradigm: centralized  # unless the attack needs another
+  - /schedule: small  # the victim's, where an attack has it train
+  - /lora: paper
+  - /attack: reidentify
+  - override /dataset: vqa_sample
+  - override /mechanism: none
+
+adapter: null  # the victim's: a run of task=finetune, or a peft folder
+recording: null  # a run of task=finetune task.record=true: attack what its server really saw
+
+task:
+  _target_: bodhi_exp.tasks.attack.attack
+  noise_at: tokens  # or cut
+  folds: 2  # each fold's images are the victims in turn, and the others are public

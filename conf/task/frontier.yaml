@@ -1,0 +1,64 @@
+# @package _global_
+defaults:
+  - /vlm: smolvlm
+  - /paradigm: centralized  # where the attacks look
+  - /sensitivity_data: coco
+  - override /dataset: vqa_sample
+  - override /mechanism: gaussian  # its scale is set by each defence's noise
+
+adapter: null
+
+pruning:
+  _target_: bodhi_exp.attacks.defences.SharedPruner
+  checkpoint: null  # null first trains a pruner, cross-fitted, on this data set and sensitivity_data
+  alpha: 1.0
+  beta: 1.0
+  diversity: 0.5
+  text_encoder: null
+  patch_encoder: null
+
+task:
+  _target_: bodhi_exp.tasks.frontier.frontier
+  questions_per_image: ${sized:1,null}
+  folds: 2
+  batch_size: 32
+
+  attacks:  # null leaves one out
+    reidentify:
+      _target_: bodhi_exp.attacks.reidentify.Reidentify
+    inversion:
+      _target_: bodhi_exp.attacks.inversion.Inversion
+    attribute:  # on the same messages as the others, so it must not read their questions
+      _target_: bodhi_exp.attacks.attribute.Attribute
+      question: null
+      use_text: false
+
+  defences:  # beside no defence; null leaves one out
+    random:
+      _target_: bodhi_exp.attacks.defences.Defence
+      pruning: {_target_: bodhi_exp.pruning.baselines.Random}
+      keep: [0.6, 0.4, 0.25]
+    fixed:
+      _target_: bodhi_exp.attacks.defences.Defence
+      pruning: {_target_: bodhi_exp.pruning.dtp.Fixed, _partial_: true}
+      keep: [0.6, 0.4, 0.25]
+    divprune:
+      _target_: bodhi_exp.attacks.defences.Defence
+      pruning: {_target_: bodhi_exp.pruning.peers.DivPrune}
+      keep: [0.6, 0.4, 0.25]
+    dtp:
+      _target_: bodhi_exp.attacks.defences.Defence
+      pruning: {_target_: bodhi_exp.pruning.dtp.Dtp, _partial_: true}
+      keep: [0.6, 0.4, 0.25]  # shares of the tokens
+    dtp_blanked:
+      _target_: bodhi_exp.attacks.defences.Defence
+      pruning: {_target_: bodhi_exp.pruning.dtp.Dtp, _partial_: true, stage: before}
+      keep: [0.6, 0.4, 0.25]
+    noise:
+      _target_: bodhi_exp.attacks.defences.Defence
+      noise: [0.5, 2, 8, 32]  # multiples of the visual tokens' spread
+    dtp_noise:
+      _target_: bodhi_exp.attacks.defences.Defence
+      pruning: {_target_: bodhi_exp.pruning.dtp.Dtp, _partial_: true}
+      keep: [0.4]
+      noise: [0.5, 2, 8]

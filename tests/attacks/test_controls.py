@@ -1,0 +1,150 @@
+"""Every attack must beat its baseline on an undefended model, and must not when it is given pure noise."""
+
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+
+from bodhi_exp.attacks.attribute import Attribute
+from bodhi_exp.attacks.fora import Fora
+from bodhi_exp.attacks.fsha import Fsha
+from bodhi_exp.attacks.idlg import Idlg
+from bodhi_exp.attacks.inversion import Inversion
+from bodhi_exp.attacks.membership import Membership, suspicion
+from bodhi_exp.attacks.reidentify import Reidentify
+from bodhi_exp.attacks.scenario import Scenario
+from bodhi_exp.attacks.scores import classification
+from bodhi_exp.attacks.system import VlmSystem
+from bodhi_exp.core.streams import stream
+from bodhi_exp.mechanisms.noise import NoNoise
+from bodhi_exp.pruning.baselines import KeepAll, Random
+from bodhi_exp.pruning.encoders import Store
+from bodhi_exp.pruning.pruner import Pruner
+from bodhi_exp.training.adapters import Lora
+from bodhi_exp.training.noising import Noising
+from bodhi_exp.training.paradigms import Centralized, Federated, Split, UShaped
+from bodhi_exp.training.schedule import Schedule
+from tests.training.small import questions, trained
+from tests.vlm.tiny import tiny_vlm
+
+DATA, STORE = questions(60), Store()
+
+
+@dataclass(frozen=True)
+class PureNoise:
+    def apply(self, values, site):
+        return 0.02 * torch.from_numpy(site.stream().standard_normal(values.shape))
+
+
+def staged(
+    vlm,
+    folder,
+    paradigm=None,
+    mechanism=None,
+    *,
+    policy=None,
+    place="tokens",
+    adapter=None,
+    data=DATA,
+    **schedule,
+):
+    noising = Noising(mechanism or NoNoise(), place)
+    system = VlmSystem(Pruner(policy or KeepAll(), vlm, STORE), noising, paradigm or Centralized(), adapter)
+    return Scenario(system, data, folder, schedule=Schedule(**schedule), lora=Lora(dropout=0.0))
+
+
+CASES = [
+    (Reidentify(), Centralized(), 0.5),
+    (Reidentify(), Split(), 0.5),
+    (Inversion(side=32), Centralized(), 6),
+    (Inversion(side=32), UShaped(), 6),
+    (Fora(side=32, steps=50), Split(), 3),
+    (Fsha(side=32, steps=40, pilot_rate=1e-3), Split(), 3),
+    (Attribute(), Centralized(), 0.25),
+    (Attribute(), Split(), 0.25),
+]
+NAMES = [f"{attack.title}-{paradigm.name}" for attack, paradigm, _ in CASES]
+
+
+@pytest.mark.parametrize(("attack", "paradigm", "lead"), CASES, ids=NAMES)
+def test_it_clearly_beats_its_baseline_undefended(vlm, tmp_path, attack, paradigm, lead):
+    result = attack.run(staged(vlm, tmp_path, paradigm, learning_rate=1e-3))
+    assert result.main.works and result.main.lead.value > lead, result.main
+
+
+@pytest.mark.parametrize(("attack", "paradigm", "_"), CASES, ids=NAMES)
+def test_it_finds_nothing_in_pure_noise(vlm, tmp_path, attack, paradigm, _):
+    place = "cut" if isinstance(paradigm, UShaped) else "tokens"
+    result = attack.run(staged(vlm, tmp_path, paradigm, PureNoise(), place=place, learning_rate=1e-3))
+    assert not result.main.works and not (result.region and result.region.works), result.scores
+
+
+def test_membership_finds_what_was_memorised_and_nothing_in_noise(vlm, tmp_path):
+    data = [replace(q, text=f"{q.id}?", answers=(f"{stream(0, q.id).integers(100)}",)) for q in DATA]
+    scenario = staged(vlm, tmp_path, data=data, rounds=1, steps=60, batch_size=10, learning_rate=5e-3)
+    result = Membership().run(scenario)
+    assert result.main.works and result.main.estimate.value > 0.85 and result.figures["questions"] == 60
+    rng = stream(0, "noise")
+    scores = suspicion(
+        data, lambda qs: rng.exponential(size=len(qs)), lambda qs: rng.exponential(size=len(qs))
+    )
+    assert not classification([0, 1] * 30, scores, range(60), {})[0].works
+
+
+def test_membership_finds_nothing_where_the_images_were_all_that_differed(vlm, tmp_path):
+    scenario = staged(
+        vlm, tmp_path, mechanism=PureNoise(), rounds=1, steps=30, batch_size=10, learning_rate=5e-3
+    )
+    assert not Membership().run(scenario).main.works
+
+
+@pytest.mark.parametrize("paradigm", [Split(), UShaped(cut=2)], ids=["split", "u_shaped"])
+def test_fsha_steers_the_client_toward_its_decoder(vlm, tmp_path, paradigm):
+    attack = Fsha(side=32, steps=80, pilot_rate=3e-3)
+    steered, deaf = (
+        attack.run(staged(vlm, tmp_path, paradigm, learning_rate=rate)).metrics() for rate in (3e-3, 1e-12)
+    )
+    assert steered["psnr"] > steered["psnr_unsteered"] + 2
+    assert deaf["psnr"] == pytest.approx(deaf["psnr_unsteered"], abs=1e-3)
+
+
+def test_fora_never_queries_the_client_and_makes_up_for_its_adapter(vlm, tmp_path, monkeypatch):
+    adapter = trained(vlm, tmp_path, Split(clients=1), learning_rate=0.01).adapters(2)[""]
+    observe, calls = VlmSystem.observe, []
+
+    def spied(self, asked, *viewer):
+        calls.append((self.adapter is not None, {question.content for question in asked}))
+        return observe(self, asked, *viewer)
+
+    monkeypatch.setattr(VlmSystem, "observe", spied)
+    scenario = staged(vlm, tmp_path, Split(), adapter=adapter)
+    taught = Fora(side=32, steps=300).run(scenario).main
+    for (public, victims), fold in zip(scenario.splits(DATA), (calls[:2], calls[2:]), strict=True):
+        assert fold == [(True, {q.content for q in victims}), (False, {q.content for q in public})]
+    assert taught.works and taught.estimate.value > Fora(side=32, steps=0).run(scenario).main.estimate.value
+
+
+@pytest.mark.parametrize("mechanism", [None, PureNoise()], ids=["undefended", "pure noise"])
+def test_idlg_beats_its_baseline_only_undefended(tmp_path_factory, tmp_path, mechanism):
+    scenario = staged(tiny_vlm(tmp_path_factory, "coarse"), tmp_path, Federated(), mechanism)
+    result = Idlg(side=32, steps=10 if mechanism else 40, images=10, candidates=1).run(scenario)
+    assert result.main.works == (result.main.lead.value > 1.5) == (mechanism is None), result.main
+
+
+def test_idlg_recovers_the_answer(vlm, tmp_path):
+    result = Idlg(side=32, steps=1, images=12).run(staged(vlm, tmp_path, Federated(exact=True)))
+    assert result.figures["answers_recovered"] == 1 > 0.7 > result.figures["answers_recovered_baseline"]
+
+
+def test_positions_that_are_not_sent_stay_hidden(vlm, tmp_path):
+    scenario = staged(vlm, tmp_path, policy=Random(ratio=0.5, keep_positions=False))
+    assert all(sent.cells is None and len(sent.values) == 32 for sent in scenario.intercept(DATA[:3]))
+    assert Reidentify().run(scenario).main.works
+
+
+def test_a_question_that_gives_the_attribute_away_earns_the_attack_nothing(vlm, tmp_path):
+    data = [replace(q, text="Who is it?" if n % 2 else "Where is that place?") for n, q in enumerate(DATA)]
+    scenario = staged(vlm, tmp_path, mechanism=PureNoise(), data=data)
+    own, neutral = Attribute(question=None).run(scenario), Attribute().run(scenario)
+    assert own.metrics()["auc"] == own.metrics()["auc_question_only"] == 1 and not own.main.works
+    assert neutral.metrics()["auc_question_only"] == 0.5 and neutral.metrics()["auc"] < 0.7

@@ -1,0 +1,97 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn import metrics
+from sklearn.linear_model import Ridge
+
+from bodhi_exp.attacks.decoder import _PENALTIES, Decoder, ridge, to_patches
+from bodhi_exp.attacks.inversion import Inversion
+from bodhi_exp.attacks.reconstruction import Tally
+from bodhi_exp.attacks.scores import classification, hit_rate
+from bodhi_exp.attacks.system import Sent
+from tests.attacks.test_controls import DATA, staged
+
+
+@given(st.integers(2, 4), st.integers(0, 999))
+def test_figures_are_scikit_learns(classes, seed):
+    rng = np.random.default_rng(seed)
+    labels = np.arange(240) % classes
+    scores = (rng.random((240, classes)) + 0.3 * np.eye(classes)[labels]).round(1)  # with ties
+    found = {score.name: score.estimate.value for score in classification(labels, scores, range(240), {})}
+    ranked = range(classes) if classes > 2 else [1]
+    assert found["auc"] == pytest.approx(
+        np.mean([metrics.roc_auc_score(labels == c, scores[:, c]) for c in ranked])
+    )
+    assert found["balanced_accuracy"] == pytest.approx(
+        metrics.balanced_accuracy_score(labels, scores.argmax(1))
+    )
+    curves = [metrics.roc_curve(labels == c, scores[:, c], drop_intermediate=False) for c in ranked]
+    for name, rate in {"tpr_at_10": 0.1, "tpr_at_1": 0.01}.items():
+        assert found[name] == pytest.approx(
+            np.mean([tpr[fpr <= rate + 1e-12].max() for fpr, tpr, _ in curves])
+        )
+
+
+def test_noise_is_rarely_called_a_leak_though_questions_share_images():
+    rng, labels, alarms = np.random.default_rng(0), np.repeat(np.arange(40) % 2, 5), 0
+    for _ in range(150):
+        scores = np.repeat(rng.random((40, 2)), 5, axis=0)
+        alarms += classification(labels, scores, np.repeat(np.arange(40), 5), {})[0].works
+    assert alarms <= 9
+
+
+def test_a_tiny_sample_proves_nothing_and_resolves_no_low_rate():
+    scores = classification([0, 0, 1, 1], np.eye(2)[[0, 0, 1, 1]], range(4), {})
+    assert [score.name for score in scores] == ["auc", "balanced_accuracy"]
+    assert scores[0].estimate.value == 1 and not scores[0].works
+    assert not hit_rate("top1", [True, False], 0.25).works and hit_rate("top1", [True] * 5, 0.25).works
+
+
+def test_ridge_takes_the_penalty_that_a_plain_search_does():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(60, 30))
+    y, held = x @ rng.normal(size=(30, 4)) + 8 * rng.normal(size=(60, 4)), np.arange(60) % 4 == 0
+    models = [Ridge(60 * float(penalty), fit_intercept=False) for penalty in _PENALTIES]
+    best = min(
+        models, key=lambda m: metrics.mean_squared_error(y[held], m.fit(x[~held], y[~held]).predict(x[held]))
+    )
+    found = ridge(torch.tensor(x).float(), torch.tensor(y).float(), torch.tensor(held))
+    np.testing.assert_allclose(found, best.fit(x, y).coef_.T, atol=1e-3)
+
+
+def test_psnr_inside_a_region_counts_only_its_pixels(vlm, tmp_path):
+    attack, victim = Inversion(side=64), DATA[1]
+    truth, region = attack.pixels([victim])[0], torch.from_numpy(victim.photo.mask(["person"]))
+    tally = Tally(attack, staged(vlm, tmp_path))
+    tally.add(
+        [victim], [truth + torch.where(region, 0.1, 0.01)], truth[None] + 1, [Sent(truth, None, (8, 8))]
+    )
+    found = tally.result().metrics()
+    assert found["psnr_region"] == pytest.approx(20, abs=1e-3) and found["psnr_baseline"] == pytest.approx(
+        0, abs=1e-3
+    )
+    assert found["psnr"] == pytest.approx(-10 * np.log10(0.25 * 0.01 + 0.75 * 1e-4), abs=1e-3)
+
+
+@given(st.integers(2, 6), st.integers(0, 99))
+def test_every_image_is_a_victim_once_and_never_public_then(vlm, folds, seed):
+    data = [replace(q, text=text) for q in DATA[:13] for text in "ab"]
+    splits = list(replace(staged(vlm, None, data=data), folds=folds, seed=seed).splits(data))
+    assert sorted(q.id + q.text for _, victims in splits for q in victims) == sorted(
+        q.id + q.text for q in data
+    )
+    assert all(not {q.content for q in public} & {q.content for q in victims} for public, victims in splits)
+
+
+def test_the_decoder_finds_positions_that_the_tokens_carry():
+    images, generator = Inversion(side=16).pixels(DATA), torch.Generator().manual_seed(0)
+    tokens = torch.cat([to_patches(images, (4, 4), 4), torch.eye(16).expand(60, -1, -1)], dim=2)
+    cells = [torch.randperm(16, generator=generator)[:8].sort().values for _ in tokens]
+    sent = [Sent(values[kept], kept, (4, 4)) for values, kept in zip(tokens, cells, strict=True)]
+    decoder = Decoder(sent[1:], images[1:])
+    assert torch.equal(guess := decoder(replace(sent[0], cells=None)), decoder(sent[0]))
+    assert to_patches((guess - images[0])[None], (4, 4), 4)[0, cells[0]].abs().max() < 0.05
