@@ -1,8 +1,11 @@
 # Paradigm against policy. Give pruning.checkpoint, dataset and dataset.root.
+# For the control, add paradigm=centralized task.shuffle_images=true.
 defaults:
   - override /task: finetune
   - _self_
 
+vlm:
+  instruction: ""  # the bare question; with its usual instruction SmolVLM has next to nothing to learn on VQA-RAD
 schedule:
   rounds: ${sized:3,20}
   steps: ${sized:10,50}

@@ -50,8 +50,13 @@ def _values(overrides: Sequence[str]) -> dict[str, str]:
     return {override.key_or_group: show(override.value()) for override in parse(overrides)}
 
 
-def _fitted(composer: Composer, grid: list[list[str]], varied: Sequence[str]) -> list[list[str]]:
-    """In a sweep over a group, give a fixed setting only to the options that have it, if any has."""
+def _fitted(
+    composer: Composer, grid: list[list[str]], varied: Sequence[str], given: Sequence[str]
+) -> list[list[str]]:
+    """In a sweep over a group, give a fixed setting only to the options that have it.
+
+    One that the user has `given`, and that no option has, stays, so that it is reported.
+    """
 
     @cache
     def lacks(choice: str, setting: str) -> bool:
@@ -63,10 +68,12 @@ def _fitted(composer: Composer, grid: list[list[str]], varied: Sequence[str]) ->
 
     def fits(cell: Sequence[str], setting: str) -> bool:
         group = key_of(setting).partition(".")[0]
-        if key_of(setting) in varied or group not in varied:
+        if key_of(setting) in (*varied, group) or group not in map(key_of, cell):
             return True
         own, *others = (o for overrides in (cell, *grid) for o in overrides if key_of(o) == group)
-        return not lacks(own, setting) or all(lacks(choice, setting) for choice in others)
+        return not lacks(own, setting) or (
+            setting in given and all(lacks(choice, setting) for choice in others)
+        )
 
     return [[override for override in cell if fits(cell, override)] for cell in grid]
 
@@ -97,7 +104,7 @@ def plan_sweep(composer: Composer, overrides: Sequence[str]) -> Plan:
 
     workspace = Workspace(uuid.uuid4().hex)
     cells, configs, sound = [], [], None
-    for number, cell in enumerate(track(_fitted(composer, grid, varied), "Checking the cells")):
+    for number, cell in enumerate(track(_fitted(composer, grid, varied, overrides), "Checking the cells")):
         config, problems = composer.compose(cell)
         configs.append(config)
         own, failure = {key: values[number][key] for key in varied}, None

@@ -70,7 +70,7 @@ def _drop_stale_state(folder: Path, key: str) -> None:
     """A task resumes from its folder, but must not from what other data or code left in a cell's."""
     mark = folder / ".cell"
     if mark.is_file() and mark.read_text() != key:
-        for name in ("checkpoint", "recording"):
+        for name in ("checkpoint", "recording", "adapter"):
             shutil.rmtree(folder / name, ignore_errors=True)
     write_text(mark, key)
 

@@ -160,7 +160,7 @@ class Attribute(Attack):
             ours,
             images := [question.content for question in scored],
             {"question_only": by_words, "mask_only": by_mask.round(6)},
-            rival="question_only" if use_text else None,
+            rival="question_only",
             seed=scenario.seed,
         )
         what = f"whether the image shows {' or '.join(scenario.concepts)}" if name == "concepts" else name

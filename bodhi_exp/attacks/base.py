@@ -67,8 +67,8 @@ class Attack(ABC):
         )
 
     def has_control(self, scenario: Scenario) -> bool:
-        """Tell whether the same attack can be run with the defence taken away."""
-        return True
+        """Tell whether the same attack can be run with the defence taken away. A recording cannot be made again."""
+        return scenario.recorded is None
 
     @abstractmethod
     def run(self, scenario: Scenario) -> Result: ...

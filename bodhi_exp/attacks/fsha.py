@@ -152,9 +152,15 @@ class Fsha(Reconstruction):
                 }
             )
         decoder, results = Decoder(_running(system, copy).observe(public), images), []
-        for stage in (replace(scenario, system=_running(system, client.learner.vlm)), scenario):
+        after = replace(scenario, system=_running(system, client.learner.vlm))
+        for stage, decode in (
+            (after, decoder),
+            (scenario, decoder),
+            (scenario, Decoder(scenario.query(public), images)),
+        ):
             tally, sent = Tally(self, scenario), stage.intercept(victims)
-            tally.add(victims, map(decoder, sent), images, sent)
+            tally.add(victims, map(decode, sent), images, sent)
             results.append(tally.result())
-        steered, unsteered = results
-        return replace(steered, scores=[*steered.scores, replace(unsteered.main, name="psnr_unsteered")])
+        steered, unsteered, passive = results
+        others = replace(unsteered.main, name="psnr_unsteered"), replace(passive.main, name="psnr_passive")
+        return replace(steered, scores=[*steered.scores, *others])

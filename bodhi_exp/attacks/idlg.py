@@ -191,7 +191,8 @@ class Idlg(Reconstruction):
             right.append(recover_answer(observed, model, blank, candidates) == victim.answer)
             tokens = recover_tokens(observed, model, victim.answer, prior, cells, self.steps)
             recovered.append(Sent(tokens, cells, vlm.grid))
-            fitted, true = ((values - blank) / prior.spread for values in (tokens, truth))
+            clean = system.pruner(victim.photo, victim.text).prompt.visual.tokens
+            fitted, true = ((values - blank) / prior.spread for values in (tokens, clean))
             cosines.append(float(functional.cosine_similarity(fitted, true).mean()))
         tally = Tally(self, scenario)
         with seeded_torch(scenario.seed, "idlg"):

@@ -80,13 +80,16 @@ class Membership(Attack):
 
     def _run(self, scenario: Scenario, folder: Path) -> Run:
         system, (_, victims) = scenario.client, next(scenario.splits(scenario.questions))
-        settings = {"paradigm": system.paradigm, "schedule": scenario.schedule, "lora": scenario.lora}
-        return Run.of(victims, system.pruner, scenario.cache, folder, noising=system.noising, **settings)  # type: ignore[arg-type]
+        return Run.of(
+            victims, system.pruner, scenario.cache, folder,
+            paradigm=system.paradigm, schedule=scenario.schedule, lora=scenario.lora, noising=system.noising,
+        )  # fmt: skip
 
     def _sides(self, scenario: Scenario, run: Run | None) -> list[list[Question]]:
         """Return as many non-members as members."""
         if run:
-            inside, dealt = run.trained_on(), frozenset(q.content for shard in run.shards for q in shard)
+            inside = run.trained_on("client-1" if getattr(run.plan.paradigm, "per_client", False) else "")
+            dealt = frozenset(q.content for shard in run.shards for q in shard)
         else:
             assert scenario.client.adapter and scenario.client.adapter.folder
             members = read_members(scenario.client.adapter.folder)
@@ -113,10 +116,10 @@ class Membership(Attack):
             with TemporaryDirectory() as folder:
                 (run := self._run(scenario, Path(folder))).prepare("in_process")
                 run.train("in_process")
-                adapter, (outside, inside) = (
-                    next(iter(run.adapters(scenario.schedule.rounds).values())),
-                    self._sides(scenario, run),
-                )
+                adapter, *_ = run.adapters(
+                    scenario.schedule.rounds
+                ).values()  # the one, or the first client's
+            outside, inside = self._sides(scenario, run)
         candidates = [*outside, *inside]
 
         def scores(policy: Policy, tuned: Adapter) -> NDArray[np.float64]:

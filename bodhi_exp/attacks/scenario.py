@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn import functional
 
 from bodhi_exp.attacks.system import BackboneSystem, Sent, VlmSystem
 from bodhi_exp.core.cache import Cache
@@ -65,9 +66,7 @@ class Scenario:
         return [group[0] for group in by_image(self.questions)]
 
     def undefended(self) -> "Scenario":
-        if self.recorded and not self.system.is_defended:
-            return self
-        return replace(self, system=self.system.undefended(), recorded=None)
+        return replace(self, system=self.system.undefended())
 
     def region(self, question: Question) -> NDArray[np.bool_] | None:
         """Return the image's sensitive pixels, or None if it is not annotated."""
@@ -104,20 +103,28 @@ class Scenario:
         return sent if self.system.shows_cells else [replace(one, cells=None) for one in sent]
 
     def replaying(self, recording: ServerRecording) -> "Scenario":
-        """Return the scenario whose victims are a recording's images, as each was last sent."""
-        client, vlm, recorded = self.client, self.client.pruner.vlm, {}
+        """Return the scenario whose victims are a recording's images.
+
+        Where positions are sent, an image's messages are averaged cell by cell, which thins the noise and
+        joins the masks. Elsewhere its last message counts.
+        """
+        client, vlm = self.client, self.client.pruner.vlm
         current = settings_of(vlm=vlm, **defence_of(client.pruner.policy, client.noising))
         changed = differences(recording.manifest["settings"], current)
         advice = "Give the same ones, so that the attacker trains against the defence that it faces."
         require((not changed, f"The recording was made with other settings: {changed}. {advice}"))
-        asked = {}
+        asked, totals = dict[str, str](), dict[str, torch.Tensor]()
         for message, truth in recording.messages():
             for row, (content, text) in zip(wire.segments(message, torch.device("cpu")), truth, strict=True):
-                cells = row.positions[row.is_visual] - vlm.image_start
-                recorded[content], asked[content] = (
-                    Sent(row.embeddings[row.is_visual].float(), cells, vlm.grid),
-                    text,
-                )
+                counted = functional.pad(row.embeddings[row.is_visual].float(), (0, 1), value=1)
+                if content not in totals or not client.shows_cells:
+                    totals[content] = counted.new_zeros(vlm.token_count, counted.shape[1])
+                totals[content].index_add_(0, row.positions[row.is_visual] - vlm.image_start, counted)
+                asked[content] = text
+        recorded = {}
+        for content, total in totals.items():
+            cells = total[:, -1].nonzero()[:, 0]
+            recorded[content] = Sent(total[cells, :-1] / total[cells, -1:], cells, vlm.grid)
         absent = len(recorded.keys() - {question.content for question in self.images})
         require(
             (not absent, f"{absent} recorded images are not in the data set: give the run's, with no limit.")

@@ -15,6 +15,7 @@ _NAMES = {
     **{f"{name}_region": f"{label}, sensitive regions" for name, label in MEASURES.items()},
     **{f"{name}_dropped": f"{label}, dropped cells" for name, label in MEASURES.items()},
     "psnr_unsteered": "PSNR (dB), the same decoder on a client that was not steered",
+    "psnr_passive": "PSNR (dB), plain inversion of a client that was not steered",
     "token_cosine": "cosine of the fitted tokens with the true ones",
     "balanced_accuracy": "balanced accuracy",
     "tpr_at_10": "TPR at 10% FPR",
@@ -42,8 +43,9 @@ METHOD = (
 
 
 def conclude(score: Score, undefended: Score | None) -> str:
-    """A defence gets credit only against an attack that works without it."""
-    return LEAKS if score.works else NOT_DETECTED if undefended and undefended.works else NO_CONCLUSION
+    """A defence gets credit only against an attack that works without it, and is clearly weaker with it."""
+    weakened = undefended and undefended.works and score.lead.high < undefended.lead.value
+    return LEAKS if score.works else NOT_DETECTED if weakened else NO_CONCLUSION
 
 
 def _sentence(score: Score) -> str:
@@ -58,7 +60,9 @@ def _lead(result: Result, controls: Mapping[str, Score], *, defended: bool) -> l
     if defended and control:
         lead.append(f"Without the defence, {_sentence(control)}.")
     conclusion = conclude(result.main, control)
-    if conclusion == NO_CONCLUSION and control:
+    if conclusion == NO_CONCLUSION and control and control.works:
+        lead.append("No conclusion: too few images tell the two apart, so no defence is credited.")
+    elif conclusion == NO_CONCLUSION and control:
         lead.append(
             "No conclusion: the attack does not beat its baselines on the undefended system, so no defence is credited."
         )

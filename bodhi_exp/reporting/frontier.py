@@ -84,6 +84,10 @@ def frontier_page(table: pd.DataFrame, leaks: Sequence[Leak], facts: Mapping[str
         f"question. The question alone gives an accuracy of {facts['accuracy_question_only']:.2f}. "
         f"Baselines: {baselines}."
     )
+    if "auc_question_only" in facts:
+        caption += (
+            f" The question alone, which can shape a mask, gives an AUC of {facts['auc_question_only']:.2f}."
+        )
     plot = _plot(table, working, facts["accuracy_question_only"])
     threats = {leak.attack.title: leak.attack.threat for leak in leaks}
     blocks: list[Block] = [

@@ -143,7 +143,12 @@ def questions_or_photos(dataset: QuestionSource | PhotoSource) -> list[Question]
 
 def _undefended(attack: Attack, scenario: Scenario, result: Result, key: str) -> dict[str, Score]:
     """Return the main scores without the defence. They are cached, since a sweep needs them in every cell."""
-    defended, cache = scenario.system.is_defended, scenario.cache if scenario.recorded is None else None
+    defended, usual = scenario.system.is_defended, scenario.system.undefended().shows_cells
+    cache = (
+        scenario.cache
+        if scenario.recorded is None and (defended or scenario.system.shows_cells == usual)
+        else None
+    )
     if defended and not attack.has_control(scenario):
         return {}
     entry = cache.get("undefended", key) if cache and defended else None
@@ -182,5 +187,10 @@ def _setting(scenario: Scenario, pruning: Policy) -> list[str]:
         place = where[noising.place] if isinstance(scenario.system, VlmSystem) else "to the layer"
         lines.append(f"The client adds {kind} {place}.")
     if scenario.recorded:
-        lines.append("The victims' activations come from the server's recording of a run.")
+        model = (
+            "the run's final adapter"
+            if scenario.client.adapter
+            else "the untuned model, as no adapter was found"
+        )
+        lines.append(f"The victims' activations come from a server's recording. The attacker has {model}.")
     return [*lines, "The attacker trains on no victim's image."]

@@ -21,7 +21,6 @@ from bodhi_exp.tasks.base import Context, Metric, Outcome
 from bodhi_exp.tasks.vqa import data_counts, dry_run, questions_of
 from bodhi_exp.training.adapters import Adapter, Lora
 from bodhi_exp.training.examiner import Examiner
-from bodhi_exp.training.members import write_members
 from bodhi_exp.training.noising import Noising, Place
 from bodhi_exp.training.paradigms import Paradigm
 from bodhi_exp.training.run import Run, Transport
@@ -91,10 +90,7 @@ def finetune(
     if torchrun_rank():
         return Outcome({}, Page("This client has finished", ["Rank 0 scores the run."]))
 
-    adapters = run.adapters(schedule.rounds)
-    for name, adapter in adapters.items():
-        adapter.save(context.folder / "adapter" / name)
-    write_members(context.folder, run.trained_on(), train, run.plan.settings)
+    adapters = run.save(train)
     examiner = Examiner(pruner, noising, run.plan.layout, batch_size)
     before = examiner.records(test, None, losses=test_loss)
     after = _records(examiner, test, adapters, losses=test_loss)

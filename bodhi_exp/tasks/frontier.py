@@ -36,15 +36,10 @@ from bodhi_exp.sensitivity.head_data import SensitivityData
 from bodhi_exp.tasks.base import Context, Metric, Outcome
 from bodhi_exp.tasks.train_dtp import train_dtp
 from bodhi_exp.tasks.vqa import dry_run, questions_of
-from bodhi_exp.training.adapters import Adapter
 from bodhi_exp.training.examiner import Examiner
 from bodhi_exp.training.noising import Noising
 from bodhi_exp.training.paradigms import Paradigm
 from bodhi_exp.vlm.base import Vlm
-
-
-def prepare(**components: Any) -> dict[str, Any]:
-    return components | {"adapter": components["adapter"] and Adapter.load(components["adapter"])}
 
 
 def frontier(
@@ -59,7 +54,6 @@ def frontier(
     paradigm: Paradigm,
     defences: Mapping[str, Defence | None],
     attacks: Mapping[str, Attack | None],
-    adapter: Adapter | str | None = None,
     concepts: str | Sequence[str] = ("person",),
     questions_per_image: int | None = 1,
     folds: int = 2,
@@ -69,7 +63,6 @@ def frontier(
 
     `conf/task/frontier.yaml` explains the options.
     """
-    assert not isinstance(adapter, str)  # `prepare` has opened it
     chosen = {name: defence for name, defence in defences.items() if defence is not None}
     require(
         at_least("task.questions_per_image", 1 if questions_per_image is None else questions_per_image, 1),
@@ -94,7 +87,7 @@ def frontier(
     )
     questions = _sample(questions_of(dataset, "all"), questions_per_image, context.seed)
     pruner = Pruner(KeepAll(), vlm.to(context.device), Store(context.cache), context.seed)
-    system, names = VlmSystem(pruner, Noising(), paradigm, adapter), concept_list(concepts)
+    system, names = VlmSystem(pruner, Noising(), paradigm), concept_list(concepts)
     plain = Scenario(system, questions, context.folder, context.cache, names, folds, context.seed)
     active = _applicable({name: attack for name, attack in attacks.items() if attack is not None}, plain)
     facts: dict[str, float] = {"images": len(plain.images), "questions": len(questions)}
@@ -117,6 +110,8 @@ def frontier(
     facts["accuracy_question_only"] = max(run["score"].mean() for run in blind)
 
     results = {name: attack.run(plain) for name, attack in active.items()}
+    for result in results.values():
+        facts |= {name: value for name, value in result.metrics().items() if name == "auc_question_only"}
     leaks = [
         Leak(f"{name}_{score.name}", active[name], score)
         for name, result in results.items()
@@ -130,10 +125,7 @@ def frontier(
     rows = [{"defence": "none", "strength": "", "verdict": "no noise"} | _figures(plain, results, batch_size)]
     for (name, defence, label, _, ratio), own in zip(settings, pruners, strict=True):
         console.print(f"Setting {len(rows)} of {len(settings)}: {name} {label}")
-        applied, declared = defence.mechanism or NoNoise(), reference
-        if ratio and isinstance(reference, Noise):
-            scale = ratio * facts["spread"] / math.sqrt(reference.law.variance)
-            applied, declared = _scaled(defence.mechanism or mechanism, scale), _scaled(reference, scale)
+        applied, declared = _noise(defence, ratio and ratio * facts["spread"], mechanism, reference)
         defended = replace(system, pruner=own, noising=Noising(applied, seed=context.seed))
         scenario = replace(plain, system=defended)
         row = {"defence": name, "strength": label, "verdict": _verdict(defended, plain.images, declared)}
@@ -161,12 +153,6 @@ def _applicable(attacks: Mapping[str, Attack], scenario: Scenario) -> dict[str, 
     usable = {}
     for name, attack in attacks.items():
         Attack.check(attack, scenario)
-        require(
-            (
-                attack.has_control(scenario),
-                f"task.attacks.{name} tunes a victim for each defence: give no adapter.",
-            )
-        )
         try:
             attack.check(scenario)
             usable[name] = attack
@@ -175,8 +161,16 @@ def _applicable(attacks: Mapping[str, Attack], scenario: Scenario) -> dict[str, 
     return usable
 
 
-def _scaled(mechanism: Any, scale: float) -> Any:
-    return dataclasses.replace(mechanism, scale=scale)
+def _noise(
+    defence: Defence, deviation: float | None, mechanism: Any, reference: Noise | NoNoise
+) -> tuple[Mechanism, Noise | NoNoise]:
+    """Return what is applied and what is declared. A defence's own `Noise` declares itself."""
+    if isinstance(own := defence.mechanism, Noise):
+        reference = Noise(**{field.name: getattr(own, field.name) for field in dataclasses.fields(Noise)})
+    if deviation is None or isinstance(reference, NoNoise):
+        return own or NoNoise(), reference
+    scale = deviation / math.sqrt(reference.law.variance)
+    return replace(own or mechanism, scale=scale), replace(reference, scale=scale)
 
 
 def _tokens(system: VlmSystem, questions: Sequence[Question]) -> torch.Tensor:
@@ -201,7 +195,7 @@ def _verdict(system: VlmSystem, questions: Sequence[Question], declared: Noise |
 def _figures(scenario: Scenario, results: Mapping[str, Result], batch_size: int) -> dict[str, Any]:
     system = scenario.client
     examiner = Examiner(system.pruner, system.noising, system.layout, batch_size)
-    records = examiner.records(scenario.questions, system.adapter, losses=False)
+    records = examiner.records(scenario.questions, None, losses=False)
     figures = clustered_mean(records["score"], records["image_digest"]).within(0, 1).named("accuracy")
     figures |= {name: records[name].mean() for name in ("tokens", "bytes")}
     for name, result in results.items():

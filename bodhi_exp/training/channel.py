@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -65,25 +66,27 @@ class Channel(ABC):
 
 
 class DistributedChannel(Channel):
-    """Over torch.distributed's default group. `device` is the party's GPU under NCCL, else the CPU."""
+    """Over torch.distributed: on the CPU in the default group, or on the party's GPU in a NCCL `group`."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, group: Any = None) -> None:
         super().__init__()
-        self._device = device
+        self._device, self._group = device, group
 
     def _write(self, peer: int, payload: bytes) -> None:
         content = torch.frombuffer(bytearray(payload), dtype=torch.uint8).to(self._device)
         try:
-            dist.send(torch.tensor([len(payload)], device=self._device), peer)
-            dist.send(content, peer)
+            dist.send(torch.tensor([len(payload)], device=self._device), peer, self._group)
+            dist.send(content, peer, self._group)
         except RuntimeError as error:
             raise PeerLostError(peer) from error
 
     def _read(self, peer: int) -> bytes:
         length = torch.zeros(1, dtype=torch.int64, device=self._device)
         try:
-            dist.recv(length, peer)
-            dist.recv(content := torch.empty(int(length), dtype=torch.uint8, device=self._device), peer)
+            dist.recv(length, peer, self._group)
+            dist.recv(
+                content := torch.empty(int(length), dtype=torch.uint8, device=self._device), peer, self._group
+            )
         except RuntimeError as error:
             raise PeerLostError(peer) from error
         return content.cpu().numpy().tobytes()

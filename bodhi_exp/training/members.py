@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from bodhi_exp.core.files import read_manifest, write_manifest
 from bodhi_exp.core.identity import digest
 from bodhi_exp.data.vqa.base import Question
 
-_FILE, FORMAT, VERSION = "members.json", "bodhi-exp members", 1
+FILE, FORMAT, VERSION = "members.json", "bodhi-exp members", 1
 
 
 def _key(question: Question) -> str:
@@ -34,20 +35,22 @@ class Members:
 
 
 def write_members(
-    run: Path, trained: Iterable[Question], dealt: Iterable[Question], settings: Mapping[str, Any]
+    run: Path,
+    trained: Mapping[str, Iterable[Question]],
+    dealt: Iterable[Question],
+    settings: Mapping[str, Any],
 ) -> None:
-    questions, images = sorted(set(map(_key, trained))), sorted({question.content for question in dealt})
-    write_manifest(run / _FILE, FORMAT, VERSION, questions=questions, images=images, settings=settings)
+    """`trained` has each client's questions, under its name."""
+    questions = {client: sorted(set(map(_key, own))) for client, own in trained.items()}
+    images = sorted({question.content for question in dealt})
+    write_manifest(run / FILE, FORMAT, VERSION, questions=questions, images=images, settings=settings)
 
 
 def read_members(adapter: Path) -> Members:
-    """Find the list of the run that made the adapter in this folder."""
-    files = [file for folder in adapter.resolve().parents[:2] if (file := folder / _FILE).is_file()]
-    require(
-        (
-            files,
-            f"The adapter in {adapter} has no {_FILE} beside it: give the folder of its task=finetune run.",
-        )
-    )
+    """Find the list of the run that made the adapter in this folder. A client's own has only its questions."""
+    files = [file for folder in adapter.resolve().parents[:2] if (file := folder / FILE).is_file()]
+    advice = "give the folder of its task=finetune run"
+    require((files, f"The adapter in {adapter} has no {FILE} beside it: {advice}."))
     stored = read_manifest(files[0], FORMAT, VERSION)
-    return Members(frozenset(stored["questions"]), frozenset(stored["images"]), stored["settings"])
+    questions = stored["questions"].get(adapter.resolve().name) or chain(*stored["questions"].values())
+    return Members(frozenset(questions), frozenset(stored["images"]), stored["settings"])

@@ -39,16 +39,17 @@ class Seat:
     gpu: torch.device | None = None
 
     def __call__(self) -> None:
+        timeout = timedelta(seconds=self.timeout)
+        dist.init_process_group("gloo", self.rendezvous, timeout, self.size, self.rank)
+        dist.all_reduce(gpus := torch.tensor(int(self.gpu is not None)))
         if self.gpu is not None:
             torch.cuda.set_device(self.gpu)
-        dist.init_process_group(
-            "gloo" if self.gpu is None else "nccl",
-            self.rendezvous,
-            timedelta(seconds=self.timeout),
-            self.size,
-            self.rank,
-        )
-        self.party(DistributedChannel(self.gpu or torch.device("cpu")))
+        if self.gpu is not None and gpus == self.size:
+            self.party(DistributedChannel(self.gpu, dist.new_group(timeout=timeout, backend="nccl")))
+        else:
+            self.party(DistributedChannel(torch.device("cpu")))
+        with suppress(RuntimeError):  # a party that failed has its own error to report
+            dist.barrier()  # so that every last checkpoint is on disk before it is read
         dist.destroy_process_group()
 
 

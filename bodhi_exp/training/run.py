@@ -20,6 +20,7 @@ from bodhi_exp.data import recording
 from bodhi_exp.data.vqa.base import Question
 from bodhi_exp.pruning.base import Policy
 from bodhi_exp.pruning.pruner import Pruner
+from bodhi_exp.training import members
 from bodhi_exp.training.adapters import Adapter, Lora
 from bodhi_exp.training.channel import SERVER, party_name
 from bodhi_exp.training.checkpoints import Checkpoints, History
@@ -75,14 +76,24 @@ class Run:
     def ranks(self) -> list[int]:
         return [*([SERVER] if self.plan.paradigm.has_server else []), *self.plan.paradigm.client_ranks]
 
-    def trained_on(self) -> list[Question]:
-        """Return the questions that the schedule reaches, each once."""
+    def trained_on(self, client: str = "") -> list[Question]:
+        """Return the questions that the schedule reaches, each once: all, or those of the named client."""
         plan = self.plan
         return [
             example(shard, plan.seed, rank, number)
             for rank, shard in enumerate(self.shards, 1)
+            if client in ("", party_name(rank))
             for number in range(min(len(shard), plan.schedule.rounds * plan.examples_of(rank)))
         ]
+
+    def save(self, dealt: Sequence[Question]) -> Mapping[str, Adapter]:
+        """Write the final adapters and the list of what they were trained on, and return the adapters."""
+        folder, adapters = self.plan.folder, self.adapters(self.plan.schedule.rounds)
+        for name, adapter in adapters.items():
+            adapter.save(folder / "adapter" / name)
+        trained = {name: self.trained_on(name) for name in map(party_name, self.plan.paradigm.client_ranks)}
+        members.write_members(folder, trained, dealt, self.plan.settings)
+        return adapters
 
     def prepare(self, transport: Transport, *, resume: Path | None = None, fresh: bool = False) -> None:
         """Make the folders of this host's parties ready. No model is loaded."""
@@ -97,29 +108,37 @@ class Run:
                 (transport == "processes", "task.channel=in_process cannot run under torchrun."),
             )
             ranks = [ranks[rank]]
-        if resume:
-            require(
-                (
-                    (resume / "checkpoint").is_dir(),
-                    f"task.resume={resume} holds no checkpoint: give a run's folder.",
-                )
-            )
         for rank in ranks:
-            name, elsewhere = party_name(rank), resume and resume.resolve() != folder.resolve()
+            if resume:
+                found = (Checkpoints(resume, rank).folder / "run.json").is_file()
+                problem = f"task.resume={resume} holds no checkpoint of the {party_name(rank)}"
+                require((found, f"{problem}: give the folder of a task=finetune run."))
+                Checkpoints(resume, rank).check(self.plan.settings)
             if not fresh:
                 Checkpoints(folder, rank).check(self.plan.settings)
-            if resume:
-                Checkpoints(resume, rank).check(self.plan.settings)
-            for part in ("checkpoint", "recording"):
-                if (fresh and not resume) or elsewhere:
-                    shutil.rmtree(folder / part / name, ignore_errors=True)
-                if resume and elsewhere and (resume / part / name).is_dir():
-                    shutil.copytree(resume / part / name, folder / part / name)
+        if fresh and not (resume and resume.resolve() == folder.resolve()):
+            self._clear(ranks)
+        for rank in ranks:
+            name = party_name(rank)
+            # The same command, run again, must not undo the rounds that it has added since.
+            if resume and max(Checkpoints(resume, rank).rounds()) > max(Checkpoints(folder, rank).rounds()):
+                for part in (part for part in ("recording", "checkpoint") if (resume / part / name).is_dir()):
+                    shutil.copytree(resume / part / name, folder / part / name, dirs_exist_ok=True)
             Checkpoints(folder, rank).claim(self.plan.settings)
             if self.plan.record:
                 manifest = folder / "recording" / name / recording.MANIFEST
                 details = {"settings": self.plan.settings, "cuts": self.plan.layout.cuts}
                 write_manifest(manifest, recording.FORMAT, recording.VERSION, **details)
+
+    def _clear(self, own: Sequence[int]) -> None:
+        """Remove all that an earlier run left, but for the folders of this run's parties on other hosts."""
+        folder, others = self.plan.folder, {party_name(rank) for rank in self.ranks if rank not in own}
+        for part in ("checkpoint", "recording"):
+            for path in (*folder.glob(f"{part}/server"), *folder.glob(f"{part}/client-*")):
+                if path.name not in others:
+                    shutil.rmtree(path, ignore_errors=True)
+        shutil.rmtree(folder / "adapter", ignore_errors=True)
+        (folder / members.FILE).unlink(missing_ok=True)
 
     def _party(self, rank: int, device: torch.device) -> Party:
         plan = replace(self.plan, vlm=replace(self.plan.vlm))  # a copy that has loaded nothing

@@ -6,8 +6,6 @@ defaults:
   - override /dataset: vqa_sample
   - override /mechanism: gaussian  # its scale is set by each defence's noise
 
-adapter: null
-
 pruning:
   _target_: bodhi_exp.attacks.defences.SharedPruner
   checkpoint: null  # null first trains a pruner, cross-fitted, on this data set and sensitivity_data

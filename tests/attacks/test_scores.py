@@ -11,9 +11,17 @@ from sklearn.linear_model import Ridge
 from bodhi_exp.attacks.decoder import _PENALTIES, Decoder, ridge, to_patches
 from bodhi_exp.attacks.inversion import Inversion
 from bodhi_exp.attacks.reconstruction import Tally
-from bodhi_exp.attacks.scores import classification, hit_rate
+from bodhi_exp.attacks.scores import Score, classification, hit_rate
 from bodhi_exp.attacks.system import Sent
+from bodhi_exp.data.recording import ServerRecording
+from bodhi_exp.mechanisms.noise import Noise
+from bodhi_exp.pruning.baselines import Random
+from bodhi_exp.pruning.intervals import Estimate
+from bodhi_exp.reporting.attack import conclude
+from bodhi_exp.training.noising import Noising
+from bodhi_exp.training.paradigms import Split
 from tests.attacks.test_controls import DATA, staged
+from tests.training.small import trained
 
 
 @given(st.integers(2, 4), st.integers(0, 999))
@@ -95,3 +103,34 @@ def test_the_decoder_finds_positions_that_the_tokens_carry():
     decoder = Decoder(sent[1:], images[1:])
     assert torch.equal(guess := decoder(replace(sent[0], cells=None)), decoder(sent[0]))
     assert to_patches((guess - images[0])[None], (4, 4), 4)[0, cells[0]].abs().max() < 0.05
+
+
+def test_a_wide_interval_earns_a_defence_no_credit():
+    def score(*lead):
+        return Score("psnr", Estimate(*lead), 0, Estimate(*lead), 0.5)
+
+    works = score(2, 0.6, 3.4)
+    assert (
+        conclude(score(2.5, 0.3, 4.7), works)
+        == conclude(score(0, -1, 1), score(1, 0.4, 2))
+        == "no conclusion"
+    )
+    assert conclude(score(0, -1, 1), works) == "not detected" and conclude(works, None) == "leaks"
+
+
+def test_a_replay_averages_the_noise_of_repeated_messages(vlm, tmp_path):
+    noise, policy = Noise(family="gaussian", scale=0.1), Random()
+    options = {"policy": policy, "data": DATA[:4], "record": True, "steps": 8, "learning_rate": 1e-12}
+    trained(
+        vlm, tmp_path, Split(clients=1), noising=Noising(noise, "cut"), **options
+    )  # each is sent 16 times
+    scenario = staged(vlm, tmp_path, Split(), noise, policy=policy, place="cut", data=DATA[:8])
+    replayed = scenario.replaying(ServerRecording(str(tmp_path)))
+    assert set(replayed.recorded) == {question.content for question in DATA[:4]}
+    (sent,), (clean,) = (
+        replayed.intercept(DATA[:1]),
+        staged(vlm, tmp_path, Split(), policy=policy).query(DATA[:1]),
+    )
+    assert torch.equal(sent.cells, clean.cells) and (sent.values - clean.values).std() == pytest.approx(
+        0.025, rel=0.1
+    )

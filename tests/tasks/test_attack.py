@@ -48,10 +48,7 @@ def test_train_dtp_prune_finetune_and_attack_each_use_the_last_ones_output(bodhi
     replayed = bodhi(
         "task=attack", "attack=fora", "attack.steps=5", *dtp, f"recording='{tuned.folder}'"
     ).metrics
-    assert (
-        replayed["conclusion"] == "leaks"
-        and replayed["psnr_undefended"] > replayed["psnr"] > replayed["psnr_baseline"]
-    )
+    assert replayed["conclusion"] == "leaks" and replayed["works_undefended"] is None
     assert replayed["images"] == len(
         {
             row[0]
@@ -135,7 +132,7 @@ def test_the_frontier_takes_a_defence_from_outside(bodhi, small, pruner_options,
     (tmp_path / "own_defence.py").write_text(OWN_DEFENCE)
     (tmp_path / "defence/top.yaml").write_text(
         "_target_: bodhi_exp.attacks.defences.Defence\npruning: {_target_: own_defence.TopRows}\nkeep: [0.5]\n"
-        "noise: [1]\nmechanism: {_target_: bodhi_exp.mechanisms.faults.WrongScale, family: gaussian}\n"
+        "noise: [1]\nmechanism: {_target_: bodhi_exp.mechanisms.faults.WrongScale}\n"
     )
     fewer = [f"task.defences.{name}=null" for name in ("random", "fixed", "divprune", "dtp", "dtp_noise")]
     fewer += [

@@ -15,6 +15,7 @@ from bodhi_exp.training.adapters import Adapter, adapted, assign
 from bodhi_exp.training.checkpoints import Checkpoints
 from bodhi_exp.training.client import Client
 from bodhi_exp.training.in_process import run_in_process
+from bodhi_exp.training.members import read_members
 from bodhi_exp.training.noising import Noising
 from bodhi_exp.training.paradigms import Centralized, Federated, Split, UShaped
 from bodhi_exp.training.schedule import example
@@ -259,3 +260,26 @@ def test_half_precision_follows_single(vlm, centralized, tmp_path, dtype):
 def test_a_gpu_follows_the_cpu(vlm, centralized, tmp_path, transport):
     run = trained(replace(vlm).to(torch.device("cuda")), tmp_path, UShaped(clients=1), transport=transport)
     assert run.history()[-1]["loss"] == pytest.approx(centralized.history()[-1]["loss"], rel=1e-2)
+
+
+def test_resuming_again_keeps_the_newer_rounds_and_a_fresh_start_keeps_nothing(vlm, tmp_path):
+    old, new = tmp_path / "old", tmp_path / "new"
+    trained(vlm, old, Split(clients=3), record=True)
+    for state in old.glob("checkpoint/*/state-0002*"):
+        state.unlink()
+    (run := small_run(vlm, new, Split(clients=3), record=True)).prepare("in_process", resume=old)
+    run.train("in_process")
+    run.save([])
+    run.prepare("in_process", resume=old)
+    assert Checkpoints(new, 3).rounds() == [0, 1, 2]
+    small_run(vlm, new, Split(clients=1)).prepare("in_process", fresh=True)
+    assert {str(path.relative_to(new)) for path in new.rglob("*.*")} == {
+        "checkpoint/server/run.json",
+        "checkpoint/client-1/run.json",
+    }
+
+
+def test_a_clients_own_adapter_has_only_its_own_members(vlm, tmp_path):
+    (run := trained(vlm, tmp_path, Split(clients=2, per_client=True))).save(questions(6))
+    members = read_members(tmp_path / "adapter/client-2")
+    assert all(map(members.holds, run.shards[1])) and not any(map(members.holds, run.shards[0]))
