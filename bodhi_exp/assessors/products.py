@@ -1,5 +1,9 @@
 """EM's two matrix products, each between a few components and many vectors' statistics."""
 
+from functools import cache
+from importlib import import_module
+from typing import Any
+
 import numpy as np
 
 from bodhi_exp.core.arrays import Array
@@ -9,12 +13,29 @@ _SMALL_PRODUCT = 800_000
 _NARROW, _SHORT = 128, 2048  # such sets are scored faster from a transposed copy
 
 
+@cache
+def _kernels() -> Any:
+    """Loading them takes most of a second. Where Numba does not run, BLAS does their work."""
+    try:
+        return import_module("bodhi_exp.assessors.kernels")
+    except ImportError:
+        return None
+
+
+def _in_pairs(kernel: Any, values: Array, components: Array) -> Array:
+    count = components.shape[1]
+    padded = np.pad(components, ((0, 0), (0, 1), (0, 0))) if count % 2 else components
+    return kernel(values, np.ascontiguousarray(padded, np.float32))[:, :count]
+
+
 class Statistics:
-    """Holds T(x) for several fits, shape (fits, n, terms)."""
+    """Holds T(x) for several fits, shape (fits, n, terms). In float32 that is always [x, x^2]."""
 
     def __init__(self, values: Array, transposed: Array | None = None) -> None:
         self.values = values
         self._in_numpy = isinstance(values, np.ndarray)
+        wide = self._in_numpy and values.shape[2] >= _NARROW and values.dtype == np.float32
+        self._kernels = _kernels() if wide else None
         narrow = self._in_numpy and values.shape[2] < _NARROW and values.shape[1] <= _SHORT
         self._transposed = np.ascontiguousarray(values.mT) if narrow and transposed is None else transposed
 
@@ -35,6 +56,8 @@ class Statistics:
         """Return coefficients (fits, K, terms) times every vector's statistics, shape (fits, K, n)."""
         if not self._in_numpy:
             return coefficients @ self.values.mT
+        if self._kernels:
+            return _in_pairs(self._kernels.score, self.values, coefficients)
         if self._transposed is not None:
             return coefficients @ self._transposed
         whole, rest = self._split(self.values, coefficients.shape[1])
@@ -47,6 +70,8 @@ class Statistics:
         """Return the statistics summed with weights (fits, K, n), shape (fits, K, terms)."""
         if not self._in_numpy:
             return responsibilities @ self.values
+        if self._kernels:
+            return _in_pairs(self._kernels.weigh, self.values, responsibilities)
         components = responsibilities.shape[1]
         (whole, rest), (weights, rest_weights) = (
             self._split(x, components) for x in (self.values, responsibilities.mT)

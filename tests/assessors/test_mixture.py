@@ -11,6 +11,7 @@ from sklearn.mixture import GaussianMixture
 import bodhi_exp
 from bodhi_exp.assessors.covariances import COVARIANCES
 from bodhi_exp.assessors.mixture import Em
+from bodhi_exp.assessors.products import Statistics
 
 
 def blobs(seed, n=300, dim=5, distance=2):
@@ -93,3 +94,14 @@ def test_the_tensor_path_that_a_gpu_takes_gives_the_same_fits(kind, monkeypatch)
 def test_a_gpu_gives_the_same_fit(kind):
     x, em = torch.from_numpy(blobs(0))[None], Em(3, 10, 0, COVARIANCES[kind])
     torch.testing.assert_close(em.fit(x.cuda()).means.cpu(), em.fit(x).means)
+
+
+@given(st.integers(1, 9), st.integers(1, 23), st.integers(64, 75))
+def test_the_compiled_products_are_matrix_products(components, n, dim):
+    rng = np.random.default_rng(n)
+    values, coefficients, weights = (
+        rng.random(shape, np.float32) for shape in [(2, n, dim), (2, components, 2 * dim), (2, components, n)]
+    )
+    values = np.concatenate([values, values**2], axis=2)
+    np.testing.assert_allclose(Statistics(values).score(coefficients), coefficients @ values.mT, rtol=1e-5)
+    np.testing.assert_allclose(Statistics(values).weigh(weights), weights @ values, rtol=1e-5)
