@@ -19,14 +19,15 @@ task:
 
 summary:
   title: "QPriv-VL: paradigm against policy"
-  note: Each cell's own report has its intervals over images.
-  metrics: [accuracy, accuracy_before, gain_low, gain_high, tokens, bytes_up, bytes_down, seconds]
+  note: accuracy_low and accuracy_high are the 95% interval over held-out images.
+  metrics: [accuracy, accuracy_before, tokens, bytes_up, accuracy_low, accuracy_high, seconds]
   x: paradigm
   data: vqa_rad
   pruner: true
   reason: >-
     The paper tunes LLaVA-1.5-7B on 32,000 examples, scores by substring, and lets test images into training. We hold
-    images out and score officially. SmolVLM has probably been trained on VQA-RAD, and has 64 tokens to LLaVA's 576.
+    images out and score officially. SmolVLM has 64 tokens to LLaVA's 576, and has probably been trained on VQA-RAD:
+    what it learns here is mostly to answer briefly.
   paper:
     - {label: "Accuracy with DTP", metric: accuracy, value: "0.527 to 0.566", where: {pruning: dtp}}
     - {label: "Accuracy with no pruning", metric: accuracy, value: "a few points higher", where: {pruning: none}}

@@ -51,7 +51,8 @@ def conclude(score: Score, undefended: Score | None) -> str:
 def _sentence(score: Score) -> str:
     value, low, high = score.estimate
     interval = f" (95% interval {low:.3g} to {high:.3g})" if low <= high else ""
-    return f"{_NAMES[score.name]} is {value:.3g}{interval}, against a baseline of {score.baseline:.3g}"
+    measure = MEASURES.get(score.name.removesuffix("_region"), score.name)
+    return f"{measure} is {value:.3g}{interval}, against a baseline of {score.baseline:.3g}"
 
 
 def _lead(result: Result, controls: Mapping[str, Score], *, defended: bool) -> list[str]:
@@ -73,7 +74,9 @@ def _lead(result: Result, controls: Mapping[str, Score], *, defended: bool) -> l
             "Behind the defence, this attack no longer beats its baselines. That is no proof of privacy."
         )
     if region := result.region:
-        lead.append(f"The {_sentence(region)}: {conclude(region, controls.get(region.name))}.")
+        lead.append(
+            f"In the sensitive regions, {_sentence(region)}: {conclude(region, controls.get(region.name))}."
+        )
     return lead
 
 

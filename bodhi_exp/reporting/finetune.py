@@ -36,10 +36,11 @@ def _curves(rounds: pd.DataFrame) -> Chart:
 def _lead(metrics: Mapping[str, Any]) -> list[str]:
     low, high = metrics["gain_low"], metrics["gain_high"]
     verdict = "an improvement" if low > 0 else "a loss" if high < 0 else "no clear change"
+    interval = f"95% interval {low:+.3f} to {high:+.3f}" if low <= high else "one image gives no interval"
     lead = [
         f"On {metrics['questions']:,} questions about {metrics['images']:,} held-out images, accuracy went from "
         f"{metrics['accuracy_before']:.3f} to {metrics['accuracy']:.3f}: {verdict} "
-        f"({metrics['gain']:+.3f}; 95% interval {low:+.3f} to {high:+.3f}).",
+        f"({metrics['gain']:+.3f}; {interval}).",
         f"Clients sent {metrics['bytes_up'] / 1e6:,.1f} MB and received {metrics['bytes_down'] / 1e6:,.1f} MB.",
     ]
     if seen := metrics["questions_on_pruner_images"]:

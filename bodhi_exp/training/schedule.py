@@ -69,7 +69,7 @@ def hold_out(questions: Sequence[Question]) -> tuple[list[Question], list[Questi
     images = sorted({question.content for question in questions})
     require((len(images) > 1, "One image cannot be both trained on and held out: give two or more."))
     held = {image for image in images if split_of(image) == "test"}
-    held = held if 0 < len(held) < len(images) else set(images[::5])
+    held = held if 1 < len(held) < len(images) else set(images[::5])
     return [q for q in questions if q.content not in held], [q for q in questions if q.content in held]
 
 
