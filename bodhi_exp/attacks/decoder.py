@@ -83,7 +83,10 @@ class Decoder:
         mask = sent.mask[:, None]
         own = (self._on_grid(sent) - self._usual) * mask
         context = self._nearness @ own[:, :_CONTEXT_COMPONENTS] / (self._nearness @ mask + 1e-6)
-        return torch.cat([own, context, torch.ones_like(mask)], dim=1)
+        # Attention has mixed the adjacent patches in, and each side is taken out with its own weights.
+        maps = functional.pad(own[:, :_CONTEXT_COMPONENTS].T.unflatten(1, self._grid), (1, 1, 1, 1))
+        sides = maps[:, :-2, 1:-1], maps[:, 2:, 1:-1], maps[:, 1:-1, :-2], maps[:, 1:-1, 2:]
+        return torch.cat([own, context, *(side.flatten(1).T for side in sides), torch.ones_like(mask)], dim=1)
 
     @cached_property
     def _locator(self) -> Tensor:

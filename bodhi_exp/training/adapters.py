@@ -151,6 +151,9 @@ class Adapter:
             raise InputError(
                 f"The adapter in {folder} is damaged ({error}): copy or train it again."
             ) from None
+        require(
+            at_least("The adapter's r", config.r, 1), positive("The adapter's lora_alpha", config.lora_alpha)
+        )
         # Visual tokens are cached by the stored weights, so they must not depend on an adapter.
         outside = [name for name in weights if not re.search(_DECODER, name)]
         require(
