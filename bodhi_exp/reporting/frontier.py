@@ -12,7 +12,6 @@ from bodhi_exp.reporting.figures import COLOURS, literal, panels, to_png
 from bodhi_exp.reporting.page import Block, Chart, Page, Table, Text
 
 _MARKERS = "osD^vP*X"
-_COLUMNS = 3
 
 
 @dataclass(frozen=True)
@@ -36,8 +35,8 @@ def _plot(table: pd.DataFrame, leaks: Sequence[Leak], guessing: float) -> bytes:
         *((leak.column, leak.label, leak.undefended.baseline) for leak in leaks),
         ("kB", "Sent: kB", None),
     ]
-    columns = min(_COLUMNS, len(measures))
-    figure, axes = panels(columns, -(-len(measures) // columns), (4.2, 3.4))
+    columns = len(measures) if len(measures) <= 4 else 3
+    figure, axes = panels(columns, -(-len(measures) // columns), (3.9, 3.6))
     table = table.assign(kB=table["bytes"] / 1000)
     for axis, (column, label, baseline) in zip(axes, measures, strict=False):
         for index, (name, rows) in enumerate(table.groupby("defence", sort=False)):
@@ -53,7 +52,7 @@ def _plot(table: pd.DataFrame, leaks: Sequence[Leak], guessing: float) -> bytes:
     for axis in axes[len(measures) :]:
         axis.set_visible(False)
     figure.legend(
-        *axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=columns + 2, frameon=False
+        *axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2 * columns + 2, frameon=False
     )
     return to_png(figure)
 

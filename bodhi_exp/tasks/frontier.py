@@ -170,7 +170,8 @@ def _noise(
     if deviation is None or isinstance(reference, NoNoise):
         return own or NoNoise(), reference
     scale = deviation / math.sqrt(reference.law.variance)
-    return replace(own or mechanism, scale=scale), replace(reference, scale=scale)
+    mechanism = own or mechanism
+    return replace(mechanism, scale=scale), replace(reference, scale=scale)
 
 
 def _tokens(system: VlmSystem, questions: Sequence[Question]) -> torch.Tensor:
