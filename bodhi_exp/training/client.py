@@ -41,9 +41,12 @@ class Client:
         plan, layout = self.plan, self.plan.layout
         layers = [*layout.front, *layout.tail]
         vlm = with_only(plan.vlm, layers, self.device, front=True, head=not layout.server_has_head)
-        return Learner(
+        learner = Learner(
             vlm, plan.lora.config(vlm.name), plan.schedule, plan.seed, frozen_a=plan.paradigm.exact
         )
+        if plan.recomputes:
+            learner.recompute()
+        return learner
 
     @cached_property
     def _pruner(self) -> Pruner:

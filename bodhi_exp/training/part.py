@@ -4,10 +4,12 @@ import copy
 import math
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.streams import seed_torch
@@ -90,6 +92,12 @@ class Learner:
             self.trained.values(), weight_decay=schedule.weight_decay, fused=True
         )
         self._scale = _HALF_PRECISION_SCALE if vlm.dtype == "float16" else 1.0
+
+    def recompute(self) -> None:
+        """Keep only each layer's input for the backward pass. The gradients stay the same."""
+        for layer in self.vlm.decoder.layers:
+            layer.gradient_checkpointing = layer.training = True
+            layer._gradient_checkpointing_func = partial(checkpoint, use_reentrant=False)
 
     def forward(self, layers: range, batch: Batch, occasion: str) -> Batch:
         """`occasion` names the micro-batch, and so decides its dropout."""

@@ -16,6 +16,7 @@ from bodhi_exp.training.paradigms import Layout, Paradigm
 from bodhi_exp.training.schedule import Schedule
 from bodhi_exp.vlm.base import Vlm
 
+_MANY_EXAMPLES = 16
 _PLACES = ("name", "checkpoint", "text_encoder", "patch_encoder")  # files may move; their content counts
 
 
@@ -80,6 +81,11 @@ class Plan:
     @cached_property
     def layout(self) -> Layout:
         return self.paradigm.layout(self.vlm.depth)
+
+    @property
+    def recomputes(self) -> bool:
+        """With many examples in flight, activations outgrow the weights, so clients trade time for memory."""
+        return len(self.paradigm.client_ranks) * self.schedule.batch_size >= _MANY_EXAMPLES
 
     def steps_of(self, rank: int) -> int:
         return self.schedule.steps_of(rank, len(self.paradigm.client_ranks))
