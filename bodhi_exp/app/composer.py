@@ -4,7 +4,7 @@ import os
 import re
 import sys
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException, MissingConfigException
@@ -100,13 +101,20 @@ class Composer:
             "config", list(overrides), RunMode.RUN, from_shell=True
         )
 
+    def _groups(self, parent: str = "") -> Iterator[str]:
+        """Hydra's own listing copies every preset for each group, which takes seconds."""
+        loader: Any = self.hydra.config_loader
+        for name in loader.repository.get_group_options(parent, ObjectType.GROUP):
+            yield (group := f"{parent}/{name}".lstrip("/"))
+            yield from self._groups(group)
+
     def compose(self, overrides: Sequence[str]) -> tuple[DictConfig, list[str]]:
         """Return the config without the overrides that Hydra refuses, and what is wrong with each of those."""
         try:
             return self._load(overrides), []
         except CONFIG_ERRORS:
             pass
-        groups = set(self.hydra.list_all_config_groups())
+        groups = set(self._groups())
         # A task or preset brings groups, and a group brings its settings.
         ordered = sorted(
             overrides, key=lambda o: (key_of(o) not in ("experiment", "task"), key_of(o) not in groups)
