@@ -10,18 +10,12 @@ from bodhi_exp.mechanisms.base import Mechanism
 from bodhi_exp.pruning.base import Policy
 from bodhi_exp.pruning.baselines import KeepAll
 from bodhi_exp.pruning.checkpoint import Checkpoint
+from bodhi_exp.pruning.dtp import TrainedSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class SharedPruner:
+class SharedPruner(TrainedSettings):
     """The settings of every trained policy among the defences. With no checkpoint, one is trained."""
-
-    checkpoint: str | None = None
-    alpha: float = 1.0
-    beta: float = 1.0
-    diversity: float = 0.5
-    text_encoder: str | None = None
-    patch_encoder: str | None = None
 
     def fingerprint(self) -> str:
         return Checkpoint.load(self.checkpoint).fingerprint() if self.checkpoint else "none"

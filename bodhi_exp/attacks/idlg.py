@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from bodhi_exp.attacks.base import Result
 from bodhi_exp.attacks.decoder import Decoder
 from bodhi_exp.attacks.reconstruction import Reconstruction, Tally
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.scores import mean_of, paired_mean
+from bodhi_exp.attacks.scores import paired_mean
 from bodhi_exp.attacks.space import moments
 from bodhi_exp.attacks.system import Sent
 from bodhi_exp.core.errors import at_least, require
@@ -199,8 +200,8 @@ class Idlg(Reconstruction):
             tally.add(victims, decode(recovered, own, images, prior), images, recovered)
         result = tally.result()
         figures = {
-            "answers_recovered": mean_of(right),
-            "answers_recovered_baseline": mean_of([victim.answer == candidates[0] for victim in victims]),
+            "answers_recovered": fmean(right),
+            "answers_recovered_baseline": fmean([victim.answer == candidates[0] for victim in victims]),
         }
         note = (
             f"The gradient gave away {sum(right)} of {len(right)} answers, chosen among {len(candidates)} common ones. "

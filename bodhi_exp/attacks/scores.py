@@ -1,6 +1,5 @@
 """An attack's scores beside their baselines, with intervals over images."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -141,7 +140,3 @@ def classification(
             lead = Estimate(*map(min, found[0].lead, _percentiles(figures["auc"] - their_auc)))
             found[0] = Score("auc", found[0].estimate, 0.5, lead)
     return found
-
-
-def mean_of(values: Sequence[float]) -> float:
-    return sum(values) / len(values) if values else math.nan

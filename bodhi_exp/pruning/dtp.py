@@ -28,8 +28,8 @@ def budget_shift(logits: Tensor, budget: float, tokens: int, floor: int) -> floa
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trained(Policy):
-    """Ranks tokens by alpha * utility - beta * sensitivity.
+class TrainedSettings:
+    """What every trained policy takes.
 
     Args:
         checkpoint: A folder made by task=train_dtp.
@@ -44,6 +44,11 @@ class Trained(Policy):
     diversity: float = 0.5
     text_encoder: str | None = None
     patch_encoder: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trained(TrainedSettings, Policy):
+    """Ranks tokens by alpha * utility - beta * sensitivity."""
 
     def conditions(self) -> list[tuple[object, str]]:
         weights = {"alpha": self.alpha, "beta": self.beta, "diversity": self.diversity}

@@ -28,6 +28,20 @@ def exclusion_ratio(sensitivity: Tensor, sent: Tensor) -> float:
     return float(sensitivity[~sent].mean() / sensitivity.mean())
 
 
+def scored(question: Question, answer: Answer) -> dict[str, object]:
+    """Return the columns with which every per-question record begins."""
+    return {
+        "question_id": question.id,
+        "image": question.photo.name,
+        "image_digest": question.content,
+        "question": question.text,
+        "kind": question.kind,
+        "expected": question.answer,
+        "prediction": answer.text,
+        "score": SCORES[question.score](answer.text, question.answers),
+    }
+
+
 @dataclass(frozen=True)
 class Evaluation:
     """Runs policies on the same questions. Every method returns one row per question, in their order.
@@ -97,14 +111,7 @@ class Evaluation:
     def _row(self, question: Question, result: Pruned, answer: Answer) -> dict[str, object]:
         scores, annotated = self._scores.get(question.content), self._annotated.get(question.content)
         return {
-            "question_id": question.id,
-            "image": question.photo.name,
-            "image_digest": question.content,
-            "question": question.text,
-            "kind": question.kind,
-            "expected": question.answer,
-            "prediction": answer.text,
-            "score": SCORES[question.score](answer.text, question.answers),
+            **scored(question, answer),
             "tokens": len(result.prompt.visual.tokens),
             "bytes": result.prompt.visual.nbytes,
             "answer_ms": 1000 * answer.seconds,

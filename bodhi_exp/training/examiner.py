@@ -12,11 +12,11 @@ from bodhi_exp.core.identity import describe, digest
 from bodhi_exp.core.progress import batches, track
 from bodhi_exp.data.vqa.base import Question
 from bodhi_exp.pruning.answers import WINDOW, Answerer, prompt_key
+from bodhi_exp.pruning.evaluation import scored
 from bodhi_exp.pruning.pruner import Pruner
 from bodhi_exp.training.adapters import Adapter, adapted
 from bodhi_exp.training.noising import Noising
 from bodhi_exp.training.paradigms import Layout
-from bodhi_exp.vlm.scoring import SCORES
 from bodhi_exp.vlm.sequences import Prompt
 
 
@@ -46,14 +46,7 @@ class Examiner:
                     values = self._losses(chunk, prompts, variant) if losses else [torch.nan] * len(chunk)
                 rows += [
                     {
-                        "question_id": question.id,
-                        "image": question.photo.name,
-                        "image_digest": question.content,
-                        "question": question.text,
-                        "kind": question.kind,
-                        "expected": question.answer,
-                        "prediction": answer.text,
-                        "score": SCORES[question.score](answer.text, question.answers),
+                        **scored(question, answer),
                         "loss": loss,
                         "tokens": len(prompt.visual.tokens),
                         "bytes": prompt.visual.nbytes,
