@@ -26,7 +26,7 @@ summary:
   pruner: true
   reason: >-
     The paper tunes LLaVA-1.5-7B on 32,000 examples, scores by substring, and lets test images into training. We hold
-    images out and score officially. SmolVLM has 64 tokens to LLaVA's 576, and has probably been trained on VQA-RAD:
+    images out and score by exact match or word recall. SmolVLM has 64 tokens to LLaVA's 576, and has probably been trained on VQA-RAD:
     what it learns here is mostly to answer briefly.
   paper:
     - {label: "Accuracy with DTP", metric: accuracy, value: "0.527 to 0.566", where: {pruning: dtp}}

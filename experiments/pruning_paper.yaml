@@ -19,7 +19,7 @@ summary:
   data: vqav2
   pruner: true
   reason: >-
-    Our source gives no figures for these ratios. Top-k with renumbered positions loses more accuracy than our defaults.
+    Our source gives no figures for these ratios.
 
 hydra:
   mode: MULTIRUN

@@ -19,7 +19,8 @@ summary:
   data: coco
   reason: >-
     With noise of scale 1/epsilon, deviation and rMSE grow tenfold from epsilon 0.1 to 0.01; the paper's barely
-    change, so they cannot measure that noise. Our rMSE is that of observed minus clean, as in Table IV.
+    change, so they cannot measure that noise. Our rMSE is that of observed minus clean, as in Table IV; the
+    paper's is an error of budget alignment, so the two do not compare.
   paper:
     - {label: "Deviation, CLIP, BUA, epsilon 0.1", metric: deviation, value: "0.52", where: {backbone: [clip, siglip], grouping: bua, epsilon: 0.1}}
     - {label: "Deviation, CLIP, BUA, epsilon 0.01", metric: deviation, value: "1.24", where: {backbone: [clip, siglip], grouping: bua, epsilon: 0.01}}

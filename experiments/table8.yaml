@@ -20,7 +20,8 @@ summary:
   reason: >-
     With noise of scale 1/epsilon, deviation and rMSE grow tenfold from epsilon 0.1 to 0.01; the paper's barely
     change, so they cannot measure that noise. Its row without EMPA is the full row times a constant; an assessor
-    only observes the noise, so here it changes neither figure.
+    only observes the noise, so here it changes neither figure. Its rMSE is an error of budget alignment and ours is the
+    noise's size, so the two do not compare.
   paper:
     - {label: "Deviation, full, epsilon 0.1", metric: deviation, value: "0.22", where: {grouping: both, assessor: empa, epsilon: 0.1}}
     - {label: "Deviation, full, epsilon 0.01", metric: deviation, value: "0.22", where: {grouping: both, assessor: empa, epsilon: 0.01}}

@@ -44,7 +44,8 @@ def calibration_page(
     ]
     caption = (
         "The first row is false alarms, and the rest are power. Every assessor but paper_bas is calibrated against "
-        "the reference. The paper gives its BAS no threshold, so it gets its own upper quantile under correct noise."
+        "the reference. The paper gives its BAS no threshold, so it gets its own upper quantile under correct noise. "
+        "That understates it, since too little noise lowers the score."
     )
     blocks: list[Block] = [
         Chart("calibration", "False alarms and power", rate_chart(rates), caption),

@@ -1,4 +1,4 @@
-"""The official scores of the VQA benchmarks."""
+"""The VQA benchmarks' scores. Unlike the official script, they normalise even answers that all agree."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def normalise_answer(answer: str) -> str:
 
 
 def vqa_accuracy(prediction: str, answers: Sequence[str]) -> float:
-    """Return the official soft accuracy of one prediction.
+    """Return the VQA benchmark's soft accuracy of one prediction.
 
     It is min(1, agreeing answers / 3), averaged over the ways to leave one answer out: with ten
     answers, 0, 0.3, 0.6, 0.9 or 1. Fewer than four answers could never give 1, so a match with
