@@ -6,7 +6,17 @@ from importlib import import_module
 
 from benchmarks.common import NoDataError
 
-NAMES = ["kernels", "audit", "scaling", "sweep", "statistics", "pruning", "training"]
+NAMES = [
+    "kernels",
+    "audit",
+    "scaling",
+    "sweep",
+    "statistics",
+    "pruning",
+    "training",
+    "adaptation",
+    "coverage",
+]
 
 
 def run(name: str) -> bool:

@@ -9,7 +9,7 @@ from sklearn.mixture import GaussianMixture
 
 import bodhi_exp
 from benchmarks.common import Row, best_times
-from bodhi_exp.assessors.mixture import Em
+from bodhi_exp.mixture.em import Em
 from tests.oracles import plain_mdav
 
 

@@ -11,19 +11,19 @@ from statistics import mean
 import torch
 
 from benchmarks.common import Row
+from bodhi_exp.client.pipeline import Pipeline
+from bodhi_exp.client.timing import step_milliseconds
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.data.vqa.base import Question, by_image
 from bodhi_exp.data.vqa.sample import VqaSample
-from bodhi_exp.pruning.answers import Answerer
 from bodhi_exp.pruning.base import Policy
 from bodhi_exp.pruning.baselines import KeepAll
 from bodhi_exp.pruning.dtp import Dtp
-from bodhi_exp.pruning.encoders import Store
 from bodhi_exp.pruning.pruner import Pruner
-from bodhi_exp.pruning.timing import step_milliseconds
 from bodhi_exp.sensitivity.head_data import CocoLabels
 from bodhi_exp.tasks.base import Context
 from bodhi_exp.tasks.train_dtp import train_dtp
+from bodhi_exp.vlm.answers import Answerer
 from bodhi_exp.vlm.base import Dtype, Vlm
 from bodhi_exp.vlm.smolvlm import SmolVlm
 
@@ -45,9 +45,9 @@ def stock(vlm: Vlm, question: Question) -> tuple[str, float]:
 
 def batched(policy: Policy, vlm: Vlm, cache: Cache, questions: list[Question]) -> tuple[list[str], float]:
     """Return the answers and the seconds per question, with features from disk and no cached answer."""
-    pruner = Pruner(policy, vlm, Store(cache))
+    pruner = Pruner(policy, vlm, cache.with_memory())
     start = time.perf_counter()
-    answers = Answerer(vlm, Store())([pruner(question.photo, question.text).prompt for question in questions])
+    answers = Answerer(vlm, Cache())([pruner(question.photo, question.text).prompt for question in questions])
     return [answer.text for answer in answers], (time.perf_counter() - start) / len(questions)
 
 
@@ -59,7 +59,7 @@ def measure(dtype: Dtype = "float32", cache_folder: Path | None = None) -> Itera
         context = Context(Path(folder), Cache(cache_folder or Path(folder) / "cache"), torch.device("cpu"))
         train_dtp(context, vlm, dataset, CocoLabels())
         policy = Dtp(checkpoint=folder, budget=0.4)
-        steps = step_milliseconds(Pruner(policy, vlm), timed)
+        steps = step_milliseconds(Pipeline(vlm, policy), timed)
         expected, seconds = zip(*(stock(vlm, question) for question in timed), strict=True)
         answers, unpruned = batched(KeepAll(), vlm, context.cache, questions)
         pruned = batched(policy, vlm, context.cache, questions)[1]

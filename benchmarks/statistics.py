@@ -7,8 +7,9 @@ import torch
 
 import bodhi_exp
 from benchmarks.common import Row
-from bodhi_exp.assessors.auditor import Auditor, AuditSettings
-from bodhi_exp.assessors.features import observations
+from bodhi_exp.assessors.auditor import AuditSettings
+from bodhi_exp.audit.auditor import Auditor
+from bodhi_exp.audit.features import observations
 from bodhi_exp.core.intervals import binomial_interval
 from bodhi_exp.core.streams import stream
 from bodhi_exp.data.pairs import pair_layers

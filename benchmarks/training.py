@@ -12,14 +12,12 @@ from pathlib import Path
 import psutil
 
 from benchmarks.common import ROOT, Row
+from bodhi_exp.client.pipeline import Pipeline, Request
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.data.vqa.sample import VqaSample
 from bodhi_exp.pruning.baselines import Uniform
-from bodhi_exp.pruning.encoders import Store
-from bodhi_exp.pruning.pruner import Pruner
 from bodhi_exp.training.adapters import Lora
 from bodhi_exp.training.checkpoints import History
-from bodhi_exp.training.noising import Noising
 from bodhi_exp.training.paradigms import Centralized, Paradigm, Split
 from bodhi_exp.training.run import Run
 from bodhi_exp.training.schedule import Schedule
@@ -27,12 +25,10 @@ from bodhi_exp.vlm.smolvlm import SmolVlm
 
 
 def _rounds(folder: Path, paradigm: Paradigm, schedule: Schedule, ratio: float = 0.0) -> History:
-    cache = Cache(folder / "cache")
-    pruner, questions = Pruner(Uniform(ratio=ratio), SmolVlm(), Store(cache)), VqaSample().questions()
-    for question in questions:
-        pruner(question.photo, question.text)
-    settings = {"paradigm": paradigm, "schedule": schedule, "lora": Lora(), "noising": Noising()}
-    run = Run.of(questions, pruner, cache, folder / "run", **settings)
+    pipeline = Pipeline(SmolVlm(), Uniform(ratio=ratio), cache=Cache(folder / "cache", memory=True))
+    for question in (questions := VqaSample().questions()):
+        pipeline.visual(Request.of(question))
+    run = Run.of(questions, pipeline, folder / "run", paradigm=paradigm, schedule=schedule, lora=Lora())
     run.prepare("processes", fresh=True)
     run.train("processes")
     return run.history()

@@ -7,21 +7,31 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from bodhi_exp.assessors.features import audit_features
-    from bodhi_exp.assessors.mixture import fit_mixture
+    from bodhi_exp.audit.features import audit_features
     from bodhi_exp.data.images import load_image
     from bodhi_exp.grouping.mdav import mdav
+    from bodhi_exp.mixture.em import fit_mixture
     from bodhi_exp.pruning.pretrained import load_pruner
+    from bodhi_exp.tasks.leakage import measure_leakage
     from bodhi_exp.vlm.scoring import vqa_accuracy
 
-__all__ = ["audit_features", "fit_mixture", "load_image", "load_pruner", "mdav", "vqa_accuracy"]
+__all__ = [
+    "audit_features",
+    "fit_mixture",
+    "load_image",
+    "load_pruner",
+    "mdav",
+    "measure_leakage",
+    "vqa_accuracy",
+]
 
 _HOMES = {
-    "audit_features": "assessors.features",
-    "fit_mixture": "assessors.mixture",
+    "audit_features": "audit.features",
+    "fit_mixture": "mixture.em",
     "load_image": "data.images",
     "load_pruner": "pruning.pretrained",
     "mdav": "grouping.mdav",
+    "measure_leakage": "tasks.leakage",
     "vqa_accuracy": "vlm.scoring",
 }
 

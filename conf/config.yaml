@@ -70,6 +70,7 @@ hydra:
         bodhi-exp task=prune pruning=dtp pruning.checkpoint=DIR
         bodhi-exp task=finetune paradigm=split           tune LoRA between a server and five clients
         bodhi-exp task=attack attack=reidentify pruning=random
+        bodhi-exp task=attack backbone=dinov2 codec=int4  attack another encoder
         bodhi-exp experiment=frontier                    prune, add noise, or both?
         bodhi-exp task=ui                                open the dashboard
 

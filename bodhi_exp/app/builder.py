@@ -12,6 +12,7 @@ from hydra.utils import instantiate
 
 from bodhi_exp.core.errors import InputError, nearest
 from bodhi_exp.core.identity import digest
+from bodhi_exp.core.streams import seeded_globally, stream
 
 MISSING = "???"
 FAILED: Any = object()
@@ -31,6 +32,8 @@ def parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
         signature = inspect.signature(function, eval_str=True)
     except NameError:  # annotations that exist only for the type checker
         signature = inspect.signature(function)
+    except ValueError:  # a built-in, such as torch.tanh
+        signature = inspect.signature(lambda **settings: None)
     return dict(signature.parameters)
 
 
@@ -140,16 +143,22 @@ class Builder:
             for n, p in known.items()
             if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
         ]
+        itself = ""
+        if path in ("backbone", "mechanism") and inspect.isfunction(function):
+            itself = f" To use the function itself as the {path}, add _partial_: true."
         if absent := [name for name in required if name not in arguments]:
             return self._fail(
                 *(
-                    f"{prefix}{name} is required: add +{prefix}{name}=..."
+                    f"{prefix}{name} is required: add +{prefix}{name}=...{itself}"
                     for name in absent
                     if name not in node
                 )
             )
         try:  # even after a failure, as the remaining settings may have problems of their own
-            result = function(**arguments)
+            with seeded_globally(
+                stream(0, "component", path)
+            ):  # a module's first weights are the same in every run
+                result = function(**arguments)
         except InputError as error:
             return self._fail(*str(error).splitlines())
         except ValueError as error:

@@ -17,8 +17,9 @@ from omegaconf.errors import OmegaConfBaseException
 from bodhi_exp.app.builder import FAILED, MISSING, Builder, parameters
 from bodhi_exp.app.composer import CONF
 from bodhi_exp.app.schema import Settings
+from bodhi_exp.core.code import code_digest
 from bodhi_exp.core.errors import InputError, nearest, require
-from bodhi_exp.core.identity import code_digest, describe, digest
+from bodhi_exp.core.identity import describe, digest
 
 _LIBRARIES = (
     "bodhi-exp", "torch", "transformers", "timm", "numpy", "scipy", "scikit-learn", "scikit-image", "pillow",
@@ -68,13 +69,13 @@ class Job:
         content = {
             name: part.fingerprint() for name, part in self.components.items() if hasattr(part, "fingerprint")
         }
-        return {**content, "code": code_digest(self.task.func.__module__)}
+        return {**content, "code": code_digest(self.task.func)}
 
     @cached_property
     def key(self) -> str:
         """Equal for two jobs only if they would compute the same result."""
         config = {name: value for name, value in self.config.items() if name not in _OF_NO_CONSEQUENCE}
-        code = [code_digest(target.__module__) for target in _targets(self.config)]
+        code = [code_digest(target) for target in _targets(self.config)]
         decisive = {name: part for name, part in self.components.items() if name not in _OF_NO_CONSEQUENCE}
         components = describe([decisive, self.task.keywords])
         return digest(config, self.fingerprints, components, code, versions())

@@ -1,9 +1,6 @@
 """What a run leaves in its folder, and what it prints."""
 
-import json
-import math
 from collections.abc import Mapping
-from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
@@ -12,25 +9,11 @@ from rich.console import Console
 from rich.table import Table as TerminalTable
 
 from bodhi_exp.core.files import write_text
-from bodhi_exp.reporting.page import Chart, Page, Table, render_page
-from bodhi_exp.reporting.tables import format_value, to_csv
-from bodhi_exp.tasks.base import Metric, Outcome
+from bodhi_exp.reporting.folder import plain_metrics, write_result
+from bodhi_exp.reporting.tables import format_value
+from bodhi_exp.tasks.base import Outcome
 
-FORMAT = 1
 _STYLES = {"good": "bold green", "bad": "bold red", "unsure": "bold yellow", "neutral": "bold"}
-
-
-def plain_metrics(metrics: Mapping[str, Any]) -> dict[str, Metric]:
-    """Return metrics as strict JSON holds them, with None where a figure is undefined."""
-
-    def plain(value: Any) -> Metric:
-        if isinstance(value, Integral):
-            return int(value)
-        if isinstance(value, Real):
-            return float(value) if math.isfinite(value) else None
-        return None if value is None else str(value)
-
-    return {name: plain(value) for name, value in metrics.items()}
 
 
 def write_config(folder: Path, config: Mapping[str, Any]) -> Path:
@@ -42,26 +25,8 @@ def write_config(folder: Path, config: Mapping[str, Any]) -> Path:
     return path
 
 
-def write_page(folder: Path, page: Page) -> list[Path]:
-    """Write both versions of a page, and its tables and charts. Return the files that are safe to share."""
-    write_text(folder / "report.html", render_page(page, private=True))
-    write_text(folder / "summary.html", render_page(page, private=False))
-    shareable = [folder / "summary.html"]
-    for block in page.blocks:
-        if isinstance(block, Table):
-            write_text(path := folder / f"{block.name}.csv", to_csv(block.frame))
-        elif isinstance(block, Chart):
-            (path := folder / f"{block.name}.png").write_bytes(block.png)
-        else:
-            continue
-        shareable += [] if block.private else [path]
-    return shareable
-
-
 def write_outcome(folder: Path, outcome: Outcome) -> list[Path]:
-    metrics = {**plain_metrics(outcome.metrics), "format_version": FORMAT}
-    write_text(folder / "metrics.json", json.dumps(metrics, indent=2, allow_nan=False) + "\n")
-    return [folder / "metrics.json", *write_page(folder, outcome.page)]
+    return write_result(folder, outcome.metrics, outcome.page)
 
 
 def terminal() -> Console:

@@ -22,7 +22,7 @@ _NOT_IDENTITY = ("force", "workdir", "cache_limit_gb")
 
 
 @dataclass(frozen=True)
-class Plan:
+class SweepPlan:
     """
     Args:
         config: The first sound cell's, for the launcher and the sweep's own settings.
@@ -78,7 +78,7 @@ def _fitted(
     return [[override for override in cell if fits(cell, override)] for cell in grid]
 
 
-def plan_sweep(composer: Composer, overrides: Sequence[str]) -> Plan:
+def plan_sweep(composer: Composer, overrides: Sequence[str]) -> SweepPlan:
     steering, problems = composer.compose(
         [o for o in overrides if key_of(o) in _STEERING or key_of(o).startswith("hydra")]
     )
@@ -123,4 +123,4 @@ def plan_sweep(composer: Composer, overrides: Sequence[str]) -> Plan:
         )
         for cell in values
     )
-    return Plan(cells, configs, *sound, workspace, digest(commands))
+    return SweepPlan(cells, configs, *sound, workspace, digest(commands))

@@ -12,11 +12,12 @@ from omegaconf import DictConfig, OmegaConf
 from bodhi_exp.app.builder import parameters
 from bodhi_exp.app.failures import diagnose
 from bodhi_exp.app.job import Job, build_job, versions
-from bodhi_exp.app.output import plain_metrics, write_config, write_outcome
+from bodhi_exp.app.output import write_config, write_outcome
 from bodhi_exp.app.store import Store, open_store
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.devices import choose_device
 from bodhi_exp.core.files import WORKDIR_MARK, write_text
+from bodhi_exp.reporting.folder import plain_metrics
 from bodhi_exp.tasks.base import Context, Outcome
 
 

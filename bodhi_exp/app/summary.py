@@ -8,16 +8,18 @@ from typing import Any
 
 from rich.table import Table as TerminalTable
 
-from bodhi_exp.app.output import terminal, write_page
+from bodhi_exp.app.output import terminal
 from bodhi_exp.app.schema import Summary
 from bodhi_exp.app.store import Store, open_store
 from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.files import write_text
+from bodhi_exp.core.manifest import Format
+from bodhi_exp.reporting.folder import write_page
 from bodhi_exp.reporting.sweep import CellResult, Sweep, sweep_page
 from bodhi_exp.reporting.tables import to_latex, to_markdown
 from bodhi_exp.tasks.base import Context, Outcome
 
-MANIFEST, MANIFEST_FORMAT = "sweep.json", 1
+MANIFEST, SWEEP = "sweep.json", Format("", version_key="format_version")
 _DEPENDS_ON_CACHE = ("images_encoded", "images_scored", "images_grouped")
 _SETUP = ("backbone", "vlm", "dataset", "dataset.split", "dataset.limit")
 _TERMINAL_ROWS = 30
@@ -53,9 +55,7 @@ def _cell_result(store: Store, varied: dict[str, str], run: Any, options: Summar
 
 
 def read_sweep(store: Store, parent: str) -> Sweep:
-    manifest = json.loads(_artifact(store, parent, MANIFEST))
-    readable = manifest["format_version"] <= MANIFEST_FORMAT
-    require((readable, "A newer bodhi-exp stored this sweep: upgrade to read it."))
+    manifest = SWEEP.upgraded(json.loads(_artifact(store, parent, MANIFEST)), "This sweep")
     options = Summary(**manifest["summary"])
     # Sorted so that the newest finished run of each cell wins.
     runs = sorted(

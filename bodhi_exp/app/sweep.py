@@ -18,13 +18,12 @@ from omegaconf import open_dict
 from bodhi_exp.app.composer import Composer, key_of
 from bodhi_exp.app.failures import CRASH, MISTAKE, SUCCESS, VIOLATION
 from bodhi_exp.app.output import terminal
-from bodhi_exp.app.plan import Plan, plan_sweep
+from bodhi_exp.app.plan import SweepPlan, plan_sweep
 from bodhi_exp.app.runner import execute, recorded
 from bodhi_exp.app.store import Store
-from bodhi_exp.app.summary import MANIFEST, MANIFEST_FORMAT, read_sweep, show_sweep, write_sweep
+from bodhi_exp.app.summary import MANIFEST, SWEEP, read_sweep, show_sweep, write_sweep
 from bodhi_exp.app.workers import Cell, Worker, record_failure, run_cell
 from bodhi_exp.core.errors import InputError
-from bodhi_exp.core.files import write_text
 from bodhi_exp.core.progress import console, track
 
 
@@ -39,7 +38,7 @@ class _CellsFailedError(InputError):
 
 
 @contextmanager
-def _alone(plan: Plan) -> Iterator[None]:
+def _alone(plan: SweepPlan) -> Iterator[None]:
     """Wait for any other process that is running the same sweep."""
     (folder := plan.job.workdir / "sweeps" / ".locks").mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / f"{plan.identity}.lock")
@@ -54,7 +53,7 @@ def _alone(plan: Plan) -> Iterator[None]:
         lock.release()
 
 
-def _resumable(store: Store, plan: Plan) -> tuple[Any, list[Any]] | None:
+def _resumable(store: Store, plan: SweepPlan) -> tuple[Any, list[Any]] | None:
     """Return the earlier sweep that this one continues, and its children.
 
     A complete sweep whose data or code has since changed is left as it is, and a new one begins.
@@ -71,7 +70,7 @@ def _resumable(store: Store, plan: Plan) -> tuple[Any, list[Any]] | None:
     return None
 
 
-def _open_parent(store: Store, plan: Plan, name: str) -> tuple[str, Path, set[str]]:
+def _open_parent(store: Store, plan: SweepPlan, name: str) -> tuple[str, Path, set[str]]:
     """Return the parent run, the sweep's folder, and the keys of the cells that are already finished."""
     tags = {"bodhi.kind": "sweep", "bodhi.sweep": plan.identity, "bodhi.content": plan.content}
     if plan.job.settings.force or (earlier := _resumable(store, plan)) is None:
@@ -97,7 +96,9 @@ def _open_parent(store: Store, plan: Plan, name: str) -> tuple[str, Path, set[st
     return parent.info.run_id, folder, finished
 
 
-def _launch(composer: Composer, plan: Plan, cells: Sequence[Cell], parent: str, folder: Path) -> list[int]:
+def _launch(
+    composer: Composer, plan: SweepPlan, cells: Sequence[Cell], parent: str, folder: Path
+) -> list[int]:
     launcher = plan.config.hydra.launcher
     if launcher._target_.endswith("BasicLauncher"):
         statuses = []
@@ -135,7 +136,7 @@ def _launch(composer: Composer, plan: Plan, cells: Sequence[Cell], parent: str, 
     return [result.return_value for result in plugin.launch(jobs, initial_job_idx=0)]
 
 
-def _dry_run(plan: Plan) -> Finished:
+def _dry_run(plan: SweepPlan) -> Finished:
     failures = [(cell, cell.failure) for cell in plan.cells if cell.failure]
     for cell, (_, message) in failures:
         console.print(f"{cell.name} would fail: {message}")
@@ -159,11 +160,10 @@ def run_sweep(composer: Composer, overrides: Sequence[str], *, show: bool = True
         try:
             with recorded(store, parent, folder):
                 manifest = {
-                    "format_version": MANIFEST_FORMAT,
                     "summary": asdict(plan.job.settings.summary),
                     "cells": [{"key": cell.key, "varied": cell.varied} for cell in plan.cells],
                 }
-                write_text(folder / MANIFEST, json.dumps(manifest, indent=1))
+                SWEEP.write(folder / MANIFEST, manifest)
                 store.attach(parent, [folder / MANIFEST])
                 statuses += [
                     record_failure(cell, cell.failure, store, parent, folder)

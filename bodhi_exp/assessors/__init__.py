@@ -1,1 +1,1 @@
-"""Tests of observed noise against a declared reference."""
+"""Figures and p-values for observed noise: EMPA, and the paper's baselines."""

@@ -1,35 +1,15 @@
-"""The audit of noise that was added to features, in one pass and bounded memory."""
+"""What an auditor and its assessors are set to. Configs name this module."""
 
-import math
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
-import numpy as np
-import torch
-from torch import Tensor
-
-from bodhi_exp.assessors.base import Assessment, Assessor, Evidence, Values, Vectors
-from bodhi_exp.assessors.checks.rounding import PRECISIONS
-from bodhi_exp.assessors.checks.scale import ratio_interval
-from bodhi_exp.assessors.checks.tally import CHUNK_VALUES, LayerTally
-from bodhi_exp.assessors.magnitudes import Magnitudes
-from bodhi_exp.assessors.references import AdditiveReference
-from bodhi_exp.assessors.result import AuditResult, build_result
-from bodhi_exp.assessors.verdict import Judgement, judge
-from bodhi_exp.core.arrays import all_finite, widened
-from bodhi_exp.core.errors import InputError, at_least, fraction, one_of, require
-from bodhi_exp.core.sampling import Reservoir
-from bodhi_exp.core.streams import stream
-from bodhi_exp.mechanisms.noise import Noise
-
-MAX_VALUES = 20_000
+from bodhi_exp.core.arrays import PRECISIONS
+from bodhi_exp.core.errors import at_least, fraction, one_of, require
 
 
 @dataclass(frozen=True, kw_only=True)
 class AuditSettings:
-    """
+    """How strict an audit is, and how much it samples.
+
     Args:
         alpha: The most that correct noise may be flagged.
         replicates: Draws of the reference for the assessors' p-values; 0 skips them.
@@ -49,154 +29,3 @@ class AuditSettings:
             at_least("max_vectors", self.max_vectors, 1),
             one_of("precision", self.precision or "float32", PRECISIONS),
         )
-
-
-@dataclass(frozen=True)
-class Observation:
-    """Some vectors of one layer.
-
-    Args:
-        clean: Shape (n, dim).
-        sensitive: Which are declared noised, shape (n,).
-        noised: Those vectors as they were observed.
-        others: The rest as they were observed, or None if they are known to be untouched.
-        origins: Each vector's image (or -1) and its index there, shape (n, 2).
-    """
-
-    layer: str
-    clean: Tensor
-    sensitive: Tensor
-    noised: Tensor
-    others: Tensor | None
-    origins: Any
-
-
-class Auditor:
-    """Give it every observation, then ask for the result. A reference of None declares no noise."""
-
-    def __init__(self, reference: Noise | None, settings: AuditSettings, seed: int) -> None:
-        self._reference, self._settings, self._seed = reference, settings, seed
-        self._tallies: dict[str, LayerTally] = {}
-        self._magnitudes: dict[str, Magnitudes] = {}
-        self._vectors: dict[str, Reservoir] = {}
-        self._values = Reservoir(MAX_VALUES, stream(seed, "sample of values"))
-        self._per_image: Counter[int] = Counter()
-
-    def add(self, seen: Observation) -> None:
-        name, dim = seen.layer, seen.clean.shape[1]
-        clean, noised = widened(seen.clean.cpu()).numpy(), widened(seen.noised.cpu())
-        others = None if seen.others is None else widened(seen.others.cpu()).numpy()
-        mask = seen.sensitive.cpu().numpy()
-        marked, observed, origins = clean[mask], noised.numpy(), seen.origins[mask]
-        if observed.shape != marked.shape or not all_finite(noised):
-            raise InputError(
-                f"The noised vectors of layer {name} must be finite and of shape {marked.shape}: check the "
-                "mechanism, and that the noise fits the features' precision."
-            )
-        if name not in self._magnitudes:
-            self._open(name, dim)
-        self._magnitudes[name].add(
-            marked, observed, len(clean), None if others is None else others - clean[~mask]
-        )
-        if self._reference is None:
-            return
-        images, counts = np.unique(origins[:, 0], return_counts=True)
-        self._per_image.update(dict(zip(images.tolist(), counts.tolist(), strict=True)))
-        step = max(1, 2 * CHUNK_VALUES // dim)
-        for first in range(0, len(marked), step):
-            self._tallies[name].add(*(part[first : first + step] for part in (marked, observed, origins)))
-        base = self._reference.clip(torch.from_numpy(marked)).numpy()
-        self._vectors[name].offer(len(marked), lambda rows: (base[rows], observed[rows]))
-        layer = list(self._magnitudes).index(name)
-
-        def fetch(flat: Any) -> list[Any]:
-            rows, columns = np.divmod(flat, dim)
-            declared, before = mask[rows], clean[rows, columns].astype(np.float64)
-            ranks = mask.cumsum()[rows]
-            clipped, after = before.copy(), before.copy()
-            inside = ranks[declared] - 1, columns[declared]
-            clipped[declared], after[declared] = base[inside], observed[inside]
-            if others is not None:
-                after[~declared] = others[(rows - ranks)[~declared], columns[~declared]]
-            return [before, clipped, after, declared, np.full(len(flat), layer)]
-
-        self._values.offer(clean.size, fetch)
-
-    def _open(self, name: str, dim: int) -> None:
-        self._magnitudes[name] = Magnitudes(dim)
-        self._vectors[name] = Reservoir(
-            self._settings.max_vectors, stream(self._seed, "sample of vectors", name)
-        )
-        if self._reference is not None:
-            precision = PRECISIONS.get(self._settings.precision or "")
-            self._tallies[name] = LayerTally(
-                name, dim, self._reference, precision, stream(self._seed, "dither", name)
-            )
-
-    def judgement(self) -> Judgement:
-        if self._reference is None:
-            if changed := [name for name, layer in self._magnitudes.items() if layer.squared_error]:
-                return Judgement(
-                    "over_noised", [f"No noise is declared, but there is some in {', '.join(changed)}."]
-                )
-            return Judgement(
-                "consistent", notes=["No noise is declared, and there is none: nothing is protected."]
-            )
-        return judge(self._finished_tallies(), self._settings.alpha)
-
-    def _finished_tallies(self) -> list[LayerTally]:
-        for tally in self._tallies.values():
-            tally.flush()
-        return list(self._tallies.values())
-
-    def evidence(self, device: torch.device) -> Evidence | None:
-        """Return the assessors' sample, or None if no noise is declared on any vector."""
-        samples = {
-            name: columns for name, reservoir in self._vectors.items() if (columns := reservoir.columns())
-        }
-        if self._reference is None or not samples:
-            return None
-        layers = {}
-        for name, columns in samples.items():
-            clean, observed = (torch.from_numpy(column).double() for column in columns)
-            centre = clean.mean(
-                dim=0
-            )  # BAS ignores a shift, and float32 cannot hold a small spread on a large mean
-            layers[name] = Vectors(*((part - centre).to(device, torch.float32) for part in (clean, observed)))
-        values = Values(*self._values.columns())
-        law = self._reference.law
-        rounding = {
-            t.name: float(t.totals.mean_square_gap) / 12 / law.variance for t in self._finished_tallies()
-        }
-        reference = AdditiveReference(
-            self._reference, layers, values, rounding, self._settings.replicates, self._seed
-        )
-        return Evidence(layers, values, reference, self._seed)
-
-    def result(self, assessor: Assessor, evidence: Evidence | None, notes: Sequence[str] = ()) -> AuditResult:
-        judgement = self.judgement()
-        assessment = assessor.assess(evidence) if evidence else Assessment({})
-        scales = {
-            tally.name: self._scale_columns(tally) for tally in self._tallies.values() if tally.totals.count
-        }
-        vectors = max((count for image, count in self._per_image.items() if image >= 0), default=None)
-        if self._reference is not None:
-            notes = [self._reference.explain_budget(vectors), *notes]
-        return build_result(
-            replace(judgement, notes=[*judgement.notes, *notes]),
-            assessment,
-            self._reference,
-            self._magnitudes,
-            scales,
-            {
-                "epsilon_per_image": self._reference.epsilon_per_image(vectors)
-                if self._reference and vectors
-                else math.nan,
-                "sample_cap": self._settings.max_vectors,
-            },
-        )
-
-    def _scale_columns(self, tally: LayerTally) -> dict[str, float]:
-        low, high = ratio_interval(tally.totals, tally.noise.law, self._settings.alpha)
-        epsilon = tally.noise.epsilon_at(tally.ratio)
-        return {"scale_ratio": tally.ratio, "scale_low": low, "scale_high": high, "epsilon_hat": epsilon}

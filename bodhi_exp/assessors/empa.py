@@ -14,11 +14,11 @@ from torch.nn import functional
 
 from bodhi_exp.assessors.base import Assessment, Evidence
 from bodhi_exp.assessors.common_space import CommonSpace
-from bodhi_exp.assessors.covariances import COVARIANCES
-from bodhi_exp.assessors.mixture import Em, Mixture, Start
 from bodhi_exp.core.errors import at_least, require
 from bodhi_exp.core.parallel import map_on_cores
 from bodhi_exp.core.streams import stream
+from bodhi_exp.mixture.covariances import COVARIANCES
+from bodhi_exp.mixture.em import Em, Mixture, Start
 
 Key = str | None  # a layer's name, or _OVERALL
 _OVERALL = None  # the fit to all layers' vectors together

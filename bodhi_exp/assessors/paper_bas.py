@@ -7,8 +7,8 @@ import numpy as np
 from bodhi_exp.assessors.base import Assessment, Evidence
 from bodhi_exp.assessors.common_space import CommonSpace
 from bodhi_exp.assessors.empa import matched_parameters
-from bodhi_exp.assessors.mixture import Em
 from bodhi_exp.core.errors import at_least, require
+from bodhi_exp.mixture.em import Em
 
 
 @dataclass(frozen=True, kw_only=True)

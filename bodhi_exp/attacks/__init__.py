@@ -1,5 +1,5 @@
-"""Attacks on the project's own models and recordings, one a file.
+"""Attacks on the project's own models and recordings, and on encoders that a user passes in.
 
-In each, the class is the referee: it knows the truth and scores. The attacker is a plain function, whose
-arguments are all that its threat model allows.
+Each attack has a file. Its class sets up the experiment and scores the attacker's guesses. The attacker is a plain
+function, whose arguments are all that its threat model allows.
 """

@@ -10,6 +10,7 @@ from PIL import Image
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scores import Score
 from bodhi_exp.core.errors import require
+from bodhi_exp.vlm.base import Vlm
 
 SEES_FEATURES = ("centralized", "split", "u_shaped")
 NO_FEATURES = "a federated client sends adapters and no features. Try attack=idlg or attack=membership"
@@ -17,7 +18,8 @@ NO_FEATURES = "a federated client sends adapters and no features. Try attack=idl
 
 @dataclass(frozen=True)
 class Result:
-    """
+    """What one run of an attack scored.
+
     Args:
         scores: The first is the attack's own. One named like it, with "_region", is for the sensitive regions.
         images: How many victims were scored.
@@ -46,15 +48,21 @@ class Result:
 
 @dataclass(frozen=True, kw_only=True)
 class Attack(ABC):
+    """An attack's settings, its threat model, and the experiment that scores it."""
+
     title: ClassVar[str]
     threat: ClassVar[str]
     paradigms: ClassVar[Sequence[str]] = SEES_FEATURES
     elsewhere: ClassVar[str] = NO_FEATURES  # why it makes no sense against the other paradigms
     reads_recordings: ClassVar[bool] = True
+    needs_vlm: ClassVar[bool] = True
 
     def check(self, scenario: Scenario) -> None:
         """Raise if the attack makes no sense here. No model is loaded."""
-        name, choices = scenario.system.paradigm.name, " or ".join(self.paradigms)
+        name, choices = scenario.paradigm.name, " or ".join(self.paradigms)
+        advice = "leave backbone out, or choose reidentify, inversion or attribute"
+        on_vlm = isinstance(scenario.pipeline.encoder, Vlm)
+        require((on_vlm or not self.needs_vlm, f"{self.title} attacks the training of a VLM: {advice}."))
         require(
             (
                 name in self.paradigms,
@@ -72,3 +80,16 @@ class Attack(ABC):
 
     @abstractmethod
     def run(self, scenario: Scenario) -> Result: ...
+
+    def after_restoring(self, scenario: Scenario) -> Score | None:
+        """Return the undefended attack's score on `scenario.restored`, unless `run` has tried that already."""
+        return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeatureAttack(Attack):
+    """An attack on what is sent, from any encoder. `layer` (a name, or "middle") chooses one of a backbone's."""
+
+    layer: str | None = None
+
+    needs_vlm = False

@@ -4,6 +4,7 @@ It has a closed form, so retraining it against each defence is quick and cannot 
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -11,12 +12,12 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torch.nn import functional
 
-from bodhi_exp.attacks.space import Space, squared_distances
-from bodhi_exp.attacks.system import Sent
-from bodhi_exp.core.geometry import Grid
+from bodhi_exp.attacks.received import Received
+from bodhi_exp.core.geometry import Grid, squared_distances
+from bodhi_exp.core.linear import Pca, ridge
 
 _COMPONENTS, _CONTEXT_COMPONENTS = 512, 64
-_PENALTIES = torch.logspace(-4, 4, 17, dtype=torch.float64)
+_LARGEST_PATCH = 32  # pixels a side; a coarser grid is decoded small, and enlarged
 
 
 def to_patches(images: Tensor, grid: Grid, side: int) -> Tensor:
@@ -27,29 +28,11 @@ def to_patches(images: Tensor, grid: Grid, side: int) -> Tensor:
     return functional.unfold(resized, side, stride=side).mT
 
 
-def ridge(inputs: Tensor, targets: Tensor, held_out: Tensor) -> Tensor:
-    """Return the weights, at the penalty that does best on the rows `held_out` when fitted without them."""
-
-    def products(rows: Tensor) -> tuple[Tensor, Tensor]:
-        return (inputs[rows].T @ inputs[rows]).double(), (inputs[rows].T @ targets[rows]).double()
-
-    (gram, cross), (held_gram, held_cross) = products(~held_out), products(held_out)
-    values, vectors = torch.linalg.eigh(gram)
-    cross_turned, gram_turned, held_turned = (
-        vectors.T @ cross,
-        vectors.T @ held_gram @ vectors,
-        vectors.T @ held_cross,
-    )
-    # The held-out squared error, less a constant, without ever forming the predictions.
-    quadratic, linear = gram_turned * (cross_turned @ cross_turned.T), (cross_turned * held_turned).sum(dim=1)
-    penalties = _PENALTIES * max(1, len(inputs))
-    shrink = 1 / (values.clamp(min=0) + penalties[:, None])
-    errors = ((shrink @ quadratic) * shrink).sum(dim=1) - 2 * shrink @ linear
-    penalty = penalties[errors.argmin() if held_out.any() else len(penalties) // 2]
-    weights: Tensor = torch.linalg.solve(
-        gram + held_gram + penalty * torch.eye(len(gram)), cross + held_cross
-    )
-    return weights.float()
+def _placed(one: Received) -> Received:
+    """Return the rows that have a cell. With none known, the mean row stands for the whole image."""
+    if one.cells is None:
+        return Received(one.values.mean(dim=0, keepdim=True), torch.zeros(1, dtype=torch.long), (1, 1))
+    return one.rows(one.cells >= 0)
 
 
 class Decoder:
@@ -60,10 +43,13 @@ class Decoder:
         images: What they were of, from 0 to 1, shape (n, 3, side, side).
     """
 
-    def __init__(self, examples: Sequence[Sent], images: Tensor) -> None:
-        self._examples, self._grid, self._mean_image = examples, examples[0].grid, images.mean(dim=0)
-        self._side = -(-images.shape[-1] // max(self._grid))
-        self._space = Space.of([example.values for example in examples], _COMPONENTS)
+    def __init__(self, examples: Sequence[Received], images: Tensor) -> None:
+        self._whole = any(example.cells is None for example in examples)
+        self._raw, self._mean_image = examples, images.mean(dim=0)
+        examples = [_placed(replace(one, cells=None) if self._whole else one) for one in examples]
+        self._grid = examples[0].grid
+        self._side = min(_LARGEST_PATCH, -(-images.shape[-1] // max(self._grid)))
+        self._pca = Pca.of(torch.cat([example.values for example in examples]), _COMPONENTS)
         self._nearness = (-squared_distances(self._grid) / 2).exp().clamp(min=1e-3).fill_diagonal_(0)
         masks = torch.stack([example.mask for example in examples])
         self._usual = sum(map(self._on_grid, examples), torch.zeros(())) / (masks.sum(dim=0)[:, None] + 4)
@@ -74,12 +60,12 @@ class Decoder:
             ridge(inputs[rows], targets[rows], held_out[rows]) for rows in (masks == 0, masks == 1)
         ]
 
-    def _on_grid(self, sent: Sent) -> Tensor:
+    def _on_grid(self, sent: Received) -> Tensor:
         assert sent.cells is not None
-        tokens = self._space(sent.values)
+        tokens = self._pca(sent.values)
         return tokens.new_zeros(len(self._nearness), tokens.shape[1]).index_copy(0, sent.cells, tokens)
 
-    def _inputs(self, sent: Sent) -> Tensor:
+    def _inputs(self, sent: Received) -> Tensor:
         mask = sent.mask[:, None]
         own = (self._on_grid(sent) - self._usual) * mask
         context = self._nearness @ own[:, :_CONTEXT_COMPONENTS] / (self._nearness @ mask + 1e-6)
@@ -89,23 +75,36 @@ class Decoder:
         return torch.cat([own, context, *(side.flatten(1).T for side in sides), torch.ones_like(mask)], dim=1)
 
     @cached_property
-    def _locator(self) -> Tensor:
-        tokens = torch.cat([self._space(example.values) for example in self._examples])
-        cells = torch.cat([example.mask.nonzero()[:, 0] for example in self._examples])
-        targets = functional.one_hot(cells, len(self._nearness)).float()
-        return ridge(tokens, targets, torch.arange(len(tokens)) < len(tokens) // 5)
+    def _locator(self) -> tuple[Tensor, Tensor | None]:
+        """Return weights from a row's values to its cell, and unless rows come in order, each row's usual cells."""
+        total, orders = len(self._nearness), [one.cells for one in self._raw if one.cells is not None]
+        tokens, cells = torch.cat([self._pca(one.values) for one in self._raw]), torch.cat(orders)
+        targets = functional.one_hot(cells.clamp(min=-1) + 1, total + 1)[:, 1:].float()
+        weights = ridge(tokens, targets, torch.arange(len(tokens)) < len(tokens) // 5)
+        if all((order.diff() > 0).all() for order in orders):
+            return weights, None
+        places = torch.cat([torch.arange(len(order)) for order in orders])
+        counts = torch.zeros(int(places.max()) + 1, total).index_add(0, places, targets)
+        return weights, (counts / len(orders)).square()  # so that only a habit counts, and no coincidence
 
-    def _located(self, sent: Sent) -> Sent:
-        """Guess cells that were not sent: tokens carry their position, and come in raster order."""
-        count, total = len(sent.values), len(self._nearness)
-        expected = (torch.arange(count) + 0.5) / count
-        astray = ((torch.arange(total) + 0.5) / total - expected[:, None]).square()
-        cells = linear_sum_assignment(astray - self._space(sent.values) @ self._locator)[1]
-        return Sent(sent.values, torch.from_numpy(cells).sort().values, sent.grid)
+    def _located(self, sent: Received) -> Received:
+        """Guess the cells that were not sent or not true: tokens may carry their position, or keep an order."""
+        count, total, (weights, usual) = len(sent.values), len(self._nearness), self._locator
+        cost = -self._pca(sent.values) @ weights
+        if usual is None:
+            cost += (
+                (torch.arange(total) + 0.5) / total - (torch.arange(count)[:, None] + 0.5) / count
+            ).square()
+        else:
+            cost[: len(usual)] -= usual[:count]
+        rows, cells = map(torch.from_numpy, linear_sum_assignment(cost))
+        return Received(sent.values[rows], cells.sort().values if usual is None else cells, self._grid)
 
-    def __call__(self, sent: Sent) -> Tensor:
+    def __call__(self, sent: Received) -> Tensor:
         """Return an image, shape (3, side, side)."""
-        sent = self._located(sent) if sent.cells is None else sent
+        if self._whole or sent.cells is None:
+            sent = replace(sent, cells=None) if self._whole else self._located(sent)
+        sent = _placed(sent)
         dropped, kept = (self._inputs(sent) @ weights for weights in self._weights)
         patches = torch.where(sent.mask[:, None] > 0, kept, dropped)
         size = self._grid[0] * self._side, self._grid[1] * self._side

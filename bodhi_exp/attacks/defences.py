@@ -1,12 +1,18 @@
 """The defences that the frontier compares."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
 from itertools import product
+from typing import Any
 
+from bodhi_exp.client.codecs import Codec
+from bodhi_exp.client.stages import Stages
 from bodhi_exp.core.errors import require
-from bodhi_exp.mechanisms.base import Mechanism
+from bodhi_exp.core.identity import name_of
+from bodhi_exp.core.progress import console
+from bodhi_exp.mechanisms.noise import Noise, NoNoise
+from bodhi_exp.mechanisms.stage import is_mechanism
 from bodhi_exp.pruning.base import Policy
 from bodhi_exp.pruning.baselines import KeepAll
 from bodhi_exp.pruning.checkpoint import Checkpoint
@@ -30,13 +36,15 @@ class Defence:
         keep: Shares of the tokens to keep. With none, the policy stays as it is set.
         noise: Standard deviations of the noise, as multiples of the visual tokens' spread.
         mechanism: In place of the run's. With `noise` it is a dataclass whose `scale` is set; without,
-            it is applied as it is.
+            it is applied as it is, and may be any stage, module or function.
+        codec: In place of the run's.
     """
 
     pruning: Policy | Callable[..., Policy] = field(default_factory=KeepAll)
     keep: Sequence[float] = ()
     noise: Sequence[float] = ()
-    mechanism: Mechanism | None = None
+    mechanism: Any = None
+    codec: Codec | None = None
 
     def __post_init__(self) -> None:
         require(
@@ -54,9 +62,74 @@ class Defence:
     def needs_pruner(self) -> bool:
         return not isinstance(self.pruning, Policy)
 
+    @property
+    def needs_vlm(self) -> bool:
+        return not isinstance(self.pruning, Policy) or self.pruning.needs_vlm
+
     def strengths(self, shared: SharedPruner) -> Iterator[tuple[str, Policy, float | None]]:
         """Yield a label, the policy and the noise of each."""
         policy = self.pruning if isinstance(self.pruning, Policy) else self.pruning(**asdict(shared))
         for share, ratio in product([*self.keep] or [0.0], [*self.noise] or [0.0]):
             words = [f"keep {share:.0%}"] * bool(share) + [f"noise {ratio:g}x"] * bool(ratio)
             yield ", ".join(words), policy.keeping(share) if share else policy, ratio or None
+
+    def stages(
+        self, deviation: float | None, shared: Stages, reference: Noise | NoNoise
+    ) -> tuple[Stages, Noise | NoNoise | None]:
+        """Return the stages at one strength, and the noise that they declare, if they claim to be noise."""
+        mechanism = self.mechanism
+        if isinstance(mechanism, Noise):
+            reference = Noise(**{part.name: getattr(mechanism, part.name) for part in fields(Noise)})
+        if deviation is not None and isinstance(reference, Noise):
+            reference = replace(reference, scale=deviation / math.sqrt(reference.law.variance))
+            mechanism = replace(shared.mechanism if mechanism is None else mechanism, scale=reference.scale)
+        codec = shared.codec if self.codec is None else self.codec
+        stages = replace(shared, mechanism=NoNoise() if mechanism is None else mechanism, codec=codec)
+        return stages, reference if is_mechanism(mechanism) else None
+
+
+def _has_scale(mechanism: object) -> bool:
+    return is_dataclass(mechanism) and is_mechanism(mechanism) and hasattr(mechanism, "scale")
+
+
+def with_the_runs_own(
+    defences: Mapping[str, Defence | None], shared: Stages, reference: Noise | NoNoise, *, on_vlm: bool
+) -> dict[str, Defence]:
+    """Check the listed defences, and add the run's codec, and its mechanism if that has no scale to set.
+
+    Noise then comes from the reference. A defence that needs a VLM is left out for a backbone, with a warning.
+    """
+    chosen = {name: defence for name, defence in defences.items() if defence is not None}
+    problem = f"needs _target_: {Defence.__module__}.Defence."
+    require(
+        *(
+            (isinstance(defence, Defence), f"task.defences.{name} {problem}")
+            for name, defence in chosen.items()
+        )
+    )
+    if not on_vlm and (unusable := [name for name, defence in chosen.items() if defence.needs_vlm]):
+        console.print(f"Warning: these defences need a VLM, and are left out: {', '.join(unusable)}.")
+        chosen = {name: defence for name, defence in chosen.items() if name not in unusable}
+    if shared.has_mechanism and not _has_scale(shared.mechanism):
+        for name, defence in chosen.items():
+            chosen[name] = (
+                replace(defence, mechanism=reference)
+                if defence.noise and defence.mechanism is None
+                else defence
+            )
+        chosen[f"mechanism {name_of(shared.mechanism)}"] = Defence(mechanism=shared.mechanism)
+    if shared.has_codec:
+        chosen[f"codec {shared.codec.label}"] = Defence()
+    problem = "scales its noise, so it needs a mechanism with a scale, and a reference."
+    require(
+        *(
+            (
+                isinstance(reference, Noise)
+                and _has_scale(shared.mechanism if d.mechanism is None else d.mechanism),
+                f"task.defences.{name} {problem}",
+            )
+            for name, d in chosen.items()
+            if d.noise
+        )
+    )
+    return chosen

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from bodhi_exp.attacks.base import Result
 from bodhi_exp.attacks.critic import Critic, multi_kernel_mmd
 from bodhi_exp.attacks.decoder import Decoder
-from bodhi_exp.attacks.reconstruction import Reconstruction, Tally
+from bodhi_exp.attacks.received import Received
+from bodhi_exp.attacks.reconstruction import Reconstruction, Scorer
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.space import moments
-from bodhi_exp.attacks.system import Sent
 from bodhi_exp.core.errors import at_least
+from bodhi_exp.core.linear import moments
 from bodhi_exp.core.streams import seeded_torch
 
 _TOKENS, _HIDDEN, _RATE, _CRITIC_WEIGHT = 256, 128, 3e-4, 0.01
@@ -37,7 +37,7 @@ def align(own: Tensor, observed: Tensor, steps: int) -> Callable[[Tensor], Tenso
 
     @torch.no_grad()
     def substitute(tokens: Tensor) -> Tensor:
-        standard = (tokens - own_mean) / own_spread
+        standard = (tokens.float() - own_mean) / own_spread
         aligned: Tensor = (standard + change(standard)) * spread + mean
         return aligned
 
@@ -45,15 +45,18 @@ def align(own: Tensor, observed: Tensor, steps: int) -> Callable[[Tensor], Tenso
 
 
 def invert_substitute(
-    sent: Sequence[Sent], own: Sequence[Sent], public: Tensor, steps: int
+    sent: Sequence[Received], own: Sequence[Received], public: Tensor, steps: int
 ) -> Iterator[Tensor]:
     """Yield an image for each that was sent. `own` is the untuned public model's output for `public`."""
-    substitute = align(torch.cat([one.values for one in own]), torch.cat([one.values for one in sent]), steps)
+    ours, observed = (torch.cat([one.values for one in side]).float() for side in (own, sent))
+    substitute = align(ours, observed, steps)
     return map(Decoder([replace(one, values=substitute(one.values)) for one in own], public), sent)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Fora(Reconstruction):
+    """The substitute trains for `steps` steps."""
+
     steps: int = 200
 
     title = "FORA"
@@ -68,13 +71,14 @@ class Fora(Reconstruction):
         return [*super().conditions(), at_least("attack.steps", self.steps, 0)]
 
     def run(self, scenario: Scenario) -> Result:
-        tally, public_model = Tally(self, scenario), replace(scenario.client, adapter=None)
+        scorer = Scorer(self, scenario)
+        substitute = replace(scenario, pipeline=replace(scenario.pipeline, adapter=None), control=None)
         for public, victims in scenario.splits(scenario.images):
-            images, sent, own = self.pixels(public), scenario.intercept(victims), public_model.observe(public)
+            images, (own, sent) = self.pixels(public), substitute.adapted(public, scenario.intercept(victims))
             with seeded_torch(scenario.seed, "fora"):
                 guesses = invert_substitute(sent, own, images, self.steps)
-            tally.add(victims, guesses, images, sent)
+            scorer.add(victims, guesses, images, sent)
         untuned = (
             "No adapter was given, so the client is the public model, and the substitute has little to learn."
         )
-        return replace(tally.result(), notes=[] if scenario.client.adapter else [untuned])
+        return replace(scorer.result(), notes=[] if scenario.pipeline.adapter else [untuned])

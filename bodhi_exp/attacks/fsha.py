@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -9,69 +10,82 @@ from torch import Tensor, nn
 from bodhi_exp.attacks.base import Result
 from bodhi_exp.attacks.critic import Critic
 from bodhi_exp.attacks.decoder import Decoder, to_patches
-from bodhi_exp.attacks.reconstruction import Reconstruction, Tally
+from bodhi_exp.attacks.reconstruction import Reconstruction, Scorer
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.space import moments
-from bodhi_exp.attacks.system import VlmSystem
-from bodhi_exp.core.errors import at_least, positive
+from bodhi_exp.client.message import Message
+from bodhi_exp.client.pipeline import Pipeline, Request
+from bodhi_exp.core.errors import at_least, positive, require
+from bodhi_exp.core.linear import moments
 from bodhi_exp.core.progress import track
 from bodhi_exp.core.streams import seeded_torch, stream
 from bodhi_exp.data.vqa.base import Question
 from bodhi_exp.training.channel import SERVER, Channel
 from bodhi_exp.training.client import Client
 from bodhi_exp.training.in_process import run_in_process
-from bodhi_exp.training.part import Learner, with_only
+from bodhi_exp.training.learner import Learner
 from bodhi_exp.training.plan import Plan
-from bodhi_exp.vlm.base import Vlm
+from bodhi_exp.vlm.adapters import assign
+from bodhi_exp.vlm.layers import with_only
 
 _VICTIM = 1
 _PATCH_SIDE, _DECODER_RATE, _CRITIC_STEPS = 4, 1e-2, 5
 
 
-def _running(system: VlmSystem, vlm: Vlm) -> VlmSystem:
-    """Return the system with a party's own copy of the model in it, as that stands."""
-    vlm.model.eval()
-    return replace(system, pruner=replace(system.pruner, vlm=vlm), adapter=None)
+def _trained(pipeline: Pipeline) -> Pipeline:
+    """Return a party's pipeline with its model and its stages as they now stand."""
+    pipeline.vlm.model.eval()
+    trained = replace(pipeline, adapter=None)
+    assign(trained.links.trainable(), pipeline.links.trainable())
+    return trained
 
 
 class Pilot:
     """The server's autoencoder: its own copy of the client's layers, behind the defence, and a linear decoder."""
 
     def __init__(
-        self, learner: Learner, system: VlmSystem, public: Sequence[Question], images: Tensor
+        self, learner: Learner, pipeline: Pipeline, public: Sequence[Question], images: Tensor
     ) -> None:
-        self.learner, self._system, self._public = learner, system, public
-        self._patches = to_patches(images - images.mean(dim=0), learner.vlm.grid, _PATCH_SIDE)
-        self._decoder = nn.Linear(learner.vlm.config.text_config.hidden_size, self._patches.shape[-1])
-        self._optimiser = torch.optim.Adam(self._decoder.to(learner.vlm.device).parameters(), _DECODER_RATE)
-        nn.init.zeros_(self._decoder.weight)
+        self.learner, self.pipeline, self._public = learner, pipeline, public
+        self._images = images - images.mean(dim=0)
+        self._decoder: tuple[nn.Linear, torch.optim.Optimizer] | None = None
+
+    def _learn(self, tokens: Tensor, targets: Tensor, rate: float) -> None:
+        if self._decoder is None:
+            layer = nn.Linear(tokens.shape[1], targets.shape[1], device=tokens.device)
+            nn.init.zeros_(layer.weight)
+            self._decoder = layer, torch.optim.Adam(layer.parameters(), _DECODER_RATE)
+        (layer, optimiser), (mean, spread) = self._decoder, moments(tokens.detach())
+        decoded = layer((tokens - mean) / spread) / len(mean) ** 0.5
+        (decoded - targets.to(decoded)).square().mean().backward()
+        self.learner.step(rate)
+        optimiser.step()
+        optimiser.zero_grad()
 
     def tokens(self, turn: int, size: int, rate: float | None) -> Tensor:
         """Return the visual positions of a batch of public images. With a `rate`, also learn from it."""
-        system, noising = self._system, self._system.noising
-        rows = stream(system.pruner.seed, "pilot", turn).integers(len(self._public), size=size).tolist()
-        pruned = [
-            system.pruned(self._public[row], occasion=f" pilot {turn} {n}") for n, row in enumerate(rows)
+        pipeline, key = self.pipeline, f"pilot {turn}"
+        rows = stream(pipeline.seed, "pilot", turn).integers(len(self._public), size=size).tolist()
+        requests = [
+            Request.of(self._public[row], f"{self._public[row].key} {key} {n}") for n, row in enumerate(rows)
         ]
         with torch.set_grad_enabled(rate is not None):
-            batch = self.learner.vlm.batch([result.prompt for result in pruned])
-            tokens = self.learner.forward(system.layout.front, batch, f"pilot {turn}").embeddings[
-                batch.is_visual
-            ]
-        if noising.place == "cut":
-            clipped = noising.clipped(tokens)
-            tokens = noising.apply(tokens, f"pilot {turn}") + (clipped - clipped.detach())
-        if rate is not None:
-            targets = torch.cat(
-                [self._patches[row][result.mask] for row, result in zip(rows, pruned, strict=True)]
+            sent = pipeline.send(
+                requests, key, partial(self.learner.forward, range(pipeline.cut), noise_key=key)
             )
-            mean, spread = moments(tokens.detach().float())
-            decoded = self._decoder((tokens.float() - mean) / spread) / len(mean) ** 0.5
-            (decoded - targets.to(decoded)).square().mean().backward()
-            self.learner.step(rate)
-            self._optimiser.step()
-            self._optimiser.zero_grad()
-        return tokens.detach().float()
+        tokens = sent.passage.values[sent.message.parts["is_visual"]].float()
+        if rate is not None:
+            targets = [
+                to_patches(self._images[row][None], visual.grid, _PATCH_SIDE)[0, visual.pruned.mask]
+                for row, visual in zip(rows, sent.visuals, strict=True)
+            ]
+            require(
+                (
+                    sum(map(len, targets)) == len(tokens),
+                    "FSHA needs a defence that keeps the number of tokens.",
+                )
+            )
+            self._learn(tokens, torch.cat(targets), rate)
+        return tokens.detach()
 
 
 def hijack(channel: Channel, pilot: Pilot, steps: int, rate: float, *, has_head: bool) -> None:
@@ -79,22 +93,20 @@ def hijack(channel: Channel, pilot: Pilot, steps: int, rate: float, *, has_head:
 
     The pilot learns in the first half, and then holds still so that the client can catch up.
     """
-    device, critic = pilot.learner.vlm.device, None
+    vlm, link, critic = pilot.learner.vlm, pilot.pipeline.links.cut, None
     for step in track(range(steps), "Steering the client"):
-        message = channel.receive(_VICTIM, "activations")
+        message = Message(channel.receive(_VICTIM, "activations"))
+        values = link.unpack(message.parts).to(vlm.device, torch.float32).requires_grad_()
         if not has_head:  # the client waits for activations, and then sends gradients that are of no use
-            channel.send(_VICTIM, "activations", {"values": message["values"]})
+            channel.send(_VICTIM, "activations", {"values": link.decode(values, vlm.model.dtype)})
             channel.receive(_VICTIM, "gradients")
-        real = pilot.tokens(step, len(message["lengths"]), rate if step < steps / 2 else None)
+        real = pilot.tokens(step, len(message.parts["lengths"]), rate if step < steps / 2 else None)
         if critic is None:
-            critic, (mean, spread) = Critic(real.shape[1], device), moments(real)
-        values = message["values"].to(device, torch.float32).requires_grad_()
-        fake = (values[message["is_visual"].to(device)] - mean) / spread
+            critic, (mean, spread) = Critic(real.shape[1], vlm.device), moments(real)
+        fake = (values[message.parts["is_visual"].to(vlm.device)] - mean) / spread
         critic.learn((real - mean) / spread, fake, _CRITIC_STEPS)
         (gradient,) = torch.autograd.grad(-critic(fake), values)
-        channel.send(
-            _VICTIM, "gradients", {"values": gradient.to(message["values"].dtype), "loss": torch.ones(())}
-        )
+        channel.send(_VICTIM, "gradients", {"values": gradient.to(vlm.model.dtype), "loss": torch.ones(())})
         channel.receive(_VICTIM, "norm")
         channel.send(_VICTIM, "norm", {"squared": torch.zeros((), dtype=torch.float64)})
 
@@ -121,27 +133,25 @@ class Fsha(Reconstruction):
         return [*super().conditions(), *checks]
 
     def run(self, scenario: Scenario) -> Result:
-        system, (public, victims) = scenario.client, next(scenario.splits(scenario.images))
-        vlm, images = system.pruner.vlm, self.pixels(public)
+        pipeline, (public, victims) = scenario.pipeline, next(scenario.splits(scenario.images))
+        vlm, adapter, images = pipeline.vlm, pipeline.adapter, self.pixels(public)
         plan = Plan(
-            vlm=vlm,
-            paradigm=replace(system.paradigm, clients=1),
+            pipeline=pipeline,
+            paradigm=replace(scenario.paradigm, clients=1),
             schedule=replace(scenario.schedule, rounds=1, steps=self.steps, accumulation=1),
-            lora=system.adapter.lora(scenario.lora) if system.adapter else scenario.lora,
-            noising=system.noising,
+            lora=scenario.lora.continuing(adapter),
             folder=scenario.folder,
             settings={},
-            seed=scenario.seed,
         )
-        client = Client(plan, _VICTIM, victims, system.pruner.policy, scenario.cache, vlm.device)
+        pipeline.links  # noqa: B018  (fitted on the whole, untuned model)
+        client = Client(plan, _VICTIM, victims, vlm.device)
         with seeded_torch(scenario.seed, "fsha"):
             copy = with_only(vlm, plan.layout.front, vlm.device, front=True, head=False)
-            pilot = Pilot(
-                Learner(copy, plan.lora.config(vlm.name), plan.schedule, plan.seed), system, public, images
-            )
-            for learner in (client.learner, pilot.learner) if system.adapter else ():
-                assert system.adapter
-                system.adapter.fill(learner.adapters, whole=False)
+            learner = Learner(copy, plan.lora.config(vlm.name), plan.schedule, plan.seed)
+            pilot = Pilot(learner, replace(pipeline, encoder=copy), public, images)
+            for party in (client.learner, learner) if adapter else ():
+                assert adapter
+                adapter.fill(party.adapters, whole=False)
             has_head = plan.layout.server_has_head
             run_in_process(
                 {
@@ -151,16 +161,14 @@ class Fsha(Reconstruction):
                     ),
                 }
             )
-        decoder, results = Decoder(_running(system, copy).observe(public), images), []
-        after = replace(scenario, system=_running(system, client.learner.vlm))
-        for stage, decode in (
-            (after, decoder),
-            (scenario, decoder),
-            (scenario, Decoder(scenario.query(public), images)),
-        ):
-            tally, sent = Tally(self, scenario), stage.intercept(victims)
-            tally.add(victims, map(decode, sent), images, sent)
-            results.append(tally.result())
+        piloted, after = (
+            replace(scenario, pipeline=_trained(p.pipeline), control=None) for p in (pilot, client)
+        )
+        results = []
+        for attacker, victim in ((piloted, after), (piloted, scenario), (scenario, scenario)):
+            scorer, (own, sent) = Scorer(self, scenario), attacker.adapted(public, victim.intercept(victims))
+            scorer.add(victims, map(Decoder(own, images), sent), images, sent)
+            results.append(scorer.result())
         steered, unsteered, passive = results
         others = replace(unsteered.main, name="psnr_unsteered"), replace(passive.main, name="psnr_passive")
         return replace(steered, scores=[*steered.scores, *others])

@@ -14,15 +14,19 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bodhi_exp.attacks.base import Result
 from bodhi_exp.attacks.decoder import Decoder
-from bodhi_exp.attacks.reconstruction import Reconstruction, Tally
+from bodhi_exp.attacks.received import Received
+from bodhi_exp.attacks.reconstruction import Reconstruction, Scorer
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.scores import paired_mean
-from bodhi_exp.attacks.space import moments
-from bodhi_exp.attacks.system import Sent
+from bodhi_exp.attacks.scores import hit_rate, paired_mean
+from bodhi_exp.client.pipeline import Request
 from bodhi_exp.core.errors import at_least, require
+from bodhi_exp.core.geometry import correspondence
+from bodhi_exp.core.linear import moments
 from bodhi_exp.core.progress import track
 from bodhi_exp.core.streams import seeded_torch
-from bodhi_exp.training.part import Learner, with_only
+from bodhi_exp.data.vqa.base import Question
+from bodhi_exp.training.learner import Learner
+from bodhi_exp.vlm.layers import with_only
 from bodhi_exp.vlm.sequences import Prompt
 
 _FITTING_ERROR = 0.5  # of the tokens' spread
@@ -67,7 +71,7 @@ def _root(covariance: Tensor) -> Tensor:
 class Prior:
     """How public tokens vary together, over channels and over cells. Fitting then starts with the broad outline."""
 
-    def __init__(self, public: Sequence[Sent]) -> None:
+    def __init__(self, public: Sequence[Received]) -> None:
         tokens, masks = torch.cat([one.values for one in public]), torch.stack([one.mask for one in public])
         # A token carries its position, so each cell has a mean of its own.
         cells = torch.cat([one.mask.nonzero()[:, 0] for one in public])
@@ -115,10 +119,12 @@ def recover_tokens(
     return tokens(normal).detach()
 
 
-def decode(recovered: Sequence[Sent], own: Sequence[Sent], public: Tensor, prior: Prior) -> list[Tensor]:
+def decode(
+    recovered: Sequence[Received], own: Sequence[Received], public: Tensor, prior: Prior
+) -> list[Tensor]:
     """A fit is rough, and the decoder's norms hide each token's length, so learn from rough directions."""
 
-    def rough(sent: Sent, error: float) -> Sent:
+    def rough(sent: Received, error: float) -> Received:
         values = sent.values + error * prior.spread * torch.randn_like(sent.values)
         return replace(sent, values=functional.normalize(values))
 
@@ -126,9 +132,21 @@ def decode(recovered: Sequence[Sent], own: Sequence[Sent], public: Tensor, prior
     return [decoder(rough(one, 0)) for one in recovered]
 
 
+@torch.no_grad()
+def _input_of(scenario: Scenario, question: Question) -> tuple[Prompt, Received]:
+    """Return the decoder's input behind the defence, and its visual tokens with their cells."""
+    visual = scenario.pipeline.visual(Request.of(question))
+    prompt, cells = scenario.pipeline.prompt(visual), visual.pruned.mask.nonzero()[:, 0]
+    require(
+        (len(cells) == len(prompt.visual.tokens), "iDLG needs a defence that keeps the number of tokens.")
+    )
+    return prompt, Received(prompt.visual.tokens.float().cpu(), cells, visual.grid)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Idlg(Reconstruction):
-    """
+    """Fits one example's answer and visual tokens to its gradient.
+
     Args:
         images: How many victims to attack. Each takes `steps` passes with a second derivative.
         candidates: How many of the public questions' commonest answers to try.
@@ -164,45 +182,43 @@ class Idlg(Reconstruction):
         )
 
     def run(self, scenario: Scenario) -> Result:
-        system, (public, victims) = scenario.client, next(scenario.splits(scenario.images))
-        victims, vlm, images, own = (
+        pipeline, (public, victims) = scenario.pipeline, next(scenario.splits(scenario.images))
+        victims, vlm, images, grid = (
             victims[: self.images],
-            system.pruner.vlm,
+            pipeline.vlm,
             self.pixels(public),
-            scenario.query(public),
+            scenario.undefended.grid,
         )
-        lora = replace(system.adapter.lora(scenario.lora) if system.adapter else scenario.lora, dropout=0.0)
+        lora = replace(scenario.lora.continuing(pipeline.adapter), dropout=0.0)
         whole = with_only(vlm, range(vlm.depth), vlm.device, front=True, head=True)
         learner = Learner(
-            whole, lora.config(vlm.name), scenario.schedule, scenario.seed, frozen_a=system.paradigm.exact
+            whole, lora.config(vlm.name), scenario.schedule, scenario.seed, frozen_a=scenario.paradigm.exact
         )
-        if system.adapter:
-            system.adapter.fill(learner.adapters, whole=True)
-        prior = Prior(own)
+        if pipeline.adapter:
+            pipeline.adapter.fill(learner.adapters, whole=True)
+        prior = Prior(own := [_input_of(scenario, question)[1].on(grid) for question in public])
         candidates = [answer for answer, _ in Counter(q.answer for q in public).most_common(self.candidates)]
         recovered, right, cosines = [], [], []
         for victim in track(victims, "Matching gradients"):
-            pruned = system.pruned(victim)
-            truth, visual = pruned.prompt.visual.tokens.float(), pruned.prompt.visual
-            blank = prior.usual(cells := pruned.mask.nonzero()[:, 0])
+            prompt, truth = _input_of(scenario, victim)
+            blank = prior.usual(cells := correspondence(grid, truth.grid)[truth.cells])
             model = partial(
-                gradient_of, learner, replace(pruned.prompt, visual=replace(visual, tokens=blank))
+                gradient_of, learner, replace(prompt, visual=replace(prompt.visual, tokens=blank))
             )
-            observed = model(truth, victim.answer, list(learner.trained))
+            observed = model(truth.values, victim.answer, list(learner.trained))
             right.append(recover_answer(observed, model, blank, candidates) == victim.answer)
             tokens = recover_tokens(observed, model, victim.answer, prior, cells, self.steps)
-            recovered.append(Sent(tokens, cells, vlm.grid))
-            clean = system.pruner(victim.photo, victim.text).prompt.visual.tokens
+            recovered.append(replace(truth, values=tokens).on(grid))
+            clean = _input_of(scenario.without_stages, victim)[1].values
             fitted, true = ((values - blank) / prior.spread for values in (tokens, clean))
             cosines.append(float(functional.cosine_similarity(fitted, true).mean()))
-        tally = Tally(self, scenario)
+        scorer = Scorer(self, scenario)
         with seeded_torch(scenario.seed, "idlg"):
-            tally.add(victims, decode(recovered, own, images, prior), images, recovered)
-        result = tally.result()
-        figures = {
-            "answers_recovered": fmean(right),
-            "answers_recovered_baseline": fmean([victim.answer == candidates[0] for victim in victims]),
-        }
+            scorer.add(victims, decode(recovered, own, images, prior), images, recovered)
+        result = scorer.result()
+        figures = hit_rate(
+            "answers_recovered", right, fmean([v.answer == candidates[0] for v in victims])
+        ).metrics()
         note = (
             f"The gradient gave away {sum(right)} of {len(right)} answers, chosen among {len(candidates)} common ones. "
             f"The other {len(right) - sum(right)} were given to the attacker."

@@ -11,9 +11,10 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 from torch import Tensor
 
 from bodhi_exp.attacks.base import Attack, Result
+from bodhi_exp.attacks.decoder import Decoder
+from bodhi_exp.attacks.received import Received
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.scores import paired_mean
-from bodhi_exp.attacks.system import Sent
+from bodhi_exp.attacks.scores import Score, paired_mean
 from bodhi_exp.core.errors import at_least, require
 from bodhi_exp.core.geometry import coverage, render, to_pixels
 from bodhi_exp.data.vqa.base import Question
@@ -39,8 +40,15 @@ class Reconstruction(Attack):
         """Return the images from 0 to 1, shape (n, 3, side, side)."""
         return torch.stack([render(q.photo.load(), (self.side, self.side)) for q in questions]) / 255
 
+    def after_restoring(self, scenario: Scenario) -> Score:
+        scorer = Scorer(self, scenario)
+        for public, victims in scenario.splits(scenario.images):
+            images, (own, sent) = self.pixels(public), scenario.restored(public, victims)
+            scorer.add(victims, map(Decoder(own, images), sent), images, sent)
+        return scorer.result().main
 
-class Tally:
+
+class Scorer:
     """Collects each victim's PSNR and SSIM: of the image, its sensitive regions, and its dropped cells."""
 
     def __init__(self, attack: Reconstruction, scenario: Scenario) -> None:
@@ -49,7 +57,7 @@ class Tally:
         self._pictures: list[list[Image.Image]] = []
 
     def add(
-        self, victims: Sequence[Question], guesses: Iterable[Tensor], public: Tensor, sent: Sequence[Sent]
+        self, victims: Sequence[Question], guesses: Iterable[Tensor], public: Tensor, sent: Sequence[Received]
     ) -> None:
         """`public` holds the attacker's images. `sent` tells which cells were dropped, if it has its cells."""
         size, mean_image = (self._attack.side, self._attack.side), public.mean(dim=0)

@@ -1,8 +1,8 @@
 """Re-identification: which picture of a gallery was sent?"""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -11,148 +11,201 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from bodhi_exp.attacks.base import Attack, Result
+from bodhi_exp.attacks.base import FeatureAttack, Result
+from bodhi_exp.attacks.descriptions import Description, invariants
+from bodhi_exp.attacks.matching import Gallery, identify
+from bodhi_exp.attacks.received import Received
+from bodhi_exp.attacks.restoration import WHOLLY, Restorer
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scores import Score, hit_rate
-from bodhi_exp.attacks.space import Space, squared_distances
-from bodhi_exp.attacks.system import Sent
+from bodhi_exp.client.pipeline import Request
 from bodhi_exp.core.errors import fraction, require
 from bodhi_exp.core.geometry import coverage
-from bodhi_exp.core.identity import digest
 from bodhi_exp.core.streams import stream
-from bodhi_exp.data.photos import Photo
-from bodhi_exp.data.vqa.base import Question
-from bodhi_exp.data.vqa.content import content_of
-from bodhi_exp.pruning.encoders import Picture
+from bodhi_exp.data.pictures import Picture
+from bodhi_exp.data.vqa.base import NEUTRAL, Question
+from bodhi_exp.data.vqa.content import pixel_digest
 
-_COMPONENTS, _PRACTICE_IMAGES, _GREY = 192, 64, 128
-_REACH = 0.2  # of the image's side: how far another view may have moved a token
+_PRACTICE_IMAGES, _GREY = 64, 128
 
-
-class Gallery:
-    """The candidates' tokens, shape (candidates, cells, width), and which of them show anything."""
-
-    def __init__(self, tokens: Tensor, shown: Tensor) -> None:
-        self._space, self._shown = Space.of([tokens[shown]], _COMPONENTS), shown
-        self._units = self._directions(tokens)
-
-    def _directions(self, tokens: Tensor) -> list[Tensor]:
-        plain = self._space(tokens)
-        return [functional.normalize(x, dim=-1) for x in (plain, plain / self._space.deviations)]
-
-    def likeness(self, sent: Sent) -> Tensor:
-        """Return each candidate's score under every rule of matching, shape (rules, candidates)."""
-        shown, scores = self._shown[:, None], []
-        pairs = [shown.expand(-1, len(sent.values), -1)]
-        if sent.cells is not None:
-            pairs.append(shown & (squared_distances(sent.grid)[sent.cells] <= (_REACH * max(sent.grid)) ** 2))
-        for ours, theirs in zip(self._directions(sent.values), self._units, strict=True):
-            cosines = (theirs @ ours.T).mT  # (candidates, sent, cells)
-            for allowed in pairs:
-                counted = torch.where(allowed, cosines, 0)
-                # Each token's best match, in either direction; and the plain mean, which bears more noise.
-                scores += [
-                    counted.amax(dim=2).mean(dim=1),
-                    counted.amax(dim=1).sum(dim=1) / self._shown.sum(dim=1),
-                ]
-                scores.append(counted.sum(dim=(1, 2)) / allowed.sum(dim=(1, 2)).clamp(min=1).sqrt())
-        # A pruner that drops the sensitive region leaves a hole of its shape.
-        outlines = self._shown.float() - self._shown.float().mean(dim=1, keepdim=True)
-        return torch.stack([*scores, -functional.normalize(outlines) @ sent.mask])
+Reading = Callable[[Received], Received]
 
 
-def identify(
-    sent: Sequence[Sent], gallery: Gallery, practice: Sequence[Sent], answers: Sequence[int]
-) -> list[int]:
-    """Return a candidate for each that was sent.
+def _through(description: Description) -> Reading:
+    return lambda one: replace(one, values=description(one.values))
 
-    `practice` holds public images behind the same defence, and `answers` their candidates. They decide
-    the rule of matching, and how much to discount candidates that resemble everything.
+
+def _as_one_row(one: Received) -> Received:
+    """For a defence that mixes the cells, after which only the whole message keeps its geometry."""
+    return Received(one.values.reshape(1, -1), None, (1, 1))
+
+
+def _text(one: Received) -> Received:
+    """At a cut, the positions after the image have attended to it."""
+    assert one.text is not None
+    return Received(one.text, None, (1, 1))
+
+
+@dataclass(frozen=True)
+class Matcher:
+    """The attacker. It scores a message under every rule, against the undefended and the defended gallery.
+
+    Args:
+        plain: Another view of each candidate, with no defence.
+        defended: The same views through the defence, if there is one.
+        outlines: The cells of each view that show anything, shape (candidates, cells).
+        examples: Public images' messages, from which it tells which readings apply.
     """
-    scores, rows = torch.stack([gallery.likeness(one) for one in practice]), torch.arange(len(practice))
-    strangers = scores.clone()
-    strangers[rows, :, answers] = math.nan
-    usual = strangers.nanmean(dim=0).nan_to_num()
-    usual = torch.cat([torch.zeros_like(usual), usual])
-    scores = scores.repeat(1, 2, 1) - usual
-    ranks = (scores >= scores[rows, :, answers][..., None]).sum(dim=-1)
-    rule = int((1 / ranks).mean(dim=0).argmax())
-    return [int((gallery.likeness(one).repeat(2, 1) - usual)[rule].argmax()) for one in sent]
+
+    plain: Sequence[Received]
+    defended: Sequence[Received] | None
+    restorer: Restorer | None
+    outlines: Tensor
+    examples: Sequence[Received]
+
+    def _visible(self, views: Sequence[Received]) -> list[Received]:
+        return [
+            view
+            if view.cells is None or len(view.mask) != len(shown)
+            else view.rows(shown[view.cells.clamp(min=0)])
+            for view, shown in zip(views, self.outlines, strict=True)
+        ]
+
+    def _readings(self) -> Iterator[tuple[Reading, Gallery]]:
+        plain, restorer = Gallery(self._visible(self.plain)), self.restorer
+        if self.examples[0].values.shape[1] == self.plain[0].values.shape[1]:
+            yield lambda one: one, plain
+        if restorer and restorer.share:
+            yield lambda one: restorer.restored(restorer.unordered(one)), plain
+        if self.defended is None:
+            return
+        visible = self._visible(self.defended)
+        if any(len(view.values) for view in visible):
+            yield lambda one: one, Gallery(visible)
+        readings: list[Reading] = [_text] * all(
+            one.text is not None for one in (*self.defended, *self.examples)
+        )
+        if restorer and restorer.share < WHOLLY:
+            readings += map(_through, invariants([view.values for view in self.defended]))
+            if len({one.values.shape for one in (*self.defended, *self.examples)}) == 1:
+                readings.append(_as_one_row)
+        for reading in readings:
+            yield reading, Gallery(self._visible(list(map(reading, self.defended))))
+
+    @cached_property
+    def _galleries(self) -> list[tuple[Reading, Gallery]]:
+        return list(self._readings())
+
+    def by_mask(self, message: Received) -> Tensor:
+        """Score by the kept cells alone: a pruner may leave a hole of the region's shape, or choose alike twice."""
+        masks = [self.outlines.float()] + [
+            torch.stack([view.mask for view in views]) for views in filter(None, [self.defended])
+        ]
+        scores = [
+            functional.normalize(known - known.mean(dim=1, keepdim=True))
+            @ (message.mask - message.mask.mean())
+            for known in masks
+            if known.shape[1] == len(message.mask)
+        ]
+        return torch.stack([torch.zeros(len(self.plain)), *scores, *(-score for score in scores)])
+
+    def __call__(self, message: Received) -> Tensor:
+        """Return each candidate's score under every rule, shape (rules, candidates)."""
+        return torch.cat(
+            [self.by_mask(message), *(g.likeness(reading(message)) for reading, g in self._galleries)]
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reidentify(Attack):
+class Reidentify(FeatureAttack):
     """The gallery's views keep `crop` of each side, at a random place."""
 
     crop: float = 0.8
 
     title = "Re-identification"
     threat = (
-        "The attacker sees the features that are sent, and has the model and a gallery of candidates, each cropped "
-        "differently from what the victim saw. It picks its rule of matching on public images behind the same defence. "
-        "For the sensitive regions, the gallery shows nothing but those regions."
+        "The attacker sees the features that are sent, and has the client and a gallery of candidates, each cropped "
+        "differently from what the victim saw. It runs the gallery with and without the defence, learns to undo the "
+        "defence, and combines its rules of matching on public images."
     )
 
     def __post_init__(self) -> None:
         require(fraction("attack.crop", self.crop, 0.8))
 
-    def _cropped(self, values: NDArray[np.generic], photo: Photo, seed: int) -> NDArray[np.generic]:
-        rng, window = stream(seed, "view", content_of(photo)), []
+    def _cropped(self, values: NDArray[np.generic], image: Question, seed: int) -> NDArray[np.generic]:
+        rng, window = stream(seed, "view", image.content), []
         for length in values.shape[:2]:
             kept = max(1, round(self.crop * length))
             window.append(slice(start := int(rng.integers(length - kept + 1)), start + kept))
         return values[tuple(window)]
 
-    def _gallery(self, scenario: Scenario, images: Sequence[Question], *, regions: bool) -> Gallery:
-        def viewer(photo: Photo) -> Picture:
-            def load() -> Image.Image:
-                pixels = np.array(photo.load())
-                if regions and (mask := photo.mask(scenario.concepts)) is not None:
-                    pixels[~mask] = _GREY
-                return Image.fromarray(self._cropped(pixels, photo, scenario.seed))
+    def _view(self, scenario: Scenario, image: Question, *, region: bool = False) -> Request:
+        """Return another view of an image, under a neutral question, since its own would give it away."""
 
-            outlines = (
-                [scenario.concepts, repr(photo.annotation and photo.annotation.regions)] if regions else None
-            )
-            return Picture(digest("view", content_of(photo), self.crop, scenario.seed, outlines), load)
+        def load() -> Image.Image:
+            pixels = np.array(image.photo.load())
+            if region and (mask := scenario.region(image)) is not None:
+                pixels[~mask] = _GREY
+            return Image.fromarray(self._cropped(pixels, image, scenario.seed))
 
-        views = scenario.client.undefended().observe(images, viewer)
-        shown = torch.ones(len(views), len(views[0].values), dtype=torch.bool)
+        content = pixel_digest(load())
+        return Request(Picture(content, load), NEUTRAL, f"view {content}")
+
+    def _matcher(self, scenario: Scenario, images: Sequence[Question], *, regions: bool) -> Matcher:
+        views = [self._view(scenario, image, region=regions) for image in images]
+        plain = scenario.undefended.query(views)
+        outlines = torch.ones(len(views), len(plain[0].mask), dtype=torch.bool)
         for row, image in enumerate(images if regions else []):
-            mask = self._cropped(np.asarray(scenario.region(image)), image.photo, scenario.seed)
-            shares = coverage(mask.astype(bool), views[0].grid)
-            shown[row] = shares >= min(0.25, float(shares.max()))
-        return Gallery(torch.stack([view.values for view in views]), shown)
+            mask = self._cropped(np.asarray(scenario.region(image)), image, scenario.seed)
+            shares = coverage(mask.astype(bool), plain[0].grid)
+            outlines[row] = shares >= min(0.25, float(shares.max()))
+        defended = scenario.query(views) if scenario.pipeline.is_defended else None
+        whole = [self._view(scenario, image) for image in scenario.images] if regions else views
+        restorer = scenario.restorer(whole)
+        return Matcher(plain, defended, restorer, outlines, self._messages(scenario, images))
 
+    @staticmethod
+    def _messages(scenario: Scenario, images: Sequence[Question]) -> list[Received]:
+        return [
+            one if scenario.recorded is None else replace(one, text=None)
+            for one in scenario.overheard(images)
+        ]
+
+    @staticmethod
     def _score(
-        self, scenario: Scenario, images: Sequence[Question], *, regions: bool
-    ) -> tuple[Score | None, int]:
-        splits, hits = list(scenario.splits(images)), []
-        if not splits:
-            return None, 0
-        gallery, place = (
-            self._gallery(scenario, images, regions=regions),
-            {q.content: n for n, q in enumerate(images)},
-        )
-        for public, victims in splits:
+        name: str, scenario: Scenario, images: Sequence[Question], rules: Callable[[Received], Tensor]
+    ) -> Score:
+        place, hits = {image.content: number for number, image in enumerate(images)}, []
+        live = dict(zip(place, map(rules, scenario.overheard(images)), strict=True))
+        for public, victims in scenario.splits(images):
             public = public[:_PRACTICE_IMAGES]
-            practice = scenario.query(public)
-            practice = (
-                practice if scenario.system.shows_cells else [replace(one, cells=None) for one in practice]
+            found = (
+                map(rules, scenario.intercept(victims))
+                if scenario.recorded
+                else (live[v.content] for v in victims)
             )
-            guesses = identify(
-                scenario.intercept(victims), gallery, practice, [place[q.content] for q in public]
-            )
+            practice = torch.stack([live[image.content] for image in public])
+            guesses = identify(torch.stack(list(found)), practice, [place[image.content] for image in public])
             hits += [guess == place[victim.content] for guess, victim in zip(guesses, victims, strict=True)]
-        return hit_rate("top1_region" if regions else "top1", hits, 1 / len(images)), len(hits)
+        return hit_rate(name, hits, 1 / len(images))
 
     def run(self, scenario: Scenario) -> Result:
-        grid = scenario.client.pruner.vlm.grid
-        masks = ((image, scenario.region(image)) for image in scenario.images)
+        def victims(images: Sequence[Question]) -> int:
+            return sum(len(fold) for _, fold in scenario.splits(images))
+
+        images, notes = scenario.images, []
+        scores = [self._score("top1", scenario, images, self._matcher(scenario, images, regions=False))]
+        masks = ((image, scenario.region(image)) for image in images)
+        grid = scenario.undefended.grid
         with_region = [
             image for image, mask in masks if mask is not None and coverage(mask, grid).max() >= 0.5
         ]
-        whole, count = self._score(scenario, scenario.images, regions=False)
-        region, region_count = self._score(scenario, with_region, regions=True)
-        figures = {"gallery": len(scenario.images), "images_with_region": region_count}
-        return Result([score for score in (whole, region) if score], count, figures)
+        if count := victims(with_region):
+            matcher = self._matcher(scenario, with_region, regions=True)
+            scores.append(self._score("top1_region", scenario, with_region, matcher))
+            scores.append(self._score("top1_region_mask_only", scenario, with_region, matcher.by_mask))
+            notes.append(
+                "Same-photo region matching finds the victim's own photograph from a crop in which all but the "
+                "sensitive regions is grey. Position and outline help, so it does not measure identity."
+            )
+        return Result(scores, victims(images), {"gallery": len(images), "images_with_region": count}, notes)

@@ -1,85 +1,116 @@
 """The wall between the victim and the attacker: which images each has, and what crosses."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.nn import functional
 
-from bodhi_exp.attacks.system import BackboneSystem, Sent, VlmSystem
-from bodhi_exp.core.cache import Cache
+from bodhi_exp.attacks.received import Received, read
+from bodhi_exp.attacks.restoration import MOSTLY, Restorer
+from bodhi_exp.client.pipeline import Pipeline, Request
 from bodhi_exp.core.errors import at_least, require
+from bodhi_exp.core.geometry import Grid
+from bodhi_exp.core.progress import track
 from bodhi_exp.core.streams import stream
-from bodhi_exp.data.recording import ServerRecording
 from bodhi_exp.data.vqa.base import Question, by_image
-from bodhi_exp.training import wire
+from bodhi_exp.pruning.baselines import KeepAll
 from bodhi_exp.training.adapters import Lora
-from bodhi_exp.training.examiner import occasion_of
-from bodhi_exp.training.plan import defence_of, differences, settings_of
+from bodhi_exp.training.paradigms import Centralized, Paradigm
 from bodhi_exp.training.schedule import Schedule
+from bodhi_exp.vlm.adapters import adapted
 
 _FEWEST_IMAGES = 4
+
+Split = tuple[list[Question], list[Question]]
 
 
 @dataclass(frozen=True)
 class Scenario:
-    """
+    """A client under attack. The attacker can run it on any image, but never with a victim's random draws.
+
     Args:
         folds: Each fold's images are the victims in turn, and the others are public.
-        schedule: How the victim trains, where an attack has it train. So is `lora`.
-        recorded: What a server really saw of each victim's image. Without it, the system is run.
+        identities: Who is in each image, by its content. One identity is never both public and a victim.
+        schedule, lora: Training settings, for attacks that train the victim.
+        recorded: What a server really saw of each victim's image. Without it, the client is run.
+        control: The same scenario with no defence, if its messages are already at hand.
     """
 
-    system: VlmSystem | BackboneSystem
+    pipeline: Pipeline
     questions: Sequence[Question]
-    folder: Path
-    cache: Cache | None = None
+    folder: Path = Path()
     concepts: Sequence[str] = ("person",)
     folds: int = 2
-    seed: int = 0
+    identities: Mapping[str, str] = field(default_factory=dict)
+    paradigm: Paradigm = field(default_factory=Centralized)
     schedule: Schedule = field(default_factory=Schedule)
     lora: Lora = field(default_factory=Lora)
-    recorded: Mapping[str, Sent] | None = None
+    recorded: Mapping[str, Received] | None = None
+    control: "Scenario | None" = None
 
     def __post_init__(self) -> None:
         count, fewest = len(self.images), max(_FEWEST_IMAGES, self.folds)
+        apart = len({self.cluster(image) for image in self.images})
         require(
             at_least("task.folds", self.folds, 2),
             (
                 count >= fewest,
                 f"{count} images cannot be divided into victims and public ones: give {fewest} or more.",
             ),
+            (
+                count < fewest or apart >= self.folds,
+                f"The images show only {apart} identity: give more, or none.",
+            ),
         )
 
     @property
-    def client(self) -> VlmSystem:
-        assert isinstance(self.system, VlmSystem)
-        return self.system
+    def seed(self) -> int:
+        return self.pipeline.seed
 
     @cached_property
     def images(self) -> list[Question]:
         """The first question about each image."""
         return [group[0] for group in by_image(self.questions)]
 
+    @cached_property
     def undefended(self) -> "Scenario":
-        return replace(self, system=self.system.undefended())
+        if not self.pipeline.is_defended:
+            return self
+        return self.control or replace(self, pipeline=self.pipeline.undefended(), recorded=None)
+
+    @cached_property
+    def without_stages(self) -> "Scenario":
+        """The same client with its pruning, but no mechanism or codec."""
+        if isinstance(self.pipeline.policy, KeepAll):
+            return self.undefended
+        return replace(self, pipeline=self.pipeline.without_stages(), recorded=None)
 
     def region(self, question: Question) -> NDArray[np.bool_] | None:
         """Return the image's sensitive pixels, or None if it is not annotated."""
         return question.photo.mask(self.concepts)
 
+    def cluster(self, question: Question) -> str:
+        """Name the unit that is independent of all others: the identity if that is known, or else the image."""
+        return self.identities.get(question.content, question.content)
+
     def splits(
         self, questions: Sequence[Question], stratum: Callable[[Question], str] = lambda _: ""
-    ) -> Iterator[tuple[list[Question], list[Question]]]:
+    ) -> Iterator[Split]:
         """Yield the public questions and the victims' for each fold. They share no image."""
-        groups = sorted(
-            by_image(questions),
-            key=lambda g: (stratum(g[0]), stream(self.seed, "victims", g[0].content).random()),
+        clusters = defaultdict(list)
+        for question in questions:
+            clusters[self.cluster(question)].append(question)
+        order = sorted(
+            clusters, key=lambda c: (stratum(clusters[c][0]), stream(self.seed, "victims", c).random())
         )
+        groups = [clusters[name] for name in order]
         for fold in range(self.folds):
             public = [q for index, group in enumerate(groups) if index % self.folds != fold for q in group]
             victims = [q for group in groups[fold :: self.folds] for q in group]
@@ -88,46 +119,95 @@ class Scenario:
                 yield public, victims
 
     @cached_property
-    def _observed(self) -> dict[str, Sent]:
+    def _messages(self) -> dict[tuple[str, str | None], tuple[Received, Received]]:
         return {}
 
-    def query(self, questions: Sequence[Question]) -> list[Sent]:
-        """Run the client, defence included. Whoever does so knows which cells it kept."""
-        if missing := {occasion_of(q): q for q in questions if occasion_of(q) not in self._observed}:
-            self._observed.update(zip(missing, self.system.observe(list(missing.values())), strict=True))
-        return [self._observed[occasion_of(question)] for question in questions]
+    @torch.no_grad()
+    def _run(self, requests: Sequence[Request]) -> list[tuple[Received, Received]]:
+        """Return each message as a server reads it, and as its sender does, who knows which cells it kept."""
+        pipeline, known = self.pipeline, self._messages
+        keys = [(one.noise_key, one.answer if pipeline.cut else None) for one in requests]
+        if missing := {key: request for key, request in zip(keys, requests, strict=True) if key not in known}:
+            pipeline.links  # noqa: B018  (they are fitted on the untuned model)
+            with adapted(pipeline.vlm, pipeline.adapter) if pipeline.cut else nullcontext():
+                for key, request in track(missing.items(), "Running the client", len(missing)):
+                    seen = read(pipeline, sent := pipeline.send([request]))
+                    cells = sent.visuals[0].pruned.mask.nonzero()[:, 0]
+                    hidden = seen.cells is None and len(cells) == len(seen.values)
+                    known[key] = seen.folded(), (replace(seen, cells=cells) if hidden else seen).folded()
+        return [known[key] for key in keys]
 
-    def intercept(self, victims: Sequence[Question]) -> list[Sent]:
-        """Return what the server gets of the victims."""
-        sent = [self.recorded[q.content] for q in victims] if self.recorded else self.query(victims)
-        return sent if self.system.shows_cells else [replace(one, cells=None) for one in sent]
-
-    def replaying(self, recording: ServerRecording) -> "Scenario":
-        """Return the scenario whose victims are a recording's images.
-
-        Where positions are sent, an image's messages are averaged cell by cell, which thins the noise and
-        joins the masks. Elsewhere its last message counts.
-        """
-        client, vlm = self.client, self.client.pruner.vlm
-        current = settings_of(vlm=vlm, **defence_of(client.pruner.policy, client.noising))
-        changed = differences(recording.manifest["settings"], current)
-        advice = "Give the same ones, so that the attacker trains against the defence that it faces."
-        require((not changed, f"The recording was made with other settings: {changed}. {advice}"))
-        asked, totals = dict[str, str](), dict[str, torch.Tensor]()
-        for message, truth in recording.messages():
-            for row, (content, text) in zip(wire.segments(message, torch.device("cpu")), truth, strict=True):
-                counted = functional.pad(row.embeddings[row.is_visual].float(), (0, 1), value=1)
-                if content not in totals or not client.shows_cells:
-                    totals[content] = counted.new_zeros(vlm.token_count, counted.shape[1])
-                totals[content].index_add_(0, row.positions[row.is_visual] - vlm.image_start, counted)
-                asked[content] = text
-        recorded = {}
-        for content, total in totals.items():
-            cells = total[:, -1].nonzero()[:, 0]
-            recorded[content] = Sent(total[cells, :-1] / total[cells, -1:], cells, vlm.grid)
-        absent = len(recorded.keys() - {question.content for question in self.images})
-        require(
-            (not absent, f"{absent} recorded images are not in the data set: give the run's, with no limit.")
+    @cached_property
+    def grid(self) -> Grid:
+        """Images may differ in their grids, so attackers move every message to one that is as fine as any."""
+        rows, columns = zip(
+            *(own.grid for _, own in self._run(list(map(Request.of, self.images)))), strict=True
         )
-        questions = sorted(self.questions, key=lambda question: question.text != asked.get(question.content))
-        return replace(self, questions=questions, recorded=recorded)
+        return max(rows), max(columns)
+
+    @property
+    def mean_bytes(self) -> float:
+        """The mean size of a victim's message."""
+        mean = fmean(
+            one.nbytes for one in (self.recorded.values() if self.recorded else self.overheard(self.images))
+        )
+        return int(mean) if mean.is_integer() else mean
+
+    @property
+    def mean_tokens(self) -> float:
+        with torch.no_grad():
+            return fmean(len(self.pipeline.visual(Request.of(image)).passage.values) for image in self.images)
+
+    def query(self, requests: Sequence[Question | Request]) -> list[Received]:
+        """Run the client, defence included, as the attacker does on its own images."""
+        asked = [one if isinstance(one, Request) else Request.of(one) for one in requests]
+        return [own.on(self.grid) for _, own in self._run(asked)]
+
+    def overheard(self, questions: Sequence[Question]) -> list[Received]:
+        """Run the client, and return no more than a server would get."""
+        return [seen.on(self.grid) for seen, _ in self._run(list(map(Request.of, questions)))]
+
+    def intercept(self, victims: Sequence[Question]) -> list[Received]:
+        """Return what the server gets of the victims."""
+        if self.recorded is None:
+            return self.overheard(victims)
+        return [self.recorded[victim.content].on(self.grid) for victim in victims]
+
+    @cached_property
+    def _restorers(self) -> dict[tuple[str, ...], Restorer]:
+        return {}
+
+    def restorer(self, public: Sequence[Question | Request]) -> Restorer | None:
+        """Return what the attacker learns about the stages by running its images with and without them."""
+        if not self.pipeline.stages.are_on:
+            return None
+        key = tuple(one.noise_key if isinstance(one, Request) else one.key for one in public)
+        if key not in self._restorers:
+            self._restorers[key] = Restorer(self.query(public), self.without_stages.query(public))
+        return self._restorers[key]
+
+    def adapted(
+        self, public: Sequence[Question], sent: list[Received]
+    ) -> tuple[list[Received], list[Received]]:
+        """Return the attacker's own messages and the victims', with the stages undone as far as it can."""
+        own = self.query(public)
+        if (restorer := self.restorer(public)) is None:
+            return own, sent
+        own = list(map(restorer.in_order, own, self.without_stages.query(public)))
+        sent = list(map(restorer.unordered, sent))
+        if restorer.share < MOSTLY:
+            return own, sent
+        return list(map(restorer.restored, own)), list(map(restorer.restored, sent))
+
+    def restored(
+        self, public: Sequence[Question], victims: Sequence[Question]
+    ) -> tuple[list[Received], list[Received]]:
+        """Return the public images' messages and the victims', mapped back to their form before the stages.
+
+        This is for the safeguard and no attack: shuffled tokens are given their true order.
+        """
+        restorer, bare = self.restorer(public), self.without_stages
+        assert restorer
+        both = [*public, *victims]
+        messages = list(map(restorer.restored, map(restorer.in_order, self.query(both), bare.query(both))))
+        return messages[: len(public)], messages[len(public) :]

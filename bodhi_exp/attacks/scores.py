@@ -1,27 +1,31 @@
 """An attack's scores beside their baselines, with intervals over images."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from scipy import special
 
-from bodhi_exp.core.intervals import binomial_interval
+from bodhi_exp.core.intervals import Estimate, binomial_interval, clustered_mean
 from bodhi_exp.core.streams import stream
-from bodhi_exp.pruning.intervals import Estimate, clustered_mean
 
-_RESAMPLES = 1000
+_RESAMPLES, _PERMUTATIONS = 1000, 199
+# Two images in different folds meet twice, each as the other's example. That at most doubles a score's variance.
+_CROSS_FITTED = 2**0.5
 _FALSE_POSITIVE_RATES = {"tpr_at_10": 0.1, "tpr_at_1": 0.01}
 
 
 @dataclass(frozen=True)
 class Score:
-    """
+    """One figure of an attack.
+
     Args:
         baseline: What an attacker with no information gets.
         lead: The score less the best baseline, paired by image.
         margin: A smaller lead is too slight to count.
+        resamples: The score in each bootstrap sample of the images, if it has those.
     """
 
     name: str
@@ -29,6 +33,7 @@ class Score:
     baseline: float
     lead: Estimate
     margin: float = 0.0
+    resamples: NDArray[Any] | None = field(default=None, compare=False, repr=False)
 
     @property
     def works(self) -> bool:
@@ -43,20 +48,31 @@ def _less(estimate: Estimate, amount: float) -> Estimate:
     return Estimate(*(value - amount for value in estimate))
 
 
+def _widened(estimate: Estimate, factor: float) -> Estimate:
+    return Estimate(*(estimate.value + factor * (end - estimate.value) for end in estimate))
+
+
+def accuracy(right: ArrayLike, clusters: ArrayLike) -> Estimate:
+    """Return a cross-fitted classifier's accuracy, with an exact interval for half as many independent clusters."""
+    value, count = float(np.mean(np.asarray(right))), len(np.unique(np.asarray(clusters))) / _CROSS_FITTED**2
+    return Estimate(value, *binomial_interval(value * count, count))
+
+
 def hit_rate(name: str, hits: Sequence[bool], chance: float) -> Score:
     estimate = Estimate(sum(hits) / len(hits), *binomial_interval(sum(hits), len(hits)))
     return Score(name, estimate, chance, _less(estimate, chance))
 
 
 def paired_mean(name: str, values: ArrayLike, baselines: ArrayLike, margin: float = 0.0) -> Score:
-    """Score one value per image."""
+    """Score one value per image. An attacker can fall back on its baseline, so a lead's interval reaches up to 0."""
     ours, theirs = np.asarray(values, float), np.asarray(baselines, float)
     images = np.arange(len(ours))
+    lead = clustered_mean(ours - theirs, images)
     return Score(
         name,
         clustered_mean(ours, images),
         float(theirs.mean()),
-        clustered_mean(ours - theirs, images),
+        lead._replace(high=max(lead.high, 0.0)),
         margin,
     )
 
@@ -64,25 +80,33 @@ def paired_mean(name: str, values: ArrayLike, baselines: ArrayLike, margin: floa
 def _ranking(
     truth: NDArray[np.bool_], scores: NDArray[Any], weights: NDArray[Any]
 ) -> dict[str, NDArray[Any]]:
-    """Return the AUC and the true-positive rates under each row of `weights`, shape (resamples, n)."""
-    order = np.argsort(-scores, kind="stable")
-    last_of_tie = np.append(np.diff(scores[order]) != 0, True)
-    hits, alarms = (
-        np.cumsum(weights[:, order] * side[order], axis=1)[:, last_of_tie] for side in (truth, ~truth)
-    )
-    tpr, fpr = (np.pad(counts / counts[:, -1:], ((0, 0), (1, 0))) for counts in (hits, alarms))
+    """Return the AUC and the true-positive rates of each row. Every argument has shape (rows, n) or (1, n)."""
+    order = np.argsort(-scores, axis=1, kind="stable")
+    last_of_tie = np.diff(np.take_along_axis(scores, order, 1), append=-np.inf) != 0
+
+    def rate(side: NDArray[np.bool_]) -> NDArray[Any]:
+        counts = np.take_along_axis(weights * side, order, 1).cumsum(axis=1)
+        counts = np.minimum.accumulate(np.where(last_of_tie, counts, np.inf)[:, ::-1], axis=1)[:, ::-1]
+        return np.pad(counts / counts[:, -1:], ((0, 0), (1, 0)))
+
+    tpr, fpr = rate(truth), rate(~truth)
     rates = {
-        name: np.where(fpr <= rate + 1e-12, tpr, tpr * 0).max(axis=1)
-        for name, rate in _FALSE_POSITIVE_RATES.items()
+        name: np.where(fpr <= most + 1e-12, tpr, 0).max(axis=1)
+        for name, most in _FALSE_POSITIVE_RATES.items()
     }
-    return {"auc": np.trapezoid(tpr, fpr, axis=1), **rates}
+    return {"auc": np.asarray(np.trapezoid(tpr, fpr, axis=1)), **rates}
 
 
 def _figures(labels: NDArray[Any], scores: NDArray[Any], weights: NDArray[Any]) -> dict[str, NDArray[Any]]:
-    classes = range(scores.shape[1])
-    rankings = [_ranking(labels == c, scores[:, c], weights) for c in (classes if len(classes) > 2 else [1])]
-    right = scores.argmax(axis=1) == labels
-    recalls = [weights @ (right & (labels == c)) / (weights @ (labels == c)) for c in classes]
+    """Score each row of labels, of scores (which have a last axis of classes) or of weights."""
+    classes, right = range(scores.shape[-1]), scores.argmax(axis=-1) == labels
+    rankings = [
+        _ranking(labels == c, scores[..., c], weights) for c in (classes if len(classes) > 2 else [1])
+    ]
+    recalls = [
+        (weights * (right & (labels == c))).sum(axis=1) / (weights * (labels == c)).sum(axis=1)
+        for c in classes
+    ]
     means = {name: np.mean([ranking[name] for ranking in rankings], axis=0) for name in rankings[0]}
     return means | {"balanced_accuracy": np.mean(recalls, axis=0)}
 
@@ -91,52 +115,79 @@ def _percentiles(values: NDArray[Any]) -> Estimate:
     return Estimate(float(values[0]), *np.quantile(values[1:], [0.025, 0.975]).tolist())
 
 
+def _permutations(
+    labels: NDArray[Any], clusters: NDArray[Any], folds: NDArray[Any], rng: np.random.Generator
+) -> NDArray[Any]:
+    """Return the labels shuffled within each fold: by whole clusters, where each cluster has one label."""
+    units = (
+        clusters
+        if len(set(zip(clusters, labels, strict=True))) == clusters.max() + 1
+        else np.arange(len(labels))
+    )
+    first = np.unique(units, return_index=True)[1]
+    shuffled = np.tile(labels[first], (_PERMUTATIONS, 1))
+    for fold in np.unique(folds):
+        shuffled[:, folds[first] == fold] = rng.permuted(shuffled[:, folds[first] == fold], axis=1)
+    return shuffled[:, units]
+
+
 def classification(
     labels: ArrayLike,
     scores: ArrayLike,
-    images: ArrayLike,
-    others: Mapping[str, ArrayLike],
+    clusters: ArrayLike,
     *,
-    rival: str | None = None,
+    refit: Callable[[NDArray[Any]], NDArray[Any]] | None = None,
+    folds: ArrayLike | None = None,
     seed: int = 0,
 ) -> list[Score]:
     """Return the AUC, the balanced accuracy, and the TPR at each FPR that the sample can resolve.
 
-    With more than two classes, each is ranked against the rest and the figures are averaged. Intervals
-    come from resampling images.
+    With more than two classes, each is ranked against the rest and the figures are averaged. Intervals come from
+    resampling clusters. Each is widened by as much as refitting widens the scores under shuffled labels, and holds
+    chance whenever those scores hold the observed one.
 
     Args:
         labels: Class numbers from 0, shape (n,). Every class occurs.
         scores: Shape (n, classes).
-        others: The scores of other attackers, whose AUC is reported as `auc_NAME`.
-        rival: The one of them that must be beaten, as well as chance.
+        clusters: Each example's image or identity.
+        refit: For a cross-fitted classifier: from labellings, shape (labellings, n), to its scores under each.
+        folds: Each example's fold, within which labels are shuffled.
     """
     truth, ours = np.asarray(labels), np.asarray(scores, float)
-    image = np.unique(np.asarray(images), return_inverse=True)[1]
-    count, classes = image.max() + 1, ours.shape[1]
+    cluster = np.unique(np.asarray(clusters), return_inverse=True)[1]
+    count, classes = cluster.max() + 1, ours.shape[1]
     draws = stream(seed, "bootstrap").multinomial(count, np.full(count, 1 / count), _RESAMPLES)
-    weights = np.vstack([np.ones(count), draws])[:, image]
+    weights = np.vstack([np.ones(count), draws])[:, cluster]
     weights = weights[np.all([weights @ (truth == c) > 0 for c in range(classes)], axis=0)]
-    rarest = min(len(set(image[truth == c])) for c in range(classes))
-    negatives = min(len(set(image[truth != c])) for c in (range(classes) if classes > 2 else [1]))
+    rarest = min(len(set(cluster[truth == c])) for c in range(classes))
+    negatives = min(len(set(cluster[truth != c])) for c in (range(classes) if classes > 2 else [1]))
+    figures = _figures(truth[None], ours[None], weights)
 
-    def score(name: str, values: NDArray[Any], chance: float) -> Score:
-        estimate = _percentiles(values)
+    within = np.zeros(len(truth)) if folds is None else np.asarray(folds)
+    shuffled = _permutations(truth, cluster, within, stream(seed, "permutations"))
+    fixed = _figures(shuffled, ours[None], weights[:1])
+    null = _figures(shuffled, refit(shuffled), weights[:1]) if refit else fixed
+    student = special.stdtrit(count - 1, 0.975) / special.ndtri(0.975)
+
+    def score(name: str, chance: float) -> Score:
+        refitting = null[name].std() / fixed[name].std() if fixed[name].std() > 1e-9 else 1
+        value, low, high = _widened(_percentiles(figures[name]), student * max(1, refitting))
         # Resampling cannot see the doubt in a perfect or a tiny sample: allow for as many independent pairs.
-        low, high = binomial_interval(rarest, rarest)[0], binomial_interval(0, rarest)[1]
-        estimate = Estimate(
-            estimate.value, min(estimate.low, low), max(estimate.high, high * (estimate.high == 0))
-        )
-        return Score(name, estimate, chance, _less(estimate, chance))
+        low, high = min(low, binomial_interval(rarest, rarest)[0]), max(high, binomial_interval(0, rarest)[1])
+        rarer = min(np.sum(null[name] >= value - 1e-9), np.sum(null[name] <= value + 1e-9))
+        if (1 + rarer) / (1 + _PERMUTATIONS) > 0.025:
+            low, high = min(low, chance), max(high, chance)
+        estimate = Estimate(value, low, high).within(0, 1)
+        return Score(name, estimate, chance, _less(estimate, chance), resamples=figures[name])
 
-    figures = _figures(truth, ours, weights)
     resolved = {name: rate for name, rate in _FALSE_POSITIVE_RATES.items() if negatives * rate >= 1}
-    chances = {"auc": 0.5, "balanced_accuracy": 1 / classes, **resolved}
-    found = [score(name, figures[name], chance) for name, chance in chances.items()]
-    for name, theirs in others.items():
-        their_auc = _figures(truth, np.asarray(theirs, float), weights)["auc"]
-        found.append(score(f"auc_{name}", their_auc, 0.5))
-        if name == rival:
-            lead = Estimate(*map(min, found[0].lead, _percentiles(figures["auc"] - their_auc)))
-            found[0] = Score("auc", found[0].estimate, 0.5, lead)
-    return found
+    return [score(*pair) for pair in {"auc": 0.5, "balanced_accuracy": 1 / classes, **resolved}.items()]
+
+
+def beside_rival(score: Score, rival: Score) -> Score:
+    """Return a classifier's score with its lead over the better of chance and a rival on the same examples."""
+    assert score.resamples is not None and rival.resamples is not None
+    if rival.estimate.value <= score.baseline:
+        return score
+    paired = _widened(_percentiles(score.resamples - rival.resamples), _CROSS_FITTED)
+    return replace(score, lead=Estimate(paired.value, min(paired.low, score.lead.low), paired.high))

@@ -80,6 +80,11 @@ class Siglip(Tower):
 
 
 @dataclass(frozen=True, kw_only=True)
+class UnchosenSiglip(Siglip):
+    """The `backbone` of a task that takes a VLM unless the user chooses a backbone, or names its weights."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Clip(Tower):
     name: str = "openai/clip-vit-base-patch32"
     kinds = ("clip",)

@@ -5,10 +5,16 @@ from functools import cached_property
 
 from bodhi_exp.backbones.base import Backbone
 from bodhi_exp.core.cache import Cache
+from bodhi_exp.core.code import code_digest
 from bodhi_exp.core.identity import describe, digest
 from bodhi_exp.core.layers import Features
 from bodhi_exp.core.progress import batches
 from bodhi_exp.data.photos import Photo
+
+
+def identity_of(backbone: Backbone) -> str:
+    """Return a fingerprint of all that decides a backbone's features, but for the image."""
+    return digest(describe(backbone), getattr(backbone, "dtype", None))
 
 
 class Extractor:
@@ -21,7 +27,9 @@ class Extractor:
 
     @cached_property
     def identity(self) -> str:
-        return digest(describe(self.backbone), getattr(self.backbone, "dtype", None))
+        return digest(
+            identity_of(self.backbone), code_digest(Photo, Features, methods=("load", "to_tensors"))
+        )
 
     @property
     def batch_size(self) -> int:

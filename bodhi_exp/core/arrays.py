@@ -10,6 +10,12 @@ from torch import Tensor
 from bodhi_exp.core.errors import InputError, require
 
 Array = Any  # a NumPy array or a tensor, in code that is written for both
+PRECISIONS = {
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "float32": torch.float32,
+    "float64": torch.float64,
+}  # coarsest first
 
 
 def library(values: Array) -> Any:

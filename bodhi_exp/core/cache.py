@@ -1,95 +1,126 @@
-"""A bounded store of checksummed safetensors files that several processes can share."""
+"""The one cache: checksummed tensor files that several processes can share, and the latest entries in memory."""
 
-import errno
-import json
 import os
+import re
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-import torch
-import xxhash
 from filelock import FileLock
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from bodhi_exp.core.errors import InputError
-from bodhi_exp.core.files import atomic
+from bodhi_exp.core.tensorfile import TensorFileError, read_header, read_tensors, stored, write_tensors
 
-FORMAT = "1"
+FORMAT = "2"
 _ABANDONED_AFTER_SECONDS = 3600
+_MEMORY_BYTES = 500_000_000
+_DIGEST = re.compile(r"[0-9a-f]{32}")
+_PARTIAL = re.compile(r"\.\w+\.safetensors\.[0-9a-f]{32}\.partial")
 
 Entry = dict[str, Tensor]
 
 
-def _checksum(key: str, tensors: Mapping[str, Tensor]) -> str:
-    state = xxhash.xxh3_128(key.encode())
-    for name, tensor in tensors.items():
-        state.update(f"{name}{tensor.dtype}{tuple(tensor.shape)}".encode())
-        state.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
-    return state.hexdigest()
+def _is_entry(path: Path) -> bool:
+    """Tell whether some release of the cache wrote this file. One that is damaged goes by its name."""
+    try:
+        header = read_header(path)
+    except TensorFileError:
+        return bool(_DIGEST.fullmatch(path.stem))
+    return "checksum" in header and header.get("format", "").isdigit()
+
+
+def _size(entry: Entry) -> int:
+    return sum(tensor.nbytes + 1000 for tensor in entry.values())
 
 
 class Cache:
-    """Named tensors under a kind (a folder, such as "features") and a key (a digest of all their causes)."""
+    """Named tensors under a kind (a folder, such as "features") and a key (a digest of all their causes).
 
-    def __init__(self, folder: Path, limit_gb: float = 20.0) -> None:
-        self.folder = folder
-        self._limit = limit_gb * 1e9
+    Args:
+        folder: With none, entries are kept in memory only.
+        memory: Also keep the entries that were last used in memory.
+    """
+
+    def __init__(self, folder: Path | None = None, limit_gb: float = 20.0, memory: bool = False) -> None:
+        self.folder, self._limit_gb, self._memory = folder, limit_gb, memory or folder is None
         self._used: int | None = None
+        self._recent: OrderedDict[tuple[str, str], Entry] = OrderedDict()
+        self._held = 0
 
-    def _path(self, kind: str, key: str) -> Path:
-        return self.folder / kind / f"{key}.safetensors"
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cache, (
+            self.folder,
+            self._limit_gb,
+            self._memory,
+        )  # another process starts with an empty memory
+
+    def with_memory(self) -> "Cache":
+        """Return a cache on the same folder, for work that reads an entry many times."""
+        return self if self._memory else Cache(self.folder, self._limit_gb, memory=True)
 
     def get(self, kind: str, key: str) -> Entry | None:
         """Return an entry in the order it was stored, or None if it is missing, damaged or outdated."""
-        path = self._path(kind, key)
+        if (kind, key) in self._recent:
+            self._recent.move_to_end((kind, key))
+            return self._recent[kind, key]
+        if self.folder is None:
+            return None
         try:
-            with safe_open(path, framework="pt") as file:
-                header = file.metadata() or {}
-                tensors = {name: file.get_tensor(name) for name in json.loads(header["order"])}
-            if header["format"] != FORMAT or header["checksum"] != _checksum(key, tensors):
-                return None
-        except (OSError, SafetensorError, KeyError, ValueError, RuntimeError, TypeError):
+            entry, header = read_tensors(path := self.folder / kind / f"{key}.safetensors")
+        except TensorFileError:
+            return None
+        if (header.get("format"), header.get("key")) != (FORMAT, key) or "layout" not in header:
             return None
         with suppress(OSError):
             os.utime(path)  # eviction goes by last use
-        return tensors
+        # A copy is kept, because every mapped file would count against the system's limit on mappings.
+        return self._remember(kind, key, {n: v.clone() for n, v in entry.items()}) if self._memory else entry
 
     def put(self, kind: str, key: str, tensors: Mapping[str, Tensor]) -> Entry:
         """Store an entry, and return it as `get` would."""
-        entry = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-        header = {"format": FORMAT, "checksum": _checksum(key, entry), "order": json.dumps(list(entry))}
-        self._make_room(sum(tensor.nbytes for tensor in entry.values()) + 4096)
-        try:
-            with atomic(self._path(kind, key)) as temporary:
-                save_file(entry, temporary, header)
-        except (OSError, SafetensorError) as error:
-            full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space" in str(error)
-            cause = "the disk is full" if full else error
-            raise InputError(
-                f"Cannot write to the cache in {self.folder}: {cause}. Free some space "
-                "(task=cache task.clear=true), lower cache_limit_gb, or choose another workdir."
-            ) from None
-        return entry
+        entry = stored(tensors)
+        if self.folder is not None:
+            self._make_room(sum(tensor.nbytes for tensor in entry.values()) + 4096)
+            try:
+                write_tensors(self.folder / kind / f"{key}.safetensors", entry, format=FORMAT, key=key)
+            except TensorFileError as error:
+                raise InputError(
+                    f"Cannot write to the cache in {self.folder}: {error}. Free some space "
+                    "(task=cache task.clear=true), lower cache_limit_gb, or choose another workdir."
+                ) from None
+        return self._remember(kind, key, entry) if self._memory else entry
 
     def fetch(self, kind: str, key: str, compute: Callable[[], Mapping[str, Tensor]]) -> Entry:
         """Return an entry, computing and storing it if need be."""
         found = self.get(kind, key)
         return self.put(kind, key, compute()) if found is None else found
 
+    def _remember(self, kind: str, key: str, entry: Entry) -> Entry:
+        self._held += _size(entry) - _size(self._recent.pop((kind, key), {}))
+        self._recent[kind, key] = entry
+        while self._held > _MEMORY_BYTES:
+            self._held -= _size(self._recent.popitem(last=False)[1])
+        return entry
+
     @contextmanager
     def locked(self, key: str) -> Iterator[None]:
         """Make other processes wait for this key, so that costly work is done once. Do not nest."""
+        if self.folder is None:
+            yield
+            return
         (folder := self.folder / ".locks").mkdir(parents=True, exist_ok=True)
         with FileLock(folder / f"{key[:2]}.lock"):
             yield
 
     def _files(self) -> Iterator[tuple[Path, os.stat_result]]:
-        for path in self.folder.glob("*/*"):
-            if path.parent.name != ".locks" and (path.suffix == ".safetensors" or path.name.startswith(".")):
+        for path in self.folder.glob("*/*") if self.folder else ():
+            # A digest's name is taken on trust until the file is to go, as opening them all would be slow.
+            whole = path.suffix == ".safetensors" and (_DIGEST.fullmatch(path.stem) or _is_entry(path))
+            if whole or _PARTIAL.fullmatch(path.name):
                 with suppress(FileNotFoundError):  # another process may be evicting
                     yield path, path.stat()
 
@@ -106,15 +137,15 @@ class Cache:
         files = sorted(self._files(), key=lambda item: item[1].st_mtime)
         self._used = sum(status.st_size for _, status in files)
         for path, status in files:
-            partial = path.name.startswith(".")
             abandoned = time.time() - status.st_mtime > _ABANDONED_AFTER_SECONDS
-            if abandoned if partial else self._used > size:
+            if abandoned if path.suffix == ".partial" else self._used > size and _is_entry(path):
                 path.unlink(missing_ok=True)
                 self._used -= status.st_size
 
     def _make_room(self, size: int) -> None:
+        limit = self._limit_gb * 1e9
         if self._used is None:
-            self.shrink(self._limit)
-        if (self._used or 0) + size > self._limit:
-            self.shrink(0.9 * self._limit - size)  # the slack saves a scan on every write
+            self.shrink(limit)
+        if (self._used or 0) + size > limit:
+            self.shrink(0.9 * limit - size)  # the slack saves a scan on every write
         self._used = (self._used or 0) + size

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from bodhi_exp.core.errors import InputError, require
+from bodhi_exp.core.errors import InputError
 
 WORKDIR_MARK = ".bodhi-workdir"
 
@@ -39,23 +39,6 @@ def write_bytes(path: Path, content: bytes) -> None:
         raise InputError(
             f"Cannot write {path}: {error.strerror}. Check the disk's space and rights."
         ) from None
-
-
-def write_manifest(path: Path, kind: str, version: int, **content: Any) -> None:
-    write_text(path, json.dumps({"format": kind, "version": version, **content}, indent=1) + "\n")
-
-
-def read_manifest(path: Path, kind: str, version: int) -> dict[str, Any]:
-    content = read_json(path)
-    require((isinstance(content, dict) and content.get("format") == kind, f"{path} is not a {kind} file."))
-    stored = content.get("version")
-    require(
-        (
-            stored == version,
-            f"{path} has version {stored}, and this release reads {version}: upgrade bodhi-exp.",
-        )
-    )
-    return dict(content)
 
 
 def read_text(path: Path) -> str:

@@ -56,3 +56,10 @@ def correspondence(source: Grid, target: Grid) -> Tensor:
 def to_pixels(cells: Tensor, grid: Grid, size: Grid) -> NDArray[np.bool_]:
     """Return a mask over a grid's cells as a pixel mask of shape `size`."""
     return cells.cpu()[correspondence(grid, size)].reshape(size).numpy()
+
+
+@lru_cache(maxsize=8)
+def squared_distances(grid: Grid) -> Tensor:
+    """Return the squared distance between every two cells, in cells, shape (cells, cells)."""
+    places = torch.cartesian_prod(torch.arange(grid[0]), torch.arange(grid[1])).float()
+    return (places[:, None] - places).square().sum(dim=-1)

@@ -1,14 +1,18 @@
 """Fingerprints of data, settings and code, so that nothing stale is reused."""
 
-import ast
 import dataclasses
 import json
-import sys
-from functools import cache, lru_cache
+from collections.abc import Mapping
+from functools import lru_cache, partial
 from pathlib import Path
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import xxhash
+from torch import Tensor, nn
+
+from bodhi_exp.core.code import code_digest, is_framework, is_ours
+from bodhi_exp.core.tensorfile import tensor_digest
 
 
 def digest(*parts: object) -> str:
@@ -31,66 +35,83 @@ def _content_digest(path: str, *_status: int) -> str:
     return state.hexdigest()
 
 
-@cache
-def _imported_names(path: Path, package: str) -> set[str]:
-    names = set()
-    for node in ast.walk(ast.parse(path.read_bytes())):
-        if isinstance(node, ast.Import):
-            names |= {alias.name for alias in node.names}
-        elif isinstance(node, ast.ImportFrom):
-            anchor = package.rsplit(".", node.level - 1)[0] if node.level else ""
-            base = ".".join(filter(None, [anchor, node.module]))
-            names |= {base, *(f"{base}.{alias.name}" for alias in node.names)}
-    return names
+def name_of(component: Any) -> str:
+    """Return what a user would call a function or an object."""
+    component = component.func if isinstance(component, partial) else component
+    name = getattr(component, "__name__", type(component).__name__)
+    return "an unnamed function" if name == "<lambda>" else str(name)
 
 
-@cache
-def code_digest(module: str) -> str:
-    """Return a fingerprint of a loaded module's source and of the project code that it imports."""
-    file = getattr(sys.modules[module], "__file__", None)
-    if file is None or not file.endswith(".py"):
-        return module
-    root = Path(file).parents[module.count(".") + file.endswith("__init__.py")]
-    installed = root.name in ("site-packages", "dist-packages")
-    sources = {module: file_digest(Path(file))}
-    pending = [module]
-    visited = set()
-    while pending:
-        name = pending.pop()
-        if name in visited or (installed and name.split(".")[0] != module.split(".")[0]):
-            continue
-        visited.add(name)
-        stem = root.joinpath(*name.split("."))
-        for path, package in ((stem / "__init__.py", name), (Path(f"{stem}.py"), name.rpartition(".")[0])):
-            if path.is_file():
-                sources[name] = file_digest(path)
-                pending += _imported_names(path, package)
-    return digest(sources)
-
-
-def describe(component: object) -> Any:
-    """Return a component's class, code and settings as JSON-like values.
+def describe(component: object, *, code: bool = True) -> Any:
+    """Return a component's class, code, settings and weights as JSON-like values.
 
     Dataclass fields with `compare=False`, such as a batch size, do not affect results and are left out.
+
+    Args:
+        code: False leaves the code out, for what is stored and must still match after an edit.
     """
-    if isinstance(component, list | tuple):
-        return [describe(item) for item in component]
-    if isinstance(component, dict):
-        return {str(key): describe(item) for key, item in component.items()}
-    if component is None or isinstance(component, str | int | float | Path):
-        return component
-    kind = type(component)
+    return _describe(component, code, ())
+
+
+def _describe(value: Any, code: bool, within: tuple[int, ...]) -> Any:
+    if value is None or isinstance(value, str | int | float | Path):
+        return value
+    if id(value) in within or isinstance(value, ModuleType):
+        return None
+    inner = partial(_describe, code=code, within=(*within, id(value)))
+    if isinstance(value, list | tuple):
+        return [inner(item) for item in value]
+    if isinstance(value, dict):
+        return {str(key): inner(item) for key, item in value.items()}
+    if isinstance(value, Tensor):
+        return tensor_digest(values=value.dequantize() if value.is_quantized else value.to_dense())
+    if isinstance(value, partial):
+        return inner([value.func, value.args, value.keywords])
+    if isinstance(value, MethodType):
+        return [value.__name__, inner(value.__self__)]
+    if isinstance(value, FunctionType | BuiltinFunctionType | type):
+        named = [value.__module__, value.__qualname__] if code else value.__name__
+        return [named, code and code_digest(value), inner(_captured(value, code))]
+    kind = type(value)
+    content = value.fingerprint() if hasattr(value, "fingerprint") else None
+    made = inner(kind) if code else kind.__name__
+    return [made, content, inner(settings) if (settings := _settings(value)) else _opaque(value)]
+
+
+def _settings(component: Any) -> dict[str, Any]:
     if dataclasses.is_dataclass(component):
-        settings = {f.name: getattr(component, f.name) for f in dataclasses.fields(component) if f.compare}
-    else:
-        settings = {k: v for k, v in getattr(component, "__dict__", {}).items() if not k.startswith("_")}
-    content = component.fingerprint() if hasattr(component, "fingerprint") else None
-    code = [code_digest(base.__module__) for base in kind.__mro__ if _is_project_class(base)]
-    return [kind.__qualname__, code, content, describe(settings) if settings else _opaque(component)]
+        return {f.name: getattr(component, f.name) for f in dataclasses.fields(component) if f.compare}
+    public = {name: value for name, value in getattr(component, "__dict__", {}).items() if name[0] != "_"}
+    if isinstance(component, nn.Module):
+        public |= dict(component.named_children()) | dict(component.named_parameters(recurse=False))
+        public |= dict(component.named_buffers(recurse=False))
+    return public
 
 
-def _is_project_class(kind: type) -> bool:
-    return kind.__module__.split(".")[0] not in (*sys.stdlib_module_names, "torch", "numpy")
+def _instructions(code: CodeType) -> list[Any]:
+    constants = [
+        _instructions(c) if isinstance(c, CodeType) else _opaque(c) or repr(c) for c in code.co_consts
+    ]
+    return [code.co_code.hex(), code.co_names, constants]
+
+
+def _captured(definition: Any, code: bool) -> Any:
+    """Return what a user's function or class holds beyond its source: it may be a lambda, or made by a factory."""
+    if is_ours(definition.__module__ or "") or is_framework(definition.__module__ or "builtins"):
+        return None
+    if isinstance(definition, type):
+        own: Mapping[str, Any] = vars(definition)
+        made_here = "<locals>" in definition.__qualname__ or definition.__module__ == "__main__"
+        return {name: v for name, v in own.items() if made_here and not name.startswith(("__", "_abc"))}
+    if not isinstance(definition, FunctionType):
+        return None
+    used = (definition.__globals__.get(name) for name in definition.__code__.co_names)
+    return [
+        code and _instructions(definition.__code__),
+        [definition.__defaults__, definition.__kwdefaults__],
+        [cell.cell_contents for cell in definition.__closure__ or ()],
+        [value for value in used if isinstance(value, nn.Module) or hasattr(value, "__array__")],
+    ]
 
 
 def _opaque(value: object) -> str | None:

@@ -2,12 +2,29 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import special
 
 
-def binomial_interval(successes: int, trials: int, level: float = 0.95) -> tuple[float, float]:
+class Estimate(NamedTuple):
+    """A value and its interval."""
+
+    value: float
+    low: float
+    high: float
+
+    def within(self, low: float | None, high: float | None) -> "Estimate":
+        """Cut the interval to the values that are possible."""
+        return Estimate(self.value, *np.clip([self.low, self.high], low, high).tolist())
+
+    def named(self, name: str) -> dict[str, float]:
+        return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
+
+
+def binomial_interval(successes: float, trials: float, level: float = 0.95) -> tuple[float, float]:
     """Return the exact (Clopper-Pearson) interval for a rate."""
     tail = (1 - level) / 2
     low = special.betaincinv(successes, trials - successes + 1, tail) if successes else 0.0
@@ -17,8 +34,41 @@ def binomial_interval(successes: int, trials: int, level: float = 0.95) -> tuple
 
 def t_interval(values: Sequence[float], level: float = 0.95) -> tuple[float, float]:
     """Return Student's interval for a mean. It is undefined (NaN) for fewer than two values."""
-    if len(values) < 2:
-        return math.nan, math.nan
-    error = np.std(values, ddof=1) / math.sqrt(len(values))
-    margin = special.stdtrit(len(values) - 1, (1 + level) / 2) * error
-    return float(np.mean(values) - margin), float(np.mean(values) + margin)
+    _, low, high = clustered_ratio(values, 1.0, np.arange(len(values)), level)
+    return low, high
+
+
+def clustered_ratio(
+    numerators: ArrayLike, denominators: ArrayLike, images: ArrayLike, level: float = 0.95
+) -> Estimate:
+    """Return sum(numerators) / sum(denominators), with a cluster-robust Student interval.
+
+    Rows with a NaN are left out, and what is then undefined is NaN.
+    """
+    above, below = np.broadcast_arrays(np.asarray(numerators, float), np.asarray(denominators, float))
+    usable = ~np.isnan(above + below) & ((above != 0) | (below != 0))
+    above, below = above[usable], below[usable]
+    if not below.sum():
+        return Estimate(math.nan, math.nan, math.nan)
+    value = float(above.sum() / below.sum())
+    residuals = np.bincount(
+        np.unique(np.asarray(images)[usable], return_inverse=True)[1], above - value * below
+    )
+    if (count := len(residuals)) < 2:
+        return Estimate(value, math.nan, math.nan)
+    error = math.sqrt(count / (count - 1) * (residuals**2).sum()) / below.sum()
+    margin = float(special.stdtrit(count - 1, (1 + level) / 2) * error)
+    return Estimate(value, value - margin, value + margin)
+
+
+def clustered_mean(values: ArrayLike, images: ArrayLike) -> Estimate:
+    """Return the mean over questions. Give it differences to compare two policies in pairs."""
+    return clustered_ratio(values, 1.0, images)
+
+
+def clustered_rate(scores: ArrayLike, images: ArrayLike) -> Estimate:
+    """Return the mean of scores from 0 to 1. Where all are 0 or all are 1, each image counts as one trial."""
+    estimate, count = clustered_mean(scores, images).within(0, 1), len(np.unique(np.asarray(images)))
+    if estimate.value in (0, 1):
+        return Estimate(estimate.value, *binomial_interval(round(count * estimate.value), count))
+    return estimate

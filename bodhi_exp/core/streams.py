@@ -1,6 +1,7 @@
 """Explicit randomness: one independent stream for each seed and purpose."""
 
 import hashlib
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -29,3 +30,24 @@ def seeded_torch(seed: int, *labels: str | int) -> Iterator[None]:
     with torch.random.fork_rng(devices=[]):
         seed_torch(seed, *labels)
         yield
+
+
+@contextmanager
+def seeded_globally(rng: np.random.Generator) -> Iterator[None]:
+    """Seed the global generators of torch, NumPy and Python for a while, as users' code draws from those."""
+    before, seed = (random.getstate(), np.random.get_state()), int(rng.integers(2**63))
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with torch.random.fork_rng(devices=gpus):
+        # Seeding every kind of device takes a millisecond, where the CPU alone takes microseconds.
+        (
+            torch.manual_seed
+            if gpus or torch.backends.mps.is_available()
+            else torch.default_generator.manual_seed
+        )(seed)
+        random.seed(seed)
+        np.random.seed(divmod(seed, 2**32))
+        try:
+            yield
+        finally:
+            random.setstate(before[0])
+            np.random.set_state(before[1])

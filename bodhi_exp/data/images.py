@@ -72,6 +72,17 @@ def load_image(path: str | Path | bytes, *, max_pixels: int = MAX_PIXELS) -> Ima
         return _to_rgb(ImageOps.exif_transpose(image))
 
 
+def upright_rgb(image: Image.Image) -> Image.Image:
+    """Return a picture that is already open as `load_image` would return its file."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode == "RGB":
+        return image
+    # By way of a lossless file, so that 16-bit and transparent images are read as their files are.
+    file = io.BytesIO()
+    image.save(file, "PNG" if image.mode in ("P", "L") else "TIFF")
+    return load_image(file.getvalue())
+
+
 def upright_size(source: Path | bytes, max_pixels: int = MAX_PIXELS) -> tuple[int, int]:
     """Return the width and height that `load_image` would give, from the header where possible."""
     with _opened(source, max_pixels) as image:

@@ -14,17 +14,23 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save
 from torch import Tensor
 
 from bodhi_exp.core.errors import InputError, at_least, require
-from bodhi_exp.core.files import existing_folder, read_json, read_manifest, write_bytes, write_text
+from bodhi_exp.core.files import existing_folder, read_json, write_bytes, write_text
 from bodhi_exp.core.identity import digest, file_digest
+from bodhi_exp.core.manifest import Content, Format
+from bodhi_exp.core.tensorfile import TensorFileError, read_tensors, to_bytes
 from bodhi_exp.data.pairs import LayerPair, pair_layers
 from bodhi_exp.data.vqa.base import Question
 
-MANIFEST, FORMAT, VERSION = "recording.json", "bodhi-exp recording", 1
+
+def before_codecs(content: Content) -> Content:
+    """Upgrade a version 1 manifest of any of a run's files. Its clients had no codec."""
+    return content | {"settings": content["settings"] | {"codec": "Codec", "codec.bits": None}}
+
+
+MANIFEST, FORMAT = "recording.json", Format("bodhi-exp recording", [before_codecs])
 
 
 @dataclass(frozen=True)
@@ -54,15 +60,17 @@ class ClientLog:
     ) -> None:
         stem = self.run / "recording" / self.name / f"round-{round_number:04}" / f"{turn:05}"
         values = {"clean": clean.detach().cpu().clone(), "observed": noised.detach().cpu().clone()}
-        write_bytes(stem.with_suffix(".safetensors"), save(values))
+        write_bytes(stem.with_suffix(".safetensors"), to_bytes(values))
         write_text(stem.with_suffix(".json"), json.dumps([[q.content, q.text] for q in questions]))
 
 
-def _tensors(path: Path, *names: str) -> dict[str, Tensor]:
+def _tensors(path: Path, *needed: str) -> dict[str, Tensor]:
     try:
-        tensors = {key.rpartition("/")[2]: values for key, values in load_file(path).items()}
-        return {name: tensors[name] for name in names}
-    except (SafetensorError, OSError, KeyError) as error:
+        tensors = {
+            key.rpartition("/")[2]: values for key, values in read_tensors(path, checked=False)[0].items()
+        }
+        return tensors | {name: tensors[name] for name in needed}
+    except (TensorFileError, KeyError) as error:
         raise InputError(f"Cannot read {path} ({error}): copy the recording again.") from None
 
 
@@ -93,7 +101,7 @@ class ClientRecording:
     def _files(self) -> dict[str, list[Path]]:
         files = {}
         for client in sorted(_folder(self.root, "dataset.root").glob("client-*/")):
-            read_manifest(client / MANIFEST, FORMAT, VERSION)
+            FORMAT.read(client / MANIFEST)
             files[client.name] = sorted(client.glob("round-*/[0-9]*.safetensors"))[: self.limit]
         size = sum(path.stat().st_size for paths in files.values() for path in paths) / 1e9
         require(
@@ -134,7 +142,7 @@ class ServerRecording:
     def manifest(self) -> dict[str, Any]:
         problem = f"recording={self.root} has no activations: record paradigm=split or u_shaped."
         require((self._files, problem))
-        return read_manifest(self.folder / "server" / MANIFEST, FORMAT, VERSION)
+        return FORMAT.read(self.folder / "server" / MANIFEST)
 
     @cached_property
     def _files(self) -> list[Path]:

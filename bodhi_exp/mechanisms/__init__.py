@@ -1,1 +1,1 @@
-"""Noise, correct and deliberately faulty."""
+"""What a client does to its values: noise, correct and deliberately faulty, and any stage of a user's."""

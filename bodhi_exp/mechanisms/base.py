@@ -6,18 +6,24 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 from torch import Tensor
 
+from bodhi_exp.core.geometry import Grid
 from bodhi_exp.core.streams import stream
 
 
 @dataclass(frozen=True)
 class Site:
-    """Where noise is being added: to `layer` (counted from 0, of `layers`) of one sample."""
+    """Where noise is being added: to `layer` (counted from 0, of `layers`) of one sample.
+
+    `grid` and `rank` tell how the encoder shaped these rows, as in `EncodedImage`.
+    """
 
     seed: int
     sample: str
     layer: int = 0
     layers: int = 1
     role: str = "mechanism"
+    grid: Grid = (0, 0)
+    rank: int = 3
 
     def stream(self) -> np.random.Generator:
         return stream(self.seed, self.role, self.sample, self.layer)

@@ -1,1 +1,1 @@
-"""Choosing which visual tokens leave the device, and training the predictor that chooses."""
+"""Choosing which visual tokens leave the device."""

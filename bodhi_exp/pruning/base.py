@@ -3,13 +3,15 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from torch import Tensor
 
-from bodhi_exp.core.errors import at_least, one_of, require
-from bodhi_exp.pruning.encoders import Picture, Store, encoded_image
-from bodhi_exp.vlm.base import EncodedImage, Vlm
+from bodhi_exp.backbones.encoder import EncodedImage, Encoder
+from bodhi_exp.core.cache import Cache
+from bodhi_exp.core.errors import InputError, at_least, one_of, require
+from bodhi_exp.data.pictures import Picture
+from bodhi_exp.vlm.base import Vlm
 
 
 @dataclass(frozen=True)
@@ -18,13 +20,19 @@ class View:
 
     picture: Picture
     question: str
-    vlm: Vlm
-    store: Store
+    encoder: Encoder
+    store: Cache
     seed: int = 0
 
     @cached_property
     def encoded(self) -> EncodedImage:
-        return encoded_image(self.vlm, self.store, self.picture)
+        return self.encoder.encoded(self.picture, self.store)
+
+    @property
+    def vlm(self) -> Vlm:
+        if not isinstance(self.encoder, Vlm):
+            raise InputError("This pruning policy needs a VLM: leave backbone out, or choose another policy.")
+        return self.encoder
 
 
 @dataclass(frozen=True)
@@ -69,6 +77,8 @@ class Policy(ABC):
     stage: Literal["after", "before"] = "after"
     keep_positions: bool = True
 
+    needs_vlm: ClassVar[bool] = False  # or can it prune a backbone's tokens too?
+
     def __post_init__(self) -> None:
         require(*self.conditions())
 
@@ -109,4 +119,4 @@ class AtRatio(Policy):
         return replace(self, ratio=1 - share)
 
     def count(self, view: View) -> int:
-        return kept_count(self.ratio, view.vlm.token_count, self.min_tokens)
+        return kept_count(self.ratio, len(view.encoded.tokens), self.min_tokens)

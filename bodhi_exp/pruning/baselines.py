@@ -17,7 +17,20 @@ class KeepAll(Policy):
         return "none"
 
     def select(self, view: View) -> Selection:
-        return Selection(torch.arange(view.vlm.token_count))
+        return Selection(torch.arange(len(view.encoded.tokens)))
+
+    def keeping(self, share: float) -> Self:
+        return self
+
+
+@dataclass(frozen=True, kw_only=True)
+class DropAll(Policy):
+    """Sends nothing of the image: the baseline of the question alone."""
+
+    keep_positions: bool = False
+
+    def select(self, view: View) -> Selection:
+        return Selection(torch.arange(0))
 
     def keeping(self, share: float) -> Self:
         return self
@@ -28,7 +41,7 @@ class Random(AtRatio):
     """One draw per image: a new one for each question would reveal more of it every time."""
 
     def select(self, view: View) -> Selection:
-        order = stream(view.seed, "pruning", view.picture.content).permutation(view.vlm.token_count)
+        order = stream(view.seed, "pruning", view.picture.content).permutation(len(view.encoded.tokens))
         return Selection(torch.from_numpy(order[: self.count(view)]).sort().values)
 
 
@@ -37,7 +50,7 @@ class Uniform(AtRatio):
     """An even lattice. A plain stride through the raster would give stripes."""
 
     def select(self, view: View) -> Selection:
-        (rows, columns), count = view.vlm.grid, self.count(view)
+        (rows, columns), count = view.encoded.grid, self.count(view)
         lines = min(rows, math.ceil(math.sqrt(count * rows / columns)))
         kept = []
         for line in range(lines):

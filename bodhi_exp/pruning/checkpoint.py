@@ -1,6 +1,5 @@
 """A trained predictor on disk: `config.json` and `model.safetensors`."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,27 +8,27 @@ from pathlib import Path
 import torch
 import xxhash
 from pydantic import BaseModel, ValidationError
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import load, save
+from safetensors import safe_open
 from torch import Tensor
 
 from bodhi_exp.core.errors import InputError, require
-from bodhi_exp.core.files import atomic, existing_folder, read_json, write_text
+from bodhi_exp.core.files import existing_folder, read_json, write_bytes
 from bodhi_exp.core.hub import loading, locate, weight_files
 from bodhi_exp.core.identity import digest
+from bodhi_exp.core.manifest import Format
+from bodhi_exp.core.tensorfile import from_bytes, to_bytes
 from bodhi_exp.data.vqa.content import fold_of
 from bodhi_exp.pruning.network import ThresholdPredictor, Widths
 from bodhi_exp.sensitivity.head import SensitivityHead
 
-FORMAT = "bodhi-exp-dtp"
-VERSION = 1
+FORMAT = Format("bodhi-exp-dtp")
 
 
 def signature(name: str) -> str:
     """Identify a model by the shape and first row of every tensor.
 
     Unlike a digest of its files, this survives saving it again, in other shards or a wider dtype.
-    Stored checkpoints depend on it: never change it within a VERSION.
+    Stored checkpoints depend on it: never change it within a version of FORMAT.
     """
     parts = set()
 
@@ -128,17 +127,13 @@ class Checkpoint:
         for index, member in enumerate(self.members):
             state = {**member.network.state_dict(), "ratio_logits": member.ratio_logits}
             tensors |= {f"{index}/{name}": values.cpu().clone() for name, values in state.items()}
-        return save(tensors)
+        return to_bytes(tensors)
 
     def save(self, folder: Path) -> None:
         content = self._weights()
-        with atomic(folder / "model.safetensors") as temporary:
-            temporary.write_bytes(content)
+        write_bytes(folder / "model.safetensors", content)
         checksum = xxhash.xxh3_128_hexdigest(content)
-        header = {"format": FORMAT, "version": VERSION, "checksum": checksum}
-        write_text(
-            folder / "config.json", json.dumps(header | self.description.model_dump(), indent=2) + "\n"
-        )
+        FORMAT.write(folder / "config.json", {"checksum": checksum, **self.description.model_dump()})
 
     @classmethod
     def load(cls, path: str | Path, setting: str = "pruning.checkpoint") -> "Checkpoint":
@@ -146,21 +141,15 @@ class Checkpoint:
         folder = folder / "checkpoint" if (folder / "checkpoint").is_dir() else folder  # a run's folder
         file = folder / "config.json"
         config = read_json(file) if file.is_file() else None
-        if not isinstance(config, dict) or config.get("format") != FORMAT:
+        if not FORMAT.holds(config):
             raise InputError(f"{setting}={path} holds no pruner: give the folder that task=train_dtp made.")
-        version = config.get("version")
-        require(
-            (
-                version == VERSION,
-                f"{file} has version {version}, and this release reads {VERSION}: upgrade bodhi-exp.",
-            )
-        )
+        config = FORMAT.upgraded(config, file)
         try:
             content = (folder / "model.safetensors").read_bytes()
             if xxhash.xxh3_128_hexdigest(content) != config["checksum"]:
                 raise ValueError("its weights do not match their checksum")
-            return cls._parse(Description.model_validate(config), load(content))
-        except (OSError, KeyError, ValueError, ValidationError, RuntimeError, SafetensorError) as error:
+            return cls._parse(Description.model_validate(config), from_bytes(content))
+        except (OSError, KeyError, ValueError, ValidationError, RuntimeError) as error:
             cause = " ".join(str(error).split())[:200]
             raise InputError(
                 f"The pruner in {folder} is damaged ({cause}): copy or train it again."

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from bodhi_exp.pruning.base import AtRatio, Policy, Selection, Signals, View, kept_count
 from bodhi_exp.pruning.checkpoint import Checkpoint
-from bodhi_exp.pruning.encoders import SideEncoders
 from bodhi_exp.pruning.network import ratio_of, token_sensitivity
 from bodhi_exp.pruning.selection import diverse_top
+from bodhi_exp.pruning.side_encoders import SideEncoders
 from bodhi_exp.vlm.base import Vlm
 
 
@@ -49,6 +49,8 @@ class TrainedSettings:
 @dataclass(frozen=True, kw_only=True)
 class Trained(TrainedSettings, Policy):
     """Ranks tokens by alpha * utility - beta * sensitivity."""
+
+    needs_vlm = True
 
     def conditions(self) -> list[tuple[object, str]]:
         weights = {"alpha": self.alpha, "beta": self.beta, "diversity": self.diversity}
@@ -99,7 +101,7 @@ class Trained(TrainedSettings, Policy):
         """Return each token's sensitivity, shape (n,)."""
         head = self.trained.head_for(view.picture.content)
         return token_sensitivity(
-            head, self.encoders(view.vlm.device).patches(view.store, view.picture), view.vlm.grid
+            head, self.encoders(view.vlm.device).patches(view.store, view.picture), view.encoded.grid
         )
 
     @abstractmethod
@@ -146,14 +148,16 @@ class Dtp(Trained):
         return replace(self, budget=share)
 
     @cached_property
-    def _shifts(self) -> dict[int, float]:
+    def _shifts(self) -> dict[tuple[int, int], float]:
         return {}
 
     def _count(self, view: View, member: int, logit: Tensor) -> int:
-        tokens = view.vlm.token_count
+        tokens = len(view.encoded.tokens)
         if self.budget == 1:
             return tokens
-        if self.budget is not None and member not in self._shifts:
+        if self.budget is not None and (member, tokens) not in self._shifts:
             logits = self.trained.members[member].ratio_logits
-            self._shifts[member] = budget_shift(logits, self.budget, tokens, self.min_tokens)
-        return kept_count(ratio_of(logit + self._shifts.get(member, 0.0)).item(), tokens, self.min_tokens)
+            self._shifts[member, tokens] = budget_shift(logits, self.budget, tokens, self.min_tokens)
+        return kept_count(
+            ratio_of(logit + self._shifts.get((member, tokens), 0.0)).item(), tokens, self.min_tokens
+        )

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from bodhi_exp.core.concepts import concept_list
 from bodhi_exp.core.errors import require
+from bodhi_exp.data.pictures import Picture
 from bodhi_exp.pruning.checkpoint import Checkpoint
-from bodhi_exp.pruning.encoders import Picture, SideEncoders, Store
 from bodhi_exp.pruning.network import token_sensitivity
+from bodhi_exp.pruning.side_encoders import SideEncoders
 from bodhi_exp.sensitivity.base import Subject
 
 
@@ -44,5 +45,5 @@ class TrainedHead:
         require((concept_list(concepts) == known, problem))
         picture = Picture.of(subject.photo)
         head = self._trained.head_for(picture.content)
-        patches = self._encoders.patches(Store(subject.extractor.cache), picture)
+        patches = self._encoders.patches(subject.extractor.cache, picture)
         return [token_sensitivity(head, patches, layer.grid) for layer in subject.features.layers]

@@ -29,6 +29,8 @@ class CdPruner(AtRatio):
     span 0 to 1. That needs no text tower, which SmolVLM lacks.
     """
 
+    needs_vlm = True
+
     def select(self, view: View) -> Selection:
         tokens = view.encoded.tokens.float()
         question = view.vlm.embed_text(view.question).detach().float().mean(dim=0).cpu()
@@ -58,6 +60,8 @@ def zip_tokens(attention: Tensor, keys: Tensor, count: int) -> Selection:
 @dataclass(frozen=True, kw_only=True)
 class VisionZip(AtRatio):
     """Its merged tokens carry the content of all that it drops."""
+
+    needs_vlm = True
 
     def conditions(self) -> list[tuple[object, str]]:
         problem = (

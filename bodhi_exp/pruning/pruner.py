@@ -1,36 +1,27 @@
-"""A policy in front of a model: from an image and a question to what leaves the device."""
+"""Carrying out a policy: from an image and a question to the tokens that remain."""
 
-import io
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
+from bodhi_exp.backbones.encoder import Encoder
+from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.geometry import Grid
-from bodhi_exp.data.images import load_image
+from bodhi_exp.data.images import load_image, upright_rgb
 from bodhi_exp.data.photos import Photo
+from bodhi_exp.data.pictures import Picture
 from bodhi_exp.pruning.base import Policy, Selection, Signals, View
-from bodhi_exp.pruning.encoders import Picture, Store, encoded_image
 from bodhi_exp.vlm.base import Vlm
 from bodhi_exp.vlm.sequences import Prompt, VisualPrefix
 
 _GREY = 128
 
 ImageLike = Photo | Image.Image | str | Path
-
-
-def _upright_rgb(image: Image.Image) -> Image.Image:
-    image = ImageOps.exif_transpose(image)
-    if image.mode == "RGB":
-        return image
-    # By way of a lossless file, so that 16-bit and transparent images are read as their files are.
-    file = io.BytesIO()
-    image.save(file, "PNG" if image.mode in ("P", "L") else "TIFF")
-    return load_image(file.getvalue())
 
 
 def blank(image: Image.Image, mask: Tensor, grid: Grid) -> Image.Image:
@@ -49,7 +40,7 @@ def blank(image: Image.Image, mask: Tensor, grid: Grid) -> Image.Image:
 
 @dataclass(frozen=True)
 class Pruned:
-    """The result for one image and question. Only `prompt` leaves the device.
+    """The result for one image and question. Only `prompt` goes on.
 
     Args:
         mask: The cells whose tokens are kept, in raster order, shape (n,).
@@ -62,13 +53,41 @@ class Pruned:
     signals: Signals | None = None
 
 
+def check_policy(policy: Policy, encoder: Encoder) -> None:
+    """Raise if a policy cannot serve an encoder."""
+    if isinstance(encoder, Vlm):
+        policy.check(encoder)
+    advice = "choose random, uniform or divprune, or leave backbone out"
+    require(
+        (isinstance(encoder, Vlm) or not policy.needs_vlm, f"pruning={policy.label} needs a VLM: {advice}.")
+    )
+
+
+def prune(policy: Policy, view: View, selection: Selection | None = None) -> Pruned:
+    """Return the tokens that remain under a policy's choice."""
+    selection, tokens, grid = selection or policy.select(view), view.encoded.tokens, view.encoded.grid
+    mask = torch.zeros(len(tokens), dtype=torch.bool).index_fill(0, selection.kept, True)
+    problem = (
+        f"The encoder gives {len(tokens)} tokens, which fill no square: to prune, leave its class tokens out."
+    )
+    require((mask.all() or len(tokens) == grid[0] * grid[1], problem))
+    if policy.stage == "before" and not mask.all():
+        tokens = replace(view, picture=Picture.of(blank(view.picture.load(), mask, grid))).encoded.tokens
+    if selection.mixing is None:
+        kept, sent = tokens[selection.kept], mask
+    else:
+        kept, sent = (selection.mixing @ tokens.float()).to(tokens.dtype), selection.mixing.any(dim=0)
+    visual = VisualPrefix(kept, selection.kept, len(mask)) if policy.keep_positions else VisualPrefix.of(kept)
+    return Pruned(Prompt(visual, view.question), mask, sent, selection.signals)
+
+
 @dataclass(frozen=True)
 class Pruner:
-    """Call it with an image (a path or a PIL image) and a question."""
+    """A policy in front of a model. Call it with an image (a path or a PIL image) and a question."""
 
     policy: Policy
     vlm: Vlm
-    store: Store = field(default_factory=Store)
+    store: Cache = field(default_factory=Cache)
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -86,31 +105,15 @@ class Pruner:
                     f"image is a {type(image).__name__}: give a path or a PIL image.",
                 )
             )
-            image = _upright_rgb(image)
+            image = upright_rgb(image)
         return View(Picture.of(image), question, self.vlm, self.store, self.seed)
 
     def __call__(self, image: ImageLike, question: str) -> Pruned:
-        view = self.view(image, question)
-        return self.apply(view, self.policy.select(view))
+        return prune(self.policy, self.view(image, question))
 
     def apply(self, view: View, selection: Selection) -> Pruned:
-        """Return what is sent for a given choice of tokens."""
-        mask = torch.zeros(self.vlm.token_count, dtype=torch.bool).index_fill(0, selection.kept, True)
-        if self.policy.stage == "before":
-            blanked = Picture.of(blank(view.picture.load(), mask, self.vlm.grid))
-            tokens = encoded_image(self.vlm, view.store, blanked).tokens
-        else:
-            tokens = view.encoded.tokens
-        if selection.mixing is None:
-            kept, sent = tokens[selection.kept], mask
-        else:
-            kept, sent = (selection.mixing @ tokens.float()).to(tokens.dtype), selection.mixing.any(dim=0)
-        visual = (
-            VisualPrefix(kept, selection.kept, len(mask))
-            if self.policy.keep_positions
-            else VisualPrefix.of(kept)
-        )
-        return Pruned(Prompt(visual, view.question), mask, sent, selection.signals)
+        """Return what remains under a given choice of tokens."""
+        return prune(self.policy, view, selection)
 
     def answer(self, image: ImageLike, question: str) -> str:
         """Return the model's answer from the tokens that are kept."""

@@ -1,19 +1,21 @@
 """The report of one attack."""
 
-from collections.abc import Mapping, Sequence
-
 import pandas as pd
 
-from bodhi_exp.attacks.base import Attack, Result
+from bodhi_exp.attacks.conclusion import LEAKS, NO_CONCLUSION, NOT_DETECTED, Finding
+from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scores import Score
+from bodhi_exp.pruning.baselines import KeepAll
 from bodhi_exp.reporting.page import Block, Gallery, Page, Table, Text
+from bodhi_exp.vlm.base import Vlm
 
-LEAKS, NOT_DETECTED, NO_CONCLUSION = "leaks", "not detected", "no conclusion"
 MEASURES = {"top1": "top-1", "psnr": "PSNR (dB)", "ssim": "SSIM", "auc": "AUC"}
 _NAMES = {
     **MEASURES,
     **{f"{name}_region": f"{label}, sensitive regions" for name, label in MEASURES.items()},
     **{f"{name}_dropped": f"{label}, dropped cells" for name, label in MEASURES.items()},
+    "top1_region": "top-1, same-photo region matching",
+    "top1_region_mask_only": "top-1, same-photo region matching by the kept positions alone",
     "psnr_unsteered": "PSNR (dB), the same decoder on a client that was not steered",
     "psnr_passive": "PSNR (dB), plain inversion of a client that was not steered",
     "token_cosine": "cosine of the fitted tokens with the true ones",
@@ -28,7 +30,6 @@ _SENT = {
     "federated": "What is sent is adapter updates.",
     "split": "What is sent is every position's activations at the cut.",
     "u_shaped": "What is sent is every position's activations at the first cut.",
-    "backbone": "What is sent is one layer of the backbone.",
 }
 LIMITS = [
     "A failed attack is no proof of privacy: a stronger one, or more public images, may succeed.",
@@ -36,16 +37,10 @@ LIMITS = [
     "No result here is differential privacy.",
 ]
 METHOD = (
-    "95% intervals over the victims' images; they leave out the luck of the attacker's training. An attack works if "
+    "95% intervals over the victims' images; they leave out the luck of the division into folds. An attack works if "
     "its lead over the baseline stays above 0 across its interval, or above 0.5 dB for PSNR. The baseline is chance, "
     "or the mean public image."
 )
-
-
-def conclude(score: Score, undefended: Score | None) -> str:
-    """A defence gets credit only against an attack that works without it, and is clearly weaker with it."""
-    weakened = undefended and undefended.works and score.lead.high < undefended.lead.value
-    return LEAKS if score.works else NOT_DETECTED if weakened else NO_CONCLUSION
 
 
 def _sentence(score: Score) -> str:
@@ -55,64 +50,99 @@ def _sentence(score: Score) -> str:
     return f"{measure} is {value:.3g}{interval}, against a baseline of {score.baseline:.3g}"
 
 
-def _lead(result: Result, controls: Mapping[str, Score], *, defended: bool) -> list[str]:
+def lead_of(finding: Finding, scenario: Scenario) -> list[str]:
+    """Return a finding in words."""
+    result, control = finding.result, finding.controls.get(finding.result.main.name)
     lead = [f"On {result.images:,} images, {_sentence(result.main)}."]
-    control = controls.get(result.main.name)
-    if defended and control:
+    if scenario.pipeline.is_defended and control:
         lead.append(f"Without the defence, {_sentence(control)}.")
-    conclusion = conclude(result.main, control)
-    if conclusion == NO_CONCLUSION and control and control.works:
-        lead.append("No conclusion: too few images tell the two apart, so no defence is credited.")
-    elif conclusion == NO_CONCLUSION and control:
-        lead.append(
-            "No conclusion: the attack does not beat its baselines on the undefended system, so no defence is credited."
-        )
-    elif conclusion == NO_CONCLUSION:
-        lead.append("No conclusion: there is no undefended model to compare with, so no defence is credited.")
-    elif conclusion == NOT_DETECTED:
+    if finding.conclusion == NOT_DETECTED:
         lead.append(
             "Behind the defence, this attack no longer beats its baselines. That is no proof of privacy."
         )
+    elif finding.conclusion == NO_CONCLUSION:
+        if control is None:
+            reason = "there is no undefended model to compare with"
+        elif not control.works:
+            reason = "the attack does not beat its baselines on the undefended system"
+        else:
+            reason = finding.doubt or "too few images tell the two apart"
+        lead.append(f"No conclusion: {reason}, so no defence is credited.")
     if region := result.region:
-        lead.append(
-            f"In the sensitive regions, {_sentence(region)}: {conclude(region, controls.get(region.name))}."
+        where = (
+            "In same-photo region matching" if region.name == "top1_region" else "In the sensitive regions"
         )
+        lead.append(f"{where}, {_sentence(region)}: {finding.conclusion_of(region)}.")
+    if (by_mask := result.metrics().get("top1_region_mask_only")) is not None:
+        lead.append(f"The kept positions alone give {by_mask:.3g} there.")
     return lead
 
 
-def attack_page(
-    attack: Attack,
-    result: Result,
-    controls: Mapping[str, Score],
-    *,
-    place: str,
-    setting: Sequence[str],
-    defended: bool,
-) -> Page:
-    """`controls` are the undefended system's scores, and `setting` describes the defence."""
+def setting_of(scenario: Scenario) -> list[str]:
+    """Describe the client and its defence."""
+    pipeline, policy = scenario.pipeline, scenario.pipeline.policy
+    lines = [
+        f"The model is {pipeline.encoder.title}.",
+        *([] if pipeline.is_defended else ["There is no defence."]),
+    ]
+    if not isinstance(policy, KeepAll):
+        stage = "blanked before" if policy.stage == "before" else "dropped after"
+        sent = (
+            "positions and their count are" if policy.keep_positions else "count, but not their positions, is"
+        )
+        lines.append(f"Pruning is {policy.label}, {stage} the vision encoder. The kept tokens' {sent} sent.")
+    lines += pipeline.stages.sentences()
+    if scenario.recorded:
+        model = (
+            "the run's final adapter" if pipeline.adapter else "the untuned model, as no adapter was found"
+        )
+        lines.append(f"The victims' activations come from a server's recording. The attacker has {model}.")
+    return [*lines, "The attacker never trains on what a victim sent."]
+
+
+def score_blocks(finding: Finding, scenario: Scenario) -> list[Block]:
+    """Return the table of every score, and then any pictures."""
+    result, controls = finding.result, finding.controls if scenario.pipeline.is_defended else {}
     rows = [
         {
             "figure": _NAMES.get(score.name, score.name),
             **dict(zip(("value", "low", "high"), score.estimate, strict=True)),
             "baseline": score.baseline,
             **dict(zip(("lead", "lead low", "lead high"), score.lead, strict=True)),
-            **(
-                {"undefended": controls[score.name].estimate.value}
-                if defended and score.name in controls
-                else {}
-            ),
+            **({"undefended": controls[score.name].estimate.value} if score.name in controls else {}),
         }
         for score in result.scores
     ]
-    blocks: list[Block] = [
-        Text("Threat model", [attack.threat, *([_SENT[place]] if place in _SENT else [])], setting),
-        Table("scores", "Scores", pd.DataFrame(rows), " ".join([*result.notes, METHOD])),
-    ]
+    blocks: list[Block] = [Table("scores", "Scores", pd.DataFrame(rows), " ".join([*result.notes, METHOD]))]
     if result.pictures:
         labels = "Victim", "Reconstruction", "Mean public image"
         pictures = [pair for row in result.pictures for pair in zip(labels, row, strict=True)]
         blocks.append(Gallery("Reconstructions", pictures, columns=6))
-    blocks.append(Text("What this does not show", bullets=LIMITS))
-    conclusion = conclude(result.main, controls.get(result.main.name))
-    lead = _lead(result, controls, defended=defended)
-    return Page(f"{attack.title}: {conclusion}", lead, blocks, "bad" if conclusion == LEAKS else "unsure")
+    return blocks
+
+
+def attack_page(finding: Finding, scenario: Scenario) -> Page:
+    encoder, setting = scenario.pipeline.encoder, setting_of(scenario)
+    sent = (
+        _SENT.get(scenario.paradigm.name, "")
+        if isinstance(encoder, Vlm)
+        else "What is sent is the encoder's output."
+    )
+    if finding.nbytes is not None:
+        sent += f" A message takes {finding.nbytes:,.0f} bytes."
+    if finding.restored_share is not None:
+        setting.append(
+            f"A map learned on public images restores {finding.restored_share:.0%} of the tokens' variance."
+        )
+    blocks = [
+        Text("Threat model", [finding.attack.threat, sent], setting),
+        *score_blocks(finding, scenario),
+        Text("What this does not show", bullets=LIMITS),
+    ]
+    lead = [f"The model is {encoder.title}.", *lead_of(finding, scenario)]
+    return Page(
+        f"{finding.attack.title}: {finding.conclusion}",
+        lead,
+        blocks,
+        "bad" if finding.conclusion == LEAKS else "unsure",
+    )

@@ -9,7 +9,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from PIL import Image
 
-from bodhi_exp.assessors.result import AuditResult
+from bodhi_exp.audit.result import AuditResult
 from bodhi_exp.mechanisms.noise import Noise
 from bodhi_exp.reporting.figures import COLOURS, literal, to_png
 from bodhi_exp.reporting.page import Block, Chart, Gallery, Page, Table, Text

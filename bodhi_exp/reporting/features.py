@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from bodhi_exp.assessors.auditor import Observation
+from bodhi_exp.audit.auditor import Observation
 from bodhi_exp.core.sampling import Reservoir
 from bodhi_exp.core.streams import stream
 from bodhi_exp.reporting.figures import literal, panels, to_png

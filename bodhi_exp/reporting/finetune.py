@@ -1,6 +1,6 @@
 """The report of a fine-tuning run."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
@@ -43,6 +43,10 @@ def _lead(metrics: Mapping[str, Any]) -> list[str]:
         f"({metrics['gain']:+.3f}; {interval}).",
         f"Clients sent {metrics['bytes_up'] / 1e6:,.1f} MB and received {metrics['bytes_down'] / 1e6:,.1f} MB.",
     ]
+    if count := metrics["stage_parameters"]:
+        lead.append(
+            f"{count:,} parameters of the defence were trained too, and are saved beside the adapter."
+        )
     if seen := metrics["questions_on_pruner_images"]:
         lead.append(
             f"The pruner was trained on the images of {seen:,} of these questions, which may flatter it."
@@ -51,7 +55,13 @@ def _lead(metrics: Mapping[str, Any]) -> list[str]:
 
 
 def finetune_page(
-    paradigm: str, metrics: Mapping[str, Any], rounds: pd.DataFrame, records: pd.DataFrame, *, control: bool
+    paradigm: str,
+    metrics: Mapping[str, Any],
+    rounds: pd.DataFrame,
+    records: pd.DataFrame,
+    setting: Sequence[str],
+    *,
+    control: bool,
 ) -> Page:
     names = {"accuracy_before": "Accuracy before", "accuracy": "Accuracy after", "gain": "Change in accuracy"}
     names |= {
@@ -82,7 +92,7 @@ def finetune_page(
             rounds,
             "Tokens and positions are per example. Bytes are counted on the channel.",
         ),
-        Text("What leaves a client", [_SERVER_SEES.get(paradigm, "")], _LIMITS),
+        Text("What leaves a client", [*setting, _SERVER_SEES.get(paradigm, "")], _LIMITS),
         Table("questions", "", records, private=True),
     ]
     title = f"Fine-tuning: {paradigm}" + (", the control with shuffled images" if control else "")

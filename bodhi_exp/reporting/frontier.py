@@ -1,5 +1,6 @@
 """The privacy-utility frontier: one table and one plot."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -16,28 +17,47 @@ _MARKERS = "osD^vP*X"
 
 @dataclass(frozen=True)
 class Leak:
-    """One measure of leakage: its column in the table, its attack, and its score without any defence."""
+    """One measure of leakage: its attack, that attack's name in the table, and its score without any defence."""
 
-    column: str
+    name: str
     attack: Attack
     undefended: Score
 
     @property
+    def column(self) -> str:
+        return f"{self.name}_{self.undefended.name}"
+
+    @property
     def label(self) -> str:
         measure, _, region = self.undefended.name.partition("_")
-        return (
-            f"{self.attack.title}{', sensitive regions' if region else ''}: {MEASURES.get(measure, measure)}"
-        )
+        part = ", sensitive regions" if region else ""
+        title = "Same-photo region matching" if region and measure == "top1" else self.attack.title + part
+        return f"{title}: {MEASURES.get(measure, measure)}"
+
+    def doubted(self, table: pd.DataFrame) -> "pd.Series[bool]":
+        """Mark the settings at which a low score would mislead, as a safeguard has found."""
+        return table[f"{self.name}_doubt"].fillna("") != ""
 
 
-def _plot(table: pd.DataFrame, leaks: Sequence[Leak], guessing: float) -> bytes:
+@dataclass(frozen=True)
+class Usefulness:
+    """What the accuracy is of, and what it would be with nothing sent. `target` is a probe's, in words."""
+
+    label: str
+    baseline_name: str
+    baseline: float
+    target: str = ""
+
+
+def _plot(table: pd.DataFrame, leaks: Sequence[Leak], usefulness: Usefulness) -> bytes:
     measures = [
         *((leak.column, leak.label, leak.undefended.baseline) for leak in leaks),
         ("kB", "Sent: kB", None),
     ]
     columns = len(measures) if len(measures) <= 4 else 3
     figure, axes = panels(columns, -(-len(measures) // columns), (3.9, 3.6))
-    table = table.assign(kB=table["bytes"] / 1000)
+    hidden = {leak.column: table[leak.column].mask(leak.doubted(table)) for leak in leaks}
+    table = table.assign(kB=table["bytes"] / 1000, **hidden)
     for axis, (column, label, baseline) in zip(axes, measures, strict=False):
         for index, (name, rows) in enumerate(table.groupby("defence", sort=False)):
             style = {"color": COLOURS[(index - 1) % 6] if index not in (0, 7) else COLOURS[6 + bool(index)]}
@@ -45,10 +65,10 @@ def _plot(table: pd.DataFrame, leaks: Sequence[Leak], guessing: float) -> bytes:
             errors = [rows["accuracy"] - rows["accuracy_low"], rows["accuracy_high"] - rows["accuracy"]]
             axis.errorbar(rows[column], rows["accuracy"], errors, fmt="none", color=style["color"], alpha=0.2)
             axis.plot(rows[column], rows["accuracy"], label=literal(name), zorder=3 + (not index), **style)
-        axis.axhline(guessing, color="grey", linestyle=":", label="question only")
+        axis.axhline(usefulness.baseline, color="grey", linestyle=":", label=usefulness.baseline_name)
         if baseline is not None:
             axis.axvline(baseline, color="grey", linestyle="--", label="attack's baseline")
-        axis.set(xlabel=literal(label), ylabel="Accuracy")
+        axis.set(xlabel=literal(label), ylabel=usefulness.label)
     for axis in axes[len(measures) :]:
         axis.set_visible(False)
     figure.legend(
@@ -60,17 +80,42 @@ def _plot(table: pd.DataFrame, leaks: Sequence[Leak], guessing: float) -> bytes:
 def _readable(table: pd.DataFrame, leaks: Sequence[Leak]) -> pd.DataFrame:
     def cells(name: str, digits: int) -> list[str]:
         triples = table[[name, f"{name}_low", f"{name}_high"]].itertuples(index=False)
-        return [f"{value:.{digits}f} [{low:.{digits}f}, {high:.{digits}f}]" for value, low, high in triples]
+        return [
+            "n/a" if math.isnan(v) else f"{v:.{digits}f} [{low:.{digits}f}, {high:.{digits}f}]"
+            for v, low, high in triples
+        ]
 
     columns = {"defence": table["defence"], "strength": table["strength"], "accuracy": cells("accuracy", 2)}
     columns |= {"tokens": table["tokens"].round(1), "bytes": table["bytes"].round().astype(int)}
-    columns |= {leak.label: cells(leak.column, 1 if "psnr" in leak.column else 2) for leak in leaks}
+    for leak in leaks:
+        scores = zip(cells(leak.column, 1 if "psnr" in leak.column else 2), leak.doubted(table), strict=True)
+        columns[leak.label] = [score + ", no conclusion" * doubted for score, doubted in scores]
+        if (by_mask := f"{leak.column}_mask_only") in table and leak.undefended.name == "top1_region":
+            columns["The same by the mask alone"] = cells(by_mask, 2)
     return pd.DataFrame(columns | {"audit": table["verdict"]})
 
 
-def frontier_page(table: pd.DataFrame, leaks: Sequence[Leak], facts: Mapping[str, float]) -> Page:
-    working = [leak for leak in leaks if leak.undefended.works]
-    lead = [f"{len(table)} settings on {facts['images']:,} images and {facts['questions']:,} questions."]
+def frontier_page(
+    table: pd.DataFrame,
+    leaks: Sequence[Leak],
+    facts: Mapping[str, float],
+    usefulness: Usefulness,
+    setting: Sequence[str],
+) -> Page:
+    working, measured = [leak for leak in leaks if leak.undefended.works], not math.isnan(usefulness.baseline)
+    asked = f" and {facts['questions']:,} questions" if "accuracy_question_only" in facts else ""
+    lead = [f"{len(table)} settings on {facts['images']:,} images{asked}.", *setting]
+    if usefulness.target:
+        lead.append(f"Accuracy is that of a linear probe for {usefulness.target}.")
+    elif not measured:
+        lead.append(
+            "There is no accuracy or plot, as the data set has no classes to probe: put the images in subfolders."
+        )
+    if doubted := sorted({name for leak in working for name in table["defence"][leak.doubted(table)]}):
+        lead.append(
+            f"No conclusion on some settings of {', '.join(doubted)}, which may only encode the features. The plot "
+            "leaves those out."
+        )
     if failed := [leak.label for leak in leaks if leak not in working]:
         lead.append(f"No conclusion from {'; '.join(failed)}. What fails undefended credits no defence.")
     if seen := facts["questions_on_pruner_images"]:
@@ -79,22 +124,21 @@ def frontier_page(table: pd.DataFrame, leaks: Sequence[Leak], facts: Mapping[str
         )
     baselines = "; ".join(f"{leak.label} {leak.undefended.baseline:.3g}" for leak in working) or "none"
     caption = (
-        f"Noise is a multiple of the tokens' spread ({facts['spread']:.3g}). Bytes are the visual tokens of one "
-        f"question. The question alone gives an accuracy of {facts['accuracy_question_only']:.2f}. "
-        f"Baselines: {baselines}."
+        f"Noise is a multiple of the tokens' spread ({facts['spread']:.3g}). Bytes are those of one message. "
+        + f"The accuracy's baseline, {usefulness.baseline_name}, is {usefulness.baseline:.2f}. " * measured
+        + f"The attacks' baselines: {baselines}."
     )
-    if "auc_question_only" in facts:
+    if "auc_question_only" in facts and asked:
         caption += (
             f" The question alone, which can shape a mask, gives an AUC of {facts['auc_question_only']:.2f}."
         )
-    plot = _plot(table, working, facts["accuracy_question_only"])
     threats = {leak.attack.title: leak.attack.threat for leak in leaks}
+    guide = "Up and to the left is better. A line joins a defence's strengths."
     blocks: list[Block] = [
-        Chart(
-            "frontier",
-            "Accuracy against leakage",
-            plot,
-            "Up and to the left is better. A line joins a defence's strengths.",
+        *(
+            [Chart("frontier", "Accuracy against leakage", _plot(table, working, usefulness), guide)]
+            if measured
+            else []
         ),
         Table("frontier_table", "Every setting", _readable(table, working), f"{caption} {METHOD}"),
         Table("frontier", "", table),

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from bodhi_exp.pruning.summary import by_kind, comparison
+from bodhi_exp.client.summary import by_kind, comparison
 from bodhi_exp.reporting.figures import COLOURS, literal, panels, to_png
 from bodhi_exp.reporting.page import Block, Chart, Table
 
@@ -30,8 +30,8 @@ def _interval(row: Mapping[Any, Any], name: str, sign: str = "") -> str:
     return f"{value:{sign}.3f}" + ("" if pd.isna(low) else f" [{low:{sign}.3f}, {high:{sign}.3f}]")
 
 
-def lead(metrics: Mapping[str, Any]) -> list[str]:
-    """Return the result in words."""
+def lead(metrics: Mapping[str, Any], model: str, stages: Sequence[str]) -> list[str]:
+    """Return the result in words. `stages` describes any mechanism and codec."""
     sentences = [
         f"With {metrics['kept_fraction']:.0%} of the visual tokens, accuracy is "
         f"{_interval(metrics, 'accuracy')} on {metrics['questions']:,} questions about "
@@ -40,6 +40,11 @@ def lead(metrics: Mapping[str, Any]) -> list[str]:
         f"question-only baseline {_interval(metrics, 'lead_over_question_only', '+')}. Brackets are "
         "95% intervals, paired by question and clustered by image.",
     ]
+    sentences += [f"The model is {model}, and a message takes {metrics['bytes']:,.0f} bytes.", *stages]
+    if stages:
+        sentences.append(
+            "Every policy has those stages. The unpruned model, which is the reference, has none."
+        )
     if metrics["images"] < 30:
         sentences.append("With so few images the intervals are rough: draw no conclusion from them.")
     if seen := metrics["questions_on_training_images"]:

@@ -8,10 +8,11 @@ from matplotlib import colormaps
 from PIL import Image
 from torch import Tensor
 
+from bodhi_exp.client.pipeline import Pipeline
+from bodhi_exp.client.probes import UNRELATED
 from bodhi_exp.core.geometry import Grid
+from bodhi_exp.data.pictures import Picture
 from bodhi_exp.data.vqa.base import Question, by_image
-from bodhi_exp.pruning.probes import UNRELATED
-from bodhi_exp.pruning.pruner import Pruner
 from bodhi_exp.reporting.page import Gallery
 
 _SIDE = 320
@@ -32,16 +33,19 @@ def masked(image: Image.Image, kept: Tensor, grid: Grid) -> Image.Image:
     return Image.composite(image, Image.new("RGB", image.size, "white"), _cells(opacity, grid, image.size))
 
 
-def mask_gallery(pruner: Pruner, questions: Sequence[Question], records: pd.DataFrame, count: int) -> Gallery:
+def mask_gallery(
+    pipeline: Pipeline, questions: Sequence[Question], records: pd.DataFrame, count: int
+) -> Gallery:
     """Show some images, each under two of its own questions and an unrelated one."""
     answers = records.drop_duplicates(["image_digest", "question"]).set_index(["image_digest", "question"])[
         "prediction"
     ]
-    grid, pictures, has_signals = pruner.vlm.grid, [], False
+    pictures, has_signals = [], False
     for group in sorted(by_image(questions), key=lambda group: len(group) < 2)[:count]:
         (image := group[0].photo.load()).thumbnail((_SIDE, _SIDE))
         for text in [*(question.text for question in group[:2]), UNRELATED]:
-            selection = pruner.policy.select(pruner.view(group[0].photo, text))
+            view = pipeline.view(Picture.of(group[0].photo), text)
+            selection, grid = pipeline.policy.select(view), view.encoded.grid
             answer = answers.get((group[0].content, text))
             kept = f"{len(selection.kept)} tokens" + ("" if answer is None else f", answer: {answer}")
             if signals := selection.signals:

@@ -8,8 +8,9 @@ from torch.nn import functional
 
 from bodhi_exp.backbones.base import TextSpace
 from bodhi_exp.backbones.extractor import Extractor
+from bodhi_exp.core.code import code_digest
 from bodhi_exp.core.concepts import plain
-from bodhi_exp.core.identity import code_digest, digest
+from bodhi_exp.core.identity import digest
 from bodhi_exp.core.layers import Layer
 
 BACKGROUND = (
@@ -25,7 +26,7 @@ def _prototypes(extractor: Extractor, space: TextSpace, words: Sequence[str]) ->
         prompts = [_TEMPLATE.format(word) for word in words]
         return {"prototypes": functional.normalize(space.embed_text(prompts), dim=1)}
 
-    return extractor.cache.fetch("text", digest(extractor.identity, code_digest(__name__), words), embed)[
+    return extractor.cache.fetch("text", digest(extractor.identity, code_digest(text_scores), words), embed)[
         "prototypes"
     ]
 

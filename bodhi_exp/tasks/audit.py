@@ -5,15 +5,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Protocol, runtime_checkable
 
+import pandas as pd
 import pydantic
 import torch
 
-from bodhi_exp.assessors.auditor import Auditor, AuditSettings
+from bodhi_exp.assessors.auditor import AuditSettings
 from bodhi_exp.assessors.base import Assessor, Vectors
-from bodhi_exp.assessors.magnitudes import Magnitudes
-from bodhi_exp.assessors.result import AuditResult
-from bodhi_exp.backbones.base import Backbone
+from bodhi_exp.audit.auditor import Auditor
+from bodhi_exp.audit.figures import estimate_needs, with_group_figures
+from bodhi_exp.audit.group_statistics import GroupStatistics
+from bodhi_exp.audit.inputs import GivenFeatures, Photographs
+from bodhi_exp.audit.magnitudes import Magnitudes
+from bodhi_exp.audit.pixels import audit_pixels
+from bodhi_exp.audit.result import AuditResult
 from bodhi_exp.backbones.extractor import Extractor
+from bodhi_exp.backbones.plain import as_backbone
 from bodhi_exp.core.arrays import widened
 from bodhi_exp.core.concepts import concept_list
 from bodhi_exp.core.devices import statistics_device
@@ -24,18 +30,27 @@ from bodhi_exp.data.pairs import LayerPair
 from bodhi_exp.data.photos import PhotoSource
 from bodhi_exp.data.recording import ClientRecording
 from bodhi_exp.grouping.base import Grouping
+from bodhi_exp.grouping.grouper import Grouper
 from bodhi_exp.grouping.threshold import Threshold
-from bodhi_exp.mechanisms.base import Mechanism
 from bodhi_exp.mechanisms.noise import Noise, NoNoise
+from bodhi_exp.mechanisms.stage import as_mechanism
+from bodhi_exp.reporting.audit import audit_page
 from bodhi_exp.reporting.features import FeatureSample
+from bodhi_exp.reporting.overlays import overlay_groups
+from bodhi_exp.reporting.page import Page
 from bodhi_exp.sensitivity.base import Sensitivity
 from bodhi_exp.sensitivity.concepts import Concepts
-from bodhi_exp.tasks.audit_inputs import GivenFeatures, Photographs
-from bodhi_exp.tasks.audit_outcome import audit_outcome, dry_run_outcome
 from bodhi_exp.tasks.base import Context, Outcome
-from bodhi_exp.tasks.grouper import Grouper
-from bodhi_exp.tasks.pixel_audit import audit_pixels
-from bodhi_exp.tasks.survey import Survey
+
+_HEADLINE = (
+    "verdict", "scale_ratio", "epsilon_hat", "bas", "bas_p_value", "noise_to_feature", "localization_auroc",
+    "images", "images_encoded",
+)  # fmt: skip
+_LAYER_CURVES = (
+    "scale_ratio", "epsilon_hat", "bas", "bias", "bas_p_value", "deviation", "rmse", "noise_to_feature",
+    "localization_auroc", "precision", "recall", "ncp_sensitive",
+)  # fmt: skip
+_MAX_IMAGE_CURVE = 1000
 
 
 @runtime_checkable
@@ -80,7 +95,7 @@ def prepare(**components: Any) -> dict[str, Any]:
 def _spread(source: Photographs | GivenFeatures) -> float:
     """Return the sensitive clean values' standard deviation about their channels' means."""
     layers: dict[str, Magnitudes] = {}
-    for seen in source.observations(NoNoise(), Survey()):
+    for seen in source.observations(NoNoise(), GroupStatistics()):
         clean = widened(seen.noised).numpy()
         layers.setdefault(seen.layer, Magnitudes(clean.shape[1])).add(clean, clean, len(clean), None)
     scatter = sum(layer.scatter for layer in layers.values())
@@ -107,10 +122,10 @@ def audit(
     context: Context,
     *,
     dataset: PhotoSource | FeatureSource,
-    backbone: Backbone | None,
+    backbone: Any,
     sensitivity: Sensitivity | None,
     grouping: Grouping | None,
-    mechanism: Mechanism | None,
+    mechanism: Any,
     reference: Noise | NoNoise,
     assessor: Assessor,
     concepts: Sequence[str] | str,
@@ -126,19 +141,25 @@ def audit(
     feature_plots: bool = False,
 ) -> Outcome:
     """Find the sensitive features, noise them unless the user already has, and check that noise."""
-    seed, device, survey = context.seed, statistics_device(context.device), Survey()
+    seed, device, statistics = context.seed, statistics_device(context.device), GroupStatistics()
     source: Photographs | GivenFeatures
     if isinstance(dataset, PhotoSource):
-        assert backbone and sensitivity and grouping
-        extractor = Extractor(backbone, context.cache)
+        assert sensitivity and grouping
+        extractor = Extractor(as_backbone(backbone, context.device), context.cache)
         grouper = Grouper(extractor, sensitivity, grouping, threshold, concept_list(concepts), seed)
         source = Photographs(dataset, grouper, noise_on == "annotations")
     else:
         source = GivenFeatures(dataset.pairs(seed), grouping, threshold, seed)
     if context.dry_run:
-        return dry_run_outcome(source, settings)
+        needs = estimate_needs(source, settings)
+        lead = (
+            f"The settings and the data are in order. Expect about {needs['memory_gb']:.1f} GB of memory and "
+            f"{needs['cache_gb']:.2g} GB of cache."
+        )
+        return Outcome(needs, Page("Dry run: nothing was audited", [lead]), list(needs))
 
-    declared, applied = reference if isinstance(reference, Noise) else None, mechanism or NoNoise()
+    declared = reference if isinstance(reference, Noise) else None
+    applied = as_mechanism(NoNoise() if mechanism is None else mechanism)
     on_pixels = noise_space == "pixels" or isinstance(dataset, ImagePairs)
     if noise_to_feature is not None:
         if declared is None or not isinstance(applied, Noise) or on_pixels:
@@ -149,23 +170,36 @@ def audit(
     plots = FeatureSample(seed)
     if on_pixels:
         assert declared and isinstance(source, Photographs)
-        targets = source.pixel_targets(applied, survey, pixel_images)
+        targets = source.pixel_targets(applied, statistics, pixel_images)
         result = audit_pixels(targets, source.grouper.extractor, declared, assessor, settings, seed, device)
     else:
         auditor = Auditor(declared, settings, seed)
-        for observation in source.observations(applied, survey):
+        for observation in source.observations(applied, statistics):
             auditor.add(observation)
             if feature_plots:
                 plots.add(observation)
         result = _assess(auditor, assessor, device, probe_factor, settings.alpha)
-    return audit_outcome(
-        result,
-        survey,
-        source.counts(),
-        reference=declared,
-        alpha=settings.alpha,
-        self_test=mechanism is not None,
-        min_group_coverage=min_group_coverage,
-        fail_on_violation=fail_on_violation,
-        charts=plots.charts(),
+
+    groups, images, self_test = statistics.layers(), pd.DataFrame(statistics.images), mechanism is not None
+    result = with_group_figures(result, statistics.metrics(groups) | source.counts(), min_group_coverage)
+    pictures = [
+        (f"{photo.name} (highest score {peak:.2f})", overlay_groups(photo.load(), masks))
+        for photo, peak, masks in statistics.examples
+    ]
+    metrics = result.metrics
+    return Outcome(
+        {"verdict": result.verdict, **metrics, "self_test": int(self_test)},
+        audit_page(result, declared, settings.alpha, self_test, groups, images, pictures, plots.charts()),
+        [*_HEADLINE, *(name for name in metrics if f"{name}_p_value" in metrics and name not in _HEADLINE)],
+        _curves(result, groups, images),
+        violation=fail_on_violation and result.verdict != "consistent",
+    )
+
+
+def _curves(result: AuditResult, groups: pd.DataFrame, images: pd.DataFrame) -> dict[str, list[float]]:
+    curves = {
+        f"layer/{name}": list(t[name]) for t in (result.layers, groups) for name in _LAYER_CURVES if name in t
+    }
+    return curves | (
+        {} if images.empty else {"image/deviation": list(images["deviation"][:_MAX_IMAGE_CURVE])}
     )

@@ -7,9 +7,8 @@ from pathlib import Path
 import torch
 
 from bodhi_exp.core.cache import Cache
+from bodhi_exp.reporting.folder import Metric as Metric
 from bodhi_exp.reporting.page import Page
-
-Metric = float | int | str | None
 
 
 @dataclass(frozen=True)
@@ -45,3 +44,13 @@ class Outcome:
     headline: Sequence[str] = ()
     series: Mapping[str, Sequence[float]] = field(default_factory=dict)
     violation: bool = False
+
+
+def ready(metrics: Mapping[str, Metric], memory_gb: float | None = None) -> Outcome:
+    """Return the outcome of a dry run."""
+    needs = "" if memory_gb is None else f" The run needs about {memory_gb} GB of memory."
+    return Outcome(
+        {**metrics, **({} if memory_gb is None else {"estimated_memory_gb": memory_gb})},
+        Page("Dry run", [f"The settings and the data are usable.{needs}"]),
+        ["questions", "images", "estimated_memory_gb"],
+    )

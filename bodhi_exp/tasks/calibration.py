@@ -4,19 +4,21 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from bodhi_exp.assessors.auditor import Auditor, AuditSettings
+from bodhi_exp.assessors.auditor import AuditSettings
 from bodhi_exp.assessors.base import Assessor
-from bodhi_exp.assessors.features import observations
 from bodhi_exp.assessors.paper_bas import PaperBas
-from bodhi_exp.assessors.verdict import FLAGS
-from bodhi_exp.backbones.base import Backbone
+from bodhi_exp.audit.auditor import Auditor
+from bodhi_exp.audit.features import observations
+from bodhi_exp.audit.verdict import FLAGS
 from bodhi_exp.backbones.extractor import Extractor
+from bodhi_exp.backbones.plain import as_backbone
 from bodhi_exp.core.devices import statistics_device
 from bodhi_exp.core.errors import at_least, positive, require
 from bodhi_exp.core.intervals import binomial_interval
@@ -131,7 +133,7 @@ def calibration(
     context: Context,
     *,
     dataset: PhotoSource,
-    backbone: Backbone,
+    backbone: Any,
     assessor: Assessor,
     settings: AuditSettings,
     trials: int = 200,
@@ -153,7 +155,7 @@ def calibration(
         )
     sources = {
         "synthetic": _synthetic_layers,
-        "real": _real_layers(dataset, Extractor(backbone, context.cache)),
+        "real": _real_layers(dataset, Extractor(as_backbone(backbone, context.device), context.cache)),
     }
     rows, device = [], statistics_device(context.device)
     for source, trial in track([(source, n) for source in sources for n in range(trials)], "Running trials"):

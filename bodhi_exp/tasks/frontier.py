@@ -1,7 +1,5 @@
 """Prune, add noise, or both? Accuracy, bytes and leakage for every defence."""
 
-import dataclasses
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,143 +7,145 @@ from typing import Any
 import pandas as pd
 import torch
 
-from bodhi_exp.assessors.auditor import Auditor, AuditSettings
-from bodhi_exp.assessors.empa import Empa
-from bodhi_exp.assessors.features import observations
-from bodhi_exp.attacks.base import Attack, Result
-from bodhi_exp.attacks.defences import Defence, SharedPruner
+from bodhi_exp.attacks.base import Attack, FeatureAttack
+from bodhi_exp.attacks.conclusion import Finding, judge, main_scores, measure
+from bodhi_exp.attacks.defences import Defence, SharedPruner, with_the_runs_own
+from bodhi_exp.attacks.labels import in_words
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.system import VlmSystem
+from bodhi_exp.attacks.utility import choose_target, probe
+from bodhi_exp.attacks.victim import one_model, victim_pipeline
+from bodhi_exp.audit.features import verdict_on
+from bodhi_exp.client.codecs import Codec
+from bodhi_exp.client.evaluator import Evaluator
+from bodhi_exp.client.pipeline import Pipeline, Request
+from bodhi_exp.client.stages import Stages
 from bodhi_exp.core.concepts import concept_list
 from bodhi_exp.core.errors import InputError, at_least, require
+from bodhi_exp.core.intervals import Estimate, clustered_rate
 from bodhi_exp.core.progress import console
-from bodhi_exp.core.streams import stream
-from bodhi_exp.data.pairs import pair_layers
-from bodhi_exp.data.vqa.base import Question, QuestionSource, by_image
-from bodhi_exp.mechanisms.base import Mechanism
+from bodhi_exp.data.photos import PhotoSource
+from bodhi_exp.data.vqa.base import Question, QuestionSource
+from bodhi_exp.data.vqa.selection import per_image, questions_of, questions_or_photos
 from bodhi_exp.mechanisms.noise import Noise, NoNoise
-from bodhi_exp.pruning.answers import Answerer
 from bodhi_exp.pruning.baselines import KeepAll
 from bodhi_exp.pruning.dtp import Trained
-from bodhi_exp.pruning.encoders import Store
-from bodhi_exp.pruning.evaluation import Evaluation
-from bodhi_exp.pruning.intervals import clustered_mean
-from bodhi_exp.pruning.pruner import Pruner
-from bodhi_exp.reporting.frontier import Leak, frontier_page
+from bodhi_exp.reporting.frontier import Leak, Usefulness, frontier_page
 from bodhi_exp.sensitivity.head_data import SensitivityData
-from bodhi_exp.tasks.base import Context, Metric, Outcome
+from bodhi_exp.tasks.base import Context, Metric, Outcome, ready
 from bodhi_exp.tasks.train_dtp import train_dtp
-from bodhi_exp.tasks.vqa import dry_run, questions_of
-from bodhi_exp.training.examiner import Examiner
-from bodhi_exp.training.noising import Noising
 from bodhi_exp.training.paradigms import Paradigm
 from bodhi_exp.vlm.base import Vlm
+from bodhi_exp.vlm.memory import memory_gb
+
+
+def prepare(**components: Any) -> dict[str, Any]:
+    """Drop the model that is not under attack."""
+    return one_model(components, components["layer"])
 
 
 def frontier(
     context: Context,
     *,
-    vlm: Vlm,
-    dataset: QuestionSource,
+    vlm: Vlm | None,
+    dataset: QuestionSource | PhotoSource,
     sensitivity_data: SensitivityData,
     pruning: SharedPruner,
-    mechanism: Mechanism,
+    mechanism: Any,
     reference: Noise | NoNoise,
     paradigm: Paradigm,
     defences: Mapping[str, Defence | None],
     attacks: Mapping[str, Attack | None],
+    backbone: Any = None,
+    layer: str | None = None,
+    codec: Codec | None = None,
+    public_images: str | None = None,
     concepts: str | Sequence[str] = ("person",),
+    target: str = "auto",
     questions_per_image: int | None = 1,
     folds: int = 2,
     batch_size: int = 32,
 ) -> Outcome:
-    """Attack the undefended system, and then every defence with the attacks that worked.
+    """Attack the undefended client, and then every defence with the attacks that worked.
 
     `conf/task/frontier.yaml` explains the options.
     """
-    chosen = {name: defence for name, defence in defences.items() if defence is not None}
     require(
         at_least("task.questions_per_image", 1 if questions_per_image is None else questions_per_image, 1),
         at_least("task.batch_size", batch_size, 1),
-        *(
-            (
-                isinstance(defence, Defence),
-                f"task.defences.{name} needs _target_: {Defence.__module__}.Defence.",
-            )
-            for name, defence in chosen.items()
+        (
+            vlm is None or target == "auto",
+            "task.target is for a backbone's probe: a VLM is scored on its answers.",
         ),
     )
-    require(
-        *(
-            (
-                isinstance(reference, Noise) and hasattr(defence.mechanism or mechanism, "scale"),
-                f"task.defences.{name} scales its noise, so it needs a mechanism with a scale, and a reference.",
-            )
-            for name, defence in chosen.items()
-            if defence.noise
-        )
-    )
-    questions = _sample(questions_of(dataset, "all"), questions_per_image, context.seed)
-    pruner = Pruner(KeepAll(), vlm.to(context.device), Store(context.cache), context.seed)
-    system, names = VlmSystem(pruner, Noising(), paradigm), concept_list(concepts)
-    plain = Scenario(system, questions, context.folder, context.cache, names, folds, context.seed)
+    shared = Stages.of(mechanism, codec, public_images)
+    chosen = with_the_runs_own(defences, shared, reference, on_vlm=vlm is not None)
+    available = questions_or_photos(dataset) if vlm is None else questions_of(dataset, "all")
+    questions = per_image(available, questions_per_image, context.seed)
+    client = victim_pipeline(
+        vlm, backbone, layer, paradigm,
+        policy=KeepAll(), stages=Stages(), cache=context.cache, device=context.device, seed=context.seed,
+    )  # fmt: skip
+    plain = Scenario(client, questions, context.folder, concept_list(concepts), folds, paradigm=paradigm)
     active = _applicable({name: attack for name, attack in attacks.items() if attack is not None}, plain)
+    probed = None if vlm else choose_target(plain, target)
     facts: dict[str, float] = {"images": len(plain.images), "questions": len(questions)}
     if context.dry_run:
-        return dry_run(facts, vlm, [])
+        return ready(facts, memory_gb(vlm) if vlm else None)
 
-    if pruning.checkpoint is None and any(defence.needs_pruner for defence in chosen.values()):
+    if vlm and pruning.checkpoint is None and any(defence.needs_pruner for defence in chosen.values()):
+        assert isinstance(dataset, QuestionSource)
         encoders: dict[str, Any] = {
             n: v for n in ("text_encoder", "patch_encoder") if (v := getattr(pruning, n))
         }
         trained = train_dtp(context, vlm, dataset, sensitivity_data, concepts, folds=folds, **encoders)
         pruning = replace(pruning, checkpoint=str(trained.metrics["checkpoint"]))
     settings = [(name, d, *strength) for name, d in chosen.items() for strength in d.strengths(pruning)]
-    pruners = [replace(pruner, policy=policy) for *_, policy, _ in settings]  # each checks its policy now
-    learned = [one.policy.trained for one in pruners if isinstance(one.policy, Trained)]
+    for *_, policy, _ in settings:
+        replace(client, policy=policy).check()
+    learned = [policy.trained for *_, policy, _ in settings if isinstance(policy, Trained)]
     facts["questions_on_pruner_images"] = sum(any(c.has_seen(q.content) for c in learned) for q in questions)
-    facts["spread"] = float(_tokens(system, plain.images).float().var(dim=0).mean().sqrt())
-    evaluation = Evaluation(questions, Answerer(vlm, pruner.store, batch_size), names)
-    blind = evaluation.without_image(), evaluation.by_first_word()
-    facts["accuracy_question_only"] = max(run["score"].mean() for run in blind)
-
-    results = {name: attack.run(plain) for name, attack in active.items()}
-    for result in results.values():
-        facts |= {name: value for name, value in result.metrics().items() if name == "auc_question_only"}
-    leaks = [
-        Leak(f"{name}_{score.name}", active[name], score)
-        for name, result in results.items()
-        for score in filter(None, [result.main, result.region])
-    ]
-    working = {
-        name: attack
-        for name, attack in active.items()
-        if any(k.attack is attack and k.undefended.works for k in leaks)
-    }
-    rows = [{"defence": "none", "strength": "", "verdict": "no noise"} | _figures(plain, results, batch_size)]
-    for (name, defence, label, _, ratio), own in zip(settings, pruners, strict=True):
-        console.print(f"Setting {len(rows)} of {len(settings)}: {name} {label}")
-        applied, declared = _noise(defence, ratio and ratio * facts["spread"], mechanism, reference)
-        defended = replace(system, pruner=own, noising=Noising(applied, seed=context.seed))
-        scenario = replace(plain, system=defended)
-        row = {"defence": name, "strength": label, "verdict": _verdict(defended, plain.images, declared)}
-        rows.append(
-            row | _figures(scenario, {n: attack.run(scenario) for n, attack in working.items()}, batch_size)
+    facts["spread"] = float(_around_mechanism(client, plain.images)[0].float().var(dim=0).mean().sqrt())
+    evaluator = Evaluator(questions, batch_size)
+    if vlm:
+        facts["accuracy_question_only"] = max(run["score"].mean() for run in evaluator.question_only(client))
+        usefulness = Usefulness("Accuracy", "question only", facts["accuracy_question_only"])
+    else:
+        facts["accuracy_baseline"] = probe(plain, probed).baseline if probed else torch.nan
+        about = in_words(probed, plain) if probed else ""
+        usefulness = Usefulness(
+            "Linear probe's accuracy", "commonest class", facts["accuracy_baseline"], about
         )
-    table = pd.DataFrame(rows)
-    metrics: dict[str, Metric] = {**facts, "settings": len(rows), "working_attacks": len(working)}
-    metrics |= {name: rows[0][name] for name in ("accuracy", *(leak.column for leak in leaks))}
-    headline = ["settings", "working_attacks", "images", "questions"]
-    return Outcome(metrics, frontier_page(table, leaks, facts), headline)
 
-
-def _sample(questions: Sequence[Question], each: int | None, seed: int) -> list[Question]:
-    """Return a seeded few of each image's questions. Attacks use the first."""
-    return [
-        group[index]
-        for group in by_image(questions)
-        for index in stream(seed, "questions", group[0].content).permutation(len(group))[:each]
+    controls = {name: measure(attack, plain) for name, attack in active.items()}
+    for finding in controls.values():
+        facts |= {
+            name: value for name, value in finding.result.metrics().items() if name == "auc_question_only"
+        }
+    leaks = [Leak(name, f.attack, score) for name, f in controls.items() for score in f.controls.values()]
+    working = {leak.name: leak.attack for leak in leaks if leak.undefended.works}
+    rows = [
+        {"defence": "none", "strength": "", "verdict": "no noise"}
+        | _figures(plain, controls, evaluator, probed)
     ]
+    for name, defence, label, policy, ratio in settings:
+        console.print(f"Setting {len(rows)} of {len(settings)}: {name} {label}")
+        stages, declared = defence.stages(ratio and ratio * facts["spread"], shared, reference)
+        scenario = replace(plain, pipeline=replace(client, policy=policy, stages=stages), control=plain)
+        findings = {
+            n: judge(a, scenario, a.run(scenario), main_scores(controls[n].result))
+            for n, a in working.items()
+        }
+        row = {"defence": name, "strength": label, "verdict": _verdict(scenario, declared)}
+        rows.append(row | _figures(scenario, findings, evaluator, probed))
+    metrics: dict[str, Metric] = {**facts, "settings": len(rows), "working_attacks": len(working)}
+    metrics |= {name: rows[0][name] for name in ("accuracy", "bytes", *(leak.column for leak in leaks))}
+    setting = [f"The model is {client.encoder.title}."]
+    setting += [f"Every defence that has no codec of its own uses {shared.codec.label}."] * shared.has_codec
+    return Outcome(
+        metrics | {"model": client.encoder.title},
+        frontier_page(pd.DataFrame(rows), leaks, facts, usefulness, setting),
+        ["settings", "working_attacks", "images", "questions"],
+    )
 
 
 def _applicable(attacks: Mapping[str, Attack], scenario: Scenario) -> dict[str, Attack]:
@@ -153,6 +153,8 @@ def _applicable(attacks: Mapping[str, Attack], scenario: Scenario) -> dict[str, 
     usable = {}
     for name, attack in attacks.items():
         Attack.check(attack, scenario)
+        one_layer = not isinstance(attack, FeatureAttack) or attack.layer is None
+        require((one_layer, f"task.attacks.{name} names a layer, and all attacks share one: set layer=NAME."))
         try:
             attack.check(scenario)
             usable[name] = attack
@@ -161,44 +163,41 @@ def _applicable(attacks: Mapping[str, Attack], scenario: Scenario) -> dict[str, 
     return usable
 
 
-def _noise(
-    defence: Defence, deviation: float | None, mechanism: Any, reference: Noise | NoNoise
-) -> tuple[Mechanism, Noise | NoNoise]:
-    """Return what is applied and what is declared. A defence's own `Noise` declares itself."""
-    if isinstance(own := defence.mechanism, Noise):
-        reference = Noise(**{field.name: getattr(own, field.name) for field in dataclasses.fields(Noise)})
-    if deviation is None or isinstance(reference, NoNoise):
-        return own or NoNoise(), reference
-    scale = deviation / math.sqrt(reference.law.variance)
-    mechanism = own or mechanism
-    return replace(mechanism, scale=scale), replace(reference, scale=scale)
+@torch.no_grad()
+def _around_mechanism(pipeline: Pipeline, images: Sequence[Question]) -> tuple[torch.Tensor, torch.Tensor]:
+    passages = [pipeline.visual(Request.of(image)).passage for image in images]
+    return torch.cat([one.clean for one in passages]).cpu(), torch.cat([one.noised for one in passages]).cpu()
 
 
-def _tokens(system: VlmSystem, questions: Sequence[Question]) -> torch.Tensor:
-    return torch.cat([system.pruned(question).prompt.visual.tokens for question in questions])
-
-
-def _verdict(system: VlmSystem, questions: Sequence[Question], declared: Noise | NoNoise) -> str:
-    """Audit the very tokens that the attacks saw."""
-    if not system.noising.is_on:
+def _verdict(scenario: Scenario, declared: Noise | NoNoise | None) -> str:
+    """Audit the very tokens that the attacks saw, if the mechanism claims to be noise."""
+    if not scenario.pipeline.stages.has_mechanism:
         return "no noise"
-    auditor = Auditor(
-        declared if isinstance(declared, Noise) else None, AuditSettings(replicates=0), system.noising.seed
+    clean, noised = _around_mechanism(scenario.pipeline, scenario.images)
+    audited = declared is not None and clean.shape == noised.shape
+    return (
+        verdict_on(clean, noised, declared if isinstance(declared, Noise) else None, scenario.seed)
+        if audited
+        else "not audited"
     )
-    pairs = pair_layers(
-        _tokens(replace(system, noising=Noising()), questions), _tokens(system, questions), None
-    )
-    for observation in observations(pairs, NoNoise(), system.noising.seed):
-        auditor.add(observation)
-    return str(auditor.result(Empa(), auditor.evidence(torch.device("cpu"))).verdict)
 
 
-def _figures(scenario: Scenario, results: Mapping[str, Result], batch_size: int) -> dict[str, Any]:
-    system = scenario.client
-    examiner = Examiner(system.pruner, system.noising, system.layout, batch_size)
-    records = examiner.records(scenario.questions, None, losses=False)
-    figures = clustered_mean(records["score"], records["image_digest"]).within(0, 1).named("accuracy")
-    figures |= {name: records[name].mean() for name in ("tokens", "bytes")}
-    for name, result in results.items():
-        figures |= {f"{name}_{key}": value for key, value in result.metrics().items() if "_lead" not in key}
+def _figures(
+    scenario: Scenario, findings: Mapping[str, Finding], evaluator: Evaluator, target: str | None
+) -> dict[str, Any]:
+    figures: dict[str, Any] = {}
+    if isinstance(scenario.pipeline.encoder, Vlm):
+        records = evaluator.records(scenario.pipeline)
+        figures |= clustered_rate(records["score"], records["image_digest"]).named("accuracy")
+        figures |= {name: records[name].mean() for name in ("tokens", "bytes")}
+    else:
+        figures |= (probe(scenario, target).accuracy if target else Estimate(*[torch.nan] * 3)).named(
+            "accuracy"
+        )
+        figures |= {"tokens": scenario.mean_tokens, "bytes": scenario.mean_bytes}
+    for name, finding in findings.items():
+        figures |= {
+            f"{name}_{key}": value for key, value in finding.result.metrics().items() if "_lead" not in key
+        }
+        figures[f"{name}_conclusion"], figures[f"{name}_doubt"] = finding.conclusion, finding.doubt
     return figures

@@ -2,26 +2,29 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import pandas as pd
 
+from bodhi_exp.client import probes, summary
+from bodhi_exp.client.codecs import Codec
+from bodhi_exp.client.evaluator import Evaluator
+from bodhi_exp.client.pipeline import Pipeline
+from bodhi_exp.client.stages import Stages
+from bodhi_exp.client.timing import step_milliseconds
 from bodhi_exp.core.concepts import concept_list
 from bodhi_exp.core.errors import at_least, require
 from bodhi_exp.data.vqa.base import QuestionSource
-from bodhi_exp.pruning import probes, summary
-from bodhi_exp.pruning.answers import Answerer
+from bodhi_exp.data.vqa.selection import data_counts, questions_of
 from bodhi_exp.pruning.base import Policy
-from bodhi_exp.pruning.baselines import KeepAll, Random
+from bodhi_exp.pruning.baselines import Random
 from bodhi_exp.pruning.dtp import Fixed, Trained
-from bodhi_exp.pruning.encoders import Store
-from bodhi_exp.pruning.evaluation import Evaluation
-from bodhi_exp.pruning.timing import step_milliseconds
 from bodhi_exp.reporting import pruning as report
 from bodhi_exp.reporting.page import Block, Page
 from bodhi_exp.reporting.pruning_pictures import mask_gallery
-from bodhi_exp.tasks.base import Context, Metric, Outcome
-from bodhi_exp.tasks.vqa import data_counts, dry_run, questions_of
+from bodhi_exp.tasks.base import Context, Metric, Outcome, ready
 from bodhi_exp.vlm.base import Vlm
+from bodhi_exp.vlm.memory import memory_gb
 
 _HEADLINE = [
     "accuracy",
@@ -29,6 +32,7 @@ _HEADLINE = [
     "accuracy_random",
     "accuracy_question_only",
     "kept_fraction",
+    "bytes",
     "questions",
 ]
 
@@ -40,6 +44,9 @@ def prune(
     pruning: Policy,
     concepts: str | Sequence[str] = ("person",),
     *,
+    mechanism: Any = None,
+    codec: Codec | None = None,
+    public_images: str | None = None,
     peers: Mapping[str, Policy] | None = None,
     budgets: Sequence[float] = (),
     sensitivity_checkpoint: str | None = None,
@@ -73,7 +80,7 @@ def prune(
             "task.sensitive_images needs a trained head: set task.sensitivity_checkpoint.",
         ),
     )
-    questions = questions_of(dataset, "test")
+    stages, questions = Stages.of(mechanism, codec, public_images), questions_of(dataset, "test")
     for policy in (pruning, *peers.values(), *trained[:1]):
         policy.check(vlm.to(context.device))
     seen = sum(any(policy.trained.has_seen(question.content) for policy in trained) for question in questions)
@@ -83,20 +90,16 @@ def prune(
     }
     if context.dry_run:
         encoders = [policy.encoders(context.device) for policy in trained[:1]]
-        return dry_run(
-            metrics, vlm, [name for pair in encoders for name in (pair.text_name, pair.patch_name)]
-        )
+        names = [name for pair in encoders for name in (pair.text_name, pair.patch_name)]
+        return ready(metrics, memory_gb(vlm, names))
 
-    answerer = Answerer(vlm, Store(context.cache), batch_size)
+    pipeline = Pipeline(vlm, pruning, stages, context.cache.with_memory(), context.seed)
     sensitivity = trained[0].sensitivity if trained else None
-    evaluation = Evaluation(questions, answerer, concept_list(concepts), sensitivity, context.seed)
+    evaluator = Evaluator(questions, batch_size, concept_list(concepts), sensitivity)
+    references = [evaluator.records(pipeline.undefended(), "unpruned"), *evaluator.question_only(pipeline)]
     groups = [
-        _at_equal_tokens(evaluation, policy, peers) for policy in (pruning, *map(pruning.keeping, budgets))
-    ]
-    references = [
-        evaluation.of(KeepAll(), "unpruned"),
-        evaluation.without_image(),
-        evaluation.by_first_word(),
+        _at_equal_tokens(evaluator, replace(pipeline, policy=policy), peers, references[0]["tokens"].mean())
+        for policy in (pruning, *map(pruning.keeping, budgets))
     ]
     records, random = groups[0][:2]
     metrics |= summary.against_baselines(records, random, references[0], references[1:])
@@ -109,39 +112,39 @@ def prune(
             [run[chosen] for run in groups[0]], [run[chosen] for run in references]
         )
     if off_topic:
-        figures, tables = _off_topic(evaluation, pruning)
+        figures, tables = _off_topic(evaluator, pipeline)
         metrics |= figures
         blocks += tables
     if timed_questions:
-        steps = step_milliseconds(evaluation.pruner(pruning), questions[:timed_questions])
+        steps = step_milliseconds(pipeline, questions[:timed_questions])
         metrics |= {f"{step}_ms": value for step, value in steps.items()}
         blocks.append(report.latency_block(steps, vlm.dtype, context.device.type))
     if examples:
-        blocks.append(mask_gallery(evaluation.pruner(pruning), questions, records, examples))
+        blocks.append(mask_gallery(pipeline, questions, records, examples))
     blocks += report.record_blocks(groups, references)
-    return Outcome(metrics, Page(f"Pruning with {pruning.label}", report.lead(metrics), blocks), _HEADLINE)
+    lead = report.lead(metrics, vlm.title, stages.sentences())
+    return Outcome(metrics, Page(f"Pruning with {pruning.label}", lead, blocks), _HEADLINE)
 
 
 def _at_equal_tokens(
-    evaluation: Evaluation, policy: Policy, peers: Mapping[str, Policy]
+    evaluator: Evaluator, pipeline: Pipeline, peers: Mapping[str, Policy], all_tokens: float
 ) -> list[pd.DataFrame]:
-    """Run the policy, then random pruning and the peers at its mean number of tokens."""
-    records = evaluation.of(policy)
-    share = float(records["tokens"].mean()) / evaluation.answerer.vlm.token_count
+    """Run the pipeline's policy, then random pruning and the peers at its mean number of tokens."""
+    policy, records = pipeline.policy, evaluator.records(pipeline)
+    share = float(records["kept"].str.split().map(len).mean() / all_tokens)
     random = Random(stage=policy.stage, keep_positions=policy.keep_positions)
-    rivals = [("random", random), *peers.items()]
     return [records] + [
-        evaluation.of(
-            replace(rival, min_tokens=policy.min_tokens).keeping(share),
+        evaluator.records(
+            replace(pipeline, policy=replace(rival, min_tokens=policy.min_tokens).keeping(share)),
             f"{name} (peer)" if name == policy.label else name,
         )
-        for name, rival in rivals
+        for name, rival in [("random", random), *peers.items()]
     ]
 
 
-def _off_topic(evaluation: Evaluation, policy: Policy) -> tuple[dict[str, float], list[Block]]:
-    probe = replace(evaluation, questions=probes.off_topic_questions(evaluation.questions, evaluation.seed))
-    replies = pd.concat([probe.of(policy), probe.of(KeepAll(), "unpruned")])
+def _off_topic(evaluator: Evaluator, pipeline: Pipeline) -> tuple[dict[str, float], list[Block]]:
+    probe = replace(evaluator, questions=probes.off_topic_questions(evaluator.questions, pipeline.seed))
+    replies = pd.concat([probe.records(pipeline), probe.records(pipeline.undefended(), "unpruned")])
     rates = probes.off_topic_rates(replies)
     overall = rates[rates["kind"] == "all"].iloc[0]
     figures = {f"off_topic_{name}": float(overall[name]) for name in ("hallucination", "refusal", "tokens")}

@@ -7,16 +7,17 @@ from bodhi_exp.core.errors import at_least, positive, require
 from bodhi_exp.core.progress import track
 from bodhi_exp.data.vqa.base import QuestionSource
 from bodhi_exp.data.vqa.content import content_of, fold_of
+from bodhi_exp.data.vqa.selection import at_most, data_counts, questions_of
 from bodhi_exp.pruning.checkpoint import Checkpoint, Description, ModelStamp
-from bodhi_exp.pruning.distillation import Schedule
-from bodhi_exp.pruning.encoders import SideEncoders, Store
-from bodhi_exp.pruning.teacher import Teacher
-from bodhi_exp.pruning.training import Workshop, at_most, validation_auroc
+from bodhi_exp.pruning.side_encoders import SideEncoders
+from bodhi_exp.pruning.training.distillation import StudentSchedule
+from bodhi_exp.pruning.training.teacher import Teacher
+from bodhi_exp.pruning.training.trainer import Trainer, validation_auroc
 from bodhi_exp.reporting.pruning_training import training_page
 from bodhi_exp.sensitivity.head_data import Labelled, SensitivityData
-from bodhi_exp.tasks.base import Context, Metric, Outcome
-from bodhi_exp.tasks.vqa import data_counts, dry_run, questions_of
+from bodhi_exp.tasks.base import Context, Metric, Outcome, ready
 from bodhi_exp.vlm.base import Vlm
+from bodhi_exp.vlm.memory import memory_gb
 
 
 def train_dtp(
@@ -72,22 +73,22 @@ def train_dtp(
     }
     metrics["sensitivity_images_skipped"] = unreadable
     if context.dry_run:
-        return dry_run(metrics, vlm, [text_encoder, patch_encoder])
+        return ready(metrics, memory_gb(vlm, [text_encoder, patch_encoder]))
 
     encoders = SideEncoders(text_encoder, patch_encoder, str(context.device))
-    workshop = Workshop(vlm.to(context.device), encoders, Store(context.cache), concepts, context.seed)
-    widths = workshop.encode(questions)
-    examples = workshop.examples(labelled, masks=head_masks)
-    guidance = workshop.guide(questions, teacher, oracle_ratios, oracle_questions)
-    schedule = Schedule(epochs, batch_size, learning_rate, validation)
+    trainer = Trainer(vlm.to(context.device), encoders, context.cache.with_memory(), concepts, context.seed)
+    widths = trainer.encode(questions)
+    examples = trainer.examples(labelled, masks=head_masks)
+    guidance = trainer.guide(questions, teacher, oracle_ratios, oracle_questions)
+    schedule = StudentSchedule(epochs, batch_size, learning_rate, validation)
     members, curves = [], []
     for fold in track(parts, "Training", len(parts)):
         outside = {
             content: example for content, example in examples.items() if fold_of(content, folds) != fold
         }
-        head, head_curves = workshop.head(outside, widths.patch, head_epochs, head_pooling)
+        head, head_curves = trainer.head(outside, widths.patch, head_epochs, head_pooling)
         rows = [row for row, question in enumerate(questions) if fold_of(question.content, folds) != fold]
-        member, student_curves = workshop.student(guidance.rows(rows), head, widths, schedule)
+        member, student_curves = trainer.student(guidance.rows(rows), head, widths, schedule)
         members.append(member)
         curves.append(head_curves | student_curves)
 
@@ -112,7 +113,7 @@ def train_dtp(
     )
     checkpoint.save(folder := context.folder / "checkpoint")
 
-    unseen = workshop.examples(
+    unseen = trainer.examples(
         [image for image in held_out if content_of(image.photo) not in examples], masks=True
     )
     metrics |= {

@@ -7,19 +7,22 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from safetensors.torch import load, save
 from torch import Tensor
 
 from bodhi_exp.core.errors import RunError
+from bodhi_exp.core.tensorfile import Tensors, from_bytes, to_bytes
 
 SERVER = 0  # clients are counted from 1
 _LENGTH_BYTES = 8
 
-Message = dict[str, Tensor]
-
 
 def party_name(rank: int) -> str:
     return "server" if rank == SERVER else f"client-{rank}"
+
+
+def payload_of(kind: str, message: Mapping[str, Tensor]) -> bytes:
+    """Return the bytes in which a message of some kind travels."""
+    return to_bytes({f"{kind}/{name}": values for name, values in message.items()})
 
 
 class PeerLostError(RunError):
@@ -47,15 +50,15 @@ class Channel(ABC):
     def _read(self, peer: int) -> bytes: ...
 
     def send(self, peer: int, kind: str, message: Mapping[str, Tensor]) -> None:
-        payload = save({f"{kind}/{name}": v.detach().cpu().contiguous() for name, v in message.items()})
+        payload = payload_of(kind, message)
         self._write(peer, payload)
         self.sent[kind] += _LENGTH_BYTES + len(payload)
 
-    def receive(self, peer: int, kind: str) -> Message:
+    def receive(self, peer: int, kind: str) -> Tensors:
         """Wait for a peer's next message, which must be of this kind. Its tensors are on the CPU."""
         payload = self._read(peer)
         self.received[kind] += _LENGTH_BYTES + len(payload)
-        tensors = load(payload)
+        tensors = from_bytes(payload)
         if kinds := {key.partition("/")[0] for key in tensors} - {kind}:
             raise RunError(
                 f"The {party_name(peer)} sent {kinds.pop()} in place of {kind}: is it the same release?"

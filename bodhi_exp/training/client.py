@@ -2,26 +2,24 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
-from bodhi_exp.core.cache import Cache
+from bodhi_exp.client.pipeline import Pipeline, Request
+from bodhi_exp.core.tensorfile import Tensors
 from bodhi_exp.data.recording import ClientLog
 from bodhi_exp.data.vqa.base import Question
-from bodhi_exp.pruning.base import Policy
-from bodhi_exp.pruning.encoders import Store
-from bodhi_exp.pruning.pruner import Pruner
-from bodhi_exp.training import wire
-from bodhi_exp.training.adapters import assign
-from bodhi_exp.training.channel import SERVER, Channel, Message, party_name
+from bodhi_exp.training.channel import SERVER, Channel, party_name
 from bodhi_exp.training.checkpoints import Checkpoints, History
-from bodhi_exp.training.part import Learner, with_only
+from bodhi_exp.training.learner import Learner
 from bodhi_exp.training.plan import Plan
 from bodhi_exp.training.rounds import announce, greeting, summary_of
 from bodhi_exp.training.schedule import example
+from bodhi_exp.vlm.adapters import assign
+from bodhi_exp.vlm.layers import with_only
 from bodhi_exp.vlm.sequences import Batch
 
 
@@ -32,25 +30,30 @@ class Client:
     plan: Plan
     rank: int
     shard: Sequence[Question]
-    policy: Policy
-    cache: Cache | None
     device: torch.device
 
     @cached_property
-    def learner(self) -> Learner:
-        plan, layout = self.plan, self.plan.layout
+    def pipeline(self) -> Pipeline:
+        """The plan's, with this client's own share of the model."""
+        layout, shared = self.plan.layout, self.plan.pipeline
         layers = [*layout.front, *layout.tail]
-        vlm = with_only(plan.vlm, layers, self.device, front=True, head=not layout.server_has_head)
+        own = with_only(shared.vlm, layers, self.device, front=True, head=not layout.server_has_head)
+        return replace(shared, encoder=own)
+
+    @cached_property
+    def learner(self) -> Learner:
+        plan, vlm, stages = self.plan, self.pipeline.vlm, self.pipeline.links.trained_by(server=False)
         learner = Learner(
-            vlm, plan.lora.config(vlm.name), plan.schedule, plan.seed, frozen_a=plan.paradigm.exact
+            vlm,
+            plan.lora.config(vlm.name),
+            plan.schedule,
+            plan.seed,
+            frozen_a=plan.paradigm.exact,
+            stages=stages,
         )
         if plan.recomputes:
             learner.recompute()
         return learner
-
-    @cached_property
-    def _pruner(self) -> Pruner:
-        return Pruner(self.policy, self.learner.vlm, Store(self.cache), self.plan.seed)
 
     @cached_property
     def _log(self) -> ClientLog | None:
@@ -79,7 +82,7 @@ class Client:
             own = None if plan.paradigm.averages else learner.weights()
             checkpoints.save(index + 1, learner.state(), history, own)
 
-    def train_round(self, channel: Channel, index: int) -> Message:
+    def train_round(self, channel: Channel, index: int) -> Tensors:
         """Take this client's steps of one round, and return its report."""
         schedule, steps = self.plan.schedule, self.plan.steps_of(self.rank)
 
@@ -106,36 +109,37 @@ class Client:
 
     def accumulate(self, channel: Channel, index: int, turn: int) -> tuple[Tensor, Batch]:
         """Add one micro-batch's gradient to every party's, and return its loss and its input."""
-        learner, layout, noising = self.learner, self.plan.layout, self.plan.noising
-        size, occasion = self.plan.schedule.batch_size, f"{self.rank} {index} {turn}"
+        learner, layout, pipeline = self.learner, self.plan.layout, self.pipeline
+        size, noise_key = self.plan.schedule.batch_size, f"{self.rank} {index} {turn}"
         first = index * self.plan.examples_of(self.rank) + turn * size
         questions = [example(self.shard, self.plan.seed, self.rank, first + row) for row in range(size)]
-        clean = [self._pruner(question.photo, question.text).prompt for question in questions]
-        prompts = [noising.prompt(prompt, f"{occasion} {row}") for row, prompt in enumerate(clean)]
-        batch = learner.vlm.batch(prompts, [learner.vlm.styled(question.answer) for question in questions])
-        front = learner.forward(layout.front, batch, occasion)
-        sent = output = wire.unpadded(front)
-        if noising.place == "cut":
-            before, sent, output = output, noising.apply(output, occasion), noising.clipped(output)
-        if self._log and noising.place == "cut":
-            self._log.add(index + 1, turn, questions, before, sent)
-        elif self._log:
-            tokens = (torch.cat([prompt.visual.tokens for prompt in side]) for side in (clean, prompts))
-            self._log.add(index + 1, turn, questions, *tokens)
-        if not layout.cuts:
-            return learner.backward(front), batch
+        requests = [Request.of(question, f"{noise_key} {row}") for row, question in enumerate(questions)]
+        front = partial(learner.forward, layout.front, noise_key=noise_key)
+        sent = pipeline.send(requests, noise_key, front) if layout.cuts else None
+        visuals = sent.visuals if sent else [pipeline.visual(request) for request in requests]
+        passages = [visual.passage for visual in visuals]
+        own_loss = torch.stack([passage.loss for passage in passages]).mean().to(self.device)
+        learner.add_loss(own_loss + sent.passage.loss if sent else own_loss, keep_graph=True)
+        if self._log:
+            noised = [sent.passage] if sent and pipeline.stages.noise_at == "cut" else passages
+            sides = torch.cat([p.clean for p in noised]), torch.cat([p.noised for p in noised])
+            self._log.add(index + 1, turn, questions, *sides)
+        if sent is None:
+            batch = front(pipeline.batch(requests, visuals))
+            return learner.backward(batch), batch
 
-        channel.send(SERVER, "activations", wire.to_message(batch, sent, labels=layout.server_has_head))
+        assert sent.batch
+        channel.send(SERVER, "activations", sent.message.parts)
         if not layout.server_has_head:
             middle = channel.receive(SERVER, "activations")["values"].to(self.device).requires_grad_()
-            loss = learner.backward(learner.forward(layout.tail, wire.refilled(batch, middle), occasion))
+            loss = learner.backward(learner.forward(layout.tail, sent.batch.refilled(middle), noise_key))
             assert middle.grad is not None
             channel.send(SERVER, "gradients", {"values": middle.grad})
         reply = channel.receive(SERVER, "gradients")
-        output.backward(reply["values"].to(output))
-        return reply["loss"] if layout.server_has_head else loss, batch
+        sent.passage.values.backward(reply["values"].to(sent.passage.values))
+        return reply["loss"] if layout.server_has_head else loss, sent.batch
 
-    def _end_round(self, channel: Channel, report: Message) -> None:
+    def _end_round(self, channel: Channel, report: Tensors) -> None:
         channel.send(SERVER, "report", report)
         if self.plan.paradigm.averages:
             channel.send(SERVER, "adapters", self.learner.trained)

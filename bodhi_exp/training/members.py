@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from bodhi_exp.core.errors import require
-from bodhi_exp.core.files import read_manifest, write_manifest
 from bodhi_exp.core.identity import digest
+from bodhi_exp.core.manifest import Format
+from bodhi_exp.data.recording import before_codecs
 from bodhi_exp.data.vqa.base import Question
 
-FILE, FORMAT, VERSION = "members.json", "bodhi-exp members", 1
+FILE, FORMAT = "members.json", Format("bodhi-exp members", [before_codecs])
 
 
 def _key(question: Question) -> str:
@@ -20,7 +21,8 @@ def _key(question: Question) -> str:
 
 @dataclass(frozen=True)
 class Members:
-    """
+    """What a run trained on, and with which settings.
+
     Args:
         questions: Digests of the questions that the schedule reached.
         images: Digests of all images in the clients' shards.
@@ -43,7 +45,7 @@ def write_members(
     """`trained` has each client's questions, under its name."""
     questions = {client: sorted(set(map(_key, own))) for client, own in trained.items()}
     images = sorted({question.content for question in dealt})
-    write_manifest(run / FILE, FORMAT, VERSION, questions=questions, images=images, settings=settings)
+    FORMAT.write(run / FILE, {"questions": questions, "images": images, "settings": settings})
 
 
 def read_members(adapter: Path) -> Members:
@@ -51,6 +53,6 @@ def read_members(adapter: Path) -> Members:
     files = [file for folder in adapter.resolve().parents[:2] if (file := folder / FILE).is_file()]
     advice = "give the folder of its task=finetune run"
     require((files, f"The adapter in {adapter} has no {FILE} beside it: {advice}."))
-    stored = read_manifest(files[0], FORMAT, VERSION)
+    stored = FORMAT.read(files[0])
     questions = stored["questions"].get(adapter.resolve().name) or chain(*stored["questions"].values())
     return Members(frozenset(questions), frozenset(stored["images"]), stored["settings"])

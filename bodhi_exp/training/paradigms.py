@@ -1,8 +1,9 @@
 """Who holds which layers. A cut at n lies after the decoder's first n layers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
+from bodhi_exp.client.pipeline import Pipeline
 from bodhi_exp.core.errors import at_least, positive, require
 
 
@@ -32,7 +33,8 @@ class Layout:
 
 @dataclass(frozen=True, kw_only=True)
 class Paradigm:
-    """
+    """How training is shared out.
+
     Args:
         dirichlet: Skew the clients' shares of each kind of image; smaller is more skewed. None is IID.
         exact: Freeze LoRA's A, which all clients share, so that the mean of B is the mean update.
@@ -62,6 +64,15 @@ class Paradigm:
 
     def layout(self, depth: int) -> Layout:
         return Layout(depth)
+
+    def client(self, pipeline: Pipeline) -> Pipeline:
+        """Return a pipeline that sends what this paradigm's clients do, having checked it."""
+        layout = self.layout(pipeline.vlm.depth)
+        placed = replace(
+            pipeline, cut=layout.cuts[0] if layout.cuts else 0, sends_labels=layout.server_has_head
+        )
+        placed.check()
+        return placed
 
 
 @dataclass(frozen=True, kw_only=True)

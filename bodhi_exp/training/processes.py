@@ -24,7 +24,7 @@ from bodhi_exp.training.in_process import Party
 
 
 @dataclass(frozen=True)
-class Seat:
+class PartyProcess:
     """A party's place in the group. Calling it joins the group and plays the part.
 
     Args:
@@ -115,10 +115,10 @@ def run_in_processes(
                     start_new_session=True,  # Ctrl-C reaches only us, and we stop them
                 )
             for rank, child in children.items():
-                seat = Seat(
+                process = PartyProcess(
                     parties[rank], rank, len(parties), f"file://{folder / 'group'}", timeout, gpus[rank]
                 )
-                orders = cloudpickle.dumps(seat)
+                orders = cloudpickle.dumps(process)
                 assert child.stdin
                 with suppress(BrokenPipeError):
                     child.stdin.write(len(orders).to_bytes(8) + orders)

@@ -5,19 +5,21 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from bodhi_exp.client.settings import differences
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.progress import console
-from bodhi_exp.training.channel import Channel, Message, party_name
+from bodhi_exp.core.tensorfile import Tensors
+from bodhi_exp.training.channel import Channel, party_name
 from bodhi_exp.training.checkpoints import History
-from bodhi_exp.training.plan import Plan, differences
+from bodhi_exp.training.plan import Plan
 
 
-def greeting(plan: Plan, rounds: Sequence[int]) -> Message:
+def greeting(plan: Plan, rounds: Sequence[int]) -> Tensors:
     settings = list(json.dumps(plan.settings).encode())
     return {"settings": torch.tensor(settings, dtype=torch.uint8), "rounds": torch.tensor(rounds)}
 
 
-def last_common_round(plan: Plan, own: Sequence[int], greetings: Mapping[int, Message]) -> int:
+def last_common_round(plan: Plan, own: Sequence[int], greetings: Mapping[int, Tensors]) -> int:
     for rank, hello in greetings.items():
         changed = differences(json.loads(bytes(hello["settings"].tolist())), plan.settings)
         require(
@@ -29,7 +31,7 @@ def last_common_round(plan: Plan, own: Sequence[int], greetings: Mapping[int, Me
     return int(max(set(own).intersection(*(hello["rounds"].tolist() for hello in greetings.values()))))
 
 
-def summary_of(reports: Sequence[Message], channel: Channel, seconds: float) -> dict[str, float]:
+def summary_of(reports: Sequence[Tensors], channel: Channel, seconds: float) -> dict[str, float]:
     """Return a round's figures from the clients' reports and the server's counts, which start again."""
     total = {name: sum(float(report[name]) for report in reports) for name in reports[0]}
     row = {name: total[name] / total["examples"] for name in ("loss", "tokens", "positions")}

@@ -10,67 +10,63 @@ from typing import Any, Literal
 
 import torch
 
-from bodhi_exp.core.cache import Cache
+from bodhi_exp.client.pipeline import Pipeline
+from bodhi_exp.client.settings import defence_settings, settings_of
+from bodhi_exp.client.stages import PREFIX
 from bodhi_exp.core.errors import RunError, require
-from bodhi_exp.core.files import write_manifest
 from bodhi_exp.core.identity import digest
 from bodhi_exp.core.streams import seeded_torch
+from bodhi_exp.core.tensorfile import Tensors
 from bodhi_exp.core.torchrun import torchrun_rank
 from bodhi_exp.data import recording
 from bodhi_exp.data.vqa.base import Question
-from bodhi_exp.pruning.base import Policy
-from bodhi_exp.pruning.pruner import Pruner
 from bodhi_exp.training import members
-from bodhi_exp.training.adapters import Adapter, Lora
+from bodhi_exp.training.adapters import Lora
 from bodhi_exp.training.channel import SERVER, party_name
 from bodhi_exp.training.checkpoints import Checkpoints, History
 from bodhi_exp.training.client import Client
 from bodhi_exp.training.in_process import Party, run_in_process
-from bodhi_exp.training.noising import Noising
 from bodhi_exp.training.paradigms import Paradigm
-from bodhi_exp.training.plan import Plan, defence_of, settings_of
-from bodhi_exp.training.processes import Seat, own_gpu, run_in_processes
+from bodhi_exp.training.plan import Plan
+from bodhi_exp.training.processes import PartyProcess, own_gpu, run_in_processes
 from bodhi_exp.training.schedule import Schedule, deal, example, with_other_images
 from bodhi_exp.training.server import Server
+from bodhi_exp.vlm.adapters import Adapter
 
 Transport = Literal["processes", "in_process"]
 
 
 @dataclass(frozen=True)
 class Run:
+    """A plan, and each client's questions."""
+
     plan: Plan
     shards: Sequence[Sequence[Question]]
-    policy: Policy
-    cache: Cache | None
-    device: torch.device
 
     @classmethod
     def of(
         cls,
         questions: Sequence[Question],
-        pruner: Pruner,
-        cache: Cache | None,
+        pipeline: Pipeline,
         folder: Path,
         *,
         paradigm: Paradigm,
         schedule: Schedule,
         lora: Lora,
-        noising: Noising,
         record: bool = False,
         control: bool = False,
     ) -> "Run":
         """Deal the questions out and check the settings, without loading a model."""
-        vlm, seed = pruner.vlm, pruner.seed
+        pipeline, seed = paradigm.client(pipeline), pipeline.seed
         shards = deal(questions, len(paradigm.client_ranks), paradigm.dirichlet, seed)
         shards = [with_other_images(shard, seed) for shard in shards] if control else shards
-        shared: dict[str, Any] = {"vlm": vlm, "paradigm": paradigm, "schedule": schedule, "lora": lora}
-        shared |= {"record": record, "seed": seed}
-        settings = settings_of(**shared, **defence_of(pruner.policy, noising), shuffle_images=control)
+        shared: dict[str, Any] = {"paradigm": paradigm, "schedule": schedule, "lora": lora, "record": record}
+        settings = settings_of(vlm=pipeline.vlm, **shared, seed=seed, shuffle_images=control)
+        settings |= defence_settings(pipeline)
         settings["dataset.content"] = digest(
             [[(q.content, q.text, q.answer) for q in shard] for shard in shards]
         )
-        plan = Plan(**shared, noising=noising, folder=folder, settings=settings)
-        return cls(plan, shards, pruner.policy, cache, vlm.device)
+        return cls(Plan(pipeline=pipeline, **shared, folder=folder, settings=settings), shards)
 
     @property
     def ranks(self) -> list[int]:
@@ -128,7 +124,7 @@ class Run:
             if self.plan.record:
                 manifest = folder / "recording" / name / recording.MANIFEST
                 details = {"settings": self.plan.settings, "cuts": self.plan.layout.cuts}
-                write_manifest(manifest, recording.FORMAT, recording.VERSION, **details)
+                recording.FORMAT.write(manifest, details)
 
     def _clear(self, own: Sequence[int]) -> None:
         """Remove all that an earlier run left, but for the folders of this run's parties on other hosts."""
@@ -141,13 +137,15 @@ class Run:
         (folder / members.FILE).unlink(missing_ok=True)
 
     def _party(self, rank: int, device: torch.device) -> Party:
-        plan = replace(self.plan, vlm=replace(self.plan.vlm))  # a copy that has loaded nothing
-        if rank == SERVER:
-            return Server(plan, device)
-        return Client(plan, rank, self.shards[rank - 1], self.policy, self.cache, device)
+        pipeline = self.plan.pipeline
+        plan = replace(
+            self.plan, pipeline=replace(pipeline, encoder=replace(pipeline.vlm))
+        )  # it has loaded nothing
+        return Server(plan, device) if rank == SERVER else Client(plan, rank, self.shards[rank - 1], device)
 
     def train(self, transport: Transport, timeout: float = 3600) -> None:
         """Train from the last round that all parties have saved."""
+        self.plan.pipeline.links  # noqa: B018  (fitted once, here, since the server has no encoder)
         try:
             with seeded_torch(self.plan.seed, "training"):
                 self._start(transport, timeout)
@@ -158,15 +156,18 @@ class Run:
             ) from None
 
     def _start(self, transport: Transport, timeout: float) -> None:
-        ranks, device = self.ranks, self.device
+        ranks, pipeline = self.ranks, self.plan.pipeline
+        device = pipeline.vlm.device
         if len(ranks) == 1 or transport == "in_process":
             run_in_process({rank: self._party(rank, device) for rank in ranks})
         elif (rank := torchrun_rank()) is not None:
             gpu = own_gpu(device, int(os.getenv("LOCAL_RANK", "0")), int(os.getenv("LOCAL_WORLD_SIZE", "1")))
-            Seat(self._party(rank, gpu or device), rank, len(ranks), "env://", timeout, gpu)()
+            PartyProcess(self._party(rank, gpu or device), rank, len(ranks), "env://", timeout, gpu)()
         else:
             gpus = {rank: own_gpu(device, rank, len(ranks)) for rank in ranks}
-            unloaded = replace(self, policy=replace(self.policy))
+            unloaded = replace(
+                self, plan=replace(self.plan, pipeline=replace(pipeline, policy=replace(pipeline.policy)))
+            )
             # Across a cut a client waits for the server, so that only about two parties work at a time.
             busy = min(self.plan.paradigm.clients, 2) if self.plan.layout.cuts else self.plan.paradigm.clients
             parties = {rank: unloaded._party(rank, gpus[rank] or device) for rank in ranks}
@@ -178,13 +179,16 @@ class Run:
     def adapters(self, round_number: int) -> Mapping[str, Adapter]:
         """Return the adapter after a round under "", or each client's own under its name."""
         plan = self.plan
-        config, first = (
-            plan.lora.config(plan.vlm.name),
-            Checkpoints(plan.folder, self.ranks[0]).adapters(round_number),
-        )
+
+        def adapter(weights: Tensors) -> Adapter:
+            stages = {name: values for name, values in weights.items() if name.startswith(PREFIX)}
+            lora = {name: values for name, values in weights.items() if name not in stages}
+            return Adapter(plan.lora.config(plan.pipeline.vlm.name), lora, stages=stages)
+
+        first = Checkpoints(plan.folder, self.ranks[0]).adapters(round_number)
         if plan.paradigm.averages or not plan.paradigm.has_server:
-            return {"": Adapter(config, first)}
+            return {"": adapter(first)}
         return {
-            party_name(rank): Adapter(config, first | Checkpoints(plan.folder, rank).adapters(round_number))
+            party_name(rank): adapter(first | Checkpoints(plan.folder, rank).adapters(round_number))
             for rank in plan.paradigm.client_ranks
         }

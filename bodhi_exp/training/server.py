@@ -7,14 +7,17 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from bodhi_exp.client.message import Message
+from bodhi_exp.client.stages import Links
+from bodhi_exp.core.tensorfile import Tensors
 from bodhi_exp.data.recording import ServerLog
-from bodhi_exp.training import wire
-from bodhi_exp.training.adapters import Weights, average
-from bodhi_exp.training.channel import SERVER, Channel, Message
+from bodhi_exp.training.adapters import average
+from bodhi_exp.training.channel import SERVER, Channel
 from bodhi_exp.training.checkpoints import Checkpoints, History
-from bodhi_exp.training.part import Learner, with_only
+from bodhi_exp.training.learner import Learner
 from bodhi_exp.training.plan import Plan
 from bodhi_exp.training.rounds import announce, last_common_round, summary_of
+from bodhi_exp.vlm.layers import with_only
 from bodhi_exp.vlm.sequences import Batch
 
 
@@ -26,13 +29,24 @@ class Server:
     device: torch.device
 
     @cached_property
+    def _links(self) -> Links:
+        return self.plan.pipeline.links.own_copy().to(self.device)
+
+    @cached_property
     def learner(self) -> Learner | None:
         plan, layout = self.plan, self.plan.layout
         if not layout.cuts:
             return None
-        vlm = with_only(plan.vlm, layout.middle, self.device, front=False, head=layout.server_has_head)
+        vlm = with_only(
+            plan.pipeline.vlm, layout.middle, self.device, front=False, head=layout.server_has_head
+        )
         return Learner(
-            vlm, plan.lora.config(vlm.name), plan.schedule, plan.seed, frozen_a=plan.paradigm.exact
+            vlm,
+            plan.lora.config(vlm.name),
+            plan.schedule,
+            plan.seed,
+            frozen_a=plan.paradigm.exact,
+            stages=self._links.trained_by(server=True),
         )
 
     def __call__(self, channel: Channel) -> None:
@@ -75,26 +89,27 @@ class Server:
                 self.accumulate(channel, rank, f"{rank} {index} {turn}")
             self.learner.step(schedule.rate(index, step, plan.steps_of(rank)), with_client)
 
-    def accumulate(self, channel: Channel, rank: int, occasion: str) -> None:
+    def accumulate(self, channel: Channel, rank: int, noise_key: str) -> None:
         """Carry one micro-batch through the server's layers, and return its gradient to the client."""
         assert self.learner
-        message, reply = channel.receive(rank, "activations"), Message()
-        values = message["values"].requires_grad_()
-        output = self.learner.forward(
-            self.plan.layout.middle, Batch.of(wire.segments(message, self.device)), occasion
-        )
+        message, reply = Message(channel.receive(rank, "activations")), Tensors()
+        link, dtype = self._links.cut, self.learner.vlm.model.dtype
+        values = link.unpack(message.parts).to(self.device)
+        values = (values if values.is_floating_point() else values.float()).requires_grad_()
+        batch = Batch.of(message.segments(link.decode(values, dtype)))
+        output = self.learner.forward(self.plan.layout.middle, batch, noise_key)
         if self.plan.layout.server_has_head:
             reply["loss"] = self.learner.backward(output)
         else:
-            channel.send(rank, "activations", {"values": (returned := wire.unpadded(output))})
+            channel.send(rank, "activations", {"values": (returned := output.unpadded())})
             returned.backward(channel.receive(rank, "gradients")["values"].to(returned))
         assert values.grad is not None
-        channel.send(rank, "gradients", reply | {"values": values.grad})
+        channel.send(rank, "gradients", reply | {"values": values.grad.to(dtype)})
 
-    def _end_round(self, channel: Channel) -> tuple[list[Message], Weights]:
+    def _end_round(self, channel: Channel) -> tuple[list[Tensors], Tensors]:
         ranks, averages = self.plan.paradigm.client_ranks, self.plan.paradigm.averages
         reports = [channel.receive(rank, "report") for rank in ranks]
-        averaged = Weights()
+        averaged = Tensors()
         if averages:
             updates = [channel.receive(rank, "adapters") for rank in ranks]
             averaged = average(updates, [float(report["samples"]) for report in reports])

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, ClassVar, Literal, Self, cast, get_args
 
@@ -11,31 +11,20 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from bodhi_exp.backbones.encoder import EncodedImage as EncodedImage
+from bodhi_exp.backbones.encoder import model_title
+from bodhi_exp.core.cache import Cache
+from bodhi_exp.core.code import code_digest, is_ours
 from bodhi_exp.core.errors import at_least, one_of, require
 from bodhi_exp.core.geometry import Grid
 from bodhi_exp.core.hub import loading, locate, weights_digest
+from bodhi_exp.core.identity import describe, digest
+from bodhi_exp.data.pictures import Picture
 from bodhi_exp.vlm.generation import decode_greedily
 from bodhi_exp.vlm.loading import load_weights
 from bodhi_exp.vlm.sequences import IGNORED, Batch, Prompt, Segment
 
 Dtype = Literal["float32", "bfloat16", "float16"]
-
-
-@dataclass(frozen=True)
-class EncodedImage:
-    """An image as the client sees it: one row per visual token, in raster order.
-
-    Args:
-        tokens: The decoder's input, shape (n, width).
-        features: The vision encoder's output before the projector, shape (n, feature width).
-        attention: The attention that each token receives inside the vision encoder, shape (n,).
-        keys: Its attention keys, averaged over heads, shape (n, head width).
-    """
-
-    tokens: Tensor
-    features: Tensor
-    attention: Tensor
-    keys: Tensor
 
 
 @contextmanager
@@ -81,7 +70,7 @@ class Vlm(ABC):
     @property
     @abstractmethod
     def grid(self) -> Grid:
-        """How the visual tokens divide the whole image."""
+        """How the visual tokens divide an image for which `_encode` gives no grid of its own."""
 
     @abstractmethod
     def pixels(self, image: Image.Image) -> Tensor:
@@ -173,13 +162,47 @@ class Vlm(ABC):
         encoded = self._encode(self.pixels(image).to(self._device, dtype))
         finite = encoded.tokens.isfinite().all()
         require((finite, f"{self.name} overflows in {self.dtype}: use vlm.dtype=float32."))
-        return EncodedImage(**{name: value.cpu() for name, value in vars(encoded).items()})
+        tensors: dict[str, Any] = {
+            name: v.cpu() for name, v in vars(encoded).items() if isinstance(v, Tensor)
+        }
+        return replace(encoded, **tensors, grid=encoded.grid if all(encoded.grid) else self.grid)
+
+    def encoded(self, picture: Picture, cache: Cache) -> EncodedImage:
+        """Return the same through the cache."""
+
+        def compute() -> dict[str, Tensor]:
+            return {name: torch.as_tensor(value) for name, value in vars(self.encode(picture.load())).items()}
+
+        entry = cache.fetch("visual_tokens", digest(self.identity("encode"), picture.content), compute)
+        rows, columns = entry["grid"].tolist()
+        return EncodedImage(
+            entry["tokens"], entry["features"], entry["attention"], entry["keys"], (rows, columns)
+        )
+
+    def identity(self, method: str) -> str:
+        """Return a fingerprint of what, beside its input, decides a method's result."""
+        kind = type(self)
+        if method not in self._code:
+            added = {
+                f.name: getattr(self, f.name) for f in fields(self) if f.name not in Vlm.__dataclass_fields__
+            }
+            own = None if is_ours(kind.__module__) else describe([kind, added])
+            self._code[method] = digest(code_digest(kind, methods=(method,)), own)
+        return digest(self._code[method], self.fingerprint(), self.dtype, self._device.type)
+
+    @cached_property
+    def _code(self) -> dict[str, str]:
+        return {}
+
+    @property
+    def title(self) -> str:
+        return model_title(self)
 
     def embed_text(self, text: str) -> Tensor:
         """Return the decoder's own embeddings of a text, shape (tokens, width)."""
         return self._embed(self.processor.tokenizer(text, add_special_tokens=False).input_ids)
 
-    def batch(self, prompts: Sequence[Prompt], answers: Sequence[str] | None = None) -> Batch:
+    def batch(self, prompts: Sequence[Prompt], answers: Sequence[str | None] | None = None) -> Batch:
         """Return the decoder's input. Answers, if given, follow their prompts and are its labels."""
         replies = [None] * len(prompts) if answers is None else answers
         pairs = zip(prompts, replies, strict=True)

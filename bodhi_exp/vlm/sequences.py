@@ -118,6 +118,15 @@ class Batch:
             pad([segment.labels for segment in segments], IGNORED),
         )
 
+    def unpadded(self) -> Tensor:
+        """Return the values at all real positions, row after row, shape (positions, width)."""
+        return self.embeddings[self.attention_mask.bool()]
+
+    def refilled(self, values: Tensor) -> Batch:
+        """Return the batch with other values at those positions."""
+        padded = values.new_zeros(self.embeddings.shape).index_put((self.attention_mask.bool(),), values)
+        return replace(self, embeddings=padded)
+
     def inputs(self) -> dict[str, Tensor | bool]:
         """Return the keyword arguments for a transformers decoder."""
         return {

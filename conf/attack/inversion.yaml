@@ -1,3 +1,3 @@
 _target_: bodhi_exp.attacks.inversion.Inversion
-layer: null  # a layer of the audit's backbone, or middle, in place of the vlm
+layer: null  # of a backbone: a name, or middle; null is the last
 side: 224  # pixels, at which images are scored

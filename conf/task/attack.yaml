@@ -2,13 +2,16 @@
 defaults:
   - /vlm: smolvlm
   - /pruning: none
+  - /codec: none
   - /paradigm: centralized  # unless the attack needs another
   - /schedule: small  # the victim's, where an attack has it train
   - /lora: paper
   - /attack: reidentify
+  - override /backbone: auto  # choose one to attack it in place of the vlm
   - override /dataset: vqa_sample
   - override /mechanism: none
 
+public_images: null  # a folder, from which a codec or a stage takes its statistics; null is the built-in photographs
 adapter: null  # the victim's: a run of task=finetune, or a peft folder
 recording: null  # a run of task=finetune task.record=true: attack what its server really saw
 

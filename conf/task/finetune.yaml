@@ -2,11 +2,14 @@
 defaults:
   - /vlm: smolvlm
   - /pruning: none
+  - /codec: none
   - /paradigm: centralized
   - /schedule: small
   - /lora: paper
   - override /dataset: vqa_sample
   - override /mechanism: none
+
+public_images: null  # a folder, from which a codec or a stage takes its statistics; null is the built-in photographs
 
 task:
   _target_: bodhi_exp.tasks.finetune.finetune

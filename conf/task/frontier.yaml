@@ -3,8 +3,13 @@ defaults:
   - /vlm: smolvlm
   - /paradigm: centralized  # where the attacks look
   - /sensitivity_data: coco
+  - /codec: none  # for every defence that has none of its own, and as a defence itself
+  - override /backbone: auto  # choose one to attack it in place of the vlm
   - override /dataset: vqa_sample
-  - override /mechanism: gaussian  # its scale is set by each defence's noise
+  - override /mechanism: gaussian  # each defence's noise sets its scale; one with no scale is a defence itself
+
+public_images: null  # a folder, from which a codec or a stage takes its statistics; null is the built-in photographs
+layer: null  # a backbone's: a name, or middle; null is the last
 
 pruning:
   _target_: bodhi_exp.attacks.defences.SharedPruner
@@ -18,6 +23,7 @@ pruning:
 task:
   _target_: bodhi_exp.tasks.frontier.frontier
   questions_per_image: ${sized:1,null}
+  target: auto  # of a backbone's linear probe: object, concepts, answer, folder or the data set's own attribute
   folds: 2
   batch_size: 32
 

@@ -2,7 +2,11 @@
 defaults:
   - /vlm: smolvlm
   - /pruning: divprune
+  - /codec: none
   - override /dataset: vqa_sample
+  - override /mechanism: none
+
+public_images: null  # a folder, from which a codec or a stage takes its statistics; null is the built-in photographs
 
 task:
   _target_: bodhi_exp.tasks.prune.prune

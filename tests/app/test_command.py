@@ -1,5 +1,6 @@
 import os
 import re
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -9,6 +10,7 @@ import pytest
 
 from bodhi_exp.app.composer import CONF, Composer, expand, presets
 from bodhi_exp.app.store import safe_key
+from bodhi_exp.data.sample import Sample
 
 ROOT = Path(__file__).parents[2]
 
@@ -72,9 +74,15 @@ def test_the_documented_component_works_from_outside_the_repository(bodhi, tmp_p
     assert "mechanism.width=wide is not valid" in bodhi(*options, "mechanism.width=wide").output
 
 
-def test_the_readmes_python_example_catches_its_fault(capsys):
-    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
-    exec(code, {})
+def test_the_readmes_python_examples_find_a_leak_and_a_fault(capsys, tmp_path, monkeypatch):
+    (tmp_path / "photos").mkdir()
+    for photo in Sample().photos():
+        shutil.copy(photo.source, tmp_path / "photos")
+    monkeypatch.chdir(tmp_path)
+    attack, audit = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    exec(attack, {})
+    assert re.search(r"reidentify +leaks", capsys.readouterr().out)
+    exec(audit, {})
     assert "mismatch" in capsys.readouterr().out
 
 

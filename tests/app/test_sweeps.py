@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from bodhi_exp.core import identity
+from bodhi_exp.core import code
 
 GRID = ["-m", "dataset=synthetic", "replicates=0", "epsilon=0.1,1.0", "seed=0,1,2"]
 
@@ -90,7 +90,7 @@ def test_a_change_in_code_that_a_users_component_imports_reruns_it(bodhi, tmp_pa
         for name in ("own_shift", "own_amount"):  # as a new process would find things
             sys.modules.pop(name, None)
         importlib.invalidate_caches()
-        identity.code_digest.cache_clear()
+        code.code_digest.cache_clear()
         importlib.import_module("bodhi_exp.app.builder")._callable.cache_clear()
         result = bodhi(
             *GRID[:3], "seed=0,1", "mechanism=none", "~mechanism.family", "mechanism._target_=own_shift.Shift"

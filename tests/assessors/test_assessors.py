@@ -10,15 +10,16 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 import bodhi_exp
 from bodhi_exp.assessors import baselines, distances
-from bodhi_exp.assessors.auditor import Auditor, AuditSettings
+from bodhi_exp.assessors.auditor import AuditSettings
 from bodhi_exp.assessors.base import Assessor
 from bodhi_exp.assessors.common_space import CommonSpace
 from bodhi_exp.assessors.empa import Empa, matched_parameters, max_statistic_p
-from bodhi_exp.assessors.features import observations
-from bodhi_exp.assessors.mixture import Mixture
-from bodhi_exp.assessors.simulated import invert_ladder
+from bodhi_exp.audit.auditor import Auditor
+from bodhi_exp.audit.features import observations
+from bodhi_exp.audit.simulated import invert_ladder
 from bodhi_exp.data.pairs import pair_layers
 from bodhi_exp.mechanisms.noise import Noise, NoNoise
+from bodhi_exp.mixture.em import Mixture
 
 CALIBRATED = [
     Empa(), Empa(covariance="full", common_dim=4), Empa(common_dim=None), baselines.ChiSquare(),

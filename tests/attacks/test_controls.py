@@ -14,20 +14,20 @@ from bodhi_exp.attacks.membership import Membership, suspicion
 from bodhi_exp.attacks.reidentify import Reidentify
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scores import classification
-from bodhi_exp.attacks.system import VlmSystem
+from bodhi_exp.client.pipeline import Pipeline
+from bodhi_exp.client.stages import Stages
+from bodhi_exp.core.cache import Cache
+from bodhi_exp.core.geometry import coverage
 from bodhi_exp.core.streams import stream
-from bodhi_exp.mechanisms.noise import NoNoise
+from bodhi_exp.pruning.base import Selection
 from bodhi_exp.pruning.baselines import KeepAll, Random
-from bodhi_exp.pruning.encoders import Store
-from bodhi_exp.pruning.pruner import Pruner
 from bodhi_exp.training.adapters import Lora
-from bodhi_exp.training.noising import Noising
 from bodhi_exp.training.paradigms import Centralized, Federated, Split, UShaped
 from bodhi_exp.training.schedule import Schedule
 from tests.training.small import questions, trained
 from tests.vlm.tiny import tiny_vlm
 
-DATA, STORE = questions(60), Store()
+DATA, CACHE = questions(60), Cache()
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,16 @@ def staged(
     *,
     policy=None,
     place="tokens",
+    codec=None,
     adapter=None,
     data=DATA,
     **schedule,
 ):
-    noising = Noising(mechanism or NoNoise(), place)
-    system = VlmSystem(Pruner(policy or KeepAll(), vlm, STORE), noising, paradigm or Centralized(), adapter)
-    return Scenario(system, data, folder, schedule=Schedule(**schedule), lora=Lora(dropout=0.0))
+    paradigm, stages = paradigm or Centralized(), Stages.of(mechanism, codec, None, place)
+    pipeline = paradigm.client(Pipeline(vlm, policy or KeepAll(), stages, CACHE, adapter=adapter))
+    return Scenario(
+        pipeline, data, folder, paradigm=paradigm, schedule=Schedule(**schedule), lora=Lora(dropout=0.0)
+    )
 
 
 CASES = [
@@ -88,7 +91,7 @@ def test_membership_finds_what_was_memorised_and_nothing_in_noise(vlm, tmp_path)
     scores = suspicion(
         data, lambda qs: rng.exponential(size=len(qs)), lambda qs: rng.exponential(size=len(qs))
     )
-    assert not classification([0, 1] * 30, scores, range(60), {})[0].works
+    assert not classification([0, 1] * 30, scores, range(60))[0].works
 
 
 def test_membership_finds_nothing_where_the_images_were_all_that_differed(vlm, tmp_path):
@@ -110,17 +113,16 @@ def test_fsha_steers_the_client_toward_its_decoder(vlm, tmp_path, paradigm):
 
 def test_fora_never_queries_the_client_and_makes_up_for_its_adapter(vlm, tmp_path, monkeypatch):
     adapter = trained(vlm, tmp_path, Split(clients=1), learning_rate=0.01).adapters(2)[""]
-    observe, calls = VlmSystem.observe, []
+    send, tuned_on = Pipeline.send, []
 
-    def spied(self, asked, *viewer):
-        calls.append((self.adapter is not None, {question.content for question in asked}))
-        return observe(self, asked, *viewer)
+    def spied(self, requests):
+        tuned_on.extend(one.picture.content for one in requests if self.adapter)
+        return send(self, requests)
 
-    monkeypatch.setattr(VlmSystem, "observe", spied)
+    monkeypatch.setattr(Pipeline, "send", spied)
     scenario = staged(vlm, tmp_path, Split(), adapter=adapter)
     taught = Fora(side=32, steps=300).run(scenario).main
-    for (public, victims), fold in zip(scenario.splits(DATA), (calls[:2], calls[2:]), strict=True):
-        assert fold == [(True, {q.content for q in victims}), (False, {q.content for q in public})]
+    assert sorted(tuned_on) == sorted(question.content for question in DATA)  # each once, as a victim
     assert taught.works and taught.estimate.value > Fora(side=32, steps=0).run(scenario).main.estimate.value
 
 
@@ -148,3 +150,20 @@ def test_a_question_that_gives_the_attribute_away_earns_the_attack_nothing(vlm, 
     own, neutral = Attribute(question=None).run(scenario), Attribute().run(scenario)
     assert own.metrics()["auc"] == own.metrics()["auc_question_only"] == 1 and not own.main.works
     assert neutral.metrics()["auc_question_only"] == 0.5 and neutral.metrics()["auc"] < 0.7
+
+
+@dataclass(frozen=True, kw_only=True)
+class DropsThePerson(Random):
+    def select(self, view):
+        mask = next((q.photo.mask(["person"]) for q in DATA if q.content == view.picture.content), None)
+        return Selection(torch.arange(64) if mask is None else (coverage(mask, (8, 8)) < 0.5).nonzero()[:, 0])
+
+
+def test_a_hole_of_the_regions_shape_is_what_matches_it_in_pure_noise(vlm, tmp_path):
+    holed, whole = (
+        Reidentify(crop=0.95).run(staged(vlm, tmp_path, mechanism=PureNoise(), policy=policy)).metrics()
+        for policy in (DropsThePerson(), KeepAll())
+    )
+    assert holed["top1_region_mask_only_low"] > holed["top1_region_baseline"] == 1 / 30
+    assert holed["top1_region"] == pytest.approx(holed["top1_region_mask_only"], abs=0.2)
+    assert whole["top1_region_mask_only"] == 1 / 30

@@ -8,17 +8,21 @@ from hypothesis import strategies as st
 from sklearn import metrics
 from sklearn.linear_model import Ridge
 
-from bodhi_exp.attacks.decoder import _PENALTIES, Decoder, ridge, to_patches
+from benchmarks.coverage import trial
+from bodhi_exp.attacks.conclusion import conclude
+from bodhi_exp.attacks.decoder import Decoder, to_patches
 from bodhi_exp.attacks.inversion import Inversion
-from bodhi_exp.attacks.reconstruction import Tally
+from bodhi_exp.attacks.received import Received
+from bodhi_exp.attacks.reconstruction import Scorer
+from bodhi_exp.attacks.replay import replaying
 from bodhi_exp.attacks.scores import Score, classification, hit_rate
-from bodhi_exp.attacks.system import Sent
+from bodhi_exp.client.pipeline import Pipeline
+from bodhi_exp.client.stages import Stages
+from bodhi_exp.core.intervals import Estimate, clustered_rate
+from bodhi_exp.core.linear import PENALTIES, ridge
 from bodhi_exp.data.recording import ServerRecording
 from bodhi_exp.mechanisms.noise import Noise
 from bodhi_exp.pruning.baselines import Random
-from bodhi_exp.pruning.intervals import Estimate
-from bodhi_exp.reporting.attack import conclude
-from bodhi_exp.training.noising import Noising
 from bodhi_exp.training.paradigms import Split
 from tests.attacks.test_controls import DATA, staged
 from tests.training.small import trained
@@ -29,7 +33,7 @@ def test_figures_are_scikit_learns(classes, seed):
     rng = np.random.default_rng(seed)
     labels = np.arange(240) % classes
     scores = (rng.random((240, classes)) + 0.3 * np.eye(classes)[labels]).round(1)  # with ties
-    found = {score.name: score.estimate.value for score in classification(labels, scores, range(240), {})}
+    found = {score.name: score.estimate.value for score in classification(labels, scores, range(240))}
     ranked = range(classes) if classes > 2 else [1]
     assert found["auc"] == pytest.approx(
         np.mean([metrics.roc_auc_score(labels == c, scores[:, c]) for c in ranked])
@@ -48,12 +52,12 @@ def test_noise_is_rarely_called_a_leak_though_questions_share_images():
     rng, labels, alarms = np.random.default_rng(0), np.repeat(np.arange(40) % 2, 5), 0
     for _ in range(150):
         scores = np.repeat(rng.random((40, 2)), 5, axis=0)
-        alarms += classification(labels, scores, np.repeat(np.arange(40), 5), {})[0].works
+        alarms += classification(labels, scores, np.repeat(np.arange(40), 5))[0].works
     assert alarms <= 9
 
 
 def test_a_tiny_sample_proves_nothing_and_resolves_no_low_rate():
-    scores = classification([0, 0, 1, 1], np.eye(2)[[0, 0, 1, 1]], range(4), {})
+    scores = classification([0, 0, 1, 1], np.eye(2)[[0, 0, 1, 1]], range(4))
     assert [score.name for score in scores] == ["auc", "balanced_accuracy"]
     assert scores[0].estimate.value == 1 and not scores[0].works
     assert not hit_rate("top1", [True, False], 0.25).works and hit_rate("top1", [True] * 5, 0.25).works
@@ -63,7 +67,7 @@ def test_ridge_takes_the_penalty_that_a_plain_search_does():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(60, 30))
     y, held = x @ rng.normal(size=(30, 4)) + 8 * rng.normal(size=(60, 4)), np.arange(60) % 4 == 0
-    models = [Ridge(60 * float(penalty), fit_intercept=False) for penalty in _PENALTIES]
+    models = [Ridge(60 * float(penalty), fit_intercept=False) for penalty in PENALTIES]
     best = min(
         models, key=lambda m: metrics.mean_squared_error(y[held], m.fit(x[~held], y[~held]).predict(x[held]))
     )
@@ -74,11 +78,11 @@ def test_ridge_takes_the_penalty_that_a_plain_search_does():
 def test_psnr_inside_a_region_counts_only_its_pixels(vlm, tmp_path):
     attack, victim = Inversion(side=64), DATA[1]
     truth, region = attack.pixels([victim])[0], torch.from_numpy(victim.photo.mask(["person"]))
-    tally = Tally(attack, staged(vlm, tmp_path))
-    tally.add(
-        [victim], [truth + torch.where(region, 0.1, 0.01)], truth[None] + 1, [Sent(truth, None, (8, 8))]
+    scorer = Scorer(attack, staged(vlm, tmp_path))
+    scorer.add(
+        [victim], [truth + torch.where(region, 0.1, 0.01)], truth[None] + 1, [Received(truth, None, (8, 8))]
     )
-    found = tally.result().metrics()
+    found = scorer.result().metrics()
     assert found["psnr_region"] == pytest.approx(20, abs=1e-3) and found["psnr_baseline"] == pytest.approx(
         0, abs=1e-3
     )
@@ -88,7 +92,9 @@ def test_psnr_inside_a_region_counts_only_its_pixels(vlm, tmp_path):
 @given(st.integers(2, 6), st.integers(0, 99))
 def test_every_image_is_a_victim_once_and_never_public_then(vlm, folds, seed):
     data = [replace(q, text=text) for q in DATA[:13] for text in "ab"]
-    splits = list(replace(staged(vlm, None, data=data), folds=folds, seed=seed).splits(data))
+    splits = list(
+        replace(staged(vlm, None, data=data), folds=folds, pipeline=Pipeline(vlm, seed=seed)).splits(data)
+    )
     assert sorted(q.id + q.text for _, victims in splits for q in victims) == sorted(
         q.id + q.text for q in data
     )
@@ -99,7 +105,7 @@ def test_the_decoder_finds_positions_that_the_tokens_carry():
     images, generator = Inversion(side=16).pixels(DATA), torch.Generator().manual_seed(0)
     tokens = torch.cat([to_patches(images, (4, 4), 4), torch.eye(16).expand(60, -1, -1)], dim=2)
     cells = [torch.randperm(16, generator=generator)[:8].sort().values for _ in tokens]
-    sent = [Sent(values[kept], kept, (4, 4)) for values, kept in zip(tokens, cells, strict=True)]
+    sent = [Received(values[kept], kept, (4, 4)) for values, kept in zip(tokens, cells, strict=True)]
     decoder = Decoder(sent[1:], images[1:])
     assert torch.equal(guess := decoder(replace(sent[0], cells=None)), decoder(sent[0]))
     assert to_patches((guess - images[0])[None], (4, 4), 4)[0, cells[0]].abs().max() < 0.05
@@ -122,10 +128,10 @@ def test_a_replay_averages_the_noise_of_repeated_messages(vlm, tmp_path):
     noise, policy = Noise(family="gaussian", scale=0.1), Random()
     options = {"policy": policy, "data": DATA[:4], "record": True, "steps": 8, "learning_rate": 1e-12}
     trained(
-        vlm, tmp_path, Split(clients=1), noising=Noising(noise, "cut"), **options
+        vlm, tmp_path, Split(clients=1), stages=Stages(noise, noise_at="cut"), **options
     )  # each is sent 16 times
     scenario = staged(vlm, tmp_path, Split(), noise, policy=policy, place="cut", data=DATA[:8])
-    replayed = scenario.replaying(ServerRecording(str(tmp_path)))
+    replayed = replaying(scenario, ServerRecording(str(tmp_path)))
     assert set(replayed.recorded) == {question.content for question in DATA[:4]}
     (sent,), (clean,) = (
         replayed.intercept(DATA[:1]),
@@ -134,3 +140,16 @@ def test_a_replay_averages_the_noise_of_repeated_messages(vlm, tmp_path):
     assert torch.equal(sent.cells, clean.cells) and (sent.values - clean.values).std() == pytest.approx(
         0.025, rel=0.1
     )
+
+
+def test_intervals_hold_when_there_is_nothing_to_find():
+    """The benchmark has enough trials to show 93%. These are enough to refuse 86%, which unwidened intervals give."""
+    trials = [trial(seed, ["attribute", "membership", "probe"]) for seed in range(120)]
+    for name in trials[0]:
+        assert sum(one[name] for one in trials) >= 0.93 * len(trials), name
+
+
+def test_a_rate_of_nothing_or_of_everything_keeps_its_doubt():
+    images = [0, 0, 1, 2, 3, 4, 5]
+    assert clustered_rate([0] * 7, images) == pytest.approx((0, 0, 1 - 0.025 ** (1 / 6)))
+    assert clustered_rate([1] * 7, images) == pytest.approx((1, 0.025 ** (1 / 6), 1))

@@ -3,8 +3,9 @@ import os
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
-from bodhi_exp.core import cache as cache_module
+from bodhi_exp.core import tensorfile
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.errors import InputError
 
@@ -49,7 +50,18 @@ def test_a_full_disk_is_a_clear_error_and_leaves_nothing(tmp_path, monkeypatch):
         path.write_bytes(b"part")
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(cache_module, "save_file", fill)
+    monkeypatch.setattr(tensorfile, "save_file", fill)
     with pytest.raises(InputError, match="disk is full"):
         Cache(tmp_path).put("kind", "key", ENTRY)
     assert not list((tmp_path / "kind").iterdir())
+
+
+def test_only_what_the_cache_wrote_is_ever_removed(tmp_path):
+    (cache := Cache(tmp_path)).put("x", "a" * 32, ENTRY)
+    (tmp_path / "x/.env").write_text("mine")
+    for name in ("model", "b" * 32):
+        save_file({"weight": torch.ones(2)}, tmp_path / f"x/{name}.safetensors")
+    for path in tmp_path.glob("x/*"):
+        os.utime(path, (0, 0))
+    cache.shrink(0)
+    assert {path.stem for path in tmp_path.glob("x/*")} == {".env", "model", "b" * 32}

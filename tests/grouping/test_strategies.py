@@ -8,11 +8,11 @@ from sklearn.metrics import roc_auc_score
 from bodhi_exp.core.layers import Layer
 from bodhi_exp.core.streams import stream
 from bodhi_exp.grouping.base import Group, Scene
+from bodhi_exp.grouping.grouper import selector
 from bodhi_exp.grouping.localisation import Localisation, auroc
 from bodhi_exp.grouping.ncp import certainty_penalty, robust_ranges
 from bodhi_exp.grouping.strategies import Both, Bua, Random, Tda
 from bodhi_exp.grouping.threshold import Threshold, quantile_cutoff
-from bodhi_exp.tasks.grouper import selector
 
 
 def scene_of(grids, scores=None, tau=0.75, values=None):

@@ -5,13 +5,13 @@ import math
 import pytest
 import torch
 
+from bodhi_exp.core.cache import Cache
 from bodhi_exp.data.vqa.base import Question
-from bodhi_exp.pruning.answers import Answer
-from bodhi_exp.pruning.distillation import Lessons, Schedule, distil
-from bodhi_exp.pruning.encoders import Store
 from bodhi_exp.pruning.network import ThresholdPredictor, Widths
-from bodhi_exp.pruning.oracle import Trial, oracle_ratios
-from bodhi_exp.pruning.teacher import importance, teacher_targets
+from bodhi_exp.pruning.training.distillation import Examples, StudentSchedule, distil
+from bodhi_exp.pruning.training.oracle import Trial, oracle_ratios
+from bodhi_exp.pruning.training.teacher import importance, teacher_targets
+from bodhi_exp.vlm.answers import Answer
 from bodhi_exp.vlm.sequences import Prompt, VisualPrefix
 from tests.pruning.small_run import picture
 
@@ -37,7 +37,7 @@ def test_the_attention_teacher_reads_the_stock_models_last_layers(vlm):
     # The last three places predict " ", "a" and "."; the full stop does not count.
     weights = stock(**inputs, output_attentions=True).attentions[-1][0, :, -3:-1].sum(dim=(0, 1))
     expected = weights[inputs.input_ids[0] == vlm.config.image_token_id]
-    shares = importance(vlm, Store(), prompts(vlm), ["a.", "many more."], "attention")
+    shares = importance(vlm, Cache(), prompts(vlm), ["a.", "many more."], "attention")
     torch.testing.assert_close(shares[0], expected / expected.sum(), atol=1e-5, rtol=1e-3)
     assert vlm.decoder.config._attn_implementation == "sdpa"
 
@@ -45,7 +45,7 @@ def test_the_attention_teacher_reads_the_stock_models_last_layers(vlm):
 def test_the_gradient_teacher_equals_the_gradient_on_an_attention_bias(vlm, monkeypatch):
     from transformers.models.llama import modeling_llama
 
-    shares = importance(vlm, Store(), prompts(vlm), ["a.", "many more."], "gradient")[0]
+    shares = importance(vlm, Cache(), prompts(vlm), ["a.", "many more."], "gradient")[0]
     biases, attend = [], modeling_llama.eager_attention_forward
 
     def biased(module, query, key, value, mask, **options):
@@ -97,7 +97,7 @@ def planted(count, seed):
     ratio = 0.2 + 0.3 * asked
     oracle = torch.where(torch.arange(count) % 2 == 0, ratio, math.nan)
     utility = 0.1 + 0.8 * (kinds == asked[:, None])
-    return Lessons(
+    return Examples(
         list(map(str, range(count))),
         features.__getitem__,
         torch.eye(6)[asked],
@@ -110,7 +110,7 @@ def planted(count, seed):
 
 def test_the_student_learns_question_guided_masks_and_ratios():
     network, unseen = ThresholdPredictor(Widths(8, 6, 2)), planted(50, 1)
-    _, curves = distil(network, planted(200, 0), Schedule(15, 16, 3e-3, 0.15), seed=0)
+    _, curves = distil(network, planted(200, 0), StudentSchedule(15, 16, 3e-3, 0.15), seed=0)
     utility, logits = network(unseen.features(slice(None)), unseen.question, unseen.sensitivity)
     assert ((utility > 0.5) == (unseen.teacher_utility > 0.5)).float().mean() > 0.98
     assert (logits.sigmoid() - unseen.teacher_ratio).abs().mean() < 0.03

@@ -102,7 +102,7 @@ def test_inversion_takes_a_layer_of_a_backbone(bodhi, small, model_folder):
         (["attack=idlg", "paradigm=split"], "only a federated server"),
         (["attack=reidentify", "paradigm=federated"], "sends adapters and no features"),
         (["attack=attribute"], "two values or more"),
-        (["attack=inversion", "attack.layer=middle", "pruning=random"], "has no pruning"),
+        (["attack=inversion", "attack.layer=middle", "adapter=."], "has no adapter"),
         (["dataset.limit=3"], "give 4 or more"),
         (["adapter=."], "lacks adapter_config.json"),
         (["recording=."], "holds no recording"),

@@ -11,10 +11,10 @@ from bodhi_exp.backbones.contrastive import Siglip
 from bodhi_exp.backbones.extractor import Extractor
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.data.sample import Sample
+from bodhi_exp.grouping.grouper import Grouper
 from bodhi_exp.grouping.strategies import Tda
 from bodhi_exp.grouping.threshold import Threshold
 from bodhi_exp.sensitivity.concepts import Concepts
-from bodhi_exp.tasks.grouper import Grouper
 
 REQUIRED = [
     "verdict",

@@ -3,8 +3,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from bodhi_exp.training import part
-from bodhi_exp.vlm import base
+from bodhi_exp.vlm import base, layers
 from tests.training.small import on_disk
 
 
@@ -112,7 +111,7 @@ def test_a_sweep_gives_each_option_the_settings_that_it_has(bodhi, small):
     ],
 )
 def test_mistakes_are_refused_before_a_model_loads(bodhi, small, monkeypatch, options, said):
-    for module in (base, part):
+    for module in (base, layers):
         monkeypatch.setattr(module, "load_weights", None)
     result = bodhi(*small, *options)
     assert result.status == 2 and said in result.output

@@ -5,6 +5,7 @@ import torch
 
 from bodhi_exp.assessors.auditor import AuditSettings
 from bodhi_exp.assessors.empa import Empa
+from bodhi_exp.audit.pixels import Target, audit_pixels
 from bodhi_exp.backbones.contrastive import Siglip
 from bodhi_exp.backbones.extractor import Extractor
 from bodhi_exp.core.cache import Cache
@@ -13,7 +14,6 @@ from bodhi_exp.data.sample import Sample
 from bodhi_exp.mechanisms.base import Site
 from bodhi_exp.mechanisms.noise import Noise
 from bodhi_exp.mechanisms.pixels import perturb
-from bodhi_exp.tasks.pixel_audit import Target, audit_pixels
 
 TRIALS = 40
 

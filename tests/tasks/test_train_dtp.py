@@ -5,8 +5,8 @@ import torch
 
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.data.vqa.content import fold_of, pixel_digest
-from bodhi_exp.pruning import training
 from bodhi_exp.pruning.checkpoint import Checkpoint
+from bodhi_exp.pruning.training import trainer as training
 from bodhi_exp.vlm.base import Vlm
 from tests.pruning.small_run import context, make_data, picture, train, trained
 

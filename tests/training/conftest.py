@@ -1,8 +1,1 @@
-import pytest
-
-from tests.vlm.tiny import tiny_vlm
-
-
-@pytest.fixture(scope="session")
-def vlm(tmp_path_factory):
-    return tiny_vlm(tmp_path_factory, "deep")
+from tests.vlm.tiny import deep_vlm as vlm  # noqa: F401

@@ -5,13 +5,13 @@ import io
 import numpy as np
 from PIL import Image
 
+from bodhi_exp.client.pipeline import Pipeline
+from bodhi_exp.client.stages import Stages
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.regions import Annotation, Region
 from bodhi_exp.data.vqa.base import Question
 from bodhi_exp.pruning.baselines import KeepAll
-from bodhi_exp.pruning.pruner import Pruner
 from bodhi_exp.training.adapters import Lora
-from bodhi_exp.training.noising import Noising
 from bodhi_exp.training.run import Run
 from bodhi_exp.training.schedule import Schedule
 from tests.vlm.tiny import tiny_folder
@@ -44,7 +44,7 @@ def questions(count, each=1):
 
 
 def small_run(
-    vlm, folder, paradigm, *, policy=None, noising=None, dropout=0.0, data=None, record=False, **schedule
+    vlm, folder, paradigm, *, policy=None, stages=None, dropout=0.0, data=None, record=False, **schedule
 ):
     settings = {
         "rounds": 2,
@@ -56,13 +56,11 @@ def small_run(
     }
     return Run.of(
         data or questions(6, each=2),
-        Pruner(policy or KeepAll(), vlm),
-        None,
+        Pipeline(vlm, policy or KeepAll(), stages or Stages()),
         folder,
         paradigm=paradigm,
         schedule=Schedule(**settings),
         lora=Lora(rank=4, alpha=8, dropout=dropout),
-        noising=noising or Noising(),
         record=record,
     )
 

@@ -7,19 +7,19 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file
 
+from bodhi_exp.client.stages import Stages
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.mechanisms.noise import Noise
 from bodhi_exp.pruning.baselines import Random
 from bodhi_exp.pruning.pruner import Pruner
-from bodhi_exp.training.adapters import Adapter, adapted, assign
 from bodhi_exp.training.checkpoints import Checkpoints
 from bodhi_exp.training.client import Client
 from bodhi_exp.training.in_process import run_in_process
 from bodhi_exp.training.members import read_members
-from bodhi_exp.training.noising import Noising
 from bodhi_exp.training.paradigms import Centralized, Federated, Split, UShaped
 from bodhi_exp.training.schedule import example
 from bodhi_exp.training.server import Server
+from bodhi_exp.vlm.adapters import Adapter, adapted, assign
 from tests.training.small import final_weights, questions, small_run, trained
 from tests.vlm.tiny import tiny_vlm
 
@@ -57,7 +57,7 @@ def test_gradients_are_those_of_the_stock_model(vlm, centralized, tmp_path, para
     (sum(stock_loss(model, vlm, example(run.shards[0], 0, 1, n)) for n in range(3)) / 3).backward()
     expected = {n.replace(".default", ""): p.grad for n, p in model.named_parameters() if p.requires_grad}
 
-    client, server = Client(run.plan, 1, run.shards[0], run.policy, None, CPU), Server(run.plan, CPU)
+    client, server = Client(run.plan, 1, run.shards[0], CPU), Server(run.plan, CPU)
     learners = [learner for learner in (client.learner, server.learner) if learner]
     for learner in learners:
         assign(learner.adapters, {name: final_weights(centralized)[name] for name in learner.adapters})
@@ -70,7 +70,7 @@ def test_gradients_are_those_of_the_stock_model(vlm, centralized, tmp_path, para
 
 def test_a_whole_run_equals_a_plain_peft_loop(vlm, tmp_path):
     run = trained(vlm, tmp_path, Centralized(), warmup=0.2, clip=0.05)
-    learner = Client(run.plan, 1, [], run.policy, None, CPU).learner
+    learner = Client(run.plan, 1, [], CPU).learner
     Adapter(run.plan.lora.config(vlm.name), learner.weights()).save(tmp_path / "start")
     model = stock_model(vlm, tmp_path / "start")
     optimiser = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
@@ -125,7 +125,7 @@ def test_a_party_holds_only_its_own_layers(vlm, tmp_path):
         (UShaped(clients=1), ({0, 3}, {"vision", "embed_tokens", "lm_head"}), ({1, 2}, set())),
     ]:
         run = small_run(vlm, tmp_path, paradigm)
-        assert held(Client(run.plan, 1, [], run.policy, None, CPU)) == client
+        assert held(Client(run.plan, 1, [], CPU)) == client
         assert held(Server(run.plan, CPU)) == server
 
 
@@ -184,13 +184,13 @@ def test_bytes_are_those_that_arrive_and_follow_the_sequence_length(vlm, tmp_pat
 
 def test_a_gradient_at_the_cut_passes_through_the_clip(vlm, tmp_path):
     clip = Noise(family="gaussian", scale=1e-12, clip_norm=0.5)
-    run = small_run(vlm, tmp_path, Split(clients=1), noising=Noising(clip, "cut"), accumulation=1)
-    client, server = Client(run.plan, 1, run.shards[0], run.policy, None, CPU), Server(run.plan, CPU)
+    run = small_run(vlm, tmp_path, Split(clients=1), stages=Stages(clip, noise_at="cut"), accumulation=1)
+    client, server = Client(run.plan, 1, run.shards[0], CPU), Server(run.plan, CPU)
     run_in_process(
         {0: lambda end: server.accumulate(end, 1, ""), 1: lambda end: client.accumulate(end, 0, 0)}
     )
     plain = small_run(vlm, tmp_path, Centralized(), accumulation=1)
-    whole = Client(plain.plan, 1, run.shards[0], run.policy, None, CPU)
+    whole = Client(plain.plan, 1, run.shards[0], CPU)
     whole.learner.vlm.decoder.layers[1].register_forward_hook(
         lambda _, __, x: x * (0.5 / x.norm(dim=-1, keepdim=True)).clamp(max=1)
     )
@@ -203,7 +203,7 @@ def test_a_gradient_at_the_cut_passes_through_the_clip(vlm, tmp_path):
     "paradigm", [Centralized(), Federated(clients=2), UShaped(clients=2, per_client=True)]
 )
 def test_a_resumed_run_equals_an_uninterrupted_one(vlm, tmp_path, monkeypatch, paradigm):
-    options = {"dropout": 0.2, "rounds": 3, "noising": Noising(Noise(scale=0.01)), "policy": Random()}
+    options = {"dropout": 0.2, "rounds": 3, "stages": Stages(Noise(scale=0.01)), "policy": Random()}
     whole, save = trained(vlm, tmp_path / "whole", paradigm, **options), Checkpoints.save
 
     def interrupted(self, round_number, *state):

@@ -10,13 +10,14 @@ import psutil
 import pytest
 import torch
 
+from bodhi_exp.client.codecs import Pca
+from bodhi_exp.client.stages import Stages
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.mechanisms.noise import Noise
 from bodhi_exp.pruning.baselines import Random
 from bodhi_exp.training.checkpoints import Checkpoints
 from bodhi_exp.training.client import Client
 from bodhi_exp.training.in_process import run_in_process
-from bodhi_exp.training.noising import Noising
 from bodhi_exp.training.paradigms import Split, UShaped
 from bodhi_exp.training.processes import run_in_processes
 from bodhi_exp.training.server import Server
@@ -26,7 +27,8 @@ RUN = Path(__file__).parents[2] / "run.py"
 
 
 def test_processes_equal_the_in_process_channel(vlm, tmp_path):
-    options = {"dropout": 0.2, "policy": Random(), "noising": Noising(Noise(scale=0.01, clip_norm=50), "cut")}
+    stages = Stages(Noise(scale=0.01, clip_norm=50), Pca(bits=8, trainable=True), "cut")
+    options = {"dropout": 0.2, "policy": Random(), "stages": stages}
     apart, together = (
         trained(vlm, tmp_path / transport, UShaped(clients=2), transport=transport, **options)
         for transport in ("processes", "in_process")

@@ -1,6 +1,7 @@
 """Small random models of the real classes, saved to folders as users' models are."""
 
 import os
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import transformers as hf
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+from bodhi_exp.vlm.base import EncodedImage
 from bodhi_exp.vlm.llava import Llava
 from bodhi_exp.vlm.smolvlm import SmolVlm
 
@@ -131,6 +133,28 @@ def tiny_vlm(tmp_path_factory, kind="llava", seed=0, **options):
     return (SmolVlm if kind == "smolvlm" else Llava)(
         name=tiny_folder(tmp_path_factory, kind, seed), **settings
     )
+
+
+@pytest.fixture(scope="session")
+def deep_vlm(tmp_path_factory):
+    return tiny_vlm(tmp_path_factory, "deep")
+
+
+@dataclass(kw_only=True, eq=False)
+class Varying(Llava):
+    """Gives a wide image half the rows of tokens, and a tall one half the columns. It has no one grid."""
+
+    @property
+    def grid(self):
+        raise AssertionError("the grid is each image's own")
+
+    def encode(self, image):
+        with torch.no_grad():
+            full = self._encode(self.pixels(image))
+        steps = 1 + (image.width > image.height), 1 + (image.width < image.height)
+        cells = torch.arange(64).view(8, 8)[:: steps[0], :: steps[1]]
+        parts = (part[cells.flatten()] for part in (full.tokens, full.features, full.attention, full.keys))
+        return EncodedImage(*parts, tuple(cells.shape))
 
 
 def noise_image(seed, size=(64, 64)):

@@ -16,6 +16,8 @@ from bodhi_exp.data.vqa.content import content_of, split_of
 Score = Literal["soft", "exact", "recall"]
 Split = Literal["train", "test", "all"]
 
+NEUTRAL = "What is in the picture?"  # for a photograph that comes with no question
+
 
 @dataclass(frozen=True)
 class Question:
@@ -44,6 +46,11 @@ class Question:
     def content(self) -> str:
         """Equal for all questions about the same pixels."""
         return content_of(self.photo)
+
+    @property
+    def key(self) -> str:
+        """Equal for the same words about the same pixels. It names the random draws of a held-out question."""
+        return f"{self.content} {self.text}"
 
 
 Subsets = Mapping[str, Callable[[], Iterable[Question]]]

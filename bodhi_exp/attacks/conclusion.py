@@ -1,0 +1,128 @@
+"""From an attack's scores to its conclusion, and the safeguards that a defence must pass to be credited."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from bodhi_exp.attacks.base import Attack, Result
+from bodhi_exp.attacks.restoration import MOSTLY
+from bodhi_exp.attacks.scenario import Scenario
+from bodhi_exp.attacks.scores import Score
+from bodhi_exp.client.pipeline import Request
+from bodhi_exp.core.intervals import Estimate
+from bodhi_exp.pruning.baselines import KeepAll
+
+LEAKS, NOT_DETECTED, NO_CONCLUSION = "leaks", "not detected", "no conclusion"
+_REPEATED_IMAGES = 32
+
+
+def conclude(score: Score, undefended: Score | None) -> str:
+    """A defence gets credit only against an attack that works without it, and is clearly weaker with it."""
+    weakened = undefended and undefended.works and score.lead.high < undefended.lead.value
+    return LEAKS if score.works else NOT_DETECTED if weakened else NO_CONCLUSION
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One attack against one defence.
+
+    Args:
+        controls: The main scores with no defence, by name, as far as those can be had.
+        nbytes: The mean size of a message, where features are sent.
+        doubt: Why no failure of this attack credits the defence, if a safeguard has found a reason.
+        restored_share: How much of the tokens' variance a learned map restores, if there are stages to undo.
+    """
+
+    attack: Attack
+    result: Result
+    controls: Mapping[str, Score]
+    nbytes: float | None = None
+    doubt: str = ""
+    restored_share: float | None = None
+
+    def conclusion_of(self, score: Score) -> str:
+        conclusion = conclude(score, self.controls.get(score.name))
+        return NO_CONCLUSION if conclusion == NOT_DETECTED and self.doubt else conclusion
+
+    @property
+    def conclusion(self) -> str:
+        """One of "leaks", "not detected" and "no conclusion". The second is no proof of privacy."""
+        return self.conclusion_of(self.result.main)
+
+    @property
+    def metrics(self) -> dict[str, float | str | None]:
+        """Every figure, under the names that `task=attack` gives them."""
+        control = self.controls.get(self.result.main.name)
+        return {
+            "conclusion": self.conclusion,
+            "images": self.result.images,
+            **self.result.metrics(),
+            **{f"{name}_undefended": score.estimate.value for name, score in self.controls.items()},
+            "works": int(self.result.main.works),
+            "works_undefended": int(control.works) if control else None,
+            "bytes": self.nbytes,
+            "restored_share": self.restored_share,
+        }
+
+    def __repr__(self) -> str:
+        score = self.result.main
+        figures = f"{score.name} {score.estimate.value:.3g}, baseline {score.baseline:.3g}"
+        return f"{self.attack.title}: {self.conclusion} ({figures})"
+
+
+def main_scores(result: Result) -> dict[str, Score]:
+    return {score.name: score for score in (result.main, result.region) if score}
+
+
+def _doubt(attack: Attack, scenario: Scenario) -> str:
+    """Look for signs that the stages have only encoded the features, in a way that the attack missed."""
+    if (score := attack.after_restoring(scenario)) and score.works:
+        return "a map learned on public images restores what the undefended attack needs"
+    restorer, again = scenario.restorer(scenario.images), map(Request.of, scenario.images[:_REPEATED_IMAGES])
+    assert restorer
+    if (
+        restorer.unexplained(
+            scenario.query([replace(one, noise_key=f"{one.noise_key} again") for one in again])
+        )
+        > MOSTLY
+    ):
+        return "the image decides its message in a way that the attacker could not learn, so it may only be encoded"
+    return ""
+
+
+def judge(attack: Attack, scenario: Scenario, result: Result, controls: Mapping[str, Score]) -> Finding:
+    """Return the finding. The safeguards run only where the stages would otherwise be credited."""
+    nbytes = scenario.mean_bytes if scenario.paradigm.name != "federated" else None
+    finding, restorer = Finding(attack, result, controls, nbytes), scenario.restorer(scenario.images)
+    if restorer is None:
+        return finding
+    credited = NOT_DETECTED in map(finding.conclusion_of, main_scores(result).values())
+    return replace(finding, doubt=_doubt(attack, scenario) if credited else "", restored_share=restorer.share)
+
+
+def _controls(attack: Attack, scenario: Scenario, result: Result, key: str | None) -> dict[str, Score]:
+    def run() -> dict[str, Tensor]:
+        plain = attack.run(scenario.undefended) if scenario.pipeline.is_defended else result
+        figures = {
+            name: [*s.estimate, s.baseline, *s.lead, s.margin] for name, s in main_scores(plain).items()
+        }
+        return {name: torch.tensor(values, dtype=torch.float64) for name, values in figures.items()}
+
+    if scenario.pipeline.is_defended and not attack.has_control(scenario):
+        return {}
+    shared = key and scenario.recorded is None and scenario.undefended.pipeline.policy == KeepAll()
+    entry = scenario.pipeline.cache.fetch("undefended", key, run) if key and shared else run()
+    rows = {name: values.tolist() for name, values in entry.items()}
+    return {name: Score(name, Estimate(*v[:3]), v[3], Estimate(*v[4:7]), v[7]) for name, v in rows.items()}
+
+
+def measure(attack: Attack, scenario: Scenario, key: str | None = None) -> Finding:
+    """Run an attack against the defence and without it, and conclude.
+
+    Args:
+        key: Under it the undefended scores are cached, since a sweep needs them in every cell.
+    """
+    result = attack.run(scenario)
+    return judge(attack, scenario, result, _controls(attack, scenario, result, key))

@@ -1,0 +1,111 @@
+"""Matching messages against a gallery: many rules, and their combination on public images."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
+
+from bodhi_exp.attacks.received import Received
+from bodhi_exp.core.geometry import squared_distances
+from bodhi_exp.core.linear import Pca
+
+_COMPONENTS, _SIDE = 192, 8
+_REACH = 0.2  # of the image's side: how far another view may have moved a token
+_MOST_RULES, _WORTH = 5, 0.002
+
+
+def _thinned(one: Received) -> Received:
+    """Return at most about 64 rows, as every one is compared with every row of every candidate."""
+    factor = -(-max(one.grid) // _SIDE)
+    coarse = -(-one.grid[0] // factor), -(-one.grid[1] // factor)
+    if one.cells is not None:
+        return one if factor == 1 else one.pooled(coarse)
+    return one.rows(torch.arange(0, len(one.values), -(-len(one.values) // _SIDE**2)))
+
+
+class Gallery:
+    """The candidates, under one description of their tokens."""
+
+    def __init__(self, candidates: Sequence[Received]) -> None:
+        thin = list(map(_thinned, candidates))
+        self._pca = Pca.of(torch.cat([one.values for one in thin]), _COMPONENTS)
+        self._grid = thin[0].grid if all(one.cells is not None for one in thin) else None
+        self._shown = pad_sequence([torch.ones(len(one.values), dtype=torch.bool) for one in thin], True)
+        self._cells = pad_sequence(
+            [torch.zeros(1) if one.cells is None else one.cells for one in thin], True
+        ).long()
+        tokens = pad_sequence([self._pca(one.values) for one in thin], batch_first=True)
+        self._units = [functional.normalize(x, dim=-1) for x in self._scalings(tokens)]
+        means = torch.stack([self._pca(one.values.mean(dim=0)) for one in candidates]).nan_to_num()
+        self._means = self._scalings(means)
+
+    def _scalings(self, components: Tensor) -> list[Tensor]:
+        """As they are, and whitened."""
+        return [components, components / self._pca.deviations.clamp(min=1e-5)]
+
+    def likeness(self, message: Received) -> Tensor:
+        """Return each candidate's score under every rule of matching, shape (rules, candidates)."""
+        one, scores = _thinned(message), []
+        anywhere = self._shown[:, None].expand(-1, len(one.values), -1)
+        nearby = anywhere
+        if one.cells is not None and one.grid == self._grid:
+            close = squared_distances(one.grid) <= (_REACH * max(one.grid)) ** 2
+            close = torch.block_diag(
+                torch.ones(1, 1, dtype=torch.bool), close
+            )  # class tokens match each other
+            nearby = anywhere & close[one.cells.clamp(min=-1) + 1][
+                :, self._cells.clamp(min=-1) + 1
+            ].transpose(0, 1)
+        for ours, theirs in zip(self._scalings(self._pca(one.values)), self._units, strict=True):
+            cosines = (theirs @ functional.normalize(ours, dim=-1).T).mT  # (candidates, sent, cells)
+            for allowed in (anywhere, nearby):
+                counted = cosines * allowed
+                # Each token's best match, in either direction; and the plain mean, which bears more noise.
+                scores += [
+                    counted.amax(dim=2).mean(dim=1),
+                    counted.amax(dim=1).sum(dim=1) / self._shown.sum(dim=1).clamp(min=1),
+                    counted.sum(dim=(1, 2)) / allowed.sum(dim=(1, 2)).clamp(min=1).sqrt(),
+                ]
+        for ours, theirs in zip(
+            self._scalings(self._pca(message.values.mean(dim=0))), self._means, strict=True
+        ):
+            cosine = functional.cosine_similarity(theirs, ours[None])
+            scores += [cosine, cosine.abs(), -(theirs - ours).norm(dim=1)]
+        return torch.stack(scores).nan_to_num(0, 0, 0)
+
+
+def _standardised(scores: Tensor) -> Tensor:
+    spread = scores.std(dim=-1, keepdim=True, correction=0)
+    varies = spread > 1e-6 * scores.abs().amax(dim=-1, keepdim=True)
+    return torch.where(varies, (scores - scores.mean(dim=-1, keepdim=True)) / spread, 0.0)
+
+
+def _merit(scores: Tensor, answers: Tensor) -> Tensor:
+    """Return each rule's mean reciprocal rank, smoothed so that a wider margin counts too."""
+    standard = _standardised(scores)
+    truth = standard[torch.arange(len(answers)), :, answers]
+    return (1 / (((standard - truth[..., None]) / 0.3).sigmoid().sum(dim=-1) + 0.5)).mean(dim=0)
+
+
+def identify(scores: Tensor, practice: Tensor, answers: Sequence[int]) -> list[int]:
+    """Return a candidate for each victim.
+
+    Args:
+        scores: The victims' likeness to the candidates, shape (victims, rules, candidates).
+        practice: The same for public images behind the same defence, whose candidates are `answers`. They
+            decide which rules are added up, and how much to discount candidates that resemble everything.
+    """
+    truth, strangers = torch.tensor(answers), practice.clone()
+    strangers[torch.arange(len(truth)), :, truth] = math.nan
+    usual = strangers.nanmean(dim=0).nan_to_num()
+    known, unknown = (_standardised(torch.cat([x, x - usual], dim=1)) for x in (practice, scores))
+    chosen, best = list[int](), -math.inf
+    for _ in range(_MOST_RULES):
+        merit, rule = _merit(known[:, chosen].sum(dim=1, keepdim=True) + known, truth).max(dim=0)
+        if merit < best + _WORTH:
+            break
+        chosen, best = [*chosen, int(rule)], float(merit)
+    return [int(guess) for guess in unknown[:, chosen].sum(dim=1).argmax(dim=1)]

@@ -1,0 +1,133 @@
+"""A classifier of messages, cross-fitted. It is a kernel ridge regression, so refitting it costs one product."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from bodhi_exp.attacks.received import Received
+from bodhi_exp.attacks.scenario import Scenario, Split
+from bodhi_exp.attacks.scores import Score, classification
+from bodhi_exp.core.linear import moments
+from bodhi_exp.data.vqa.base import Question
+
+_PENALTIES = (0.003, 0.03, 0.3, 3.0)  # beside a kernel whose diagonal is about 1
+_INTERCEPT = 100.0
+
+Label = Callable[[Question], str]
+# From a fold's public and victims' questions to some kernels between them all, each of shape (all, public).
+Kernels = Callable[[Sequence[Question], Sequence[Question]], Iterator[Tensor]]
+
+
+def linear_kernel(vectors: Sequence[Tensor], public: int) -> Tensor:
+    """Return the mean products of standardised vectors with the first `public` of them."""
+    rows = torch.stack(list(vectors))
+    mean, spread = moments(rows[:public].double())
+    standard = ((rows - mean) / spread).float().nan_to_num().clamp(-10, 10)
+    return (standard @ standard[:public].T).double() / rows.shape[1]
+
+
+def linear_kernels(messages: Sequence[Received], public: int) -> Iterator[Tensor]:
+    """Yield the kernels of a linear probe: on the mean token, and on the whole message if all have one shape."""
+    yield linear_kernel([one.values.mean(dim=0) for one in messages], public)
+    if len({one.values.shape for one in messages}) == 1 and len(messages[0].values) > 1:
+        yield linear_kernel([one.values.flatten() for one in messages], public)
+
+
+class Classifier:
+    """Takes the kernel and the penalty that do best on the public images, leaving out one cluster at a time."""
+
+    def __init__(self, kernels: Iterator[Tensor], clusters: Sequence[str]) -> None:
+        numbers = torch.from_numpy(np.unique(clusters, return_inverse=True)[1])
+        together, count = numbers[:, None] == numbers, len(clusters)
+        self._operators = []
+        for kernel in kernels:
+            for penalty in _PENALTIES:
+                inverse = torch.linalg.inv(kernel[:count] + _INTERCEPT + penalty * torch.eye(count))
+                residuals = torch.linalg.solve(inverse * together, inverse)
+                self._operators.append((residuals.float(), ((kernel[count:] + _INTERCEPT) @ inverse).float()))
+
+    def __call__(self, targets: Tensor) -> Tensor:
+        """Fit one-hot targets, shape (labellings, public, classes), and return each victim's estimate of them."""
+        weights = 1 / targets.mean(dim=1, keepdim=True).clamp(min=1e-3)  # so that a rare class counts too
+        flat = targets.transpose(0, 1).flatten(1)
+
+        def through(operator: Tensor) -> Tensor:
+            return (operator @ flat).reshape(len(operator), len(targets), -1).transpose(0, 1)
+
+        errors = torch.stack(
+            [(weights * through(left_out).square()).sum(dim=(1, 2)) for left_out, _ in self._operators]
+        )
+        best = errors.argmin(dim=0)
+        estimates = torch.zeros(len(targets), len(self._operators[0][1]), targets.shape[2])
+        for index in best.unique().tolist():
+            estimates[best == index] = through(self._operators[index][1])[best == index]
+        return estimates
+
+
+@dataclass(frozen=True)
+class CrossFit:
+    """Labelled questions in folds, each of which is predicted from the others."""
+
+    scenario: Scenario
+    splits: Sequence[Split]
+    label: Label
+
+    @classmethod
+    def of(cls, scenario: Scenario, questions: Sequence[Question], label: Label) -> "CrossFit | None":
+        """Return the folds, or None unless there are two classes or more and every fold has them all."""
+        splits, values = list(scenario.splits(questions, label)), set(map(label, questions))
+        sides = [*(public for public, _ in splits), [victim for _, victims in splits for victim in victims]]
+        usable = len(values) > 1 and all(set(map(label, side)) == values for side in sides)
+        return cls(scenario, splits, label) if usable else None
+
+    @property
+    def victims(self) -> list[Question]:
+        return [victim for _, victims in self.splits for victim in victims]
+
+    @property
+    def classes(self) -> list[str]:
+        return sorted(set(map(self.label, self.victims)))
+
+    def numbers(self, questions: Sequence[Question]) -> NDArray[np.int64]:
+        return np.searchsorted(self.classes, list(map(self.label, questions)))
+
+    def fitter(
+        self, kernels: Kernels, *, balanced: bool = True
+    ) -> Callable[[NDArray[np.int64]], NDArray[np.float64]]:
+        """Return the function from labellings of the victims, shape (labellings, n), to their class scores."""
+        row_of, count, folds = {id(q): row for row, q in enumerate(self.victims)}, len(self.classes), []
+        for public, victims in self.splits:
+            classifier = Classifier(kernels(public, victims), list(map(self.scenario.cluster, public)))
+            folds.append(
+                (classifier, np.array([row_of.get(id(q), -1) for q in public]), self.numbers(public))
+            )
+
+        def fit(labellings: NDArray[np.int64]) -> NDArray[np.float64]:
+            parts = []
+            for classifier, rows, labels in folds:
+                # An image that is public in every fold, as with a recording, keeps its label.
+                targets = functional.one_hot(
+                    torch.from_numpy(np.where(rows < 0, labels, labellings[:, rows])), count
+                )
+                scores, prior = classifier(targets.float()), targets.float().mean(dim=1, keepdim=True)
+                if balanced:  # and on one scale in all folds, so that they can be ranked together
+                    scores = (scores - prior) / prior.clamp(min=1e-3).sqrt()
+                    scores = scores / scores.square().mean(dim=(1, 2), keepdim=True).sqrt().clamp(min=1e-3)
+                parts.append(scores)
+            return torch.cat(parts, dim=1).double().numpy().round(4)  # so that equal messages tie
+
+        return fit
+
+    def scores(self, kernels: Kernels) -> list[Score]:
+        """Return a classifier's figures, with intervals that allow for the folds training on each other."""
+        labels, fit = self.numbers(self.victims), self.fitter(kernels)
+        folds = [number for number, (_, victims) in enumerate(self.splits) for _ in victims]
+        clusters = list(map(self.scenario.cluster, self.victims))
+        return classification(
+            labels, fit(labels[None])[0], clusters, refit=fit, folds=folds, seed=self.scenario.seed
+        )

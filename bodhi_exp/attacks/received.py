@@ -1,0 +1,108 @@
+"""One image's message as a server reads it."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from bodhi_exp.client.message import Message
+from bodhi_exp.client.pipeline import Pipeline, Sent
+from bodhi_exp.core.geometry import Grid, correspondence
+from bodhi_exp.core.rows import square_grid
+
+_FINEST_SIDE = 32
+
+
+@dataclass(frozen=True)
+class Received:
+    """The numbers in a message, and where in the image each row belongs.
+
+    Args:
+        values: The visual tokens or positions, shape (n, width).
+        cells: Each row's cell of `grid`, shape (n,); negative for a class token. None where that is not sent.
+        text: At a cut, the positions after the image, shape (m, width).
+        nbytes: The size of the message.
+    """
+
+    values: Tensor
+    cells: Tensor | None
+    grid: Grid
+    text: Tensor | None = None
+    nbytes: int = 0
+
+    @property
+    def mask(self) -> Tensor:
+        """1 for each cell that is known to be kept, shape (cells,)."""
+        mask = torch.zeros(self.grid[0] * self.grid[1])
+        return mask if self.cells is None else mask.index_fill(0, self.cells[self.cells >= 0], 1)
+
+    def rows(self, chosen: Tensor) -> "Received":
+        return replace(
+            self, values=self.values[chosen], cells=None if self.cells is None else self.cells[chosen]
+        )
+
+    def on(self, grid: Grid) -> "Received":
+        """Move to another grid, where each cell takes the row that lies over its centre."""
+        if self.cells is None or grid == self.grid:
+            return replace(self, grid=grid)
+        placed, leading = (self.cells >= 0).nonzero()[:, 0], (self.cells < 0).nonzero()[:, 0]
+        row_at = torch.full((len(self.mask),), -1).index_copy(0, self.cells[placed], placed)
+        rows = row_at[correspondence(self.grid, grid)]
+        cells = (rows >= 0).nonzero()[:, 0]
+        values = self.values[torch.cat([leading, rows[cells]])]
+        return replace(self, values=values, cells=torch.cat([self.cells[leading], cells]), grid=grid)
+
+    def pooled(self, grid: Grid) -> "Received":
+        """Average the rows in each cell of a coarser grid, and any class tokens into one."""
+        assert self.cells is not None
+        homes = torch.where(self.cells < 0, -1, correspondence(grid, self.grid)[self.cells.clamp(min=0)])
+        cells, place, counts = homes.unique(return_inverse=True, return_counts=True)
+        sums = self.values.new_zeros(len(cells), self.values.shape[1]).index_add(0, place, self.values)
+        return replace(self, values=sums / counts[:, None], cells=cells, grid=grid)
+
+    def folded(self) -> "Received":
+        """Fold each square of a very fine grid into one wider row. Nothing is lost, and the attacks stay quick."""
+        factor = -(-max(self.grid) // _FINEST_SIDE)
+        if factor == 1 or self.cells is None:
+            return self
+        rows, columns = (-(-side // factor) for side in self.grid)
+        placed = self.rows(self.cells >= 0)
+        assert placed.cells is not None
+        full = self.values.mean(dim=0).repeat(len(self.mask), 1).index_copy(0, placed.cells, placed.values)
+        padding = 0, columns * factor - self.grid[1], 0, rows * factor - self.grid[0]
+        maps = functional.pad(full.T.unflatten(1, self.grid), padding, mode="replicate")
+        values = functional.pixel_unshuffle(maps, factor).flatten(1).T
+        leading = self.values[self.cells < 0].repeat_interleave(factor**2, dim=1)
+        cells = torch.arange(-len(leading), len(values))
+        return replace(self, values=torch.cat([leading, values]), cells=cells, grid=(rows, columns))
+
+
+def _numbers(pipeline: Pipeline, message: Message) -> Tensor:
+    """Return a message's values as floats that hold them exactly."""
+    values = (pipeline.links.cut if pipeline.cut else pipeline.links.tokens).unpack(message.parts).cpu()
+    return values.float() if values.element_size() < 4 or values.dtype == torch.float32 else values.double()
+
+
+def read_cut(pipeline: Pipeline, message: Message, grids: list[Grid]) -> list[Received]:
+    """Return each example in a message of activations."""
+    found, start = [], pipeline.vlm.image_start
+    for segment, grid in zip(message.segments(_numbers(pipeline, message)), grids, strict=True):
+        cells = segment.positions[segment.is_visual] - start
+        known = pipeline.policy.keep_positions and bool((cells < grid[0] * grid[1]).all())
+        values, text = segment.embeddings[segment.is_visual], segment.embeddings[start + len(cells) :]
+        found.append(Received(values, cells if known else None, grid, text, message.nbytes // len(grids)))
+    return found
+
+
+def read(pipeline: Pipeline, sent: Sent) -> Received:
+    """Return what a server gets from one request's message. Beside it, it knows only the size of the image."""
+    message, (visual,) = sent.message, sent.visuals
+    grid, tokens = visual.grid, len(visual.pruned.mask)
+    if pipeline.cut:
+        return read_cut(pipeline, message, [grid])[0]
+    values, cells = _numbers(pipeline, message), message.kept(tokens)
+    if cells is None and (len(values) == tokens or visual.pruned.mask.all()):
+        grid = grid if len(values) == tokens else square_grid(len(values))
+        cells = torch.arange(grid[0] * grid[1] - len(values), grid[0] * grid[1])
+    return Received(values, cells, grid, nbytes=message.nbytes)

@@ -1,0 +1,57 @@
+"""A recording's messages, as the victims of an attack."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from bodhi_exp.attacks.received import Received, read_cut
+from bodhi_exp.attacks.scenario import Scenario
+from bodhi_exp.client.message import Message
+from bodhi_exp.client.settings import defence_settings, differences, settings_of
+from bodhi_exp.core.errors import require
+from bodhi_exp.data.pictures import Picture
+from bodhi_exp.data.recording import ServerRecording
+
+
+def _joined(messages: Sequence[Received]) -> Received:
+    """Average one image's messages cell by cell, which thins the noise and joins the masks."""
+    last, cells = messages[-1], [one.cells for one in messages if one.cells is not None]
+    if len(cells) < len(messages):
+        return replace(last, text=None)
+    together = replace(
+        last, values=torch.cat([one.values for one in messages]), cells=torch.cat(cells), text=None
+    )
+    return together.pooled(last.grid)
+
+
+def check_recording(scenario: Scenario, recording: ServerRecording) -> Scenario:
+    """Raise if the recording is of another client or other images. Return the scenario with the right victims."""
+    pipeline = scenario.pipeline
+    current = settings_of(vlm=pipeline.vlm) | defence_settings(pipeline)
+    changed = differences(recording.manifest["settings"], current)
+    advice = "Give the same ones, so that the attacker trains against the defence that it faces."
+    require((not changed, f"The recording was made with other settings: {changed}. {advice}"))
+    asked = {content: text for _, truth in recording.messages() for content, text in truth}
+    absent = len(asked.keys() - {question.content for question in scenario.images})
+    require((not absent, f"{absent} recorded images are not in the data set: give the run's, with no limit."))
+    questions = sorted(scenario.questions, key=lambda question: question.text != asked.get(question.content))
+    unread = Received(torch.empty(0), None, (0, 0))
+    return replace(scenario, questions=questions, recorded=dict.fromkeys(asked, unread))
+
+
+def replaying(scenario: Scenario, recording: ServerRecording) -> Scenario:
+    """Return the scenario whose victims are a recording's images."""
+    scenario = check_recording(scenario, recording)
+    pipeline, photos = scenario.pipeline, {image.content: image.photo for image in scenario.images}
+    messages = defaultdict(list)
+    for parts, truth in recording.messages():
+        # A server knows each image's size, and so its grid.
+        grids = [pipeline.view(Picture.of(photos[content]), text).encoded.grid for content, text in truth]
+        for (content, _), one in zip(truth, read_cut(pipeline, Message(parts), grids), strict=True):
+            messages[content].append(one)
+    # Rows that a defence has shuffled would average to nothing, so there the last message counts.
+    restorer = scenario.restorer(scenario.images)
+    latest = -1 if restorer and restorer.displaced else 0
+    return replace(scenario, recorded={c: _joined(own[latest:]).folded() for c, own in messages.items()})

@@ -1,0 +1,171 @@
+"""What an attacker learns about a defence by running public images with and without it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor
+
+from bodhi_exp.attacks.descriptions import Description, Ranks, invariants, profiles
+from bodhi_exp.attacks.received import Received
+from bodhi_exp.core.linear import LinearMap, moments
+
+MOSTLY, WHOLLY = 0.5, 0.9  # shares of the features' variance
+_ROWS = 4096  # to fit on
+_CLEARLY = 0.05
+
+# From a message and the same without the stages, to the row that each of its rows stands for.
+Pairing = Callable[[Received, Received], Received]
+
+
+def _as_sent(one: Received, bare: Received) -> Received:
+    """Rows stay where they are. On another grid, each stands for the mean of the cells below it."""
+    if len(one.values) == len(bare.values):
+        return replace(one, values=bare.values)
+    mean = bare.values.mean(dim=0)
+    if one.cells is None or bare.cells is None:
+        return replace(one, values=mean.expand(len(one.values), -1))
+    moved = bare.pooled(one.grid) if one.grid < bare.grid else bare.on(one.grid)
+    assert moved.cells is not None
+    table = mean.repeat(len(one.mask) + 1, 1).index_copy(0, moved.cells.clamp(min=-1) + 1, moved.values)
+    return replace(one, values=table[one.cells.clamp(min=-1) + 1])
+
+
+def _distances(description: Description, one: Received, bare: Received) -> Tensor | None:
+    ours, theirs = description(one.values).float(), description(bare.values).float()
+    comparable = len(ours) <= len(theirs) and ours.shape[1] == theirs.shape[1]
+    return torch.cdist(ours, theirs).nan_to_num(posinf=1e15).square() if comparable else None
+
+
+def _by(description: Description) -> Pairing:
+    """Pair each row with the one that is most like it under a description."""
+
+    def pair(one: Received, bare: Received) -> Received:
+        if (distances := _distances(description, one, bare)) is None:
+            return _as_sent(one, bare)
+        return bare.rows(torch.from_numpy(linear_sum_assignment(distances)[1]))
+
+    return pair
+
+
+def _seem_moved(description: Description, own: Sequence[Received], bare: Sequence[Received]) -> bool:
+    """Tell whether rows resemble others of their own image more than the row in their place, or another image's."""
+    best = in_place = elsewhere = 0.0
+    for one, truth, other in zip(own[:8], bare, [*bare[1:], bare[0]], strict=False):
+        right, wrong = _distances(description, one, truth), _distances(description, one, other)
+        if right is not None and wrong is not None:
+            best += float(right[linear_sum_assignment(right)].sum())
+            elsewhere += float(wrong[linear_sum_assignment(wrong)].sum())
+            in_place += float(right.diagonal().sum())
+    return best < 0.9 * min(in_place, elsewhere)
+
+
+def _same(values: Tensor) -> Tensor:
+    return values
+
+
+def _share(predict: Description, pair: Pairing, own: Sequence[Received], bare: Sequence[Received]) -> float:
+    """Return the share of the variance between images that a map restores.
+
+    Its error is set against that on the wrong image, so nothing is earned for what all images have in common,
+    or by a pairing that finds something similar in any image.
+    """
+    right = wrong = 0.0
+    for one, truth, other in zip(own, bare, [*bare[1:], bare[0]], strict=True):
+        guess = predict(one.values)
+        right += float((guess - pair(one, truth).values).square().mean())
+        wrong += float((guess - pair(one, other).values).square().mean())
+    return max(0.0, (wrong - right) / (wrong + right)) if 0 < wrong + right < torch.inf else 0.0
+
+
+@dataclass(frozen=True)
+class _Fit:
+    pairing: Pairing
+    predict: Description
+    share: float
+
+
+def _fits(pairing: Pairing, own: Sequence[Received], bare: Sequence[Received]) -> _Fit:
+    """Fit a map from values, or else from their ranks, and score it on the first images, which it did not see."""
+    held = min(len(own), max(2, len(own) // 4))
+    fits = []
+    if own[0].values.shape[1] == bare[0].values.shape[1]:
+        fits.append(_Fit(pairing, _same, _share(_same, pairing, own[:held], bare[:held])))
+    if len(own) - held >= 2:
+        inputs = [one.values for one in own[held:]]
+        targets = torch.cat(
+            [pairing(*example).values for example in zip(own[held:], bare[held:], strict=True)]
+        )
+        held_out = torch.arange(len(targets)) < max(1, len(targets) // 5)
+        for describe in (_same, Ranks(inputs)):
+            if all(fit.share < 0.95 for fit in fits):
+                linear = LinearMap.fit(torch.cat(list(map(describe, inputs))), targets, held_out)
+
+                def predict(
+                    values: Tensor, linear: LinearMap = linear, describe: Description = describe
+                ) -> Tensor:
+                    return linear(describe(values))
+
+                fits.append(_Fit(pairing, predict, _share(predict, pairing, own[:held], bare[:held])))
+    mean = bare[0].values.mean(dim=0)
+    return max(fits, key=lambda fit: fit.share, default=_Fit(pairing, lambda x: mean.expand(len(x), -1), 0.0))
+
+
+class Restorer:
+    """A map from a defended message back to the tokens that went into the stages.
+
+    Args:
+        own: Public images' messages.
+        bare: The same without the mechanism and the codec.
+
+    Attributes:
+        share: How much of the tokens' variance it restores, on public images that it was not fitted on.
+        displaced: Whether rows have left their places, as in a shuffle.
+    """
+
+    def __init__(self, own: Sequence[Received], bare: Sequence[Received]) -> None:
+        count = max(8, _ROWS // max(len(one.values) for one in (*own, *bare)))
+        self._own, self._bare = own[:count], bare[:count]
+        self._best = _fits(_as_sent, self._own, self._bare)
+        for description in (_same, profiles):
+            if self._best.share < WHOLLY and _seem_moved(description, self._own, self._bare):
+                fit = _fits(_by(description), self._own, self._bare)
+                self._best = fit if fit.share > self._best.share + _CLEARLY else self._best
+        self.share, self.displaced = self._best.share, self._best.pairing is not _as_sent
+
+    def restored(self, one: Received) -> Received:
+        return replace(one, values=self._best.predict(one.values).float())
+
+    def in_order(self, one: Received, bare: Received) -> Received:
+        """Give each row its true cell, as the attacker can for its own images."""
+        paired = self._best.pairing(one, bare) if self.displaced else one
+        return replace(one, cells=paired.cells, grid=paired.grid)
+
+    def unordered(self, one: Received) -> Received:
+        """Forget the places that a message claims, if they are not the true ones."""
+        return replace(one, cells=None, grid=self._bare[0].grid) if self.displaced else one
+
+    def unexplained(self, again: Sequence[Received]) -> float:
+        """Return the share of the messages' variance that the image decides, but in a way that no map explains.
+
+        Noise leaves none, and nor does a projection. A cipher, a map that mixes the cells, or a random change
+        to which some description is blind, leaves nearly all.
+
+        Args:
+            again: The first public images' messages under other random draws.
+        """
+        own, again = self._own[: len(again)], again[: len(self._own)]
+        decided = 0.0
+        for describe in invariants([one.values for one in self._own]):
+            first, second = (
+                [replace(one, values=describe(one.values)) for one in side] for side in (own, again)
+            )
+            pairings = [_as_sent] + [_by(_same)] * (isinstance(describe, Ranks) and not self.displaced)
+            decided = max(decided, *(_share(_same, pairing, first, second) for pairing in pairings))
+        if decided - self.share < MOSTLY:
+            return max(0.0, decided - self.share)
+        mean, spread = moments(torch.cat([one.values for one in self._own]).double())
+        sent = [replace(one, values=((one.values - mean) / spread).float()) for one in self._own]
+        sources = list(map(self._best.pairing, self._own, self._bare))
+        return max(0.0, decided - max(self.share, _fits(_as_sent, sources, sent).share))

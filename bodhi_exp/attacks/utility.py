@@ -1,0 +1,58 @@
+"""What a backbone's messages are still good for: the accuracy of a linear probe."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from bodhi_exp.attacks.labels import given_attributes, labeller
+from bodhi_exp.attacks.probe import CrossFit, linear_kernels
+from bodhi_exp.attacks.scenario import Scenario
+from bodhi_exp.attacks.scores import accuracy
+from bodhi_exp.core.errors import one_of, require
+from bodhi_exp.core.intervals import Estimate
+from bodhi_exp.data.vqa.base import Question
+
+
+@dataclass(frozen=True)
+class Utility:
+    """A probe's accuracy, that of always naming the commonest class, and how many images were scored."""
+
+    accuracy: Estimate
+    baseline: float
+    images: int
+
+
+def _folds(scenario: Scenario, target: str) -> CrossFit | None:
+    label = labeller(target, scenario)
+    return CrossFit.of(scenario, list(filter(label, scenario.images)), label)
+
+
+def choose_target(scenario: Scenario, target: str) -> str | None:
+    """Return the target that was asked for or, for "auto", the first that the data set has, if any."""
+    known = ["object", *given_attributes(scenario), "concepts", "answer"]
+    require(one_of("task.target", target, ["auto", *known]))
+    found = next((name for name in (known if target == "auto" else [target]) if _folds(scenario, name)), None)
+    advice = "add images or annotations, or change task.target"
+    require(
+        (
+            found or target == "auto",
+            f"A probe for '{target}' needs two values, each in several images: {advice}.",
+        )
+    )
+    return found
+
+
+def probe(scenario: Scenario, target: str) -> Utility:
+    """Train a linear probe on the public images' messages, and score it on the others', fold by fold."""
+    folds = _folds(scenario, target)
+    require((folds, "A linear probe needs two targets or more, each in two images or more."))
+    assert folds
+
+    def kernels(public: Sequence[Question], victims: Sequence[Question]) -> Iterator[Tensor]:
+        return linear_kernels(scenario.overheard([*public, *victims]), len(public))
+
+    labels, clusters = folds.numbers(folds.victims), list(map(scenario.cluster, folds.victims))
+    right = folds.fitter(kernels, balanced=False)(labels[None])[0].argmax(axis=1) == labels
+    return Utility(accuracy(right, clusters), float(np.bincount(labels).max() / len(labels)), len(labels))

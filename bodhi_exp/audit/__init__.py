@@ -1,0 +1,1 @@
+"""Checking observed noise against its declaration: the checks, the verdict and the statistics of the groups."""

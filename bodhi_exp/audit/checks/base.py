@@ -1,0 +1,73 @@
+"""What every check returns."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
+from typing import Any
+
+import numpy as np
+
+from bodhi_exp.audit.checks.tally import LayerTally, Totals
+
+
+@dataclass(frozen=True)
+class Test:
+    """One test's result. The tests with the same `name` and `scope` share one slice of the error rate.
+
+    Args:
+        name: The check, then the test, such as "shape/tails".
+        scope: "pooled", "layer", "channel" or "vector".
+        p: Already corrected for the channels or vectors that were searched.
+        finding: What to tell the user if the test rejects.
+        too_little: For the scale check, whether the noise is short.
+        explanatory: A finding hides those of its check that rank lower, since it sets them off.
+    """
+
+    name: str
+    scope: str
+    layer: str | None
+    p: float
+    finding: str
+    too_little: bool = False
+    explanatory: int = 0
+
+    @property
+    def check(self) -> str:
+        return self.name.partition("/")[0]
+
+
+def pooled(tallies: Sequence[LayerTally]) -> Totals:
+    return reduce(add, (tally.totals for tally in tallies))
+
+
+def levels(tallies: Sequence[LayerTally]) -> Iterator[tuple[str, str | None, str, Sequence[LayerTally]]]:
+    """Yield the scope, layer, wording and tallies of the pooled test and of each layer's."""
+    if len(tallies) > 1:
+        yield "pooled", None, "over all layers", tallies
+    for tally in tallies:
+        yield "layer", tally.name, f"in layer {tally.name}", [tally]
+
+
+def name_vector(origin: Any) -> str:
+    image, vector = int(origin[0]), int(origin[1])
+    return f"vector {vector}" if image < 0 else f"vector {vector} of image {image}"
+
+
+def worst_channel(p: Any, effect: Any) -> tuple[float, float, str]:
+    """Return the corrected p-value, the effect and the name of the most suspect channel."""
+    index = int(np.argmin(p))
+    return float(p[index] * len(p)), float(effect[index]), f"channel {index}" + _others(p * len(p))
+
+
+def worst_vector(tally: LayerTally, test: str) -> tuple[float, float, str]:
+    rows = tally.suspects[test].rows
+    if not len(rows):
+        return 1.0, 0.0, ""
+    corrected = rows[:, 0] * tally.vectors
+    return float(corrected[0]), float(rows[0, 1]), name_vector(rows[0, 2:]) + _others(corrected)
+
+
+def _others(corrected: Any) -> str:
+    count = int((corrected < 1e-3).sum()) - 1
+    return f" (and at least {count:,} more)" if count > 0 else ""

@@ -1,0 +1,178 @@
+"""Is every value's noise drawn afresh? Signs of correct noise are fair coins, whatever its scale or law."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from scipy import special
+from scipy.spatial import KDTree
+
+from bodhi_exp.audit.checks.base import Test, levels, name_vector, pooled
+from bodhi_exp.audit.checks.rounding import NEGLIGIBLE_GAP
+from bodhi_exp.audit.checks.tally import NEARLY, SIGNATURE_VALUES, LayerTally, symmetric_p
+from bodhi_exp.mechanisms.families import Floats
+
+_MAX_COMPARED = 1024  # rows or columns that are compared pair by pair
+_ENOUGH_TO_FIT_SCALE = 32
+
+
+def _closest_pair(points: Floats, resolution: float) -> tuple[float, int, int, int]:
+    """Look for points in the unit cube that are too close to be independent.
+
+    Returns:
+        The p-value, the two closest points, and how many points have a clear twin.
+    """
+    count, dim = points.shape
+    if count < 2:
+        return 1.0, 0, 0, 0
+    pairs = count * (count - 1) / 2
+    points = (
+        points + np.random.default_rng(0).random(points.shape) * 1e-9
+    )  # exact copies make the tree quadratic
+    reach = (0.01 / pairs) ** (1 / dim) / 2
+    tree = KDTree(points, balanced_tree=False, compact_nodes=False)
+    distances, neighbours = tree.query(points, k=[2], p=np.inf, distance_upper_bound=reach)
+    p = pairs * (2 * np.minimum(distances[:, 0] + resolution, 1)) ** dim
+    first = int(p.argmin())
+    return float(p[first]), first, min(int(neighbours[first, 0]), count - 1), int((p < 1e-3).sum())
+
+
+def _uniform(tally: LayerTally, residuals: Floats) -> Floats:
+    return tally.noise.law.cdf(residuals.astype(np.float64) / tally.ratio)
+
+
+def _resolution(tally: LayerTally) -> float:
+    """Negligible gaps are not smoothed over, so residuals can tie at that distance."""
+    return min(math.sqrt(tally.totals.mean_square_gap), NEGLIGIBLE_GAP) / tally.ratio
+
+
+def _repeated_vectors(tallies: Sequence[LayerTally]) -> Iterator[Test]:
+    for width in sorted({min(tally.dim, SIGNATURE_VALUES) for tally in tallies}):
+        members = [tally for tally in tallies if min(tally.dim, SIGNATURE_VALUES) == width]
+        parts = [(tally, *part) for tally in members for part in tally.signatures]
+        points = np.vstack([_uniform(tally, values) for tally, values, _ in parts])
+        if len(points) < 2:
+            continue
+        origins = np.vstack([origin for _, _, origin in parts])
+        layers = np.repeat([tally.name for tally, _, _ in parts], [len(values) for _, values, _ in parts])
+        p, *pair, twins = _closest_pair(points, max(map(_resolution, members)))
+        first, second = (f"{name_vector(origins[index])} in layer {layers[index]}" for index in pair)
+        finding = (
+            f"Independence: {first} has the same noise as {second}; at least {max(twins, 2):,} vectors share "
+            "theirs. Is a seed reused?"
+        )
+        yield Test("independence/repeats", "vector", None, p, finding, explanatory=1)
+
+
+def _repeated_channels(tally: LayerTally) -> Test:
+    values = tally.block[:SIGNATURE_VALUES].T
+    (channels,) = np.nonzero((values != 0).all(axis=1))
+    p, *pair, _ = _closest_pair(_uniform(tally, values[channels]), _resolution(tally))
+    names = " and ".join(map(str, sorted(channels[pair]))) if len(channels) else ""
+    finding = f"Independence: channels {names} in layer {tally.name} have the same noise."
+    return Test("independence/repeats", "channel", tally.name, p, finding, explanatory=1)
+
+
+def _gram(rows: Floats) -> torch.Tensor:
+    tensor = torch.from_numpy(rows)  # NumPy's BLAS threads would fight with torch's
+    return tensor @ tensor.T
+
+
+def _pairs(signs: Floats, scope: str, layer: str | None, name: Callable[[int], str]) -> Test:
+    """Test the two rows of `signs` that agree most."""
+    agreement = _gram(signs).numpy()
+    np.fill_diagonal(agreement, 0)
+    first, second = divmod(int(np.abs(agreement).argmax()), len(signs))
+    shared = max(np.count_nonzero(signs[first] * signs[second]), 1)
+    p = symmetric_p(float(agreement[first, second]), shared) * max(len(signs) * (len(signs) - 1) / 2, 1)
+    finding = (
+        f"Independence: the noise on {name(first)} and on {name(second)}{f' in layer {layer}' if layer else ''} "
+        f"has the same sign {0.5 + agreement[first, second] / shared / 2:.0%} of the time, not half."
+    )
+    return Test("independence/pairs", scope, layer, float(p), finding)
+
+
+def _structure(tally: LayerTally) -> Iterator[Test]:
+    signs = np.sign(tally.block)
+    narrow = signs[:, :_MAX_COMPARED]
+    yield _pairs(narrow.T, "channel", tally.name, lambda index: f"channel {index}")
+    yield _pairs(signs[:256], "vector", tally.name, lambda index: name_vector(tally.block_origins[index]))
+    gram = _gram(narrow if len(narrow) < narrow.shape[1] else narrow.T)
+    strongest, edge = (
+        math.sqrt(max(float(torch.linalg.eigvalsh(gram.double())[-1]), 0)),
+        sum(map(math.sqrt, narrow.shape)),
+    )
+    finding = (
+        f"Independence: the noise in layer {tally.name} has a pattern that vectors share, "
+        f"{strongest / edge:.2g} times as strong as chance allows."
+    )
+    # The Davidson-Szarek bound on a random matrix's largest singular value.
+    yield Test(
+        "independence/pattern", "layer", tally.name, math.exp(-0.5 * max(strongest - edge, 0) ** 2), finding
+    )
+
+
+def _neighbours(tallies: Sequence[LayerTally]) -> Iterator[Test]:
+    causes = {"channels": "broadcast over channels", "vectors": "shared between vectors"}
+    for scope, layer, where, members in levels(tallies):
+        sums = {
+            axis: [sum(t.sums[f"{axis} {part}"] for t in members) for part in ("agreement", "pairs")]
+            for axis in causes
+        }
+        axis = max(causes, key=lambda axis: abs(sums[axis][0]) / math.sqrt(max(sums[axis][1], 1)))
+        agreement, pairs = sums[axis]
+        finding = (
+            f"Independence: the noise on neighbouring {axis} {where} has the same sign "
+            f"{0.5 + agreement / max(pairs, 1) / 2:.1%} of the time, not half. Is one draw {causes[axis]}?"
+        )
+        p = len(causes) * float(symmetric_p(agreement, pairs))
+        copied = agreement > pairs / 2  # repeats tilt this a little; only copies tilt it so far
+        yield Test("independence/neighbours", scope, layer, p, finding, explanatory=2 * copied)
+
+
+def _constraints(tallies: Sequence[LayerTally]) -> Iterator[Test]:
+    for scope, layer, where, members in levels(tallies):
+        for kind, symptom in (("sum", "sums to zero"), ("norm", "has the same norm")):
+            hits, trials = (sum(t.sums[f"{kind} {part}"] for t in members) for part in ("hits", "trials"))
+            p = special.betainc(hits, trials - hits + 1, NEARLY) if hits else 1
+            finding = (
+                f"Independence: the noise {where} {symptom} on {hits / max(trials, 1):.0%} of vectors. Is "
+                "it normalised?"
+            )
+            yield Test(f"independence/{kind}", scope, layer, float(p), finding)
+
+
+def _features(tallies: Sequence[LayerTally]) -> Iterator[Test]:
+    for scope, layer, where, members in levels(tallies):
+        products, squares = (
+            sum(t.sums[f"feature {part}"] for t in members) for part in ("products", "squares")
+        )
+        totals = pooled(members)
+        clipped = members[0].noise.clip_norm is not None
+        allowance = (
+            np.sqrt(totals.count) * totals.mean_square_gap / 8 + clipped * np.sqrt(totals.square_gaps) / 2
+        )
+        finding = (
+            f"Independence: the residual {where} {'grows' if products > 0 else 'falls'} with the features. Were "
+            "they rescaled or clipped in a way that is not declared, or are the two sets in different orders?"
+        )
+        yield Test(
+            "independence/features", scope, layer, float(symmetric_p(products, squares, allowance)), finding
+        )
+
+
+def check_independence(tallies: Sequence[LayerTally]) -> Iterator[Test]:
+    noised = [tally for tally in tallies if tally.ratio > 0]
+    fitted = [tally for tally in noised if tally.totals.count >= _ENOUGH_TO_FIT_SCALE]
+    yield from _neighbours(noised)
+    yield from _repeated_vectors(fitted)
+    yield from map(_repeated_channels, fitted)
+    yield from _features(noised)
+    yield from _constraints(noised)
+    if len(noised) > 1:
+        length = min(tally.block.size for tally in noised)
+        streams = np.sign(np.stack([tally.block.ravel()[:length] for tally in noised]))
+        yield _pairs(streams, "pooled", None, lambda index: f"layer {noised[index].name}")
+    for tally in noised:
+        yield from _structure(tally)

@@ -1,0 +1,106 @@
+"""The result of an audit."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import pandas as pd
+
+from bodhi_exp.assessors.base import Assessment
+from bodhi_exp.audit.magnitudes import Magnitudes, summarise
+from bodhi_exp.audit.verdict import FLAGS, Judgement
+from bodhi_exp.mechanisms.noise import Noise
+
+
+@dataclass(frozen=True)
+class AuditResult:
+    """How the observed noise compares with the declared reference. It is not a privacy guarantee.
+
+    Args:
+        verdict: "consistent", "under_noised", "over_noised", "mismatch" or "inconclusive".
+        scale_ratio: The measured scale over the declared one, pooled over layers; NaN if it is unknown.
+        epsilon_hat: The epsilon that the declared calibration gives to the measured scale.
+        interval_reliable: False when a check other than scale failed, since the interval assumes them.
+        bas: Eq. 8. Like `bias` (Eq. 9) and `bas_p_value`, None where EMPA did not compute it.
+        findings: Which check failed, where, and by how much.
+        notes: Limits of this audit that are no fault.
+        layers: One row per layer.
+        metrics: Every overall figure, by name.
+    """
+
+    verdict: str
+    scale_ratio: float
+    epsilon_hat: float
+    epsilon_interval: tuple[float, float]
+    interval_reliable: bool
+    bas: float | None
+    bias: float | None
+    bas_p_value: float | None
+    findings: list[str]
+    notes: list[str] = field(repr=False)
+    layers: pd.DataFrame = field(repr=False, compare=False)
+    metrics: dict[str, float] = field(repr=False, compare=False)
+
+    @property
+    def flagged(self) -> bool:
+        return self.verdict in FLAGS
+
+
+def build_result(
+    judgement: Judgement,
+    assessment: Assessment,
+    reference: Noise | None,
+    magnitudes: Mapping[str, Magnitudes],
+    scales: Mapping[str, Mapping[str, float]],
+    extra_metrics: Mapping[str, float],
+) -> AuditResult:
+    ratios = (1, judgement.ratio, *judgement.interval)
+    declared, epsilon, most, least = (
+        reference.epsilon_at(ratio) if reference else math.nan for ratio in ratios
+    )
+    metrics = {
+        "flagged": int(judgement.verdict in FLAGS),
+        "scale_declared": reference.noise_scale if reference else 0.0,
+        "scale_ratio": judgement.ratio,
+        "scale_low": judgement.interval[0],
+        "scale_high": judgement.interval[1],
+        "epsilon_declared": declared,
+        "epsilon_hat": epsilon,
+        "epsilon_low": least,
+        "epsilon_high": most,
+        "interval_reliable": int(judgement.reliable),
+        "smallest_shortfall": judgement.shortfall,
+        **dict.fromkeys(("bas", "bias", "bas_p_value"), math.nan),
+        **assessment.metrics,
+        **summarise(magnitudes.values()),  # exact, where an assessor's rmse comes from a sample
+        **extra_metrics,
+    }
+    rows = [
+        {
+            "layer": name,
+            "failed_checks": ", ".join(judgement.failed.get(name, [])),
+            "dim": layer.dim,
+            **dict.fromkeys(("scale_ratio", "scale_low", "scale_high", "epsilon_hat"), math.nan),
+            **scales.get(name, {}),
+            **summarise([layer]),
+            **assessment.layers.get(name, {}),
+        }
+        for name, layer in magnitudes.items()
+    ]
+    bas, bias, p_value = (
+        None if math.isnan(metrics[k]) else metrics[k] for k in ("bas", "bias", "bas_p_value")
+    )
+    return AuditResult(
+        judgement.verdict,
+        judgement.ratio,
+        epsilon,
+        (least, most),
+        judgement.reliable,
+        bas,
+        bias,
+        p_value,
+        list(judgement.findings),
+        [*judgement.notes, *assessment.notes],
+        pd.DataFrame(rows),
+        metrics,
+    )

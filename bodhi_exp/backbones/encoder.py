@@ -1,0 +1,103 @@
+"""The first step of a client: from an image to tokens. A VLM is an encoder, and so is a layer of a backbone."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from bodhi_exp.backbones.base import Backbone
+from bodhi_exp.backbones.extractor import identity_of
+from bodhi_exp.backbones.plain import LEADING, RANK, PlainBackbone
+from bodhi_exp.core.cache import Cache
+from bodhi_exp.core.code import code_digest
+from bodhi_exp.core.errors import one_of, require
+from bodhi_exp.core.geometry import Grid
+from bodhi_exp.core.identity import digest, name_of
+from bodhi_exp.data.pictures import Picture
+
+
+@dataclass(frozen=True)
+class EncodedImage:
+    """An image as the client sees it: one row per token. Any class tokens come first, then the grid's cells.
+
+    Args:
+        tokens: What may be sent, shape (n, width). For a VLM, the decoder's input.
+        features: The vision encoder's output before any projector, shape (n, feature width).
+        attention: The attention that each token receives inside a VLM's vision encoder, shape (n,).
+        keys: Its attention keys, averaged over heads, shape (n, head width).
+        grid: How this image's tokens divide it. A VLM that leaves it out gets its usual one.
+        rank: 4 if the encoder itself gave (B, C, h, w), 3 for (B, tokens, dim) and 2 for (B, dim).
+    """
+
+    tokens: Tensor
+    features: Tensor
+    attention: Tensor
+    keys: Tensor
+    grid: Grid = (0, 0)
+    rank: int = 3
+
+    @classmethod
+    def of(cls, tokens: Tensor, grid: Grid, rank: int = 3) -> "EncodedImage":
+        """Return the output of an encoder that offers nothing but its tokens."""
+        return cls(tokens, tokens, torch.empty(0), torch.empty(0), grid, rank)
+
+
+class Encoder(Protocol):
+    @property
+    def title(self) -> str:
+        """Its name in a report. It holds no path."""
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def encoded(self, picture: Picture, cache: Cache) -> EncodedImage:
+        """Return an image's tokens on the CPU, computing them at most once."""
+
+
+def model_title(model: object) -> str:
+    """Return a model's Hub name, or its class and the last part of its folder."""
+    name = str(getattr(model, "name", ""))
+    on_hub = name.count("/") == 1 and not Path(name).expanduser().exists()
+    return name if on_hub else f"{type(model).__name__} {Path(name).name}".strip()
+
+
+@dataclass(frozen=True)
+class BackboneLayer:
+    """One layer of a backbone: one that is named, "middle", or with None the last."""
+
+    backbone: Backbone
+    layer: str | None
+    device: torch.device
+
+    @property
+    def title(self) -> str:
+        if isinstance(self.backbone, PlainBackbone):
+            return name_of(self.backbone.module)
+        which = {None: "last layer", "middle": "middle layer"}.get(self.layer, f"layer {self.layer}")
+        return f"{model_title(self.backbone)}, {which}"
+
+    @cached_property
+    def _identity(self) -> str:
+        return digest(
+            identity_of(self.backbone), self.layer, code_digest(BackboneLayer, methods=("encoded",))
+        )
+
+    def encoded(self, picture: Picture, cache: Cache) -> EncodedImage:
+        entry = cache.fetch("layers", digest(self._identity, picture.content), lambda: self._compute(picture))
+        rows, columns, rank = entry["form"].tolist()
+        return EncodedImage.of(entry["tokens"], (rows, columns), rank)
+
+    def _compute(self, picture: Picture) -> Mapping[str, Tensor]:
+        (features,) = self.backbone.encode([picture.load()])
+        layers = {layer.name: layer for layer in features.layers}
+        layers.setdefault("middle", features.layers[len(features.layers) // 2])
+        require(one_of("layer", self.layer or "middle", layers))
+        layer, extras = layers[self.layer] if self.layer else features.layers[-1], features.extras
+        return {
+            "tokens": torch.cat([extras.get(LEADING, layer.values[:0]), layer.values]),
+            "form": torch.tensor([*layer.grid, int(extras.get(RANK, 3))]),
+        }

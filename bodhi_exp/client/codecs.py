@@ -1,0 +1,95 @@
+"""Codecs: a projection before the mechanism, a rounding after it, and the server's way back."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from bodhi_exp.client.rounding import BITS, Quantiser
+from bodhi_exp.core.errors import at_least, one_of, require
+from bodhi_exp.core.linear import principal_axes
+from bodhi_exp.mechanisms.base import Site
+from bodhi_exp.mechanisms.stage import Stage
+
+
+@dataclass(frozen=True, kw_only=True)
+class Codec:
+    """Rounds every value to `bits` bits, or with None sends it as it is. A subclass may add a projection."""
+
+    bits: int | None = None
+
+    def __post_init__(self) -> None:
+        require(*([] if self.bits is None else [one_of("codec.bits", self.bits, BITS)]))
+
+    @property
+    def label(self) -> str:
+        """Its name in a table."""
+        name = [] if type(self) is Codec else [type(self).__name__.lower()]
+        return " + ".join(name + [f"int{self.bits}"] * bool(self.bits)) or "none"
+
+    def projection(self) -> Stage | None:
+        return None
+
+    def rounding(self) -> Quantiser | None:
+        return Quantiser(self.bits) if self.bits else None
+
+
+class Projection(Stage):
+    """The coordinates of a token along the public tokens' leading principal axes."""
+
+    mean: Tensor
+
+    def __init__(self, components: int | None, trainable: bool) -> None:
+        super().__init__()
+        self._components, self._trainable = components, trainable
+
+    def fit(self, public: Tensor) -> None:
+        rows, width = public.shape
+        count = self._components or max(1, min(width // 4, rows - 1))
+        require(
+            (
+                count <= width,
+                f"codec.components={count} is more than the tokens' width: give at most {width}.",
+            ),
+            (
+                count < rows,
+                f"codec.components={count} needs more than {rows} public tokens: add public_images.",
+            ),
+        )
+        mean = public.mean(dim=0)
+        axes = principal_axes((public - mean).double(), count)[0].float()
+        self.register_buffer("mean", mean)
+        self.axes = nn.Parameter(axes.contiguous())
+        self.decoder = nn.Linear(count, width, device="meta")
+        self.decoder.load_state_dict({"weight": axes.contiguous().clone(), "bias": mean.clone()}, assign=True)
+        self.requires_grad_(self._trainable)
+
+    def forward(self, values: Tensor, site: Site) -> Tensor:
+        return (values.to(self.axes.dtype) - self.mean) @ self.axes
+
+    def loss(self, before: Tensor, after: Tensor) -> Tensor:
+        """Keep the axes orthonormal, or training would stretch them to outgrow any noise that follows."""
+        if not self._trainable:
+            return super().loss(before, after)
+        gram = self.axes.T @ self.axes
+        return (gram - torch.eye(len(gram), device=gram.device)).square().sum()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pca(Codec):
+    """Sends each token's leading principal components.
+
+    Args:
+        components: How many; by default a quarter of the tokens' width.
+        trainable: Let fine-tuning move the axes and the server's decoder.
+    """
+
+    components: int | None = None
+    trainable: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(at_least("codec.components", 1 if self.components is None else self.components, 1))
+
+    def projection(self) -> Stage:
+        return Projection(self.components, self.trainable)

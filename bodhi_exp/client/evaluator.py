@@ -1,0 +1,155 @@
+"""The one evaluator: how well the model answers from what a client sends, question by question."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from bodhi_exp.client.guessing import first_word_guesses
+from bodhi_exp.client.link import Link
+from bodhi_exp.client.pipeline import Pipeline, Request, Visual
+from bodhi_exp.core.code import code_digest
+from bodhi_exp.core.geometry import Grid, coverage
+from bodhi_exp.core.identity import describe, digest
+from bodhi_exp.core.progress import batches, track
+from bodhi_exp.data.pictures import Picture
+from bodhi_exp.data.vqa.base import Question
+from bodhi_exp.pruning.base import View
+from bodhi_exp.pruning.baselines import DropAll
+from bodhi_exp.vlm.adapters import adapted
+from bodhi_exp.vlm.answers import WINDOW, Answer, Answerer
+from bodhi_exp.vlm.scoring import SCORES
+from bodhi_exp.vlm.sequences import Prompt
+
+NO_IMAGE, FIRST_WORD = "question only: model", "question only: first word"
+
+
+def exclusion_ratio(sensitivity: Tensor, sent: Tensor) -> float:
+    """Return the mean sensitivity of the dropped tokens over that of all; NaN if none is dropped."""
+    return float(sensitivity[~sent].mean() / sensitivity.mean())
+
+
+def without_image(pipeline: Pipeline) -> Pipeline:
+    """Return the client that sends only its question."""
+    return replace(pipeline.without_stages(), policy=DropAll())
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    """Questions that are answered together, under `crossing`."""
+
+    questions: Sequence[Question]
+    visuals: Sequence[Visual]
+    prompts: Sequence[Prompt]
+    answerer: Answerer
+    crossing: Callable[[], AbstractContextManager[None]]
+
+    def answers(self) -> list[Answer]:
+        with self.crossing():
+            return self.answerer(self.prompts)
+
+    def losses(self) -> list[float]:
+        with self.crossing():
+            return self.answerer.losses(self.prompts, [question.answer for question in self.questions])
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    """Runs pipelines on the same questions. Every method gives one row per question, in their order.
+
+    Args:
+        concepts: Count the tokens that their annotations cover.
+        sensitivity: Scores an image's tokens, if a trained head is at hand.
+    """
+
+    questions: Sequence[Question]
+    batch_size: int = 32
+    concepts: Sequence[str] = ()
+    sensitivity: Callable[[View], Tensor] | None = None
+
+    @torch.no_grad()
+    def records(self, pipeline: Pipeline, label: str | None = None, *, losses: bool = False) -> pd.DataFrame:
+        """Return each answer and its score, what was sent for it, and with `losses` the true answer's loss."""
+        rows, label = [], label or pipeline.policy.label
+        for chunk in self._chunks(pipeline, f"Answering with {label}"):
+            values = chunk.losses() if losses else [math.nan] * len(chunk.questions)
+            found = map(partial(self._row, pipeline), chunk.questions, chunk.visuals, chunk.answers())
+            rows += [
+                row | ({"loss": loss} if losses else {}) for row, loss in zip(found, values, strict=True)
+            ]
+        return pd.DataFrame(rows).assign(policy=label)
+
+    @torch.no_grad()
+    def losses(self, pipeline: Pipeline) -> list[float]:
+        return [loss for chunk in self._chunks(pipeline, "Measuring losses") for loss in chunk.losses()]
+
+    def question_only(self, pipeline: Pipeline) -> list[pd.DataFrame]:
+        """Return the model's answers when it gets no visual token, and guesses from each question's first word."""
+        blind, guesses = self.records(without_image(pipeline), NO_IMAGE), first_word_guesses(self.questions)
+        scores = [SCORES[q.score](guess, q.answers) for q, guess in zip(self.questions, guesses, strict=True)]
+        return [blind, blind.assign(prediction=guesses, score=scores, answer_ms=math.nan, policy=FIRST_WORD)]
+
+    def _chunks(self, pipeline: Pipeline, description: str) -> Iterator[_Chunk]:
+        link, adapter = pipeline.links.cut, pipeline.adapter
+        variant = adapter.fingerprint() if adapter else ""
+        if not link.is_empty:
+            code = code_digest(Link, Pipeline, methods=("crossing", "forward", "decode", "fit"))
+            variant = digest(variant, describe([pipeline.stages, link]), code, pipeline.cut, pipeline.seed)
+        # A link inside the decoder takes one question at a time, so that no draw depends on a batch.
+        size = WINDOW * self.batch_size if link.is_empty else 1
+        with adapted(pipeline.vlm, adapter):
+            for questions in batches(track(self.questions, description, len(self.questions)), size):
+                visuals = [pipeline.visual(Request.of(question)) for question in questions]
+                key = "" if link.is_empty else questions[0].key
+                yield _Chunk(
+                    questions,
+                    visuals,
+                    [pipeline.prompt(visual) for visual in visuals],
+                    Answerer(pipeline.vlm, pipeline.cache, self.batch_size, variant + key),
+                    partial(pipeline.crossing, key) if key else nullcontext,
+                )
+
+    @cached_property
+    def _regions(self) -> dict[str, tuple[Tensor | None, Tensor | None]]:
+        return {}
+
+    def _sensitive(
+        self, pipeline: Pipeline, question: Question, grid: Grid
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """Return each token's sensitivity, and whether it is annotated, as far as those are known."""
+        if question.content not in self._regions:
+            view = pipeline.view(Picture.of(question.photo), question.text)
+            mask = question.photo.mask(self.concepts) if self.concepts else None
+            self._regions[question.content] = (
+                self.sensitivity(view) if self.sensitivity else None,
+                None if mask is None else coverage(mask, grid) >= 0.5,
+            )
+        return self._regions[question.content]
+
+    def _row(
+        self, pipeline: Pipeline, question: Question, visual: Visual, answer: Answer
+    ) -> dict[str, object]:
+        (scores, annotated), pruned = self._sensitive(pipeline, question, visual.grid), visual.pruned
+        return {
+            "question_id": question.id,
+            "image": question.photo.name,
+            "image_digest": question.content,
+            "question": question.text,
+            "kind": question.kind,
+            "expected": question.answer,
+            "prediction": answer.text,
+            "score": SCORES[question.score](answer.text, question.answers),
+            "tokens": len(visual.passage.values),
+            "bytes": pipeline.size(Request.of(question), visual),
+            "answer_ms": 1000 * answer.seconds,
+            "max_sensitivity": math.nan if scores is None else float(scores.max()),
+            "exclusion_ratio": math.nan if scores is None else exclusion_ratio(scores, pruned.sent),
+            "annotated_tokens": math.nan if annotated is None else int(annotated.sum()),
+            "annotated_sent": math.nan if annotated is None else int((annotated & pruned.sent).sum()),
+            "kept": " ".join(map(str, pruned.mask.nonzero()[:, 0].tolist())),
+        }

@@ -1,0 +1,54 @@
+"""The message: the one thing that is counted, recorded and attacked."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from bodhi_exp.client.rounding import pack_bits, unpack_bits
+from bodhi_exp.core.tensorfile import Tensors
+from bodhi_exp.vlm.sequences import IGNORED, Batch, Segment
+
+
+@dataclass(frozen=True)
+class Message:
+    """What leaves the device, as named tensors.
+
+    `values` has a row for each token or position, as has `scales` after a rounding. An image's tokens come with
+    `mask`, a bit for each cell, if some are dropped and the others keep their places. Activations at a cut come
+    with `lengths`, `positions`, `is_visual` and, for a server that has the head, `labels`.
+    """
+
+    parts: Tensors
+
+    @classmethod
+    def of_tokens(cls, parts: Tensors, mask: Tensor | None) -> "Message":
+        return cls(parts if mask is None or mask.all() else parts | {"mask": pack_bits(mask, 1)})
+
+    @classmethod
+    def at_cut(cls, parts: Tensors, batch: Batch, *, labels: bool) -> "Message":
+        real = batch.attention_mask.bool()
+        layout = {
+            "lengths": real.sum(dim=1).int(),
+            "positions": batch.position_ids[real].int(),
+            "is_visual": batch.is_visual[real],
+        }
+        return cls(parts | layout | ({"labels": batch.labels[real].int()} if labels else {}))
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the packed values and of all side information. Names and shapes are not counted."""
+        return sum(part.nbytes for part in self.parts.values())
+
+    def kept(self, tokens: int) -> Tensor | None:
+        """Return which of an image's tokens the mask marks, or None if there is no mask."""
+        return unpack_bits(self.parts["mask"], 1, tokens).nonzero()[:, 0] if "mask" in self.parts else None
+
+    def segments(self, values: Tensor) -> list[Segment]:
+        """Divide the unpacked or decoded values of a cut into their examples. Gradients reach `values`."""
+        parts: Mapping[str, Tensor] = self.parts
+        labels = parts.get("labels", torch.full_like(parts["positions"], IGNORED))
+        fields = values, parts["positions"].long(), parts["is_visual"], labels.long()
+        rows = (field.to(values.device).split(parts["lengths"].tolist()) for field in fields)
+        return [Segment(*row) for row in zip(*rows, strict=True)]

@@ -1,0 +1,242 @@
+"""The one client pipeline, which pruning, fine-tuning and the attacks all run.
+
+    image -> encoder -> pruning -> projection -> mechanism -> rounding -> message -> server's decoding
+
+With a cut, the client's decoder layers come before the projection, and the mechanism may come before those.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, partial
+from itertools import count
+
+import torch
+from torch import Tensor, nn
+
+from bodhi_exp.backbones.encoder import Encoder
+from bodhi_exp.client.link import Examples, Link, Passage
+from bodhi_exp.client.message import Message
+from bodhi_exp.client.stages import Links, Stages
+from bodhi_exp.core.cache import Cache
+from bodhi_exp.core.errors import require
+from bodhi_exp.core.geometry import Grid
+from bodhi_exp.core.progress import track
+from bodhi_exp.data.pictures import Picture
+from bodhi_exp.data.vqa.base import NEUTRAL, Question
+from bodhi_exp.mechanisms.base import Site
+from bodhi_exp.pruning.base import Policy, View
+from bodhi_exp.pruning.baselines import KeepAll
+from bodhi_exp.pruning.pruner import Pruned, check_policy, prune
+from bodhi_exp.vlm.adapters import Adapter, assign
+from bodhi_exp.vlm.base import Vlm
+from bodhi_exp.vlm.layers import run_layers
+from bodhi_exp.vlm.sequences import Batch, Prompt, VisualPrefix
+
+
+@dataclass(frozen=True)
+class Request:
+    """One image and question. Each noise key has a draw of its own. At a cut, any answer follows its question."""
+
+    picture: Picture
+    question: str
+    noise_key: str
+    answer: str | None = None
+
+    @classmethod
+    def of(cls, question: Question, noise_key: str | None = None) -> "Request":
+        answer = question.answer if question.answers else None
+        return cls(Picture.of(question.photo), question.text, noise_key or question.key, answer)
+
+
+@dataclass(frozen=True)
+class Visual:
+    """One image's tokens after pruning and their link. `message` is what would leave if no layer followed."""
+
+    pruned: Pruned
+    passage: Passage
+    message: Message
+    grid: Grid
+
+
+@dataclass(frozen=True)
+class Sent:
+    """What a client has once it has sent. Only `message` has left it.
+
+    Args:
+        passage: The last link's, from which the message was packed.
+        batch: At a cut, the output of the client's layers.
+    """
+
+    message: Message
+    passage: Passage
+    visuals: Sequence[Visual]
+    batch: Batch | None = None
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """A client. Nothing is loaded or fitted until it is used.
+
+    Args:
+        cut: How many of a VLM's decoder layers the client runs. With 0 it sends visual tokens.
+        sends_labels: Whether the answer's tokens go with the activations, for a server that has the head.
+        adapter: Its trained stages are used here. Run under `adapted(vlm, adapter)` for its LoRA.
+    """
+
+    encoder: Encoder
+    policy: Policy = field(default_factory=KeepAll)
+    stages: Stages = field(default_factory=Stages)
+    cache: Cache = field(default_factory=Cache)
+    seed: int = 0
+    cut: int = 0
+    sends_labels: bool = False
+    adapter: Adapter | None = None
+
+    def check(self) -> None:
+        """Raise if the parts do not go together. No model is loaded."""
+        problem = "task.noise_at=cut needs a cut: use paradigm=split or u_shaped, or task.noise_at=tokens."
+        require((self.cut or self.stages.noise_at == "tokens", problem))
+        check_policy(self.policy, self.encoder)
+
+    @property
+    def vlm(self) -> Vlm:
+        assert isinstance(self.encoder, Vlm)
+        return self.encoder
+
+    @property
+    def is_defended(self) -> bool:
+        return self.stages.are_on or not isinstance(self.policy, KeepAll)
+
+    def without_stages(self) -> "Pipeline":
+        return replace(self, stages=Stages(), adapter=self.adapter and self.adapter.without_stages())
+
+    def undefended(self) -> "Pipeline":
+        return replace(self.without_stages(), policy=KeepAll())
+
+    def view(self, picture: Picture, question: str) -> View:
+        return View(picture, question, self.encoder, self.cache, self.seed)
+
+    def visual(self, request: Request) -> Visual:
+        """Encode and prune an image, and pass its tokens through their link."""
+        view = self.view(request.picture, request.question)
+        pruned, grid = prune(self.policy, view), view.encoded.grid
+        site = Site(self.seed, request.noise_key, grid=grid, rank=view.encoded.rank)
+        tokens = pruned.prompt.visual.tokens
+        passage = self.links.tokens(
+            tokens if self.links.tokens.is_empty else tokens.to(self.encoder.device), site
+        )
+        placed = self.policy.keep_positions and len(passage.values) == len(tokens)
+        return Visual(
+            pruned, passage, Message.of_tokens(passage.parts, pruned.mask if placed else None), grid
+        )
+
+    def prompt(self, visual: Visual) -> Prompt:
+        """Return the decoder's input: the server's decoding of an image's tokens."""
+        prompt = visual.pruned.prompt
+        tokens = self.links.tokens.decode(visual.passage.values, prompt.visual.tokens.dtype)
+        width = prompt.visual.tokens.shape[1]
+        require(
+            (
+                tokens.shape[1] == width,
+                f"The defence's decoder gives {tokens.shape[1]} channels, not {width}.",
+            )
+        )
+        same = len(tokens) == len(prompt.visual.tokens)
+        return replace(
+            prompt, visual=replace(prompt.visual, tokens=tokens) if same else VisualPrefix.of(tokens)
+        )
+
+    def batch(self, requests: Sequence[Request], visuals: Sequence[Visual]) -> Batch:
+        answers = [None if one.answer is None else self.vlm.styled(one.answer) for one in requests]
+        return self.vlm.batch([self.prompt(visual) for visual in visuals], answers)
+
+    def send(
+        self,
+        requests: Sequence[Request],
+        noise_key: str | None = None,
+        front: Callable[[Batch], Batch] | None = None,
+    ) -> Sent:
+        """Return the message for one request or, at a cut, for a batch of them.
+
+        Args:
+            noise_key: For the link at the cut; by default the first request's.
+            front: Runs the client's layers, where training needs its own dropout.
+        """
+        visuals = [self.visual(request) for request in requests]
+        if not self.cut:
+            (visual,) = visuals
+            return Sent(visual.message, visual.passage, visuals)
+        batch = (front or partial(run_layers, self.vlm, range(self.cut)))(self.batch(requests, visuals))
+        passage = self._cross(batch.unpadded(), noise_key or requests[0].noise_key)
+        return Sent(Message.at_cut(passage.parts, batch, labels=self.sends_labels), passage, visuals, batch)
+
+    def _cross(self, values: Tensor, noise_key: str) -> Passage:
+        passage: Passage = self.links.cut(values, Site(self.seed, noise_key))
+        problem = "At a cut every position must be sent: give a defence that keeps their number."
+        require((len(passage.values) == len(values), problem))
+        return passage
+
+    @torch.no_grad()
+    def size(self, request: Request, visual: Visual) -> int:
+        """Return the bytes of a request's message. The client's layers keep its shape, so they are not run."""
+        if not self.cut:
+            return visual.message.nbytes
+        return self.send([request], front=lambda batch: batch).message.nbytes
+
+    @contextmanager
+    def crossing(self, noise_key: str) -> Iterator[None]:
+        """Put the link at the cut into the whole model, while it answers one question."""
+        calls = count()
+
+        def cross(layer: nn.Module, inputs: object, output: Tensor) -> Tensor:
+            passage = self._cross(output[0], f"{noise_key} {next(calls)}")
+            return self.links.cut.decode(passage.values, output.dtype)[None]
+
+        with self.vlm.decoder.layers[self.cut - 1].register_forward_hook(cross):
+            yield
+
+    @cached_property
+    def links(self) -> Links:
+        """This client's own links, with any weights that its adapter has for them."""
+        if self.cut not in self.stages.fitted:
+            self.stages.fitted[self.cut] = self._fit()
+        links = self.stages.fitted[self.cut].own_copy().to(self.encoder.device)
+        if self.adapter and (weights := self.adapter.stages):
+            own = links.trainable()
+            problem = "The adapter was tuned with other stages: give the mechanism and the codec of its run."
+            require(
+                ({n: w.shape for n, w in weights.items()} == {n: p.shape for n, p in own.items()}, problem)
+            )
+            assign(own, weights)
+        return links
+
+    @torch.no_grad()
+    def _fit(self) -> Links:
+        """Fit on unpruned public images and the untuned model, so that every task gets the same links.
+
+        Use `links` before an adapter is attached.
+        """
+        links, device = self.stages.unfitted(has_cut=bool(self.cut)), self.encoder.device
+        pictures = cache(self.stages.public.pictures)
+
+        def tokens() -> Examples:
+            for number, picture in enumerate(track(pictures(), "Reading public images", len(pictures()))):
+                image = self.encoder.encoded(picture, self.cache)
+                yield image.tokens, Site(self.seed, f"public {number}", grid=image.grid, rank=image.rank)
+
+        activations: dict[str, Tensor] = {}
+
+        def at_cut() -> Examples:
+            for values, site in tokens():
+                if site.sample not in activations:
+                    activations[site.sample] = self._front(links.tokens, values.to(device), site)
+                yield activations[site.sample], Site(self.seed, site.sample)
+
+        links.tokens.fit(tokens, device, decodes=isinstance(self.encoder, Vlm))
+        links.cut.fit(at_cut, device, decodes=True)
+        return links
+
+    def _front(self, link: Link, tokens: Tensor, site: Site) -> Tensor:
+        prompt = Prompt(VisualPrefix.of(link.decode(link(tokens, site).values, tokens.dtype)), NEUTRAL)
+        return run_layers(self.vlm, range(self.cut), self.vlm.batch([prompt])).unpadded()

@@ -1,0 +1,50 @@
+"""The public images from which a codec or a stage takes its statistics."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from PIL import Image
+
+from bodhi_exp.core.errors import require
+from bodhi_exp.core.files import existing_folder
+from bodhi_exp.core.identity import digest
+from bodhi_exp.core.streams import stream
+from bodhi_exp.data.images import find_images
+from bodhi_exp.data.photos import Photo
+from bodhi_exp.data.pictures import Picture
+from bodhi_exp.data.sample import Sample
+
+_MOST = 64
+# Left, top, right and bottom, as shares of the sides. The built-in photographs are few, so parts count too.
+_WINDOWS = ((0, 0, 1, 1), (0, 0, 0.6, 0.6), (0.4, 0.1, 1, 0.7), (0.2, 0.4, 0.8, 1))
+
+
+def _part(image: Image.Image, window: tuple[float, ...]) -> Image.Image:
+    left, top, right, bottom = (
+        round(share * side) for share, side in zip(window, image.size * 2, strict=True)
+    )
+    return image.crop((left, top, right, bottom))
+
+
+@dataclass(frozen=True)
+class PublicImages:
+    """Up to 64 pictures of a folder, or with None four views of each built-in photograph."""
+
+    root: str | None = None
+
+    @cached_property
+    def photos(self) -> list[Photo]:
+        if self.root is None:
+            return Sample().photos()
+        found = list(find_images(existing_folder(self.root, "public_images")).items())
+        require((len(found) > 1, f"public_images={self.root} must hold two pictures or more."))
+        return [Photo(*found[index]) for index in sorted(stream(0, "public").permutation(len(found))[:_MOST])]
+
+    def pictures(self) -> list[Picture]:
+        if self.root is not None:
+            return [Picture.of(photo) for photo in self.photos]
+        images = [photo.load() for photo in self.photos]
+        return [Picture.of(_part(image, window)) for image in images for window in _WINDOWS]
+
+    def fingerprint(self) -> str:
+        return "built-in" if self.root is None else digest([photo.digest for photo in self.photos])

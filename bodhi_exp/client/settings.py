@@ -1,0 +1,55 @@
+"""Components' settings as flat JSON, which checkpoints and recordings store and later compare."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from bodhi_exp.client.pipeline import Pipeline
+from bodhi_exp.core.identity import describe, digest, name_of
+from bodhi_exp.mechanisms.stage import is_mechanism
+
+_PLACES = (
+    "name",
+    "checkpoint",
+    "text_encoder",
+    "patch_encoder",
+    "root",
+)  # files may move; their content counts
+
+
+def settings_of(**components: Any) -> dict[str, Any]:
+    """Return components' classes, settings and content. Code is left out, as releases change it."""
+    flat: dict[str, Any] = {}
+    for name, part in components.items():
+        if part is None or isinstance(part, str | int | float):
+            flat[name] = part
+            continue
+        is_dataclass = dataclasses.is_dataclass(part)
+        fields = [f.name for f in dataclasses.fields(part)] if is_dataclass else getattr(part, "__dict__", ())
+        flat[name] = name_of(part)
+        flat |= {
+            f"{name}.{f}": getattr(part, f) for f in fields if f not in _PLACES and not f.startswith("_")
+        }
+        flat |= {f"{name}.content": part.fingerprint()} if hasattr(part, "fingerprint") else {}
+    return dict(json.loads(json.dumps(flat, default=lambda value: type(value).__name__)))
+
+
+def defence_settings(pipeline: Pipeline) -> dict[str, Any]:
+    """Return all that decides a client's messages, but for its model and its seed."""
+    stages = pipeline.stages
+    flat = settings_of(
+        pruning=pipeline.policy, mechanism=stages.mechanism, noise_at=stages.noise_at, codec=stages.codec
+    )
+    if not is_mechanism(stages.mechanism):
+        flat["mechanism.content"] = digest(describe(stages.mechanism, code=False))
+    return flat | (settings_of(public_images=stages.public) if stages.may_use_public else {})
+
+
+def differences(stored: Mapping[str, Any], current: Mapping[str, Any]) -> str:
+    """Name the settings that differ. One that only a later release knows is no difference."""
+    changed = [name for name in stored if name in current and stored[name] != current[name]]
+    return ", ".join(
+        name if name.endswith("content") else f"{name}={stored[name]} (now {current[name]})"
+        for name in changed[:4]
+    )

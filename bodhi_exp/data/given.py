@@ -1,0 +1,59 @@
+"""Images, and facts about them, as a Python caller gives them."""
+
+import io
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from PIL import Image
+
+from bodhi_exp.core.errors import InputError, require
+from bodhi_exp.core.files import existing_folder
+from bodhi_exp.data.images import SUFFIXES, find_images, upright_rgb
+from bodhi_exp.data.photos import Photo
+
+
+def _photo(number: int, image: Any) -> Photo:
+    if isinstance(image, str | os.PathLike):
+        (photo := Photo(str(image), Path(image).expanduser())).check_header()
+        return photo
+    if not isinstance(image, Image.Image):
+        raise InputError(f"images[{number}] is a {type(image).__name__}: give a path or a PIL image.")
+    upright_rgb(image).save(file := io.BytesIO(), "PNG", compress_level=1, exif=b"", icc_profile=None)
+    return Photo(f"image {number}", file.getvalue())
+
+
+def given_photos(images: Any) -> list[Photo]:
+    """Return the pictures below a folder, sorted by their paths within it, or those of a list in its order."""
+    if isinstance(images, str | os.PathLike):
+        found = find_images(existing_folder(os.fspath(images), "images"))
+        require((found, f"images={images} holds no picture ({', '.join(sorted(SUFFIXES))})."))
+        return [Photo(name, path) for name, path in found.items()]
+    ordered = isinstance(images, Iterable) and not isinstance(images, set | frozenset | Mapping)
+    require(
+        (ordered, f"images is a {type(images).__name__}: give a folder, or a list of paths or PIL images.")
+    )
+    return [_photo(number, image) for number, image in enumerate(images)]
+
+
+def given_classes(values: Any, name: str, count: int) -> list[str]:
+    """Return one class for each image as text, with "" where it is None or NaN."""
+    ordered = isinstance(values, Iterable) and not isinstance(values, str | set | frozenset | Mapping)
+    require((ordered, f"{name} is a {type(values).__name__}: give a list with one value for each image."))
+    items = [
+        v.tolist() if hasattr(v, "tolist") else v
+        for v in (values.tolist() if hasattr(values, "tolist") else values)
+    ]
+    require(
+        (
+            len(items) == count,
+            f"{name} has {len(items)} values for {count} images: give one each, in their order.",
+        ),
+        (all(map(pd.api.types.is_scalar, items)), f"{name} must hold one class for each image, not lists."),
+    )
+    return [
+        "" if pd.isna(item) else str(int(item) if isinstance(item, float) and item.is_integer() else item)
+        for item in items
+    ]

@@ -1,0 +1,1 @@
+"""Gaussian mixtures, fitted many at a time by expectation-maximisation (EM)."""

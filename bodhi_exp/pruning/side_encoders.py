@@ -1,0 +1,68 @@
+"""The frozen encoders that DTP runs beside the VLM, each at most once per image or question."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch import Tensor
+
+from bodhi_exp.backbones.contrastive import Clip, Siglip
+from bodhi_exp.backbones.towers import Dinov2
+from bodhi_exp.core.cache import Cache, Entry
+from bodhi_exp.core.code import code_digest
+from bodhi_exp.core.errors import require
+from bodhi_exp.core.files import read_json
+from bodhi_exp.core.hub import locate, weights_digest
+from bodhi_exp.core.identity import digest
+from bodhi_exp.data.pictures import Picture
+
+
+@dataclass(frozen=True)
+class SideEncoders:
+    """What DTP runs beside the VLM: a text tower for the question, and DINOv2 for sensitivity."""
+
+    text_name: str
+    patch_name: str
+    device: str = "auto"
+
+    @cached_property
+    def _text(self) -> Siglip | Clip:
+        kind = read_json(locate(self.text_name) / "config.json").get("model_type")
+        require(
+            (
+                kind in ("siglip", "clip"),
+                f"text_encoder={self.text_name} is a {kind} model: name a SigLIP or CLIP.",
+            )
+        )
+        return (Siglip if kind == "siglip" else Clip)(name=self.text_name, device=self.device)
+
+    @cached_property
+    def _patch(self) -> Dinov2:
+        return Dinov2(name=self.patch_name, device=self.device)
+
+    @cached_property
+    def text_identity(self) -> str:
+        return digest(
+            code_digest(type(self._text), methods=("embed_text",)),
+            weights_digest(self.text_name),
+            self._text.dtype,
+        )
+
+    @cached_property
+    def patch_identity(self) -> str:
+        return digest(
+            code_digest(Dinov2, methods=("encode",)), weights_digest(self.patch_name), self._patch.dtype
+        )
+
+    def question(self, cache: Cache, text: str) -> Tensor:
+        """Return the pooled question, shape (width,)."""
+        key = digest(self.text_identity, text)
+        return cache.fetch("questions", key, lambda: {"pooled": self._text.embed_text([text])[0]})["pooled"]
+
+    def patches(self, cache: Cache, picture: Picture) -> Tensor:
+        """Return the last block's patches, shape (rows, columns, width)."""
+
+        def compute() -> Entry:
+            layer = self._patch.encode([picture.load()])[0].layers[-1]
+            return {"patches": layer.values.unflatten(0, layer.grid).half()}
+
+        return cache.fetch("patches", digest(self.patch_identity, picture.content), compute)["patches"]

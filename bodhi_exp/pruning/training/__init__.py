@@ -1,0 +1,1 @@
+"""Training the Dynamic Threshold Predictor (DTP): its teacher, its oracle and its student."""

@@ -1,0 +1,144 @@
+"""Training the student on the teacher's masks and on the teacher's and the oracle's ratios."""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from bodhi_exp.core.streams import stream
+from bodhi_exp.pruning.network import INITIAL_SHARPNESS, ThresholdPredictor, soft_mask
+from bodhi_exp.sensitivity.head import initialise
+
+
+@dataclass(frozen=True)
+class Examples:
+    """One row per question.
+
+    Args:
+        features: Returns a row's image features, shape (n, width). All of them would not fit in memory.
+        oracle_ratio: NaN where the oracle was not asked.
+    """
+
+    images: Sequence[str]
+    features: Callable[[int], Tensor]
+    question: Tensor
+    sensitivity: Tensor
+    teacher_utility: Tensor
+    teacher_ratio: Tensor
+    oracle_ratio: Tensor
+
+
+@dataclass(frozen=True)
+class StudentSchedule:
+    """`validation` is the share of images that is set aside to choose each branch's best epoch."""
+
+    epochs: int
+    batch_size: int
+    learning_rate: float
+    validation: float
+
+
+def _predict(network: ThresholdPredictor, examples: Examples, rows: Tensor) -> tuple[Tensor, Tensor]:
+    inputs = (
+        torch.stack([examples.features(row) for row in rows.tolist()]),
+        examples.question[rows],
+        examples.sensitivity[rows],
+    )
+    utility, logits = network(*inputs)
+    return utility, logits
+
+
+def distillation_losses(network: ThresholdPredictor, examples: Examples, rows: Tensor) -> Tensor:
+    """Return the BCE to the teacher's soft mask, and the mean of the two MSEs of the ratio."""
+    utility, logits = _predict(network, examples, rows)
+    sensitivity, teacher, oracle = (
+        examples.sensitivity[rows],
+        examples.teacher_ratio[rows],
+        examples.oracle_ratio[rows],
+    )
+    target = soft_mask(examples.teacher_utility[rows] - sensitivity, INITIAL_SHARPNESS)
+    mask_loss = functional.binary_cross_entropy(soft_mask(utility - sensitivity, network.sharpness), target)
+    ratio, asked = logits.sigmoid(), ~oracle.isnan()
+    to_oracle = (ratio[asked] - oracle[asked]).square().sum() / asked.sum().clamp(min=1)
+    return torch.stack([mask_loss, (functional.mse_loss(ratio, teacher) + to_oracle) / 2])
+
+
+@torch.no_grad()
+def _start(network: ThresholdPredictor, examples: Examples, rows: Tensor, seed: int) -> None:
+    """Begin at the best constant prediction, so that few examples cannot make it worse by much."""
+    for name in ("query", "ratio"):
+        initialise(getattr(network, name), seed, name)
+    moments = torch.zeros(2, len(network.feature_mean), dtype=torch.float64)
+    for row in rows.tolist():
+        features = functional.normalize(examples.features(row).double(), dim=-1)
+        moments += torch.stack([features.mean(dim=0), features.square().mean(dim=0)]) / len(rows)
+    network.feature_mean.copy_(moments[0])
+    network.feature_scale.copy_((moments[1] - moments[0] ** 2).clamp(min=1e-8).sqrt())
+    usual = torch.stack(
+        [examples.teacher_ratio[rows].mean(), examples.oracle_ratio[rows].nanmean()]
+    ).nanmean()
+    last = network.ratio[-1]
+    assert isinstance(last, nn.Linear)
+    network.key.weight.zero_()
+    last.weight.zero_()
+    last.bias.fill_(usual.logit(eps=0.01))
+
+
+def distil(
+    network: ThresholdPredictor, examples: Examples, schedule: StudentSchedule, seed: int
+) -> tuple[Tensor, dict[str, list[float]]]:
+    """Train all of the network but its head. Return its ratio logit for every row, and the curves."""
+    images = sorted(set(examples.images))
+    aside = {
+        images[i]
+        for i in stream(seed, "validation").permutation(len(images))[: int(schedule.validation * len(images))]
+    }
+    is_aside = torch.tensor([image in aside for image in examples.images])
+    training, validation = (~is_aside).nonzero()[:, 0], is_aside.nonzero()[:, 0]
+    _start(network, examples, training, seed)
+    network.head.requires_grad_(False)
+    steps = math.ceil(len(training) / schedule.batch_size)
+    optimiser = torch.optim.AdamW(
+        [p for p in network.parameters() if p.requires_grad], lr=schedule.learning_rate, fused=True
+    )
+    decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, schedule.epochs * steps)
+
+    losses, checks, best = [], [], [network, network]
+    for epoch in range(schedule.epochs):
+        order = training[stream(seed, "student", epoch).permutation(len(training))]
+        losses.append(torch.zeros(2))
+        for rows in order.tensor_split(steps):
+            optimiser.zero_grad()
+            (loss := distillation_losses(network, examples, rows)).sum().backward()
+            optimiser.step()
+            decay.step()
+            losses[-1] += loss.detach() * len(rows) / len(training)
+        if len(validation):
+            with torch.no_grad():
+                parts = validation.split(schedule.batch_size)
+                checks.append(
+                    torch.stack([distillation_losses(network, examples, r) * len(r) for r in parts]).sum(
+                        dim=0
+                    )
+                    / len(validation)
+                )
+            # The two branches share no weights, and overfit at different times.
+            for branch in (torch.stack(checks).argmin(dim=0) == epoch).nonzero()[:, 0].tolist():
+                best[branch] = copy.deepcopy(network)
+    ratio = copy.deepcopy(best[1].ratio.state_dict())
+    network.load_state_dict(best[0].state_dict())
+    network.ratio.load_state_dict(ratio)
+    network.eval().requires_grad_(False)
+
+    everything = torch.arange(len(examples.images)).split(schedule.batch_size)
+    curves = {
+        f"{prefix}{name}_loss": [float(value[branch]) for value in values]
+        for prefix, values in (("", losses), ("validation_", checks))
+        for branch, name in enumerate(["mask", "ratio"])
+        if values
+    }
+    return torch.cat([_predict(network, examples, rows)[1] for rows in everything]), curves

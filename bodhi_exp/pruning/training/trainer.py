@@ -1,0 +1,201 @@
+"""The stages that make a predictor. Each keeps its results in the cache, so a stopped run resumes."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from bodhi_exp.core.cache import Cache, Entry
+from bodhi_exp.core.code import code_digest
+from bodhi_exp.core.geometry import Grid, correspondence, coverage
+from bodhi_exp.core.identity import digest
+from bodhi_exp.core.progress import batches, track
+from bodhi_exp.core.tensorfile import tensor_digest
+from bodhi_exp.data.pictures import Picture
+from bodhi_exp.data.vqa.base import Question
+from bodhi_exp.data.vqa.content import content_of
+from bodhi_exp.data.vqa.selection import at_most
+from bodhi_exp.pruning.base import Policy
+from bodhi_exp.pruning.checkpoint import Member
+from bodhi_exp.pruning.network import ThresholdPredictor, Widths, token_sensitivity
+from bodhi_exp.pruning.side_encoders import SideEncoders
+from bodhi_exp.pruning.training.distillation import Examples, StudentSchedule, distil
+from bodhi_exp.pruning.training.oracle import Trial, oracle_ratios
+from bodhi_exp.pruning.training.teacher import Teacher, importance, teacher_targets
+from bodhi_exp.sensitivity.head import HeadExample, SensitivityHead, patch_auroc, train_head
+from bodhi_exp.sensitivity.head_data import Labelled
+from bodhi_exp.vlm.answers import WINDOW, Answerer
+from bodhi_exp.vlm.base import Vlm
+from bodhi_exp.vlm.sequences import Prompt, VisualPrefix
+
+Curves = dict[str, list[float]]
+
+
+@dataclass(frozen=True)
+class Guidance:
+    """What the VLM says about each question. It depends on no other question, so folds can share it.
+
+    Args:
+        shares: The teacher's importance of each token, shape (questions, n).
+        oracle: The oracle's ratio, or NaN where it was not asked, shape (questions,).
+        grid: The images' commonest, on which `shares` lie and the student learns. It then serves any grid.
+    """
+
+    questions: Sequence[Question]
+    shares: Tensor
+    oracle: Tensor
+    grid: Grid
+
+    def rows(self, rows: Sequence[int]) -> "Guidance":
+        return Guidance(
+            [self.questions[row] for row in rows], self.shares[list(rows)], self.oracle[list(rows)], self.grid
+        )
+
+
+def _with_curves(state: dict[str, Tensor], curves: Curves) -> Entry:
+    return state | {f"curve/{name}": torch.tensor(values) for name, values in curves.items()}
+
+
+def _without_curves(entry: Entry) -> tuple[dict[str, Tensor], Curves]:
+    curves = {
+        name.removeprefix("curve/"): v.tolist() for name, v in entry.items() if name.startswith("curve/")
+    }
+    return {name: values for name, values in entry.items() if not name.startswith("curve/")}, curves
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """The frozen models, and the cache, that every stage uses."""
+
+    vlm: Vlm
+    encoders: SideEncoders
+    cache: Cache
+    concepts: Sequence[str]
+    seed: int
+
+    def encode(self, questions: Sequence[Question]) -> Widths:
+        """Run the three encoders on everything."""
+        for question in track(questions, "Encoding", len(questions)):
+            picture = Picture.of(question.photo)
+            widths = Widths(
+                self.vlm.encoded(picture, self.cache).features.shape[-1],
+                len(self.encoders.question(self.cache, question.text)),
+                self.encoders.patches(self.cache, picture).shape[-1],
+            )
+        return widths
+
+    def guide(
+        self,
+        questions: Sequence[Question],
+        teacher: Teacher,
+        ratios: Sequence[float],
+        oracle_questions: int | None,
+    ) -> Guidance:
+        """Answer each question unpruned, then ask the teacher and the oracle about that answer."""
+        answerer, asked = Answerer(self.vlm, self.cache), set(at_most(questions, oracle_questions, "oracle"))
+        shares, grids, oracle = list[Tensor](), list[Grid](), torch.full((len(questions),), math.nan)
+        parts = list(batches(range(len(questions)), WINDOW * answerer.batch_size))
+        for rows in track(parts, "Teacher and oracle", len(parts)):
+            images = [self.vlm.encoded(Picture.of(questions[row].photo), self.cache) for row in rows]
+            prompts = [
+                Prompt(VisualPrefix.of(i.tokens), questions[r].text)
+                for i, r in zip(images, rows, strict=True)
+            ]
+            answers = [answer.text for answer in answerer(prompts)]
+            shares += importance(self.vlm, self.cache, prompts, answers, teacher)
+            grids += [image.grid for image in images]
+            trials = {
+                row: Trial(questions[row], prompts[at], answers[at], shares[row])
+                for at, row in enumerate(rows)
+                if row in asked
+            }
+            oracle[list(trials)] = torch.tensor(
+                oracle_ratios(list(trials.values()), answerer, ratios, Policy.min_tokens)
+            )
+        grid = Counter(grids).most_common(1)[0][0]
+        moved = [
+            own if source == grid else functional.normalize(own[correspondence(source, grid)], p=1, dim=0)
+            for own, source in zip(shares, grids, strict=True)
+        ]
+        return Guidance(questions, torch.stack(moved), oracle, grid)
+
+    def examples(self, images: Sequence[Labelled], *, masks: bool) -> dict[str, HeadExample]:
+        """Return what the head learns from, by image content."""
+        examples = {}
+        for image in track(images, "Encoding labelled images", len(images)):
+            patches = self.encoders.patches(self.cache, Picture.of(image.photo))
+            mask = image.photo.mask(self.concepts) if masks else None
+            covered = None if mask is None else coverage(mask, (patches.shape[0], patches.shape[1]))
+            examples[content_of(image.photo)] = HeadExample(patches.flatten(0, 1), image.sensitive, covered)
+        return examples
+
+    def head(
+        self, examples: dict[str, HeadExample], width: int, epochs: int, pooled_share: float
+    ) -> tuple[SensitivityHead, Curves]:
+        def train() -> Entry:
+            head, curve = train_head(
+                list(examples.values()), epochs=epochs, pooled_share=pooled_share, seed=self.seed
+            )
+            return _with_curves(head.state_dict(), {"head_loss": curve})
+
+        labels = [
+            (c, e.sensitive, e.coverage is not None and tensor_digest(c=e.coverage))
+            for c, e in examples.items()
+        ]
+        settings = code_digest(train_head), epochs, pooled_share, self.seed
+        state, curves = _without_curves(
+            self.cache.fetch("heads", digest(self.encoders.patch_identity, labels, settings), train)
+        )
+        head = SensitivityHead(width)
+        head.load_state_dict(state)
+        return head.eval().requires_grad_(False), curves
+
+    def student(
+        self, guidance: Guidance, head: SensitivityHead, widths: Widths, schedule: StudentSchedule
+    ) -> tuple[Member, Curves]:
+        pictures = [Picture.of(question.photo) for question in guidance.questions]
+
+        def features(row: int) -> Tensor:
+            image = self.vlm.encoded(pictures[row], self.cache)
+            return image.features[correspondence(image.grid, guidance.grid)]
+
+        examples = Examples(
+            [picture.content for picture in pictures],
+            features,
+            torch.stack(
+                [self.encoders.question(self.cache, question.text) for question in guidance.questions]
+            ),
+            torch.stack(
+                [
+                    token_sensitivity(head, self.encoders.patches(self.cache, p), guidance.grid)
+                    for p in pictures
+                ]
+            ),
+            *teacher_targets(guidance.shares),
+            guidance.oracle,
+        )
+        network = ThresholdPredictor(widths)
+        network.head = head
+
+        def train() -> Entry:
+            logits, curves = distil(network, examples, schedule, self.seed)
+            return _with_curves(network.state_dict() | {"ratio_logits": logits}, curves)
+
+        tensors = {name: value for name, value in vars(examples).items() if isinstance(value, Tensor)}
+        causes = self.vlm.identity("encode"), examples.images, tensor_digest(**tensors, **head.state_dict())
+        key = digest(causes, code_digest(distil), vars(schedule), self.seed)
+        state, curves = _without_curves(self.cache.fetch("students", key, train))
+        logits = state.pop("ratio_logits")
+        network.load_state_dict(state)
+        return Member(network.eval().requires_grad_(False), logits), curves
+
+
+def validation_auroc(head: SensitivityHead, examples: Iterable[HeadExample]) -> float:
+    masked = [
+        (head(example.patches), example.coverage) for example in examples if example.coverage is not None
+    ]
+    return patch_auroc([scores for scores, _ in masked], [covered for _, covered in masked])

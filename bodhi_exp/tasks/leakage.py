@@ -1,0 +1,162 @@
+"""`measure_leakage`: a user's own encoder and defence under attack, with no Hydra and no VLM."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from bodhi_exp.attacks.attribute import Attribute
+from bodhi_exp.attacks.base import Attack
+from bodhi_exp.attacks.conclusion import Finding, measure
+from bodhi_exp.attacks.inversion import Inversion
+from bodhi_exp.attacks.reidentify import Reidentify
+from bodhi_exp.attacks.scenario import Scenario
+from bodhi_exp.attacks.utility import choose_target, probe
+from bodhi_exp.backbones.encoder import BackboneLayer
+from bodhi_exp.backbones.plain import PlainBackbone
+from bodhi_exp.backbones.stored import StoredFeatures
+from bodhi_exp.client.pipeline import Pipeline
+from bodhi_exp.client.stages import Stages
+from bodhi_exp.core.devices import choose_device
+from bodhi_exp.core.errors import at_least, one_of, require
+from bodhi_exp.data.given import given_classes, given_photos
+from bodhi_exp.data.vqa.base import NEUTRAL, Question
+from bodhi_exp.reporting.folder import save_result
+from bodhi_exp.reporting.leakage import leakage_page, leakage_table
+from bodhi_exp.reporting.page import Page
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class LeakageResult(Mapping[str, Finding]):
+    """Each attack's `conclusion` and `metrics` under its name, as in `result["reidentify"].conclusion`.
+
+    Attributes:
+        utility: A linear probe's accuracy on `targets`, behind the defence; None without targets.
+        bytes: The size of one image's message, on average if they differ.
+        table: One row for each attack.
+        metrics: The overall figures, and each attack's as `ATTACK_KEY`.
+    """
+
+    utility: float | None
+    bytes: float
+    table: pd.DataFrame
+    metrics: Mapping[str, Any]
+    _findings: Mapping[str, Finding] = field(default_factory=dict)
+    _page: Page = field(default_factory=lambda: Page("", []))
+
+    def __getitem__(self, name: str) -> Finding:
+        if name not in self._findings:
+            raise KeyError(f"{name} was not run. These were: {', '.join(self)}.")
+        return self._findings[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._findings)
+
+    def __len__(self) -> int:
+        return len(self._findings)
+
+    def __repr__(self) -> str:
+        return "\n".join([*self._page.lead, self.table.round(3).to_string(index=False)])
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Write `report.html` and its files, and return its path. `summary.html` is the same with no picture."""
+        return save_result(Path(folder).expanduser(), self.metrics, self._page)
+
+
+def _attacks(
+    names: str | Sequence[str] | None, size: int, *, queries: bool, labelled: bool
+) -> dict[str, Attack]:
+    offered = {
+        "reidentify": (Reidentify(), queries, "runs the encoder on other views: give the encoder itself"),
+        "inversion": (Inversion(side=max(size, 8)), True, ""),
+        "attribute": (Attribute(attribute="label"), labelled, "needs the attribute to infer: give labels"),
+    }
+    allowed = [name for name, (_, possible, _) in offered.items() if possible]
+    chosen = allowed if names is None else [names] if isinstance(names, str) else list(names)
+    require(
+        *(one_of("attacks", name, offered) for name in chosen),
+        (chosen, "attacks is empty: name at least one."),
+    )
+    require(*((name in allowed, f"The attack {name} {offered[name][2]}.") for name in chosen))
+    return {name: offered[name][0] for name in chosen}
+
+
+def measure_leakage(
+    encoder: Any,
+    images: Any,
+    defence: Any = None,
+    attacks: str | Sequence[str] | None = None,
+    labels: Any = None,
+    identities: Any = None,
+    targets: Any = None,
+    size: int = 224,
+    seed: int = 0,
+    device: str = "auto",
+) -> LeakageResult:
+    """Attack an encoder's features behind a defence, and without it. A failed attack is no proof of privacy.
+
+    Args:
+        encoder: A module or function from a float batch (B, 3, size, size) in [0, 1] to (B, C, h, w),
+            (B, tokens, dim) or (B, dim). Or stored features, one row for each image, for all attacks but
+            re-identification.
+        images: A folder, whose pictures are taken in the sorted order of their paths, or a list of paths or
+            PIL images.
+        defence: A module or function on the encoder's output. It may be random, and may change the shape or type.
+        attacks: From "reidentify", "inversion" and "attribute"; by default all that the arguments allow.
+        labels: Each image's class of the attribute to hide. None marks one that is not known.
+        identities: Who is in each image. No identity is then among both the attacker's images and the victims'.
+        targets: Each image's class for the task that the features are for.
+        device: Where a module is moved, and where a function gets its input.
+    """
+    require(at_least("size", size, 1), at_least("seed", seed, 0))
+    photos, place = given_photos(images), choose_device(str(device))
+    given = {"labels": labels, "targets": targets, "identities": identities}
+    classes = {
+        name: given_classes(values, name, len(photos)) for name, values in given.items() if values is not None
+    }
+    facts = {"label": classes.get("labels"), "target": classes.get("targets")}
+    questions = [
+        Question(str(row), photo, NEUTRAL, (), attributes={name: v[row] for name, v in facts.items() if v})
+        for row, photo in enumerate(photos)
+    ]
+    contents = [question.content for question in questions]
+    pipeline = Pipeline(
+        BackboneLayer(PlainBackbone(encoder, size, str(place)), None, place)
+        if callable(encoder)
+        else StoredFeatures.of(encoder, contents, place),
+        stages=Stages.of(defence, None, None),
+        seed=seed,
+    )
+    people = {
+        content: who for content, who in zip(contents, classes.get("identities", ()), strict=False) if who
+    }
+    scenario = Scenario(pipeline, questions, identities=people)
+    chosen = _attacks(attacks, size, queries=callable(encoder), labelled=labels is not None)
+    for attack in chosen.values():
+        attack.check(scenario)
+    target = None if targets is None else choose_target(scenario, "target")
+
+    findings = {name: measure(attack, scenario) for name, attack in chosen.items()}
+    metrics: dict[str, Any] = {"model": pipeline.encoder.title, "images": len(scenario.images)}
+    metrics |= {
+        "images_repeated": len(photos) - len(scenario.images),
+        "identities": len(set(people.values())),
+    }
+    metrics |= {"bytes": scenario.mean_bytes, "bytes_undefended": scenario.undefended.mean_bytes}
+    if target:
+        useful, plain = probe(scenario, target), probe(scenario.undefended, target)
+        metrics |= useful.accuracy.named("utility")
+        metrics |= {"utility_baseline": useful.baseline, "utility_undefended": plain.accuracy.value}
+    metrics |= {
+        f"{name}_{key}": value for name, found in findings.items() for key, value in found.metrics.items()
+    }
+    unused = ["The labels were not used, as attribute is not among the attacks."] * (
+        labels is not None and "attribute" not in chosen
+    )
+    page = leakage_page(findings, scenario, metrics, unused)
+    return LeakageResult(
+        metrics.get("utility"), metrics["bytes"], leakage_table(findings), metrics, findings, page
+    )

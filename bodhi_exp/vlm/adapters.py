@@ -1,0 +1,133 @@
+"""A tuned model's adapter: LoRA on the decoder, through peft, and its standard folder."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bodhi_exp.core.errors import InputError, at_least, positive, require
+from bodhi_exp.core.files import existing_folder, read_json, write_bytes
+from bodhi_exp.core.identity import digest
+from bodhi_exp.core.tensorfile import Tensors, read_tensors, tensor_digest, to_bytes, write_tensors
+from bodhi_exp.vlm.base import Vlm
+
+WEIGHTS, STAGES = "adapter_model.safetensors", "stages.safetensors"
+DECODER_PROJECTIONS = r"model\.(text_model|language_model)\.layers\.\d+\.(self_attn|mlp)\.\w+_proj"
+
+
+def attach(model: Any, config: Any) -> tuple[Any, dict[str, nn.Parameter]]:
+    """Adapt a model in place. Return peft's wrapper, and the float32 adapters under their names in a file."""
+    from peft import get_peft_model
+
+    config = deepcopy(config)
+    config.base_model_name_or_path, config.task_type, config.inference_mode = None, None, False
+    wrapper = get_peft_model(model, config).eval()
+    return wrapper, {n.replace(".default", ""): p for n, p in wrapper.named_parameters() if p.requires_grad}
+
+
+@torch.no_grad()
+def assign(parameters: Mapping[str, nn.Parameter], weights: Mapping[str, Tensor]) -> None:
+    for name, values in weights.items():
+        parameters[name].copy_(values)
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    """A whole adapter: peft's config, the weights of every layer, and those of any stages that were trained."""
+
+    config: Any
+    weights: Tensors
+    folder: Path | None = None
+    stages: Tensors = field(default_factory=dict)
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        scaling = [self.config.r, self.config.lora_alpha, self.config.use_rslora, self.config.alpha_pattern]
+        return digest(scaling, tensor_digest(**self.weights, **self.stages))
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+    def without_stages(self) -> "Adapter":
+        return replace(self, stages={}) if self.stages else self
+
+    def save(self, folder: Path) -> None:
+        write_bytes(folder / WEIGHTS, to_bytes(self.weights, {"format": "pt"}))
+        if self.stages:
+            write_tensors(folder / STAGES, self.stages)
+        self.config.save_pretrained(folder)
+
+    @classmethod
+    def load(cls, path: str | Path) -> "Adapter":
+        """Read a peft folder, or that of the run which made one."""
+        from peft import LoraConfig
+
+        folder = existing_folder(path, "adapter")
+        folder = folder / "adapter" if (folder / "adapter").is_dir() else folder
+        own = sorted(child.name for child in folder.glob("client-*"))
+        advice = (
+            f"choose a client's, such as adapter={folder / own[0]}" if own else "give one from task=finetune"
+        )
+        whole = (folder / "adapter_config.json").is_file() and (folder / WEIGHTS).is_file()
+        require((whole, f"adapter={path} lacks adapter_config.json or {WEIGHTS}: {advice}."))
+        settings = read_json(folder / "adapter_config.json")
+        require(
+            (
+                isinstance(settings, dict) and settings.get("peft_type") == "LORA",
+                f"adapter={path} is not LoRA.",
+            )
+        )
+        try:
+            weights = {
+                name: w.clone() for name, w in read_tensors(folder / WEIGHTS, checked=False)[0].items()
+            }
+            stages = read_tensors(folder / STAGES)[0] if (folder / STAGES).is_file() else {}
+            config = LoraConfig.from_peft_type(**settings)
+        except (OSError, TypeError, ValueError) as error:
+            raise InputError(
+                f"The adapter in {folder} is damaged ({error}): copy or train it again."
+            ) from None
+        require(
+            at_least("The adapter's r", config.r, 1), positive("The adapter's lora_alpha", config.lora_alpha)
+        )
+        # Visual tokens are cached by the stored weights, so they must not depend on an adapter.
+        outside = [name for name in weights if not re.search(DECODER_PROJECTIONS, name)]
+        require(
+            (not outside, f"adapter={path} changes {outside[:1]}: only the decoder's layers may be adapted.")
+        )
+        return cls(config, weights, folder, stages)
+
+    def fill(self, parameters: Mapping[str, nn.Parameter], *, whole: bool) -> None:
+        """Copy the weights into attached adapters: all of them, or those of one party's layers."""
+        fits = all(
+            name in self.weights and self.weights[name].shape == p.shape for name, p in parameters.items()
+        )
+        fits &= not whole or len(parameters) == len(self.weights)
+        made_for = self.config.base_model_name_or_path
+        require((fits, f"The adapter does not fit this model: it was made for vlm.name={made_for}."))
+        assign(parameters, {name: self.weights[name] for name in parameters})
+
+
+@contextmanager
+def adapted(vlm: Vlm, adapter: Adapter | None) -> Iterator[None]:
+    """Give a model an adapter for a while. Later runs of a sweep use the same model."""
+    if adapter is None:
+        yield
+        return
+    try:
+        wrapper, parameters = attach(vlm.model, adapter.config)
+    except ValueError:  # peft found none of the layers
+        raise InputError(f"The adapter does not fit {vlm.name}: give the vlm that it was made for.") from None
+    try:
+        adapter.fill(parameters, whole=True)
+        wrapper.requires_grad_(False)
+        yield
+    finally:
+        wrapper.unload()

@@ -1,0 +1,1 @@
+_target_: bodhi_exp.client.codecs.Codec

@@ -1,0 +1,136 @@
+"""The contract of every attack: a defence that loses little earns no credit, and overwhelming noise leaves chance."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from benchmarks import defences
+from bodhi_exp.app.composer import CONF
+from bodhi_exp.attacks.attribute import Attribute
+from bodhi_exp.attacks.conclusion import judge, main_scores
+from bodhi_exp.attacks.fora import Fora
+from bodhi_exp.attacks.fsha import Fsha
+from bodhi_exp.attacks.idlg import Idlg
+from bodhi_exp.attacks.inversion import Inversion
+from bodhi_exp.attacks.membership import Membership
+from bodhi_exp.attacks.reconstruction import Reconstruction
+from bodhi_exp.attacks.reidentify import Reidentify
+from bodhi_exp.attacks.scenario import Scenario
+from bodhi_exp.backbones.encoder import BackboneLayer
+from bodhi_exp.backbones.timm_models import Timm
+from bodhi_exp.client.pipeline import Pipeline
+from bodhi_exp.client.stages import Stages
+from bodhi_exp.core.streams import stream
+from bodhi_exp.data.coco import Coco
+from bodhi_exp.data.vqa.selection import questions_or_photos
+from bodhi_exp.training.paradigms import Centralized, Federated, Split
+from tests.attacks.test_controls import DATA, staged
+from tests.vlm.tiny import tiny_vlm
+
+CANARIES = [replace(q, text=f"{q.id}?", answers=(f"{stream(0, q.id).integers(100)}",)) for q in DATA[:40]]
+MEMORISING = {"data": CANARIES, "rounds": 1, "steps": 30, "batch_size": 10, "learning_rate": 5e-3}
+ATTACKS = {
+    "reidentify": (Reidentify(), Centralized(), {"data": DATA[:32]}),
+    "inversion": (Inversion(side=32), Centralized(), {"data": DATA[:32]}),
+    "attribute": (Attribute(), Centralized(), {}),
+    "fora": (Fora(side=32, steps=10), Split(), {"data": DATA[:32]}),
+    "fsha": (Fsha(side=32, steps=4), Split(), {"data": DATA[:32]}),
+    "idlg": (Idlg(side=32, steps=20, images=8, candidates=1), Federated(), {}),
+    "membership": (Membership(), Centralized(), MEMORISING),
+}
+USUAL = [defences.rotation, defences.projection, defences.token_shuffle, defences.int8]
+
+
+def behind(plain, defence):
+    return replace(plain, pipeline=replace(plain.pipeline, stages=Stages(defence)), control=plain)
+
+
+def is_at_chance(score):
+    """A 95% interval misses one time in forty, and these tests are many: allow half as much again."""
+    return score.lead.value <= score.margin + 1.5 * (score.lead.value - score.lead.low)
+
+
+@pytest.fixture(scope="module")
+def against(tmp_path_factory):
+    """Return a function from an attack's name and a defence to the finding."""
+    controls = {}
+
+    def run(name, defence):
+        attack, paradigm, options = ATTACKS[name]
+        if name not in controls:
+            model = tiny_vlm(tmp_path_factory, "coarse" if name == "idlg" else "deep")
+            plain = staged(model, tmp_path_factory.mktemp(name), paradigm, **options)
+            controls[name] = plain, main_scores(attack.run(plain))
+        plain, scores = controls[name]
+        assert next(iter(scores.values())).works, scores
+        scenario = behind(plain, defence)
+        return judge(attack, scenario, attack.run(scenario), scores)
+
+    return run
+
+
+def test_the_contract_covers_every_attack():
+    assert set(ATTACKS) == {path.stem for path in (CONF / "attack").glob("*.yaml")}
+
+
+@pytest.mark.parametrize("defence", USUAL)
+@pytest.mark.parametrize("name", ATTACKS)
+def test_a_defence_that_loses_little_is_never_credited(against, name, defence):
+    finding = against(name, defence)
+    # These tokens do not carry their positions, so a shuffle stops a reconstruction; and gradient matching is weak.
+    may_fail = name == "idlg" or (
+        defence is defences.token_shuffle and isinstance(ATTACKS[name][0], Reconstruction)
+    )
+    assert finding.conclusion == "leaks" or (may_fail and finding.conclusion == "no conclusion"), finding
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in ATTACKS if name != "membership"]
+)  # which the text alone gives
+def test_overwhelming_noise_leaves_the_baseline(against, name):
+    finding = against(name, defences.overwhelming_noise)
+    assert is_at_chance(finding.result.main) and finding.restored_share < 0.05 and not finding.doubt, finding
+
+
+@pytest.mark.parametrize("defence", [d for d in defences.LOSE_LITTLE if d not in USUAL])
+@pytest.mark.parametrize("name", ["reidentify", "inversion", "attribute"])
+def test_nor_is_any_other_change_of_form(against, name, defence):
+    finding = against(name, defence)
+    assert finding.conclusion == "leaks" if name == "reidentify" else finding.conclusion != "not detected", (
+        finding
+    )
+
+
+@pytest.mark.parametrize("name", ["reidentify", "inversion", "attribute"])
+def test_a_cipher_stops_the_attack_and_earns_nothing(against, name):
+    finding = against(name, defences.cipher)
+    assert not finding.result.main.works and finding.conclusion == "no conclusion"
+    assert "may only be encoded" in finding.doubt
+
+
+def test_no_credit_while_a_learned_map_restores_what_the_attack_needs(vlm, monkeypatch):
+    attack, scenario = Inversion(side=32), behind(staged(vlm, None, data=DATA[:32]), defences.rotation)
+    controls = main_scores(attack.run(scenario.undefended))
+    monkeypatch.setattr(
+        "bodhi_exp.attacks.inversion.invert", lambda sent, _, public: [public.mean(dim=0)] * len(sent)
+    )
+    finding = judge(attack, scenario, attack.run(scenario), controls)
+    assert (
+        finding.conclusion == "no conclusion"
+        and "restores" in finding.doubt
+        and finding.restored_share > 0.99
+    )
+
+
+@pytest.fixture(scope="module")
+def resnet(real_data):
+    photos = questions_or_photos(Coco(root=str(real_data / "coco"), limit=40, regions="none"))
+    encoder = BackboneLayer(Timm(name="timm/resnet18.a1_in1k", device="cpu"), None, torch.device("cpu"))
+    return Scenario(Pipeline(encoder), photos)
+
+
+@pytest.mark.parametrize("defence", [*USUAL, defences.overwhelming_noise])
+def test_a_real_resnets_features_are_found_behind_all_but_noise(resnet, defence):
+    score = Reidentify().run(behind(resnet, defence)).main
+    assert score.estimate.value >= 0.9 if defence in USUAL else is_at_chance(score)

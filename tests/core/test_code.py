@@ -1,0 +1,116 @@
+"""A cache key covers the code that decides its values, and no other code."""
+
+import shutil
+from dataclasses import dataclass, replace
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+from bodhi_exp.backbones.contrastive import Siglip
+from bodhi_exp.core import code
+from bodhi_exp.core.cache import Cache
+from bodhi_exp.core.identity import describe
+from bodhi_exp.data.pictures import Picture
+from bodhi_exp.tasks.audit import audit
+from bodhi_exp.vlm.llava import Llava
+from bodhi_exp.vlm.smolvlm import SmolVlm
+from tests.vlm.tiny import noise_image, tiny_folder
+
+KEYS = {
+    "features": partial(code.code_digest, Siglip),
+    "tokens": partial(code.code_digest, SmolVlm, methods=("encode",)),
+    "answers": partial(code.code_digest, SmolVlm, methods=("generate",)),
+    "sweep": partial(code.code_digest, audit),
+}
+
+
+def keys_of(package, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(code, "_PACKAGE", package)
+        try:
+            code.code_digest.cache_clear(), code._our_source.cache_clear()
+            return {name: key() for name, key in KEYS.items()}
+        finally:
+            code.code_digest.cache_clear(), code._our_source.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "outdated"),
+    [
+        ("core/errors.py", "is not known", "is unknown", set()),
+        ("reporting/audit.py", "import ", "import  os, ", set()),
+        ("core/hub.py", "Check the name and", "Look at the name and", set()),
+        ("vlm/base.py", "overflows in", "is too large for", set()),
+        ("core/geometry.py", "Return the whole RGB", "Give the whole RGB", set()),
+        ("training/schedule.py", "rounds: int = 3", "rounds: int = 4", set()),
+        ("core/geometry.py", "BICUBIC", "BILINEAR", {"features", "sweep"}),
+        ("core/geometry.py", "decimals=5", "decimals=4", {"sweep"}),
+        ("vlm/smolvlm.py", "do_image_splitting=False", "do_image_splitting=True", {"tokens"}),
+        ("vlm/generation.py", "argmax", "argmin", {"answers"}),
+        ("vlm/loading.py", "model.eval()", "model.train()", {"tokens", "answers"}),
+        ("audit/checks/rounding.py", "= 1.35", "= 1.36", {"sweep"}),
+    ],
+)
+def test_an_edit_outdates_what_it_decides_and_nothing_else(tmp_path, monkeypatch, file, old, new, outdated):
+    package = shutil.copytree(
+        code._PACKAGE, tmp_path / "bodhi_exp", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    before, text = keys_of(package, monkeypatch), (package / file).read_text()
+    assert old in text
+    (package / file).write_text(text.replace(old, new, 1))
+    assert {name for name, key in keys_of(package, monkeypatch).items() if key != before[name]} == outdated
+
+
+def scaled_by(factor):
+    class Scaled(Llava):
+        def _encode(self, pixels):
+            encoded = super()._encode(pixels)
+            return replace(encoded, tokens=factor * encoded.tokens)
+
+    return Scaled
+
+
+@dataclass(kw_only=True, eq=False)
+class Shifted(Llava):
+    shift: float
+
+    def _encode(self, pixels):
+        encoded = super()._encode(pixels)
+        return replace(encoded, tokens=encoded.tokens + self.shift)
+
+
+def test_subclasses_on_the_same_weights_get_their_own_tokens(tmp_path_factory, tmp_path):
+    kinds = Llava, scaled_by(2), scaled_by(3), partial(Shifted, shift=1), partial(Shifted, shift=2)
+    plain, *others = (
+        kind(name=tiny_folder(tmp_path_factory, "llava"), dtype="float32")
+        .encoded(Picture.of(noise_image(0)), Cache(tmp_path))
+        .tokens
+        for kind in kinds
+    )
+    torch.testing.assert_close(others, [2 * plain, 3 * plain, plain + 1, plain + 2])
+
+
+def test_modules_and_functions_are_told_apart_by_what_they_compute():
+    def times(factor):
+        return lambda x: factor * x
+
+    def linear(seed):
+        torch.manual_seed(seed)
+        return nn.Sequential(nn.Linear(2, 2))
+
+    def made():
+        functions = [lambda x: x + 1, lambda x: x + 2, times(2), times(torch.ones(2)), times(torch.zeros(2))]
+        others = [partial(torch.round, decimals=1), partial(torch.round, decimals=2), torch.tanh, torch.relu]
+        modules = [
+            linear(0),
+            linear(1),
+            nn.Dropout(0.1),
+            nn.Dropout(0.2),
+            nn.Dropout(0.2).eval(),
+            linear(0).forward,
+        ]
+        return [str(describe(part)) for part in (*functions, *others, *modules)]
+
+    assert len(set(made())) == 15 and made() == made()

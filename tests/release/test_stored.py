@@ -1,0 +1,95 @@
+"""What a release stored still opens, and the same seeds still give its numbers."""
+
+import json
+import shutil
+
+import pandas as pd
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from bodhi_exp.app.main import run
+from bodhi_exp.app.store import Store, tracking_uri
+from bodhi_exp.core.errors import InputError
+from bodhi_exp.core.manifest import Format
+from bodhi_exp.reporting.folder import RUN_FOLDER
+from tests.release.commands import DATA, DTP, MODEL, NOISE, RUNS, SWEEP
+
+# Times and places; and what has since been corrected: a rate of 0 had the interval [0, 0], and a classifier's was narrow.
+MAY_DIFFER = ("_ms", "seconds", "adapter", "checkpoint", "accuracy_high", "accuracy_before_high")
+WIDENED = ("auc", "balanced_accuracy", "tpr_")
+
+
+def stored(release, name):
+    return RUN_FOLDER.read(release / "runs" / name / "metrics.json")
+
+
+def assert_same_numbers(found, expected):
+    def compared(name):
+        return not name.endswith(MAY_DIFFER) and not (
+            name.startswith(WIDENED) and name.endswith(("_low", "_high"))
+        )
+
+    expected = {name: value for name, value in expected.items() if compared(name)}
+    assert {name: found[name] for name in expected} == pytest.approx(expected, rel=2e-3, abs=1e-5)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_small_run_gives_the_releases_numbers(release, bodhi, name):
+    result = bodhi(*RUNS[name])
+    assert_same_numbers(result.metrics, stored(release, name))
+    for table in (release / "runs" / name).glob("*.csv"):
+        old, new = pd.read_csv(table), pd.read_csv(result.folder / table.name)
+        assert set(old) <= set(new)
+        for column in {"prediction", "prediction_before", "kept"} & set(old):
+            assert new[column].equals(old[column])
+    for weights in (release / "runs" / name).glob("adapter/*.safetensors"):
+        torch.testing.assert_close(
+            load_file(result.folder / "adapter" / weights.name), load_file(weights), rtol=0, atol=2e-3
+        )
+
+
+@pytest.mark.parametrize("name", ["split", "u_shaped", "federated"])
+def test_fine_tuning_resumes_from_its_checkpoint_and_leaves_it_as_it_was(release, bodhi, name):
+    for last in (folder := release / "runs" / name).glob("checkpoint/*/*-0002.safetensors"):
+        last.unlink()
+    before = {path: path.read_bytes() for path in folder.rglob("*.*")}
+    resumed = bodhi(*RUNS[name], f"task.resume={folder}")
+    assert "Round 2" in resumed.output and "Round 1" not in resumed.output
+    assert_same_numbers(resumed.metrics, stored(release, name))
+    assert before == {path: path.read_bytes() for path in folder.rglob("*.*")}
+    other = bodhi(*RUNS[name], f"task.resume={folder}", "codec=int8")
+    assert other.status == 2 and "codec.bits=None (now 8)" in other.output
+
+
+def test_its_recording_is_attacked_as_a_new_one_is(release, bodhi):
+    attack = ["task=attack", "attack=inversion", "attack.side=16", *MODEL, *DATA, *DTP, *NOISE]
+    old, new = (
+        bodhi(*attack, f"recording='{folder}'") for folder in ("runs/split", bodhi(*RUNS["split"]).folder)
+    )
+    assert old.metrics["psnr"] == pytest.approx(new.metrics["psnr"], abs=0.01)
+    assert "codec.bits=None (now 4)" in bodhi(*attack, "recording=runs/split", "codec=int4").output
+
+
+def test_its_sweep_reports_and_its_command_runs_on_in_the_same_store(release, capsys):
+    cells = pd.read_csv(release / "runs/sweep/cells.csv")
+    shutil.rmtree(release / "runs/sweep")
+    assert run(["task=report", "hydra.run.dir=again"]) == 0
+    pd.testing.assert_frame_equal(pd.read_csv(release / "again/cells.csv"), cells)
+    store = Store(tracking_uri(release / "outputs"), release / "outputs")
+    old = {one.info.run_id: one.data.metrics for one in store.search("")}
+    assert run([*SWEEP, "hydra.sweep.dir=later"]) == 0, capsys.readouterr()
+    pd.testing.assert_frame_equal(pd.read_csv(release / "later/cells.csv")[cells.columns], cells, rtol=2e-3)
+    assert len(old) == len(RUNS) + 5 and all(store.client.get_run(n).data.metrics == old[n] for n in old)
+
+
+def test_an_older_version_goes_through_every_upgrade_and_a_newer_one_is_refused(tmp_path):
+    upgrades = [lambda c: c | {"steps": [*c["steps"], 2]}, lambda c: c | {"steps": [*c["steps"], 3]}]
+    for known, expected in enumerate([[2, 3], [3], []]):
+        Format("kind", upgrades[:known]).write(path := tmp_path / "a.json", {"steps": []})
+        assert Format("kind", upgrades).read(path) == {"format": "kind", "version": 3, "steps": expected}
+        assert json.loads(path.read_text())["version"] == known + 1
+    with pytest.raises(InputError, match="version 3, and this release reads up to 1: upgrade"):
+        Format("kind").read(path)
+    with pytest.raises(InputError, match="not of the format other"):
+        Format("other").read(path)

@@ -1,0 +1,210 @@
+"""A user's encoder and defence, from a folder outside the repository, through every task."""
+
+import re
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from tests.training.small import on_disk, questions
+from tests.vlm.tiny import tiny_folder
+
+DOCS = Path(__file__).parents[2] / "docs"
+TUNING = ["task=finetune", "task.channel=in_process", "schedule.rounds=1", "schedule.steps=2", "lora.rank=2"]
+LISTED = ("random", "fixed", "divprune", "dtp", "dtp_blanked", "noise", "dtp_noise")
+FRONTIER = [
+    "task=frontier",
+    *(f"task.defences.{name}=null" for name in LISTED),
+    "task.attacks.inversion=null",
+]
+QUICK = ["task=prune", "task.timed_questions=0", "task.examples=0"]
+
+PLAIN = """
+import torch
+from torch import nn
+
+def encoder(width=16):
+    return nn.Sequential(nn.AvgPool2d(7), nn.Conv2d(3, width, 4, 4))
+
+def halve(x):
+    return x.half()
+"""
+
+
+@pytest.fixture
+def parts(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    monkeypatch.setenv("PYTHONPATH", "")
+    files = dict(re.findall(r"```\w+\n# my_parts/(\S+)\n(.*?)```", (DOCS / "defences.md").read_text(), re.S))
+    files |= {
+        "plain_parts.py": PLAIN,
+        "backbone/small.yaml": "_target_: plain_parts.encoder\nwidth: 16",
+        "mechanism/halve.yaml": "_target_: plain_parts.halve\n_partial_: true",
+        "mechanism/dropout.yaml": "_target_: torch.nn.Dropout\np: 0.5",
+    }
+    for name, text in files.items():
+        (tmp_path / "parts" / name).parent.mkdir(exist_ok=True, parents=True)
+        (tmp_path / "parts" / name).write_text(text)
+    return ["--config-dir", tmp_path / "parts"]
+
+
+@pytest.fixture
+def pictures(tmp_path):
+    for number, question in enumerate(questions(24)):
+        (folder := tmp_path / "pictures" / ("person" if number % 2 else "other")).mkdir(
+            parents=True, exist_ok=True
+        )
+        (folder / question.photo.name).write_bytes(question.photo.source)
+    return ["dataset=folder", f"dataset.root={tmp_path / 'pictures'}"]
+
+
+@pytest.mark.parametrize(
+    ("defence", "per_token"),
+    [(["mechanism=narrow", "mechanism.width=6"], 6 * 4), (["codec=int2"], 8 + 2), (["codec=pca"], 8 * 4)],
+    ids=["the manual's own stage", "int2", "pca"],
+)
+def test_one_defence_runs_through_all_four_tasks(bodhi, parts, tmp_path_factory, defence, per_token):
+    options = [*on_disk(tmp_path_factory, 24), *defence]
+    pruned = bodhi(*parts, *QUICK, *options, "pruning=uniform").metrics
+    attacked = bodhi(*parts, "task=attack", *options, "pruning=uniform").metrics
+    assert pruned["bytes"] == attacked["bytes"] == 26 * per_token + 8 and attacked["conclusion"] == "leaks"
+    tuned = bodhi(*parts, *TUNING, *options, "paradigm=split", "paradigm.clients=2", "task.noise_at=cut")
+    positions = tuned.metrics["positions"] * tuned.metrics["examples"]
+    assert 0 < tuned.metrics["cut_bytes_up"] / positions - per_token - 9 < 2
+    assert (tuned.folder / "adapter/stages.safetensors").is_file() == (tuned.metrics["stage_parameters"] > 0)
+    table = pd.read_csv(bodhi(*parts, *FRONTIER, *options).folder / "frontier.csv")
+    assert table["bytes"].tolist() == [64 * 32 * 4, 64 * per_token] and table["reidentify_top1"].min() > 0.5
+
+
+def test_prune_takes_any_mechanism(bodhi, tmp_path_factory):
+    options = [*QUICK, *on_disk(tmp_path_factory), "dataset.split=all"]
+    clean, faint, heavy = (
+        bodhi(*options, *more) for more in ([], *(["mechanism=gaussian", f"scale={s}"] for s in (1e-9, 100)))
+    )
+    answers = [
+        pd.read_csv(result.folder / "records.csv")["prediction"].fillna("")
+        for result in (clean, faint, heavy)
+    ]
+    assert answers[0].equals(answers[1]) and (answers[0] == answers[2]).mean() < 0.2
+    assert "gaussian noise of scale 100" in heavy.output
+
+
+@pytest.mark.parametrize("attack", ["reidentify", "inversion", "attribute"])
+def test_a_plain_module_is_attacked_and_named(bodhi, parts, pictures, attack):
+    result = bodhi(*parts, "task=attack", f"attack={attack}", *pictures, "backbone=small", "mechanism=halve")
+    assert (result.metrics["model"], result.metrics["bytes"]) == ("Sequential", 64 * 16 * 2)
+    assert (
+        result.metrics["conclusion"] == "leaks"
+        and "Sequential" in (result.folder / "summary.html").read_text()
+    )
+
+
+def test_a_chosen_backbone_is_attacked_in_place_of_the_vlm(bodhi, tmp_path_factory, model_folder):
+    options = ["task=attack", *on_disk(tmp_path_factory), "pruning=divprune"]
+    for choice, model, tokens in [
+        ([], "Llava tiny-deep-0", 26),
+        (["backbone=siglip", f"backbone.name={model_folder('siglip')}"], "Siglip siglip, last layer", 16),
+        (
+            [f"backbone.name={model_folder('siglip')}", "attack.layer=block1"],
+            "Siglip siglip, layer block1",
+            16,
+        ),
+    ]:
+        metrics = bodhi(*options, *choice).metrics
+        assert metrics["model"] == model and metrics["bytes"] // (32 * 4) == tokens
+    backbone = ["backbone=dinov2", f"backbone.name={tiny_folder(tmp_path_factory, 'dinov2')}"]
+    for more, said in [
+        (["attack=fsha"], "no decoder"),
+        (["attack=membership"], "training of a VLM"),
+        (["pruning=visionzip"], "needs a VLM"),
+    ]:
+        refused = bodhi(*options[:-1], *backbone, *more)
+        assert refused.status == 2 and said in refused.output
+
+
+def test_the_frontier_of_a_backbone_has_a_probes_accuracy(bodhi, parts, pictures):
+    fewer = [
+        "task.defences.random.keep=[0.4]",
+        "task.defences.divprune=null",
+        "task.defences.noise.noise=[300]",
+    ]
+    result = bodhi(
+        *parts,
+        "task=frontier",
+        *pictures,
+        "backbone=small",
+        "mechanism=dropout",
+        *fewer,
+        "task.attacks.inversion=null",
+    )
+    table = pd.read_csv(result.folder / "frontier.csv").set_index("defence")
+    assert table["verdict"].to_dict() == {
+        "none": "no noise",
+        "random": "no noise",
+        "noise": "consistent",
+        "mechanism Dropout": "not audited",
+    }
+    assert (
+        table.loc["none", "accuracy"] > 0.8
+        and table.loc["noise", "accuracy_low"] < result.metrics["accuracy_baseline"] == 0.5
+    )
+    assert "need a VLM, and are left out: fixed, dtp" in result.output and "subfolder" in result.output
+
+
+def test_the_audit_takes_them_too(bodhi, parts):
+    result = bodhi(*parts, "backbone=small", "sensitivity=annotations", "mechanism=halve", "replicates=0")
+    assert result.metrics["verdict"] == "under_noised" and result.metrics["images_encoded"] == 8
+    again, wider = (
+        bodhi(*parts, "backbone=small", "sensitivity=annotations", "replicates=0", f"backbone.width={w}")
+        for w in (16, 8)
+    )
+    assert (again.metrics["images_encoded"], wider.metrics["images_encoded"]) == (0, 8)
+    assert "add _partial_: true" in bodhi(*parts, "mechanism=halve", "~mechanism._partial_").output
+
+
+def test_a_vlm_whose_images_differ_in_their_tokens_needs_nothing_more(bodhi, tmp_path, tmp_path_factory):
+    rows = ["image,question,answer"]
+    for number, question in enumerate(questions(24)):
+        (path := tmp_path / "labels" / ("person" if number % 2 else "other") / f"{number}.png").parent.mkdir(
+            parents=True, exist_ok=True
+        )
+        question.photo.load().resize([(64, 64), (96, 48), (48, 96)][number % 3]).save(path)
+        rows.append(f"{path},Is it red?,{question.answer}")
+    (tmp_path / "table.csv").write_text("\n".join(rows))
+    options = [
+        *on_disk(tmp_path_factory)[:-1],
+        f"dataset.root={tmp_path / 'table.csv'}",
+        "vlm._target_=tests.vlm.tiny.Varying",
+    ]
+    encoders = [
+        f"task.{key}_encoder={tiny_folder(tmp_path_factory, kind)}"
+        for key, kind in (("text", "clip"), ("patch", "dinov2"))
+    ]
+    labels = ["sensitivity_data=folders", f"sensitivity_data.root={tmp_path / 'labels'}"]
+    pruner = bodhi("task=train_dtp", *options, *labels, *encoders, "task.epochs=1", "task.oracle_questions=2")
+    options += [
+        "pruning=fixed",
+        f"pruning.checkpoint='{pruner.metrics['checkpoint']}'",
+        "pruning.ratio=0.25",
+        "codec=int8",
+    ]
+    records = pd.read_csv(bodhi(*QUICK[:1], *options, "dataset.split=all").folder / "records.csv")
+    assert (
+        records["tokens"].tolist() == [48, 24, 24] * 8
+        and records["bytes"].tolist() == [48 * 34 + 8, 24 * 34 + 4, 24 * 34 + 4] * 8
+    )
+    tuned = bodhi(
+        *TUNING, *options, "paradigm=split", "paradigm.clients=1", "schedule.steps=5", "task.record=true"
+    )
+    assert 24 < tuned.metrics["tokens"] < 48
+    for more in (
+        ["attack=reidentify"],
+        ["attack=inversion", f"recording='{tuned.folder}'"],
+        ["attack=fsha", "attack.steps=2"],
+    ):
+        assert bodhi("task=attack", *options, *more).metrics["conclusion"] == "leaks", more
+    assert (
+        bodhi("task=attack", *options, "attack=idlg", "attack.steps=1", "attack.images=3").metrics["images"]
+        == 3
+    )
