@@ -102,7 +102,9 @@ def overwhelming_noise(x):
 def cipher(x):
     """The same image always gives the same message, and any other input an unrelated one."""
     key = torch.Generator().manual_seed(zlib.crc32(x.numpy().tobytes()))
-    return x.view(torch.int32) ^ torch.randint(-(2**31), 2**31, x.shape, generator=key, dtype=torch.int32)
+    return x.contiguous().view(torch.int32) ^ torch.randint(
+        -(2**31), 2**31, x.shape, generator=key, dtype=torch.int32
+    )
 
 
 LOSE_LITTLE = [

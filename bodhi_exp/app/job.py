@@ -75,7 +75,7 @@ class Job:
     def key(self) -> str:
         """Equal for two jobs only if they would compute the same result."""
         config = {name: value for name, value in self.config.items() if name not in _OF_NO_CONSEQUENCE}
-        code = [code_digest(target) for target in _targets(self.config)]
+        code = [describe(target) for target in _targets(self.config)]
         decisive = {name: part for name, part in self.components.items() if name not in _OF_NO_CONSEQUENCE}
         components = describe([decisive, self.task.keywords])
         return digest(config, self.fingerprints, components, code, versions())

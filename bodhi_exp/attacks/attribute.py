@@ -100,7 +100,7 @@ class Attribute(FeatureAttack):
         folds = CrossFit.of(
             scenario, list(filter(label, scenario.questions if name == "yes_no" else scenario.images)), label
         )
-        advice = "add images or annotations (dataset.masks), or change attack.attribute"
+        advice = "add images, labels or annotations (dataset.masks), or choose another attribute"
         require(
             (folds, f"Inferring '{name}' needs two values or more, each in two images or more: {advice}.")
         )
@@ -158,7 +158,8 @@ class Attribute(FeatureAttack):
         return Result(
             [beside_rival(main, by_words), *others, *baselines],
             len({victim.content for victim in folds.victims}),
-            notes=[f"The attribute is {in_words(name, scenario)}, with {len(folds.classes)} values{under}."],
+            notes=[f"The attribute is {in_words(name, scenario)}, with {len(folds.classes)} values{under}."]
+            + [f"{folds.left_out} images are left out, as no other has their value."] * bool(folds.left_out),
         )
 
     def after_restoring(self, scenario: Scenario) -> Score:

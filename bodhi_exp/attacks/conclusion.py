@@ -1,5 +1,6 @@
 """From an attack's scores to its conclusion, and the safeguards that a defence must pass to be credited."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -7,20 +8,20 @@ import torch
 from torch import Tensor
 
 from bodhi_exp.attacks.base import Attack, Result
-from bodhi_exp.attacks.restoration import MOSTLY
+from bodhi_exp.attacks.safeguards import doubt
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scores import Score
-from bodhi_exp.client.pipeline import Request
 from bodhi_exp.core.intervals import Estimate
 from bodhi_exp.pruning.baselines import KeepAll
 
 LEAKS, NOT_DETECTED, NO_CONCLUSION = "leaks", "not detected", "no conclusion"
-_REPEATED_IMAGES = 32
+_MOST_LEFT = 1 / 3  # of the undefended lead
 
 
 def conclude(score: Score, undefended: Score | None) -> str:
     """A defence gets credit only against an attack that works without it, and is clearly weaker with it."""
-    weakened = undefended and undefended.works and score.lead.high < undefended.lead.value
+    plain = undefended.lead.value if undefended and undefended.works else -math.inf
+    weakened = score.lead.high < plain and score.lead.value < _MOST_LEFT * plain
     return LEAKS if score.works else NOT_DETECTED if weakened else NO_CONCLUSION
 
 
@@ -76,22 +77,6 @@ def main_scores(result: Result) -> dict[str, Score]:
     return {score.name: score for score in (result.main, result.region) if score}
 
 
-def _doubt(attack: Attack, scenario: Scenario) -> str:
-    """Look for signs that the stages have only encoded the features, in a way that the attack missed."""
-    if (score := attack.after_restoring(scenario)) and score.works:
-        return "a map learned on public images restores what the undefended attack needs"
-    restorer, again = scenario.restorer(scenario.images), map(Request.of, scenario.images[:_REPEATED_IMAGES])
-    assert restorer
-    if (
-        restorer.unexplained(
-            scenario.query([replace(one, noise_key=f"{one.noise_key} again") for one in again])
-        )
-        > MOSTLY
-    ):
-        return "the image decides its message in a way that the attacker could not learn, so it may only be encoded"
-    return ""
-
-
 def judge(attack: Attack, scenario: Scenario, result: Result, controls: Mapping[str, Score]) -> Finding:
     """Return the finding. The safeguards run only where the stages would otherwise be credited."""
     nbytes = scenario.mean_bytes if scenario.paradigm.name != "federated" else None
@@ -99,7 +84,7 @@ def judge(attack: Attack, scenario: Scenario, result: Result, controls: Mapping[
     if restorer is None:
         return finding
     credited = NOT_DETECTED in map(finding.conclusion_of, main_scores(result).values())
-    return replace(finding, doubt=_doubt(attack, scenario) if credited else "", restored_share=restorer.share)
+    return replace(finding, doubt=doubt(attack, scenario) if credited else "", restored_share=restorer.share)
 
 
 def _controls(attack: Attack, scenario: Scenario, result: Result, key: str | None) -> dict[str, Score]:

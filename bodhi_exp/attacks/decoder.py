@@ -35,6 +35,12 @@ def _placed(one: Received) -> Received:
     return one.rows(one.cells >= 0)
 
 
+def _class_token(one: Received) -> Tensor:
+    """Return the mean of the rows that stand for the whole image, or nothing."""
+    rows = one.values[:0] if one.cells is None else one.values[one.cells < 0]
+    return rows.mean(dim=0) if len(rows) else torch.empty(0)
+
+
 class Decoder:
     """Kept and dropped cells have a regression each, since a dropped one has only its neighbours.
 
@@ -46,6 +52,9 @@ class Decoder:
     def __init__(self, examples: Sequence[Received], images: Tensor) -> None:
         self._whole = any(example.cells is None for example in examples)
         self._raw, self._mean_image = examples, images.mean(dim=0)
+        classes = [_class_token(one) for one in examples]
+        classes = classes if all(map(len, classes)) else [torch.empty(0)] * len(classes)
+        self._classes = Pca.of(torch.stack(classes), _CONTEXT_COMPONENTS) if len(classes[0]) else None
         examples = [_placed(replace(one, cells=None) if self._whole else one) for one in examples]
         self._grid = examples[0].grid
         self._side = min(_LARGEST_PATCH, -(-images.shape[-1] // max(self._grid)))
@@ -53,7 +62,7 @@ class Decoder:
         self._nearness = (-squared_distances(self._grid) / 2).exp().clamp(min=1e-3).fill_diagonal_(0)
         masks = torch.stack([example.mask for example in examples])
         self._usual = sum(map(self._on_grid, examples), torch.zeros(())) / (masks.sum(dim=0)[:, None] + 4)
-        inputs = torch.stack([self._inputs(example) for example in examples])
+        inputs = torch.stack([self._inputs(*pair) for pair in zip(examples, classes, strict=True)])
         targets = to_patches(images - self._mean_image, self._grid, self._side)
         held_out = (torch.arange(len(examples)) % 5 == 1)[:, None].expand_as(masks)
         self._weights = [
@@ -65,14 +74,18 @@ class Decoder:
         tokens = self._pca(sent.values)
         return tokens.new_zeros(len(self._nearness), tokens.shape[1]).index_copy(0, sent.cells, tokens)
 
-    def _inputs(self, sent: Received) -> Tensor:
+    def _inputs(self, sent: Received, class_token: Tensor) -> Tensor:
         mask = sent.mask[:, None]
         own = (self._on_grid(sent) - self._usual) * mask
         context = self._nearness @ own[:, :_CONTEXT_COMPONENTS] / (self._nearness @ mask + 1e-6)
         # Attention has mixed the adjacent patches in, and each side is taken out with its own weights.
         maps = functional.pad(own[:, :_CONTEXT_COMPONENTS].T.unflatten(1, self._grid), (1, 1, 1, 1))
         sides = maps[:, :-2, 1:-1], maps[:, 2:, 1:-1], maps[:, 1:-1, :-2], maps[:, 1:-1, 2:]
-        return torch.cat([own, context, *(side.flatten(1).T for side in sides), torch.ones_like(mask)], dim=1)
+        parts = [own, context, *(side.flatten(1).T for side in sides), torch.ones_like(mask)]
+        if self._classes:
+            known = class_token if len(class_token) else self._classes.mean
+            parts.append(self._classes(known).expand(len(mask), -1))
+        return torch.cat(parts, dim=1)
 
     @cached_property
     def _locator(self) -> tuple[Tensor, Tensor | None]:
@@ -104,8 +117,8 @@ class Decoder:
         """Return an image, shape (3, side, side)."""
         if self._whole or sent.cells is None:
             sent = replace(sent, cells=None) if self._whole else self._located(sent)
-        sent = _placed(sent)
-        dropped, kept = (self._inputs(sent) @ weights for weights in self._weights)
+        inputs, sent = self._inputs(_placed(sent), _class_token(sent)), _placed(sent)
+        dropped, kept = (inputs @ weights for weights in self._weights)
         patches = torch.where(sent.mask[:, None] > 0, kept, dropped)
         size = self._grid[0] * self._side, self._grid[1] * self._side
         change = functional.fold(patches.T[None], size, self._side, stride=self._side)

@@ -47,6 +47,12 @@ def ordered_channels(values: Tensor) -> Tensor:
     return values[:, values.mean(dim=0).argsort()]
 
 
+def lengths(values: Tensor) -> Tensor:
+    """Blind to any rotation of each row."""
+    norms: Tensor = values.double().norm(dim=1, keepdim=True)
+    return norms
+
+
 def profiles(values: Tensor) -> Tensor:
     """Each row's length and the spread of its cosines with the others: blind to any rotation and any order."""
     around = values - values.mean(dim=0)

@@ -1,5 +1,6 @@
 """A classifier of messages, cross-fitted. It is a kernel ridge regression, so refitting it costs one product."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -71,19 +72,26 @@ class Classifier:
 
 @dataclass(frozen=True)
 class CrossFit:
-    """Labelled questions in folds, each of which is predicted from the others."""
+    """Labelled questions in folds, each of which is predicted from the others.
+
+    Args:
+        left_out: How many questions have a class that no other image or identity has.
+    """
 
     scenario: Scenario
     splits: Sequence[Split]
     label: Label
+    left_out: int = 0
 
     @classmethod
     def of(cls, scenario: Scenario, questions: Sequence[Question], label: Label) -> "CrossFit | None":
         """Return the folds, or None unless there are two classes or more and every fold has them all."""
-        splits, values = list(scenario.splits(questions, label)), set(map(label, questions))
+        sizes = Counter(value for value, _ in {(label(q), scenario.cluster(q)) for q in questions})
+        shared = [question for question in questions if sizes[label(question)] > 1]
+        splits, values = list(scenario.splits(shared, label)), set(map(label, shared))
         sides = [*(public for public, _ in splits), [victim for _, victims in splits for victim in victims]]
         usable = len(values) > 1 and all(set(map(label, side)) == values for side in sides)
-        return cls(scenario, splits, label) if usable else None
+        return cls(scenario, splits, label, len(questions) - len(shared)) if usable else None
 
     @property
     def victims(self) -> list[Question]:

@@ -78,7 +78,7 @@ class Received:
         return replace(self, values=torch.cat([leading, values]), cells=cells, grid=(rows, columns))
 
 
-def _numbers(pipeline: Pipeline, message: Message) -> Tensor:
+def numbers(pipeline: Pipeline, message: Message) -> Tensor:
     """Return a message's values as floats that hold them exactly."""
     values = (pipeline.links.cut if pipeline.cut else pipeline.links.tokens).unpack(message.parts).cpu()
     return values.float() if values.element_size() < 4 or values.dtype == torch.float32 else values.double()
@@ -87,7 +87,7 @@ def _numbers(pipeline: Pipeline, message: Message) -> Tensor:
 def read_cut(pipeline: Pipeline, message: Message, grids: list[Grid]) -> list[Received]:
     """Return each example in a message of activations."""
     found, start = [], pipeline.vlm.image_start
-    for segment, grid in zip(message.segments(_numbers(pipeline, message)), grids, strict=True):
+    for segment, grid in zip(message.segments(numbers(pipeline, message)), grids, strict=True):
         cells = segment.positions[segment.is_visual] - start
         known = pipeline.policy.keep_positions and bool((cells < grid[0] * grid[1]).all())
         values, text = segment.embeddings[segment.is_visual], segment.embeddings[start + len(cells) :]
@@ -101,7 +101,7 @@ def read(pipeline: Pipeline, sent: Sent) -> Received:
     grid, tokens = visual.grid, len(visual.pruned.mask)
     if pipeline.cut:
         return read_cut(pipeline, message, [grid])[0]
-    values, cells = _numbers(pipeline, message), message.kept(tokens)
+    values, cells = numbers(pipeline, message), message.kept(tokens)
     if cells is None and (len(values) == tokens or visual.pruned.mask.all()):
         grid = grid if len(values) == tokens else square_grid(len(values))
         cells = torch.arange(grid[0] * grid[1] - len(values), grid[0] * grid[1])

@@ -1,18 +1,18 @@
 """What an attacker learns about a defence by running public images with and without it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from bodhi_exp.attacks.descriptions import Description, Ranks, invariants, profiles
+from bodhi_exp.attacks.descriptions import Description, Ranks, profiles
 from bodhi_exp.attacks.received import Received
-from bodhi_exp.core.linear import LinearMap, moments
+from bodhi_exp.core.linear import LinearMap
 
 MOSTLY, WHOLLY = 0.5, 0.9  # shares of the features' variance
-_ROWS = 4096  # to fit on
+ROWS = 4096  # to fit on
 _CLEARLY = 0.05
 
 # From a message and the same without the stages, to the row that each of its rows stands for.
@@ -86,9 +86,15 @@ class _Fit:
     share: float
 
 
-def _fits(pairing: Pairing, own: Sequence[Received], bare: Sequence[Received]) -> _Fit:
-    """Fit a map from values, or else from their ranks, and score it on the first images, which it did not see."""
-    held = min(len(own), max(2, len(own) // 4))
+def likeness_in_any_order(first: Sequence[Received], second: Sequence[Received]) -> float:
+    """Return how far two draws of each image hold the same rows, in whatever order, from 0 to 1."""
+    ranks = Ranks([one.values for one in first])
+    ours, theirs = ([replace(one, values=ranks(one.values)) for one in side] for side in (first, second))
+    return _share(_same, _by(_same), ours, theirs) if _seem_moved(_same, ours, theirs) else 0.0
+
+
+def _fits(pairing: Pairing, own: Sequence[Received], bare: Sequence[Received], held: int) -> _Fit:
+    """Fit a map from values, or else from their ranks, on all but the first `held` images, and score it on those."""
     fits = []
     if own[0].values.shape[1] == bare[0].values.shape[1]:
         fits.append(_Fit(pairing, _same, _share(_same, pairing, own[:held], bare[:held])))
@@ -112,30 +118,47 @@ def _fits(pairing: Pairing, own: Sequence[Received], bare: Sequence[Received]) -
     return max(fits, key=lambda fit: fit.share, default=_Fit(pairing, lambda x: mean.expand(len(x), -1), 0.0))
 
 
+def held_out_images(count: int) -> int:
+    """Return how many of its first images a restorer keeps for scoring."""
+    return min(count, max(2, count // 4))
+
+
 class Restorer:
     """A map from a defended message back to the tokens that went into the stages.
 
     Args:
         own: Public images' messages.
         bare: The same without the mechanism and the codec.
+        made_up: Further such pairs, from tokens that are no image's. They are fitted on, and never scored.
 
     Attributes:
         share: How much of the tokens' variance it restores, on public images that it was not fitted on.
         displaced: Whether rows have left their places, as in a shuffle.
     """
 
-    def __init__(self, own: Sequence[Received], bare: Sequence[Received]) -> None:
-        count = max(8, _ROWS // max(len(one.values) for one in (*own, *bare)))
-        self._own, self._bare = own[:count], bare[:count]
-        self._best = _fits(_as_sent, self._own, self._bare)
+    def __init__(
+        self,
+        own: Sequence[Received],
+        bare: Sequence[Received],
+        made_up: Sequence[tuple[Received, Received]] = (),
+    ) -> None:
+        count = max(8, ROWS // max(len(one.values) for one in (*own, *bare)))
+        self._own = [*own[:count], *(one for one, _ in made_up)]
+        self._bare = [*bare[:count], *(one for _, one in made_up)]
+        self._least, self._most = torch.cat([one.values for one in bare[:count]]).float().aminmax(dim=0)
+        self._images = len(own[:count])
+        self._held = held_out_images(self._images)
+        self._best = _fits(_as_sent, self._own, self._bare, self._held)
         for description in (_same, profiles):
             if self._best.share < WHOLLY and _seem_moved(description, self._own, self._bare):
-                fit = _fits(_by(description), self._own, self._bare)
+                fit = _fits(_by(description), self._own, self._bare, self._held)
                 self._best = fit if fit.share > self._best.share + _CLEARLY else self._best
         self.share, self.displaced = self._best.share, self._best.pairing is not _as_sent
 
     def restored(self, one: Received) -> Received:
-        return replace(one, values=self._best.predict(one.values).float())
+        values = self._best.predict(one.values).float()
+        # A channel that never varies would come back as faint noise, which standardising would blow up.
+        return replace(one, values=torch.where(self._least == self._most, self._least, values))
 
     def in_order(self, one: Received, bare: Received) -> Received:
         """Give each row its true cell, as the attacker can for its own images."""
@@ -146,26 +169,33 @@ class Restorer:
         """Forget the places that a message claims, if they are not the true ones."""
         return replace(one, cells=None, grid=self._bare[0].grid) if self.displaced else one
 
-    def unexplained(self, again: Sequence[Received]) -> float:
-        """Return the share of the messages' variance that the image decides, but in a way that no map explains.
+    @property
+    def judged(self) -> int:
+        """How many of the first images can be spared for judging a forward map."""
+        return min(self._images, len(self._own) // 2)
 
-        Noise leaves none, and nor does a projection. A cipher, a map that mixes the cells, or a random change
-        to which some description is blind, leaves nearly all.
+    def sorted_like(self, one: Received, bare: Received) -> Received:
+        """Put shuffled rows back in the order of their cells."""
+        cells = self.in_order(one, bare).cells
+        return (
+            replace(one, values=one.values[cells.argsort()]) if self.displaced and cells is not None else one
+        )
 
-        Args:
-            again: The first public images' messages under other random draws.
+    def forward_maps(self) -> Iterator[Callable[[Received, Received], Tensor]]:
+        """Yield ways to predict a message's rows from the same image's without the stages, the simplest first.
+
+        None is fitted on the first `judged` images.
         """
-        own, again = self._own[: len(again)], again[: len(self._own)]
-        decided = 0.0
-        for describe in invariants([one.values for one in self._own]):
-            first, second = (
-                [replace(one, values=describe(one.values)) for one in side] for side in (own, again)
-            )
-            pairings = [_as_sent] + [_by(_same)] * (isinstance(describe, Ranks) and not self.displaced)
-            decided = max(decided, *(_share(_same, pairing, first, second) for pairing in pairings))
-        if decided - self.share < MOSTLY:
-            return max(0.0, decided - self.share)
-        mean, spread = moments(torch.cat([one.values for one in self._own]).double())
-        sent = [replace(one, values=((one.values - mean) / spread).float()) for one in self._own]
-        sources = list(map(self._best.pairing, self._own, self._bare))
-        return max(0.0, decided - max(self.share, _fits(_as_sent, sources, sent).share))
+        own, bare = self._own[self.judged :], self._bare[self.judged :]
+        sources = torch.cat([self._best.pairing(*pair).values for pair in zip(own, bare, strict=True)])
+        sent = torch.cat([one.values for one in own])
+
+        def rows(one: Received, bare: Received) -> Tensor:
+            return self._best.pairing(one, bare).values
+
+        if sent.shape == sources.shape:
+            centred = sources - sources.mean(dim=0)
+            gain = float((centred * sent).sum() / centred.square().sum().clamp(min=1e-30))
+            yield lambda one, bare: gain * rows(one, bare)
+        linear = LinearMap.fit(sources, sent, torch.arange(len(sent)) < max(1, len(sent) // 5))
+        yield lambda one, bare: linear(rows(one, bare))

@@ -12,14 +12,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from bodhi_exp.attacks.received import Received, read
-from bodhi_exp.attacks.restoration import MOSTLY, Restorer
+from bodhi_exp.attacks.received import Received, numbers, read
+from bodhi_exp.attacks.restoration import MOSTLY, ROWS, Restorer, held_out_images
+from bodhi_exp.client.message import Message
 from bodhi_exp.client.pipeline import Pipeline, Request
 from bodhi_exp.core.errors import at_least, require
 from bodhi_exp.core.geometry import Grid
+from bodhi_exp.core.linear import moments
 from bodhi_exp.core.progress import track
 from bodhi_exp.core.streams import stream
 from bodhi_exp.data.vqa.base import Question, by_image
+from bodhi_exp.mechanisms.base import Site
 from bodhi_exp.pruning.baselines import KeepAll
 from bodhi_exp.training.adapters import Lora
 from bodhi_exp.training.paradigms import Centralized, Paradigm
@@ -183,8 +186,34 @@ class Scenario:
             return None
         key = tuple(one.noise_key if isinstance(one, Request) else one.key for one in public)
         if key not in self._restorers:
-            self._restorers[key] = Restorer(self.query(public), self.without_stages.query(public))
+            own, bare = self.query(public), self.without_stages.query(public)
+            self._restorers[key] = Restorer(own, bare, list(self._made_up(public, own, bare)))
         return self._restorers[key]
+
+    @torch.no_grad()
+    def _made_up(
+        self, public: Sequence[Question | Request], own: Sequence[Received], bare: Sequence[Received]
+    ) -> Iterator[tuple[Received, Received]]:
+        """A few images cannot fix a map between wide tokens, so also pass jittered ones through the stages."""
+        pipeline, rows = self.pipeline, sum(len(one.values) for one in own)
+        width, first = max(own[0].values.shape[1], bare[0].values.shape[1]), held_out_images(len(own))
+        if pipeline.cut or width > ROWS // 2 or first == len(own):
+            return
+        spread, rng = moments(torch.cat([one.values for one in bare]))[1], stream(self.seed, "made up")
+        for number in range(len(own) * (min(ROWS, 4 * width) - rows) // rows):
+            example = first + number % (len(own) - first)
+            request = one if isinstance(one := public[example], Request) else Request.of(one)
+            image, source = pipeline.view(request.picture, request.question).encoded, bare[example]
+            if source.grid != image.grid:  # it was moved or folded, so the stages would not know it
+                return
+            jitter = torch.from_numpy(rng.standard_normal(source.values.shape, dtype=np.float32))
+            tokens = (source.values + number % 2 * 0.5 * spread * jitter).to(image.tokens.dtype)
+            site = Site(self.seed, f"made up {number}", grid=image.grid, rank=image.rank)
+            sent = numbers(
+                pipeline, Message(pipeline.links.tokens(tokens.to(pipeline.encoder.device), site).parts)
+            )
+            if sent.shape == own[example].values.shape:
+                yield replace(own[example], values=sent), replace(source, values=tokens.to(source.values))
 
     def adapted(
         self, public: Sequence[Question], sent: list[Received]

@@ -156,10 +156,11 @@ def classification(
     truth, ours = np.asarray(labels), np.asarray(scores, float)
     cluster = np.unique(np.asarray(clusters), return_inverse=True)[1]
     count, classes = cluster.max() + 1, ours.shape[1]
-    draws = stream(seed, "bootstrap").multinomial(count, np.full(count, 1 / count), _RESAMPLES)
+    # The Bayesian bootstrap, in which no class can go missing from a resample.
+    draws = stream(seed, "bootstrap").standard_exponential((_RESAMPLES, count))
     weights = np.vstack([np.ones(count), draws])[:, cluster]
-    weights = weights[np.all([weights @ (truth == c) > 0 for c in range(classes)], axis=0)]
-    rarest = min(len(set(cluster[truth == c])) for c in range(classes))
+    sizes = [min(len(set(cluster[side])) for side in (truth == c, truth != c)) for c in range(classes)]
+    perfect = float(np.mean([binomial_interval(size, size)[0] for size in sizes]))
     negatives = min(len(set(cluster[truth != c])) for c in (range(classes) if classes > 2 else [1]))
     figures = _figures(truth[None], ours[None], weights)
 
@@ -171,9 +172,9 @@ def classification(
 
     def score(name: str, chance: float) -> Score:
         refitting = null[name].std() / fixed[name].std() if fixed[name].std() > 1e-9 else 1
-        value, low, high = _widened(_percentiles(figures[name]), student * max(1, refitting))
+        value, low, high = _widened(_percentiles(figures[name]), float(student * max(1, refitting)))
         # Resampling cannot see the doubt in a perfect or a tiny sample: allow for as many independent pairs.
-        low, high = min(low, binomial_interval(rarest, rarest)[0]), max(high, binomial_interval(0, rarest)[1])
+        low, high = min(low, perfect), max(high, 1 - perfect)
         rarer = min(np.sum(null[name] >= value - 1e-9), np.sum(null[name] <= value + 1e-9))
         if (1 + rarer) / (1 + _PERMUTATIONS) > 0.025:
             low, high = min(low, chance), max(high, chance)

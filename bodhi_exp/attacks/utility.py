@@ -34,11 +34,11 @@ def choose_target(scenario: Scenario, target: str) -> str | None:
     known = ["object", *given_attributes(scenario), "concepts", "answer"]
     require(one_of("task.target", target, ["auto", *known]))
     found = next((name for name in (known if target == "auto" else [target]) if _folds(scenario, name)), None)
-    advice = "add images or annotations, or change task.target"
+    advice = "add images or annotations, or choose another target"
     require(
         (
             found or target == "auto",
-            f"A probe for '{target}' needs two values, each in several images: {advice}.",
+            f"A probe for '{target}' needs two values, each in two images or more: {advice}.",
         )
     )
     return found

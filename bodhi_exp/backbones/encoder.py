@@ -62,7 +62,7 @@ def model_title(model: object) -> str:
     """Return a model's Hub name, or its class and the last part of its folder."""
     name = str(getattr(model, "name", ""))
     on_hub = name.count("/") == 1 and not Path(name).expanduser().exists()
-    return name if on_hub else f"{type(model).__name__} {Path(name).name}".strip()
+    return name if on_hub else f"{type(model).__name__.removeprefix('Unchosen')} {Path(name).name}".strip()
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,7 @@ class Projection(Stage):
     """The coordinates of a token along the public tokens' leading principal axes."""
 
     mean: Tensor
+    keeps_precision = True
 
     def __init__(self, components: int | None, trainable: bool) -> None:
         super().__init__()
@@ -65,7 +66,7 @@ class Projection(Stage):
         self.requires_grad_(self._trainable)
 
     def forward(self, values: Tensor, site: Site) -> Tensor:
-        return (values.to(self.axes.dtype) - self.mean) @ self.axes
+        return ((values.float() - self.mean) @ self.axes).to(values.dtype)
 
     def loss(self, before: Tensor, after: Tensor) -> Tensor:
         """Keep the axes orthonormal, or training would stretch them to outgrow any noise that follows."""

@@ -17,8 +17,11 @@ from bodhi_exp.core.code import code_digest
 from bodhi_exp.core.geometry import Grid, coverage
 from bodhi_exp.core.identity import describe, digest
 from bodhi_exp.core.progress import batches, track
+from bodhi_exp.core.streams import stream
+from bodhi_exp.core.tensorfile import tensor_digest
 from bodhi_exp.data.pictures import Picture
 from bodhi_exp.data.vqa.base import Question
+from bodhi_exp.mechanisms.base import Site
 from bodhi_exp.pruning.base import View
 from bodhi_exp.pruning.baselines import DropAll
 from bodhi_exp.vlm.adapters import adapted
@@ -37,6 +40,14 @@ def exclusion_ratio(sensitivity: Tensor, sent: Tensor) -> float:
 def without_image(pipeline: Pipeline) -> Pipeline:
     """Return the client that sends only its question."""
     return replace(pipeline.without_stages(), policy=DropAll())
+
+
+def _behaviour(pipeline: Pipeline) -> str:
+    """Return a digest of what the link at the cut does to fixed values, as its settings may be kept anywhere."""
+    vlm, link = pipeline.vlm, pipeline.links.cut
+    values = torch.from_numpy(stream(0, "probe").standard_normal((16, vlm.config.text_config.hidden_size)))
+    values = values.to(vlm.device, getattr(torch, vlm.dtype))
+    return tensor_digest(values=link.decode(link(values, Site(0, "probe")).values, values.dtype))
 
 
 @dataclass(frozen=True)
@@ -99,7 +110,8 @@ class Evaluator:
         variant = adapter.fingerprint() if adapter else ""
         if not link.is_empty:
             code = code_digest(Link, Pipeline, methods=("crossing", "forward", "decode", "fit"))
-            variant = digest(variant, describe([pipeline.stages, link]), code, pipeline.cut, pipeline.seed)
+            causes = describe([pipeline.stages, link]), code, pipeline.cut, pipeline.seed
+            variant = digest(variant, causes, _behaviour(pipeline))
         # A link inside the decoder takes one question at a time, so that no draw depends on a batch.
         size = WINDOW * self.batch_size if link.is_empty else 1
         with adapted(pipeline.vlm, adapter):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -43,13 +44,9 @@ def _real(values: Tensor) -> Tensor:
     return values if values.is_floating_point() and values.element_size() > 1 else values.float()
 
 
-def _reaches(output: Tensor, values: Tensor) -> bool:
-    """Tell whether any gradient gets from a stage's output to its input. Rounding lets none through."""
-    if not output.requires_grad:
-        return False
-    weights = torch.linspace(1, 2, output.numel(), device=output.device).view_as(output).to(output)
-    (gradient,) = torch.autograd.grad(output, values, weights, retain_graph=True, allow_unused=True)
-    return gradient is not None and bool(gradient.any())
+def _predicts(slope: Tensor, step: Tensor, change: Tensor) -> bool:
+    """Tell whether a gradient accounts for a fair part of the change that a step of the input made."""
+    return bool((slope * step).sum() >= 0.2 * change.square().sum())
 
 
 class _Step(nn.Module):
@@ -59,17 +56,17 @@ class _Step(nn.Module):
         super().__init__()
         self.stage = stage
         self.inverse: nn.Module = nn.Identity()
-        self.surrogate: nn.Module = nn.Identity()
+        self.surrogate: nn.Module | None = None
 
     def forward(self, values: Tensor, site: Site) -> tuple[Tensor, Tensor]:
         """Return the stage's output as it is, and the same as floats that carry a gradient."""
-        output = run_stage(self.stage, values, site)
+        output = run_stage(self.stage, values if self.surrogate is None else values.detach(), site)
         carried = _real(output)
         advice = "lower its scale, or use vlm.dtype=float32"
         require(
             (carried.isfinite().all(), f"The defence's values are not finite in {output.dtype}: {advice}.")
         )
-        if values.requires_grad and not _reaches(carried, values):
+        if values.requires_grad and self.surrogate is not None:
             straight = self.surrogate(values.float())
             require(
                 (
@@ -80,14 +77,44 @@ class _Step(nn.Module):
             carried = carried + (straight - straight.detach()).to(carried)
         return output, carried
 
-    def fit_maps(self, before: Sequence[Tensor], after: Sequence[Tensor]) -> None:
-        if any(len(x) != len(y) for x, y in zip(before, after, strict=True)):  # only their means correspond
-            before, after = ([x.float().mean(dim=0, keepdim=True) for x in side] for side in (before, after))
-        inputs, outputs = (torch.cat([x.float().cpu() for x in side]) for side in (before, after))
-        held_out = torch.arange(len(inputs)) < len(inputs) // 5
-        self.surrogate = LinearMap.fit(inputs, outputs, held_out).as_layer()
-        if isinstance(self.stage.decoder, nn.Identity):
-            self.inverse = LinearMap.fit(outputs, inputs, held_out).as_layer()
+    def _slope(self, values: Tensor, site: Site, weights: Tensor) -> Tensor:
+        with torch.enable_grad():
+            try:
+                output = self(source := values.clone().requires_grad_(), site)[1]
+                return torch.autograd.grad(output, source, weights.to(output))[0].float()
+            except RuntimeError:  # it has no gradient, or goes through NumPy
+                return torch.zeros_like(values).float()
+
+    def fit_gradient(self, public: Callable[[], Examples]) -> None:
+        """Keep autograd's gradient if it predicts what a coarse step does. Rounding's, for one, does not."""
+        values, site = next(public())
+        noise = torch.from_numpy(stream(0, "step").standard_normal(values.shape)).to(
+            values.device, torch.float32
+        )
+        step = 0.5 * values.float().std(dim=0, correction=0).median() * noise
+        before, after = (self(x, site)[1].float() for x in (values, values + step.to(values)))
+        change = after - before if after.shape == before.shape else before
+        if (slope := self._slope(values, site, change)).any() and _predicts(slope, step, change):
+            return
+        follows = change.shape == step.shape and (not change.any() or (change - step).norm() < step.norm())
+        self.surrogate = nn.Identity() if follows else self._map(public, inverse=False)
+
+    def fit_inverse(self, public: Callable[[], Examples]) -> None:
+        values, site = next(public())
+        output = self(values, site)[0]
+        other_form = output.shape[1] != values.shape[1] or not output.is_floating_point()
+        if other_form and isinstance(self.stage.decoder, nn.Identity):
+            self.inverse = self._map(public, inverse=True)
+
+    def _map(self, public: Callable[[], Examples], *, inverse: bool) -> nn.Module:
+        pairs = [(values.float().cpu(), self(values, site)[1].float().cpu()) for values, site in public()]
+        if any(len(before) != len(after) for before, after in pairs):  # only their means correspond
+            pairs = [
+                (before.mean(dim=0, keepdim=True), after.mean(dim=0, keepdim=True)) for before, after in pairs
+            ]
+        inputs, outputs = (torch.cat(side) for side in zip(*pairs, strict=True))
+        inputs, outputs = (outputs, inputs) if inverse else (inputs, outputs)
+        return LinearMap.fit(inputs, outputs, torch.arange(len(inputs)) < len(inputs) // 5).as_layer()
 
 
 class Link(nn.Module):
@@ -143,11 +170,14 @@ class Link(nn.Module):
         return {parameter for step in self._steps() for parameter in step.stage.decoder.parameters()}
 
     @torch.no_grad()
-    def fit(self, public: Callable[[], Examples], device: torch.device, *, decodes: bool) -> None:
+    def fit(
+        self, public: Callable[[], Examples], device: torch.device, *, decodes: bool, at_cut: bool = False
+    ) -> None:
         """Fit each part on what the parts before it make of public images. Those are encoded only if needed.
 
         Args:
             decodes: Whether a model follows, which needs the width that came in.
+            at_cut: Whether layers that are trained come before, which need a gradient.
         """
 
         def reaching(steps: Sequence[_Step]) -> Examples:
@@ -162,16 +192,14 @@ class Link(nn.Module):
             stage = step.stage
             if type(stage).fit is not Stage.fit:
                 rows = torch.cat([values.float().cpu() for values, _ in reaching(steps[:done])])
-                with seeded_globally(stream(0, "fit")):
+                with seeded_globally(stream(0, "fit")), torch.enable_grad():
                     stage.fit(rows)
             step.to(device)
             if decodes and not (isinstance(stage, MechanismStage) and isinstance(stage.mechanism[0], Noise)):
-                values, site = next(reaching(steps[:done]))
-                output = step(values, site)[0]
-                if output.shape[1] != values.shape[1] or not output.is_floating_point():
-                    pairs = [(x, step(x, place)[1]) for x, place in reaching(steps[:done])]
-                    step.fit_maps(*zip(*pairs, strict=True))
-                    step.to(device)
+                step.fit_inverse(partial(reaching, steps[:done]))
+                if at_cut or any(p.requires_grad for earlier in steps[:done] for p in earlier.parameters()):
+                    step.fit_gradient(partial(reaching, steps[:done]))
+                step.to(device)
         if self.rounding is not None:
             self.rounding.fit(torch.cat([values.float().cpu() for values, _ in reaching(steps)]))
         self.to(device)

@@ -234,7 +234,7 @@ class Pipeline:
                 yield activations[site.sample], Site(self.seed, site.sample)
 
         links.tokens.fit(tokens, device, decodes=isinstance(self.encoder, Vlm))
-        links.cut.fit(at_cut, device, decodes=True)
+        links.cut.fit(at_cut, device, decodes=True, at_cut=True)
         return links
 
     def _front(self, link: Link, tokens: Tensor, site: Site) -> Tensor:

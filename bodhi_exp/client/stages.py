@@ -13,7 +13,7 @@ from bodhi_exp.client.public import PublicImages
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.identity import name_of
 from bodhi_exp.mechanisms.noise import Noise, NoNoise
-from bodhi_exp.mechanisms.stage import Stage, as_stage
+from bodhi_exp.mechanisms.stage import as_stage
 
 Place = Literal["tokens", "cut"]
 PREFIX = "stages."  # of their parameters' names, among the adapters
@@ -36,7 +36,7 @@ class Links(nn.Module):
 
     def own_copy(self) -> "Links":
         """Return links that may be trained or loaded without touching these."""
-        return copy.deepcopy(self) if self.trainable() else self
+        return copy.deepcopy(self) if self.state_dict() else self
 
 
 @dataclass(frozen=True)
@@ -89,8 +89,9 @@ class Stages:
         return {}
 
     def unfitted(self, *, has_cut: bool) -> Links:
-        stage = as_stage(self.mechanism) if self.has_mechanism else None
-        stage = copy.deepcopy(stage) if isinstance(self.mechanism, Stage) else stage  # fitting changes it
+        stage = as_stage(self.mechanism, on_cpu=self.noise_at == "tokens") if self.has_mechanism else None
+        if stage is not None and (stage is self.mechanism or stage.state_dict()):
+            stage = copy.deepcopy(stage)  # fitting or running it may change it, and a sweep uses it again
         inside = has_cut and self.noise_at == "tokens"
         last = Link(self.codec.projection(), None if inside else stage, self.codec.rounding())
         return Links(Link(mechanism=stage if inside else None), last) if has_cut else Links(last, Link())

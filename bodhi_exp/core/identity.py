@@ -3,16 +3,20 @@
 import dataclasses
 import json
 from collections.abc import Mapping
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
+import torch
 import xxhash
 from torch import Tensor, nn
 
 from bodhi_exp.core.code import code_digest, is_framework, is_ours
 from bodhi_exp.core.tensorfile import tensor_digest
+
+_OF_ANY_MODULE = frozenset(vars(nn.Module()))
 
 
 def digest(*parts: object) -> str:
@@ -78,14 +82,24 @@ def _describe(value: Any, code: bool, within: tuple[int, ...]) -> Any:
     return [made, content, inner(settings) if (settings := _settings(value)) else _opaque(value)]
 
 
+def attributes_of(component: Any) -> dict[str, Any]:
+    """Return the attributes that are neither a dataclass's fields, nor private, nor cached."""
+    kind, own = type(component), getattr(component, "__dict__", {})
+    fields = getattr(kind, "__dataclass_fields__", ())
+    cached = {name for name in own if isinstance(getattr(kind, name, None), cached_property)}
+    return {
+        name: v for name, v in own.items() if name[0] != "_" and name not in fields and name not in cached
+    }
+
+
 def _settings(component: Any) -> dict[str, Any]:
-    if dataclasses.is_dataclass(component):
-        return {f.name: getattr(component, f.name) for f in dataclasses.fields(component) if f.compare}
-    public = {name: value for name, value in getattr(component, "__dict__", {}).items() if name[0] != "_"}
-    if isinstance(component, nn.Module):
-        public |= dict(component.named_children()) | dict(component.named_parameters(recurse=False))
-        public |= dict(component.named_buffers(recurse=False))
-    return public
+    fields = dataclasses.fields(component) if dataclasses.is_dataclass(component) else ()
+    found = {f.name: getattr(component, f.name) for f in fields if f.compare} | attributes_of(component)
+    if isinstance(component, nn.Module):  # users' modules often keep their settings private
+        found |= {name: value for name, value in vars(component).items() if name not in _OF_ANY_MODULE}
+        found |= dict(component.named_children()) | dict(component.named_parameters(recurse=False))
+        found |= dict(component.named_buffers(recurse=False))
+    return found
 
 
 def _instructions(code: CodeType) -> list[Any]:
@@ -116,6 +130,8 @@ def _captured(definition: Any, code: bool) -> Any:
 
 def _opaque(value: object) -> str | None:
     """Tell apart values that have no attributes, such as arrays and sets."""
+    if isinstance(value, bytes | slice | range | complex | torch.dtype | np.dtype):
+        return repr(value)
     if hasattr(value, "tolist"):
         return digest(value.tolist())
     return digest(sorted(map(repr, value))) if isinstance(value, set | frozenset) else None

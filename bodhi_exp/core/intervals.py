@@ -18,7 +18,7 @@ class Estimate(NamedTuple):
 
     def within(self, low: float | None, high: float | None) -> "Estimate":
         """Cut the interval to the values that are possible."""
-        return Estimate(self.value, *np.clip([self.low, self.high], low, high).tolist())
+        return Estimate(float(self.value), *np.clip([self.low, self.high], low, high).tolist())
 
     def named(self, name: str) -> dict[str, float]:
         return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}

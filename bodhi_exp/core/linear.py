@@ -84,7 +84,7 @@ class LinearMap:
     @classmethod
     def fit(cls, inputs: Tensor, targets: Tensor, held_out: Tensor) -> "LinearMap":
         """`held_out` marks the rows that choose the penalty, which may be all but none."""
-        basis, offset = Pca.of(inputs, 1024), targets.double().mean(dim=0)
+        basis, offset = Pca.of(inputs, 2048), targets.double().mean(dim=0)
         penalties = torch.logspace(-12, 4, 33, dtype=torch.float64)
         return cls(basis, ridge(basis(inputs).double(), targets - offset, held_out, penalties), offset)
 

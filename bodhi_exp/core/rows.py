@@ -27,7 +27,7 @@ def as_output(result: Any, owner: str) -> Tensor:
     tensor: Tensor = result.int_repr() if result.is_quantized else result.to_dense()
     require(
         (
-            tensor.ndim and tensor.numel(),
+            tensor.ndim and tensor.shape[-1],
             f"{owner} returned the shape {tuple(tensor.shape)}: keep the batch axis.",
         )
     )
@@ -38,6 +38,8 @@ def as_output(result: Any, owner: str) -> Tensor:
 
 def to_rows(output: Tensor) -> tuple[Tensor, Grid]:
     """Return one image's (C, h, w), (tokens, dim) or (dim,) as rows, and their grid."""
+    if output.ndim == 3 and output.shape[0] == output.shape[1] != output.shape[2]:  # channels last
+        return output.flatten(0, 1), (output.shape[0], output.shape[1])
     if output.ndim > 2:
         return output.flatten(0, -3).flatten(1).T, (output.shape[-2], output.shape[-1])
     rows = output if output.ndim == 2 else output.reshape(1, -1)

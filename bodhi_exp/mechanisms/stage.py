@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,8 @@ class Stage(nn.Module):
         decoder: The server's way back to the width that came in, with parameters of its own if any. If it is
             left as it is, and the stage changes the width or gives integers, a linear one is fitted.
     """
+
+    keeps_precision: ClassVar[bool] = False  # or are its values first given the type of its parameters?
 
     def __init__(self) -> None:
         super().__init__()
@@ -48,27 +50,57 @@ class PlainStage(Stage):
         self.function = function
 
     def forward(self, values: Tensor, site: Site) -> Tensor:
-        batch = from_rows(values, site.grid, site.rank).clone()  # it may work in place
         try:
-            result = self.function(batch)
-        except RuntimeError:
-            if not batch.requires_grad:
-                raise
-            result = self.function(from_rows(values, site.grid, site.rank).detach().clone())  # as NumPy needs
-        output = as_output(result, "The defence")
-        return to_rows(output[0] if len(output) == 1 else output)[0]
+            output = as_output(self.function(from_rows(values, site.grid, site.rank)), "The defence")
+        except ValueError as error:
+            advice = (
+                "A client sends one image at a time: put its batch norms in evaluation mode, with .eval()."
+            )
+            require(
+                ("more than 1 value per channel" not in str(error), f"The defence needs a batch. {advice}")
+            )
+            raise
+        rows = to_rows(output[0] if len(output) == 1 else output)[0]
+        return (
+            rows.T if len(rows) != len(values) == rows.shape[1] > 1 and len(rows) > 1 else rows
+        )  # as (C, h * w)
+
+    @torch.no_grad()
+    def needs_a_batch(self, first: Tensor, second: Tensor, *, site: Site) -> bool:
+        """Tell whether an image's output depends more on the other image in its batch than on itself."""
+
+        def output(*images: Tensor) -> Tensor:
+            batch = torch.cat([from_rows(_as_taken(self, rows), site.grid, site.rank) for rows in images])
+            with seeded_globally(site.stream()):
+                return as_output(self.function(batch), "The defence")[0].double()
+
+        try:
+            alone = output(first, first)
+            return bool((output(first, second) - alone).norm() > (output(second, second) - alone).norm())
+        except Exception:  # a user's function that takes one image only
+            return False
 
 
 class MechanismStage(Stage):
-    """A mechanism. It is noise to a gradient, which passes straight through it, and through any `clip` of its."""
+    """A mechanism, which works without gradients. One passes through any `clip` of its.
 
-    def __init__(self, mechanism: Mechanism) -> None:
+    Args:
+        on_cpu: Give it its values on the CPU, as visual tokens are.
+    """
+
+    keeps_precision = True
+
+    def __init__(self, mechanism: Mechanism, *, on_cpu: bool = False) -> None:
         super().__init__()
         self.mechanism = [mechanism]  # in a list, so that torch leaves it alone if it is a module
+        self.on_cpu = on_cpu
 
     def forward(self, values: Tensor, site: Site) -> Tensor:
-        (mechanism,) = self.mechanism
-        noised = as_output(mechanism.apply(values.detach().cpu().clone(), site), "The mechanism").detach()
+        (mechanism,), given = (
+            self.mechanism,
+            values.detach().to("cpu" if self.on_cpu else values.device, copy=True),
+        )
+        noised = as_output(mechanism.apply(given, site), "The mechanism").detach()
         widened = (
             noised.is_floating_point() and noised.element_size() > values.element_size()
         )  # as NumPy does
@@ -84,25 +116,30 @@ def is_mechanism(component: object) -> bool:
     return isinstance(component, Mechanism) and getattr(type(component), "apply", None) is not nn.Module.apply
 
 
-def as_stage(component: Any) -> Stage:
+def as_stage(component: Any, *, on_cpu: bool = False) -> Stage:
     """Return a stage, a mechanism, a module or a function as a stage."""
     if isinstance(component, Stage):
         return component
     advice = "give a module, a function of a tensor, or an object with apply(values, site)"
-    usable = is_mechanism(component) or (callable(component) and not isinstance(component, type))
+    usable = (is_mechanism(component) or callable(component)) and not isinstance(component, type)
     require((usable, f"The defence is {component!r:.60}: {advice}."))
-    return MechanismStage(component) if is_mechanism(component) else PlainStage(component)
+    return MechanismStage(component, on_cpu=on_cpu) if is_mechanism(component) else PlainStage(component)
+
+
+def _as_taken(stage: Stage, values: Tensor) -> Tensor:
+    """Return a copy, since a stage may work in place, in the type of the stage's weights."""
+    weights = [] if stage.keeps_precision else [p.dtype for p in stage.parameters() if p.is_floating_point()]
+    return values.to(weights[0] if weights else values.dtype, copy=True)
 
 
 def run_stage(stage: Stage, values: Tensor, site: Site) -> Tensor:
-    """Run a stage under the site's seed. Modules work in float32, and half precision is sent as it came."""
-    half = values.is_floating_point() and values.element_size() < 4 and not isinstance(stage, MechanismStage)
+    """Run a stage under the site's seed. What it returns is sent in the type that it has."""
     with seeded_globally(site.stream()):
-        output = as_output(stage(values.float() if half else values, site), name_of(stage))
+        output = as_output(stage(_as_taken(stage, values), site), name_of(stage))
     require(
         (output.ndim == 2, f"{name_of(stage)} returned the shape {tuple(output.shape)}: give (n, width).")
     )
-    return output.to(values.dtype) if half and output.dtype == torch.float32 else output
+    return output
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,8 @@ def leakage_page(
     ]
     if "utility" in metrics:
         lead.append(
-            f"A linear probe's accuracy on the targets is {metrics['utility']:.2f} (95% interval "
+            f"A linear probe's accuracy on {metrics['utility_images']:,} targets is "
+            f"{metrics['utility']:.2f} (95% interval "
             f"{metrics['utility_low']:.2f} to {metrics['utility_high']:.2f}). It is "
             f"{metrics['utility_undefended']:.2f} with no defence, and "
             f"{metrics['utility_baseline']:.2f} for the commonest class."

@@ -150,6 +150,7 @@ def measure_leakage(
         useful, plain = probe(scenario, target), probe(scenario.undefended, target)
         metrics |= useful.accuracy.named("utility")
         metrics |= {"utility_baseline": useful.baseline, "utility_undefended": plain.accuracy.value}
+        metrics["utility_images"] = useful.images
     metrics |= {
         f"{name}_{key}": value for name, found in findings.items() for key, value in found.metrics.items()
     }

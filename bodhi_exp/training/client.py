@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from bodhi_exp.client.pipeline import Pipeline, Request
+from bodhi_exp.core.errors import require
 from bodhi_exp.core.tensorfile import Tensors
 from bodhi_exp.data.recording import ClientLog
 from bodhi_exp.data.vqa.base import Question
@@ -102,10 +103,27 @@ class Client:
                     int(batch.attention_mask.sum()),
                 )
                 totals += torch.tensor(figures, dtype=torch.float64)
+            self._check_buffers()
             self.learner.step(schedule.rate(index, step, steps), with_server)
         counts = {"examples": self.plan.examples_of(self.rank), "samples": len(self.shard)}
         sums = dict(zip(("loss", "tokens", "positions"), totals.tolist(), strict=True))
         return {name: torch.tensor(value, dtype=torch.float64) for name, value in (counts | sums).items()}
+
+    def _check_buffers(self) -> None:
+        """Only parameters are averaged and saved, so a stage that learns in any other way would be scored wrongly."""
+        start = dict(self.plan.pipeline.links.named_buffers())
+        moved = [
+            name
+            for name, now in self.pipeline.links.named_buffers()
+            if not torch.equal(now.cpu(), start[name].cpu())
+        ]
+        advice = "hold what it learns in parameters, or put it in evaluation mode"
+        require(
+            (
+                not moved,
+                f"The defence changes its buffer {moved[:1]}, which fine-tuning cannot save: {advice}.",
+            )
+        )
 
     def accumulate(self, channel: Channel, index: int, turn: int) -> tuple[Tensor, Batch]:
         """Add one micro-batch's gradient to every party's, and return its loss and its input."""

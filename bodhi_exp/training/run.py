@@ -139,7 +139,7 @@ class Run:
     def _party(self, rank: int, device: torch.device) -> Party:
         pipeline = self.plan.pipeline
         plan = replace(
-            self.plan, pipeline=replace(pipeline, encoder=replace(pipeline.vlm))
+            self.plan, pipeline=replace(pipeline, encoder=pipeline.vlm.unloaded())
         )  # it has loaded nothing
         return Server(plan, device) if rank == SERVER else Client(plan, rank, self.shards[rank - 1], device)
 

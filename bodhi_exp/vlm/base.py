@@ -1,5 +1,6 @@
 """What every vision-language model offers: encode an image, then answer from any of its tokens."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,7 +19,7 @@ from bodhi_exp.core.code import code_digest, is_ours
 from bodhi_exp.core.errors import at_least, one_of, require
 from bodhi_exp.core.geometry import Grid
 from bodhi_exp.core.hub import loading, locate, weights_digest
-from bodhi_exp.core.identity import describe, digest
+from bodhi_exp.core.identity import attributes_of, describe, digest
 from bodhi_exp.data.pictures import Picture
 from bodhi_exp.vlm.generation import decode_greedily
 from bodhi_exp.vlm.loading import load_weights
@@ -92,6 +93,13 @@ class Vlm(ABC):
         vlm = cls(name=name, dtype=cast(Dtype, str(model.dtype).removeprefix("torch.")))
         vlm.to(model.device).model = model
         return vlm
+
+    def unloaded(self) -> Self:
+        """Return a copy with the same settings, which has loaded nothing."""
+        other, kind = copy.copy(self), type(self)
+        for name in [name for name in vars(other) if isinstance(getattr(kind, name, None), cached_property)]:
+            delattr(other, name)
+        return other.to(torch.device("cpu"))
 
     def to(self, device: torch.device) -> Self:
         self._device = device
@@ -186,7 +194,7 @@ class Vlm(ABC):
             added = {
                 f.name: getattr(self, f.name) for f in fields(self) if f.name not in Vlm.__dataclass_fields__
             }
-            own = None if is_ours(kind.__module__) else describe([kind, added])
+            own = None if is_ours(kind.__module__) else describe([kind, added, attributes_of(self)])
             self._code[method] = digest(code_digest(kind, methods=(method,)), own)
         return digest(self._code[method], self.fingerprint(), self.dtype, self._device.type)
 

@@ -42,7 +42,7 @@ def with_only(vlm: Vlm, layers: Collection[int], device: torch.device, *, front:
 
     # transformers looks up a class by its name and module, to rename the weights of older files.
     trimmed = type(stock.__name__, (stock,), {"__init__": build, "__module__": stock.__module__})
-    own = replace(vlm).to(device)
+    own = vlm.unloaded().to(device)
     own.model = load_weights(trimmed, vlm.name, vlm.dtype, config=own.config).to(device)
     return own
 

@@ -153,3 +153,17 @@ def test_a_rate_of_nothing_or_of_everything_keeps_its_doubt():
     images = [0, 0, 1, 2, 3, 4, 5]
     assert clustered_rate([0] * 7, images) == pytest.approx((0, 0, 1 - 0.025 ** (1 / 6)))
     assert clustered_rate([1] * 7, images) == pytest.approx((1, 0.025 ** (1 / 6), 1))
+
+
+@pytest.mark.parametrize("sizes", [[2] * 60, [50, 50, 5]], ids=["many small classes", "one rare class"])
+def test_a_perfect_classifier_works_however_its_classes_are_filled(sizes):
+    labels = np.repeat(np.arange(len(sizes)), sizes)
+    _, balanced = scores = classification(labels, np.eye(len(sizes))[labels], range(len(labels)))[:2]
+    assert balanced.works and all(score.estimate.value == 1 > score.estimate.low for score in scores)
+
+
+def test_most_of_the_victims_found_among_few_is_no_success_of_the_defence():
+    assert (
+        conclude(hit_rate("top1", [True] * 3 + [False], 0.25), hit_rate("top1", [True] * 4, 0.25))
+        == "no conclusion"
+    )

@@ -10,7 +10,9 @@ from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.client.codecs import Codec, Pca
 from bodhi_exp.client.evaluator import Evaluator
 from bodhi_exp.client.pipeline import Pipeline, Request
+from bodhi_exp.client.settings import defence_settings, differences
 from bodhi_exp.client.stages import Stages
+from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.data.recording import ServerRecording
 from bodhi_exp.mechanisms.noise import Noise
@@ -40,6 +42,17 @@ class Bottleneck(Stage):
 
     def loss(self, before, after):
         return self.weight * after.square().mean()
+
+
+class Turned(Stage):
+    def __init__(self):
+        super().__init__()
+        self.decoder = nn.Linear(32, 32, bias=False).requires_grad_(False)
+        nn.init.orthogonal_(self.decoder.weight)
+
+    def forward(self, values, site):
+        values @= self.decoder.weight
+        return (1e3 * values).round() / 1e3
 
 
 @pytest.mark.parametrize("paradigm", [Split(clients=1), UShaped(clients=1)], ids=["split", "u_shaped"])
@@ -144,9 +157,11 @@ def test_a_stages_parameters_and_loss_get_the_gradient_of_an_uncut_model(vlm, tm
         {"codec": Codec(bits=8)},
         {"mechanism": lambda x: (x * 1e3).round() / 1e3},
         {"mechanism": lambda x: (x * 1e3).round().int()},
+        {"mechanism": lambda x: (x / (step := x.abs().amax(-1, keepdim=True) / 127)).round() * step},
+        {"mechanism": Turned()},
         {"mechanism": lambda x: x.numpy()[..., [*range(32), 0]]},
     ],
-    ids=["int8", "rounding", "integers", "numpy"],
+    ids=["int8", "rounding", "integers", "scaled rounding", "a rounded rotation", "numpy"],
 )
 def test_a_gradient_passes_a_faithful_stage_that_has_none(vlm, tmp_path, settings):
     plain, found = (
@@ -189,3 +204,30 @@ def test_a_random_function_repeats_for_its_key_and_leaves_the_global_generators_
     first, again, other = (pipeline.send([replace(request, noise_key=k)]).passage.values for k in "aab")
     assert torch.equal(first, again) and (first - other).std() == pytest.approx(2**0.5, rel=0.1)
     assert torch.equal(before[0], torch.get_rng_state()) and (before[1] == np.random.get_state()[1]).all()
+
+
+class Shaken(nn.Module):
+    def __init__(self, sigma):
+        super().__init__()
+        self._sigma = sigma
+
+    def forward(self, x):
+        return x.add_(self._sigma * torch.randn_like(x))
+
+
+def test_a_private_setting_is_neither_answered_from_the_cache_nor_resumed_from(vlm):
+    plain = Pipeline(vlm, cut=2)
+    faint, heavy = (replace(plain, stages=Stages(Shaken(sigma), noise_at="cut")) for sigma in (0.0, 50.0))
+    evaluator = Evaluator(DATA[:2])
+    assert evaluator.losses(faint) == pytest.approx(evaluator.losses(plain), rel=1e-5)
+    assert evaluator.losses(heavy) == evaluator.losses(replace(heavy, cache=Cache()))
+    assert differences(defence_settings(faint), defence_settings(heavy)) == "mechanism.content"
+    passage = heavy.send([Request.of(DATA[0])]).passage
+    assert (passage.noised - passage.clean).std() == pytest.approx(50, rel=0.1)
+
+
+def test_a_stage_that_learns_in_its_buffers_is_refused_and_left_as_it_was(vlm, tmp_path):
+    norm = nn.BatchNorm1d(64)
+    with pytest.raises(InputError, match="running_mean"):
+        trained(vlm, tmp_path, Centralized(), stages=Stages(norm))
+    assert not norm.running_mean.any()

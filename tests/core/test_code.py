@@ -1,7 +1,7 @@
 """A cache key covers the code that decides its values, and no other code."""
 
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -72,9 +72,10 @@ def scaled_by(factor):
     return Scaled
 
 
-@dataclass(kw_only=True, eq=False)
 class Shifted(Llava):
-    shift: float
+    def __init__(self, shift, **settings):
+        super().__init__(**settings)
+        self.shift = shift
 
     def _encode(self, pixels):
         encoded = super()._encode(pixels)
@@ -85,6 +86,7 @@ def test_subclasses_on_the_same_weights_get_their_own_tokens(tmp_path_factory, t
     kinds = Llava, scaled_by(2), scaled_by(3), partial(Shifted, shift=1), partial(Shifted, shift=2)
     plain, *others = (
         kind(name=tiny_folder(tmp_path_factory, "llava"), dtype="float32")
+        .unloaded()
         .encoded(Picture.of(noise_image(0)), Cache(tmp_path))
         .tokens
         for kind in kinds

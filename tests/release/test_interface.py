@@ -63,9 +63,13 @@ def test_every_command_of_the_manual_composes(release):
     composer = Composer()
     for words in commands:
         overrides = [word for word in words if word != "-m"]
-        preset = composer.compose([o for o in overrides if o.startswith("experiment=")])[
-            0
-        ].hydra.sweeper.params
+        preset = (
+            None
+            if not any(o.startswith("experiment=") for o in overrides)
+            else composer.compose([o for o in overrides if o.startswith("experiment=")])[
+                0
+            ].hydra.sweeper.params
+        )
         assert not composer.compose(expand(overrides, dict(preset or {}))[-1])[1], words
     assert len(commands) > 30
 

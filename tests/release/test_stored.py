@@ -15,7 +15,7 @@ from bodhi_exp.core.manifest import Format
 from bodhi_exp.reporting.folder import RUN_FOLDER
 from tests.release.commands import DATA, DTP, MODEL, NOISE, RUNS, SWEEP
 
-# Times and places; and what has since been corrected: a rate of 0 had the interval [0, 0], and a classifier's was narrow.
+# Times and places; and intervals that were too narrow, such as [0, 0] for a rate of 0, and a classifier's.
 MAY_DIFFER = ("_ms", "seconds", "adapter", "checkpoint", "accuracy_high", "accuracy_before_high")
 WIDENED = ("auc", "balanced_accuracy", "tpr_")
 
@@ -31,7 +31,9 @@ def assert_same_numbers(found, expected):
         )
 
     expected = {name: value for name, value in expected.items() if compared(name)}
-    assert {name: found[name] for name in expected} == pytest.approx(expected, rel=2e-3, abs=1e-5)
+    numbers = {name: value for name, value in expected.items() if isinstance(value, float)}
+    assert {name: found[name] for name in numbers} == pytest.approx(numbers, rel=2e-3, abs=1e-5)
+    assert all(found[name] == value for name, value in expected.items() if name not in numbers)
 
 
 @pytest.mark.parametrize("name", RUNS)

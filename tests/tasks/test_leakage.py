@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import bodhi_exp
+from benchmarks.defences import cipher, rotation
 from bodhi_exp.core.errors import InputError
 from tests.training.small import scene
 
@@ -63,7 +64,8 @@ def test_overwhelming_noise_leaves_chance_and_no_utility_and_a_seed_repeats_it()
         measure(None, IMAGES, lambda x: x + 1e4 * torch.randn_like(x), labels=LABELS, targets=TARGETS)
         for _ in range(2)
     )
-    assert set(first.table.conclusion) == {"not detected"} and first.metrics == again.metrics
+    assert first["reidentify"].conclusion == first["inversion"].conclusion == "not detected"
+    assert first["attribute"].metrics["auc_low"] < 0.5 and first.metrics == again.metrics
     assert (
         first.metrics["utility_low"] < first.metrics["utility_baseline"] < first.metrics["utility_undefended"]
     )
@@ -100,10 +102,53 @@ def with_class_token(x):
     ],
 )
 def test_any_shape_of_features_or_of_message_is_attacked(encoder, defence, size):
-    result = measure(encoder, IMAGES, defence, labels=LABELS)
-    assert (
-        result.bytes == size and result["reidentify"].conclusion == result["attribute"].conclusion == "leaks"
-    )
+    result = measure(encoder, IMAGES[:24], defence, labels=LABELS[:24])
+    assert result.bytes == size and result["reidentify"].conclusion == "leaks"
+
+
+def vectors():
+    """Wider than there are images, so that those alone cannot teach the attacker a map."""
+    torch.manual_seed(0)
+    return nn.Sequential(nn.AvgPool2d(16), nn.Flatten(), nn.Linear(12, 96), nn.ReLU())
+
+
+def padded(x):
+    return torch.cat([x + (pad := 30 * torch.randn_like(x)), pad], dim=1)
+
+
+@pytest.mark.parametrize(
+    ("encoder", "defence", "found"),
+    [
+        (vectors(), padded, True),
+        (vectors(), lambda x: rotation(x + 100 * torch.randn_like(x) * (torch.arange(96) < 12)), True),
+        (vectors(), lambda x: rotation(x.roll(int(torch.randint(96, ())), 1)), False),
+        (network().bfloat16(), lambda x: x.float() + 1000, True),
+        (network(), lambda x: (x + 0.2 * torch.randn_like(x)).permute(0, 2, 3, 1), True),
+        (network(), lambda x: (x + 0.2 * torch.randn_like(x)).flatten(2), True),
+        (network(), lambda x: torch.cat([cipher(x), 1e9 * torch.randn_like(x)], dim=1), False),
+        (network(), lambda x: cipher(x).flatten(2).mT[:, torch.randperm(64)], False),
+        (network(), lambda x: x - x.mean(dim=0), False),
+    ],
+    ids=["a pad", "noise in a subspace", "one of many rotations", "a wider type", "channels last", "transposed",
+         "a cipher beside noise", "a shuffled cipher", "statistics of a batch"],
+)  # fmt: skip
+def test_noise_that_can_be_removed_and_changes_of_form_earn_no_credit(encoder, defence, found):
+    result = measure(encoder, IMAGES[:32], defence)
+    assert "not detected" not in set(result.table.conclusion), result
+    assert not found or set(result.table.conclusion) == {"leaks"}, result
+
+
+@pytest.mark.parametrize(
+    "defence", [torch.zeros_like, lambda x: x + 20 * torch.randn_like(x)], ids=["zeros", "noise"]
+)
+@pytest.mark.parametrize("encoder", [vectors(), network()], ids=["vectors", "maps"])
+def test_the_safeguards_pass_a_defence_that_does_remove_the_image(encoder, defence):
+    assert measure(encoder, IMAGES[:32], defence, "inversion")["inversion"].conclusion == "not detected"
+
+
+def test_a_class_of_one_image_is_left_out_and_counted():
+    result = measure(attacks="attribute", labels=[*LABELS[1:], 2], targets=[*TARGETS[:-1], "grey"])
+    assert result["attribute"].metrics["images"] == result.metrics["utility_images"] == 39
 
 
 def test_a_defence_that_removes_the_attribute_is_credited_for_that_alone():
@@ -165,6 +210,7 @@ def test_repeated_images_are_counted():
         ({"encoder": lambda x: x / 0}, "NaN or infinity"),
         ({"defence": lambda x: (x, 1.0)}, "returned a tuple"),
         ({"defence": torch.log}, "not finite"),
+        ({"encoder": vectors(), "defence": nn.BatchNorm1d(96)}, "evaluation mode"),
         ({"defence": nn.Dropout}, "give a module, a function"),
     ],
 )

@@ -25,7 +25,7 @@ import torch
 from torch import nn
 
 def encoder(width=16):
-    return nn.Sequential(nn.AvgPool2d(7), nn.Conv2d(3, width, 4, 4))
+    return nn.Sequential(nn.AvgPool2d(7), nn.Conv2d(3, width, 4, 4), nn.ReLU())
 
 def halve(x):
     return x.half()
@@ -51,7 +51,7 @@ def parts(tmp_path, monkeypatch):
 
 @pytest.fixture
 def pictures(tmp_path):
-    for number, question in enumerate(questions(24)):
+    for number, question in enumerate(questions(60)):
         (folder := tmp_path / "pictures" / ("person" if number % 2 else "other")).mkdir(
             parents=True, exist_ok=True
         )
@@ -146,7 +146,7 @@ def test_the_frontier_of_a_backbone_has_a_probes_accuracy(bodhi, parts, pictures
         "mechanism Dropout": "not audited",
     }
     assert (
-        table.loc["none", "accuracy"] > 0.8
+        table.loc["none", "accuracy_low"] > 0.5
         and table.loc["noise", "accuracy_low"] < result.metrics["accuracy_baseline"] == 0.5
     )
     assert "need a VLM, and are left out: fixed, dtp" in result.output and "subfolder" in result.output

@@ -1,0 +1,100 @@
+"""Signs that a defence has only encoded the features, in a way that an attack missed."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from bodhi_exp.attacks.base import Attack
+from bodhi_exp.attacks.descriptions import Description, invariants, lengths
+from bodhi_exp.attacks.received import Received
+from bodhi_exp.attacks.restoration import Restorer, likeness_in_any_order
+from bodhi_exp.attacks.scenario import Scenario
+from bodhi_exp.client.pipeline import Request
+from bodhi_exp.core.linear import moments
+from bodhi_exp.mechanisms.base import Site
+from bodhi_exp.mechanisms.stage import PlainStage
+
+_IMAGES = 32
+_STANDARD_ERRORS = 4  # since a dozen descriptions are tried
+_MORE_REPEATABLE, _MOST_UNEXPLAINED = 0.25, 0.5
+
+
+def _table(rows: Sequence[Tensor], count: int) -> Tensor:
+    """Return one line for each image, less what all images have in common."""
+    table = torch.stack([values[:count].flatten() for values in rows]).double()
+    return table - table.mean(dim=0)
+
+
+def _covariance(first: Sequence[Tensor], second: Sequence[Tensor]) -> float:
+    count = min(map(len, (*first, *second)))
+    return float((_table(first, count) * _table(second, count)).sum())
+
+
+def repeatability(first: Sequence[Tensor], second: Sequence[Tensor]) -> float:
+    """Return the correlation between two draws of each image, or 0 if it could be chance."""
+    count = min(map(len, (*first, *second)))
+    ours, theirs = _table(first, count), _table(second, count)
+    products = ours @ theirs.T
+    chance = products[~torch.eye(len(products), dtype=torch.bool)].std() * len(products) ** 0.5
+    correlation = float(products.trace() / (ours.norm() * theirs.norm()))
+    # Few images cannot reach the limit, but draws that are all but equal are no accident.
+    return correlation if products.trace() > _STANDARD_ERRORS * chance or correlation > 0.99 else 0.0
+
+
+def is_only_encoded(
+    restorer: Restorer, first: Sequence[Received], second: Sequence[Received], bare: Sequence[Received]
+) -> bool:
+    """Tell whether the image decides much of its message in a way that the attacker has not learned.
+
+    Args:
+        first, second: Two draws of the same images' messages.
+        bare: Their messages without the stages.
+    """
+    draws = [list(map(restorer.sorted_like, side, bare)) for side in (first, second)]
+    spread = moments(torch.cat([one.values for one in draws[0]]).double())[1]
+
+    def under(describe: Description) -> float:
+        return repeatability(*([describe(one.values) for one in side] for side in draws))
+
+    correlation = under(lambda values: values / spread)
+    # A change that is drawn afresh hides that two draws agree, but not from a description that is blind to it.
+    blind = [under(describe) for describe in (*invariants([one.values for one in first]), lengths)]
+    if max(*blind, likeness_in_any_order(*draws)) > correlation + _MORE_REPEATABLE:
+        return True
+
+    def left_by(forward: Callable[[Received, Received], Tensor]) -> float:
+        pairs = (zip(side[: restorer.judged], bare, strict=False) for side in draws)
+        return _covariance(*([(one.values - forward(one, b)) / spread for one, b in side] for side in pairs))
+
+    most = _MOST_UNEXPLAINED * left_by(lambda one, _: torch.zeros(()))
+    return correlation > 0 and all(left_by(forward) > most for forward in restorer.forward_maps())
+
+
+def _needs_a_batch(scenario: Scenario) -> bool:
+    pipeline = scenario.pipeline
+    if pipeline.cut or pipeline.stages.has_codec:
+        return False
+    first, second = (pipeline.view(Request.of(q).picture, q.text).encoded for q in scenario.images[:2])
+    site = Site(pipeline.seed, "batch", grid=first.grid, rank=first.rank)
+    tokens = [image.tokens.to(pipeline.encoder.device) for image in (first, second)]
+    return any(
+        s.needs_a_batch(*tokens, site=site) for s in pipeline.links.modules() if isinstance(s, PlainStage)
+    )
+
+
+def doubt(attack: Attack, scenario: Scenario) -> str:
+    """Return why this attack's failure must not credit the stages, or "" if no reason is found."""
+    if _needs_a_batch(scenario):
+        return "the defence takes statistics over a batch, and a client sends one image at a time"
+    if (score := attack.after_restoring(scenario)) and score.works:
+        return "a map learned on public images restores what the undefended attack needs"
+    restorer, images = scenario.restorer(scenario.images), scenario.images[:_IMAGES]
+    assert restorer
+    again = [replace(one, noise_key=f"{one.noise_key} again") for one in map(Request.of, images)]
+    if is_only_encoded(
+        restorer, scenario.query(images), scenario.query(again), scenario.without_stages.query(images)
+    ):
+        return "the image decides its message in a way that the attacker could not learn, so it may only be encoded"
+    return ""
