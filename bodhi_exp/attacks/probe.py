@@ -40,7 +40,11 @@ def linear_kernels(messages: Sequence[Received], public: int) -> Iterator[Tensor
 
 
 class Classifier:
-    """Takes the kernel and the penalty that do best on the public images, leaving out one cluster at a time."""
+    """Takes the kernel and the penalty that do best on the public images, leaving out one cluster at a time.
+
+    A fit with about as many features as images has so unsteady an error that luck can make it the least. So each
+    error counts with its standard deviation under random labels added.
+    """
 
     def __init__(self, kernels: Iterator[Tensor], clusters: Sequence[str]) -> None:
         numbers = torch.from_numpy(np.unique(clusters, return_inverse=True)[1])
@@ -51,6 +55,7 @@ class Classifier:
                 inverse = torch.linalg.inv(kernel[:count] + _INTERCEPT + penalty * torch.eye(count))
                 residuals = torch.linalg.solve(inverse * together, inverse)
                 self._operators.append((residuals.float(), ((kernel[count:] + _INTERCEPT) @ inverse).float()))
+        self._luck = torch.stack([2**0.5 * (left_out.T @ left_out).norm() for left_out, _ in self._operators])
 
     def __call__(self, targets: Tensor) -> Tensor:
         """Fit one-hot targets, shape (labellings, public, classes), and return each victim's estimate of them."""
@@ -63,7 +68,7 @@ class Classifier:
         errors = torch.stack(
             [(weights * through(left_out).square()).sum(dim=(1, 2)) for left_out, _ in self._operators]
         )
-        best = errors.argmin(dim=0)
+        best = (errors + (targets.shape[2] - 1) ** 0.5 * self._luck[:, None]).argmin(dim=0)
         estimates = torch.zeros(len(targets), len(self._operators[0][1]), targets.shape[2])
         for index in best.unique().tolist():
             estimates[best == index] = through(self._operators[index][1])[best == index]

@@ -41,6 +41,11 @@ class _WithoutProse(ast.NodeTransformer):
         checks = called == "require" and not any(isinstance(part, ast.NamedExpr) for part in ast.walk(node))
         return None if checks or isinstance(node.value, ast.Constant) else node
 
+    def generic_visit(self, node: ast.AST) -> ast.AST:
+        return (
+            node if isinstance(node, ast.expr) else super().generic_visit(node)
+        )  # no statement is inside one
+
     def visit_Raise(self, node: ast.Raise) -> ast.AST:
         return ast.Raise()
 
@@ -68,11 +73,24 @@ class _Piece:
 
     @classmethod
     def of(cls, *nodes: ast.AST) -> "_Piece":
-        parts = [part for node in nodes for part in ast.walk(node)]
-        reads = [part for part in parts if isinstance(part, ast.Attribute)]
-        names = {part.id for part in parts if isinstance(part, ast.Name)}
-        names |= {f"{read.value.id}.{read.attr}" for read in reads if isinstance(read.value, ast.Name)}
-        return cls("".join(map(ast.dump, nodes)), frozenset(names), frozenset(read.attr for read in reads))
+        """One pass does it all, since every command pays for this."""
+        words, names, attributes = list[str](), set[str](), set[str]()
+        pending: list[Any] = list(nodes)
+        while pending:
+            if isinstance(part := pending.pop(), ast.Name):
+                names.add(part.id)
+            elif isinstance(part, ast.Attribute):
+                attributes.add(part.attr)
+                names.add(f"{getattr(part.value, 'id', '')}.{part.attr}")
+            if isinstance(part, ast.AST):
+                words.append(type(part).__name__)
+                pending += [getattr(part, name, None) for name in part._fields]
+            elif isinstance(part, list):
+                words.append(f"[{len(part)}")
+                pending += part
+            else:
+                words.append(repr(part))
+        return cls(" ".join(words), frozenset(names), frozenset(attributes))
 
 
 @dataclass(frozen=True)
@@ -84,9 +102,9 @@ class _Source:
 
     @cached_property
     def imports(self) -> dict[str, set[str]]:
-        """The dotted paths that each local name may stand for."""
+        """The dotted paths that each local name may stand for. Below the app, ours are all at the top."""
         found = defaultdict(set)
-        for node in ast.walk(self.tree):
+        for node in self.tree.body if is_ours(self.package) else ast.walk(self.tree):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 level = getattr(node, "level", 0)
                 base = [self.package.rsplit(".", level - 1)[0] if level else "", getattr(node, "module", "")]

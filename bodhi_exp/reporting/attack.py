@@ -97,7 +97,7 @@ def setting_of(scenario: Scenario) -> list[str]:
             "the run's final adapter" if pipeline.adapter else "the untuned model, as no adapter was found"
         )
         lines.append(f"The victims' activations come from a server's recording. The attacker has {model}.")
-    return [*lines, "The attacker never trains on what a victim sent."]
+    return [*lines, "The attacker is never taught the right answer for a message that it is scored on."]
 
 
 def score_blocks(finding: Finding, scenario: Scenario) -> list[Block]:

@@ -12,6 +12,7 @@ from benchmarks.coverage import trial
 from bodhi_exp.attacks.conclusion import conclude
 from bodhi_exp.attacks.decoder import Decoder, to_patches
 from bodhi_exp.attacks.inversion import Inversion
+from bodhi_exp.attacks.probe import Classifier, linear_kernel
 from bodhi_exp.attacks.received import Received
 from bodhi_exp.attacks.reconstruction import Scorer
 from bodhi_exp.attacks.replay import replaying
@@ -167,3 +168,18 @@ def test_most_of_the_victims_found_among_few_is_no_success_of_the_defence():
         conclude(hit_rate("top1", [True] * 3 + [False], 0.25), hit_rate("top1", [True] * 4, 0.25))
         == "no conclusion"
     )
+
+
+def test_a_kernel_that_fits_the_public_labels_by_luck_does_not_displace_a_sound_one():
+    torch.manual_seed(0)
+    labels, clusters = torch.arange(256) % 2, list(map(str, range(64)))
+    sound = linear_kernel(torch.randn(256, 24) + 0.45 * labels[:, None], 64)
+    masks = (torch.rand(256, 64) < torch.rand(64)).float()
+    # Deal the masks to the public images in the luckiest of many orders.
+    inverse = torch.linalg.inv(linear_kernel(masks, 64)[:64] + 100 + 0.03 * torch.eye(64))
+    orders = torch.rand(20000, 64).argsort(dim=1)
+    errors = (labels[orders].double() @ inverse / inverse.diag()).square().sum(dim=1)
+    masks[orders[errors.argmin()]] = masks[:64].clone()
+    classifier = Classifier(iter([sound, linear_kernel(masks, 64)]), clusters)
+    scores = classifier(torch.nn.functional.one_hot(labels[:64])[None].float())[0, :, 1]
+    assert metrics.roc_auc_score(labels[64:], scores) > 0.8
