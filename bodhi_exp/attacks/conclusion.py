@@ -22,7 +22,9 @@ def conclude(score: Score, undefended: Score | None) -> str:
     """A defence gets credit only against an attack that works without it, and is clearly weaker with it."""
     plain = undefended.lead.value if undefended and undefended.works else -math.inf
     weakened = score.lead.high < plain and score.lead.value < _MOST_LEFT * plain
-    return LEAKS if score.works else NOT_DETECTED if weakened else NO_CONCLUSION
+    # A score that beats chance, though not a rival such as the question alone, has found something.
+    at_chance = not score.estimate.low > score.baseline + score.margin
+    return LEAKS if score.works else NOT_DETECTED if weakened and at_chance else NO_CONCLUSION
 
 
 @dataclass(frozen=True)

@@ -182,7 +182,9 @@ class Pipeline:
         """Return the bytes of a request's message. The client's layers keep its shape, so they are not run."""
         if not self.cut:
             return visual.message.nbytes
-        return self.send([request], front=lambda batch: batch).message.nbytes
+        batch = self.batch([request], [visual])
+        parts = self._cross(batch.unpadded(), request.noise_key).parts
+        return Message.at_cut(parts, batch, labels=self.sends_labels).nbytes
 
     @contextmanager
     def crossing(self, noise_key: str) -> Iterator[None]:

@@ -125,6 +125,13 @@ def test_a_wide_interval_earns_a_defence_no_credit():
     assert conclude(score(0, -1, 1), works) == "not detected" and conclude(works, None) == "leaks"
 
 
+def test_a_score_above_chance_earns_no_credit_for_failing_to_beat_a_rival():
+    undefended = Score("auc", Estimate(0.92, 0.87, 0.96), 0.5, Estimate(0.37, 0.26, 0.48))
+    above = Score("auc", Estimate(0.65, 0.53, 0.76), 0.5, Estimate(0.1, -0.05, 0.25))
+    at_chance = Score("auc", Estimate(0.53, 0.41, 0.64), 0.5, Estimate(-0.02, -0.17, 0.13))
+    assert [conclude(score, undefended) for score in (above, at_chance)] == ["no conclusion", "not detected"]
+
+
 def test_a_replay_averages_the_noise_of_repeated_messages(vlm, tmp_path):
     noise, policy = Noise(family="gaussian", scale=0.1), Random()
     options = {"policy": policy, "data": DATA[:4], "record": True, "steps": 8, "learning_rate": 1e-12}
