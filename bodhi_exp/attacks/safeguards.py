@@ -9,7 +9,7 @@ from torch import Tensor
 from bodhi_exp.attacks.base import Attack
 from bodhi_exp.attacks.descriptions import Description, invariants, lengths
 from bodhi_exp.attacks.received import Received
-from bodhi_exp.attacks.restoration import Restorer, likeness_in_any_order
+from bodhi_exp.attacks.restoration import WHOLLY, Restorer, likeness_in_any_order
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.client.pipeline import Request
 from bodhi_exp.core.linear import moments
@@ -68,7 +68,9 @@ def is_only_encoded(
         pairs = (zip(side[: restorer.judged], bare, strict=False) for side in draws)
         return _covariance(*([(one.values - forward(one, b)) / spread for one, b in side] for side in pairs))
 
-    most = _MOST_UNEXPLAINED * left_by(lambda one, _: torch.zeros(()))
+    # A row that stands for many cells is predicted from their mean, so whatever else it holds may be their detail.
+    merged = any(len(one.values) < len(b.values) for one, b in zip(first, bare, strict=True))
+    most = (1 - WHOLLY if merged else _MOST_UNEXPLAINED) * left_by(lambda one, _: torch.zeros(()))
     return correlation > 0 and all(left_by(forward) > most for forward in restorer.forward_maps())
 
 

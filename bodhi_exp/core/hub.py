@@ -32,25 +32,40 @@ def weight_files(folder: Path, part: str = "") -> list[Path]:
     return []
 
 
-def download(name: str, patterns: list[str], *, offline: bool = False) -> Path:
+def download(name: str, patterns: list[str], *, offline: bool = False, revision: str | None = None) -> Path:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, local_files_only=offline))
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=patterns, local_files_only=offline)
+        )
     except Exception as error:  # the Hub client's errors share no base class
         raise InputError(f"Cannot get the model {name} ({type(error).__name__}). {_ADVICE}") from None
+
+
+def _complete(name: str, folder: Path) -> None:
+    """Fetch a snapshot's settings once. Another library may have downloaded only its weights."""
+    from huggingface_hub import cached_assets_path
+
+    with suppress(InputError, OSError):  # with no network, or a cache that is read-only, it serves as it is
+        if not (mark := cached_assets_path("bodhi-exp", "snapshots") / folder.name).exists():
+            download(name, _SETTINGS, revision=folder.name)
+            if (folder / "config.json").is_file():
+                mark.touch()
 
 
 @cache
 def _snapshot(name: str, part: str) -> Path:
     with suppress(InputError):
         if weight_files(folder := download(name, _SETTINGS, offline=True), part):
+            _complete(name, folder)
             return folder
-    folder = download(name, _SETTINGS)  # first, so that weights on disk mean a finished download
+    folder = download(name, _SETTINGS)
     for pattern in _WEIGHTS:
         folder = download(name, _weight_names(folder, pattern, part) or [pattern])
         if weight_files(folder, part):
+            _complete(name, folder)
             return folder
     raise InputError(f"The model {name} has no PyTorch weights. {_ADVICE}")
 

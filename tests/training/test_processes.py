@@ -117,6 +117,6 @@ def test_torchrun_gives_the_same_result_and_one_record(bodhi, tmp_path_factory):
 def test_parties_with_different_settings_refuse_each_other(vlm, tmp_path):
 
     ours, theirs = (small_run(vlm, tmp_path, Split(clients=1, cut=cut)) for cut in (1, 2))
-    client = Client(theirs.plan, 1, theirs.shards[0], theirs.policy, None, vlm.device)
+    client = Client(theirs.plan, 1, theirs.shards[0], vlm.device)
     with pytest.raises(InputError, match=r"client-1 has other settings: paradigm\.cut=2"):
         run_in_process({0: Server(ours.plan, vlm.device), 1: client})
