@@ -26,6 +26,17 @@ def _thinned(one: Received) -> Received:
     return one.rows(torch.arange(0, len(one.values), -(-len(one.values) // _SIDE**2)))
 
 
+def layout(one: Received, *, centred: bool) -> Received:
+    """Return the angles between every two cells, as one row. No rotation or order of the channels changes them."""
+    thin = _thinned(one)
+    assert thin.cells is not None
+    values = thin.values[placed := thin.cells >= 0]
+    units = functional.normalize(values - centred * values.mean(dim=0), dim=1, eps=1e-30)
+    table = units.new_zeros(len(thin.mask), units.shape[1]).index_copy(0, thin.cells[placed], units)
+    cosines = (table @ table.T).reshape(1, -1)
+    return Received(cosines - cosines.mean(), None, (1, 1))
+
+
 class Gallery:
     """The candidates, under one description of their tokens."""
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from bodhi_exp.attacks.base import FeatureAttack, Result
 from bodhi_exp.attacks.descriptions import Description, invariants
-from bodhi_exp.attacks.matching import Gallery, identify
+from bodhi_exp.attacks.matching import Gallery, identify, layout
 from bodhi_exp.attacks.received import Received
 from bodhi_exp.attacks.restoration import WHOLLY, Restorer
 from bodhi_exp.attacks.scenario import Scenario
@@ -89,6 +89,9 @@ class Matcher:
             readings += map(_through, invariants([view.values for view in self.defended]))
             if len({one.values.shape for one in (*self.defended, *self.examples)}) == 1:
                 readings.append(_as_one_row)
+            grids = {one.cells is not None and one.grid for one in (*self.defended, *self.examples)}
+            if len(grids) == 1 and grids.isdisjoint([False, (1, 1)]):
+                readings += [partial(layout, centred=centred) for centred in (False, True)]
         for reading in readings:
             yield reading, Gallery(self._visible(list(map(reading, self.defended))))
 
