@@ -1,4 +1,4 @@
-"""The same entry point as the `bodhi-exp` command."""
+"""The same entry point as the `bodhi-exp` command. `main` calls `@hydra.main`."""
 
 from bodhi_exp.app.main import main
 

@@ -10,6 +10,7 @@ NAMES = [
     "kernels",
     "audit",
     "scaling",
+    "startup",
     "sweep",
     "statistics",
     "pruning",

@@ -24,4 +24,4 @@ def measure() -> Iterator[Row]:
     cold = sum(_fresh(*data, "task.probe_factor=0.98", f"K={k}") for k in (2, 8)) / 2
     grid = _fresh("experiment=ablation_grid", *data)
     detail = f"{grid:.0f} s from a cold cache; one cold run {cold:.1f} s"
-    yield Row("The grid, share of 135 cold runs", grid / (CELLS * cold), 0.1, False, detail)
+    yield Row("The grid, share of 135 cold runs", grid / (CELLS * cold), 0.05, False, detail)

@@ -9,6 +9,7 @@ defaults:
   - assessor: empa
   - task: audit
   - experiment: null
+  - override hydra/sweeper: grid
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
@@ -35,7 +36,7 @@ replicates: 99       # draws of the reference for the assessors' p-values
 max_vectors: 512     # the assessors' sample of each layer
 precision: null      # the format the noised values were rounded to; null detects it
 min_group_coverage: 0.0  # flag the run if a smaller share of the sensitive groups got noise
-fail_on_violation: false  # exit with status 1 unless the verdict is consistent
+fail_on_violation: false  # exit with status 1 unless the verdict is consistent, or if an attack finds a leak
 
 # The run
 seed: 0
@@ -46,13 +47,18 @@ dry_run: false
 force: false         # run a sweep's finished cells again
 log_full_report: false  # send report.html, with its pictures, to MLflow
 size: small          # or full: the paper's size of a preset
+objective: null      # the metric, or a list of them, for a sweeper such as Optuna's
 
 hydra:
   run:
     dir: ${workdir}/runs/${now:%Y-%m-%d_%H-%M-%S}_${unique:}
   sweep:
     dir: ${workdir}/sweeps/${now:%Y-%m-%d_%H-%M-%S}_${unique:}
+    subdir: cell${padded:${hydra.job.num}}
   output_subdir: null
+  callbacks:
+    bodhi_exp:
+      _target_: bodhi_exp.app.command.Hooks
   job:
     name: bodhi-exp
     chdir: false
@@ -72,6 +78,7 @@ hydra:
         bodhi-exp task=attack attack=reidentify pruning=random
         bodhi-exp task=attack backbone=dinov2 codec=int4  attack another encoder
         bodhi-exp experiment=frontier                    prune, add noise, or both?
+        bodhi-exp --rerun FOLDER seed=1                  run an old run again, with changes
         bodhi-exp task=ui                                open the dashboard
 
       Choose one option in any group, as group=option:
@@ -79,4 +86,4 @@ hydra:
       $APP_CONFIG_GROUPS
       Common settings, as key=value: epsilon, K, tau, concepts, seed, device, workdir, dry_run, fail_on_violation.
       --cfg job prints every setting of a command. --config-dir DIR adds your own components.
-      Exit status: 1 for a violation under fail_on_violation, 2 for a mistake, 3 for a crash.
+      Exit status: 1 for a violation or a leak under fail_on_violation, 2 for a mistake, 3 for a crash.

@@ -1,3 +1,4 @@
+# @package _global_
 task:
   probe_factor: 0.98
 

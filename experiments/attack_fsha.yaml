@@ -1,3 +1,4 @@
+# @package _global_
 # the paper's FSHA result. Give pruning.checkpoint, dataset and dataset.root.
 defaults:
   - override /task: attack

@@ -1,3 +1,4 @@
+# @package _global_
 # the paper's MIA result, which infers whether a question is yes/no. Give pruning.checkpoint, dataset and dataset.root.
 defaults:
   - override /task: attack

@@ -1,3 +1,4 @@
+# @package _global_
 defaults:
   - override /task: calibration
   - _self_

@@ -1,3 +1,4 @@
+# @package _global_
 hydra:
   mode: MULTIRUN
   sweeper:

@@ -1,3 +1,4 @@
+# @package _global_
 noise_space: pixels
 c: 0.002
 replicates: ${sized:19,99}

@@ -1,3 +1,4 @@
+# @package _global_
 # The paper's model, schedule and parties, for a GPU. Give dataset and dataset.root.
 defaults:
   - override /task: finetune

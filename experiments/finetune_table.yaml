@@ -1,3 +1,4 @@
+# @package _global_
 # Paradigm against policy. Give pruning.checkpoint, dataset and dataset.root.
 # For the control, add paradigm=centralized task.shuffle_images=true.
 defaults:

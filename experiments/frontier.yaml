@@ -1,3 +1,4 @@
+# @package _global_
 # Prune, add noise, or both? The defences and the attacks are listed in conf/task/frontier.yaml.
 defaults:
   - override /task: frontier

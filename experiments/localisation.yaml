@@ -1,3 +1,4 @@
+# @package _global_
 replicates: 0
 
 hydra:

@@ -1,3 +1,4 @@
+# @package _global_
 defaults:
   - override /mechanism: wrong_scale
   - _self_

@@ -1,3 +1,4 @@
+# @package _global_
 # Utility against privacy (the paper's Figure 10). Give pruning.checkpoint, dataset and dataset.root.
 defaults:
   - override /task: prune

@@ -1,3 +1,4 @@
+# @package _global_
 # The paper's fixed ratios, selected as its code does: top-k by utility alone, positions renumbered.
 # Give pruning.checkpoint, dataset and dataset.root. For its adaptive ratio, run task=prune pruning=paper.
 defaults:

@@ -1,3 +1,4 @@
+# @package _global_
 # Off-topic questions, the sensitive subset and the exclusion ratio (the paper's Table V).
 # Give pruning.checkpoint, dataset and dataset.root.
 defaults:

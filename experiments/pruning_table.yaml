@@ -1,3 +1,4 @@
+# @package _global_
 # Accuracy against tokens for every policy. Give pruning.checkpoint, dataset and dataset.root.
 defaults:
   - override /task: prune

@@ -1,3 +1,4 @@
+# @package _global_
 defaults:
   - override /grouping: bua
   - _self_

@@ -1,3 +1,4 @@
+# @package _global_
 defaults:
   - override /backbone: detr
   - override /grouping: bua

@@ -1,3 +1,4 @@
+# @package _global_
 defaults:
   - override /backbone: detr
   - _self_

@@ -1,3 +1,4 @@
+# @package _global_
 # The paper's training settings, on its six data sets. Give each dataset.parts.NAME.root, or leave a part
 # out with ~dataset.parts.NAME, and give sensitivity_data.root. The paper's models need size=full vlm=llava.
 # The teacher and the oracle stay ours: those of the paper's code carry no signal (docs/pruning.md).

@@ -8,9 +8,13 @@ import pytest
 import torch
 from hypothesis import settings
 
+from bodhi_exp.app.config.mistakes import composing
+from bodhi_exp.app.config.sources import register
 from bodhi_exp.app.main import run
-from bodhi_exp.app.store import Store, tracking_uri
+from bodhi_exp.app.tracking.store import Store, tracking_uri
 from tests import small_models
+from tests.training.small import questions
+from tests.vlm.tiny import tiny_folder
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ.pop("MLFLOW_TRACKING_URI", None)
@@ -51,11 +55,16 @@ def model_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def empty_database(tmp_path_factory):
-    from bodhi_exp.app.store import _create_database
+    from bodhi_exp.app.tracking.store import _create_database
 
     path = tmp_path_factory.mktemp("store") / "mlflow.db"
     _create_database(path, path.parent / "artifacts")
     return path
+
+
+def contents(folder):
+    """Return every file in and below a folder."""
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @dataclass
@@ -76,9 +85,9 @@ class Command:
     def __init__(self, workdir, capsys):
         self.workdir, self._capsys, self._count = workdir, capsys, 0
 
-    def __call__(self, *arguments):
+    def __call__(self, *arguments, folder=None):
         self._count += 1
-        folder = self.workdir / f"result{self._count}"
+        folder = folder or self.workdir / f"result{self._count}"
         places = [f"workdir='{self.workdir}'", f"hydra.run.dir='{folder}'", f"hydra.sweep.dir='{folder}'"]
         status = run([*map(str, arguments), *places])
         return Result(status, "".join(self._capsys.readouterr()), folder)
@@ -96,6 +105,28 @@ def bodhi(tmp_path, capsys, empty_database):
 
 
 @pytest.fixture
+def compose():
+    register()
+    with composing() as function:
+        yield function
+
+
+@pytest.fixture
 def small_siglip(model_folder):
     """Overrides for a quick audit of real photographs."""
     return [f"backbone.name={model_folder('siglip')}", "dataset.limit=3", "replicates=19"]
+
+
+@pytest.fixture
+def pruner_options(tmp_path_factory, tmp_path):
+    for number, question in enumerate(questions(24)):
+        (folder := tmp_path / "labels" / ("person" if number % 2 else "other")).mkdir(
+            parents=True, exist_ok=True
+        )
+        (folder / question.photo.name).write_bytes(question.photo.source)
+    encoders = {"text_encoder": "clip", "patch_encoder": "dinov2"}
+    data = ["sensitivity_data=folders", f"sensitivity_data.root={tmp_path / 'labels'}"]
+    return lambda owner: [
+        *data,
+        *(f"{owner}.{key}={tiny_folder(tmp_path_factory, kind)}" for key, kind in encoders.items()),
+    ]

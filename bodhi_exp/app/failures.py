@@ -10,8 +10,27 @@ _FULL = (errno.ENOSPC, errno.EDQUOT)
 _UNUSABLE = (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
 
 
+class JobError(Exception):
+    """What a failed job raises to Hydra. Unlike its cause, it can be sent from any worker."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(status, message)
+        self.status, self.message = status, message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def is_preemption(error: BaseException) -> bool:
+    """Tell whether submitit is ending this process, having put its job back in the queue."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return isinstance(error, SystemExit) and frames[-1].f_globals.get("__name__", "").startswith("submitit.")
+
+
 def diagnose(error: BaseException) -> tuple[int, str]:
     """Return the exit status, and a short message for a mistake or the traceback for a crash."""
+    if isinstance(error, JobError):
+        return error.status, error.message
     if isinstance(error, InputError):
         return MISTAKE, str(error)
     if isinstance(error, RunError):

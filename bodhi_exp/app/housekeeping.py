@@ -1,4 +1,4 @@
-"""`task=cache` and `task=ui`."""
+"""`task=cache`, `task=upload` and `task=ui`."""
 
 import os
 import sys
@@ -7,8 +7,11 @@ from typing import NoReturn
 
 import pandas as pd
 
-from bodhi_exp.app.store import open_store
+from bodhi_exp.app.tracking import record
+from bodhi_exp.app.tracking.record import RunRecord
+from bodhi_exp.app.tracking.store import Store, StoreError, tracking_uri
 from bodhi_exp.core.errors import InputError, require
+from bodhi_exp.core.files import existing_folder
 from bodhi_exp.reporting.page import Page, Table
 from bodhi_exp.tasks.base import Context, Outcome
 
@@ -29,10 +32,34 @@ def cache(context: Context, cache_limit_gb: float, clear: bool = False) -> Outco
     )
 
 
+def upload(context: Context, workdir: str, folder: str | None = None) -> Outcome:
+    """Send MLflow the ended runs in and below a folder that it lacks, or whose end it missed."""
+    top = existing_folder(folder or workdir, "task.folder").resolve()
+    folders = [
+        *reversed(top.parents),
+        *sorted(path.parent for path in top.rglob(record.FILE)),
+    ]  # sweeps come first
+    runs = [(run, place) for place in folders if (run := RunRecord.read(place)) and run.name]
+    wanted = {run.parent for run, place in runs if place.is_relative_to(top)}
+    runs = [(run, place) for run, place in runs if place.is_relative_to(top) or run.id in wanted]
+    ended, sent = [(run, place) for run, place in runs if run.status != "RUNNING" or run.is_sweep], 0
+    store = Store(tracking_uri(Path(workdir)), Path(workdir), look=context.dry_run)
+    try:
+        for run, place in [] if context.dry_run else sorted(ended, key=lambda item: not item[0].is_sweep):
+            if parent := next((other.run_id for other, _ in runs if other.id == run.parent), None):
+                run.tags["mlflow.parentRunId"] = parent
+            run.tags["folder"] = str(place)
+            sent += store.catch_up(run, place)
+    except Exception as error:  # MLflow passes on its drivers' own errors
+        raise StoreError(store.uri, error) from None
+    lead = f"{len(ended)} runs were found, and {sent} were sent to MLflow."
+    return Outcome({"runs": len(ended), "sent": sent}, Page("Upload", [lead]))
+
+
 def ui(workdir: str, port: int = 5000) -> NoReturn:
     """Become the MLflow dashboard, on loopback only."""
     require((0 < port < 65536, f"task.port={port} must be from 1 to 65535."))
-    store = open_store(Path(workdir).expanduser().resolve())
+    store = Store(tracking_uri(Path(workdir)), Path(workdir))
     if store.uri.startswith(("http", "databricks")):
         raise InputError(
             "MLFLOW_TRACKING_URI names a server, which has its own dashboard: open that address."

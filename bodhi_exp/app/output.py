@@ -9,31 +9,25 @@ from rich.console import Console
 from rich.table import Table as TerminalTable
 
 from bodhi_exp.core.files import write_text
-from bodhi_exp.reporting.folder import plain_metrics, write_result
+from bodhi_exp.reporting.folder import plain_metrics
 from bodhi_exp.reporting.tables import format_value
 from bodhi_exp.tasks.base import Outcome
 
 _STYLES = {"good": "bold green", "bad": "bold red", "unsure": "bold yellow", "neutral": "bold"}
 
 
-def write_config(folder: Path, config: Mapping[str, Any]) -> Path:
+def write_config(folder: Path, config: Mapping[str, Any]) -> None:
     dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
     write_text(
-        path := folder / "config.yaml",
-        yaml.dump(dict(config), Dumper=dumper, sort_keys=False, allow_unicode=True),
+        folder / "config.yaml", yaml.dump(dict(config), Dumper=dumper, sort_keys=False, allow_unicode=True)
     )
-    return path
-
-
-def write_outcome(folder: Path, outcome: Outcome) -> list[Path]:
-    return write_result(folder, outcome.metrics, outcome.page)
 
 
 def terminal() -> Console:
     return Console(markup=False, highlight=False, emoji=False)
 
 
-def show_outcome(folder: Path, outcome: Outcome) -> None:
+def show_outcome(folder: Path | None, outcome: Outcome) -> None:
     out, metrics = terminal(), plain_metrics(outcome.metrics)
     out.print(outcome.page.title, style=_STYLES[outcome.page.tone])
     for sentence in outcome.page.lead:
@@ -43,4 +37,5 @@ def show_outcome(folder: Path, outcome: Outcome) -> None:
         for name in headline:
             table.add_row(name, format_value(metrics[name]))
         out.print(table)
-    out.print(f"Report: {folder / 'report.html'}", soft_wrap=True)
+    if folder:
+        out.print(f"Report: {folder / 'report.html'}", soft_wrap=True)

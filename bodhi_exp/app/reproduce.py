@@ -1,17 +1,20 @@
 """`task=reproduce`: run the paper's presets, and put its figures beside ours."""
 
-import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from bodhi_exp.app.composer import Composer, presets
-from bodhi_exp.app.failures import diagnose
-from bodhi_exp.app.schema import Summary
-from bodhi_exp.app.store import open_store
-from bodhi_exp.app.summary import read_sweep
-from bodhi_exp.app.sweep import run_sweep
+from hydra.core.global_hydra import GlobalHydra
+
+from bodhi_exp.app.command import Command
+from bodhi_exp.app.config.overrides import literal
+from bodhi_exp.app.config.schema import Summary
+from bodhi_exp.app.config.sources import SearchPath, presets
+from bodhi_exp.app.failures import MISTAKE, JobError, diagnose
+from bodhi_exp.app.main import launch
+from bodhi_exp.app.summary import sweep_in_folder
 from bodhi_exp.core.errors import InputError, one_of, require
-from bodhi_exp.core.files import existing_folder, write_text
+from bodhi_exp.core.files import existing_folder
 from bodhi_exp.core.progress import console
 from bodhi_exp.reporting.reproduction import Study, comparison, reproduction_page
 from bodhi_exp.reporting.tables import to_latex, to_markdown
@@ -19,16 +22,20 @@ from bodhi_exp.tasks.base import Context, Outcome
 
 
 def _quoted(path: Path) -> str:
-    return json.dumps(str(path.expanduser().resolve()), ensure_ascii=False)
+    return literal(path.expanduser().resolve())
 
 
 def _data(name: str | None, roots: Mapping[str, Path]) -> list[str]:
     return [f"dataset={name}", f"dataset.root={_quoted(roots[name])}"] if name and name in roots else []
 
 
-def _trained_pruner(
-    composer: Composer, shared: Sequence[str], roots: Mapping[str, Path], size: str, workdir: Path
-) -> str:
+def _sweep(overrides: Sequence[str]) -> Command:
+    GlobalHydra.instance().clear()  # this job's, which has composed all that it needs
+    launch(command := Command(overrides, SearchPath.config_dir, quiet=True), ["--multirun"])
+    return command
+
+
+def _trained_pruner(shared: Sequence[str], roots: Mapping[str, Path], size: str) -> str:
     """Train it as a sweep of one cell, so that the next command finds it finished."""
     overrides = [
         "task=train_dtp",
@@ -38,16 +45,9 @@ def _trained_pruner(
     ]
     overrides += [f"sensitivity_data.root={_quoted(roots['coco'])}"] if "coco" in roots else []
     overrides += ["dataset.limit=200"] if "vqav2" in roots and size == "small" else []
-    finished = run_sweep(composer, overrides, show=False)
-    require(
-        (
-            finished.parent and not finished.status,
-            "The pruner could not be trained: give task.checkpoint=DIR.",
-        )
-    )
-    runs = open_store(workdir.expanduser().resolve()).children(finished.parent or "")
-    done = [run for run in runs if run.info.status == "FINISHED" and "superseded" not in run.data.tags]
-    return str(done[0].data.tags["checkpoint"])
+    done = _sweep(overrides)
+    require((done.folder and not done.status, "The pruner could not be trained: give task.checkpoint=DIR."))
+    return f"{done.folder}/cell000/checkpoint"
 
 
 def reproduce(
@@ -71,16 +71,16 @@ def reproduce(
         checkpoint: The pruner. By default one is trained on `vqav2`, with a head from `coco`.
         only: Run just these presets; the report lists the others as not run.
     """
-    known = [name for name, preset in presets().items() if "reason" in preset.get("summary", {})]
+    known = {name: preset for name, preset in presets().items() if "reason" in preset.get("summary", {})}
     require(*(one_of("task.only", name, known) for name in only))
     given = {"coco": coco, "mot": mot, "vqav2": vqav2, "vqa_rad": vqa_rad}
     roots = {name: existing_folder(root, f"task.{name}") for name, root in given.items() if root}
-    shared = [f"workdir={_quoted(Path(workdir))}", f"size={size}", f"device='{device}'", f"force={force}"]
+    shared = [f"workdir={_quoted(Path(workdir))}", f"device='{device}'", f"force={force}"]
     shared += [f"cache_limit_gb={cache_limit_gb}", f"dry_run={context.dry_run}"]
-    composer, studies, failed = Composer(), [], []
+    studies, failed = [], []
     for name in sorted(known, key=lambda name: (not name.startswith("table"), len(name) > 7, name)):
-        options = Summary(**presets()[name]["summary"])
-        overrides = [f"experiment={name}", *shared]
+        options = Summary(**known[name]["summary"])
+        overrides = [f"experiment={name}", *shared, *[f"size={size}"] * ("${sized" in str(known[name]))]
         overrides += _data(options.data, roots)
         sweep, problem = None, "it was left out by task.only"
         if name in (only or known) and options.pruner and context.dry_run and not checkpoint:
@@ -88,26 +88,26 @@ def reproduce(
         elif name in (only or known):
             try:
                 if options.pruner:
-                    checkpoint = checkpoint or _trained_pruner(composer, shared, roots, size, Path(workdir))
+                    checkpoint = checkpoint or _trained_pruner(shared, roots, size)
                     overrides.append(f"pruning.checkpoint={_quoted(Path(checkpoint))}")
-                finished = run_sweep(composer, overrides, show=False)
-                problem = "this was a dry run"
-                sweep = finished.parent and read_sweep(
-                    open_store(Path(workdir).expanduser().resolve()), finished.parent
-                )
-                failed += [name] if finished.status else []
-            except InputError as error:
+                done, problem = _sweep(overrides), "this was a dry run"
+                sweep = done.folder and sweep_in_folder(done.folder)
+                failed += [name] if done.status else []
+            except (InputError, JobError) as error:
+                if diagnose(error)[0] != MISTAKE:
+                    raise
                 console.print(f"{name} was not run: {(problem := diagnose(error)[1])}")
                 failed.append(name)
         studies.append(
             Study(name, options.title or name, options.reason or "", options.paper, sweep or None, problem)
         )
     table = comparison(studies)
-    write_text(context.folder / "reproduction.md", to_markdown(table))
-    write_text(context.folder / "reproduction.tex", to_latex(table))
+    texts = {"reproduction.md": to_markdown(table), "reproduction.tex": to_latex(table)}
     metrics = {
         "presets": len(studies),
         "presets_run": sum(s.sweep is not None for s in studies),
         "failed": len(failed),
     }
-    return Outcome(metrics, reproduction_page(studies, size), list(metrics), violation=bool(failed))
+    return Outcome(
+        metrics, replace(reproduction_page(studies, size), texts=texts), list(metrics), violation=bool(failed)
+    )

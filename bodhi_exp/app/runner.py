@@ -1,122 +1,226 @@
-"""Running one job, and recording how it really ended."""
+"""Hydra's job: build the task, run it in its folder, and record how it really ended."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+import os
+from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import datetime
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import env_override
+from omegaconf import DictConfig, read_write
 
-from bodhi_exp.app.builder import parameters
-from bodhi_exp.app.failures import diagnose
-from bodhi_exp.app.job import Job, build_job, versions
-from bodhi_exp.app.output import write_config, write_outcome
-from bodhi_exp.app.store import Store, open_store
+from bodhi_exp.app.command import CURRENT, Command
+from bodhi_exp.app.config.builder import parameters
+from bodhi_exp.app.config.job import SWEEP_VARIABLE, Job, build_job, versions
+from bodhi_exp.app.config.overrides import typed
+from bodhi_exp.app.config.usage import complaints
+from bodhi_exp.app.failures import MISTAKE, SUCCESS, VIOLATION, JobError, diagnose, is_preemption
+from bodhi_exp.app.output import show_outcome, write_config
+from bodhi_exp.app.sweeps.cells import Cell, Roster
+from bodhi_exp.app.sweeps.workers import settle_in
+from bodhi_exp.app.tracking.folder import is_free
+from bodhi_exp.app.tracking.record import Invocation, RunRecord
+from bodhi_exp.app.tracking.tracker import Connection, Tracker
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.devices import choose_device
-from bodhi_exp.core.files import WORKDIR_MARK, write_text
-from bodhi_exp.reporting.folder import plain_metrics
+from bodhi_exp.core.errors import nearest, require
+from bodhi_exp.core.files import WORKDIR_MARK, set_aside
+from bodhi_exp.core.progress import Watch, console, unwatched, warn
+from bodhi_exp.core.torchrun import torchrun_rank
+from bodhi_exp.reporting.folder import plain_metrics, write_result
 from bodhi_exp.tasks.base import Context, Outcome
+
+_STATE = ("checkpoint", "recording", "adapter", "members.json")  # what training leaves, and may resume from
 
 
 @dataclass
 class Workspace:
-    """What the runs of one command share within a process: components, their models, and the cache."""
+    """What the runs of one command share within a process: components, their models, the cache and MLflow."""
 
-    invocation: str
     built: dict[str, Any] = field(default_factory=dict)
-    caches: dict[tuple[Path, float], Cache] = field(default_factory=dict)
+    warned: set[str] = field(default_factory=set)
+    _caches: dict[tuple[Path, float], Cache] = field(default_factory=dict)
+    _connections: dict[Path, Connection] = field(default_factory=dict)
 
-    def job(self, config: DictConfig, hydra: Any, problems: Sequence[str] = ()) -> Job:
-        """Build the job of a composed config, given its `hydra` node."""
-        chosen: Any = OmegaConf.to_container(hydra.runtime.choices)
-        choices = {group: option for group, option in chosen.items() if option and not set(group) & set("/@")}
-        return build_job(
-            OmegaConf.masked_copy(config, [str(k) for k in config if k != "hydra"]),
-            choices,
-            problems,
-            self.built,
-        )
+    def connection(self, workdir: Path) -> Connection:
+        return self._connections.setdefault(workdir, Connection(workdir))
 
-    def store(self, workdir: Path) -> Store:
-        return open_store(workdir, self.invocation)
-
-    def context(self, job: Job, folder: Path) -> Context:
-        job.workdir.mkdir(parents=True, exist_ok=True)
-        (job.workdir / WORKDIR_MARK).touch()
+    def context(self, job: Job, folder: Path, log: Watch = unwatched) -> Context:
+        if not (job.workdir / WORKDIR_MARK).exists():
+            job.workdir.mkdir(parents=True, exist_ok=True)
+            (job.workdir / WORKDIR_MARK).touch()
         place = job.workdir / "cache", job.settings.cache_limit_gb
-        cache = self.caches.setdefault(place, Cache(*place))
-        return Context(
-            folder, cache, choose_device(job.settings.device), job.settings.seed, job.settings.dry_run
-        )
+        cache, device = self._caches.setdefault(place, Cache(*place)), choose_device(job.settings.device)
+        return Context(folder, cache, device, job.settings.seed, job.settings.dry_run, log)
+
+    def warn_of_unused(self, job: Job) -> None:
+        for message in complaints(job.given, [job.usage])[1]:
+            if message not in self.warned:
+                self.warned.add(message)
+                warn(message)
 
 
-@contextmanager
-def recorded(store: Store, run: str, folder: Path) -> Iterator[None]:
-    """Give an MLflow run its true end status, and its cause if it fails."""
-    try:
-        yield
-    except KeyboardInterrupt:
-        store.end(run, "KILLED")
-        raise
-    except BaseException as error:
-        message = diagnose(error)[1]
-        with suppress(Exception):  # a full disk must not hide the first error
-            store.log(run, tags={"error": message[-2000:]})
-            store.end(run, "FAILED")
-            write_text(folder / "error.txt", message + "\n")
-        raise
-    store.end(run, "FINISHED")
+@lru_cache(maxsize=1)
+def workspace_of(command: str) -> Workspace:
+    """Return this process's workspace for the command with this id."""
+    return Workspace()
 
 
-def _log(store: Store, run: str, outcome: Outcome) -> None:
-    metrics = plain_metrics(outcome.metrics)
-    points = [(name, float(value), 0) for name, value in metrics.items() if isinstance(value, int | float)]
-    for name, values in outcome.series.items():
-        # The slash tells a curve from an overall figure.
-        key = name if "/" in name else f"series/{name}"
-        points += [(key, float(value), step) for step, value in enumerate(values) if math.isfinite(value)]
-    words = {name: value for name, value in metrics.items() if isinstance(value, str)}
-    store.log(
-        run,
-        points,
-        {
-            **words,
-            "bodhi.headline": ",".join(outcome.headline),
-            "bodhi.violation": str(int(outcome.violation)),
-        },
-    )
+def invocation(hydra: Any, config_dir: Path | str | None, workdir: Path | None) -> Invocation:
+    """Return what `--rerun` needs to know of a job or a sweep, given its `hydra` node."""
+    choices = {
+        group: option for group, option in hydra.runtime.choices.items() if option and "/" not in group
+    }
+    places = (str(place) if place else None for place in (config_dir, workdir))
+    return Invocation(typed(hydra), choices, hydra.runtime.cwd, *places)
 
 
-def perform(job: Job, context: Context) -> Outcome:
+def _perform(job: Job, context: Context) -> Outcome:
     given = {"context": context} if "context" in parameters(job.task.func) else {}
     outcome: Outcome = job.task(**given, **job.components)
     return outcome
 
 
-def _perform(job: Job, context: Context) -> tuple[Outcome, list[Path]]:
-    outcome = perform(job, context)
-    return outcome, [write_config(context.folder, job.config), *write_outcome(context.folder, outcome)]
-
-
-def execute(job: Job, workspace: Workspace, folder: Path, name: str, tags: Mapping[str, str]) -> Outcome:
-    context = workspace.context(job, folder)
-    if not job.tracked:
-        return _perform(job, context)[0]
-    provenance = {
-        **{f"fingerprint.{part}": value for part, value in job.fingerprints.items()},
-        **{f"version.{library}": version for library, version in versions().items()},
-        "device": str(context.device),
-        "folder": str(folder),
+def _store_outcome(job: Job, tracker: Tracker, outcome: Outcome) -> None:
+    """Write a result into its folder, and end its record. MLflow is not told yet."""
+    record, metrics = tracker.record, plain_metrics(outcome.metrics)
+    written = write_result(tracker.folder, metrics, outcome.page)
+    tracker.wrote(*written)
+    shared = [name for name, shareable in written.items() if shareable]
+    record.attachments = ["config.yaml", *shared, *["report.html"] * job.settings.log_full_report]
+    record.needs = ["metrics.json", *(name for name in _STATE if (tracker.folder / name).exists())]
+    record.metrics = {name: float(value) for name, value in metrics.items() if isinstance(value, int | float)}
+    record.tags |= {name: value for name, value in metrics.items() if isinstance(value, str)}
+    record.tags |= {
+        "bodhi.headline": ",".join(outcome.headline),
+        "bodhi.violation": str(int(outcome.violation)),
     }
-    store = workspace.store(job.workdir)
-    run = store.start(name, {**provenance, **tags}, job.parameters())
-    with recorded(store, run, folder):
-        (folder / "error.txt").unlink(missing_ok=True)
-        write_config(folder, job.config)  # there even if the task fails
-        outcome, shareable = _perform(job, context)
-        _log(store, run, outcome)
-        store.attach(run, [*shareable, *([folder / "report.html"] if job.settings.log_full_report else [])])
+    tracker.note(outcome.series)
+    record.end("FINISHED", VIOLATION if outcome.violation else SUCCESS)
+    tracker.save()
+
+
+def _run_tracked(job: Job, workspace: Workspace, tracker: Tracker) -> Outcome:
+    """Run a job in a folder that it has claimed."""
+    record, context = tracker.record, workspace.context(job, tracker.folder, tracker.log)
+    record.parameters = job.parameters()
+    record.tags |= {f"fingerprint.{part}": value for part, value in job.fingerprints.items()}
+    record.tags |= {f"version.{library}": version for library, version in versions().items()}
+    record.tags["device"] = str(context.device)
+    tracker.wrote("config.yaml")
+    with tracker.running():
+        write_config(tracker.folder, job.config)  # there even if the task fails
+        _store_outcome(job, tracker, outcome := _perform(job, context))
     return outcome
+
+
+def run_untracked(job: Job, workspace: Workspace, folder: Path) -> tuple[Outcome, Path | None]:
+    """Run housekeeping or a dry run. Return the outcome, and its folder if it was written."""
+    outcome = _perform(job, workspace.context(job, folder))
+    if job.settings.dry_run and not is_free(folder):
+        return outcome, None
+    if folder == job.workdir:  # the cache's, which Hydra need not make, as the disk may be full
+        folder = folder / "runs" / f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{os.urandom(3).hex()}"
+    tracker = Tracker(RunRecord(""), folder, None)
+    try:
+        tracker.claim("hydra.run.dir")
+        write_config(folder, job.config)
+        tracker.wrote("config.yaml")
+        _store_outcome(job, tracker, outcome)
+    except OSError as error:
+        warn(f"No report was written: {error.strerror}.")
+        return outcome, None
+    return outcome, folder
+
+
+def _run_alone(config: DictConfig, hydra: Any, command: Command) -> dict[str, Any]:
+    workspace, folder = workspace_of(command.id), Path(hydra.runtime.output_dir).resolve()
+    job = build_job(config, workspace.built)
+    if torchrun_rank():  # rank 0 alone reports and logs the run
+        _perform(job, workspace.context(job, folder))
+        return {}
+    workspace.warn_of_unused(job)
+    if not job.tracked:
+        outcome, written = run_untracked(job, workspace, folder)
+        show_outcome(written, outcome)
+    else:
+        name = " ".join(job.choices[g] for g in ("task", "backbone", "dataset") if job.usage.uses(g))
+        record = RunRecord(name, command=invocation(hydra, command.config_dir, job.workdir))
+        tracker = Tracker(record, folder, connection := workspace.connection(job.workdir))
+        job.fingerprints  # noqa: B018  (a missing file or model is found before an earlier result is moved)
+        connection.open()
+        tracker.claim("hydra.run.dir", job.writes)
+        show_outcome(folder, outcome := _run_tracked(job, workspace, tracker))
+        tracker.sync()
+        connection.advise(folder)
+    command.status = VIOLATION if outcome.violation else SUCCESS
+    return plain_metrics(outcome.metrics)
+
+
+def _run_cell(config: DictConfig, hydra: Any, roster: Roster, cell: Cell) -> Any:
+    workspace, folder = workspace_of(roster.command), Path(hydra.runtime.output_dir).resolve()
+    tracker = roster.tracker(cell, folder, workspace.connection(Path(roster.workdir)))
+    tracker.record.command = invocation(hydra, roster.config_dir, Path(roster.workdir))
+    claimed = False
+    try:
+        job = build_job(config, workspace.built, judge=not cell.key)
+        changed = job.settings_key == cell.settings_key and not cell.key.startswith(job.key)
+        require((not changed, "The data, weights or code changed after the sweep began: run it again."))
+        if not cell.key:  # it was not planned, so nobody has looked at it yet
+            workspace.warn_of_unused(job)
+            earlier = RunRecord.read(folder)
+            if (
+                earlier
+                and (earlier.key, earlier.parent) == (job.key, roster.parent)
+                and earlier.is_whole(folder)
+            ):
+                return _returned(job, earlier)
+        tracker.record.key = job.key
+        earlier, claimed = tracker.claim("hydra.sweep.dir", job.writes), True
+        if earlier and earlier.key and earlier.key != job.key:  # never resume from other data or code
+            set_aside(folder, _STATE)
+        _run_tracked(job, workspace, tracker)
+    except (Exception, SystemExit) as error:
+        if is_preemption(error):
+            raise
+        status, message = diagnose(error)
+        console.print(f"{cell.title} failed: {message}")
+        if tracker.record.status == "RUNNING":
+            with suppress(Exception):  # the folder may be what is wrong
+                roster.fail(tracker, status, message, claimed=claimed)
+        raise JobError(status, message) from None
+    tracker.sync()
+    return _returned(job, tracker.record)
+
+
+def _returned(job: Job, record: RunRecord) -> Any:
+    """Return what a sweeper optimises: the `objective`'s value or values. With none, return all the metrics."""
+    if (objective := job.settings.objective) is None:
+        return record.metrics
+    names = [objective] if isinstance(objective, str) else objective
+    for name in names:
+        if name not in record.metrics:
+            advice = f"Nearest: {nearest(name, record.metrics)}."
+            raise JobError(MISTAKE, f"objective={name} is not a number in this run's metrics.json. {advice}")
+    return record.metrics[objective] if isinstance(objective, str) else [record.metrics[n] for n in names]
+
+
+def run_job(config: DictConfig) -> Any:
+    """Run Hydra's current job. A failure is raised as a `JobError`, which Hydra passes to sweepers and callbacks."""
+    hydra: Any = HydraConfig.get()
+    if sweep := hydra.job.env_set.get(SWEEP_VARIABLE):
+        settle_in(roster := Roster.read(Path(sweep)))
+        cell = roster.cell(typed(hydra), hydra.job.num)
+        with read_write(hydra.job):
+            hydra.job.num = cell.number  # a launcher counts only the cells that are left
+        with env_override(dict(hydra.job.env_set)):  # again, as they may refer to that number
+            return _run_cell(config, hydra, roster, cell)
+    command = CURRENT.get(None) or Command([])
+    try:
+        return _run_alone(config, hydra, command)
+    except (Exception, SystemExit) as error:
+        command.error = JobError(*diagnose(error))
+        raise command.error from None

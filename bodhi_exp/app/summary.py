@@ -1,28 +1,107 @@
-"""Reading a sweep back from the store, and writing its summary. Also `task=report`."""
+"""Reading a sweep back, from its folder or from MLflow alone. Also `task=report`."""
 
 import json
 import tempfile
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rich.table import Table as TerminalTable
 
+from bodhi_exp.app.config.paths import shareable
+from bodhi_exp.app.config.schema import Summary
 from bodhi_exp.app.output import terminal
-from bodhi_exp.app.schema import Summary
-from bodhi_exp.app.store import Store, open_store
+from bodhi_exp.app.sweeps.cells import attempts
+from bodhi_exp.app.tracking.record import RunRecord
+from bodhi_exp.app.tracking.store import Store, tracking_uri
 from bodhi_exp.core.errors import InputError, require
-from bodhi_exp.core.files import write_text
+from bodhi_exp.core.files import read_text
 from bodhi_exp.core.manifest import Format
-from bodhi_exp.reporting.folder import write_page
 from bodhi_exp.reporting.sweep import CellResult, Sweep, sweep_page
-from bodhi_exp.reporting.tables import to_latex, to_markdown
 from bodhi_exp.tasks.base import Context, Outcome
 
 MANIFEST, SWEEP = "sweep.json", Format("", version_key="format_version")
 _DEPENDS_ON_CACHE = ("images_encoded", "images_scored", "images_grouped")
 _SETUP = ("backbone", "vlm", "dataset", "dataset.split", "dataset.limit")
 _TERMINAL_ROWS = 30
+
+
+@dataclass(frozen=True)
+class _Run:
+    """One cell's run, wherever it is read from."""
+
+    status: str
+    metrics: Mapping[str, float]
+    tags: Mapping[str, str]
+    parameters: Mapping[str, str]
+    curve: Callable[[str], dict[int, float]]
+    file: Callable[[str], bytes]
+
+    def result(self, varied: Mapping[str, str], options: Summary) -> CellResult:
+        if self.status != "FINISHED":
+            stored = Path(self.tags.get("folder", ""), "error.txt")
+            cause = (
+                read_text(stored)
+                if "folder" in self.tags and stored.is_file()
+                else self.tags.get("error", "")
+            )
+            return CellResult(varied, self.status, error=cause.strip().rpartition("\n")[2])
+        return CellResult(
+            varied,
+            "FINISHED",
+            metrics={
+                k: v for k, v in sorted(self.metrics.items()) if "/" not in k and k not in _DEPENDS_ON_CACHE
+            },
+            verdict=self.tags.get("verdict", ""),
+            violation=self.tags.get("bodhi.violation") == "1",
+            alpha=float(self.parameters.get("alpha", "nan")),
+            curves={name: self.curve(name) for name in options.curves},
+            setup={key: self.parameters[key] for key in _SETUP if self.parameters.get(key, "null") != "null"},
+            pictures={name: self.file(f"{name}.png") for name in options.pictures},
+        )
+
+
+def _sweep(name: str, manifest: Mapping[str, Any], runs: Mapping[str, _Run]) -> Sweep:
+    """`runs` has each cell's run under its key."""
+    options, chosen = Summary(**manifest["summary"]), [runs.get(cell["key"]) for cell in manifest["cells"]]
+    cells = [
+        run.result(cell["varied"], options) if run else CellResult(cell["varied"], "NOT RUN")
+        for cell, run in zip(manifest["cells"], chosen, strict=True)
+    ]
+    setup = {key: dict.fromkeys(cell.setup[key] for cell in cells if key in cell.setup) for key in _SETUP}
+    headline = [name for run in chosen if run for name in run.tags.get("bodhi.headline", "").split(",")]
+    return Sweep(
+        title=options.title or name,
+        note=options.note or "",
+        setup=" ".join(f"{key}={','.join(values)}" for key, values in setup.items() if values),
+        cells=cells,
+        metrics=list(options.metrics or dict.fromkeys(headline)),
+        x=options.x,
+        over=options.over,
+        shareable=shareable,
+    )
+
+
+def _defined(values: Sequence[float | None]) -> dict[int, float]:
+    return {step: value for step, value in enumerate(values) if value is not None}
+
+
+def _recorded(record: RunRecord, folder: Path) -> _Run:
+    return _Run(
+        record.status, record.metrics, record.tags | {"folder": str(folder)}, record.parameters,
+        lambda name: _defined(record.series.get(name, [])), lambda name: (folder / name).read_bytes(),
+    )  # fmt: skip
+
+
+def sweep_in_folder(folder: Path) -> Sweep:
+    """Return a sweep as its own folder has it."""
+    parent = RunRecord.read(folder)
+    assert parent
+    found = attempts(folder, parent.id).values()
+    runs = {one.cell.tag: _recorded(one.record, one.folder) for one in found if one.record}
+    return _sweep(parent.name, SWEEP.read(folder / MANIFEST), runs)
 
 
 def _artifact(store: Store, run: str, name: str) -> bytes:
@@ -33,62 +112,24 @@ def _artifact(store: Store, run: str, name: str) -> bytes:
             raise InputError(f"Cannot read {name} of the run {run}: {error}") from None
 
 
-def _cell_result(store: Store, varied: dict[str, str], run: Any, options: Summary) -> CellResult:
-    if run is None or run.info.status != "FINISHED":
-        cause = run.data.tags.get("error", "").strip().rpartition("\n")[2] if run else ""
-        return CellResult(varied, run.info.status if run else "NOT RUN", error=cause)
-    data, identifier = run.data, run.info.run_id
-    histories = {name: store.client.get_metric_history(identifier, name) for name in options.curves}
-    return CellResult(
-        varied,
-        "FINISHED",
-        metrics={
-            k: v for k, v in sorted(data.metrics.items()) if "/" not in k and k not in _DEPENDS_ON_CACHE
-        },
-        verdict=data.tags.get("verdict", ""),
-        violation=data.tags.get("bodhi.violation") == "1",
-        alpha=float(data.params.get("alpha", "nan")),
-        curves={name: {point.step: point.value for point in points} for name, points in histories.items()},
-        setup={key: data.params[key] for key in _SETUP if data.params.get(key, "null") != "null"},
-        pictures={name: _artifact(store, identifier, f"{name}.png") for name in options.pictures},
-    )
+def _logged(store: Store, run: Any) -> _Run:
+    def curve(name: str) -> dict[int, float]:
+        return {point.step: point.value for point in store.client.get_metric_history(run.info.run_id, name)}
+
+    file = partial(_artifact, store, run.info.run_id)
+    return _Run(run.info.status, run.data.metrics, run.data.tags, run.data.params, curve, file)
 
 
-def read_sweep(store: Store, parent: str) -> Sweep:
-    manifest = SWEEP.upgraded(json.loads(_artifact(store, parent, MANIFEST)), "This sweep")
-    options = Summary(**manifest["summary"])
+def sweep_in_store(store: Store, parent: Any) -> Sweep:
+    """Return a sweep as MLflow has it, given its parent run."""
+    manifest = SWEEP.upgraded(json.loads(_artifact(store, parent.info.run_id, MANIFEST)), "This sweep")
     # Sorted so that the newest finished run of each cell wins.
     runs = sorted(
-        store.children(parent), key=lambda run: (run.info.status == "FINISHED", run.info.start_time)
+        store.children(parent.info.run_id), key=lambda r: (r.info.status == "FINISHED", r.info.start_time)
     )
-    latest = {run.data.tags.get("bodhi.cell"): run for run in runs}
-    chosen = [latest.get(cell["key"]) for cell in manifest["cells"]]
-    cells = [
-        _cell_result(store, c["varied"], run, options)
-        for c, run in zip(manifest["cells"], chosen, strict=True)
-    ]
-    setup = {key: dict.fromkeys(cell.setup[key] for cell in cells if key in cell.setup) for key in _SETUP}
-    headline = [name for run in chosen if run for name in run.data.tags.get("bodhi.headline", "").split(",")]
-    return Sweep(
-        title=options.title or store.client.get_run(parent).info.run_name,
-        note=options.note or "",
-        setup=" ".join(f"{key}={','.join(values)}" for key, values in setup.items() if values),
-        cells=cells,
-        metrics=list(options.metrics or dict.fromkeys(headline)),
-        x=options.x,
-        over=options.over,
+    return _sweep(
+        parent.info.run_name, manifest, {r.data.tags.get("bodhi.cell"): _logged(store, r) for r in runs}
     )
-
-
-def _write_texts(folder: Path, sweep: Sweep) -> list[Path]:
-    write_text(folder / "summary.md", to_markdown(sweep.readable))
-    write_text(folder / "summary.tex", to_latex(sweep.readable))
-    return [folder / "summary.md", folder / "summary.tex"]
-
-
-def write_sweep(folder: Path, sweep: Sweep) -> list[Path]:
-    """Write the summary in every format, and return the files for the parent run."""
-    return [*write_page(folder, sweep_page(sweep)), *_write_texts(folder, sweep)]
 
 
 def show_sweep(folder: Path, sweep: Sweep) -> None:
@@ -118,10 +159,7 @@ def find_sweep(store: Store, wanted: str | None) -> Any:
 
 def report(context: Context, workdir: str, sweep: str | None = None) -> Outcome:
     """Rebuild a past sweep's summary from the store alone."""
-    store = open_store(Path(workdir).expanduser().resolve())
-    parent = find_sweep(store, sweep).info.run_id
-    found = read_sweep(store, parent)
-    _write_texts(context.folder, found)
-    return Outcome(
-        {"sweep": parent, "cells": len(found.cells), "unfinished": found.unfinished}, sweep_page(found)
-    )
+    store = Store(tracking_uri(Path(workdir)), Path(workdir), look=context.dry_run)
+    found = sweep_in_store(store, parent := find_sweep(store, sweep))
+    metrics = {"sweep": parent.info.run_id, "cells": len(found.cells), "unfinished": found.unfinished}
+    return Outcome(metrics, sweep_page(found))

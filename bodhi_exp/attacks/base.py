@@ -74,6 +74,10 @@ class Attack(ABC):
             ),
         )
 
+    def training_settings(self, *, tuned: bool) -> Sequence[str]:
+        """Return what it reads of `paradigm`, `schedule` and `lora`, given whether the victim has an adapter."""
+        return "paradigm", "schedule", "lora"
+
     def has_control(self, scenario: Scenario) -> bool:
         """Tell whether the same attack can be run with the defence taken away. A recording cannot be made again."""
         return scenario.recorded is None
@@ -93,3 +97,6 @@ class FeatureAttack(Attack):
     layer: str | None = None
 
     needs_vlm = False
+
+    def training_settings(self, *, tuned: bool) -> Sequence[str]:
+        return ()

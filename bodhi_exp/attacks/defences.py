@@ -10,7 +10,7 @@ from bodhi_exp.client.codecs import Codec
 from bodhi_exp.client.stages import Stages
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.identity import name_of
-from bodhi_exp.core.progress import console
+from bodhi_exp.core.progress import warn
 from bodhi_exp.mechanisms.noise import Noise, NoNoise
 from bodhi_exp.mechanisms.stage import is_mechanism
 from bodhi_exp.pruning.base import Policy
@@ -108,7 +108,7 @@ def with_the_runs_own(
         )
     )
     if not on_vlm and (unusable := [name for name, defence in chosen.items() if defence.needs_vlm]):
-        console.print(f"Warning: these defences need a VLM, and are left out: {', '.join(unusable)}.")
+        warn(f"these defences need a VLM, and are left out: {', '.join(unusable)}.")
         chosen = {name: defence for name, defence in chosen.items() if name not in unusable}
     if shared.has_mechanism and not _has_scale(shared.mechanism):
         for name, defence in chosen.items():

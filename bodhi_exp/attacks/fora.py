@@ -70,6 +70,9 @@ class Fora(Reconstruction):
     def conditions(self) -> list[tuple[object, str]]:
         return [*super().conditions(), at_least("attack.steps", self.steps, 0)]
 
+    def training_settings(self, *, tuned: bool) -> Sequence[str]:
+        return ()
+
     def run(self, scenario: Scenario) -> Result:
         scorer = Scorer(self, scenario)
         substitute = replace(scenario, pipeline=replace(scenario.pipeline, adapter=None), control=None)

@@ -132,6 +132,12 @@ class Fsha(Reconstruction):
         checks = at_least("attack.steps", self.steps, 1), positive("attack.pilot_rate", self.pilot_rate)
         return [*super().conditions(), *checks]
 
+    def training_settings(self, *, tuned: bool) -> Sequence[str]:
+        optimiser = (
+            f"schedule.{name}" for name in ("batch_size", "learning_rate", "warmup", "clip", "weight_decay")
+        )
+        return *optimiser, "paradigm.exact", "lora.dropout" if tuned else "lora"
+
     def run(self, scenario: Scenario) -> Result:
         pipeline, (public, victims) = scenario.pipeline, next(scenario.splits(scenario.images))
         vlm, adapter, images = pipeline.vlm, pipeline.adapter, self.pixels(public)

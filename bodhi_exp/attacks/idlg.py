@@ -181,6 +181,9 @@ class Idlg(Reconstruction):
             )
         )
 
+    def training_settings(self, *, tuned: bool) -> Sequence[str]:
+        return "paradigm.exact", *(() if tuned else ("lora.rank", "lora.alpha"))
+
     def run(self, scenario: Scenario) -> Result:
         pipeline, (public, victims) = scenario.pipeline, next(scenario.splits(scenario.images))
         victims, vlm, images, grid = (

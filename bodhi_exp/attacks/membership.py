@@ -66,6 +66,9 @@ class Membership(Attack):
     def has_control(self, scenario: Scenario) -> bool:
         return scenario.pipeline.adapter is None
 
+    def training_settings(self, *, tuned: bool) -> Sequence[str]:
+        return () if tuned else super().training_settings(tuned=tuned)
+
     def _run(self, scenario: Scenario, folder: Path) -> Run:
         _, victims = next(scenario.splits(scenario.questions))
         return Run.of(

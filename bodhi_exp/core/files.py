@@ -4,7 +4,7 @@ import codecs
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -39,6 +39,23 @@ def write_bytes(path: Path, content: bytes) -> None:
         raise InputError(
             f"Cannot write {path}: {error.strerror}. Check the disk's space and rights."
         ) from None
+
+
+def set_aside(folder: Path, names: Iterable[str], *, anew: bool = False) -> Path | None:
+    """Move those of a folder's files and subfolders that exist to `earlier/N` in it, and return that.
+
+    They join the last result that was moved there, unless they are to start `anew` or their names are taken.
+    """
+    if not (present := [name for name in names if (folder / name).exists()]):
+        return None
+    numbers = sorted(int(path.name) for path in (folder / "earlier").glob("*") if path.name.isdecimal())
+    results = [] if anew else [n for n in numbers if (folder / f"earlier/{n}/metrics.json").exists()]
+    joins = results and not any((folder / f"earlier/{results[-1]}" / name).exists() for name in present)
+    place = folder / "earlier" / str(results[-1] if joins else max(numbers, default=0) + 1)
+    for name in present:
+        (place / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).rename(place / name)
+    return place
 
 
 def read_text(path: Path) -> str:

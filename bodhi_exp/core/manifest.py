@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bodhi_exp.core.errors import require
+from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.files import read_json, write_text
 
 Content = dict[str, Any]
@@ -36,6 +36,13 @@ class Format:
 
     def holds(self, content: Any) -> bool:
         return isinstance(content, dict) and content.get("format", "") == self.name
+
+    def is_at(self, path: Path) -> bool:
+        """Tell whether a file is one of these, of any version."""
+        try:
+            return self.holds(read_json(path))
+        except InputError:
+            return False
 
     def read(self, path: Path) -> Content:
         """Return a file's content, as the current version has it."""

@@ -1,6 +1,6 @@
-"""Progress bars."""
+"""Progress bars, warnings, and curves that are watched as they grow."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import TypeVar
 
@@ -10,6 +10,17 @@ from rich.progress import MofNCompleteColumn, Progress
 Item = TypeVar("Item")
 
 console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+
+# Takes curves by name, each as far as it has come.
+Watch = Callable[[Mapping[str, Sequence[float]]], None]
+
+
+def unwatched(curves: Mapping[str, Sequence[float]]) -> None:
+    """The `Watch` that does nothing."""
+
+
+def warn(message: str) -> None:
+    console.print(f"Warning: {message}")
 
 
 def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:

@@ -12,7 +12,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from bodhi_exp.core.errors import InputError, require
-from bodhi_exp.core.files import existing_folder, read_json, write_bytes
+from bodhi_exp.core.files import existing_folder, read_json, set_aside, write_bytes
 from bodhi_exp.core.hub import loading, locate, weight_files
 from bodhi_exp.core.identity import digest
 from bodhi_exp.core.manifest import Format
@@ -171,3 +171,18 @@ class Checkpoint:
         return cls(
             description, members, frozenset(bytes(row).hex() for row in tensors["trained_on"].tolist())
         )
+
+
+def make_room(run: Path) -> None:
+    """Move an earlier pruner in a run's folder aside. Refuse to replace files that are not a pruner's."""
+    files = [
+        name for name in ("checkpoint/config.json", "checkpoint/model.safetensors") if (run / name).exists()
+    ]
+    problem = f"{run / 'checkpoint'} holds files that bodhi-exp did not write and the run would replace"
+    require(
+        (
+            not files or FORMAT.is_at(run / "checkpoint/config.json"),
+            f"{problem}: choose another hydra.run.dir.",
+        )
+    )
+    set_aside(run, files)

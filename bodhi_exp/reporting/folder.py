@@ -1,7 +1,8 @@
 """A result's files: its metrics, both versions of its page, and its tables and charts."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import chain, count
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.files import write_text
 from bodhi_exp.core.manifest import Format
+from bodhi_exp.core.progress import warn
 from bodhi_exp.reporting.page import Chart, Page, Table, render_page
 from bodhi_exp.reporting.tables import to_csv
 
@@ -30,37 +32,45 @@ def plain_metrics(metrics: Mapping[str, Any]) -> dict[str, Metric]:
     return {name: plain(value) for name, value in metrics.items()}
 
 
-def write_page(folder: Path, page: Page) -> list[Path]:
-    """Write both versions of a page, and its tables and charts. Return the files that are safe to share."""
-    write_text(folder / "report.html", render_page(page, private=True))
-    write_text(folder / "summary.html", render_page(page, private=False))
-    shareable = [folder / "summary.html"]
+def _files(page: Page) -> Iterator[tuple[str, str | bytes, bool]]:
+    """Yield the name and the content of each table and chart, and whether it is safe to share."""
     for block in page.blocks:
         if isinstance(block, Table):
-            write_text(path := folder / f"{block.name}.csv", to_csv(block.frame))
+            yield f"{block.name}.csv", to_csv(block.frame), not block.private
         elif isinstance(block, Chart):
-            (path := folder / f"{block.name}.png").write_bytes(block.png)
-        else:
-            continue
-        shareable += [] if block.private else [path]
-    return shareable
+            yield f"{block.name}.png", block.png, not block.private
+    yield from ((name, text, True) for name, text in page.texts.items())
 
 
-def write_result(folder: Path, metrics: Mapping[str, Any], page: Page) -> list[Path]:
-    """Write a result, and return the files that are safe to share."""
-    shareable = write_page(folder, page)
+def write_page(folder: Path, page: Page) -> dict[str, bool]:
+    """Write both versions of a page, and its tables and charts. Return whether each file is safe to share.
+
+    A table or a chart whose name is taken gets another.
+    """
+    write_text(folder / "report.html", render_page(page, private=True))
+    write_text(folder / "summary.html", render_page(page.shared or page, private=False))
+    written = {"report.html": False, "summary.html": True}
+    for name, content, shareable in _files(page):
+        others = (Path(name).with_stem(f"{Path(name).stem}-{number}").name for number in count(1))
+        if (free := next(one for one in chain([name], others) if not (folder / one).exists())) != name:
+            warn(f"{folder / name} is not this run's, and is left as it is. The run's own is {free}.")
+        write_text(folder / free, content) if isinstance(content, str) else (folder / free).write_bytes(
+            content
+        )
+        written[free] = shareable
+    return written
+
+
+def write_result(folder: Path, metrics: Mapping[str, Any], page: Page) -> dict[str, bool]:
+    """Write a result. Return whether each file is safe to share."""
+    written = write_page(folder, page)
     RUN_FOLDER.write(folder / "metrics.json", plain_metrics(metrics))
-    return [folder / "metrics.json", *shareable]
+    return {"metrics.json": True, **written}
 
 
 def save_result(folder: Path, metrics: Mapping[str, Any], page: Page) -> Path:
     """Write a result where it replaces no file, and return its report."""
-    names = ["metrics.json", "report.html", "summary.html"]
-    names += [
-        f"{b.name}.{'csv' if isinstance(b, Table) else 'png'}"
-        for b in page.blocks
-        if isinstance(b, Table | Chart)
-    ]
+    names = ["metrics.json", "report.html", "summary.html", *(name for name, *_ in _files(page))]
     taken = [name for name in names if (folder / name).exists()]
     require(
         (not taken, f"{folder} already holds {', '.join(taken)}: choose another folder, or remove those.")

@@ -2,8 +2,8 @@
 
 import base64
 import io
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Literal
 
@@ -65,12 +65,19 @@ Block = Text | Table | Chart | Gallery
 
 @dataclass(frozen=True)
 class Page:
-    """The title and the lead are shared, so they hold no file name or question."""
+    """The title and the lead are shared, so they hold no file name or question.
+
+    Args:
+        texts: Further files that are safe to share, by name.
+        shared: Stands in for this page in `summary.html`, if even its public blocks name a file.
+    """
 
     title: str
     lead: Sequence[str]
     blocks: Sequence[Block] = ()
     tone: Literal["good", "bad", "unsure", "neutral"] = "neutral"
+    texts: Mapping[str, str] = field(default_factory=dict)
+    shared: "Page | None" = None
 
 
 def _data_uri(picture: bytes | Image.Image) -> str:

@@ -2,8 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,7 @@ import pandas as pd
 from bodhi_exp.core.intervals import t_interval
 from bodhi_exp.reporting.figures import COLOURS, literal, panels, to_png
 from bodhi_exp.reporting.page import Block, Chart, Page, Table
-from bodhi_exp.reporting.tables import format_value
+from bodhi_exp.reporting.tables import format_value, to_latex, to_markdown
 
 _MAX_PANELS = 9
 _MARKERS = "os^Dv"
@@ -66,6 +66,7 @@ class Sweep:
         setup: The models and data that were really used.
         metrics: What to tabulate and plot. The CSV file has them all.
         over: The settings that are repetitions.
+        shareable: From a setting's name and value to what a shared page may show of it.
     """
 
     title: str
@@ -75,6 +76,7 @@ class Sweep:
     metrics: Sequence[str]
     x: str | None
     over: Sequence[str]
+    shareable: Callable[[str, str], str] = lambda _, value: value
 
     @property
     def unfinished(self) -> int:
@@ -244,6 +246,14 @@ def sweep_charts(sweep: Sweep) -> list[Chart]:
 
 
 def sweep_page(sweep: Sweep) -> Page:
+    """Return the summary. In its shared version a mark stands for each path or question that is swept over."""
+    marked = [replace(c, varied={k: sweep.shareable(k, v) for k, v in c.varied.items()}) for c in sweep.cells]
+    private = any(ours.varied != theirs.varied for ours, theirs in zip(sweep.cells, marked, strict=True))
+    texts = {"summary.md": to_markdown(sweep.readable), "summary.tex": to_latex(sweep.readable)}
+    return replace(_page(sweep), texts=texts, shared=_page(replace(sweep, cells=marked)) if private else None)
+
+
+def _page(sweep: Sweep) -> Page:
     cells = pd.DataFrame(
         [{**c.metrics, **c.varied, "status": c.status, "verdict": c.verdict} for c in sweep.cells]
     )

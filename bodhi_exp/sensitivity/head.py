@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from bodhi_exp.core.progress import Watch, unwatched
 from bodhi_exp.core.streams import stream
 
 _HIDDEN = 128
@@ -66,7 +67,7 @@ def _image_loss(logits: Tensor, example: HeadExample, pooled_share: float) -> Te
 
 
 def train_head(
-    examples: Sequence[HeadExample], *, epochs: int, pooled_share: float, seed: int
+    examples: Sequence[HeadExample], *, epochs: int, pooled_share: float, seed: int, watch: Watch = unwatched
 ) -> tuple[SensitivityHead, list[float]]:
     """Return a trained head and its loss in each epoch.
 
@@ -96,6 +97,7 @@ def train_head(
             schedule.step()
             total += losses.sum().item()
         curve.append(total / len(examples))
+        watch({"head_loss": curve})
     return head.eval().requires_grad_(False), curve
 
 

@@ -1,13 +1,13 @@
 """Run one attack against a defence, and against the same client without it."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 import torch
 
 from bodhi_exp.attacks.base import Attack, FeatureAttack
-from bodhi_exp.attacks.conclusion import measure
+from bodhi_exp.attacks.conclusion import LEAKS, measure
 from bodhi_exp.attacks.replay import check_recording, replaying
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.victim import one_model, victim_pipeline
@@ -24,12 +24,15 @@ from bodhi_exp.data.vqa.selection import questions_or_photos
 from bodhi_exp.pruning.base import Policy
 from bodhi_exp.reporting.attack import attack_page
 from bodhi_exp.tasks.base import Context, Outcome, ready
+from bodhi_exp.tasks.unused import Unused, because, of_stages
 from bodhi_exp.training.adapters import Lora
 from bodhi_exp.training.paradigms import Paradigm, Split, UShaped
 from bodhi_exp.training.schedule import Schedule
 from bodhi_exp.vlm.adapters import Adapter
 from bodhi_exp.vlm.base import Vlm
 from bodhi_exp.vlm.memory import memory_gb
+
+_TRAINING = ("paradigm", "schedule", "lora")
 
 
 def _layer(attack: Attack) -> str | None:
@@ -53,6 +56,21 @@ def prepare(**components: Any) -> dict[str, Any]:
     return components | {"recording": recording, "adapter": adapter and Adapter.load(adapter)}
 
 
+def unused(
+    attack: Attack, vlm: Vlm | None, adapter: Any, recording: Any, **arguments: Any
+) -> dict[str, Unused]:
+    """Return the settings that these arguments leave unused."""
+    training = [f"{part}.{field.name}" for part in _TRAINING for field in fields(arguments[part])]
+    read = (*attack.training_settings(tuned=adapter is not None), "paradigm.cut", "paradigm.second_cut")
+    idle = [name for name in training if name not in read and name.partition(".")[0] not in read]
+    idle += [part for part in ("schedule", "lora") if not any(name.startswith(part) for name in read)]
+    return of_stages(**arguments) | {
+        **because("this attack trains no victim with it", *idle),
+        **because("the recording decides it", "paradigm", when=recording is not None),
+        **because("the backbone is attacked in its place", "vlm", when=vlm is None),
+    }
+
+
 def attack(
     context: Context,
     *,
@@ -72,6 +90,7 @@ def attack(
     concepts: str | Sequence[str] = ("person",),
     noise_at: Place = "tokens",
     folds: int = 2,
+    fail_on_violation: bool = False,
 ) -> Outcome:
     """Attack the VLM or, with none, the backbone. `conf/task/attack.yaml` explains the options."""
     assert not isinstance(adapter, str) and not isinstance(recording, str)  # `prepare` has opened them
@@ -106,4 +125,5 @@ def attack(
         finding.metrics | {"model": pipeline.encoder.title},
         attack_page(finding, scenario),
         ["conclusion", name, f"{name}_baseline", f"{name}_undefended", f"{name}_region", "bytes"],
+        violation=fail_on_violation and finding.conclusion == LEAKS,
     )

@@ -41,6 +41,7 @@ from bodhi_exp.reporting.page import Page
 from bodhi_exp.sensitivity.base import Sensitivity
 from bodhi_exp.sensitivity.concepts import Concepts
 from bodhi_exp.tasks.base import Context, Outcome
+from bodhi_exp.tasks.unused import Unused, because, of_noise
 
 _HEADLINE = (
     "verdict", "scale_ratio", "epsilon_hat", "bas", "bas_p_value", "noise_to_feature", "localization_auroc",
@@ -83,13 +84,48 @@ def prepare(**components: Any) -> dict[str, Any]:
         (0 <= components["min_group_coverage"] <= 1, "min_group_coverage must be a share, from 0 to 1."),
     )
     if not photos:
-        unused = ["backbone", "sensitivity", *(["grouping"] if components["noise_on"] != "groups" else [])]
-        return components | dict.fromkeys([*unused, *(["mechanism"] if own_noise else [])])
+        needless = ["backbone", "sensitivity", *(["grouping"] if components["noise_on"] != "groups" else [])]
+        return components | dict.fromkeys([*needless, *(["mechanism"] if own_noise else [])])
     dataset.check_concepts(concepts)
     dataset.photos()
     if isinstance(sensitivity := components["sensitivity"], Concepts):
         components["sensitivity"] = sensitivity.for_backbone(components["backbone"], concepts)
     return components | ({"mechanism": None} if own_noise else {})
+
+
+def unused(
+    dataset: Any,
+    grouping: Any,
+    mechanism: Any,
+    reference: Any,
+    noise_space: str,
+    noise_to_feature: Any,
+    **_: Any,
+) -> dict[str, Unused]:
+    """Return the settings that these arguments leave unused."""
+    photos, pixels = (
+        isinstance(dataset, PhotoSource),
+        noise_space == "pixels" or isinstance(dataset, ImagePairs),
+    )
+    assessed = "assessor", "task.settings.replicates", "task.settings.max_vectors", "task.probe_factor"
+    scales = [f"{part}.{name}" for part in ("mechanism", "reference") for name in ("epsilon", "scale")]
+    return {
+        **of_noise("mechanism", mechanism),
+        **of_noise("reference", reference, explained=True),
+        **because("task.noise_to_feature sets the scale", *scales, when=noise_to_feature),
+        **because(
+            "the data set holds features, not images", "backbone", "sensitivity", "concepts", when=not photos
+        ),
+        **because(
+            "no groups are made without noise_on=groups", "grouping", "task.threshold", when=not grouping
+        ),
+        **because("the data set brings its own noise", "mechanism", when=mechanism is None),
+        **because("no noise is declared", *assessed, when=not isinstance(reference, Noise)),
+        **because("the noise is not on pixels", "task.pixel_images", when=not pixels),
+        **because("the noise is on pixels", "task.probe_factor", "task.feature_plots", when=pixels),
+        **because("grouping.mdav is off", "grouping.k", when=getattr(grouping, "mdav", None) is False),
+        **because("grouping.ncp is off", "grouping.max_ncp", when=getattr(grouping, "ncp", None) is False),
+    }
 
 
 def _spread(source: Photographs | GivenFeatures) -> float:

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from bodhi_exp.core.cache import Cache
+from bodhi_exp.core.progress import Watch, unwatched
 from bodhi_exp.reporting.folder import Metric as Metric
 from bodhi_exp.reporting.page import Page
 
@@ -18,6 +19,7 @@ class Context:
     Args:
         folder: The run's own folder, for files beyond the usual ones.
         dry_run: Check the settings and the data, estimate memory, and do no more.
+        log: Records curves while the task runs. They must be the start of the outcome's `series`.
     """
 
     folder: Path
@@ -25,6 +27,7 @@ class Context:
     device: torch.device
     seed: int = 0
     dry_run: bool = False
+    log: Watch = unwatched
 
 
 @dataclass(frozen=True)

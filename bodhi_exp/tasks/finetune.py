@@ -24,6 +24,7 @@ from bodhi_exp.pruning.pruner import prune
 from bodhi_exp.reporting.finetune import finetune_page
 from bodhi_exp.reporting.page import Page
 from bodhi_exp.tasks.base import Context, Metric, Outcome, ready
+from bodhi_exp.tasks.unused import Unused, because, of_stages
 from bodhi_exp.training.adapters import Lora
 from bodhi_exp.training.paradigms import Paradigm
 from bodhi_exp.training.run import Run, Transport
@@ -32,6 +33,7 @@ from bodhi_exp.vlm.adapters import Adapter
 from bodhi_exp.vlm.base import Vlm
 from bodhi_exp.vlm.memory import memory_gb
 
+WRITES = ("questions.csv",)
 _HEADLINE = ["accuracy", "accuracy_before", "final_loss", "tokens", "bytes_up", "bytes_down", "seconds"]
 _PARTY_OVERHEAD_GB = 1.0
 _RECORD = (
@@ -47,6 +49,15 @@ _RECORD = (
     "tokens",
     "bytes",
 )
+
+
+def unused(paradigm: Paradigm, channel: Transport, **arguments: Any) -> dict[str, Unused]:
+    """Return the settings that these arguments leave unused."""
+    alone = channel == "in_process" or not paradigm.has_server
+    return of_stages(**arguments) | {
+        **because("no party has a process of its own", "task.timeout", when=alone),
+        **because("there is only one party", "task.channel", when=not paradigm.has_server),
+    }
 
 
 def finetune(
@@ -108,7 +119,7 @@ def finetune(
     if torchrun_rank() is None:  # so that no client loads an encoder of its own
         for question in track(run.trained_on(), "Encoding and pruning"):
             prune(pruning, pipeline.view(Picture.of(question.photo), question.text))
-    run.train(channel, timeout)
+    run.train(channel, timeout, context.log)
     if torchrun_rank():
         return Outcome({}, Page("This client has finished", ["Rank 0 scores the run."]))
 

@@ -22,7 +22,7 @@ from bodhi_exp.client.stages import Stages
 from bodhi_exp.core.concepts import concept_list
 from bodhi_exp.core.errors import InputError, at_least, require
 from bodhi_exp.core.intervals import Estimate, clustered_rate
-from bodhi_exp.core.progress import console
+from bodhi_exp.core.progress import console, warn
 from bodhi_exp.data.photos import PhotoSource
 from bodhi_exp.data.vqa.base import Question, QuestionSource
 from bodhi_exp.data.vqa.selection import per_image, questions_of, questions_or_photos
@@ -33,6 +33,7 @@ from bodhi_exp.reporting.frontier import Leak, Usefulness, frontier_page
 from bodhi_exp.sensitivity.head_data import SensitivityData
 from bodhi_exp.tasks.base import Context, Metric, Outcome, ready
 from bodhi_exp.tasks.train_dtp import train_dtp
+from bodhi_exp.tasks.unused import Unused, because
 from bodhi_exp.training.paradigms import Paradigm
 from bodhi_exp.vlm.base import Vlm
 from bodhi_exp.vlm.memory import memory_gb
@@ -41,6 +42,33 @@ from bodhi_exp.vlm.memory import memory_gb
 def prepare(**components: Any) -> dict[str, Any]:
     """Drop the model that is not under attack."""
     return one_model(components, components["layer"])
+
+
+def unused(
+    vlm: Vlm | None, pruning: SharedPruner, defences: Mapping[str, Any], mechanism: Any, **arguments: Any
+) -> dict[str, Unused]:
+    """Return the settings that these arguments leave unused."""
+    chosen = [defence for defence in defences.values() if isinstance(defence, Defence)]
+    prunes = vlm is not None and any(defence.needs_pruner for defence in chosen)
+    shared = Stages.of(mechanism, arguments["codec"], None)
+    fitted = shared.may_use_public or any(d.codec is not None or d.mechanism is not None for d in chosen)
+    budget = ("epsilon", "c", "scale", "calibration", "delta", "adjacency")
+    scaled = [f"{part}.{name}" for part in ("mechanism", "reference") for name in budget]
+    noisy = any(defence.noise for defence in chosen)
+    return {
+        **because(
+            "the defences set the noise, as multiples of the tokens' spread",
+            *scaled,
+            when=isinstance(mechanism, Noise),
+        ),
+        **because(
+            "no defence adds noise", "mechanism", "reference", when=not noisy and isinstance(mechanism, Noise)
+        ),
+        **because("no defence has a trained pruner", "pruning", when=not prunes),
+        **because("no pruner is trained", "sensitivity_data", when=not prunes or pruning.checkpoint),
+        **because("no codec or stage takes statistics", "public_images", when=not fitted),
+        **because("the backbone is attacked in its place", "vlm", "task.batch_size", when=vlm is None),
+    }
 
 
 def frontier(
@@ -159,7 +187,7 @@ def _applicable(attacks: Mapping[str, Attack], scenario: Scenario) -> dict[str, 
             attack.check(scenario)
             usable[name] = attack
         except InputError as error:
-            console.print(f"Warning: task.attacks.{name} is left out. {error}")
+            warn(f"task.attacks.{name} is left out. {error}")
     return usable
 
 

@@ -23,9 +23,11 @@ from bodhi_exp.reporting import pruning as report
 from bodhi_exp.reporting.page import Block, Page
 from bodhi_exp.reporting.pruning_pictures import mask_gallery
 from bodhi_exp.tasks.base import Context, Metric, Outcome, ready
+from bodhi_exp.tasks.unused import Unused, of_stages
 from bodhi_exp.vlm.base import Vlm
 from bodhi_exp.vlm.memory import memory_gb
 
+WRITES = ("questions.csv",)
 _HEADLINE = [
     "accuracy",
     "accuracy_unpruned",
@@ -35,6 +37,11 @@ _HEADLINE = [
     "bytes",
     "questions",
 ]
+
+
+def unused(**arguments: Any) -> dict[str, Unused]:
+    """Return the settings that these arguments leave unused."""
+    return of_stages(**arguments)
 
 
 def prune(

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from bodhi_exp.core.concepts import concept_list
 from bodhi_exp.core.errors import at_least, positive, require
-from bodhi_exp.core.progress import track
+from bodhi_exp.core.progress import track, unwatched
 from bodhi_exp.data.vqa.base import QuestionSource
 from bodhi_exp.data.vqa.content import content_of, fold_of
 from bodhi_exp.data.vqa.selection import at_most, data_counts, questions_of
-from bodhi_exp.pruning.checkpoint import Checkpoint, Description, ModelStamp
+from bodhi_exp.pruning.checkpoint import Checkpoint, Description, ModelStamp, make_room
 from bodhi_exp.pruning.side_encoders import SideEncoders
 from bodhi_exp.pruning.training.distillation import StudentSchedule
 from bodhi_exp.pruning.training.teacher import Teacher
@@ -75,6 +75,7 @@ def train_dtp(
     if context.dry_run:
         return ready(metrics, memory_gb(vlm, [text_encoder, patch_encoder]))
 
+    make_room(context.folder)
     encoders = SideEncoders(text_encoder, patch_encoder, str(context.device))
     trainer = Trainer(vlm.to(context.device), encoders, context.cache.with_memory(), concepts, context.seed)
     widths = trainer.encode(questions)
@@ -86,9 +87,10 @@ def train_dtp(
         outside = {
             content: example for content, example in examples.items() if fold_of(content, folds) != fold
         }
-        head, head_curves = trainer.head(outside, widths.patch, head_epochs, head_pooling)
+        watch = context.log if fold is None else unwatched
+        head, head_curves = trainer.head(outside, widths.patch, head_epochs, head_pooling, watch)
         rows = [row for row, question in enumerate(questions) if fold_of(question.content, folds) != fold]
-        member, student_curves = trainer.student(guidance.rows(rows), head, widths, schedule)
+        member, student_curves = trainer.student(guidance.rows(rows), head, widths, schedule, watch)
         members.append(member)
         curves.append(head_curves | student_curves)
 

@@ -1,7 +1,9 @@
 """Each party's checkpoints. It keeps its last two, so that all parties always have a round in common."""
 
 import json
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,11 +11,13 @@ from typing import Any
 from bodhi_exp.client.settings import differences
 from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.manifest import Format
-from bodhi_exp.core.tensorfile import TensorFileError, Tensors, read_tensors, write_tensors
+from bodhi_exp.core.progress import Watch
+from bodhi_exp.core.tensorfile import TensorFileError, Tensors, read_header, read_tensors, write_tensors
 from bodhi_exp.data.recording import before_codecs
 from bodhi_exp.training.channel import party_name
 
 FORMAT = Format("bodhi-exp finetune checkpoint", [before_codecs])
+_GLANCE_SECONDS = 0.5
 
 History = list[dict[str, float]]
 
@@ -84,6 +88,28 @@ class Checkpoints:
 
     def state(self, round_number: int) -> tuple[Tensors, History]:
         return _read(self._path("state", round_number))
+
+    @contextmanager
+    def watched(self, watch: Watch) -> Iterator[None]:
+        """Pass on the history whenever it has grown. The party may be in another process, so its files are read."""
+        over = threading.Event()
+
+        def follow() -> None:
+            seen = None
+            while not over.wait(_GLANCE_SECONDS):
+                if (
+                    latest := max(self.folder.glob("state-????.safetensors"), default=None)
+                ) and latest != seen:
+                    with suppress(TensorFileError):  # it may have been replaced by a later one
+                        history, seen = json.loads(read_header(latest)["history"]), latest
+                        watch({f"round/{name}": [row[name] for row in history] for name in history[0]})
+
+        (thread := threading.Thread(target=follow, daemon=True)).start()
+        try:
+            yield
+        finally:
+            over.set()
+            thread.join()
 
     def adapters(self, round_number: int) -> Tensors:
         return _read(self._path("adapters", round_number))[0]

@@ -14,7 +14,9 @@ from bodhi_exp.client.pipeline import Pipeline
 from bodhi_exp.client.settings import defence_settings, settings_of
 from bodhi_exp.client.stages import PREFIX
 from bodhi_exp.core.errors import RunError, require
+from bodhi_exp.core.files import set_aside
 from bodhi_exp.core.identity import digest
+from bodhi_exp.core.progress import Watch, unwatched
 from bodhi_exp.core.streams import seeded_torch
 from bodhi_exp.core.tensorfile import Tensors
 from bodhi_exp.core.torchrun import torchrun_rank
@@ -85,10 +87,10 @@ class Run:
     def save(self, dealt: Sequence[Question]) -> Mapping[str, Adapter]:
         """Write the final adapters and the list of what they were trained on, and return the adapters."""
         folder, adapters = self.plan.folder, self.adapters(self.plan.schedule.rounds)
-        for name, adapter in adapters.items():
-            adapter.save(folder / "adapter" / name)
         trained = {name: self.trained_on(name) for name in map(party_name, self.plan.paradigm.client_ranks)}
         members.write_members(folder, trained, dealt, self.plan.settings)
+        for name, adapter in adapters.items():
+            adapter.save(folder / "adapter" / name)
         return adapters
 
     def prepare(self, transport: Transport, *, resume: Path | None = None, fresh: bool = False) -> None:
@@ -112,8 +114,7 @@ class Run:
                 Checkpoints(resume, rank).check(self.plan.settings)
             if not fresh:
                 Checkpoints(folder, rank).check(self.plan.settings)
-        if fresh and not (resume and resume.resolve() == folder.resolve()):
-            self._clear(ranks)
+        self._make_room(ranks, fresh=fresh and not (resume and resume.resolve() == folder.resolve()))
         for rank in ranks:
             name = party_name(rank)
             # The same command, run again, must not undo the rounds that it has added since.
@@ -126,15 +127,30 @@ class Run:
                 details = {"settings": self.plan.settings, "cuts": self.plan.layout.cuts}
                 recording.FORMAT.write(manifest, details)
 
-    def _clear(self, own: Sequence[int]) -> None:
-        """Remove all that an earlier run left, but for the folders of this run's parties on other hosts."""
+    def _make_room(self, own: Sequence[int], *, fresh: bool) -> None:
+        """Move an earlier run's adapter aside and, to start `fresh`, its rounds. Other hosts move their own."""
         folder, others = self.plan.folder, {party_name(rank) for rank in self.ranks if rank not in own}
-        for part in ("checkpoint", "recording"):
-            for path in (*folder.glob(f"{part}/server"), *folder.glob(f"{part}/client-*")):
-                if path.name not in others:
-                    shutil.rmtree(path, ignore_errors=True)
-        shutil.rmtree(folder / "adapter", ignore_errors=True)
-        (folder / members.FILE).unlink(missing_ok=True)
+        results = (
+            []
+            if torchrun_rank()
+            else [name for name in ("adapter", members.FILE) if (folder / name).exists()]
+        )
+        ours = (
+            not results
+            or any(folder.glob("checkpoint/*/run.json"))
+            or members.FORMAT.is_at(folder / members.FILE)
+        )
+        problem = (
+            f"{folder} holds {' and '.join(results)}, which bodhi-exp did not write and the run would replace"
+        )
+        require((ours, f"{problem}: choose another hydra.run.dir."))
+        parties = [
+            f"{part}/{path.name}"
+            for part in ("checkpoint", "recording")
+            for path in (*folder.glob(f"{part}/server"), *folder.glob(f"{part}/client-*"))
+            if fresh and path.name not in others
+        ]
+        set_aside(folder, [*results, *parties])
 
     def _party(self, rank: int, device: torch.device) -> Party:
         pipeline = self.plan.pipeline
@@ -143,11 +159,14 @@ class Run:
         )  # it has loaded nothing
         return Server(plan, device) if rank == SERVER else Client(plan, rank, self.shards[rank - 1], device)
 
-    def train(self, transport: Transport, timeout: float = 3600) -> None:
-        """Train from the last round that all parties have saved."""
+    def train(self, transport: Transport, timeout: float = 3600, watch: Watch = unwatched) -> None:
+        """Train from the last round that all parties have saved. `watch` gets the figures of each round."""
         self.plan.pipeline.links  # noqa: B018  (fitted once, here, since the server has no encoder)
         try:
-            with seeded_torch(self.plan.seed, "training"):
+            with (
+                seeded_torch(self.plan.seed, "training"),
+                Checkpoints(self.plan.folder, self.ranks[0]).watched(watch),
+            ):
                 self._start(transport, timeout)
         except RunError as error:
             path = json.dumps(str(self.plan.folder), ensure_ascii=False)

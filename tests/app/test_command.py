@@ -7,9 +7,12 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from omegaconf import OmegaConf
 
-from bodhi_exp.app.composer import CONF, Composer, expand, presets
-from bodhi_exp.app.store import safe_key
+from bodhi_exp.app.config.builder import Builder
+from bodhi_exp.app.config.overrides import expand
+from bodhi_exp.app.config.sources import CONF, presets
+from bodhi_exp.app.tracking.store import safe_key
 from bodhi_exp.data.sample import Sample
 
 ROOT = Path(__file__).parents[2]
@@ -97,7 +100,7 @@ def test_a_crash_has_status_3_and_a_failed_run(bodhi):
     )
     (run,) = bodhi.store.search("")
     assert result.status == 3 and "Traceback" in result.output
-    assert run.info.status == "FAILED" and "a bug" in run.data.tags["error"]
+    assert run.info.status == "FAILED" and "a bug" in (result.folder / "error.txt").read_text()
 
 
 def test_the_cache_can_be_seen_bounded_and_cleared(bodhi, small_siglip):
@@ -134,30 +137,24 @@ def test_a_built_wheel_runs_from_any_directory(tmp_path):
 
 
 @pytest.mark.parametrize("name", presets())
-def test_every_preset_composes_at_both_sizes(name):
-    composer = Composer()
+def test_every_preset_composes_at_both_sizes(name, compose):
     for size in ("small", "full"):
         overrides = [f"experiment={name}", f"size={size}"]
-        cells = expand(overrides, dict(composer.compose(overrides)[0].hydra.sweeper.params or {}))
-        config, problems = composer.compose(cells[-1])
-        assert not problems and config.hydra.runtime.choices.experiment == name
+        cells = expand(overrides, dict(compose(overrides).hydra.sweeper.params or {}))
+        assert compose(cells[-1]).hydra.runtime.choices.experiment == name
 
 
-def test_every_option_of_the_audit_builds(model_folder):
-    from bodhi_exp.app.builder import Builder
-    from bodhi_exp.app.job import _resolved
-
-    composer = Composer()
+def test_every_option_of_the_audit_builds(compose):
     for group in ("backbone", "sensitivity", "grouping", "mechanism", "reference", "assessor"):
         for path in set((CONF / group).glob("*.yaml")) - {
             CONF / "sensitivity/head.yaml"
         }:  # needs a checkpoint
-            config, problems = composer.compose([f"{group}={path.stem}", "clip_norm=1", "backbone.name=any"])
-            config._set_flag("struct", False)
-            del config["hydra"]
-            builder = Builder({})
-            builder.build(group, _resolved(config)[group])
-            assert not problems + builder.problems, path
+            config, builder = (
+                compose([f"{group}={path.stem}", "clip_norm=1", "backbone.name=any"]),
+                Builder({}),
+            )
+            builder.build(group, OmegaConf.to_container(config[group], resolve=True))
+            assert not builder.problems, path
 
 
 def test_keys_that_mlflow_refuses_are_made_safe():

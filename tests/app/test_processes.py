@@ -1,6 +1,8 @@
 """Sweeps in processes of their own: killed, parallel, and against a server."""
 
 import os
+import re
+import shlex
 import signal
 import socket
 import subprocess
@@ -14,7 +16,7 @@ import pandas as pd
 import pytest
 import torch
 
-from bodhi_exp.app.store import Store, tracking_uri
+from bodhi_exp.app.tracking.store import Store, tracking_uri
 
 RUN = [sys.executable, str(Path(__file__).parents[2] / "run.py")]
 GRID = ["-m", "dataset=synthetic", "replicates=0", "epsilon=0.1,1.0", "seed=0,1"]
@@ -65,18 +67,41 @@ def test_a_stopped_sweep_resumes_to_the_same_summary(bodhi, tmp_path, monkeypatc
     ).read_text()
 
 
+FATED = """
+import os, pathlib, signal
+from bodhi_exp.mechanisms.noise import Noise
+
+class Fated(Noise):
+    def apply(self, values, site):
+        if site.seed == 0:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if site.seed == 1 and "SUBMITIT_EXECUTOR" in os.environ and not (mark := pathlib.Path("preempted")).exists():
+            mark.touch()
+            os.kill(os.getpid(), signal.SIGUSR2)
+        return super().apply(values, site)
+"""
+
+
 @pytest.mark.parametrize(
-    "launcher", [["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"], ["hydra/launcher=submitit_local"]]
+    "launcher", [["joblib", "hydra.launcher.n_jobs=2"], ["submitit_local"]], ids=lambda x: x[0]
 )
-def test_launchers_give_the_serial_summary(bodhi, tmp_path, launcher):
-    grid = [*GRID[:3], "epsilon=0.1,1.0,-1"]
+def test_a_killed_job_fails_alone_and_a_preempted_one_finishes(bodhi, tmp_path, launcher):
+    (tmp_path / "fated.py").write_text(FATED)
+    grid = [
+        *GRID[:3],
+        "seed=0,1",
+        "mechanism._target_=fated.Fated",
+        f"hydra/launcher={launcher[0]}",
+        *launcher[1:],
+    ]
     options = [f"workdir='{bodhi.workdir}'", f"hydra.sweep.dir={tmp_path}/sweep"]
-    done = subprocess.run([*RUN, *grid, *launcher, *options], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 2 and "1 of 3 cells failed" in done.stderr, done.stderr
-    serial = bodhi(*grid, "force=true")
-    pd.testing.assert_frame_equal(
-        *(pd.read_csv(folder / "summary.csv") for folder in (tmp_path / "sweep", serial.folder))
+    done = subprocess.run([*RUN, *grid, *options], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 3 and "lack of memory" in done.stderr and "Traceback" not in done.stderr, (
+        done.stderr
     )
+    assert pd.read_csv(tmp_path / "sweep/cells.csv").status.tolist() == ["FAILED", "FINISHED"]
+    assert (tmp_path / "preempted").exists() == (launcher[0] == "submitit_local")
+    assert not bodhi.store.search("attributes.status = 'RUNNING'")
 
 
 def test_four_processes_share_a_fresh_store_and_a_cold_cache(small_siglip, tmp_path):
@@ -87,11 +112,25 @@ def test_four_processes_share_a_fresh_store_and_a_cold_cache(small_siglip, tmp_p
     assert len(runs) == 4 and sum(run.data.metrics["images_encoded"] for run in runs) == 3
 
 
-def test_a_sweep_against_a_real_server(bodhi, tmp_path, empty_database, monkeypatch):
+FREEZING = """
+import os, signal
+from bodhi_exp.mechanisms.noise import Noise
+
+class Freezing(Noise):
+    def apply(self, values, site):
+        if site.seed == 1:
+            os.killpg(int(os.environ["SERVER"]), signal.SIGSTOP)
+        return super().apply(values, site)
+"""
+
+
+@pytest.fixture(scope="module")
+def running_server(tmp_path_factory, empty_database):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    (database := tmp_path / "server.db").write_bytes(empty_database.read_bytes())
+    folder = tmp_path_factory.mktemp("server")
+    (database := folder / "server.db").write_bytes(empty_database.read_bytes())
     options = [
         "--backend-store-uri",
         f"sqlite:///{database}",
@@ -104,22 +143,58 @@ def test_a_sweep_against_a_real_server(bodhi, tmp_path, empty_database, monkeypa
     ]
     environment = {**os.environ, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     command = [sys.executable, "-m", "mlflow", "server", *options]
-    with subprocess.Popen(command, cwd=tmp_path, env=environment, start_new_session=True) as server:
+    with subprocess.Popen(command, cwd=folder, env=environment, start_new_session=True) as server:
         try:
             wait_for(
                 lambda: urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=5).status == 200
             )
-            monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
-            first, again, rebuilt = bodhi(*GRID), bodhi(*GRID), bodhi("task=report")
-            assert (first.status, len(bodhi.store.search(""))) == (0, 5) and "0 cells to run" in again.output
-            assert (rebuilt.folder / "summary.csv").read_text() == (first.folder / "summary.csv").read_text()
-            assert list((tmp_path / "mlartifacts").rglob("summary.tex"))
+            yield server.pid, f"http://127.0.0.1:{port}", folder
         finally:
             os.killpg(server.pid, signal.SIGKILL)
 
 
+@pytest.fixture
+def server(running_server, tmp_path, monkeypatch):
+    """A real MLflow server on loopback, with an experiment for this test. Yields its process and its folder."""
+    pid, address, folder = running_server
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", address)
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", tmp_path.name)
+    yield pid, folder
+    os.killpg(pid, signal.SIGCONT)
+
+
+def test_a_sweep_against_a_real_server(bodhi, server):
+    first, again, rebuilt = bodhi(*GRID), bodhi(*GRID), bodhi("task=report")
+    assert (first.status, len(bodhi.store.search(""))) == (0, 5) and "0 cells to run" in again.output
+    assert (rebuilt.folder / "summary.csv").read_text() == (first.folder / "summary.csv").read_text()
+    assert list((server[1] / "mlartifacts").rglob("summary.tex"))
+
+
+@pytest.mark.parametrize("seeds", [["seed=1"], ["-m", "seed=0,1,2"]], ids=["run", "sweep"])
+def test_a_frozen_server_loses_no_result_and_gets_it_later(bodhi, server, tmp_path, monkeypatch, seeds):
+    (tmp_path / "freezing.py").write_text(FREEZING)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("SERVER", str(server[0]))
+    assert not bodhi.store.search("")
+    with monkeypatch.context() as impatient:
+        impatient.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "3")
+        result = bodhi(*GRID[1:3], *seeds, "mechanism._target_=freezing.Freezing")
+    assert result.status == 0 and "scale_ratio" in result.output and "Traceback" not in result.output
+    os.killpg(server[0], signal.SIGCONT)
+    advised = shlex.split(re.search("bodhi-exp (task=upload.*)", result.output)[1])
+    assert [bodhi(*advised).metrics["sent"] for _ in range(2)] == [len(seeds) ** 2 - (len(seeds) > 1), 0]
+    runs = bodhi.store.search("")
+    assert [run.info.status for run in runs] == ["FINISHED"] * len(seeds) ** 2
+    if len(seeds) > 1:
+        assert (bodhi("task=report").folder / "cells.csv").read_text() == (
+            result.folder / "cells.csv"
+        ).read_text()
+    else:
+        assert runs[0].data.metrics["scale_ratio"] == result.metrics["scale_ratio"]
+
+
 def test_workers_divide_the_threads_and_the_gpus(tmp_path, monkeypatch):
-    from bodhi_exp.app.workers import _take_share
+    from bodhi_exp.app.sweeps.workers import _take_share
 
     threads, devices = [], []
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(12), raising=False)

@@ -39,7 +39,12 @@ def test_a_sweep_is_a_parent_with_named_children_and_a_true_summary(bodhi):
 def test_finished_cells_are_skipped_unless_forced(bodhi):
     grid = [*GRID[:3], "seed=0,1"]
     assert "2 cells to run" in bodhi(*grid).output
-    assert "0 cells to run" in bodhi(*grid).output and len(bodhi.store.search("")) == 3
+    again = bodhi(*grid).output
+    assert (
+        "0 cells to run" in again
+        and "hydra.sweep.dir is not used" in again
+        and len(bodhi.store.search("")) == 3
+    )
     assert "2 cells to run" in bodhi(*grid, "force=true").output and len(sweeps(bodhi.store)) == 2
 
 
@@ -51,9 +56,11 @@ def test_failing_cells_are_logged_and_the_rest_finish(bodhi):
     assert [name for name, child in children.items() if child.info.status == "FINISHED"] == [
         "mechanism.layer=0 K=2"
     ]
-    assert "does not exist" in children["mechanism.layer=9 K=2"].data.tags["error"]
-    assert "K=0" in children["mechanism.layer=0 K=0"].data.tags["error"]
-    assert len(pd.read_csv(result.folder / "failures.csv")) == 3
+    causes = pd.read_csv(result.folder / "failures.csv").iloc[:, -1]
+    assert len(causes) == 3 and (
+        causes.str.contains("does not exist").sum(),
+        causes.str.contains("K=0").sum(),
+    ) == (1, 2)
 
 
 def test_a_violation_in_any_cell_is_the_sweeps_status_even_on_resuming(bodhi):
@@ -91,7 +98,7 @@ def test_a_change_in_code_that_a_users_component_imports_reruns_it(bodhi, tmp_pa
             sys.modules.pop(name, None)
         importlib.invalidate_caches()
         code.code_digest.cache_clear()
-        importlib.import_module("bodhi_exp.app.builder")._callable.cache_clear()
+        importlib.import_module("bodhi_exp.app.config.builder")._callable.cache_clear()
         result = bodhi(
             *GRID[:3], "seed=0,1", "mechanism=none", "~mechanism.family", "mechanism._target_=own_shift.Shift"
         )

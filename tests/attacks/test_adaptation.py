@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks import defences
-from bodhi_exp.app.composer import CONF
+from bodhi_exp.app.config.sources import CONF
 from bodhi_exp.attacks.attribute import Attribute
 from bodhi_exp.attacks.conclusion import judge, main_scores
 from bodhi_exp.attacks.fora import Fora

@@ -11,8 +11,9 @@ import transformers
 import yaml
 from hydra.utils import get_object
 
-from bodhi_exp.app.builder import parameters
-from bodhi_exp.app.composer import CONF, PRESETS, Composer, expand
+from bodhi_exp.app.config.builder import parameters
+from bodhi_exp.app.config.overrides import expand
+from bodhi_exp.app.config.sources import CONF, PRESETS
 from tests.release.commands import DATA, DTP, MODEL
 
 
@@ -47,7 +48,7 @@ def test_every_path_that_the_manual_names_can_be_imported(release):
     assert len(paths) > 12 and all(get_object(path) for path in paths)
 
 
-def test_every_command_of_the_manual_composes(release):
+def test_every_command_of_the_manual_composes(release, compose):
     text = re.sub(r"\\\n\s*", "", manual(release))
     for name, value in re.findall(r'^(\w+)="(.*?)"', text, re.M):
         text = text.replace(f"${name}", value)
@@ -60,17 +61,10 @@ def test_every_command_of_the_manual_composes(release):
         for words in commands
         if "--config-dir" not in words and all("=" in w or w == "-m" for w in words)
     ]
-    composer = Composer()
     for words in commands:
         overrides = [word for word in words if word != "-m"]
-        preset = (
-            None
-            if not any(o.startswith("experiment=") for o in overrides)
-            else composer.compose([o for o in overrides if o.startswith("experiment=")])[
-                0
-            ].hydra.sweeper.params
-        )
-        assert not composer.compose(expand(overrides, dict(preset or {}))[-1])[1], words
+        preset = compose([o for o in overrides if o.startswith("experiment=")]).hydra.sweeper.params
+        assert compose(expand(overrides, dict(preset or {}))[-1]).task, words
     assert len(commands) > 30
 
 

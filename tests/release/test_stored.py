@@ -9,10 +9,11 @@ import torch
 from safetensors.torch import load_file
 
 from bodhi_exp.app.main import run
-from bodhi_exp.app.store import Store, tracking_uri
+from bodhi_exp.app.tracking.store import Store, tracking_uri
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.manifest import Format
 from bodhi_exp.reporting.folder import RUN_FOLDER
+from tests.conftest import contents
 from tests.release.commands import DATA, DTP, MODEL, NOISE, RUNS, SWEEP
 
 # Times and places; and intervals that were too narrow, such as [0, 0] for a rate of 0, and a classifier's.
@@ -49,6 +50,19 @@ def test_a_small_run_gives_the_releases_numbers(release, bodhi, name):
         torch.testing.assert_close(
             load_file(result.folder / "adapter" / weights.name), load_file(weights), rtol=0, atol=2e-3
         )
+
+
+@pytest.mark.parametrize("name", ["audit", "prune", "u_shaped", "membership"])
+def test_its_run_is_repeated_from_its_folder(release, bodhi, name):
+    assert_same_numbers(bodhi("--rerun", f"runs/{name}").metrics, stored(release, name))
+
+
+def test_a_new_run_into_its_folder_keeps_all_of_it_aside(release, bodhi):
+    before = contents(folder := release / "runs/audit")
+    assert bodhi("--rerun", folder, "epsilon=5", folder=folder).metrics["epsilon_hat"] == pytest.approx(
+        5, rel=0.1
+    )
+    assert contents(folder / "earlier/1") == before
 
 
 @pytest.mark.parametrize("name", ["split", "u_shaped", "federated"])

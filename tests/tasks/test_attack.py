@@ -5,8 +5,7 @@ import pandas as pd
 import pytest
 
 from bodhi_exp.attacks.inversion import Inversion
-from tests.training.small import on_disk, questions
-from tests.vlm.tiny import tiny_folder
+from tests.training.small import on_disk
 
 TUNING = ["schedule.rounds=1", "schedule.steps=12", "schedule.learning_rate=0.003", "lora.rank=4"]
 
@@ -14,21 +13,6 @@ TUNING = ["schedule.rounds=1", "schedule.steps=12", "schedule.learning_rate=0.00
 @pytest.fixture
 def small(tmp_path_factory):
     return on_disk(tmp_path_factory, 24)
-
-
-@pytest.fixture
-def pruner_options(tmp_path_factory, tmp_path):
-    for number, question in enumerate(questions(24)):
-        (folder := tmp_path / "labels" / ("person" if number % 2 else "other")).mkdir(
-            parents=True, exist_ok=True
-        )
-        (folder / question.photo.name).write_bytes(question.photo.source)
-    encoders = {"text_encoder": "clip", "patch_encoder": "dinov2"}
-    data = ["sensitivity_data=folders", f"sensitivity_data.root={tmp_path / 'labels'}"]
-    return lambda owner: [
-        *data,
-        *(f"{owner}.{key}={tiny_folder(tmp_path_factory, kind)}" for key, kind in encoders.items()),
-    ]
 
 
 def test_train_dtp_prune_finetune_and_attack_each_use_the_last_ones_output(bodhi, small, pruner_options):

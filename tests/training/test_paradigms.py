@@ -262,7 +262,7 @@ def test_a_gpu_follows_the_cpu(vlm, centralized, tmp_path, transport):
     assert run.history()[-1]["loss"] == pytest.approx(centralized.history()[-1]["loss"], rel=1e-2)
 
 
-def test_resuming_again_keeps_the_newer_rounds_and_a_fresh_start_keeps_nothing(vlm, tmp_path):
+def test_resuming_again_keeps_the_newer_rounds_and_a_fresh_start_moves_them_aside(vlm, tmp_path):
     old, new = tmp_path / "old", tmp_path / "new"
     trained(vlm, old, Split(clients=3), record=True)
     for state in old.glob("checkpoint/*/state-0002*"):
@@ -273,10 +273,11 @@ def test_resuming_again_keeps_the_newer_rounds_and_a_fresh_start_keeps_nothing(v
     run.prepare("in_process", resume=old)
     assert Checkpoints(new, 3).rounds() == [0, 1, 2]
     small_run(vlm, new, Split(clients=1)).prepare("in_process", fresh=True)
-    assert {str(path.relative_to(new)) for path in new.rglob("*.*")} == {
+    assert {str(path.relative_to(new)) for path in new.rglob("*.*") if "earlier" not in path.parts} == {
         "checkpoint/server/run.json",
         "checkpoint/client-1/run.json",
     }
+    assert Checkpoints(new / "earlier/2", 3).rounds() == [0, 1, 2]
 
 
 def test_a_clients_own_adapter_has_only_its_own_members(vlm, tmp_path):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from bodhi_exp.core.progress import Watch, unwatched
 from bodhi_exp.core.streams import stream
 from bodhi_exp.pruning.network import INITIAL_SHARPNESS, ThresholdPredictor, soft_mask
 from bodhi_exp.sensitivity.head import initialise
@@ -88,8 +89,21 @@ def _start(network: ThresholdPredictor, examples: Examples, rows: Tensor, seed: 
     last.bias.fill_(usual.logit(eps=0.01))
 
 
+def _curves(losses: list[Tensor], checks: list[Tensor]) -> dict[str, list[float]]:
+    return {
+        f"{prefix}{name}_loss": [float(value[branch]) for value in values]
+        for prefix, values in (("", losses), ("validation_", checks))
+        for branch, name in enumerate(["mask", "ratio"])
+        if values
+    }
+
+
 def distil(
-    network: ThresholdPredictor, examples: Examples, schedule: StudentSchedule, seed: int
+    network: ThresholdPredictor,
+    examples: Examples,
+    schedule: StudentSchedule,
+    seed: int,
+    watch: Watch = unwatched,
 ) -> tuple[Tensor, dict[str, list[float]]]:
     """Train all of the network but its head. Return its ratio logit for every row, and the curves."""
     images = sorted(set(examples.images))
@@ -129,16 +143,11 @@ def distil(
             # The two branches share no weights, and overfit at different times.
             for branch in (torch.stack(checks).argmin(dim=0) == epoch).nonzero()[:, 0].tolist():
                 best[branch] = copy.deepcopy(network)
+        watch(_curves(losses, checks))
     ratio = copy.deepcopy(best[1].ratio.state_dict())
     network.load_state_dict(best[0].state_dict())
     network.ratio.load_state_dict(ratio)
     network.eval().requires_grad_(False)
 
     everything = torch.arange(len(examples.images)).split(schedule.batch_size)
-    curves = {
-        f"{prefix}{name}_loss": [float(value[branch]) for value in values]
-        for prefix, values in (("", losses), ("validation_", checks))
-        for branch, name in enumerate(["mask", "ratio"])
-        if values
-    }
-    return torch.cat([_predict(network, examples, rows)[1] for rows in everything]), curves
+    return torch.cat([_predict(network, examples, rows)[1] for rows in everything]), _curves(losses, checks)

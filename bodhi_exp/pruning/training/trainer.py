@@ -13,7 +13,7 @@ from bodhi_exp.core.cache import Cache, Entry
 from bodhi_exp.core.code import code_digest
 from bodhi_exp.core.geometry import Grid, correspondence, coverage
 from bodhi_exp.core.identity import digest
-from bodhi_exp.core.progress import batches, track
+from bodhi_exp.core.progress import Watch, batches, track, unwatched
 from bodhi_exp.core.tensorfile import tensor_digest
 from bodhi_exp.data.pictures import Picture
 from bodhi_exp.data.vqa.base import Question
@@ -134,11 +134,16 @@ class Trainer:
         return examples
 
     def head(
-        self, examples: dict[str, HeadExample], width: int, epochs: int, pooled_share: float
+        self,
+        examples: dict[str, HeadExample],
+        width: int,
+        epochs: int,
+        pooled_share: float,
+        watch: Watch = unwatched,
     ) -> tuple[SensitivityHead, Curves]:
         def train() -> Entry:
             head, curve = train_head(
-                list(examples.values()), epochs=epochs, pooled_share=pooled_share, seed=self.seed
+                list(examples.values()), epochs=epochs, pooled_share=pooled_share, seed=self.seed, watch=watch
             )
             return _with_curves(head.state_dict(), {"head_loss": curve})
 
@@ -155,7 +160,12 @@ class Trainer:
         return head.eval().requires_grad_(False), curves
 
     def student(
-        self, guidance: Guidance, head: SensitivityHead, widths: Widths, schedule: StudentSchedule
+        self,
+        guidance: Guidance,
+        head: SensitivityHead,
+        widths: Widths,
+        schedule: StudentSchedule,
+        watch: Watch = unwatched,
     ) -> tuple[Member, Curves]:
         pictures = [Picture.of(question.photo) for question in guidance.questions]
 
@@ -182,7 +192,7 @@ class Trainer:
         network.head = head
 
         def train() -> Entry:
-            logits, curves = distil(network, examples, schedule, self.seed)
+            logits, curves = distil(network, examples, schedule, self.seed, watch)
             return _with_curves(network.state_dict() | {"ratio_logits": logits}, curves)
 
         tensors = {name: value for name, value in vars(examples).items() if isinstance(value, Tensor)}

@@ -3,12 +3,14 @@
 import inspect
 import typing
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from functools import cache, partial
 from typing import Any
 
 import pydantic
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
+from omegaconf.errors import OmegaConfBaseException
 
 from bodhi_exp.core.errors import InputError, nearest
 from bodhi_exp.core.identity import digest
@@ -57,16 +59,28 @@ def _mentions(annotation: Any, kinds: tuple[Any, ...]) -> bool:
     )
 
 
+def _same_weights(path: str) -> AbstractContextManager[None]:
+    """A module's first weights are the same in every run."""
+    return seeded_globally(stream(0, "component", path))
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    return error if error.__cause__ is None else _root_cause(error.__cause__)
+
+
 class Builder:
     """Collects every problem in `problems`, so that they can be reported at once.
 
     Args:
         built: Components to use again, by setting, if their config is the same. Models then load once.
+        environment: The variables that are set for this job, which a component may read.
     """
 
-    def __init__(self, built: dict[str, tuple[str, Any]]) -> None:
+    def __init__(
+        self, built: dict[str, tuple[str, Any]], environment: Mapping[str, str] | None = None
+    ) -> None:
         self.problems: list[str] = []
-        self._built = built
+        self._built, self._environment = built, environment
 
     def _fail(self, *problems: str) -> Any:
         self.problems += [problem for problem in problems if problem not in self.problems]
@@ -90,7 +104,7 @@ class Builder:
 
     def component(self, path: str, node: Any) -> Any:
         """Build a top-level setting, or use the last one again."""
-        key = digest(node)
+        key = digest(node, self._environment)
         if self._built.get(path, (None,))[0] != key:
             if (value := self.build(path, node)) is FAILED:
                 return FAILED
@@ -114,21 +128,28 @@ class Builder:
         try:
             return _callable(node["_target_"])
         except InstantiationException as error:
-            cause: BaseException = error
-            while cause.__cause__ is not None:
-                cause = cause.__cause__
             advice = "Its module must be installed, in the current folder, or in the --config-dir."
-            return self._fail(f"{path}: cannot import {node['_target_']} ({cause}). {advice}")
+            return self._fail(f"{path}: cannot import {node['_target_']} ({_root_cause(error)}). {advice}")
+
+    def _by_hydra(self, path: str, node: Mapping[str, Any]) -> Any:
+        """A node that says how its arguments are to be passed gets them just so, unchecked and unconverted."""
+        try:
+            with _same_weights(path):
+                return instantiate(node)
+        except (InstantiationException, OmegaConfBaseException) as error:
+            return self._fail(f"{path}: {str(_root_cause(error)).splitlines()[0]}")
 
     def call(
         self, path: str, function: Callable[..., Any], node: Mapping[str, Any], *, later: bool = False
     ) -> Any:
         """Call a function with a node's settings, or with `later` return it with them bound."""
+        if node.keys() & {"_args_", "_recursive_", "_convert_"}:
+            return self._by_hydra(path, {**node, "_partial_": later})
         known, prefix = parameters(function), f"{path}." if path else ""
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values())
         arguments, failed = dict[str, Any](), False
         for name, raw in node.items():
-            if name in ("_target_", "_partial_", "_convert_", "_recursive_"):
+            if name in ("_target_", "_partial_") or (node.get("_partial_") and raw == MISSING):
                 continue
             if name not in known and not takes_any:
                 value = self._fail(f"{prefix}{name} is not a setting. Nearest: {nearest(name, known)}.")
@@ -155,9 +176,7 @@ class Builder:
                 )
             )
         try:  # even after a failure, as the remaining settings may have problems of their own
-            with seeded_globally(
-                stream(0, "component", path)
-            ):  # a module's first weights are the same in every run
+            with _same_weights(path):
                 result = function(**arguments)
         except InputError as error:
             return self._fail(*str(error).splitlines())

@@ -67,6 +67,7 @@ class Settings:
     force: bool
     log_full_report: bool
     size: Literal["small", "full"]
+    objective: Sequence[str] | str | None
     summary: Summary = field(default_factory=Summary)
 
     def __post_init__(self) -> None:

@@ -1,0 +1,97 @@
+"""One command line, and the callback through which Hydra tells it how things stand."""
+
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig
+
+from bodhi_exp.app.config.overrides import key_of, within
+from bodhi_exp.app.failures import SUCCESS
+from bodhi_exp.core.progress import warn
+
+
+class Stop(BaseException):
+    """Ends the command with its `error`, if any. Hydra would turn a callback's Exception into a warning."""
+
+
+@dataclass
+class Command:
+    """
+    Args:
+        quiet: Print no summary of a sweep.
+        started: Whether Hydra has composed the config.
+        folder: A sweep's, once it has one.
+        exits: What lasts until Hydra returns.
+    """
+
+    overrides: Sequence[str]
+    config_dir: Path | None = None
+    quiet: bool = False
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    started: bool = False
+    status: int = SUCCESS
+    error: BaseException | None = None
+    folder: Path | None = None
+    exits: ExitStack = field(default_factory=ExitStack)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = CURRENT.set(self)
+        try:
+            with self.exits:
+                yield
+        finally:
+            CURRENT.reset(token)
+
+
+CURRENT: ContextVar[Command] = ContextVar("command")
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def _warn_of_other_mode(overrides: Sequence[str], *, sweep: bool) -> None:
+    """Hydra passes over a sweep's settings in a single run, and the other way round."""
+    keys = [key_of(text) for text in overrides]
+    if sweep:
+        idle, reason = ["hydra.run.dir"], "a sweep's folder is hydra.sweep.dir"
+    else:
+        idle = [f"hydra{part}" for part in (".sweep", ".sweeper", "/sweeper", ".launcher", "/launcher")]
+        reason = "it is for a sweep, which needs -m"
+    folders = {"hydra.run.dir", "hydra.sweep.dir"}  # a script that serves for both modes may give both
+    for key in keys:
+        if within(key, *idle) and not (key in folders and folders <= set(keys)):
+            warn(f"{key} is not used: {reason}.")
+
+
+class Hooks(Callback):
+    """conf/config.yaml lists it first, so it starts before a user's callbacks and ends after them."""
+
+    def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
+        (command := CURRENT.get()).started = True
+        _warn_of_other_mode(command.overrides, sweep=False)
+        if not (folder := Path(config.hydra.run.dir).absolute()).exists():  # Hydra makes it before any check
+            command.exits.callback(_remove_if_empty, folder)
+
+    def on_run_end(self, config: DictConfig, **kwargs: Any) -> None:
+        if CURRENT.get().error:  # before Hydra adds a message of its own
+            raise Stop
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        (command := CURRENT.get()).started = True
+        _warn_of_other_mode(command.overrides, sweep=True)
+        try:
+            from bodhi_exp.app.sweeps.start import begin_sweep  # imports torch
+
+            begin_sweep(config, command)
+        except Exception as error:
+            command.error = error
+            raise Stop from None

@@ -1,0 +1,258 @@
+"""One run, ready to start: its task, its components, the settings that it uses, and its identity."""
+
+import inspect
+import platform
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from bodhi_exp.app.config.builder import FAILED, MISSING, Builder, parameters
+from bodhi_exp.app.config.overrides import key_of, leaves, show, typed, within
+from bodhi_exp.app.config.paths import anchored
+from bodhi_exp.app.config.schema import Settings
+from bodhi_exp.app.config.sources import CONF, GROUP, preset_named, read_config
+from bodhi_exp.app.config.usage import Usage, complaints, references
+from bodhi_exp.core.code import code_digest
+from bodhi_exp.core.errors import InputError, nearest, require
+from bodhi_exp.core.identity import describe, digest
+from bodhi_exp.tasks.unused import Unused
+
+SWEEP_VARIABLE = "BODHI_SWEEP"  # tells a job the folder of its sweep
+OF_NO_CONSEQUENCE = ("workdir", "cache_limit_gb", "force", "summary", "objective")
+_LIBRARIES = (
+    "bodhi-exp", "torch", "transformers", "timm", "numpy", "scipy", "scikit-learn", "scikit-image", "pillow",
+    "pycocotools", "dp-accounting", "hydra-core", "mlflow", "peft", "ultralytics",
+)  # fmt: skip
+
+
+@cache
+def versions() -> dict[str, str]:
+    """Return the versions of Python and of the libraries that decide results."""
+    found = {name: next(iter(metadata.distributions(name=name)), None) for name in _LIBRARIES}
+    return {"python": platform.python_version()} | {
+        name: dist.version for name, dist in found.items() if dist
+    }
+
+
+@dataclass(frozen=True)
+class Job:
+    """
+    Args:
+        raw, config: The config, before and after its interpolations are resolved.
+        choices: The option chosen in each config group.
+        task: The task's function, with its own options bound.
+        components: The top-level settings that the function names, built.
+        given: The settings that the command line or a preset names.
+        origin: The folder in which the command was typed.
+        environment: What `hydra.job.env_set` sets.
+    """
+
+    raw: dict[str, Any]
+    config: dict[str, Any]
+    choices: dict[str, str]
+    settings: Settings
+    task: Any
+    components: dict[str, Any]
+    usage: Usage
+    given: Sequence[str]
+    origin: Path
+    environment: Mapping[str, str]
+
+    @property
+    def workdir(self) -> Path:
+        return workdir_of(self.settings.workdir, self.origin)
+
+    @property
+    def tracked(self) -> bool:
+        return not self.settings.dry_run and not _is_housekeeping(self.task.func)
+
+    @property
+    def writes(self) -> Sequence[str]:
+        """The task's own files that could be mistaken for its inputs."""
+        return getattr(inspect.getmodule(self.task.func), "WRITES", ())
+
+    @cached_property
+    def fingerprints(self) -> dict[str, str]:
+        """Of the data, the weights and the code. This reads them, and downloads any model that is missing."""
+        content = {
+            name: part.fingerprint() for name, part in self.components.items() if hasattr(part, "fingerprint")
+        }
+        return {**content, "code": code_digest(self.task.func)}
+
+    @cached_property
+    def settings_key(self) -> str:
+        """Equal for two jobs with the same settings, whatever has become of their data or code."""
+        config = {name: value for name, value in self.config.items() if name not in OF_NO_CONSEQUENCE}
+        return digest(config, self.environment)
+
+    @cached_property
+    def key(self) -> str:
+        """Equal for two jobs only if they would compute the same result."""
+        code = [describe(target) for target in _targets(self.config)]
+        decisive = {name: part for name, part in self.components.items() if name not in OF_NO_CONSEQUENCE}
+        components = describe([decisive, self.task.keywords])
+        return digest(self.settings_key, self.fingerprints, components, code, versions())
+
+    def parameters(self) -> dict[str, str]:
+        """Return the settings that are used, under short, flat names. A group's name holds its option."""
+        copies = {n for n, value in leaves(self.raw) if "." in n and re.fullmatch(r"\$\{\w+\}", str(value))}
+        values = {
+            name: show(value)
+            for name, value in leaves(self.config)
+            if self.usage.uses(name) and value != {}
+            and name not in copies and not name.endswith("_target_") and not within(name, *OF_NO_CONSEQUENCE)
+        }  # fmt: skip
+        return values | {g: option for g, option in self.choices.items() if g == GROUP or self.usage.uses(g)}
+
+
+def workdir_of(setting: str, origin: Path) -> Path:
+    """Return the work directory, which stays where it is under `hydra.job.chdir`."""
+    return (origin / Path(setting).expanduser()).resolve()
+
+
+def _is_housekeeping(function: Callable[..., Any]) -> bool:
+    """Tasks that live in the app are not experiments."""
+    return function.__module__.startswith("bodhi_exp.app.")
+
+
+def _targets(*nodes: Any) -> Iterator[Callable[..., Any]]:
+    """Yield the loaded functions and classes that configs name, as a factory's code matters too."""
+    for node in nodes:
+        if isinstance(node, dict):
+            module, _, name = str(node.get("_target_", "")).rpartition(".")
+            if target := getattr(sys.modules.get(module), name, None):
+                yield from [] if module.startswith("bodhi_exp.") else [target]
+        if isinstance(node, dict | list):
+            yield from _targets(*(node.values() if isinstance(node, dict) else node))
+
+
+def _resolved(config: DictConfig) -> dict[str, Any]:
+    try:
+        resolved: Any = OmegaConf.to_container(config, resolve=True)
+    except OmegaConfBaseException as error:
+        raise InputError(f"{getattr(error, 'full_key', 'A setting')}: {str(error).splitlines()[0]}") from None
+    return dict(resolved)
+
+
+def _given(raw: Mapping[str, Any], preset: Mapping[str, Any], overrides: Sequence[str]) -> list[str]:
+    """Return the settings that were chosen: on the command line, in a preset, or in any other file."""
+    defaults = read_config(CONF / "config.yaml")
+    names = [key_of(text).rpartition("@")[2] for text in overrides if not text.startswith("~")]
+    names += [name for name in raw if name in defaults and raw[name] != defaults[name]]
+    chosen = [key for entry in preset.get("defaults", ()) if isinstance(entry, dict) for key in entry]
+    names += [key.rpartition("/")[2] for key in chosen if "hydra/" not in key]
+    names += [name for name, _ in leaves(preset) if not within(name, "defaults", "hydra", "summary")]
+    return [name for name in dict.fromkeys(names) if name.partition(".")[0] in raw]
+
+
+def is_grid(hydra: Any) -> bool:
+    """Tell whether a config's `hydra` node has our own sweeper."""
+    return bool(hydra.sweeper._target_.endswith(".GridSweeper"))
+
+
+def _taken_by_app(function: Callable[..., Any], hydra: Any) -> set[str]:
+    """Return the settings that the app itself reads for this task."""
+    taken = {"task", "workdir"}
+    if hydra.mode == RunMode.MULTIRUN:
+        taken |= {"force", "summary", *([] if is_grid(hydra) else ["objective"])}
+    taken |= {"dry_run"} if "context" in parameters(function) else set()
+    return taken | (
+        set() if _is_housekeeping(function) else {"seed", "device", "cache_limit_gb", "log_full_report"}
+    )
+
+
+def _settings(builder: Builder, raw: dict[str, Any], resolved: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Return the top-level settings. A mistyped one takes its default, so that no component repeats the complaint."""
+    known, defaults = parameters(Settings), read_config(CONF / "config.yaml")
+    if mistyped := [
+        name
+        for name in known
+        if name != "summary"
+        and builder.check(name, resolved.get(name, MISSING), known[name].annotation) is FAILED
+    ]:
+        resolved = _resolved(OmegaConf.create(raw | {name: defaults[name] for name in mistyped}))
+    node = {name: resolved[name] for name in known if name in resolved}
+    node["summary"] = {"_target_": f"{Settings.__module__}.Summary", **(node.get("summary") or {})}
+    return builder.call("", Settings, node), resolved
+
+
+def _own_keys(builder: Builder, raw: Mapping[str, Any], known: set[str]) -> set[str]:
+    """Return the user's own top-level keys that Hydra's settings refer to. One that nothing refers to is a mistake."""
+    if not (strangers := raw.keys() - known):
+        return set()
+    hydra: Any = OmegaConf.to_container(HydraConfig.get())
+    by_hydra, by_job = (
+        {target.partition(".")[0] for item in leaves(node) for target in references(*item)}
+        for node in ({"hydra": hydra}, raw)
+    )
+    for name in sorted(strangers - by_hydra - by_job):
+        builder.problems.append(
+            "A preset outside --config-dir needs a first line of '# @package _global_'."
+            if name == GROUP
+            else f"{name} is not a setting. Nearest: {nearest(name, raw.keys() - {name})}."
+        )
+    return strangers & by_hydra
+
+
+def build_job(
+    config: DictConfig, built: dict[str, Any], problems: Sequence[str] = (), *, judge: bool = True
+) -> Job:
+    """Check the config of Hydra's current job and build its components, or raise every problem at once.
+
+    No model is loaded.
+
+    Args:
+        built: Components to use again.
+        judge: Refuse an unused setting that would mislead. A grid does that over all its cells instead.
+    """
+    hydra: Any = HydraConfig.get()
+    choices = {g: o for g, o in hydra.runtime.choices.items() if o and not set(g) & set("/@")}
+    environment = {name: value for name, value in hydra.job.env_set.items() if name != SWEEP_VARIABLE}
+    origin, builder = Path(hydra.runtime.cwd), Builder(built, environment)
+    builder.problems += problems
+    raw: Any = OmegaConf.to_container(config)
+    settings, resolved = _settings(builder, raw, _resolved(config))
+    resolved = anchored(resolved, origin) if hydra.job.chdir else resolved
+
+    function = builder.target("task", resolved["task"])
+    require((function is not FAILED, "\n".join(builder.problems)))
+    task = builder.call("task", function, resolved["task"], later=True)
+    wanted = {n: p for n, p in parameters(function).items() if n in resolved and n not in resolved["task"]}
+    parts = {name: builder.component(name, resolved[name]) for name in wanted}
+    parts = {n: v if v is FAILED else builder.check(n, v, wanted[n].annotation) for n, v in parts.items()}
+    parts |= {"workdir": str(workdir_of(resolved["workdir"], origin))} if "workdir" in parts else {}
+    has_alpha = resolved["alpha"] != read_config(CONF / "config.yaml")["alpha"]
+    if has_alpha and "pruning" in wanted and "${alpha}" not in str(raw["task"]):
+        builder.problems.append(
+            "alpha is the audit's error rate, which this task ignores: set pruning.alpha."
+        )
+    labels = _own_keys(builder, raw, {*parameters(Settings), *parameters(function), *choices} - {GROUP})
+    require((not builder.problems, "\n".join(builder.problems)))
+
+    # A task's module may settle which components it will really use, and check them against each other.
+    module: Any = inspect.getmodule(function)
+    components = getattr(module, "prepare", dict)(**parts)
+    dropped = [name for name in parts if parts[name] is not None and components[name] is None]
+    idle = dict.fromkeys(dropped, Unused("the other settings leave it no part"))
+    defaults = {n: p.default for n, p in parameters(function).items() if p.default is not p.empty}
+    idle |= module.unused(**defaults | task.keywords | components) if hasattr(module, "unused") else {}
+
+    preset = preset_named(choices[GROUP], hydra.runtime.config_sources) if GROUP in choices else {}
+    given = _given(raw, preset, typed(hydra))
+    if "mechanism" in given:  # whoever names a control knows that it adds no noise
+        idle = {name: replace(why, misleads=False) if why.of_control else why for name, why in idle.items()}
+    taken = {*wanted, *labels, *_taken_by_app(function, hydra)}
+    taken |= {"size"} if "${sized" in str(preset) else set()
+    usage = Usage.of(raw, taken, idle, choices.get("task", "this"))
+    require(*((False, error) for error in (complaints(given, [usage])[0] if judge else ())))
+    return Job(raw, resolved, choices, settings, task, components, usage, given, origin, environment)

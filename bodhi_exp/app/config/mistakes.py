@@ -1,0 +1,66 @@
+"""Hydra stops at the first override that it refuses. This finds them all, and says what to do about each."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import hydra
+import yaml
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from bodhi_exp.app.config.overrides import key_of, leaves
+from bodhi_exp.app.config.sources import CONF
+from bodhi_exp.core.errors import nearest
+
+CONFIG_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError)
+
+Compose = Callable[[list[str]], DictConfig]
+
+
+@contextmanager
+def composing(name: str = "config") -> Iterator[Compose]:
+    """Yield Hydra's compose function, for use outside a job."""
+    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        yield partial(hydra.compose, name, return_hydra_config=True)
+
+
+def compose_leniently(compose: Compose, overrides: Sequence[str]) -> tuple[DictConfig, dict[str, str]]:
+    """Return the config without the overrides that Hydra refuses, and what is wrong with each of those."""
+    try:
+        return compose(list(overrides)), {}
+    except CONFIG_ERRORS:
+        pass
+    # A task or preset brings groups, and a group brings its settings.
+    ordered = sorted(overrides, key=lambda o: (key_of(o) not in ("experiment", "task"), not _is_group(o)))
+    config, accepted, problems = compose([]), list[str](), {}
+    for override in ordered:
+        try:
+            config = compose([*accepted, override])
+            accepted.append(override)
+        except CONFIG_ERRORS as error:
+            problems[override] = _explain(override, error, config)
+    return config, problems
+
+
+def _is_group(override: str) -> bool:
+    return bool(set(key := key_of(override)) & set("/@")) or (CONF / key).is_dir()
+
+
+def _explain(override: str, error: Exception, config: DictConfig) -> str:
+    key, message, choices = key_of(override), str(error).strip(), config.hydra.runtime.choices
+    if isinstance(error, MissingConfigException) and error.options:
+        return f"{override} is not known: choose from {', '.join(error.options)}."
+    if not message.startswith("Could not override"):
+        return f"{override}: {re.sub(r'[ ]+', ' ', ' '.join(message.splitlines()[:3]))}"
+    if _is_group(override):
+        return f"{override} does not apply to task={choices.get('task')}."
+    group, values = key.partition(".")[0], OmegaConf.to_container(config)
+    assert isinstance(values, dict)
+    settings: Any = {name: value for name, value in values.items() if (name == "hydra") == (group == "hydra")}
+    known = {*settings, *(name for name, _ in leaves(settings) if not name.endswith("_target_"))}
+    owner = f" of {group}={choices[group]}" if choices.get(group) and "." in key else ""
+    return f"{key} is not a setting{owner}. Nearest: {nearest(key, known)}."

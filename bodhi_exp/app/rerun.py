@@ -1,0 +1,145 @@
+"""`--rerun FOLDER`: the overrides that give an old run's settings again.
+
+The stored config has its interpolations resolved, so as a config it would ignore a new `epsilon`. It is therefore
+composed afresh, with an override for each value that differs.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from bodhi_exp.app.config.mistakes import Compose, compose_leniently, composing
+from bodhi_exp.app.config.overrides import key_of, leaves, literal, within
+from bodhi_exp.app.config.paths import anchored
+from bodhi_exp.app.config.sources import CONF, GROUP, SearchPath, read_config, register
+from bodhi_exp.app.tracking.record import RunRecord
+from bodhi_exp.core.errors import require
+from bodhi_exp.core.files import WORKDIR_MARK
+from bodhi_exp.mechanisms.noise import Noise
+
+_OF_THE_COMMAND = ("workdir", "dry_run", "force", "summary", "objective")
+_ABSENT: Any = object()
+
+
+def _as_it_ran(stored: dict[str, Any]) -> dict[str, Any]:
+    """The first release stored settings that it ignored. They would now take effect, or be refused."""
+    task = stored["task"]["_target_"].rpartition(".")[2]
+    ignored = {"prune": ["mechanism"], "attack": ["backbone"], "frontier": ["backbone"]}.get(task, [])
+    noiseless = (stored.get("mechanism") or {}).get("_target_", "").endswith(".NoNoise")
+    if task == "prune" or (noiseless and task != "audit"):
+        ignored += [field.name for field in fields(Noise)]
+    return {name: value for name, value in stored.items() if name not in ignored}
+
+
+def _value(config: Any, name: str) -> Any:
+    try:
+        value = OmegaConf.select(config, name, default=_ABSENT)
+        return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+    except OmegaConfBaseException:
+        return _ABSENT
+
+
+def _option(group: str, node: Mapping[str, Any], compose: Compose, before: Sequence[str]) -> str | None:
+    """Return the option that a stored component was made from: of its class, with the most values in common."""
+    folders = [root / group for root in (CONF, SearchPath.config_dir) if root]
+    likeness = {}
+    for path in sorted(path for folder in folders for path in folder.glob("*.yaml")):
+        own = read_config(path)
+        if (own.get("task", own) if group == "task" else own).get("_target_") in (None, node.get("_target_")):
+            config = compose([*before, f"{group}={path.stem}"])
+            if _value(config, f"{group}._target_") == node.get("_target_"):
+                likeness[path.stem] = sum(_value(config, n) == v for n, v in leaves(node, f"{group}."))
+    return max(likeness, key=likeness.__getitem__, default=None)
+
+
+def _choices(stored: Mapping[str, Any], known: Mapping[str, str], compose: Compose) -> list[str]:
+    """Return the overrides that choose each group's option, where that is not the default."""
+    chosen: list[str] = []
+    defaults = compose([]).hydra.runtime.choices
+    for group in sorted(
+        (name for name in stored if isinstance(stored[name], dict)), key=lambda n: n != "task"
+    ):
+        if group in defaults:
+            option = known.get(group) or _option(group, stored[group], compose, chosen)
+            override = f"{group}={option}"
+            if (
+                option not in (None, defaults[group])
+                and not compose_leniently(compose, [*chosen, override])[1]
+            ):
+                chosen.append(override)
+                defaults = compose(chosen).hydra.runtime.choices
+    return chosen
+
+
+def _differences(stored: Mapping[str, Any], config: Any, pinned: Sequence[str]) -> Iterator[str]:
+    """Yield overrides that give the config the stored values, and leave its interpolations where they agree."""
+    OmegaConf.set_struct(config, False)
+    HydraConfig.instance().set_config(config)
+    for name, node in stored.items():
+        if isinstance(node, dict) and _value(config, f"{name}._target_") not in (
+            _ABSENT,
+            node.get("_target_"),
+        ):
+            yield f"~{name}"  # another class has other settings
+            del config[name]
+        elif isinstance(node, dict) and OmegaConf.is_dict(config.get(name)):
+            # Its file has gained these since, or the run removed them. The class's defaults held.
+            yield from (f"~{name}.{key}" for key in config[name] if key not in node)
+    for name, value in sorted(
+        leaves(stored), key=lambda item: (item[0].count("."), "mechanism" not in item[0])
+    ):
+        if value != "???" and (_value(config, name) != value or name in pinned):
+            yield f"++{name}={literal(value)}"
+            OmegaConf.update(config, name, value, merge=False, force_add=True)
+
+
+def _overrides(folder: Path, record: RunRecord | None, further: Sequence[str]) -> list[str]:
+    """Return the overrides that run a folder's run or sweep again, with further overrides."""
+    named = [key_of(text) for text in further]
+    homes = [parent for parent in folder.parents if (parent / WORKDIR_MARK).is_file()]
+    workdir = homes[0] if homes else record.command.workdir if record else None
+    place = [f"workdir={literal(workdir)}"] if workdir and "workdir" not in named else []
+    if record and record.is_sweep:
+        left = (*named, *_OF_THE_COMMAND[:3], "hydra.sweep.dir", "hydra.mode")
+        kept = [text for text in record.command.overrides if not within(key_of(text), *left)]
+        return [*kept, *place, *further]
+
+    stored = read_config(path) if (path := folder / "config.yaml").is_file() else None
+    advice = "give the folder of a run, or of one cell of a sweep"
+    require(
+        (
+            isinstance(stored, dict) and "task" in stored,
+            f"--rerun {folder} has no run's config.yaml: {advice}.",
+        )
+    )
+    stored = dict(stored or {}) if record else _as_it_ran(dict(stored or {}))
+    if record and record.command.origin and Path(record.command.origin) != Path.cwd():
+        stored = anchored(stored, Path(record.command.origin))
+    with composing() as compose:
+        chosen = _choices(stored, record.command.choices if record else {}, compose)
+        settings = {name: value for name, value in stored.items() if name not in _OF_THE_COMMAND}
+        # A component's own value stays its own, though it may equal the top-level one.
+        pinned = [
+            key for text in (record.command.overrides if record else ()) if "." in (key := key_of(text))
+        ]
+        values = list(_differences(settings, compose(chosen), pinned))
+    require(
+        (not {"task", GROUP} & set(named), "--rerun keeps the run's task: leave task and experiment out.")
+    )
+    return [*(text for text in (*chosen, *values) if not within(key_of(text), *named)), *place, *further]
+
+
+def prepare_rerun(
+    folder: Path, config_dir: Path | None, further: Sequence[str]
+) -> tuple[Path | None, list[str], bool]:
+    """Register the old run's config folder, and return it, the overrides, and whether they are a sweep's."""
+    record = RunRecord.read(folder)
+    if config_dir is None and record and record.command.config_dir:
+        config_dir = Path(record.command.config_dir)
+    register(config_dir)
+    return config_dir, _overrides(folder, record, further), bool(record and record.is_sweep)

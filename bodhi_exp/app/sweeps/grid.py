@@ -1,0 +1,109 @@
+"""The default sweeper: a grid that is checked before it runs, resumes, and outlives its failed cells."""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import BrokenExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.utils import JobReturn
+from hydra.plugins.launcher import Launcher
+from omegaconf import DictConfig, OmegaConf
+
+from bodhi_exp.app.command import CURRENT, Command
+from bodhi_exp.app.config.overrides import key_of, literal
+from bodhi_exp.app.failures import MISTAKE, SUCCESS
+from bodhi_exp.app.output import terminal
+from bodhi_exp.app.runner import run_untracked, workspace_of
+from bodhi_exp.app.summary import show_sweep, sweep_in_folder
+from bodhi_exp.app.sweeps.cells import Cell, Roster
+from bodhi_exp.app.sweeps.parent import Parent, alone, content_of
+from bodhi_exp.app.sweeps.plan import GridPlan, plan_grid
+from bodhi_exp.app.tracking.tracker import Connection
+from bodhi_exp.core.errors import InputError
+from bodhi_exp.core.progress import batches, console, track, warn
+
+
+def _launch(launcher: Launcher, cells: Sequence[Cell], parent: Parent, roster: Roster) -> list[JobReturn]:
+    """Run cells at once. One that kills its worker takes joblib's others with it, so those are tried again."""
+    # A launcher numbers its jobs without gaps, and the subfolder may follow the number.
+    jobs = [
+        [*cell.overrides, *[f"hydra.sweep.subdir={literal(cell.subdir)}"] * (cell.number != number)]
+        for number, cell in enumerate(cells, cells[0].number)
+    ]
+    try:
+        return list(launcher.launch(jobs, initial_job_idx=cells[0].number))
+    except BrokenExecutor:
+        found = {n: one.record for n, one in parent.attempts().items() if one.command == roster.command}
+        suspects = [c for c in cells if c.number in found and not ((r := found[c.number]) and r.ended)]
+        if len(cells) == 1:
+            return []
+        if not suspects:
+            raise
+    groups = [*([cell] for cell in suspects), [cell for cell in cells if cell.number not in found]]
+    return [result for group in groups if group for result in _launch(launcher, group, parent, roster)]
+
+
+def _dry_run(plan: GridPlan, folder: Path, command: Command) -> None:
+    failed = [(cell, cell.failure[1]) for cell in plan.cells if cell.failure]
+    for cell, message in failed:
+        console.print(f"{cell.title} would fail: {message}")
+    outcome, _ = run_untracked(plan.job, workspace_of(command.id), folder)
+    connection = Connection(plan.job.workdir, look=True)
+    earlier = None if plan.job.settings.force else Parent.resumable(connection, plan.identity, plan.cells)
+    done = f", and {len(earlier.finished(plan.cells))} have finished already" if earlier else ""
+    ready = f"{len(plan.cells) - len(failed)} of {len(plan.cells)} cells are ready{done}."
+    terminal().print(f"{ready} The first:", *outcome.page.lead)
+    command.status = MISTAKE if failed else SUCCESS
+
+
+def run_grid(
+    config: DictConfig,
+    loader: ConfigLoader,
+    launcher: Callable[[], Launcher],
+    overrides: Sequence[str],
+    preset: Mapping[str, Any],
+    batch_size: int | None,
+) -> list[JobReturn]:
+    """Run the cells that have not finished, and sum up."""
+    command, folder = CURRENT.get(), Path(config.hydra.sweep.dir).resolve()
+    plan = plan_grid(config, loader, overrides, preset, (workspace := workspace_of(command.id)).built)
+    cells, settings, results = plan.cells, plan.job.settings, list[JobReturn]()
+    if settings.dry_run:
+        _dry_run(plan, folder, command)
+        return results
+    name = plan.job.choices.get("experiment") or f"sweep of {', '.join(cells[0].varied) or 'one cell'}"
+    (connection := workspace.connection(plan.job.workdir)).open()
+    with alone(plan.job.workdir, plan.identity):
+        earlier = None if settings.force else Parent.resumable(connection, plan.identity, cells)
+        parent = earlier or Parent.new(folder, connection, name, plan.identity, plan.parameters)
+        finished = parent.finished(cells)
+        pending = [cell for cell in cells if not cell.failure and cell.number not in finished]
+        console.print(f"{name}: {len(pending)} cells to run, {len(finished)} already finished.")
+        if parent.folder != folder and "hydra.sweep.dir" in map(key_of, command.overrides):
+            warn(
+                f"hydra.sweep.dir is not used: this sweep is in {parent.folder}. force=true begins a new one."
+            )
+        if earlier and parent.is_complete(finished, cells, settings.summary):
+            command.status, command.folder = parent.record.exit_status, parent.folder
+            if not command.quiet:
+                show_sweep(parent.folder, sweep_in_folder(parent.folder))
+            return results
+        parent.record.tags["bodhi.content"] = content_of(cells)
+        with parent.running(config, command, max(1, len(pending)), cells=cells) as roster:
+            OmegaConf.save(config, parent.folder / "multirun.yaml")
+            parent.describe(cells, settings.summary)
+            for cell in cells:
+                if cell.failure:
+                    console.print(f"{cell.title} failed: {cell.failure[1]}")
+                    with suppress(InputError):  # its folder holds the user's files
+                        roster.fail(
+                            roster.tracker(cell, parent.folder / cell.subdir, connection), *cell.failure
+                        )
+            serial = config.hydra.launcher._target_.endswith("BasicLauncher")
+            groups, plugin = list(batches(pending, 1 if serial else batch_size or len(cells))), launcher()
+            for group in track(groups, "Running the cells") if serial else groups:
+                results += _launch(plugin, group, parent, roster)
+            parent.conclude(cells, roster, command)
+    return results

@@ -1,0 +1,230 @@
+"""A sweep's parent run, under any sweeper: finding one to resume, and summing it up."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from joblib import effective_n_jobs
+from omegaconf import DictConfig
+
+from bodhi_exp.app.command import Command
+from bodhi_exp.app.config.job import SWEEP_VARIABLE
+from bodhi_exp.app.config.overrides import literal
+from bodhi_exp.app.config.schema import Summary
+from bodhi_exp.app.failures import CRASH, SUCCESS
+from bodhi_exp.app.runner import invocation
+from bodhi_exp.app.summary import MANIFEST, SWEEP, show_sweep, sweep_in_folder
+from bodhi_exp.app.sweeps.cells import Attempt, Cell, Roster, attempts
+from bodhi_exp.app.sweeps.workers import DIED
+from bodhi_exp.app.tracking.record import RunRecord
+from bodhi_exp.app.tracking.tracker import Connection, Tracker
+from bodhi_exp.core.files import WORKDIR_MARK, write_text
+from bodhi_exp.core.identity import digest
+from bodhi_exp.core.progress import console
+from bodhi_exp.reporting.folder import write_page
+from bodhi_exp.reporting.sweep import sweep_page
+
+_HYDRAS = ("multirun.yaml", "optimization_results.yaml")  # what sweepers leave in the folder
+
+
+def _index(workdir: Path, identity: str) -> Path:
+    """The file that lists a command's sweeps. Folders inside the work directory are relative, so it can move."""
+    return workdir / "sweeps" / ".index" / identity
+
+
+def _listed(workdir: Path, identity: str) -> list[str]:
+    return path.read_text("utf-8").splitlines() if (path := _index(workdir, identity)).is_file() else []
+
+
+@contextmanager
+def alone(workdir: Path, identity: str) -> Iterator[None]:
+    """Wait for any other process that is running the same sweep."""
+    _index(workdir, identity).parent.mkdir(parents=True, exist_ok=True)
+    (workdir / WORKDIR_MARK).touch()
+    lock = FileLock(f"{_index(workdir, identity)}.lock")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        console.print("The same sweep is running in another process. Waiting for it.")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def content_of(cells: Sequence[Cell]) -> str:
+    return digest([cell.key for cell in cells])
+
+
+@dataclass
+class Parent:
+    """
+    Args:
+        resumed: Whether an earlier command began it.
+        children: The statuses of its runs in MLflow, by id, as they were found.
+    """
+
+    tracker: Tracker
+    connection: Connection
+    resumed: bool = False
+    children: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def folder(self) -> Path:
+        return self.tracker.folder
+
+    @property
+    def record(self) -> RunRecord:
+        return self.tracker.record
+
+    @classmethod
+    def new(
+        cls, folder: Path, connection: Connection, name: str, identity: str, parameters: Mapping[str, str]
+    ) -> "Parent":
+        record = RunRecord(name, {"bodhi.kind": "sweep", "bodhi.sweep": identity}, dict(parameters))
+        return cls(Tracker(record, folder.resolve(), connection), connection)
+
+    @classmethod
+    def resumable(
+        cls, connection: Connection, identity: str, cells: Sequence[Cell] | None
+    ) -> "Parent | None":
+        """Return the earlier sweep that this command continues. `cells` is None if they are not known yet.
+
+        A complete sweep whose data or code has since changed is left as it is, and so is one deleted in MLflow.
+        """
+        for place in reversed(_listed(connection.workdir, identity)):
+            record = RunRecord.read(folder := (connection.workdir / place).resolve())
+            if record is None or record.tags.get("bodhi.sweep") != identity:
+                continue
+            parent = cls(Tracker(record, folder, connection), connection, resumed=True)
+            same = cells is not None and record.tags.get("bodhi.content") == content_of(cells)
+            if same or (record.status != "FINISHED" and (cells is None or parent._whole(cells))):
+                with connection.store() as store:
+                    if store and record.run_id:
+                        if store.status(record.run_id) == "DELETED":
+                            continue
+                        parent.children = store.child_statuses(record.run_id)
+                return parent
+        return None
+
+    def attempts(self) -> dict[int, Attempt]:
+        return attempts(self.folder, self.record.id)
+
+    def _whole(self, cells: Sequence[Cell]) -> dict[int, RunRecord]:
+        found = self.attempts()
+        return {
+            cell.number: record
+            for cell in cells
+            if (one := found.get(cell.number)) and (record := one.record) and one.cell.key == cell.key
+            and cell.key.startswith(record.key) and record.is_whole(one.folder)
+        }  # fmt: skip
+
+    def finished(self, cells: Sequence[Cell]) -> dict[int, RunRecord]:
+        """Return the records of the cells that need not run again, by number."""
+        whole = self._whole(cells) if self.resumed else {}
+        return {
+            n: record for n, record in whole.items() if self.children.get(record.run_id or "") != "DELETED"
+        }
+
+    def is_complete(self, finished: Mapping[int, RunRecord], cells: Sequence[Cell], options: Summary) -> bool:
+        """Tell whether nothing is left to run, to send or to write."""
+        sent = all(self.children.get(record.run_id or "") == "FINISHED" for record in finished.values())
+        with self.connection.store() as store:
+            sent = sent and store is not None and store.status(self.record.run_id or "") == "FINISHED"
+        same = self.record.key == digest(asdict(options)) and self.record.is_whole(self.folder)
+        return len(finished) == len(cells) and sent and same
+
+    @contextmanager
+    def running(self, config: DictConfig, command: Command, jobs: int, **roster: Any) -> Iterator[Roster]:
+        """Start or reopen the parent run, and let the config's jobs know of it. At most `jobs` run at once."""
+        record, workdir = self.record, self.connection.workdir
+        if self.resumed:
+            console.print(f"Resuming the sweep in {self.folder}.")
+            for name in {*record.files} - {MANIFEST}:  # its own summary, which is written again
+                (self.folder / name).unlink(missing_ok=True)
+            with self.connection.store() as store:
+                if store and record.run_id and not store.status(record.run_id):
+                    record.run_id = None
+            record.files, record.attachments, record.tags["error"] = [MANIFEST], [], ""
+            config.hydra.sweep.dir = str(self.folder)
+            config.hydra.overrides.hydra.append(f"hydra.sweep.dir={literal(self.folder)}")
+        else:
+            self.tracker.claim("hydra.sweep.dir", _HYDRAS[:1])
+            inside = self.folder.is_relative_to(workdir)
+            listed = [*_listed(workdir, identity := record.tags["bodhi.sweep"])]
+            listed.append(str(self.folder.relative_to(workdir) if inside else self.folder))
+            write_text(_index(workdir, identity), "\n".join(listed) + "\n")
+        self.tracker.wrote(MANIFEST, *_HYDRAS)
+        record.command = replace(
+            invocation(config.hydra, command.config_dir, workdir), overrides=list(command.overrides)
+        )
+        config.hydra.overrides.hydra.append(f"+hydra.job.env_set.{SWEEP_VARIABLE}={literal(self.folder)}")
+        command.folder, launcher = self.folder, config.hydra.launcher
+        workers = min(effective_n_jobs(launcher.n_jobs), jobs) if "n_jobs" in launcher else None
+        with self.tracker.running():
+            known = Roster(
+                self.folder, command.id, record.id, None if self.connection.lost else record.run_id, str(workdir),
+                record.command.origin, record.command.config_dir, os.getpid(), workers, **roster,
+            )  # fmt: skip
+            known.write()
+            yield known
+
+    def describe(self, cells: Sequence[Cell], options: Summary) -> None:
+        """Write the manifest, from which MLflow's runs alone give the summary."""
+        listed = [{"key": cell.tag, "varied": cell.varied} for cell in cells]
+        SWEEP.write(self.folder / MANIFEST, {"summary": asdict(options), "cells": listed})
+        self.record.key = digest(asdict(options))
+        with self.connection.store() as store:
+            if store and self.record.run_id:
+                store.client.log_artifact(self.record.run_id, str(self.folder / MANIFEST))
+
+    def _settle(self, cells: Sequence[Cell], roster: Roster) -> list[RunRecord | None]:
+        """Record the cells whose process died, send MLflow what it lacks, and return every cell's record."""
+        found, records = self.attempts(), list[RunRecord | None]()
+        for cell in cells:
+            one = found.get(cell.number)
+            record = one.record if one and one.cell.tag == cell.tag else None
+            if one and record and record.status in ("RUNNING", "KILLED") and one.command == roster.command:
+                console.print(f"{cell.title} failed: {DIED}")
+                Tracker(record, one.folder, self.connection if record.run_id else None).fail(CRASH, DIED)
+            records.append(record)
+        with self.connection.store() as store:
+            if store and (parent := self.record.run_id):
+                statuses = store.child_statuses(parent)
+                for cell, record in zip(cells, records, strict=True):
+                    if record and record.status != "RUNNING":
+                        record.tags["mlflow.parentRunId"] = parent
+                        store.catch_up(
+                            record, found[cell.number].folder, statuses.pop(record.run_id or "", None)
+                        )
+                for run, status in statuses.items():
+                    if status == "FINISHED":
+                        store.tag(run, {"superseded": "true"})
+                    elif status == "RUNNING":
+                        store.client.set_terminated(run, "KILLED")
+        return records
+
+    def conclude(self, cells: Sequence[Cell], roster: Roster, command: Command) -> None:
+        """Write the summary, end the parent run, and give the command the worst of its cells' statuses."""
+        records = self._settle(cells, roster)
+        written = write_page(self.folder, sweep_page(sweep := sweep_in_folder(self.folder)))
+        self.tracker.wrote(*written)
+        self.record.attachments = [MANIFEST, *(name for name, shareable in written.items() if shareable)]
+        self.record.needs = [MANIFEST, *written]
+        ended = [record.exit_status if record and record.ended else CRASH for record in records]
+        command.status = max([SUCCESS, *(min(status, CRASH) for status in ended)])
+        if not command.quiet:
+            show_sweep(self.folder, sweep)
+        if sweep.unfinished:
+            message = f"{sweep.unfinished} of {len(cells)} cells failed."
+            console.print(f"{message} Run the same command again to retry only those.")
+            self.tracker.fail(command.status, message)
+        else:
+            self.record.end("FINISHED", command.status)
+            self.tracker.sync()
+        self.connection.advise(self.folder)

@@ -1,0 +1,79 @@
+"""A launcher's worker processes: their share of the machine, and their end."""
+
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from filelock import FileLock, Timeout
+from hydra.core.utils import JobReturn, JobStatus
+
+from bodhi_exp.app.config.sources import allow_imports
+from bodhi_exp.app.failures import CRASH, JobError
+from bodhi_exp.app.sweeps.cells import Roster
+
+DIED = "Its process ended without a result. It may have been killed for lack of memory or of time."
+
+
+@cache
+def _die_with(owner: int) -> None:
+    """A worker that outlived a killed sweep would finish a cell that the resumed sweep runs too."""
+
+    def watch() -> None:
+        while os.getppid() == owner:
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+@lru_cache(maxsize=1)
+def _take_share(folder: Path, workers: int) -> FileLock | None:
+    """Give this worker its share of the threads, and the GPU of the first free slot."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count() or 1
+    torch.set_num_threads(max(1, cores // workers))
+    for slot in range(workers):
+        lock = FileLock(folder / f".worker{slot}.lock", timeout=0)
+        try:
+            lock.acquire()
+        except Timeout:
+            continue
+        if gpus := torch.cuda.device_count():
+            torch.cuda.set_device(slot % gpus)
+        return lock  # held for as long as it is cached
+    return None
+
+
+def settle_in(roster: Roster) -> None:
+    """Make this process ready for a sweep's jobs."""
+    allow_imports(roster.origin, roster.config_dir)
+    if roster.workers and os.getppid() == roster.owner:
+        _die_with(roster.owner)
+        _take_share(roster.folder, roster.workers)
+
+
+@contextmanager
+def outliving_submitit_jobs() -> Iterator[None]:
+    """Have a job that died count as a failed one. The launcher would raise, and abandon those that still run."""
+    from submitit.core.core import Job
+    from submitit.core.utils import UncompletedJobError
+
+    results = Job.results
+
+    def or_failure(job: Any) -> Any:
+        try:
+            return results(job)
+        except UncompletedJobError:
+            return [JobReturn(status=JobStatus.FAILED, _return_value=JobError(CRASH, DIED))]
+
+    setattr(Job, "results", or_failure)  # noqa: B010
+    try:
+        yield
+    finally:
+        setattr(Job, "results", results)  # noqa: B010

@@ -1,0 +1,31 @@
+"""MLflow stores absolute paths. This points them at where a work directory is now."""
+
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+from urllib.parse import urlparse
+from urllib.request import url2pathname
+
+_PATH_TAGS = ("folder", "checkpoint", "adapter")
+
+
+def relocate(workdir: Path) -> None:
+    """Update the store in a work directory that was moved or copied. MLflow's own interface cannot."""
+    new = (workdir / "artifacts").as_uri()
+    with closing(sqlite3.connect(workdir / "mlflow.db", timeout=60)) as database, database:
+        # Ours are the experiments whose files lie directly in some work directory.
+        found = database.execute("SELECT DISTINCT artifact_location FROM experiments").fetchall()
+        for old in [
+            uri for (uri,) in found if uri != new and uri.startswith("file:") and uri.endswith("/artifacts")
+        ]:
+            before = str(Path(url2pathname(urlparse(old).path)).parent)
+            for table, column, start, now, where in [
+                ("experiments", "artifact_location", old, new, "1"),
+                ("runs", "artifact_uri", old, new, "1"),
+                ("tags", "value", f"{before}/", f"{workdir}/", f"key IN {_PATH_TAGS}"),
+            ]:
+                database.execute(
+                    f"UPDATE {table} SET {column} = :now || substr({column}, length(:start) + 1) "
+                    f"WHERE substr({column}, 1, length(:start)) = :start AND {where}",
+                    {"start": start, "now": now},
+                )

@@ -1,0 +1,216 @@
+"""The MLflow store: an SQLite file in the work directory, or the user's MLFLOW_TRACKING_URI."""
+
+import logging
+import os
+import re
+import socket
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from filelock import FileLock
+
+from bodhi_exp.app.tracking.record import RunRecord, is_alive, milliseconds
+from bodhi_exp.app.tracking.relocation import relocate
+from bodhi_exp.core.errors import InputError
+from bodhi_exp.core.files import atomic
+
+FORMAT = "1"
+EXPERIMENT = "bodhi-exp"
+_ENVIRONMENT = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    # The defaults wait a quarter of an hour for a server that has frozen.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "15",
+    "MLFLOW_LOGGING_LEVEL": "WARNING",
+}
+
+
+class StoreError(InputError):
+    """The store cannot be opened."""
+
+    def __init__(self, uri: str, cause: Exception) -> None:
+        super().__init__(
+            f"Cannot open the MLflow store {self.describe(uri)}: {self.describe(cause)}\n"
+            "Check MLFLOW_TRACKING_URI and workdir."
+        )
+        self.timed_out = bool(re.search("timed out|timeout", str(cause), re.IGNORECASE))
+
+    @staticmethod
+    def describe(cause: object) -> str:
+        """Return the start of a message, without the password of any address in it."""
+        return re.sub(r"//[^/\s]*@", "//", str(cause).partition("\n")[0])[:200]
+
+
+def _sqlite_uri(path: Path) -> str:
+    return "sqlite:///" + path.as_posix().replace("%", "%25").replace("?", "%3F")
+
+
+def tracking_uri(workdir: Path) -> str:
+    return os.environ.get("MLFLOW_TRACKING_URI") or _sqlite_uri(workdir / "mlflow.db")
+
+
+def _create_database(path: Path, artifacts: Path) -> None:
+    """Migrate under a lock and a temporary name: a half-made or contested store does not recover."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_name(f".{path.name}.lock")):
+        if path.exists():
+            return
+        from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
+        with atomic(path) as temporary:
+            SqlAlchemyStore(_sqlite_uri(temporary), artifacts.as_uri()).engine.dispose()
+
+
+def safe_key(name: str) -> str:
+    """One key with a character that MLflow refuses would lose its whole batch."""
+    return re.sub(r"[^\w\-. /]|\.\.|^[./]|/$|(?<=/)[./]", "_", name)[:250]
+
+
+class Store:
+    """Opening it marks this host's dead runs as killed, unless it is opened only to `look`."""
+
+    def __init__(self, uri: str, workdir: Path, *, look: bool = False) -> None:
+        for name, value in _ENVIRONMENT.items():
+            os.environ.setdefault(name, value)
+        from mlflow import MlflowClient  # takes two seconds
+
+        logging.getLogger("alembic").setLevel(logging.WARNING)
+        self.uri = uri
+        self._tags: dict[str, dict[str, str]] = {}  # what each run is known to have
+        self._described: set[str] = set()
+        workdir.mkdir(parents=True, exist_ok=True)
+        served = uri.startswith(("http", "databricks"))
+        try:
+            if uri.startswith("sqlite:///"):
+                _create_database(
+                    Path(unquote(uri.removeprefix("sqlite:///").partition("?")[0])), workdir / "artifacts"
+                )
+            with FileLock(workdir / ".experiment.lock"):
+                if uri == _sqlite_uri(workdir / "mlflow.db"):
+                    relocate(workdir)
+                self.client = MlflowClient(uri)
+                self.experiment = self._experiment(None if served else (workdir / "artifacts").as_uri())
+            running = f"attributes.status = 'RUNNING' and tags.`bodhi.host` = '{socket.gethostname()}'"
+            for run in [] if look else self.search(running):
+                if not is_alive(run.data.tags.get("bodhi.process", "")):
+                    self.client.set_terminated(run.info.run_id, "KILLED")
+        except (InputError, OSError):
+            raise
+        except Exception as error:  # MLflow passes on its drivers' own errors
+            raise StoreError(uri, error) from None
+
+    def _experiment(self, artifacts: str | None) -> str:
+        from mlflow.exceptions import MlflowException
+
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME", EXPERIMENT)
+        if (found := self.client.get_experiment_by_name(name)) is None:
+            try:
+                kind = {"mlflow.experimentKind": "custom_model_development"}  # opens on runs, not on traces
+                return str(self.client.create_experiment(name, artifacts, kind))
+            except MlflowException:
+                if (found := self.client.get_experiment_by_name(name)) is None:  # else another host was first
+                    raise
+        if found.lifecycle_stage != "active":
+            raise InputError(
+                f"The MLflow experiment {name} was deleted: restore it, or set MLFLOW_EXPERIMENT_NAME."
+            )
+        return str(found.experiment_id)
+
+    def search(self, condition: str, *, deleted_too: bool = False) -> list[Any]:
+        """Return every matching run, newest first."""
+        from mlflow.entities import ViewType
+
+        runs, token, view = [], None, ViewType.ALL if deleted_too else ViewType.ACTIVE_ONLY
+        while True:
+            page = self.client.search_runs(
+                [self.experiment], condition, view, max_results=1000, page_token=token
+            )
+            runs += page
+            if not (token := page.token):
+                return runs
+
+    def children(self, parent: str) -> list[Any]:
+        return self.search(f"tags.`mlflow.parentRunId` = '{parent}'")
+
+    def child_statuses(self, parent: str) -> dict[str, str]:
+        """Return the status of each of a sweep's runs, by id, as `status` does."""
+        runs = self.search(f"tags.`mlflow.parentRunId` = '{parent}'", deleted_too=True)
+        return {run.info.run_id: _status(run.info) for run in runs}
+
+    def status(self, run: str) -> str | None:
+        """Return a run's status, or "DELETED"; None if this store has no such run."""
+        from mlflow.exceptions import MlflowException
+
+        try:
+            info = self.client.get_run(run).info
+        except MlflowException as error:
+            if error.error_code == "RESOURCE_DOES_NOT_EXIST":
+                return None
+            raise
+        return _status(info)
+
+    def tag(self, run: str, tags: Mapping[str, str]) -> None:
+        from mlflow.entities import RunTag
+
+        self.client.log_batch(run, tags=[RunTag(name, value) for name, value in _safe(tags, 5000).items()])
+
+    def send(self, record: RunRecord, folder: Path) -> None:
+        """Bring a record's run up to date, in as few requests as possible. Its status goes last."""
+        from mlflow.entities import Metric, Param, RunTag
+
+        tags = _safe({**record.tags, "bodhi.format": FORMAT}, 5000)
+        if record.run_id is None:
+            created = self.client.create_run(self.experiment, record.started, tags, record.name[:250])
+            record.run_id, record.sent = str(created.info.run_id), {}
+            self._tags[record.run_id] = tags
+        elif record.status == "RUNNING" and record.run_id not in self._tags:
+            self.client.update_run(record.run_id, status="RUNNING")
+        run, now = record.run_id, milliseconds()
+        points = [
+            Metric(safe_key(name), value, now, step)
+            for name, values in record.series.items()
+            for step, value in enumerate(values)
+            if value is not None and step >= record.sent.get(name, 0)
+        ]
+        points += [
+            Metric(safe_key(name), value, record.ended or now, 0) for name, value in record.metrics.items()
+        ]
+        parameters = {} if run in self._described else _safe(record.parameters, 6000)
+        self.client.log_batch(
+            run,
+            points,
+            [Param(name, value) for name, value in parameters.items()],
+            [RunTag(name, value) for name, value in tags.items() - self._tags.get(run, {}).items()],
+        )
+        record.sent = {name: len(values) for name, values in record.series.items()}
+        self._tags[run] = tags
+        self._described.add(run)
+        if record.status != "RUNNING":
+            for name in record.attachments:
+                if (folder / name).is_file():
+                    self.client.log_artifact(run, str(folder / name))
+            self.client.set_terminated(run, record.status, record.ended)
+
+    def catch_up(self, record: RunRecord, folder: Path, known: str | None = None) -> bool:
+        """Send a record if this store lacks it or its end, and tell whether it did. `known` is its status here."""
+        status = known or (record.run_id and self.status(record.run_id))
+        if status in (record.status, "DELETED"):
+            return False
+        record.run_id = record.run_id if status else None
+        try:
+            self.send(record, folder)
+        finally:
+            record.write(folder)
+        return True
+
+
+def _status(info: Any) -> str:
+    return str(info.status) if info.lifecycle_stage == "active" else "DELETED"
+
+
+def _safe(values: Mapping[str, str], length: int) -> dict[str, str]:
+    return {safe_key(name): value[:length] for name, value in values.items()}

@@ -1,0 +1,63 @@
+"""Why a task that takes a setting may still not use it. A task's module gives these from its `unused` function."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from bodhi_exp.client.stages import Stages
+from bodhi_exp.core.code import is_ours
+from bodhi_exp.core.identity import name_of
+from bodhi_exp.mechanisms.noise import Noise
+
+
+@dataclass(frozen=True)
+class Unused:
+    """The reason, as a clause.
+
+    Args:
+        misleads: To run would pass off the result as that of the setting, so the command is refused.
+        misleads_if_swept: The same, if a sweep varies it.
+        of_control: It misleads only because the user may not know that there is no mechanism.
+    """
+
+    text: str
+    misleads: bool = False
+    misleads_if_swept: bool = False
+    of_control: bool = False
+
+
+def because(reason: str, *names: str, when: object = True) -> dict[str, Unused]:
+    """Return one harmless reason for several settings, if a condition holds."""
+    return dict.fromkeys(names if when else (), Unused(reason))
+
+
+def of_noise(name: str, noise: Any, *, explained: bool = False) -> dict[str, Unused]:
+    """Return the settings that do not change some noise nor, if it is `explained`, what is said of its budget."""
+    if not isinstance(noise, Noise) or not is_ours(type(noise).__module__):
+        return {}
+    outright, analytic = noise.scale is not None, noise.calibration == "analytic"
+    by_budget = analytic and not outright
+    budgeted = noise.clip_norm is not None if explained else by_budget
+    needs = "it needs clip_norm" if explained else "it needs calibration=analytic, and no scale"
+    unused = because(needs, "delta", "adjacency", when=not budgeted)
+    unused |= because("Laplace noise has no delta", "delta", when=noise.family == "laplace")
+    unused |= because("calibration=analytic takes its place", "c", when=analytic)
+    unused |= because("scale takes its place", "c", "calibration", when=outright and not explained)
+    if outright:
+        agrees = abs(noise.epsilon_at(1) / noise.epsilon - 1) < 1e-3
+        reason = f"scale={noise.scale:g} takes its place. Leave one out, or set scale=null"
+        unused["epsilon"] = Unused(reason, misleads=not agrees)
+    return {f"{name}.{field}": why for field, why in unused.items()}
+
+
+def of_stages(mechanism: Any, codec: Any, public_images: str | None, **_: Any) -> dict[str, Unused]:
+    """Return the settings that a client with this mechanism and this codec does not use."""
+    stages = Stages.of(mechanism, codec, None)
+    unused = because("no codec or stage takes statistics", "public_images", when=not stages.may_use_public)
+    unused |= because("there is no mechanism", "task.noise_at", when=not stages.has_mechanism)
+    if not stages.has_mechanism:
+        why = Unused("no noise is added: add mechanism=gaussian or mechanism=laplace", True, True, True)
+    else:
+        why = Unused(f"the mechanism, {name_of(mechanism)}, does not refer to it", misleads_if_swept=True)
+    if not isinstance(mechanism, Noise):
+        unused |= {field.name: why for field in fields(Noise)}
+    return unused | of_noise("mechanism", mechanism)

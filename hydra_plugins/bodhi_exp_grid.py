@@ -1,0 +1,30 @@
+"""bodhi-exp's default sweeper. Hydra takes plugins only from this package, and imports it in every app."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from hydra.core.plugins import Plugins
+from hydra.plugins.sweeper import Sweeper
+from hydra.types import HydraContext, TaskFunction
+from omegaconf import DictConfig
+
+
+class GridSweeper(Sweeper):
+    """Takes the settings of Hydra's basic sweeper. `bodhi_exp.app.sweeps.grid` does the work."""
+
+    def __init__(self, max_batch_size: int | None = None, params: Mapping[str, Any] | None = None) -> None:
+        self._batch_size, self._params = max_batch_size, dict(params or {})
+
+    def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
+        self.hydra_context, self.config, self._task_function = hydra_context, config, task_function
+
+    def sweep(self, arguments: list[str]) -> Any:
+        from bodhi_exp.app.sweeps.grid import run_grid
+
+        assert self.hydra_context and self.config
+        launcher = partial(
+            Plugins.instance().instantiate_launcher, self.hydra_context, self._task_function, self.config
+        )
+        loader = self.hydra_context.config_loader
+        return [run_grid(self.config, loader, launcher, arguments, self._params, self._batch_size)]

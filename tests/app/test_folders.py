@@ -1,0 +1,164 @@
+"""We never delete or overwrite what we did not write, never lose a result, and a work directory can move."""
+
+import errno
+import json
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from bodhi_exp.app.main import run
+from bodhi_exp.app.tracking.store import Store, tracking_uri
+from tests.conftest import contents
+from tests.training.small import on_disk
+
+QUICK = ["dataset=synthetic", "replicates=0"]
+
+
+@pytest.fixture
+def tuning(tmp_path_factory):
+    options = ["schedule.rounds=2", "schedule.steps=1", "lora.rank=2", "task.round_questions=0"]
+    return ["task=finetune", *on_disk(tmp_path_factory), *options, "task.test_loss=false"]
+
+
+def test_a_table_of_questions_in_the_runs_folder_is_refused_before_any_work(bodhi, tuning, tmp_path):
+    data = shutil.copytree(Path(tuning[-6].partition("=")[2]).parent, tmp_path / "data")
+    before = contents(data)
+    result = bodhi(*tuning, f"dataset.root={data}/questions.csv", folder=data)
+    assert result.status == 2 and "questions.csv, which bodhi-exp did not write" in result.output
+    assert contents(data) == before and not bodhi.store.search("")
+
+
+@pytest.mark.parametrize("name", ["metrics.json", "config.yaml", "report.html", "job.json"])
+@pytest.mark.parametrize("flags", [[], ["-m"]], ids=["run", "sweep"])
+def test_a_users_file_with_a_name_of_ours_is_never_replaced(bodhi, tmp_path, name, flags):
+    (folder := tmp_path / "mine").mkdir()
+    (folder / name).write_text('{"mine": 1}')
+    assert bodhi(*flags, *QUICK, folder=folder).status == 2
+    assert contents(folder) == {name: b'{"mine": 1}'}
+
+
+def test_a_table_whose_name_is_taken_gets_another_and_only_ours_is_moved_later(bodhi, tmp_path):
+    (folder := tmp_path / "mine").mkdir()
+    (folder / "layers.csv").write_text("mine")
+    assert all("layers-1.csv" in bodhi(*QUICK, folder=folder).output for _ in range(2))
+    assert (folder / "layers.csv").read_text() == "mine" and (folder / "earlier/1/layers-1.csv").is_file()
+
+
+@pytest.mark.parametrize("name", ["adapter/adapter_model.safetensors", "checkpoint/model.safetensors"])
+def test_nor_are_a_users_weights(bodhi, tuning, pruner_options, tmp_path, name):
+    (path := tmp_path / "mine" / name).parent.mkdir(parents=True)
+    path.write_text("mine")
+    pruner = ["task=train_dtp", *tuning[1:8], *pruner_options("task")]
+    result = bodhi(*(tuning if "adapter" in name else pruner), folder=tmp_path / "mine")
+    assert result.status == 2 and "did not write" in result.output and path.read_text() == "mine"
+
+
+def test_a_second_run_keeps_the_first_aside_and_a_dry_run_changes_nothing(bodhi):
+    folder = bodhi(*QUICK).folder
+    first = contents(folder)
+    assert bodhi(*QUICK, "epsilon=5", "dry_run=true", folder=folder).status == 0 and contents(folder) == first
+    assert bodhi(*QUICK, "epsilon=-1", folder=folder).status == 2 and contents(folder) == first
+
+    assert bodhi(*QUICK, "mechanism=skipped_layer", "mechanism.layer=9", folder=folder).status == 2
+    assert {path.name for path in folder.iterdir()} == {"config.yaml", "error.txt", "job.json", "earlier"}
+    assert contents(folder / "earlier/1") | {"job.json": b""} == first | {"job.json": b""}
+    (finished,) = bodhi.store.search("attributes.status = 'FINISHED'")
+    assert finished.data.tags["folder"] == str(folder / "earlier/1")
+
+
+def test_a_forced_fine_tuning_keeps_the_earlier_adapter_and_rounds_with_their_metrics(bodhi, tuning):
+    first = contents(folder := bodhi(*tuning).folder)
+    assert bodhi(*tuning, "seed=1", "force=true", folder=folder).status == 0
+    assert contents(folder / "earlier/1") | {"job.json": b""} == first | {"job.json": b""}
+    assert contents(folder / "adapter") != contents(folder / "earlier/1/adapter")
+
+
+def test_a_second_pruner_keeps_the_first(bodhi, tuning, pruner_options):
+    pruner = [
+        "task=train_dtp",
+        *tuning[1:8],
+        *pruner_options("task"),
+        "task.epochs=1",
+        "task.oracle_questions=2",
+    ]
+    first = contents((folder := bodhi(*pruner).folder) / "checkpoint")
+    assert bodhi(*pruner, "seed=1", folder=folder).status == 0
+    assert contents(folder / "earlier/1/checkpoint") == first != contents(folder / "checkpoint")
+
+
+@pytest.mark.parametrize("move", [shutil.move, shutil.copytree])
+def test_a_moved_or_copied_workdir_works_where_it_is(tmp_path, capsys, empty_database, move):
+    old, new, grid = tmp_path / "old", tmp_path / "new place", ["-m", *QUICK, "seed=0,1"]
+    old.mkdir()
+    shutil.copy(empty_database, old)
+    assert run([*grid, f"workdir={old}"]) == 0
+    move(old, new)
+    left = contents(old)
+    for words in (grid, QUICK, ["task=report", f"hydra.run.dir={tmp_path}/report"]):
+        assert run([*words, f"workdir='{new}'"]) == 0
+    assert "0 cells to run, 2 already finished" in capsys.readouterr().err and contents(old) == left
+    (summary,) = new.glob("sweeps/*/summary.csv")
+    assert (tmp_path / "report/summary.csv").read_text() == summary.read_text()
+    store = Store(tracking_uri(new), new)
+    for one in store.search(""):
+        assert one.info.artifact_uri.startswith(new.as_uri()) and store.client.list_artifacts(one.info.run_id)
+        assert Path(one.data.tags["folder"]).is_relative_to(new)
+
+
+def test_cells_whose_folders_or_adapters_were_deleted_run_again(bodhi, tuning):
+    grid = ["-m", *tuning, "seed=0,1"]
+    adapter = contents((folder := bodhi(*grid).folder) / "cell001/adapter")
+    shutil.rmtree(folder / "cell001/adapter")
+    assert "1 cells to run" in bodhi(*grid).output and contents(folder / "cell001/adapter") == adapter
+    shutil.rmtree(folder)
+    again = bodhi(*grid)
+    assert "2 cells to run" in again.output and contents(again.folder / "cell001/adapter") == adapter
+
+
+def test_the_cache_deletes_only_its_own_entries(bodhi, small_siglip):
+    (mine := bodhi.workdir / "cache/x").mkdir(parents=True)
+    for name in ("model.safetensors", f"{'a' * 32}.safetensors"):
+        save_file({"weight": torch.zeros(9999)}, mine / name)
+    (mine / ".env").write_text("mine")
+    before = contents(mine)
+    assert bodhi(*small_siglip, "cache_limit_gb=0.00003").status == 0
+    assert bodhi("task=cache", "task.clear=true").status == 0
+    assert contents(mine) == before and len(list(mine.parent.glob("*/*.safetensors"))) == 2
+
+
+def test_the_cache_is_cleared_on_a_full_disk(bodhi, small_siglip, monkeypatch):
+    bodhi(*small_siglip)
+    make = Path.mkdir
+
+    def full(path, *arguments, **options):
+        if not path.exists() and any(bodhi.workdir.glob("cache/*/*.safetensors")):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        make(path, *arguments, **options)
+
+    monkeypatch.setattr(Path, "mkdir", full)
+    assert run([*QUICK, f"workdir='{bodhi.workdir}'"]) == 2
+    assert run(["task=cache", "task.clear=true", f"workdir='{bodhi.workdir}'"]) == 0
+    (metrics,) = bodhi.workdir.glob("runs/*/metrics.json")
+    assert json.loads(metrics.read_text())["entries"] == 0
+
+
+def test_paths_and_the_causes_of_failures_stay_in_the_folder(bodhi, small_siglip, tmp_path):
+    from PIL import Image
+
+    for name in ("alice", "bob", "carol"):
+        (tmp_path / name).mkdir()
+        Image.linear_gradient("L").save(tmp_path / name / "a.png")
+    (tmp_path / "carol/a.png").rename(broken := tmp_path / "carol/diagnosis.png")
+    broken.write_bytes(broken.read_bytes()[:200])
+    roots = ",".join(str(tmp_path / name) for name in ("alice", "bob", "carol"))
+    result = bodhi("-m", *small_siglip, "dataset=folder", f"dataset.root={roots}")
+    assert result.status == 2 and "diagnosis.png" in (result.folder / "report.html").read_text()
+    assert pd.read_csv(result.folder / "cells.csv")["dataset.root"].str.endswith("alice").any()
+    shared = [path.read_text() for path in result.folder.rglob("summary.html")]
+    shared += [str(one.data.tags) for one in bodhi.store.search("")]
+    assert len(shared) == 7
+    assert not [word for word in ("alice", "bob", "carol", "diagnosis") if word in " ".join(shared)]
