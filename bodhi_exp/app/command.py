@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from omegaconf import DictConfig
 from bodhi_exp.app.config.overrides import key_of, within
 from bodhi_exp.app.failures import SUCCESS
 from bodhi_exp.core.progress import warn
+from bodhi_exp.core.torchrun import torchrun_rank
 
 
 class Stop(BaseException):
@@ -25,6 +27,7 @@ class Command:
     """
     Args:
         quiet: Print no summary of a sweep.
+        owns_process: It is this process's only work, so it may start a `helper` for MLflow.
         started: Whether Hydra has composed the config.
         folder: A sweep's, once it has one.
         exits: What lasts until Hydra returns.
@@ -33,12 +36,21 @@ class Command:
     overrides: Sequence[str]
     config_dir: Path | None = None
     quiet: bool = False
+    owns_process: bool = False
+    helper: Executor | None = None
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     started: bool = False
     status: int = SUCCESS
     error: BaseException | None = None
     folder: Path | None = None
     exits: ExitStack = field(default_factory=ExitStack)
+
+    def prepare_to_track(self) -> None:
+        if self.owns_process and not torchrun_rank():
+            from bodhi_exp.app.tracking.helper import start_helper
+
+            self.helper = start_helper()
+            self.exits.callback(self.helper.shutdown, wait=False)
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -78,6 +90,8 @@ class Hooks(Callback):
     def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
         (command := CURRENT.get()).started = True
         _warn_of_other_mode(command.overrides, sweep=False)
+        if config.get("dry_run") is False and not config.task._target_.startswith("bodhi_exp.app."):
+            command.prepare_to_track()
         if not (folder := Path(config.hydra.run.dir).absolute()).exists():  # Hydra makes it before any check
             command.exits.callback(_remove_if_empty, folder)
 
@@ -88,6 +102,7 @@ class Hooks(Callback):
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         (command := CURRENT.get()).started = True
         _warn_of_other_mode(command.overrides, sweep=True)
+        command.prepare_to_track()
         try:
             from bodhi_exp.app.sweeps.start import begin_sweep  # imports torch
 

@@ -51,7 +51,7 @@ def upload(context: Context, workdir: str, folder: str | None = None) -> Outcome
             run.tags["folder"] = str(place)
             sent += store.catch_up(run, place)
     except Exception as error:  # MLflow passes on its drivers' own errors
-        raise StoreError(store.uri, error) from None
+        raise StoreError.of(store.uri, error) from None
     lead = f"{len(ended)} runs were found, and {sent} were sent to MLflow."
     return Outcome({"runs": len(ended), "sent": sent}, Page("Upload", [lead]))
 

@@ -112,7 +112,7 @@ def _own_options(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[str
     return options, overrides, flags
 
 
-def _run(arguments: Sequence[str]) -> int:
+def _run(arguments: Sequence[str], owns_process: bool) -> int:
     options, overrides, flags = _own_options(arguments)
     config_dir = options.config_dir
     if options.rerun:
@@ -131,15 +131,20 @@ def _run(arguments: Sequence[str]) -> int:
         ):  # or each would lose its own sweep
             others = [text for text in overrides if key_of(text) != GROUP]
             commands = [[f"{GROUP}={name}", *others] for name in override.sweep_string_iterator()]
-    return max([launch(Command(words, config_dir), flags, options.config_name) for words in commands])
+    return max(
+        [
+            launch(Command(words, config_dir, owns_process=owns_process), flags, options.config_name)
+            for words in commands
+        ]
+    )
 
 
-def run(arguments: Sequence[str]) -> int:
+def run(arguments: Sequence[str], *, owns_process: bool = False) -> int:
     """Run a command line, and return its exit status."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra would otherwise print its errors and exit with status 1
     try:
-        return _run(arguments)
+        return _run(arguments, owns_process)
     except SystemExit as done:  # after help, or a flag that argparse does not know
         return MISTAKE if done.code else SUCCESS
     except KeyboardInterrupt:
@@ -157,6 +162,6 @@ def main() -> None:
     """The entry point."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the run is marked as killed
     gc.set_threshold(100_000)  # collecting while the large libraries load costs seconds
-    status = run(sys.argv[1:])
+    status = run(sys.argv[1:], owns_process=True)
     gc.freeze()  # and so does collecting them at exit
     sys.exit(status)

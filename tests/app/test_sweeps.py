@@ -45,6 +45,7 @@ def test_finished_cells_are_skipped_unless_forced(bodhi):
         and "hydra.sweep.dir is not used" in again
         and len(bodhi.store.search("")) == 3
     )
+    assert "2 have finished already" in bodhi(*grid, "dry_run=true").output
     assert "2 cells to run" in bodhi(*grid, "force=true").output and len(sweeps(bodhi.store)) == 2
 
 

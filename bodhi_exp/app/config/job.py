@@ -28,7 +28,7 @@ from bodhi_exp.core.identity import describe, digest
 from bodhi_exp.tasks.unused import Unused
 
 SWEEP_VARIABLE = "BODHI_SWEEP"  # tells a job the folder of its sweep
-OF_NO_CONSEQUENCE = ("workdir", "cache_limit_gb", "force", "summary", "objective")
+OF_NO_CONSEQUENCE = ("workdir", "cache_limit_gb", "force", "dry_run", "summary", "objective")
 _LIBRARIES = (
     "bodhi-exp", "torch", "transformers", "timm", "numpy", "scipy", "scikit-learn", "scikit-image", "pillow",
     "pycocotools", "dp-accounting", "hydra-core", "mlflow", "peft", "ultralytics",

@@ -181,7 +181,7 @@ class Parent:
         self.record.key = digest(asdict(options))
         with self.connection.store() as store:
             if store and self.record.run_id:
-                store.client.log_artifact(self.record.run_id, str(self.folder / MANIFEST))
+                store.attach(self.record.run_id, self.folder / MANIFEST)
 
     def _settle(self, cells: Sequence[Cell], roster: Roster) -> list[RunRecord | None]:
         """Record the cells whose process died, send MLflow what it lacks, and return every cell's record."""
@@ -206,7 +206,7 @@ class Parent:
                     if status == "FINISHED":
                         store.tag(run, {"superseded": "true"})
                     elif status == "RUNNING":
-                        store.client.set_terminated(run, "KILLED")
+                        store.mark_killed(run)
         return records
 
     def conclude(self, cells: Sequence[Cell], roster: Roster, command: Command) -> None:

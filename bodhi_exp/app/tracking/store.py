@@ -5,6 +5,7 @@ import os
 import re
 import socket
 from collections.abc import Mapping
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -32,17 +33,31 @@ _ENVIRONMENT = {
 class StoreError(InputError):
     """The store cannot be opened."""
 
-    def __init__(self, uri: str, cause: Exception) -> None:
-        super().__init__(
-            f"Cannot open the MLflow store {self.describe(uri)}: {self.describe(cause)}\n"
-            "Check MLFLOW_TRACKING_URI and workdir."
-        )
-        self.timed_out = bool(re.search("timed out|timeout", str(cause), re.IGNORECASE))
+    timed_out = False
+
+    @classmethod
+    def of(cls, uri: str, cause: Exception) -> "StoreError":
+        advice = "Check MLFLOW_TRACKING_URI and workdir."
+        error = cls(f"Cannot open the MLflow store {cls.describe(uri)}: {cls.describe(cause)}\n{advice}")
+        error.timed_out = bool(re.search("timed out|timeout", str(cause), re.IGNORECASE))
+        return error
 
     @staticmethod
     def describe(cause: object) -> str:
         """Return the start of a message, without the password of any address in it."""
         return re.sub(r"//[^/\s]*@", "//", str(cause).partition("\n")[0])[:200]
+
+
+def _configure() -> None:
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+
+
+def preload() -> None:
+    """Import all that opening a store will need."""
+    _configure()
+    for module in ("mlflow", "mlflow.store.tracking.sqlalchemy_store"):
+        import_module(module)
 
 
 def _sqlite_uri(path: Path) -> str:
@@ -74,8 +89,7 @@ class Store:
     """Opening it marks this host's dead runs as killed, unless it is opened only to `look`."""
 
     def __init__(self, uri: str, workdir: Path, *, look: bool = False) -> None:
-        for name, value in _ENVIRONMENT.items():
-            os.environ.setdefault(name, value)
+        _configure()
         from mlflow import MlflowClient  # takes two seconds
 
         logging.getLogger("alembic").setLevel(logging.WARNING)
@@ -97,11 +111,11 @@ class Store:
             running = f"attributes.status = 'RUNNING' and tags.`bodhi.host` = '{socket.gethostname()}'"
             for run in [] if look else self.search(running):
                 if not is_alive(run.data.tags.get("bodhi.process", "")):
-                    self.client.set_terminated(run.info.run_id, "KILLED")
+                    self.mark_killed(run.info.run_id)
         except (InputError, OSError):
             raise
         except Exception as error:  # MLflow passes on its drivers' own errors
-            raise StoreError(uri, error) from None
+            raise StoreError.of(uri, error) from None
 
     def _experiment(self, artifacts: str | None) -> str:
         from mlflow.exceptions import MlflowException
@@ -158,6 +172,12 @@ class Store:
 
         self.client.log_batch(run, tags=[RunTag(name, value) for name, value in _safe(tags, 5000).items()])
 
+    def attach(self, run: str, file: Path) -> None:
+        self.client.log_artifact(run, str(file))
+
+    def mark_killed(self, run: str) -> None:
+        self.client.set_terminated(run, "KILLED")
+
     def send(self, record: RunRecord, folder: Path) -> None:
         """Bring a record's run up to date, in as few requests as possible. Its status goes last."""
         from mlflow.entities import Metric, Param, RunTag
@@ -192,7 +212,7 @@ class Store:
         if record.status != "RUNNING":
             for name in record.attachments:
                 if (folder / name).is_file():
-                    self.client.log_artifact(run, str(folder / name))
+                    self.attach(run, folder / name)
             self.client.set_terminated(run, record.status, record.ended)
 
     def catch_up(self, record: RunRecord, folder: Path, known: str | None = None) -> bool:

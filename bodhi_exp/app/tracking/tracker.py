@@ -6,11 +6,15 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+from bodhi_exp.app.command import CURRENT
 from bodhi_exp.app.config.overrides import literal
 from bodhi_exp.app.failures import INTERRUPTED, diagnose, is_preemption
 from bodhi_exp.app.tracking.folder import claim
+from bodhi_exp.app.tracking.helper import RemoteStore
 from bodhi_exp.app.tracking.record import RunRecord
 from bodhi_exp.app.tracking.store import Store, StoreError, tracking_uri
 from bodhi_exp.core.files import write_text
@@ -40,7 +44,10 @@ class Connection:
             self._give_up(error)
 
     def _opened(self) -> Store:
-        self._store = self._store or Store(tracking_uri(self.workdir), self.workdir, look=self.look)
+        if self._store is None:
+            helper = (command := CURRENT.get(None)) and command.helper
+            kind: Any = partial(RemoteStore, helper) if helper else Store
+            self._store = kind(tracking_uri(self.workdir), self.workdir, look=self.look)
         return self._store
 
     def _give_up(self, error: Exception) -> None:
