@@ -21,7 +21,14 @@ def measure() -> Iterator[Row]:
     yield Row("Seconds that the framework adds to a cell", (many - few) / 40, 0.5, False, "report included")
 
     data = ["dataset=coco", f"dataset.root='{coco_root()}'", "dataset.split=val2017", "dataset.limit=61"]
-    cold = sum(_fresh(*data, "task.probe_factor=0.98", f"K={k}") for k in (2, 8)) / 2
-    grid = _fresh("experiment=ablation_grid", *data)
+    audits = [*data, "task.tradeoff=false", "task.settings.shortfall=false"]
+    cold = sum(_fresh(*audits, "task.probe_factor=0.98", f"K={k}") for k in (2, 8)) / 2
+    grid = _fresh("experiment=ablation_grid", *audits)
     detail = f"{grid:.0f} s from a cold cache; one cold run {cold:.1f} s"
-    yield Row("The grid, share of 135 cold runs", grid / (CELLS * cold), 0.05, False, detail)
+    yield Row("The grid's audits, share of 135 cold runs", grid / (CELLS * cold), 0.05, False, detail)
+
+    cold = _fresh(*data, "task.probe_factor=0.98", "task.tradeoff=true", "task.settings.shortfall=true")
+    for preset in ("ablation_grid", "tradeoff"):
+        whole = _fresh(f"experiment={preset}", *data)
+        share = f"; {whole / (CELLS * cold):.3f} of 135 cold runs" * (preset == "ablation_grid")
+        yield Row(f"Minutes for experiment={preset}", whole / 60, 20, False, f"from a cold cache{share}")

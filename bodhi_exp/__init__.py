@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from bodhi_exp.app.results import load_results
     from bodhi_exp.audit.features import audit_features
     from bodhi_exp.data.images import load_image
     from bodhi_exp.grouping.mdav import mdav
@@ -20,6 +21,7 @@ __all__ = [
     "fit_mixture",
     "load_image",
     "load_pruner",
+    "load_results",
     "mdav",
     "measure_leakage",
     "vqa_accuracy",
@@ -30,6 +32,7 @@ _HOMES = {
     "fit_mixture": "mixture.em",
     "load_image": "data.images",
     "load_pruner": "pruning.pretrained",
+    "load_results": "app.results",
     "mdav": "grouping.mdav",
     "measure_leakage": "tasks.leakage",
     "vqa_accuracy": "vlm.scoring",

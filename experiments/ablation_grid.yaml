@@ -1,6 +1,9 @@
 # @package _global_
 task:
   probe_factor: 0.98
+  tradeoff: true
+  settings:
+    shortfall: true
 
 hydra:
   mode: MULTIRUN
@@ -9,14 +12,15 @@ hydra:
       dataset: ${sized:sample,coco}
       dataset.limit: ${sized:61,500}
       epsilon: 0.1,0.01,0.001
-      K: 2,4,8
       tau: 0.8,0.9,0.95
       seed: range(5)
+      K: 2,4,8  # last, so that its cells share one pass over the features
 
 summary:
   title: "The ablation grid"
   note: >-
-    Correct noise passes whatever K and tau are. They change the groups' precision and recall, and whether EMPA
-    sees 2% too little noise (probe_caught).
-  metrics: [flagged, precision, recall, probe_caught, scale_ratio, bas]
+    These are the paper's axes. experiment=tradeoff has budgets from harmless to overwhelming.
+  metrics:
+    [annotated_clean_share, annotated_clean_share_baseline, psnr_region, psnr_region_baseline, psnr_region_undefended,
+     utility, utility_baseline, utility_undefended, empa_shortfall, flagged]
   x: tau

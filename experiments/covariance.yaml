@@ -2,6 +2,8 @@
 task:
   probe_factor: 0.98
   noise_to_feature: 1.0
+  settings:
+    shortfall: true
 
 hydra:
   mode: MULTIRUN
@@ -9,12 +11,14 @@ hydra:
     params:
       dataset: ${sized:sample,coco}
       dataset.limit: ${sized:61,500}
+      seed: range(10)
+      K: 4,2,8
       assessor.covariance: diagonal,full
-      seed: range(5)
 
 summary:
   title: "Diagonal against full covariance"
   note: >-
-    Both are fitted in the common space. probe_caught is whether EMPA sees 2% too little noise.
-  metrics: [bas, bas_p_value, probe_caught]
-  x: assessor.covariance
+    Both are fitted in the common space, to noise as large as the features' spread.
+  metrics: [empa_shortfall, bas]
+  paired: true
+  x: K

@@ -14,5 +14,6 @@ summary:
   title: "Localisation by backbone and grouping"
   note: >-
     Patch AUROC, precision and recall against the annotations, as means over layers.
-  metrics: [localization_auroc, precision, recall]
+  metrics:
+    [localization_auroc, localization_auroc_own, localization_auroc_top_copy, localization_auroc_centre, precision, recall]
   x: backbone

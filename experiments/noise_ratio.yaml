@@ -16,7 +16,7 @@ hydra:
 summary:
   title: "Noise-to-feature ratio against applied scale"
   note: >-
-    The paper's budgets swamp the features, so this grid sets the noise by their spread. mechanism.factor=1.0 is
+    This grid sets the noise by the features' spread. mechanism.factor=1.0 is
     correct noise.
   metrics: [flagged, bas_p_value, scale_ratio]
   x: task.noise_to_feature

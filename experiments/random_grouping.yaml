@@ -11,6 +11,6 @@ hydra:
 summary:
   title: "Random against structured grouping"
   note: >-
-    On real images. Correct noise passes on any partition; localisation tells them apart.
+    The random grouping selects as many patches as TDA does, blindly.
   metrics: [localization_auroc, precision, recall, random_precision, bias, flagged]
   x: grouping

@@ -19,20 +19,10 @@ summary:
   note: >-
     The paper uses PPDPTS, which it does not define, on MOT20. DETR stands in for it. Any other model or data here
     is a stand-in. grouping=both with assessor=empa is the full pipeline; assessor=rmse is the one without EMPA.
-  metrics: [deviation, rmse, localization_auroc, recall]
+  metrics: [epsilon_error, localization_auroc, recall]
   x: grouping
   data: mot
   reason: >-
-    With noise of scale 1/epsilon, deviation and rMSE grow tenfold from epsilon 0.1 to 0.01; the paper's barely
-    change, so they cannot measure that noise. Its row without EMPA is the full row times a constant; an assessor
-    only observes the noise, so here it changes neither figure. Its rMSE is an error of budget alignment and ours is the
-    noise's size, so the two do not compare.
-  paper:
-    - {label: "Deviation, full, epsilon 0.1", metric: deviation, value: "0.22", where: {grouping: both, assessor: empa, epsilon: 0.1}}
-    - {label: "Deviation, full, epsilon 0.01", metric: deviation, value: "0.22", where: {grouping: both, assessor: empa, epsilon: 0.01}}
-    - {label: "Deviation, without BUA, epsilon 0.1", metric: deviation, value: "0.22", where: {grouping: tda, assessor: empa, epsilon: 0.1}}
-    - {label: "Deviation, without BUA, epsilon 0.01", metric: deviation, value: "0.22", where: {grouping: tda, assessor: empa, epsilon: 0.01}}
-    - {label: "Deviation, without TDA, epsilon 0.1", metric: deviation, value: "0.22", where: {grouping: bua, assessor: empa, epsilon: 0.1}}
-    - {label: "Deviation, without TDA, epsilon 0.01", metric: deviation, value: "0.22", where: {grouping: bua, assessor: empa, epsilon: 0.01}}
-    - {label: "Deviation, without EMPA, epsilon 0.1", metric: deviation, value: "0.22", where: {grouping: both, assessor: rmse, epsilon: 0.1}}
-    - {label: "Deviation, without EMPA, epsilon 0.01", metric: deviation, value: "0.22", where: {grouping: both, assessor: rmse, epsilon: 0.01}}
+    The paper's deviation cannot be compared: Laplace noise has a mean size of 1/epsilon on any model, and the paper's
+    barely changes with epsilon.
+    Our epsilon does not come from EMPA, so there is no row without it.

@@ -19,20 +19,15 @@ summary:
   note: >-
     The paper uses DETR and does not name the images. Any other model or data here is a stand-in. grouping=both
     with assessor=empa is the full pipeline; assessor=rmse is the one without EMPA.
-  metrics: [deviation, rmse, localization_auroc, recall]
+  metrics: [epsilon_error, localization_auroc, recall]
   x: grouping
   data: coco
   reason: >-
-    With noise of scale 1/epsilon, deviation and rMSE grow tenfold from epsilon 0.1 to 0.01; the paper's barely
-    change, so they cannot measure that noise. Its row without EMPA is the full row times a constant; an assessor
-    only observes the noise, so here it changes neither figure. Its rMSE is an error of budget alignment and ours is the
-    noise's size, so the two do not compare.
+    The paper's deviation cannot be compared: Laplace noise has a mean size of 1/epsilon on any model, and the paper's
+    barely changes with epsilon. Its rMSE is an error of budget alignment, whose unit it does not give. Ours is the root
+    mean square of the measured epsilon less the declared one.
+    Our epsilon does not come from EMPA, so there is no row without it.
   paper:
-    - {label: "Deviation, full, epsilon 0.1", metric: deviation, value: "0.22 ± 0.00", where: {grouping: both, assessor: empa, epsilon: 0.1}}
-    - {label: "rMSE, full, epsilon 0.1", metric: rmse, value: "0.36 ± 0.00", where: {grouping: both, assessor: empa, epsilon: 0.1}}
-    - {label: "Deviation, without BUA, epsilon 0.1", metric: deviation, value: "0.22 ± 0.00", where: {grouping: tda, assessor: empa, epsilon: 0.1}}
-    - {label: "rMSE, without BUA, epsilon 0.1", metric: rmse, value: "0.36 ± 0.00", where: {grouping: tda, assessor: empa, epsilon: 0.1}}
-    - {label: "Deviation, without TDA, epsilon 0.1", metric: deviation, value: "0.22 ± 0.00", where: {grouping: bua, assessor: empa, epsilon: 0.1}}
-    - {label: "rMSE, without TDA, epsilon 0.1", metric: rmse, value: "0.36 ± 0.00", where: {grouping: bua, assessor: empa, epsilon: 0.1}}
-    - {label: "Deviation, without EMPA, epsilon 0.1", metric: deviation, value: "0.22 ± 0.00", where: {grouping: both, assessor: rmse, epsilon: 0.1}}
-    - {label: "rMSE, without EMPA, epsilon 0.1", metric: rmse, value: "0.61 ± 0.01", where: {grouping: both, assessor: rmse, epsilon: 0.1}}
+    - {label: "rMSE, full, epsilon 0.1", metric: epsilon_hat, about: epsilon_declared, value: "0.36 ± 0.00", where: {grouping: both, assessor: empa, epsilon: 0.1}}
+    - {label: "rMSE, without BUA, epsilon 0.1", metric: epsilon_hat, about: epsilon_declared, value: "0.36 ± 0.00", where: {grouping: tda, assessor: empa, epsilon: 0.1}}
+    - {label: "rMSE, without TDA, epsilon 0.1", metric: epsilon_hat, about: epsilon_declared, value: "0.36 ± 0.00", where: {grouping: bua, assessor: empa, epsilon: 0.1}}

@@ -11,6 +11,6 @@ hydra:
 summary:
   title: "With and without NCP"
   note: >-
-    Groups do not depend on the seed, so one is enough.
+    On one set of images. experiment=components gives the change with an interval over folds.
   metrics: [localization_auroc, precision, recall, random_precision, ncp_sensitive]
   x: grouping

@@ -27,6 +27,7 @@ class Command:
     """
     Args:
         quiet: Print no summary of a sweep.
+        again: Run a sweep anew if it has finished.
         owns_process: It is this process's only work, so it may start a `helper` for MLflow.
         started: Whether Hydra has composed the config.
         folder: A sweep's, once it has one.
@@ -36,6 +37,7 @@ class Command:
     overrides: Sequence[str]
     config_dir: Path | None = None
     quiet: bool = False
+    again: bool = False
     owns_process: bool = False
     helper: Executor | None = None
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
@@ -70,6 +72,12 @@ def _remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
+def _expand_home(node: DictConfig) -> None:
+    """Hydra would make a folder named `~`."""
+    if str(node.dir).startswith("~"):
+        node.dir = str(Path(node.dir).expanduser())
+
+
 def _warn_of_other_mode(overrides: Sequence[str], *, sweep: bool) -> None:
     """Hydra passes over a sweep's settings in a single run, and the other way round."""
     keys = [key_of(text) for text in overrides]
@@ -92,6 +100,7 @@ class Hooks(Callback):
         _warn_of_other_mode(command.overrides, sweep=False)
         if config.get("dry_run") is False and not config.task._target_.startswith("bodhi_exp.app."):
             command.prepare_to_track()
+        _expand_home(config.hydra.run)
         if not (folder := Path(config.hydra.run.dir).absolute()).exists():  # Hydra makes it before any check
             command.exits.callback(_remove_if_empty, folder)
 
@@ -106,6 +115,7 @@ class Hooks(Callback):
         try:
             from bodhi_exp.app.sweeps.start import begin_sweep  # imports torch
 
+            _expand_home(config.hydra.sweep)
             begin_sweep(config, command)
         except Exception as error:
             command.error = error

@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -118,10 +119,9 @@ def _run(arguments: Sequence[str], owns_process: bool) -> int:
     if options.rerun:
         from bodhi_exp.app.rerun import prepare_rerun
 
-        config_dir, overrides, sweep = prepare_rerun(options.rerun, config_dir, overrides)
-        flags += ["--multirun"] * (sweep and not flags)
-        if set(flags) & set(_SWEEP) and "force" not in map(key_of, overrides):
-            overrides.append("force=true")  # or the old sweep would be found finished
+        config_dir, overrides, of_sweep = prepare_rerun(options.rerun, config_dir, overrides)
+        flags += ["--multirun"] * bool(of_sweep and not flags)
+        options.config_name = of_sweep or "config"
     else:
         register(config_dir)
     commands = [overrides]
@@ -131,12 +131,8 @@ def _run(arguments: Sequence[str], owns_process: bool) -> int:
         ):  # or each would lose its own sweep
             others = [text for text in overrides if key_of(text) != GROUP]
             commands = [[f"{GROUP}={name}", *others] for name in override.sweep_string_iterator()]
-    return max(
-        [
-            launch(Command(words, config_dir, owns_process=owns_process), flags, options.config_name)
-            for words in commands
-        ]
-    )
+    command = partial(Command, config_dir=config_dir, again=bool(options.rerun), owns_process=owns_process)
+    return max([launch(command(words), flags, options.config_name) for words in commands])
 
 
 def run(arguments: Sequence[str], *, owns_process: bool = False) -> int:

@@ -6,18 +6,20 @@ composed afresh, with an override for each value that differs.
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.types import Transformer
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from bodhi_exp.app.config.mistakes import Compose, compose_leniently, composing
-from bodhi_exp.app.config.overrides import key_of, leaves, literal, within
+from bodhi_exp.app.config.overrides import key_of, leaves, literal, parse, within
 from bodhi_exp.app.config.paths import anchored
 from bodhi_exp.app.config.sources import CONF, GROUP, SearchPath, read_config, register
-from bodhi_exp.app.tracking.record import RunRecord
+from bodhi_exp.app.tracking.record import Invocation, RunRecord
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.files import WORKDIR_MARK
 from bodhi_exp.mechanisms.noise import Noise
@@ -57,9 +59,9 @@ def _option(group: str, node: Mapping[str, Any], compose: Compose, before: Seque
     return max(likeness, key=likeness.__getitem__, default=None)
 
 
-def _choices(stored: Mapping[str, Any], known: Mapping[str, str], compose: Compose) -> list[str]:
-    """Return the overrides that choose each group's option, where that is not the default."""
-    chosen: list[str] = []
+def _choices(stored: Mapping[str, Any], command: Invocation, compose: Compose) -> list[str]:
+    """Return the overrides that choose each group's option, where that is not the default or was named."""
+    chosen, known, named = list[str](), command.choices, set(map(key_of, command.overrides))
     defaults = compose([]).hydra.runtime.choices
     for group in sorted(
         (name for name in stored if isinstance(stored[name], dict)), key=lambda n: n != "task"
@@ -67,10 +69,8 @@ def _choices(stored: Mapping[str, Any], known: Mapping[str, str], compose: Compo
         if group in defaults:
             option = known.get(group) or _option(group, stored[group], compose, chosen)
             override = f"{group}={option}"
-            if (
-                option not in (None, defaults[group])
-                and not compose_leniently(compose, [*chosen, override])[1]
-            ):
+            needed = option and (option != defaults[group] or group in named)
+            if needed and not compose_leniently(compose, [*chosen, override])[1]:
                 chosen.append(override)
                 defaults = compose(chosen).hydra.runtime.choices
     return chosen
@@ -98,6 +98,16 @@ def _differences(stored: Mapping[str, Any], config: Any, pinned: Sequence[str]) 
             OmegaConf.update(config, name, value, merge=False, force_add=True)
 
 
+def _anchored_override(text: str, origin: Path) -> str:
+    (override,), key = parse([text]), key_of(text).rpartition(".")[2]
+    several = override.is_choice_sweep()
+    if override.is_sweep_override() and not several:
+        return text
+    values = list(override.sweep_iterator(Transformer.encode)) if several else [override.value()]
+    moved = anchored(values, origin, key)
+    return text if moved == values else f"{text.partition('=')[0]}={','.join(map(literal, moved))}"
+
+
 def _overrides(folder: Path, record: RunRecord | None, further: Sequence[str]) -> list[str]:
     """Return the overrides that run a folder's run or sweep again, with further overrides."""
     named = [key_of(text) for text in further]
@@ -107,6 +117,8 @@ def _overrides(folder: Path, record: RunRecord | None, further: Sequence[str]) -
     if record and record.is_sweep:
         left = (*named, *_OF_THE_COMMAND[:3], "hydra.sweep.dir", "hydra.mode")
         kept = [text for text in record.command.overrides if not within(key_of(text), *left)]
+        if (origin := Path(record.command.origin)) != Path.cwd():
+            kept = list(map(partial(_anchored_override, origin=origin), kept))
         return [*kept, *place, *further]
 
     stored = read_config(path) if (path := folder / "config.yaml").is_file() else None
@@ -121,13 +133,12 @@ def _overrides(folder: Path, record: RunRecord | None, further: Sequence[str]) -
     if record and record.command.origin and Path(record.command.origin) != Path.cwd():
         stored = anchored(stored, Path(record.command.origin))
     with composing() as compose:
-        chosen = _choices(stored, record.command.choices if record else {}, compose)
+        chosen = _choices(stored, command := record.command if record else Invocation(), compose)
         settings = {name: value for name, value in stored.items() if name not in _OF_THE_COMMAND}
         # A component's own value stays its own, though it may equal the top-level one.
-        pinned = [
-            key for text in (record.command.overrides if record else ()) if "." in (key := key_of(text))
-        ]
+        pinned = [key for key in map(key_of, command.overrides) if "." in key]
         values = list(_differences(settings, compose(chosen), pinned))
+    values += [f"++hydra.job.env_set.{name}={literal(value)}" for name, value in command.environment.items()]
     require(
         (not {"task", GROUP} & set(named), "--rerun keeps the run's task: leave task and experiment out.")
     )
@@ -136,10 +147,14 @@ def _overrides(folder: Path, record: RunRecord | None, further: Sequence[str]) -
 
 def prepare_rerun(
     folder: Path, config_dir: Path | None, further: Sequence[str]
-) -> tuple[Path | None, list[str], bool]:
-    """Register the old run's config folder, and return it, the overrides, and whether they are a sweep's."""
+) -> tuple[Path | None, list[str], str | None]:
+    """Register the old run's config folder, and return it, the overrides, and for a sweep its main config's name."""
     record = RunRecord.read(folder)
     if config_dir is None and record and record.command.config_dir:
         config_dir = Path(record.command.config_dir)
     register(config_dir)
-    return config_dir, _overrides(folder, record, further), bool(record and record.is_sweep)
+    return (
+        config_dir,
+        _overrides(folder, record, further),
+        record.command.config_name if record and record.is_sweep else None,
+    )

@@ -1,8 +1,9 @@
 """Hydra's job: build the task, run it in its folder, and record how it really ended."""
 
 import os
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
@@ -22,6 +23,7 @@ from bodhi_exp.app.output import show_outcome, write_config
 from bodhi_exp.app.sweeps.cells import Cell, Roster
 from bodhi_exp.app.sweeps.workers import settle_in
 from bodhi_exp.app.tracking.folder import is_free
+from bodhi_exp.app.tracking.notes import run_note
 from bodhi_exp.app.tracking.record import Invocation, RunRecord
 from bodhi_exp.app.tracking.tracker import Connection, Tracker
 from bodhi_exp.core.cache import Cache
@@ -31,7 +33,7 @@ from bodhi_exp.core.files import WORKDIR_MARK, set_aside
 from bodhi_exp.core.progress import Watch, console, unwatched, warn
 from bodhi_exp.core.torchrun import torchrun_rank
 from bodhi_exp.reporting.folder import plain_metrics, write_result
-from bodhi_exp.tasks.base import Context, Outcome
+from bodhi_exp.tasks.base import Context, Latest, Outcome
 
 _STATE = ("checkpoint", "recording", "adapter", "members.json")  # what training leaves, and may resume from
 
@@ -44,6 +46,7 @@ class Workspace:
     warned: set[str] = field(default_factory=set)
     _caches: dict[tuple[Path, float], Cache] = field(default_factory=dict)
     _connections: dict[Path, Connection] = field(default_factory=dict)
+    _latest: tuple[Mapping[str, str], Latest] = field(default_factory=lambda: ({}, Latest()))
 
     def connection(self, workdir: Path) -> Connection:
         return self._connections.setdefault(workdir, Connection(workdir))
@@ -54,7 +57,9 @@ class Workspace:
             (job.workdir / WORKDIR_MARK).touch()
         place = job.workdir / "cache", job.settings.cache_limit_gb
         cache, device = self._caches.setdefault(place, Cache(*place)), choose_device(job.settings.device)
-        return Context(folder, cache, device, job.settings.seed, job.settings.dry_run, log)
+        if self._latest[0] != job.environment:  # which a component may read
+            self._latest = job.environment, Latest()
+        return Context(folder, cache, device, job.settings.seed, job.settings.dry_run, log, self._latest[1])
 
     def warn_of_unused(self, job: Job) -> None:
         for message in complaints(job.given, [job.usage])[1]:
@@ -74,8 +79,8 @@ def invocation(hydra: Any, config_dir: Path | str | None, workdir: Path | None) 
     choices = {
         group: option for group, option in hydra.runtime.choices.items() if option and "/" not in group
     }
-    places = (str(place) if place else None for place in (config_dir, workdir))
-    return Invocation(typed(hydra), choices, hydra.runtime.cwd, *places)
+    parts, home = (str(place) if place else None for place in (config_dir, workdir))
+    return Invocation(typed(hydra), choices, hydra.runtime.cwd, parts, home, hydra.job.config_name)
 
 
 def _perform(job: Job, context: Context) -> Outcome:
@@ -98,6 +103,10 @@ def _store_outcome(job: Job, tracker: Tracker, outcome: Outcome) -> None:
         "bodhi.headline": ",".join(outcome.headline),
         "bodhi.violation": str(int(outcome.violation)),
     }
+    record.tags |= {"bodhi.findings": "\n".join(outcome.findings)} if outcome.findings else {}
+    record.note = run_note(
+        outcome.page, {name: metrics[name] for name in outcome.headline if name in metrics}
+    )
     tracker.note(outcome.series)
     record.end("FINISHED", VIOLATION if outcome.violation else SUCCESS)
     tracker.save()
@@ -106,7 +115,7 @@ def _store_outcome(job: Job, tracker: Tracker, outcome: Outcome) -> None:
 def _run_tracked(job: Job, workspace: Workspace, tracker: Tracker) -> Outcome:
     """Run a job in a folder that it has claimed."""
     record, context = tracker.record, workspace.context(job, tracker.folder, tracker.log)
-    record.parameters = job.parameters()
+    record.parameters, record.command = job.parameters(), replace(record.command, environment=job.environment)
     record.tags |= {f"fingerprint.{part}": value for part, value in job.fingerprints.items()}
     record.tags |= {f"version.{library}": version for library, version in versions().items()}
     record.tags["device"] = str(context.device)
@@ -117,14 +126,16 @@ def _run_tracked(job: Job, workspace: Workspace, tracker: Tracker) -> Outcome:
     return outcome
 
 
-def run_untracked(job: Job, workspace: Workspace, folder: Path) -> tuple[Outcome, Path | None]:
+def run_untracked(
+    job: Job, workspace: Workspace, folder: Path, command: Invocation | None = None
+) -> tuple[Outcome, Path | None]:
     """Run housekeeping or a dry run. Return the outcome, and its folder if it was written."""
     outcome = _perform(job, workspace.context(job, folder))
     if job.settings.dry_run and not is_free(folder):
         return outcome, None
     if folder == job.workdir:  # the cache's, which Hydra need not make, as the disk may be full
         folder = folder / "runs" / f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{os.urandom(3).hex()}"
-    tracker = Tracker(RunRecord(""), folder, None)
+    tracker = Tracker(RunRecord("", command=command or Invocation()), folder, None)
     try:
         tracker.claim("hydra.run.dir")
         write_config(folder, job.config)
@@ -143,12 +154,13 @@ def _run_alone(config: DictConfig, hydra: Any, command: Command) -> dict[str, An
         _perform(job, workspace.context(job, folder))
         return {}
     workspace.warn_of_unused(job)
+    asked = invocation(hydra, command.config_dir, job.workdir)
     if not job.tracked:
-        outcome, written = run_untracked(job, workspace, folder)
+        outcome, written = run_untracked(job, workspace, folder, asked)
         show_outcome(written, outcome)
     else:
-        name = " ".join(job.choices[g] for g in ("task", "backbone", "dataset") if job.usage.uses(g))
-        record = RunRecord(name, command=invocation(hydra, command.config_dir, job.workdir))
+        name = " ".join(job.choices.get(g, g) for g in ("task", "backbone", "dataset") if job.usage.uses(g))
+        record = RunRecord(name, command=asked)
         tracker = Tracker(record, folder, connection := workspace.connection(job.workdir))
         job.fingerprints  # noqa: B018  (a missing file or model is found before an earlier result is moved)
         connection.open()

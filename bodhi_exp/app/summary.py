@@ -3,6 +3,7 @@
 import json
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -19,13 +20,14 @@ from bodhi_exp.app.tracking.store import Store, tracking_uri
 from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.files import read_text
 from bodhi_exp.core.manifest import Format
-from bodhi_exp.reporting.sweep import CellResult, Sweep, sweep_page
+from bodhi_exp.reporting.sweeps.page import reason_of, report_of, sweep_page
+from bodhi_exp.reporting.sweeps.results import CellResult, Sweep
 from bodhi_exp.tasks.base import Context, Outcome
 
 MANIFEST, SWEEP = "sweep.json", Format("", version_key="format_version")
 _DEPENDS_ON_CACHE = ("images_encoded", "images_scored", "images_grouped")
 _SETUP = ("backbone", "vlm", "dataset", "dataset.split", "dataset.limit")
-_TERMINAL_ROWS = 30
+_TERMINAL_ROWS, _TERMINAL_FLAGS = 30, 12
 
 
 @dataclass(frozen=True)
@@ -54,13 +56,21 @@ class _Run:
             metrics={
                 k: v for k, v in sorted(self.metrics.items()) if "/" not in k and k not in _DEPENDS_ON_CACHE
             },
-            verdict=self.tags.get("verdict", ""),
+            verdict=self.tags.get("verdict") or self.tags.get("conclusion", ""),
             violation=self.tags.get("bodhi.violation") == "1",
             alpha=float(self.parameters.get("alpha", "nan")),
             curves={name: self.curve(name) for name in options.curves},
             setup={key: self.parameters[key] for key in _SETUP if self.parameters.get(key, "null") != "null"},
-            pictures={name: self.file(f"{name}.png") for name in options.pictures},
+            pictures={name: self._drawing(name) for name in options.pictures},
+            findings=self.tags.get("bodhi.findings", "").splitlines(),
+            folder=Path(self.tags["folder"]) if "folder" in self.tags else None,
         )
+
+    def _drawing(self, name: str) -> dict[str, bytes]:
+        files = {"png": self.file(f"{name}.png")}
+        with suppress(InputError, OSError):  # the first release drew no others
+            files |= {suffix: self.file(f"{name}.{suffix}") for suffix in ("pdf", "svg")}
+        return files
 
 
 def _sweep(name: str, manifest: Mapping[str, Any], runs: Mapping[str, _Run]) -> Sweep:
@@ -72,14 +82,17 @@ def _sweep(name: str, manifest: Mapping[str, Any], runs: Mapping[str, _Run]) -> 
     ]
     setup = {key: dict.fromkeys(cell.setup[key] for cell in cells if key in cell.setup) for key in _SETUP}
     headline = [name for run in chosen if run for name in run.tags.get("bodhi.headline", "").split(",")]
+    measured = {name for cell in cells for name in cell.metrics}
     return Sweep(
         title=options.title or name,
         note=options.note or "",
         setup=" ".join(f"{key}={','.join(values)}" for key, values in setup.items() if values),
         cells=cells,
-        metrics=list(options.metrics or dict.fromkeys(headline)),
+        metrics=list(options.metrics) or [name for name in dict.fromkeys(headline) if name in measured],
         x=options.x,
         over=options.over,
+        tradeoff=options.tradeoff,
+        paired=options.paired,
         shareable=shareable,
     )
 
@@ -133,7 +146,7 @@ def sweep_in_store(store: Store, parent: Any) -> Sweep:
 
 
 def show_sweep(folder: Path, sweep: Sweep) -> None:
-    out, frame = terminal(), replace(sweep, metrics=sweep.shown[:4]).table(intervals=False)
+    out, frame = terminal(), replace(sweep, metrics=sweep.shown[:3]).readable()
     out.print(sweep.title, style="bold")
     for sentence in sweep.lead():
         out.print(sentence)
@@ -143,6 +156,15 @@ def show_sweep(folder: Path, sweep: Sweep) -> None:
     for row in frame.head(_TERMINAL_ROWS).itertuples(index=False):
         table.add_row(*map(str, row))
     out.print(table)
+    if (more := len(frame) - _TERMINAL_ROWS) > 0:
+        out.print(f"The report has {more} more rows.")
+    flagged = [cell for cell in sweep.cells if cell.flagged]
+    for cell in flagged[:_TERMINAL_FLAGS]:
+        out.print(f"Flagged, {cell.name}: {reason_of(cell)}")
+        if report := report_of(cell):
+            out.print(f"  {report}", soft_wrap=True)
+    if (more := len(flagged) - _TERMINAL_FLAGS) > 0:
+        out.print(f"The report lists {more} more flagged cells.")
     out.print(f"Summary: {folder / 'report.html'}", soft_wrap=True)
 
 
@@ -162,4 +184,4 @@ def report(context: Context, workdir: str, sweep: str | None = None) -> Outcome:
     store = Store(tracking_uri(Path(workdir)), Path(workdir), look=context.dry_run)
     found = sweep_in_store(store, parent := find_sweep(store, sweep))
     metrics = {"sweep": parent.info.run_id, "cells": len(found.cells), "unfinished": found.unfinished}
-    return Outcome(metrics, sweep_page(found))
+    return Outcome(metrics, sweep_page(found, context.folder))

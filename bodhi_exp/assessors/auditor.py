@@ -15,12 +15,14 @@ class AuditSettings:
         replicates: Draws of the reference for the assessors' p-values; 0 skips them.
         max_vectors: The assessors' sample of each layer. The residual checks see every vector.
         precision: The format that the noised values were rounded to. By default it is detected.
+        shortfall: Also find the smallest shortfall of scale that EMPA flags.
     """
 
     alpha: float = 0.05
     replicates: int = 99
     max_vectors: int = 512
     precision: str | None = None
+    shortfall: bool = False
 
     def __post_init__(self) -> None:
         require(

@@ -51,13 +51,19 @@ class Reference(Protocol):
 
 @dataclass(frozen=True)
 class Evidence:
-    """`simulated` says that the noise was added before the backbone, so its law on features is unknown."""
+    """A sample of the features, and the reference to compare it with.
+
+    Args:
+        simulated: The noise was added before the backbone, so its law on features is unknown.
+        shortfall_at: If given, EMPA also finds the smallest shortfall of scale that it flags at this level.
+    """
 
     layers: Mapping[str, Vectors]
     values: Values
     reference: Reference
     seed: int
     simulated: bool = False
+    shortfall_at: float | None = None
     _memo: dict[Hashable, Any] = field(default_factory=dict, repr=False)
 
     def once(self, key: Hashable, compute: Callable[[], Result]) -> Result:

@@ -3,7 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch.nn import functional
 
 from bodhi_exp.assessors.base import Assessment, Evidence
 from bodhi_exp.assessors.common_space import CommonSpace
+from bodhi_exp.assessors.references import AdditiveReference
 from bodhi_exp.core.errors import at_least, require
 from bodhi_exp.core.parallel import map_on_cores
 from bodhi_exp.core.streams import stream
@@ -24,6 +26,11 @@ Key = str | None  # a layer's name, or _OVERALL
 _OVERALL = None  # the fit to all layers' vectors together
 _MAX_FULL_WIDTH = 64
 _SHIFT, _BIAS = 3, 4  # columns of the statistics
+_FRESH_DRAWS, _LEAST_SHORTFALL, _BISECTIONS = (
+    20,
+    0.002,
+    7,
+)  # which resolve a shortfall to a twentieth of itself
 
 
 def matched_parameters(fits: Mixture, target: Mixture | None) -> tuple[Tensor, Tensor]:
@@ -115,11 +122,7 @@ class Empa:
         observed = _sets(
             {name: spaces[name].project(v.observed)[None] for name, v in usable.items()}, evidence.seed
         )
-        fits = self._fit_sets(observed, {key: null.start for key, null in nulls.items()})
-        rows = {
-            key: self._statistics(fits[key], observed[key] - n.clean, n.anchor, n.clean_fit)
-            for key, n in nulls.items()
-        }
+        fits, rows = self._compare(observed, nulls)
         table = torch.stack([torch.cat([rows[key], nulls[key].statistics]) for key in fits], dim=1)
         p, layer_p = math.nan, torch.full([len(fits)], math.nan)
         if len(table) > 1:
@@ -141,14 +144,56 @@ class Empa:
         if unfinished := [name for name in usable if not fits[name].converged]:
             notes.append(f"EM had not converged after {self.max_iter} iterations in {', '.join(unfinished)}.")
         overall = figures.get(_OVERALL) or figures[next(iter(usable))]
-        return Assessment({**overall, "bas_p_value": p}, {name: figures[name] for name in usable}, notes)
+        metrics = {**overall, "bas_p_value": p}
+        if evidence.shortfall_at and isinstance(reference := evidence.reference, AdditiveReference):
+            search = partial(self._smallest_shortfall, reference, spaces, nulls, evidence.shortfall_at)
+            metrics["empa_shortfall"] = evidence.once((self, "shortfall"), search)
+        return Assessment(metrics, {name: figures[name] for name in usable}, notes)
+
+    def _compare(
+        self, sets: Mapping[Key, Tensor], nulls: Mapping[Key, _Null]
+    ) -> tuple[dict[Key, Mixture], dict[Key, Tensor]]:
+        """Fit some draws as the replicates were fitted. Return the fits and their statistics."""
+        fits = self._fit_sets(sets, {key: null.start for key, null in nulls.items()})
+        return fits, {
+            key: self._statistics(fits[key], sets[key] - n.clean, n.anchor, n.clean_fit)
+            for key, n in nulls.items()
+        }
+
+    def _smallest_shortfall(
+        self,
+        reference: AdditiveReference,
+        spaces: Mapping[str, CommonSpace],
+        nulls: Mapping[Key, _Null],
+        alpha: float,
+    ) -> float:
+        """Return the share of missing scale at which all but one of 20 fresh draws are flagged, or NaN if none."""
+        fresh = replace(reference, seed=int(stream(reference.seed, "shortfall").integers(2**62)))
+        draws = _sets(
+            {n: fresh.vectors(n, space, _FRESH_DRAWS) for n, space in spaces.items()}, reference.seed
+        )
+        replicates = torch.stack([null.statistics for null in nulls.values()], dim=1)
+
+        def is_caught(share: float) -> bool:
+            _, rows = self._compare({key: d.lerp(nulls[key].clean, share) for key, d in draws.items()}, nulls)
+            tables = (torch.cat([row[None], replicates]) for row in torch.stack(list(rows.values()), dim=1))
+            return sum(max_statistic_p(table[..., :_SHIFT])[0] > alpha for table in tables) <= 1
+
+        low, high = _LEAST_SHORTFALL, 1.0
+        for _ in range(_BISECTIONS if len(replicates) else 0):
+            middle = math.sqrt(low * high)
+            low, high = (low, middle) if is_caught(middle) else (middle, high)
+        return high if high < 1 else math.nan
 
     def _nulls(self, evidence: Evidence, spaces: Mapping[str, CommonSpace]) -> dict[Key, _Null]:
         def stack(name: str) -> Tensor:
             clean = spaces[name].project(evidence.layers[name].clean)
             return torch.cat([clean[None], evidence.reference.vectors(name, spaces[name])])
 
-        sets = _sets(dict(zip(spaces, map_on_cores(stack, list(spaces)), strict=True)), evidence.seed)
+        sets = evidence.once(
+            ("draws", self.common_dim, *spaces),
+            lambda: _sets(dict(zip(spaces, map_on_cores(stack, list(spaces)), strict=True)), evidence.seed),
+        )
         cleans = self._fit_sets({key: draws[:1] for key, draws in sets.items()}, None, evidence.seed)
         starts = {}
         for key, clean in cleans.items():

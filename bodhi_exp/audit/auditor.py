@@ -20,6 +20,7 @@ from bodhi_exp.audit.result import AuditResult, build_result
 from bodhi_exp.audit.verdict import Judgement, judge
 from bodhi_exp.core.arrays import PRECISIONS, all_finite, widened
 from bodhi_exp.core.errors import InputError
+from bodhi_exp.core.geometry import Grid
 from bodhi_exp.core.sampling import Reservoir
 from bodhi_exp.core.streams import stream
 from bodhi_exp.mechanisms.noise import Noise
@@ -37,6 +38,7 @@ class Observation:
         noised: Those vectors as they were observed.
         others: The rest as they were observed, or None if they are known to be untouched.
         origins: Each vector's image (or -1) and its index there, shape (n, 2).
+        grid: Their places, if they are all the patches of one image.
     """
 
     layer: str
@@ -45,6 +47,7 @@ class Observation:
     noised: Tensor
     others: Tensor | None
     origins: Any
+    grid: Grid | None = None
 
 
 class Auditor:
@@ -57,8 +60,10 @@ class Auditor:
         self._vectors: dict[str, Reservoir] = {}
         self._values = Reservoir(MAX_VALUES, stream(seed, "sample of values"))
         self._per_image: Counter[int] = Counter()
+        self._judgement: Judgement | None = None
 
     def add(self, seen: Observation) -> None:
+        self._judgement = None
         name, dim = seen.layer, seen.clean.shape[1]
         clean, noised = widened(seen.clean.cpu()).numpy(), widened(seen.noised.cpu())
         others = None if seen.others is None else widened(seen.others.cpu()).numpy()
@@ -118,7 +123,8 @@ class Auditor:
             return Judgement(
                 "consistent", notes=["No noise is declared, and there is none: nothing is protected."]
             )
-        return judge(self._finished_tallies(), self._settings.alpha)
+        self._judgement = self._judgement or judge(self._finished_tallies(), self._settings.alpha)
+        return self._judgement
 
     def _finished_tallies(self) -> list[LayerTally]:
         for tally in self._tallies.values():
@@ -147,7 +153,8 @@ class Auditor:
         reference = AdditiveReference(
             self._reference, layers, values, rounding, self._settings.replicates, self._seed
         )
-        return Evidence(layers, values, reference, self._seed)
+        level = self._settings.alpha if self._settings.shortfall else None
+        return Evidence(layers, values, reference, self._seed, shortfall_at=level)
 
     def result(self, assessor: Assessor, evidence: Evidence | None, notes: Sequence[str] = ()) -> AuditResult:
         judgement = self.judgement()

@@ -9,7 +9,7 @@ import numpy as np
 
 from bodhi_exp.audit.auditor import Observation
 from bodhi_exp.audit.features import observations
-from bodhi_exp.audit.group_statistics import GroupStatistics, covered_patches
+from bodhi_exp.audit.group_statistics import GroupStatistics, covered_patches, covered_shares
 from bodhi_exp.audit.pixels import Target
 from bodhi_exp.core.geometry import to_pixels
 from bodhi_exp.core.layers import Layer
@@ -20,6 +20,7 @@ from bodhi_exp.data.pairs import LayerPair
 from bodhi_exp.data.photos import Photo, PhotoSource
 from bodhi_exp.grouping.base import Grouping, Scene
 from bodhi_exp.grouping.grouper import Grouped, Grouper, group_scene, selector
+from bodhi_exp.grouping.localisation import POSITIVE_COVERAGE
 from bodhi_exp.grouping.threshold import Threshold
 from bodhi_exp.mechanisms.base import Mechanism, Site
 from bodhi_exp.mechanisms.pixels import perturb
@@ -52,18 +53,23 @@ class Photographs:
 
     def observations(self, mechanism: Mechanism, statistics: GroupStatistics) -> Iterator[Observation]:
         for index, photo, grouped, mask in self._grouped():
-            truth = None if mask is None else covered_patches(mask, grouped.layers)
+            shares = None if mask is None else covered_shares(mask, grouped.layers)
+            truth = shares and [share >= POSITIVE_COVERAGE for share in shares]
             marked = truth if truth and self.on_annotations else [group.sensitive for group in grouped.groups]
-            error = values = 0.0
+            error, values, changed = 0.0, 0, []
             for depth, (layer, sensitive) in enumerate(zip(grouped.layers, marked, strict=True)):
                 clean = layer.values.index_select(0, sensitive.nonzero()[:, 0])
                 site = Site(self.grouper.seed, f"{index} {photo.name}", depth, len(marked))
                 noised = mechanism.apply(clean.clone(), site) if len(clean) else clean
                 origins = np.column_stack([np.full(len(sensitive), index), np.arange(len(sensitive))])
-                yield Observation(layer.name, layer.values, sensitive, noised, None, origins)
-                error += float((noised.float() - clean.float()).abs_().sum())
+                yield Observation(layer.name, layer.values, sensitive, noised, None, origins, layer.grid)
+                moves = (noised.float() - clean.float()).abs_().sum(dim=1)
+                changed.append(sensitive.masked_scatter(sensitive, moves > 0).numpy())
+                error += float(moves.sum())
                 values += clean.numel()
             statistics.add(grouped, truth, marked)
+            if shares:
+                statistics.add_exposure(shares, changed)
             statistics.add_photo(photo, grouped, error / values if values else math.nan)
 
     def pixel_targets(self, mechanism: Mechanism, statistics: GroupStatistics, limit: int) -> list[Target]:
@@ -111,7 +117,7 @@ class GivenFeatures:
             scene = Scene(layers, [flags.float() for flags in labels], selector(self.threshold), lambda: rng)
             grouped = group_scene(self.grouping, scene)
             marked = [group.sensitive for group in grouped.groups]
-            statistics.add(grouped, labels, marked)
+            statistics.add(grouped, labels, marked, spatial=False)
             pairs = [
                 replace(p, sensitive=flags.view_as(p.sensitive))
                 for p, flags in zip(pairs, marked, strict=True)

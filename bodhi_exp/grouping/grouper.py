@@ -28,11 +28,17 @@ _THRESHOLD_IMAGES = 256  # a data-set-wide quantile comes from a sample of this 
 
 @dataclass(frozen=True)
 class Grouped:
-    """One image's layers and groups. `penalties` is the NCP of the sensitive and other vectors, (layers, 2)."""
+    """One image's layers and groups.
+
+    Args:
+        penalties: The NCP of the sensitive and the other vectors, shape (layers, 2).
+        own: Each layer's own scores, before any grouping.
+    """
 
     layers: Sequence[Layer]
     groups: Sequence[Group]
     penalties: Tensor
+    own: Sequence[Tensor]
 
 
 def group_scene(grouping: Grouping, scene: Scene) -> Grouped:
@@ -48,7 +54,7 @@ def group_scene(grouping: Grouping, scene: Scene) -> Grouped:
         ]
         for group, vectors, ranges in zip(groups, scene.unit_vectors, scene.ranges, strict=True)
     ]
-    return Grouped(scene.layers, groups, torch.tensor(penalties))
+    return Grouped(scene.layers, groups, torch.tensor(penalties), scene.scores)
 
 
 def selector(threshold: Threshold, cutoffs: Sequence[float] | None = None) -> Callable[[int, Tensor], Tensor]:
@@ -130,10 +136,10 @@ class Grouper:
                 "sensitive": torch.cat([group.sensitive.bool() for group in fresh.groups]),
                 "links": torch.tensor([group.links for group in fresh.groups]),
                 "penalties": fresh.penalties,
+                "own": torch.cat(list(fresh.own)),
             }
             cache.put("groups", seeded_key if drawn else key, entry)
         sizes = [len(layer.values) for layer in features.layers]
         parts = entry["scores"].split(sizes), entry["sensitive"].split(sizes), entry["links"].tolist()
-        return Grouped(
-            features.layers, [Group(*part) for part in zip(*parts, strict=True)], entry["penalties"]
-        )
+        groups = [Group(*part) for part in zip(*parts, strict=True)]
+        return Grouped(features.layers, groups, entry["penalties"], entry["own"].split(sizes))

@@ -2,11 +2,15 @@
 
 import math
 from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from bodhi_exp.core.geometry import Grid
 from bodhi_exp.core.sampling import Reservoir
 from bodhi_exp.core.streams import stream
 from bodhi_exp.grouping.base import Group
@@ -24,6 +28,13 @@ def auroc(scores: NDArray[np.float32], positive: NDArray[np.bool_]) -> float:
     return wins / (2 * len(positives) * len(negatives))
 
 
+@lru_cache(maxsize=32)
+def centre_prior(grid: Grid) -> Tensor:
+    """Return scores that know nothing of the image: the nearer a cell is to its centre, the higher."""
+    rows, columns = ((2 * torch.arange(side) + 1 - side) / side for side in grid)
+    return -(rows[:, None].square() + columns.square()).flatten()
+
+
 class Localisation:
     """One layer's patches, pooled over images."""
 
@@ -31,10 +42,13 @@ class Localisation:
         self._patches = Reservoir(_MAX_PATCHES, stream(0, "localisation"))
         self._counts: Counter[str] = Counter()
         self._chance_hits = 0.0
+        self._rivals: Sequence[str] = ()
 
-    def add(self, group: Group, truth: Tensor) -> None:
+    def add(self, group: Group, truth: Tensor, rivals: Mapping[str, Tensor] | None = None) -> None:
+        """Take one image's group, its annotated patches, and other scores to compare with, by name."""
         scores, chosen, positive = group.scores.numpy(), group.sensitive.numpy(), truth.numpy()
-        self._patches.offer(len(scores), lambda rows: (scores[rows], positive[rows]))
+        self._rivals, others = list(rivals or {}), [rival.numpy() for rival in (rivals or {}).values()]
+        self._patches.offer(len(scores), lambda rows: [part[rows] for part in (positive, scores, *others)])
         selected, positives = np.count_nonzero(chosen), np.count_nonzero(positive)
         self._counts.update(
             selected=int(selected), positives=int(positives), hits=int(np.count_nonzero(chosen & positive))
@@ -44,8 +58,10 @@ class Localisation:
     def figures(self) -> dict[str, float]:
         """The random figures are exact expectations, for a blind choice of as many patches in each image."""
         selected, positives = (self._counts[name] or math.nan for name in ("selected", "positives"))
+        positive, *columns = self._patches.columns()
+        names = ["localization_auroc", *(f"localization_auroc_{name}" for name in self._rivals)]
         return {
-            "localization_auroc": auroc(*self._patches.columns()),
+            **{name: auroc(scores, positive) for name, scores in zip(names, columns, strict=True)},
             "precision": self._counts["hits"] / selected,
             "recall": self._counts["hits"] / positives,
             "random_precision": self._chance_hits / selected,

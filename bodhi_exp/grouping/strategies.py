@@ -26,9 +26,11 @@ class Tda(Clustered):
 
     A vector's score becomes `link_weight` of the score above it and the rest its own. It is sensitive if
     that passes the threshold, or if it is linked: selected by its own score and under the group above.
+    `links=False` leaves out that second way in (Eq. 5).
     """
 
     link_weight: float = 0.8
+    links: bool = True
 
     def conditions(self) -> list[tuple[bool, str]]:
         in_range = (
@@ -45,7 +47,7 @@ class Tda(Clustered):
             linked = above.sensitive[down] & scene.select(index, own[index])
             scores = own[index].lerp(above.scores[down], self.link_weight)
             links = float(linked.sum() / above.sensitive[down].sum())
-            groups.insert(0, Group(scores, scene.select(index, scores) | linked, links))
+            groups.insert(0, Group(scores, scene.select(index, scores) | (linked & self.links), links))
         return groups
 
 

@@ -11,9 +11,10 @@ from PIL import Image
 
 from bodhi_exp.audit.result import AuditResult
 from bodhi_exp.mechanisms.noise import Noise
-from bodhi_exp.reporting.figures import COLOURS, literal, to_png
+from bodhi_exp.reporting.figures import COLOURS, COLUMN, drawn, literal
 from bodhi_exp.reporting.page import Block, Chart, Gallery, Page, Table, Text
-from bodhi_exp.reporting.tables import format_value
+from bodhi_exp.reporting.tables import format_estimate, format_value
+from bodhi_exp.reporting.words import capital, quantity
 
 _VERDICTS: dict[str, tuple[str, Any]] = {
     "consistent": ("Consistent: the noise matches what was declared", "good"),
@@ -21,6 +22,19 @@ _VERDICTS: dict[str, tuple[str, Any]] = {
     "over_noised": ("Over-noised: there is more noise than declared", "bad"),
     "mismatch": ("Mismatch: the noise is not of the declared kind", "bad"),
     "inconclusive": ("Inconclusive: too little evidence to confirm the noise", "unsure"),
+}
+_LOCALISERS = {
+    "": "as grouped",
+    "_own": "own scores",
+    "_top_copy": "top layer's copy",
+    "_centre": "centre prior",
+}
+_TRADEOFF = {
+    "annotated_clean_share": "Annotated region left clean; baseline: noise on as many patches, chosen blindly",
+    "psnr_region": "Inversion of the first layer: PSNR of the annotated region (dB); baseline: the mean image",
+    "psnr": "The same, of the whole image (dB)",
+    "auc": "Telling from the last layer whether a concept is in the image: AUC",
+    "utility": "Naming the other annotated objects from the last layer: accuracy; baseline: the commonest",
 }
 _LAYER_COLUMNS = [
     "layer", "failed_checks", "sensitive_vectors", "scale_ratio", "epsilon_hat", "noise_to_feature", "bas",
@@ -78,48 +92,70 @@ def _meaning(result: AuditResult, alpha: float) -> list[str]:
     return [*points, *result.notes]
 
 
-def layer_chart(layers: pd.DataFrame, groups: pd.DataFrame) -> bytes:
+@drawn
+def layer_chart(layers: pd.DataFrame, groups: pd.DataFrame) -> Figure:
     """Every run draws this, so its layout is fixed: solving for one would double the cost."""
     shown = [
         name
         for name, t in (("scale_ratio", layers), ("bas", layers), ("localization_auroc", groups))
         if name in t and t[name].notna().any()
-    ]
-    shown = shown or ["deviation"]
-    figure = Figure(figsize=(max(3.3 * len(shown), 5), 3.1))
-    figure.subplots_adjust(left=0.7 / figure.get_figwidth(), right=0.99, bottom=0.25, top=0.9, wspace=0.25)
+    ] or ["deviation"]
+    figure = Figure(figsize=(COLUMN, height := 0.85 + 1.25 * len(shown)))
+    figure.subplots_adjust(left=0.22, right=0.98, bottom=0.75 / height, top=1 - 0.1 / height, hspace=0.12)
     x, step = np.arange(len(layers)), math.ceil(len(layers) / 7)
-    for name, axis in zip(shown, figure.subplots(1, len(shown), squeeze=False)[0], strict=True):
+    for name, axis in zip(shown, figure.subplots(len(shown), squeeze=False)[:, 0], strict=True):
         if name == "scale_ratio":
-            axis.axhline(1, color="grey", linewidth=1, linestyle="--")
+            axis.axhline(1, color="grey", linewidth=0.8, linestyle="--")
             colours = [COLOURS[bool(failed)] for failed in layers["failed_checks"]]
-            axis.vlines(x, layers["scale_low"], layers["scale_high"], colours, linewidth=1)
-            axis.scatter(x, layers[name], 16, colours)
-            title = "Measured scale / declared"
+            axis.vlines(x, layers["scale_low"], layers["scale_high"], colours)
+            axis.scatter(x, layers[name], 10, colours)
         elif name == "localization_auroc":
-            for index, (column, label) in enumerate(
-                [(name, "AUROC"), ("precision", "precision"), ("random_precision", "random precision")]
-            ):
-                axis.plot(x, groups[column], ".-", color=COLOURS[(0, 2, 7)[index]], label=label)
-            axis.set_ylim(0, 1.02)
-            title = "Against the annotations"
+            for index, (suffix, label) in enumerate(_LOCALISERS.items()):
+                if name + suffix in groups:
+                    axis.plot(x, groups[name + suffix], (".-", ".-", "--", ":")[index], label=label)
+            axis.set_ylim(min(0.2, axis.get_ylim()[0] - 0.3), 1.02)
         else:
-            axis.plot(x, layers[name], ".-", color=COLOURS[0], label="observed")
+            axis.plot(x, layers[name], ".-", label="observed")
             if "bas_expected" in layers and name == "bas":
-                axis.plot(x, layers["bas_expected"], "--", color="grey", label="mean for correct noise")
+                axis.plot(x, layers["bas_expected"], "--", color="grey", label="correct noise")
             axis.set_ylim(0, 1.1 * axis.get_ylim()[1])
-            title = "BAS" if name == "bas" else "Deviation"
         if name != "scale_ratio":
-            axis.legend(frameon=False, fontsize=8)
-        axis.set_title(title, fontsize=10, y=1.0)
-        axis.set_xticks(
-            x[::step], [literal(str(n)[-14:]) for n in layers["layer"][::step]], rotation=40, ha="right"
+            axis.legend(loc="lower right", ncols=2, borderpad=0, labelspacing=0.2)
+        axis.set(xticks=[], xlim=(-0.5, len(x) - 0.5))
+        axis.set_ylabel(literal(capital(quantity(name).words), 19))
+        axis.yaxis.set_label_coords(-0.16, 0.5)
+        axis.locator_params(axis="y", nbins=4)
+    names = [literal(str(name).replace("_", " ")[-14:]) for name in layers["layer"][::step]]
+    axis.set_xticks(x[::step], names, rotation=35, ha="right", rotation_mode="anchor")
+    figure.supxlabel("Layer", x=0.59)
+    return figure
+
+
+def _tradeoff(result: AuditResult) -> list[Block]:
+    figures = result.metrics
+    rows = [
+        [label, format_estimate(*(figures[name + end] for end in ("", "_low", "_high")))]
+        + [
+            f"{figures[key]:.3g}" if (key := f"{name}_{kind}") in figures else "1"
+            for kind in ("baseline", "undefended")
+        ]
+        for name, label in _TRADEOFF.items()
+        if not math.isnan(figures.get(name, math.nan))
+    ]
+    caption = "With 95% intervals over images."
+    if "attacked_images" in figures:
+        caption += (
+            f" The attacks and the probe had the audited features of {figures['attacked_images']:.0f} images, and "
+            "were told where the noise is and how large. A failed attack is no proof of privacy."
         )
-        axis.locator_params(axis="y", nbins=5)
-        axis.ticklabel_format(axis="y", useOffset=False)
-        axis.tick_params(labelsize=8)
-        axis.spines[["top", "right"]].set_visible(False)
-    return to_png(figure)
+        caption += " They take the noise to be independent, so here they may understate." * (
+            result.verdict == "mismatch"
+        )
+        caption += " The probe needs other annotated objects, so there is no utility." * (
+            "utility" not in figures
+        )
+    frame = pd.DataFrame(rows, columns=["figure", "with the noise", "baseline", "without noise"])
+    return [Table("tradeoff", "What the noise hides, and what it costs", frame, caption)] if rows else []
 
 
 def audit_page(
@@ -134,6 +170,7 @@ def audit_page(
 ) -> Page:
     layers = result.layers
     blocks: list[Block] = [Text("What this does and does not mean", bullets=_meaning(result, alpha))]
+    blocks += _tradeoff(result)
     if not layers.empty:
         caption = (
             f"Bars are {100 * (1 - alpha):g}% intervals for each layer alone, so a few miss 1 by "

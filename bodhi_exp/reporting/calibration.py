@@ -4,31 +4,42 @@ from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
 
-from bodhi_exp.reporting.figures import panels, to_png
+from bodhi_exp.reporting.figures import drawn, panels
 from bodhi_exp.reporting.page import Block, Chart, Page, Table
+from bodhi_exp.reporting.tables import to_latex
+from bodhi_exp.reporting.words import capital
+
+_ASSESSORS = {
+    "verdict": "Verdict", "empa": "EMPA", "noise_mle": "NoiseMLE", "moment_reg": "MomentReg", "kl": "K-L", "mmd": "MMD",
+    "chi_square": "Chi-square", "rmse": "rMSE", "wass1": "Wass-1", "paper_bas": "Paper's BAS",
+    "paper_bas_upper": "Its upper tail",
+}  # fmt: skip
 
 
 def _wide(rates: pd.DataFrame, column: str) -> pd.DataFrame:
     return rates.pivot_table(column, ["features", "condition"], "assessor", aggfunc="first", sort=False)
 
 
-def rate_chart(rates: pd.DataFrame) -> bytes:
-    sources = list(_wide(rates, "rate").groupby(level="features", sort=False))
-    figure, axes = panels(len(sources), size=(5.2, 4.2))
-    for axis, (source, table) in zip(axes, sources, strict=True):
-        axis.imshow(table, cmap="Blues", vmin=0, vmax=1, aspect="auto")
-        for (row, column), rate in np.ndenumerate(table.to_numpy()):
+@drawn
+def rate_chart(table: pd.DataFrame) -> Figure:
+    """Draw rates by condition and assessor. The rule divides correct noise from the faults."""
+    figure, (axis,) = panels(height=0.95 + 0.17 * len(table))
+    axis.imshow(table, cmap="Blues", vmin=0, vmax=1, aspect="auto")
+    for (row, column), rate in np.ndenumerate(table.to_numpy()):
+        if not np.isnan(rate):
             colour = "white" if rate > 0.55 else "black"
-            axis.text(column, row, f"{100 * rate:.0f}", ha="center", va="center", fontsize=8, color=colour)
-        axis.axhline(0.5, color="black", linewidth=1)
-        axis.set_xticks(range(table.shape[1]), table.columns, rotation=45, ha="right")
-        axis.set_yticks(
-            range(len(table)),
-            table.index.get_level_values("condition") if axis is axes[0] else [""] * len(table),
-        )
-        axis.set_title(f"Flagged (%), {source} features")
-    return to_png(figure)
+            axis.text(column, row, f"{100 * rate:.0f}", ha="center", va="center", fontsize=6, color=colour)
+    axis.axhline(sum(name.startswith("correct") for name in table.index) - 0.5, color="black", linewidth=0.8)
+    axis.set_xticks(range(table.shape[1]), _in_words(table), rotation=50, ha="right", rotation_mode="anchor")
+    axis.set_yticks(range(len(table)), table.index)
+    axis.set_title("Trials flagged (%)")
+    return figure
+
+
+def _in_words(table: pd.DataFrame) -> list[str]:
+    return [_ASSESSORS.get(name, name.replace("_", " ")) for name in table.columns]
 
 
 def calibration_page(
@@ -43,17 +54,33 @@ def calibration_page(
         f"{noise_to_feature:g} times the features' spread.",
     ]
     caption = (
-        "The first row is false alarms, and the rest are power. Every assessor but paper_bas is calibrated against "
-        "the reference. The paper gives its BAS no threshold, so it gets its own upper quantile under correct noise. "
-        "That understates it, since too little noise lowers the score."
+        "Above the rule are false alarms, and below it power. The paper gives its BAS no threshold, so it is flagged "
+        "in either tail of its values under correct noise in the other trials, and beside that in the upper tail "
+        "alone. The other assessors are calibrated against the reference."
     )
+    table = _wide(rates.assign(text=texts), "text").reset_index()
+    sources = list(_wide(rates, "rate").groupby(level="features", sort=False))
     blocks: list[Block] = [
-        Chart("calibration", "False alarms and power", rate_chart(rates), caption),
+        *(
+            Chart(
+                "calibration" if source == sources[-1][0] else f"calibration_{source}",
+                f"False alarms and power on {source} features",
+                rate_chart(part.droplevel("features")),
+                caption,
+            )
+            for source, part in sources
+        ),
         Table(
             "table",
             "Flagged (%), with exact 95% intervals",
-            _wide(rates.assign(text=texts), "text").reset_index(),
+            table,
+            headers=list(map(capital, _in_words(table))),
         ),
         Table("calibration", "", rates),
     ]
-    return Page("How far each assessor can be trusted", lead, blocks)
+    tex = to_latex(
+        table.set_axis(list(map(capital, _in_words(table))), axis=1),
+        2,
+        "Flagged (%), with exact 95% intervals.",
+    )
+    return Page("How far each assessor can be trusted", lead, blocks, texts={"table.tex": tex})

@@ -2,11 +2,12 @@
 
 import numpy as np
 import torch
+from matplotlib.figure import Figure
 
 from bodhi_exp.audit.auditor import Observation
 from bodhi_exp.core.sampling import Reservoir
 from bodhi_exp.core.streams import stream
-from bodhi_exp.reporting.figures import literal, panels, to_png
+from bodhi_exp.reporting.figures import drawn, legend_below, literal, panels
 from bodhi_exp.reporting.page import Chart
 
 _POINTS = 1000
@@ -39,9 +40,18 @@ class FeatureSample:
     def charts(self) -> list[Chart]:
         if self._first is None or len(self._of_all.columns()[0]) < 4:
             return []
+        caption = (
+            "The noise by itself sets the sensitive group apart, so this is no evidence of good grouping."
+        )
+        return [
+            Chart("features", "The sensitive group among the features", self._draw(self._first[0]), caption)
+        ]
+
+    @drawn
+    def _draw(self, layer: str) -> Figure:
         from sklearn.manifold import TSNE
 
-        figure, (left, right) = panels(2, size=(5, 3.6))
+        figure, (upper, lower) = panels(1, 2)
         values, in_group = self._of_first.columns()
         vectors, sensitive = self._of_all.columns()
         points = TSNE(
@@ -50,13 +60,9 @@ class FeatureSample:
         bins = np.histogram_bin_edges(values, 60)
         for flag, label in _LABELS.items():
             if (in_group == flag).any():
-                left.hist(values[in_group == flag].ravel(), bins, density=True, alpha=0.6, label=label)
-            right.scatter(*points[sensitive == flag].T, s=7, alpha=0.7, label=label)
-        left.set(title=literal(f"Observed values in {self._first[0]}"), xlabel="value", ylabel="density")
-        right.set(title="t-SNE of the observed vectors", xticks=[], yticks=[])
-        left.legend(frameon=False)
-        caption = (
-            "After the noise, which by itself sets the sensitive group apart: this is no evidence of "
-            "good grouping."
-        )
-        return [Chart("features", "The sensitive group among the features", to_png(figure), caption)]
+                upper.hist(values[in_group == flag].ravel(), bins, density=True, alpha=0.6, label=label)
+            lower.scatter(*points[sensitive == flag].T, s=3, alpha=0.7, label=label)
+        upper.set(xlabel=literal(f"Observed value in {layer}", 48), ylabel="Density")
+        lower.set(title="t-SNE of the observed vectors", xticks=[], yticks=[])
+        legend_below(figure, *upper.get_legend_handles_labels())
+        return figure

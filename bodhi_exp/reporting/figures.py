@@ -1,32 +1,78 @@
-"""What every figure shares. Figures are made without pyplot, so no display is needed."""
+"""What every figure shares. Each is one column of a paper wide, and is made without pyplot, so with no display."""
 
 import io
-from typing import Any
+import textwrap
+from collections.abc import Callable, Mapping
+from functools import wraps
+from typing import Any, ParamSpec
 
+import matplotlib
 from matplotlib.figure import Figure
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999"]
+MARKERS = "osD^vP*X"
+COLUMN = 3.3  # inches
+
+_STYLE: Any = {
+    "font.size": 8, "axes.titlesize": 8, "xtick.labelsize": 7, "ytick.labelsize": 7, "legend.fontsize": 7,
+    "figure.labelsize": 8, "figure.titlesize": 8, "legend.frameon": False, "legend.columnspacing": 1.0,
+    "legend.handletextpad": 0.4, "lines.linewidth": 1.0, "lines.markersize": 3.5, "axes.linewidth": 0.6,
+    "axes.spines.top": False, "axes.spines.right": False, "axes.formatter.useoffset": False,
+    "axes.prop_cycle": f"cycler(color={COLOURS})", "text.usetex": False,
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
+    "svg.hashsalt": "bodhi-exp",  # with no dates either, the same figure gives the same bytes
+}  # fmt: skip
+_FORMATS: dict[str, dict[str, Any]] = {
+    "png": {"dpi": 300, "pil_kwargs": {"compress_level": 3}},
+    "pdf": {"metadata": {"CreationDate": None}},
+    "svg": {"metadata": {"Date": None}},
+}
+
+Drawing = Mapping[str, bytes]  # a figure's files, by their suffix
+Arguments = ParamSpec("Arguments")
 
 
-def panels(
-    columns: int = 1, rows: int = 1, size: tuple[float, float] = (4.6, 3.2)
-) -> tuple[Figure, list[Any]]:
-    """Return a figure and its axes, row by row. `size` is that of one panel, in inches."""
-    figure = Figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
-    axes = list(figure.subplots(rows, columns, squeeze=False).flat)
-    for axis in axes:
-        axis.spines[["top", "right"]].set_visible(False)
-        axis.set_prop_cycle(color=COLOURS)
-    return figure, axes
+def drawn(draw: Callable[Arguments, Figure]) -> Callable[Arguments, Drawing]:
+    """Have a function make its figure in our style, and return that as PNG, PDF and SVG."""
+
+    @wraps(draw)
+    def files(*arguments: Arguments.args, **options: Arguments.kwargs) -> Drawing:
+        with matplotlib.rc_context(_STYLE):
+            figure, found = draw(*arguments, **options), {}
+            for suffix, settings in _FORMATS.items():
+                figure.savefig(buffer := io.BytesIO(), format=suffix, **settings)
+                figure.set_layout_engine(None)  # solved once, for all three
+                found[suffix] = buffer.getvalue()
+            return found
+
+    return files
 
 
-def literal(text: object) -> str:
-    """Return users' text in a form that Matplotlib does not read as mathematics."""
-    return str(text).replace("$", r"\$")
+def panels(columns: int = 1, rows: int = 1, height: float = 2.1, **shared: Any) -> tuple[Figure, list[Any]]:
+    """Return a figure and its axes, row by row. `height` is that of one row, in inches."""
+    figure = Figure(figsize=(COLUMN, height * rows), layout="constrained")
+    return figure, list(figure.subplots(rows, columns, squeeze=False, **shared).flat)
 
 
-def to_png(figure: Figure) -> bytes:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=110, pil_kwargs={"compress_level": 3})
-    return buffer.getvalue()
+def series_style(index: int) -> dict[str, Any]:
+    """Return a colour and a marker, so that lines can be told apart in grey too."""
+    return {
+        "color": COLOURS[index % len(COLOURS)],
+        "marker": MARKERS[(index + index // len(COLOURS)) % len(MARKERS)],
+    }
+
+
+def legend_below(figure: Figure, handles: list[Any], labels: list[str]) -> None:
+    """Add a legend in as many columns as fit, and make the figure taller by as much."""
+    if labels:
+        labels = [textwrap.fill(label, 52) for label in labels]
+        columns = max(1, min(len(labels), 62 // (8 + max(map(len, labels)))))
+        lines = -(-len(labels) // columns) + sum(label.count("\n") for label in labels)
+        figure.set_figheight(figure.get_figheight() + 0.15 * lines + 0.08)
+        figure.legend(handles, labels, loc="outside lower center", ncols=columns)
+
+
+def literal(text: object, width: int | None = None) -> str:
+    """Return users' text in a form that Matplotlib does not read as mathematics, in lines of at most `width`."""
+    return (textwrap.fill(str(text), width) if width else str(text)).replace("$", r"\$")

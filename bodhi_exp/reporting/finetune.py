@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
+from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from bodhi_exp.reporting.figures import panels, to_png
+from bodhi_exp.reporting.figures import drawn, literal, panels
 from bodhi_exp.reporting.page import Block, Chart, Page, Table, Text
 
 _SERVER_SEES = {
@@ -22,15 +23,17 @@ _LIMITS = [
 ]
 
 
-def _curves(rounds: pd.DataFrame) -> Chart:
+@drawn
+def _curves(rounds: pd.DataFrame) -> Figure:
     shown = {"loss": "Training loss", "accuracy": "Accuracy on the first held-out questions"}
     shown = {name: label for name, label in shown.items() if name in rounds}
-    figure, axes = panels(len(shown))
+    figure, axes = panels(1, len(shown), 1.6, sharex=True)
     for axis, (name, label) in zip(axes, shown.items(), strict=True):
         axis.plot(rounds["round"], rounds[name], marker="o")
-        axis.set(xlabel="Round", title=label)
+        axis.set_ylabel(literal(label, 22))
         axis.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    return Chart("rounds", "Round by round", to_png(figure))
+    axes[-1].set_xlabel("Round")
+    return figure
 
 
 def _lead(metrics: Mapping[str, Any]) -> list[str]:
@@ -85,7 +88,7 @@ def finetune_page(
             results,
             "95% intervals, paired by question and clustered by image.",
         ),
-        _curves(rounds),
+        Chart("rounds", "Round by round", _curves(rounds)),
         Table(
             "rounds",
             "Each round",

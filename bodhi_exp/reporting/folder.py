@@ -38,7 +38,9 @@ def _files(page: Page) -> Iterator[tuple[str, str | bytes, bool]]:
         if isinstance(block, Table):
             yield f"{block.name}.csv", to_csv(block.frame), not block.private
         elif isinstance(block, Chart):
-            yield f"{block.name}.png", block.png, not block.private
+            yield from (
+                (f"{block.name}.{suffix}", file, not block.private) for suffix, file in block.drawing.items()
+            )
     yield from ((name, text, True) for name, text in page.texts.items())
 
 

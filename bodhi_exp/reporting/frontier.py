@@ -1,18 +1,18 @@
 """The privacy-utility frontier: one table and one plot."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import pandas as pd
+from matplotlib.figure import Figure
 
 from bodhi_exp.attacks.base import Attack
 from bodhi_exp.attacks.scores import Score
 from bodhi_exp.reporting.attack import LIMITS, MEASURES, METHOD
-from bodhi_exp.reporting.figures import COLOURS, literal, panels, to_png
+from bodhi_exp.reporting.figures import COLOURS, MARKERS, drawn, legend_below, literal, panels
 from bodhi_exp.reporting.page import Block, Chart, Page, Table, Text
-
-_MARKERS = "osD^vP*X"
 
 
 @dataclass(frozen=True)
@@ -49,32 +49,44 @@ class Usefulness:
     target: str = ""
 
 
-def _plot(table: pd.DataFrame, leaks: Sequence[Leak], usefulness: Usefulness) -> bytes:
+@drawn
+def _plot(
+    table: pd.DataFrame, column: str, label: str, baseline: float | None, usefulness: Usefulness
+) -> Figure:
+    figure, (axis,) = panels(height=2.5)
+    for index, (name, rows) in enumerate(table.groupby("defence", sort=False)):
+        style = {"color": COLOURS[(index - 1) % 6] if index not in (0, 7) else COLOURS[6 + bool(index)]}
+        style["marker"] = MARKERS[index % len(MARKERS)]
+        errors = [rows["accuracy"] - rows["accuracy_low"], rows["accuracy_high"] - rows["accuracy"]]
+        axis.errorbar(rows[column], rows["accuracy"], errors, fmt="none", color=style["color"], alpha=0.2)
+        words = literal(str(name).replace("_", " "))
+        axis.plot(rows[column], rows["accuracy"], label=words, zorder=3 + (not index), **style)
+    axis.axhline(usefulness.baseline, color="grey", linestyle=":", label=usefulness.baseline_name)
+    if baseline is not None:
+        axis.axvline(baseline, color="grey", linestyle="--", label="attack's baseline")
+    axis.set(xlabel=literal(label, 48), ylabel=usefulness.label)
+    legend_below(figure, *axis.get_legend_handles_labels())
+    return figure
+
+
+def _charts(table: pd.DataFrame, leaks: Sequence[Leak], usefulness: Usefulness) -> list[Block]:
+    """Return accuracy against each measure of leakage, and against bytes. The first is named `frontier`."""
     measures = [
         *((leak.column, leak.label, leak.undefended.baseline) for leak in leaks),
         ("kB", "Sent: kB", None),
     ]
-    columns = len(measures) if len(measures) <= 4 else 3
-    figure, axes = panels(columns, -(-len(measures) // columns), (3.9, 3.6))
     hidden = {leak.column: table[leak.column].mask(leak.doubted(table)) for leak in leaks}
     table = table.assign(kB=table["bytes"] / 1000, **hidden)
-    for axis, (column, label, baseline) in zip(axes, measures, strict=False):
-        for index, (name, rows) in enumerate(table.groupby("defence", sort=False)):
-            style = {"color": COLOURS[(index - 1) % 6] if index not in (0, 7) else COLOURS[6 + bool(index)]}
-            style["marker"] = _MARKERS[index % len(_MARKERS)]
-            errors = [rows["accuracy"] - rows["accuracy_low"], rows["accuracy_high"] - rows["accuracy"]]
-            axis.errorbar(rows[column], rows["accuracy"], errors, fmt="none", color=style["color"], alpha=0.2)
-            axis.plot(rows[column], rows["accuracy"], label=literal(name), zorder=3 + (not index), **style)
-        axis.axhline(usefulness.baseline, color="grey", linestyle=":", label=usefulness.baseline_name)
-        if baseline is not None:
-            axis.axvline(baseline, color="grey", linestyle="--", label="attack's baseline")
-        axis.set(xlabel=literal(label), ylabel=usefulness.label)
-    for axis in axes[len(measures) :]:
-        axis.set_visible(False)
-    figure.legend(
-        *axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2 * columns + 2, frameon=False
-    )
-    return to_png(figure)
+    guide = "Up and to the left is better. A line joins a defence's strengths."
+    return [
+        Chart(
+            f"frontier_{re.sub(r'[^A-Za-z0-9]', '_', column)}" if index else "frontier",
+            label,
+            _plot(table, column, label, baseline, usefulness),
+            guide,
+        )
+        for index, (column, label, baseline) in enumerate(measures)
+    ]
 
 
 def _readable(table: pd.DataFrame, leaks: Sequence[Leak]) -> pd.DataFrame:
@@ -133,13 +145,8 @@ def frontier_page(
             f" The question alone, which can shape a mask, gives an AUC of {facts['auc_question_only']:.2f}."
         )
     threats = {leak.attack.title: leak.attack.threat for leak in leaks}
-    guide = "Up and to the left is better. A line joins a defence's strengths."
     blocks: list[Block] = [
-        *(
-            [Chart("frontier", "Accuracy against leakage", _plot(table, working, usefulness), guide)]
-            if measured
-            else []
-        ),
+        *(_charts(table, working, usefulness) if measured else []),
         Table("frontier_table", "Every setting", _readable(table, working), f"{caption} {METHOD}"),
         Table("frontier", "", table),
         Text("Threat models", bullets=[f"{title}. {threat}" for title, threat in threats.items()]),

@@ -5,6 +5,8 @@ import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import groupby
+from pathlib import Path
 from typing import Literal
 
 import jinja2
@@ -12,6 +14,7 @@ import pandas as pd
 from PIL import Image
 
 from bodhi_exp.reporting.tables import format_value
+from bodhi_exp.reporting.words import capital, quantity
 
 MAX_ROWS = 200
 
@@ -26,22 +29,27 @@ class Text:
 
 @dataclass(frozen=True)
 class Table:
-    """Also written as `NAME.csv`. One without a heading is only that file."""
+    """Also written as `NAME.csv`. One without a heading is only that file.
+
+    Args:
+        headers: What the page shows in place of the columns' keys. By default, the keys' usual words.
+    """
 
     name: str
     heading: str
     frame: pd.DataFrame
     caption: str = ""
     private: bool = False
+    headers: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
 class Chart:
-    """Also written as `NAME.png`."""
+    """Also written as `NAME.png`, `NAME.pdf` and `NAME.svg`."""
 
     name: str
     heading: str
-    png: bytes
+    drawing: Mapping[str, bytes]
     caption: str = ""
     private: bool = False
 
@@ -60,7 +68,17 @@ class Gallery:
         return True
 
 
-Block = Text | Table | Chart | Gallery
+@dataclass(frozen=True)
+class Links:
+    """Names, each with a relative path if it has one, and a sentence. The shareable version has no paths."""
+
+    heading: str
+    items: Sequence[tuple[str, Path | None, str]]
+    caption: str = ""
+    private: bool = False
+
+
+Block = Text | Table | Chart | Gallery | Links
 
 
 @dataclass(frozen=True)
@@ -97,16 +115,19 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(data_uri=_data_uri, value=format_value)
+    environment.filters.update(
+        data_uri=_data_uri, value=format_value, words=lambda key: capital(quantity(str(key)).words)
+    )
     return environment.get_template("page.html")
 
 
 def render_page(page: Page, *, private: bool) -> str:
     """Return the page as HTML, with its private blocks or without them."""
-    blocks = [
-        (type(block).__name__, block)
-        for block in page.blocks
-        if block.heading and (private or not block.private)
-    ]
-    holds_private = any(block.private for _, block in blocks)
-    return _template().render(page=page, blocks=blocks, holds_private=holds_private, max_rows=MAX_ROWS)
+    shown = [block for block in page.blocks if block.heading and (private or not block.private)]
+    runs = [
+        (kind.__name__, list(blocks)) for kind, blocks in groupby(shown, type)
+    ]  # charts stand side by side
+    holds_private = any(block.private for block in shown)
+    return _template().render(
+        page=page, runs=runs, private=private, holds_private=holds_private, max_rows=MAX_ROWS
+    )

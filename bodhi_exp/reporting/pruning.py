@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
+from matplotlib.figure import Figure
 
 from bodhi_exp.client.summary import by_kind, comparison
-from bodhi_exp.reporting.figures import COLOURS, literal, panels, to_png
+from bodhi_exp.reporting.figures import drawn, legend_below, literal, panels, series_style
 from bodhi_exp.reporting.page import Block, Chart, Table
 
 Runs = Sequence[pd.DataFrame]
@@ -91,13 +92,14 @@ def _exposure(name: str, heading: str, table: pd.DataFrame) -> list[Block]:
     return [Table(name, heading, frame, caption)] if known else []
 
 
-def accuracy_chart(table: pd.DataFrame, references: int) -> bytes:
+@drawn
+def accuracy_chart(table: pd.DataFrame, references: int) -> Figure:
     """Draw accuracy against tokens. The table's last `references` rows become level lines."""
-    figure, (axis,) = panels(size=(7.6, 4.0))
+    figure, (axis,) = panels(height=2.4)
     pruned, levels = table.iloc[:-references], table.iloc[-references:]
     for index, (name, part) in enumerate(pruned.groupby("policy", sort=False)):
         part = part.sort_values("tokens")
-        style = {"color": COLOURS[index % len(COLOURS)], "marker": "osD^vP*X"[index % 8], "markersize": 5}
+        style = series_style(index)
         axis.plot(part["tokens"], part["accuracy"], label=literal(name), linewidth=1 + (index == 0), **style)
         if index == 0:
             axis.vlines(
@@ -108,8 +110,8 @@ def accuracy_chart(table: pd.DataFrame, references: int) -> bytes:
             row["accuracy"], color="grey", linestyle=dashes, linewidth=1, label=row["policy"], zorder=0
         )
     axis.set(xlabel="Visual tokens sent", ylabel="Accuracy", xlim=(0, 1.02 * table["tokens"].max()))
-    figure.legend(loc="outside right upper", frameon=False)
-    return to_png(figure)
+    legend_below(figure, *axis.get_legend_handles_labels())
+    return figure
 
 
 def comparison_blocks(groups: Sequence[Runs], references: Runs) -> list[Block]:

@@ -5,25 +5,27 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
+from matplotlib.figure import Figure
 from torch import Tensor
 
 from bodhi_exp.pruning.checkpoint import Description
-from bodhi_exp.reporting.figures import panels, to_png
+from bodhi_exp.reporting.figures import drawn, legend_below, literal, panels
 from bodhi_exp.reporting.page import Chart, Page, Table, Text
 
 _LOSSES = {"head_loss": "Sensitivity head (BCE)", "mask_loss": "Soft mask (BCE)", "ratio_loss": "Ratio (MSE)"}
 
 
-def _curves(curves: Mapping[str, Sequence[float]]) -> bytes:
-    figure, axes = panels(len(_LOSSES), size=(3.3, 2.8))
+@drawn
+def _curves(curves: Mapping[str, Sequence[float]]) -> Figure:
+    figure, axes = panels(1, len(_LOSSES), 1.45)
     for axis, (name, title) in zip(axes, _LOSSES.items(), strict=True):
         for key, label in ((name, "training"), (f"validation_{name}", "validation")):
             if key in curves:
                 axis.plot(range(1, len(curves[key]) + 1), curves[key], label=label)
-        axis.set(title=title, xlabel="Epoch")
+        axis.set(ylabel=literal(title, 18), xlabel="Epoch")
         axis.locator_params(axis="x", integer=True)
-    axes[-1].legend(frameon=False)
-    return to_png(figure)
+    legend_below(figure, *axes[-1].get_legend_handles_labels())
+    return figure
 
 
 def training_page(

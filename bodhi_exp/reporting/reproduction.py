@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any
 
 import pandas as pd
 
 from bodhi_exp.reporting.page import Block, Page, Table, Text
-from bodhi_exp.reporting.sweep import CellResult, Spread, Sweep, sweep_charts
+from bodhi_exp.reporting.sweeps.charts import sweep_charts
+from bodhi_exp.reporting.sweeps.results import CellResult, Sweep
+from bodhi_exp.reporting.sweeps.spread import Spread
 
 _COLUMNS = ["preset", "figure", "paper", "ours", "ran with"]
 
@@ -39,11 +42,16 @@ def _matching(sweep: Sweep, where: Mapping[str, Any]) -> list[CellResult]:
 
 def _row(study: Study, entry: Mapping[str, Any]) -> list[str]:
     cells = _matching(study.sweep, entry.get("where", {})) if study.sweep else []
-    spread = Spread.of(cells, entry["metric"])
+    runs = [cell.metrics for cell in cells if entry["metric"] in cell.metrics]
     used = ", ".join(
         dict.fromkeys(v for c in cells for k, v in c.setup.items() if k in ("backbone", "vlm", "dataset"))
     )
-    ours = spread.text() if spread.n else "undefined" if cells else "not run"
+    if not runs:
+        ours = "undefined" if cells else "not run"
+    elif "about" in entry:
+        ours = f"{fmean((run[entry['metric']] - run[entry['about']]) ** 2 for run in runs) ** 0.5:.2g}"
+    else:
+        ours = Spread.of(runs, entry["metric"]).with_deviation()
     return [study.name, entry["label"], str(entry["value"]), ours, used]
 
 

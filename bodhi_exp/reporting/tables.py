@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Callable
+import textwrap
+from collections.abc import Callable, Sequence
 from numbers import Integral, Real
 
 import pandas as pd
@@ -10,9 +11,12 @@ import pandas as pd
 _LATEX = {
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}",
     ">": r"\textgreater{}", "|": r"\textbar{}", "±": r"$\pm$", "[": "{[}", "]": "{]}", "*": "{*}",
+    "ε": r"$\varepsilon$", "τ": r"$\tau$", "μ": r"$\mu$", '"': "''",
     **{mark: "\\" + mark for mark in "&%$#_{}"},
 }  # fmt: skip
 _NUMBER = re.compile(r"[+-]?\d+(\.\d*)?(e[+-]?\d+)?")
+_MOST_DIGITS = 7
+_PAGE_LETTERS = 92  # what fits across two columns of a paper, in small type
 
 
 def format_value(value: object) -> str:
@@ -24,6 +28,23 @@ def format_value(value: object) -> str:
     if isinstance(value, Integral) or 1000 <= abs(float(value)) < 1e6:
         return f"{float(value):,.0f}"
     return f"{float(value):.4g}"
+
+
+def round_to(uncertainty: float, *values: float) -> list[str]:
+    """Return values to the first digit of their uncertainty, or to its second if it begins with 1 or 2."""
+    place = math.floor(math.log10(uncertainty / 3))
+    size = math.floor(math.log10(max(uncertainty, *map(abs, values))))
+    place = max(place, size - _MOST_DIGITS + 1)
+    if -5 < size < 6:
+        return [f"{round(value, -place) + 0.0:,.{max(0, -place)}f}" for value in values]
+    return [f"{round(value / 10**size, size - place) + 0.0:.{size - place}f}e{size}" for value in values]
+
+
+def format_estimate(value: float, low: float, high: float) -> str:
+    """Return a value and its interval, or the value alone if it has none."""
+    if not low < high or not math.isfinite(value + low + high):
+        return format_value(value if abs(value) >= 1000 else float(f"{value:.3g}"))
+    return "{} [{}, {}]".format(*round_to((high - low) / 2, value, low, high))
 
 
 def _inert(value: object) -> object:
@@ -45,13 +66,52 @@ def _cells(frame: pd.DataFrame, escape: Callable[[str], str]) -> list[list[str]]
     return [[escape(" ".join(format_value(value).split())) for value in row] for row in rows]
 
 
+def markdown_text(text: str) -> str:
+    return re.sub(r"([\\`*\[\]<>|&$~]|(?<!\w)_|_(?!\w))", r"\\\1", text)
+
+
 def to_markdown(frame: pd.DataFrame) -> str:
-    header, *rows = _cells(frame, lambda text: re.sub(r"([\\`*\[\]<>|&$~]|(?<!\w)_|_(?!\w))", r"\\\1", text))
+    header, *rows = _cells(frame, markdown_text)
     return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
 
 
-def to_latex(frame: pd.DataFrame) -> str:
-    cells = _cells(frame, lambda text: "".join(_LATEX.get(mark, mark) for mark in text))
-    header, *rows = (" & ".join(row) + r" \\" for row in cells)
-    opening = rf"\begin{{tabular}}{{{'l' * frame.shape[1]}}}"
-    return "\n".join([opening, r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}", ""])
+def _latex(text: str) -> str:
+    escaped = "".join(_LATEX.get(mark, mark) for mark in " ".join(text.split()))
+    if re.fullmatch(r"[-+\d.,e /±\[\]()n=]+", text):  # numbers alone
+        escaped = re.sub(r"e\+?(-?)0*(\d+)", r"$\\times10^{\1\2}$", escaped)
+        escaped = re.sub(r"(?<![\d{])-(?=\d)", "$-$", escaped)
+    return escaped
+
+
+def _tabular(columns: Sequence[tuple[list[str], list[str]]], keys: int) -> str:
+    headers = [r"\\".join(map(_latex, lines)) for lines, _ in columns]
+    headers = [
+        rf"\begin{{tabular}}[b]{{@{{}}{'l' if index < keys else 'r'}@{{}}}}{text}\end{{tabular}}"
+        if r"\\" in text
+        else text
+        for index, text in enumerate(headers)
+    ]
+    rows = zip(*(map(_latex, cells) for _, cells in columns), strict=True)
+    header, *body = (" & ".join(row) + r" \\" for row in [headers, *rows])
+    opening = rf"\begin{{tabular}}{{{'l' * keys}{'r' * (len(columns) - keys)}}}"
+    return "\n".join([opening, r"\toprule", header, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"])
+
+
+def to_latex(frame: pd.DataFrame, keys: int | None = None, caption: str = "") -> str:
+    """Return a booktabs table. If it is wider than a page it comes in parts, which repeat the first `keys` columns."""
+    columns, widths = [], []
+    for header, *cells in zip(*_cells(frame, str), strict=True):
+        lines = textwrap.wrap(
+            header, max([10, *map(len, cells)]), break_long_words=False, break_on_hyphens=False
+        )
+        columns.append((lines, cells))
+        widths.append(2 + max(map(len, ["", *lines, *cells])))
+    keys = len(columns) if keys is None else keys
+    parts: list[list[int]] = [[]]
+    for index in range(keys, len(columns)):
+        if parts[-1] and sum(widths[i] for i in (*range(keys), *parts[-1], index)) > _PAGE_LETTERS:
+            parts.append([])
+        parts[-1].append(index)
+    tables = [_tabular([columns[index] for index in (*range(keys), *part)], keys) for part in parts]
+    notes = [r"% Needs \usepackage{booktabs}.", *[f"% {caption}"] * bool(caption)]
+    return "\n".join([*notes, "\n\n\\medskip\n".join(tables), ""])

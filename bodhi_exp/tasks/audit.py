@@ -1,16 +1,17 @@
 """The Bodhi VLM pipeline: features, scores, groups, noise, assessment."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, Protocol, runtime_checkable
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import pandas as pd
 import pydantic
 import torch
 
 from bodhi_exp.assessors.auditor import AuditSettings
-from bodhi_exp.assessors.base import Assessor, Vectors
+from bodhi_exp.assessors.base import Assessor, Evidence, Several, Vectors
+from bodhi_exp.assessors.empa import Empa
 from bodhi_exp.audit.auditor import Auditor
 from bodhi_exp.audit.figures import estimate_needs, with_group_figures
 from bodhi_exp.audit.group_statistics import GroupStatistics
@@ -24,6 +25,7 @@ from bodhi_exp.core.arrays import widened
 from bodhi_exp.core.concepts import concept_list
 from bodhi_exp.core.devices import statistics_device
 from bodhi_exp.core.errors import InputError, require
+from bodhi_exp.core.identity import describe, digest
 from bodhi_exp.data.arrays import Arrays
 from bodhi_exp.data.image_pairs import ImagePairs
 from bodhi_exp.data.pairs import LayerPair
@@ -32,20 +34,24 @@ from bodhi_exp.data.recording import ClientRecording
 from bodhi_exp.grouping.base import Grouping
 from bodhi_exp.grouping.grouper import Grouper
 from bodhi_exp.grouping.threshold import Threshold
+from bodhi_exp.mechanisms.base import Mechanism
 from bodhi_exp.mechanisms.noise import Noise, NoNoise
 from bodhi_exp.mechanisms.stage import as_mechanism
 from bodhi_exp.reporting.audit import audit_page
 from bodhi_exp.reporting.features import FeatureSample
 from bodhi_exp.reporting.overlays import overlay_groups
-from bodhi_exp.reporting.page import Page
+from bodhi_exp.reporting.page import Chart, Page
 from bodhi_exp.sensitivity.base import Sensitivity
 from bodhi_exp.sensitivity.concepts import Concepts
 from bodhi_exp.tasks.base import Context, Outcome
 from bodhi_exp.tasks.unused import Unused, because, of_noise
 
+if TYPE_CHECKING:
+    from bodhi_exp.attacks.audited import AuditedFeatures
+
 _HEADLINE = (
     "verdict", "scale_ratio", "epsilon_hat", "bas", "bas_p_value", "noise_to_feature", "localization_auroc",
-    "images", "images_encoded",
+    "annotated_clean_share", "psnr_region", "utility", "empa_shortfall", "images", "images_encoded",
 )  # fmt: skip
 _LAYER_CURVES = (
     "scale_ratio", "epsilon_hat", "bas", "bias", "bas_p_value", "deviation", "rmse", "noise_to_feature",
@@ -93,11 +99,19 @@ def prepare(**components: Any) -> dict[str, Any]:
     return components | ({"mechanism": None} if own_noise else {})
 
 
+def _can_attack(dataset: Any, mechanism: Any, on_pixels: bool) -> bool:
+    """The attacker takes the noise to be additive, so it would give any other defence false credit."""
+    additive = isinstance(mechanism, Noise | NoNoise) and not on_pixels
+    return additive and isinstance(dataset, PhotoSource) and len({one.digest for one in dataset.photos()}) > 3
+
+
 def unused(
     dataset: Any,
     grouping: Any,
     mechanism: Any,
     reference: Any,
+    assessor: Any,
+    settings: AuditSettings,
     noise_space: str,
     noise_to_feature: Any,
     **_: Any,
@@ -121,6 +135,19 @@ def unused(
         ),
         **because("the data set brings its own noise", "mechanism", when=mechanism is None),
         **because("no noise is declared", *assessed, when=not isinstance(reference, Noise)),
+        **because(
+            "it needs four images or more, and built-in noise on their features",
+            "task.tradeoff",
+            when=not _can_attack(dataset, mechanism, pixels),
+        ),
+        **because(
+            "it needs EMPA, replicates, and noise that is declared on the features",
+            "task.settings.shortfall",
+            when=pixels
+            or not (
+                isinstance(assessor, Empa | Several) and settings.replicates and isinstance(reference, Noise)
+            ),
+        ),
         **because("the noise is not on pixels", "task.pixel_images", when=not pixels),
         **because("the noise is on pixels", "task.probe_factor", "task.feature_plots", when=pixels),
         **because("grouping.mdav is off", "grouping.k", when=getattr(grouping, "mdav", None) is False),
@@ -139,11 +166,45 @@ def _spread(source: Photographs | GivenFeatures) -> float:
     return math.sqrt(scatter / sum(layer.sensitive * layer.dim for layer in layers.values()))
 
 
-def _assess(
-    auditor: Auditor, assessor: Assessor, device: torch.device, probe: float | None, alpha: float
-) -> AuditResult:
-    evidence = auditor.evidence(device)
-    result = auditor.result(assessor, evidence)
+@dataclass(frozen=True)
+class _Seen:
+    """All that one pass over the features gathers. No assessor takes part in it."""
+
+    auditor: Auditor
+    evidence: Evidence | None
+    statistics: GroupStatistics
+    charts: Sequence[Chart]
+    tradeoff: Mapping[str, float]
+
+
+def _observe(
+    source: Photographs | GivenFeatures,
+    mechanism: Mechanism,
+    auditor: Auditor,
+    plots: FeatureSample | None,
+    attacked: "AuditedFeatures | None",
+    device: torch.device,
+) -> _Seen:
+    statistics = GroupStatistics()
+    for observation in source.observations(mechanism, statistics):
+        for observer in filter(None, [auditor, plots, attacked]):
+            observer.add(observation)
+    charts, tradeoff = plots.charts() if plots else [], attacked.metrics() if attacked else {}
+    return _Seen(auditor, auditor.evidence(device), statistics, charts, tradeoff)
+
+
+def _to_attack(source: Photographs | GivenFeatures, context: Context) -> "AuditedFeatures":
+    from bodhi_exp.attacks.audited import AuditedFeatures  # a plain audit need not load the attacks
+    from bodhi_exp.data.vqa.selection import questions_or_photos
+
+    assert isinstance(source, Photographs)
+    identity = digest(source.grouper.extractor.identity, source.dataset.fingerprint())
+    images = questions_or_photos(source.dataset)
+    return AuditedFeatures(images, source.grouper.concepts, context.seed, context.cache, identity)
+
+
+def _assess(seen: _Seen, assessor: Assessor, probe: float | None, alpha: float) -> AuditResult:
+    result = seen.auditor.result(assessor, evidence := seen.evidence)
     if probe is None or evidence is None:
         return result
     weaker = {name: Vectors(v.clean, v.clean.lerp(v.observed, probe)) for name, v in evidence.layers.items()}
@@ -175,9 +236,10 @@ def audit(
     noise_to_feature: pydantic.PositiveFloat | None = None,
     pixel_images: pydantic.PositiveInt = 8,
     feature_plots: bool = False,
+    tradeoff: bool = False,
 ) -> Outcome:
     """Find the sensitive features, noise them unless the user already has, and check that noise."""
-    seed, device, statistics = context.seed, statistics_device(context.device), GroupStatistics()
+    seed, device = context.seed, statistics_device(context.device)
     source: Photographs | GivenFeatures
     if isinstance(dataset, PhotoSource):
         assert sensitivity and grouping
@@ -186,6 +248,10 @@ def audit(
         source = Photographs(dataset, grouper, noise_on == "annotations")
     else:
         source = GivenFeatures(dataset.pairs(seed), grouping, threshold, seed)
+    declared = reference if isinstance(reference, Noise) else None
+    applied = as_mechanism(NoNoise() if mechanism is None else mechanism)
+    on_pixels = noise_space == "pixels" or isinstance(dataset, ImagePairs)
+    tradeoff = tradeoff and _can_attack(dataset, applied, on_pixels)
     if context.dry_run:
         needs = estimate_needs(source, settings)
         lead = (
@@ -194,27 +260,42 @@ def audit(
         )
         return Outcome(needs, Page("Dry run: nothing was audited", [lead]), list(needs))
 
-    declared = reference if isinstance(reference, Noise) else None
-    applied = as_mechanism(NoNoise() if mechanism is None else mechanism)
-    on_pixels = noise_space == "pixels" or isinstance(dataset, ImagePairs)
     if noise_to_feature is not None:
         if declared is None or not isinstance(applied, Noise) or on_pixels:
             raise InputError("task.noise_to_feature needs a built-in mechanism and reference, on features.")
         scale = noise_to_feature * _spread(source) / math.sqrt(declared.law.variance)
         declared, applied = replace(declared, scale=scale), replace(applied, scale=scale)
 
-    plots = FeatureSample(seed)
+    charts: Sequence[Chart] = ()
     if on_pixels:
         assert declared and isinstance(source, Photographs)
-        targets = source.pixel_targets(applied, statistics, pixel_images)
+        targets = source.pixel_targets(applied, statistics := GroupStatistics(), pixel_images)
         result = audit_pixels(targets, source.grouper.extractor, declared, assessor, settings, seed, device)
     else:
-        auditor = Auditor(declared, settings, seed)
-        for observation in source.observations(applied, statistics):
-            auditor.add(observation)
-            if feature_plots:
-                plots.add(observation)
-        result = _assess(auditor, assessor, device, probe_factor, settings.alpha)
+        attacked = _to_attack(source, context) if tradeoff else None
+        auditor, plots = Auditor(declared, settings, seed), FeatureSample(seed) if feature_plots else None
+        parts = [
+            dataset,
+            backbone,
+            sensitivity,
+            grouping,
+            threshold,
+            concepts,
+            noise_on,
+            applied,
+            declared,
+            settings,
+        ]
+        seen = context.latest.fetch(
+            digest(describe(parts), seed, context.device, feature_plots, tradeoff),
+            lambda: _observe(source, applied, auditor, plots, attacked, device),
+        )
+        result, statistics, charts = (
+            _assess(seen, assessor, probe_factor, settings.alpha),
+            seen.statistics,
+            seen.charts,
+        )
+        result = replace(result, metrics={**result.metrics, **seen.tradeoff})
 
     groups, images, self_test = statistics.layers(), pd.DataFrame(statistics.images), mechanism is not None
     result = with_group_figures(result, statistics.metrics(groups) | source.counts(), min_group_coverage)
@@ -225,10 +306,11 @@ def audit(
     metrics = result.metrics
     return Outcome(
         {"verdict": result.verdict, **metrics, "self_test": int(self_test)},
-        audit_page(result, declared, settings.alpha, self_test, groups, images, pictures, plots.charts()),
+        audit_page(result, declared, settings.alpha, self_test, groups, images, pictures, charts),
         [*_HEADLINE, *(name for name in metrics if f"{name}_p_value" in metrics and name not in _HEADLINE)],
         _curves(result, groups, images),
         violation=fail_on_violation and result.verdict != "consistent",
+        findings=result.findings,
     )
 
 

@@ -1,8 +1,9 @@
 """What every task is given, and what it gives back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -10,6 +11,22 @@ from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.progress import Watch, unwatched
 from bodhi_exp.reporting.folder import Metric as Metric
 from bodhi_exp.reporting.page import Page
+
+Value = TypeVar("Value")
+
+
+@dataclass
+class Latest:
+    """One piece of work that is too large for the cache, kept in case the next cell of a sweep needs it too."""
+
+    _key: str | None = None
+    _value: Any = None
+
+    def fetch(self, key: str, compute: Callable[[], Value]) -> Value:
+        if key != self._key:
+            self._key = self._value = None  # so that two are never held
+            self._value, self._key = compute(), key
+        return cast(Value, self._value)
 
 
 @dataclass(frozen=True)
@@ -28,6 +45,7 @@ class Context:
     seed: int = 0
     dry_run: bool = False
     log: Watch = unwatched
+    latest: Latest = field(default_factory=Latest)
 
 
 @dataclass(frozen=True)
@@ -47,6 +65,7 @@ class Outcome:
     headline: Sequence[str] = ()
     series: Mapping[str, Sequence[float]] = field(default_factory=dict)
     violation: bool = False
+    findings: Sequence[str] = ()
 
 
 def ready(metrics: Mapping[str, Metric], memory_gb: float | None = None) -> Outcome:

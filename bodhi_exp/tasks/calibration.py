@@ -13,6 +13,7 @@ from torch import Tensor
 
 from bodhi_exp.assessors.auditor import AuditSettings
 from bodhi_exp.assessors.base import Assessor
+from bodhi_exp.assessors.baselines import two_sided_p
 from bodhi_exp.assessors.paper_bas import PaperBas
 from bodhi_exp.audit.auditor import Auditor
 from bodhi_exp.audit.features import observations
@@ -119,13 +120,15 @@ def _trial(
         }
 
 
-def _paper_flags(trials: pd.DataFrame, alpha: float) -> pd.Series:
-    """The paper gives BAS no threshold. Give it one: its upper quantile in the other trials' correct runs."""
-    flags = pd.Series(False, index=trials.index)
+def _paper_flags(trials: pd.DataFrame, alpha: float) -> pd.DataFrame:
+    """The paper gives BAS no threshold. Rank it among the other trials' correct runs, in both tails and in one."""
+    flags = pd.DataFrame(False, index=trials.index, columns=["paper_bas", "paper_bas_upper"])
     for _, kin in trials.groupby(["features", "family"]):
         correct = kin[kin.condition == CORRECT]
-        for trial, rows in kin.groupby("trial"):
-            flags[rows.index] = rows.score > correct.score[correct.trial != trial].quantile(1 - alpha)
+        for row in kin.itertuples():
+            null = correct.score[correct.trial != row.trial].to_numpy()
+            upper = (1 + (null >= row.score).sum()) / (1 + len(null))
+            flags.loc[row.Index] = two_sided_p(row.score, null) <= alpha, upper <= alpha
     return flags
 
 
@@ -166,7 +169,7 @@ def calibration(
         )
         rows += [{"features": source, "family": family, "trial": trial, **row} for row in results]
     records = pd.DataFrame(rows)
-    records["paper_bas"] = _paper_flags(records, settings.alpha)
+    records = records.join(_paper_flags(records, settings.alpha))
     rates = pd.DataFrame(
         [
             (

@@ -3,6 +3,7 @@ probe_factor: null    # also report whether EMPA would see noise of this multipl
 noise_to_feature: null  # set the scale to this multiple of the sensitive features' spread
 pixel_images: 8       # with noise on pixels, how many images are simulated
 feature_plots: false  # add the paper's Figures 9 and 10
+tradeoff: false       # also attack the audited features, and probe what they are still good for
 threshold:
   _target_: bodhi_exp.grouping.threshold.Threshold
   tau: ${tau}
@@ -13,3 +14,4 @@ settings:
   replicates: ${replicates}
   max_vectors: ${max_vectors}
   precision: ${precision}
+  shortfall: false    # also find the smallest shortfall of scale that EMPA flags

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -158,7 +159,28 @@ def test_paths_and_the_causes_of_failures_stay_in_the_folder(bodhi, small_siglip
     result = bodhi("-m", *small_siglip, "dataset=folder", f"dataset.root={roots}")
     assert result.status == 2 and "diagnosis.png" in (result.folder / "report.html").read_text()
     assert pd.read_csv(result.folder / "cells.csv")["dataset.root"].str.endswith("alice").any()
-    shared = [path.read_text() for path in result.folder.rglob("summary.html")]
+    shared = [re.sub('"data:image.*?"', "", path.read_text()) for path in result.folder.rglob("summary.html")]
     shared += [str(one.data.tags) for one in bodhi.store.search("")]
     assert len(shared) == 7
     assert not [word for word in ("alice", "bob", "carol", "diagnosis") if word in " ".join(shared)]
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("optimization_results.yaml", ["hydra/sweeper=optuna", "objective=rmse"]),
+        ("multirun.yaml", ["hydra/sweeper=basic", "dry_run=true"]),
+    ],
+)
+def test_a_stock_sweeper_replaces_no_file_either(bodhi, tmp_path, name, words):
+    (tmp_path / name).write_text("mine")
+    assert bodhi("-m", *QUICK, "K=2,3", *words, folder=tmp_path).status == 2
+    assert (tmp_path / name).read_text() == "mine"
+
+
+@pytest.mark.parametrize("flags", [[], ["-m"]], ids=["run", "sweep"])
+def test_a_workdir_in_the_home_folder_stays_whole(bodhi, tmp_path, monkeypatch, flags):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    assert run([*flags, *QUICK, f"workdir='~/{bodhi.workdir.name}'"]) == 0
+    assert list(bodhi.workdir.rglob("report.html")) and not (tmp_path / "~").exists()

@@ -2,6 +2,7 @@
 
 import shutil
 
+import numpy as np
 import pandas as pd
 import pytest
 import yaml
@@ -59,3 +60,22 @@ def test_it_finds_the_users_parts_and_relative_paths_from_another_folder(
 def test_a_folder_without_a_run_and_another_task_are_refused(bodhi, tmp_path):
     assert "has no run's config.yaml" in bodhi("--rerun", tmp_path).output
     assert "keeps the run's task" in bodhi("--rerun", bodhi(*QUICK).folder, "task=prune").output
+
+
+def test_a_sweep_keeps_its_main_config_and_its_relative_paths(bodhi, parts, tmp_path, monkeypatch):
+    (tmp_path / "parts/mine.yaml").write_text("defaults: [config, _self_]\nepsilon: 7.0")
+    for name, scale in {"clean": 0, "a": 1 / 7, "b": 1}.items():
+        np.save(tmp_path / f"{name}.npy", np.random.default_rng(0).laplace(0, scale, (200, 16)))
+    files = ["dataset=arrays", "dataset.clean=clean.npy", "dataset.observed=a.npy,b.npy", "replicates=0"]
+    first = bodhi(*parts, "-cn", "mine", "-m", *files)
+    monkeypatch.chdir(tmp_path / "parts")
+    cells = pd.read_csv(bodhi("--rerun", first.folder).folder / "cells.csv")
+    assert cells.verdict.tolist() == ["consistent", "over_noised"]
+
+
+def test_it_keeps_a_named_control_and_the_jobs_variables(bodhi, parts, tmp_path):
+    control = bodhi("task=attack", "mechanism=none", "epsilon=1", "dry_run=true")
+    assert bodhi("--rerun", control.folder, "dry_run=true").status == 0
+    first = bodhi(*parts, *QUICK, "mechanism=witness", "+hydra.job.env_set.MINE=1")
+    (tmp_path / "seen.json").unlink()
+    assert bodhi("--rerun", first.folder).status == 0 and seen(tmp_path)["variable"] == "1"

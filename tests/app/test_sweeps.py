@@ -3,9 +3,11 @@ import sys
 
 import pandas as pd
 import pytest
+import torch
 from scipy import stats
 
 from bodhi_exp.core import code
+from tests.training.small import on_disk, scene
 
 GRID = ["-m", "dataset=synthetic", "replicates=0", "epsilon=0.1,1.0", "seed=0,1,2"]
 
@@ -27,7 +29,15 @@ def test_a_sweep_is_a_parent_with_named_children_and_a_true_summary(bodhi):
     interval = stats.ttest_1samp(values, 0).confidence_interval()
     assert row.tolist() == pytest.approx([3, stats.tmean(values), stats.tstd(values), *interval])
     attached = {artifact.path for artifact in store.client.list_artifacts(parent.info.run_id)}
-    assert {"summary.csv", "summary.md", "summary.tex", "summary.html", "summary.png"} <= attached
+    assert {
+        "summary.csv",
+        "summary.md",
+        "summary.tex",
+        "summary.html",
+        "summary.png",
+        "summary.pdf",
+        "summary.svg",
+    } <= attached
     assert "at most 0.3 false alarms" in " ".join(result.output.split())
 
     bodhi("-m", "dataset=synthetic", "replicates=0", "K=2,3")
@@ -121,3 +131,34 @@ def test_table_iv_is_within_two_of_the_papers_deviations(bodhi):
 def test_sweeping_over_presets_keeps_each_ones_own_sweep(bodhi):
     result = bodhi("-m", "experiment=table4,noise_ratio", "dataset=synthetic", "seed=0", "dry_run=true")
     assert result.status == 0 and "2 of 2 cells" in result.output and "9 of 9 cells" in result.output
+
+
+class OwnGenerator:
+    def __init__(self):
+        self._generator = torch.Generator().manual_seed(0)
+
+    def __call__(self, values):
+        return values + 10 * torch.randn(values.shape, generator=self._generator)
+
+
+def test_a_component_with_a_state_starts_afresh_in_every_cell(bodhi):
+    own = ["mechanism=none", "~mechanism.family", f"mechanism._target_={__name__}.OwnGenerator"]
+    cells = pd.read_csv(bodhi(*GRID[:3], *own, "alpha=0.05,0.01").folder / "cells.csv")
+    assert cells.deviation[0] == cells.deviation[1]
+
+
+def test_changed_public_images_are_never_answered_from_an_old_result(bodhi, tmp_path_factory, tmp_path):
+    options = ["codec=pca", f"public_images={tmp_path}/public", "task.timed_questions=0", "task.examples=0"]
+    (tmp_path / "public").mkdir()
+    for first, expected in [(0, 1), (0, 0), (5, 1)]:
+        for number in range(3):
+            scene(first + number)[0].save(tmp_path / f"public/{number}.png")
+        result = bodhi("-m", "task=prune", *on_disk(tmp_path_factory), *options)
+        assert result.status == 0 and f"{expected} cells to run" in result.output
+
+
+def test_the_jobs_mlflow_variables_hold_for_the_parent_too(bodhi, monkeypatch):
+    assert bodhi(*GRID[:3], "seed=0,1", "+hydra.job.env_set.MLFLOW_EXPERIMENT_NAME=mine").status == 0
+    assert not bodhi.store.search("")
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "mine")
+    assert len(bodhi.store.search("")) == 3

@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import bodhi_exp
 from bodhi_exp.app.main import run
 from bodhi_exp.app.tracking.store import Store, tracking_uri
 from bodhi_exp.core.errors import InputError
@@ -97,6 +98,14 @@ def test_its_sweep_reports_and_its_command_runs_on_in_the_same_store(release, ca
     assert run([*SWEEP, "hydra.sweep.dir=later"]) == 0, capsys.readouterr()
     pd.testing.assert_frame_equal(pd.read_csv(release / "later/cells.csv")[cells.columns], cells, rtol=2e-3)
     assert len(old) == len(RUNS) + 5 and all(store.client.get_run(n).data.metrics == old[n] for n in old)
+
+
+def test_its_sweep_and_its_workdir_load_as_tables(release):
+    cells, sweep = pd.read_csv(release / "runs/sweep/cells.csv"), bodhi_exp.load_results("runs/sweep")
+    pd.testing.assert_frame_equal(sweep[["epsilon", "seed", "bas"]], cells[["epsilon", "seed", "bas"]])
+    table = bodhi_exp.load_results("outputs").set_index("folder")
+    assert len(table) == len(RUNS) + 4 and table.run_id.notna().all()
+    assert table.bas[str(release / "runs/audit")] == stored(release, "audit")["bas"]
 
 
 def test_an_older_version_goes_through_every_upgrade_and_a_newer_one_is_refused(tmp_path):

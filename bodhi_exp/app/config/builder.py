@@ -1,6 +1,7 @@
 """Building components from their configs, with every setting checked against its annotation."""
 
 import inspect
+import re
 import typing
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -12,11 +13,13 @@ from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from omegaconf.errors import OmegaConfBaseException
 
+from bodhi_exp.core.code import is_ours
 from bodhi_exp.core.errors import InputError, nearest
 from bodhi_exp.core.identity import digest
 from bodhi_exp.core.streams import seeded_globally, stream
 
 MISSING = "???"
+_COSTLY = ("backbone", "vlm", "sensitivity", "dataset")
 FAILED: Any = object()
 _LAX = pydantic.ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
 
@@ -103,7 +106,10 @@ class Builder:
             return self._fail(f"{path}={'null' if value is None else value} is not valid: it {reason}.")
 
     def component(self, path: str, node: Any) -> Any:
-        """Build a top-level setting, or use the last one again."""
+        """Build a top-level setting, or use the last one again if it is ours or holds a model or data."""
+        targets = re.findall(r"'_target_': '([^']*)'", str(node))
+        if path not in _COSTLY and not all(map(is_ours, targets)):  # it may keep a state, such as a generator
+            return self.build(path, node)
         key = digest(node, self._environment)
         if self._built.get(path, (None,))[0] != key:
             if (value := self.build(path, node)) is FAILED:

@@ -24,11 +24,12 @@ from bodhi_exp.app.config.sources import CONF, GROUP, preset_named, read_config
 from bodhi_exp.app.config.usage import Usage, complaints, references
 from bodhi_exp.core.code import code_digest
 from bodhi_exp.core.errors import InputError, nearest, require
-from bodhi_exp.core.identity import describe, digest
+from bodhi_exp.core.identity import describe, digest, file_digest
 from bodhi_exp.tasks.unused import Unused
 
 SWEEP_VARIABLE = "BODHI_SWEEP"  # tells a job the folder of its sweep
 OF_NO_CONSEQUENCE = ("workdir", "cache_limit_gb", "force", "dry_run", "summary", "objective")
+_READ_BY_PATH = ("public_images", "sensitivity_checkpoint")  # inputs that no component stands for
 _LIBRARIES = (
     "bodhi-exp", "torch", "transformers", "timm", "numpy", "scipy", "scikit-learn", "scikit-image", "pillow",
     "pycocotools", "dp-accounting", "hydra-core", "mlflow", "peft", "ultralytics",
@@ -87,6 +88,14 @@ class Job:
         content = {
             name: part.fingerprint() for name, part in self.components.items() if hasattr(part, "fingerprint")
         }
+        for name, place in (self.components | self.task.keywords).items():
+            if (
+                name in _READ_BY_PATH
+                and isinstance(place, str)
+                and (top := Path(place).expanduser()).is_dir()
+            ):
+                files = sorted(path for path in top.rglob("*") if path.is_file())
+                content[name] = digest([(path.relative_to(top), file_digest(path)) for path in files])
         return {**content, "code": code_digest(self.task.func)}
 
     @cached_property

@@ -15,11 +15,14 @@ class Summary:
         metrics: What to tabulate and plot; by default, the task's headline.
         x: The setting along the plots' horizontal axis.
         over: The settings that are repetitions, and are averaged over.
+        tradeoff: Two metrics to plot against each other, the horizontal one first.
+        paired: Also give what each factor changes from the first setting, paired by repetition.
         curves: Series to plot, such as `image/deviation`.
         pictures: Charts of the first cell to show, by file name without `.png`.
         data: The real data ("coco", "mot", "vqav2" or "vqa_rad") that `task=reproduce` should pass on.
         pruner: Whether it should also pass on a trained pruner.
         paper: The paper's figures: `label`, `metric`, `value`, and `where` (the matching cells' settings).
+            With `about`, ours is the root mean square of the metric's difference from that other metric.
         reason: Why ours may differ from the paper's. `task=reproduce` runs the presets that have one.
     """
 
@@ -28,12 +31,22 @@ class Summary:
     metrics: Sequence[str] = ()
     x: str | None = None
     over: Sequence[str] = ("seed",)
+    tradeoff: Sequence[str] = ()
+    paired: bool = False
     curves: Sequence[str] = ()
     pictures: Sequence[str] = ()
     data: str | None = None
     pruner: bool = False
     paper: Sequence[Mapping[str, Any]] = ()
     reason: str | None = None
+
+    def __post_init__(self) -> None:
+        require(
+            (
+                len(self.tradeoff) in (0, 2),
+                "summary.tradeoff takes two metrics, such as [psnr_region,utility].",
+            )
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

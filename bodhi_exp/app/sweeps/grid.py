@@ -77,8 +77,10 @@ def run_grid(
     (connection := workspace.connection(plan.job.workdir)).open()
     with alone(plan.job.workdir, plan.identity):
         earlier = None if settings.force else Parent.resumable(connection, plan.identity, cells)
+        if earlier and command.again and earlier.record.status == "FINISHED":
+            earlier = None
         parent = earlier or Parent.new(folder, connection, name, plan.identity, plan.parameters)
-        finished = parent.finished(cells)
+        finished, config.hydra.sweep.dir = parent.finished(cells), str(parent.folder)
         pending = [cell for cell in cells if not cell.failure and cell.number not in finished]
         console.print(f"{name}: {len(pending)} cells to run, {len(finished)} already finished.")
         if parent.folder != folder and "hydra.sweep.dir" in map(key_of, command.overrides):

@@ -12,7 +12,7 @@ from joblib import effective_n_jobs
 from omegaconf import DictConfig
 
 from bodhi_exp.app.command import Command
-from bodhi_exp.app.config.job import SWEEP_VARIABLE
+from bodhi_exp.app.config.job import SWEEP_VARIABLE, is_grid
 from bodhi_exp.app.config.overrides import literal
 from bodhi_exp.app.config.schema import Summary
 from bodhi_exp.app.failures import CRASH, SUCCESS
@@ -20,15 +20,16 @@ from bodhi_exp.app.runner import invocation
 from bodhi_exp.app.summary import MANIFEST, SWEEP, show_sweep, sweep_in_folder
 from bodhi_exp.app.sweeps.cells import Attempt, Cell, Roster, attempts
 from bodhi_exp.app.sweeps.workers import DIED
+from bodhi_exp.app.tracking.notes import sweep_note
 from bodhi_exp.app.tracking.record import RunRecord
 from bodhi_exp.app.tracking.tracker import Connection, Tracker
 from bodhi_exp.core.files import WORKDIR_MARK, write_text
 from bodhi_exp.core.identity import digest
 from bodhi_exp.core.progress import console
 from bodhi_exp.reporting.folder import write_page
-from bodhi_exp.reporting.sweep import sweep_page
+from bodhi_exp.reporting.sweeps.page import sweep_page
 
-_HYDRAS = ("multirun.yaml", "optimization_results.yaml")  # what sweepers leave in the folder
+SWEEPERS_FILES = ("multirun.yaml", "optimization_results.yaml")
 
 
 def _index(workdir: Path, identity: str) -> Path:
@@ -143,6 +144,7 @@ class Parent:
     def running(self, config: DictConfig, command: Command, jobs: int, **roster: Any) -> Iterator[Roster]:
         """Start or reopen the parent run, and let the config's jobs know of it. At most `jobs` run at once."""
         record, workdir = self.record, self.connection.workdir
+        by_sweeper = SWEEPERS_FILES[: 1 if is_grid(config.hydra) else None]
         if self.resumed:
             console.print(f"Resuming the sweep in {self.folder}.")
             for name in {*record.files} - {MANIFEST}:  # its own summary, which is written again
@@ -151,15 +153,15 @@ class Parent:
                 if store and record.run_id and not store.status(record.run_id):
                     record.run_id = None
             record.files, record.attachments, record.tags["error"] = [MANIFEST], [], ""
-            config.hydra.sweep.dir = str(self.folder)
-            config.hydra.overrides.hydra.append(f"hydra.sweep.dir={literal(self.folder)}")
         else:
-            self.tracker.claim("hydra.sweep.dir", _HYDRAS[:1])
+            self.tracker.claim("hydra.sweep.dir", by_sweeper)
             inside = self.folder.is_relative_to(workdir)
             listed = [*_listed(workdir, identity := record.tags["bodhi.sweep"])]
             listed.append(str(self.folder.relative_to(workdir) if inside else self.folder))
             write_text(_index(workdir, identity), "\n".join(listed) + "\n")
-        self.tracker.wrote(MANIFEST, *_HYDRAS)
+        self.tracker.wrote(MANIFEST, *by_sweeper)
+        config.hydra.sweep.dir = str(self.folder)
+        config.hydra.overrides.hydra.append(f"hydra.sweep.dir={literal(self.folder)}")
         record.command = replace(
             invocation(config.hydra, command.config_dir, workdir), overrides=list(command.overrides)
         )
@@ -212,7 +214,10 @@ class Parent:
     def conclude(self, cells: Sequence[Cell], roster: Roster, command: Command) -> None:
         """Write the summary, end the parent run, and give the command the worst of its cells' statuses."""
         records = self._settle(cells, roster)
-        written = write_page(self.folder, sweep_page(sweep := sweep_in_folder(self.folder)))
+        written = write_page(
+            self.folder, page := sweep_page(sweep := sweep_in_folder(self.folder), self.folder)
+        )
+        self.record.note = sweep_note(page, written)
         self.tracker.wrote(*written)
         self.record.attachments = [MANIFEST, *(name for name, shareable in written.items() if shareable)]
         self.record.needs = [MANIFEST, *written]

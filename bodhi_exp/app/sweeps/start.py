@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from hydra.core.utils import env_override
 from omegaconf import DictConfig, OmegaConf
 
 from bodhi_exp.app.command import Command
@@ -16,7 +17,7 @@ from bodhi_exp.app.config.paths import shareable
 from bodhi_exp.app.config.schema import Summary
 from bodhi_exp.app.config.sources import read_config
 from bodhi_exp.app.runner import workspace_of
-from bodhi_exp.app.sweeps.parent import Parent, alone
+from bodhi_exp.app.sweeps.parent import SWEEPERS_FILES, Parent, alone
 from bodhi_exp.app.sweeps.plan import OF_THE_COMMAND
 from bodhi_exp.app.sweeps.workers import outliving_submitit_jobs
 from bodhi_exp.core.errors import require
@@ -86,8 +87,14 @@ def begin_sweep(config: DictConfig, command: Command) -> None:
             not optimises or not config.dry_run,
             "A dry run gives this sweeper nothing to optimise: try one trial's settings without -m.",
         ),
+        (
+            is_grid(hydra) or not config.dry_run or not Path(hydra.sweep.dir, SWEEPERS_FILES[0]).exists(),
+            f"This sweeper's dry run would replace {SWEEPERS_FILES[0]}: choose another hydra.sweep.dir.",
+        ),
     )
     command.exits.callback(workspace_of.cache_clear)
+    of_store = {name: hydra.job.env_set[name] for name in hydra.job.env_set if name.startswith("MLFLOW_")}
+    command.exits.enter_context(env_override(of_store))  # the parent run must lie beside its jobs'
     if "submitit" in hydra.launcher._target_:
         command.exits.enter_context(outliving_submitit_jobs())
     if not is_grid(hydra) and not config.dry_run:

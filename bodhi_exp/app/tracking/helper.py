@@ -34,7 +34,11 @@ def _settle_in() -> None:
 def start_helper() -> Executor:
     """Start the process, and have it import MLflow."""
     helper = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _settle_in)
-    helper.submit(preload)
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # which it inherits, while it starts
+    try:
+        helper.submit(preload)
+    finally:
+        signal.signal(signal.SIGINT, handler)
     return helper
 
 

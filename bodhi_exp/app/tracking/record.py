@@ -40,13 +40,15 @@ def milliseconds() -> int:
 
 @dataclass(frozen=True)
 class Invocation:
-    """How a run was asked for. `origin` is the folder in which the command was typed."""
+    """How a run was asked for. `origin` is where the command was typed, and `environment` its `env_set`."""
 
     overrides: Sequence[str] = ()
     choices: Mapping[str, str] = field(default_factory=dict)
     origin: str = ""
     config_dir: str | None = None
     workdir: str | None = None
+    config_name: str = "config"
+    environment: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -59,6 +61,7 @@ class RunRecord:
         files: What the run wrote at the top of its folder, but for its checkpoints and adapters.
         attachments: Those of them that go to MLflow.
         needs: What must still be in the folder for the run to count as finished.
+        note: Its description in the dashboard, as Markdown. `RUN` stands for its `run_id`.
         run_id: Its MLflow run, once it has one.
         sent: How many steps of each series that run has.
     """
@@ -79,6 +82,7 @@ class RunRecord:
     files: list[str] = field(default_factory=list)
     attachments: list[str] = field(default_factory=list)
     needs: list[str] = field(default_factory=list)
+    note: str = ""
     run_id: str | None = None
     sent: dict[str, int] = field(default_factory=dict)
 

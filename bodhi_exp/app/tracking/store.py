@@ -64,8 +64,12 @@ def _sqlite_uri(path: Path) -> str:
     return "sqlite:///" + path.as_posix().replace("%", "%25").replace("?", "%3F")
 
 
+def local_uri(workdir: Path) -> str:
+    return _sqlite_uri(workdir / "mlflow.db")
+
+
 def tracking_uri(workdir: Path) -> str:
-    return os.environ.get("MLFLOW_TRACKING_URI") or _sqlite_uri(workdir / "mlflow.db")
+    return os.environ.get("MLFLOW_TRACKING_URI") or local_uri(workdir)
 
 
 def _create_database(path: Path, artifacts: Path) -> None:
@@ -104,7 +108,7 @@ class Store:
                     Path(unquote(uri.removeprefix("sqlite:///").partition("?")[0])), workdir / "artifacts"
                 )
             with FileLock(workdir / ".experiment.lock"):
-                if uri == _sqlite_uri(workdir / "mlflow.db"):
+                if uri == local_uri(workdir):
                     relocate(workdir)
                 self.client = MlflowClient(uri)
                 self.experiment = self._experiment(None if served else (workdir / "artifacts").as_uri())
@@ -190,6 +194,8 @@ class Store:
         elif record.status == "RUNNING" and record.run_id not in self._tags:
             self.client.update_run(record.run_id, status="RUNNING")
         run, now = record.run_id, milliseconds()
+        if record.note:
+            tags = tags | {"mlflow.note.content": record.note.replace("=RUN)", f"={run})")[:5000]}
         points = [
             Metric(safe_key(name), value, now, step)
             for name, values in record.series.items()

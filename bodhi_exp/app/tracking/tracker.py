@@ -4,11 +4,11 @@ import math
 import shlex
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import BrokenExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from bodhi_exp.app.command import CURRENT
 from bodhi_exp.app.config.overrides import literal
@@ -44,10 +44,11 @@ class Connection:
             self._give_up(error)
 
     def _opened(self) -> Store:
-        if self._store is None:
-            helper = (command := CURRENT.get(None)) and command.helper
-            kind: Any = partial(RemoteStore, helper) if helper else Store
-            self._store = kind(tracking_uri(self.workdir), self.workdir, look=self.look)
+        place = tracking_uri(self.workdir), self.workdir
+        if self._store is None and (command := CURRENT.get(None)) and command.helper:
+            with suppress(BrokenExecutor):
+                self._store = cast(Store, RemoteStore(command.helper, *place, look=self.look))
+        self._store = self._store or Store(*place, look=self.look)
         return self._store
 
     def _give_up(self, error: Exception) -> None:

@@ -1,0 +1,172 @@
+"""What the very features that an audit checked give away, and what they are still good for."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from bodhi_exp.attacks.attribute import Attribute
+from bodhi_exp.attacks.denoising import denoised
+from bodhi_exp.attacks.inversion import Inversion
+from bodhi_exp.attacks.probe import Classifier, linear_kernel
+from bodhi_exp.attacks.scenario import Scenario
+from bodhi_exp.attacks.scores import Score, accuracy
+from bodhi_exp.audit.auditor import Observation
+from bodhi_exp.backbones.encoder import EncodedImage
+from bodhi_exp.backbones.stored import StoredFeatures
+from bodhi_exp.client.pipeline import Pipeline
+from bodhi_exp.core.cache import Cache
+from bodhi_exp.core.code import code_digest
+from bodhi_exp.core.concepts import plain
+from bodhi_exp.core.errors import InputError, require
+from bodhi_exp.core.geometry import Grid, coverage
+from bodhi_exp.core.identity import digest
+from bodhi_exp.core.intervals import Estimate
+from bodhi_exp.data.vqa.base import Question
+
+MAX_IMAGES, _SIDE = 200, 112
+
+
+@dataclass
+class _Layer:
+    """One layer of each image."""
+
+    grid: Grid
+    clean: list[Tensor] = field(default_factory=list)
+    observed: list[Tensor] = field(default_factory=list)
+
+    def estimates(self) -> Tensor:
+        """Return what a server makes of it, if it is told where the noise is, its size, and what a clip left."""
+        clean, observed = torch.stack(self.clean), torch.stack(self.observed)
+        noised = (clean != observed).any(dim=2)
+        if not clean[noised].any():
+            return observed
+        before, after = clean[noised], observed[noised]
+        slope = float((before * after).sum() / before.square().sum())
+        variance = float((after - slope * before).square().mean())
+        shrunk = slope > 5 * math.sqrt(variance / float(before.square().sum()))
+        gain = min(slope, 1.0) if shrunk else 1.0
+        rescaled = torch.where(noised[..., None], observed / gain, observed)
+        return denoised(rescaled, noised, variance / gain**2, self.grid)
+
+
+def _objects(image: Question, concepts: Sequence[str], grid: Grid) -> dict[str, Tensor]:
+    """Return the share of each patch that each kind of object covers, but for the concepts and the smallest."""
+    if (annotation := image.photo.annotation) is None:
+        return {}
+    labels = sorted({region.label for region in annotation.regions} - set(map(plain, concepts)))
+    shares = {
+        label: coverage(mask, grid) for label in labels if (mask := annotation.mask([label])) is not None
+    }
+    return {label: share for label, share in shares.items() if share.sum() >= 1}
+
+
+def _object_probe(scenario: Scenario) -> Score | None:
+    """Score a linear probe that names an annotated object from the mean of its patches, on unseen images."""
+    found = {image.content: _objects(image, scenario.concepts, scenario.grid) for image in scenario.images}
+    counts = Counter(label for objects in found.values() for label in objects)
+    if len(classes := sorted(label for label, count in counts.items() if count > 1)) < 2:
+        return None
+
+    def examples(images: Sequence[Question]) -> list[tuple[str, int, Tensor]]:
+        return [
+            (image.content, classes.index(label), share @ scenario.overheard([image])[0].values / share.sum())
+            for image in images
+            for label, share in found[image.content].items()
+            if label in classes
+        ]
+
+    right, clusters = list[bool](), list[str]()
+    for public, victims in scenario.splits(scenario.images):
+        if (known := examples(public)) and (unseen := examples(victims)):
+            images, labels, vectors = zip(*known, *unseen, strict=True)
+            classifier = Classifier(iter([linear_kernel(vectors, len(known))]), images[: len(known)])
+            targets = functional.one_hot(torch.tensor(labels[: len(known)]), len(classes)).float()
+            guesses = classifier(targets[None])[0].argmax(dim=1).tolist()
+            right += [guess == label for guess, label in zip(guesses, labels[len(known) :], strict=True)]
+            clusters += images[len(known) :]
+    if not right:
+        return None
+    estimate, commonest = accuracy(right, clusters), max(counts.values()) / sum(counts[c] for c in classes)
+    return Score("utility", estimate, commonest, Estimate(*(value - commonest for value in estimate)))
+
+
+@dataclass
+class AuditedFeatures:
+    """Keeps the first and the last layer of the first images, as the audit sees them.
+
+    Args:
+        images: Every image of the audit, in its order.
+        identity: A fingerprint of the clean features, under which their own scores are cached.
+    """
+
+    images: Sequence[Question]
+    concepts: Sequence[str]
+    seed: int
+    cache: Cache
+    identity: str
+    _seen: dict[int, list[Observation]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.images = self.images[:MAX_IMAGES]
+
+    def add(self, seen: Observation) -> None:
+        if (number := int(seen.origins[0, 0])) < len(self.images):
+            kept = self._seen.setdefault(number, [])
+            kept[min(len(kept), 1) :] = [seen]
+
+    def _layer(self, end: int) -> _Layer:
+        observations = [kept[end] for kept in self._seen.values()]
+        grids = {seen.grid for seen in observations}
+        require((len(grids) == 1, "task.tradeoff needs a backbone that gives every image the same grid."))
+        layer = _Layer(grids.pop() or (1, 1))
+        for seen in observations:
+            layer.clean.append(clean := seen.clean.float().cpu())
+            layer.observed.append(clean.index_put((seen.sensitive,), seen.noised.float().cpu()))
+        return layer
+
+    def _scenario(self, features: Tensor, grid: Grid) -> Scenario:
+        stored = {
+            q.content: EncodedImage.of(rows, grid) for q, rows in zip(self.images, features, strict=True)
+        }
+        pipeline = Pipeline(StoredFeatures(stored, torch.device("cpu")), seed=self.seed)
+        return Scenario(pipeline, self.images, concepts=self.concepts)
+
+    def _scores(self, first: Scenario, last: Scenario) -> dict[str, Score]:
+        pixels = Inversion(side=_SIDE).run(first)
+        scores = {
+            "psnr": pixels.main,
+            "psnr_region": pixels.region,
+            "utility": _object_probe(replace(last, folds=min(10, len(last.images)))),
+        }
+        with suppress(InputError):  # it needs images with and without the concepts
+            scores["auc"] = Attribute(attribute="concepts").run(last).main
+        return {name: score for name, score in scores.items() if score}
+
+    def metrics(self) -> dict[str, float]:
+        """Return each attack's and the probe's score, with its baseline and its score on the clean features."""
+        layers = self._layer(0), self._layer(-1)
+        self._seen.clear()
+
+        def undefended() -> Mapping[str, Tensor]:
+            scores = self._scores(*(self._scenario(torch.stack(one.clean), one.grid) for one in layers))
+            return {name: torch.tensor(s.estimate.value, dtype=torch.float64) for name, s in scores.items()}
+
+        code = code_digest(AuditedFeatures, Inversion, Attribute)
+        clean_scores = self.cache.fetch(
+            "undefended", digest(self.identity, self.concepts, self.seed, code), undefended
+        )
+        estimates = [layer.estimates() for layer in layers]
+        scores = self._scores(*map(self._scenario, estimates, (layer.grid for layer in layers)))
+        metrics = {"attacked_images": float(len(self.images))}
+        for name, score in scores.items():
+            metrics |= score.metrics() | {f"{name}_undefended": float(clean_scores[name])}
+        clean = torch.stack(layers[-1].clean)
+        lost = (estimates[-1] - clean).square().mean() / clean.var(dim=(0, 1), correction=0).mean()
+        return metrics | {"restored_share": float(np.clip(1 - float(lost), 0, 1))}

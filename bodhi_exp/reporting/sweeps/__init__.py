@@ -1,0 +1,1 @@
+"""A sweep's summary: its statistics, figures and tables."""

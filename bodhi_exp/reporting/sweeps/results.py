@@ -1,0 +1,192 @@
+"""A sweep's results, averaged over its repetitions."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import pandas as pd
+
+from bodhi_exp.core.intervals import t_interval
+from bodhi_exp.reporting.figures import Drawing
+from bodhi_exp.reporting.sweeps.spread import Metrics, Spread
+from bodhi_exp.reporting.tables import format_estimate
+from bodhi_exp.reporting.words import capital, listed, quantity, setting_in_words
+
+Setting = tuple[str, ...]  # a value for each of a sweep's factors
+
+
+@dataclass(frozen=True)
+class CellResult:
+    """`findings` say why it was flagged, and `error` why it failed."""
+
+    varied: Mapping[str, str]
+    status: str
+    metrics: Metrics = field(default_factory=dict)
+    verdict: str = ""
+    violation: bool = False
+    alpha: float = math.nan
+    curves: Mapping[str, Mapping[int, float]] = field(default_factory=dict)
+    error: str = ""
+    setup: Mapping[str, str] = field(default_factory=dict)
+    pictures: Mapping[str, Drawing] = field(default_factory=dict)
+    findings: Sequence[str] = ()
+    folder: Path | None = None
+
+    @property
+    def name(self) -> str:
+        return " ".join(f"{key}={value}" for key, value in self.varied.items()) or "the only cell"
+
+    @property
+    def flagged(self) -> bool:
+        return self.violation or bool(self.metrics.get("flagged"))
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """
+    Args:
+        setup: The models and data that were really used.
+        metrics: What to tabulate and plot. The CSV file has them all.
+        over: The settings that are repetitions.
+        tradeoff: Two metrics to plot against each other, if any.
+        paired: Whether to give what each setting changes, paired by repetition.
+        shareable: From a setting's name and value to what a shared page may show of it.
+    """
+
+    title: str
+    note: str
+    setup: str
+    cells: Sequence[CellResult]
+    metrics: Sequence[str]
+    x: str | None
+    over: Sequence[str]
+    tradeoff: Sequence[str] = ()
+    paired: bool = False
+    shareable: Callable[[str, str], str] = lambda _, value: value
+
+    @property
+    def unfinished(self) -> int:
+        return sum(cell.status != "FINISHED" for cell in self.cells)
+
+    @cached_property
+    def factors(self) -> list[str]:
+        return [key for key in self.cells[0].varied if key not in self.over]
+
+    @cached_property
+    def repeated(self) -> list[str]:
+        return [key for key in self.cells[0].varied if key in self.over]
+
+    @cached_property
+    def shown(self) -> list[str]:
+        return list(filter(self.has, self.metrics))
+
+    def has(self, metric: str) -> bool:
+        return any(metric in cell.metrics for cell in self.cells)
+
+    @cached_property
+    def groups(self) -> dict[Setting, list[CellResult]]:
+        groups = defaultdict(list)
+        for cell in self.cells:
+            groups[tuple(cell.varied[key] for key in self.factors)].append(cell)
+        return dict(groups)
+
+    def spreads(self, metric: str) -> dict[Setting, Spread]:
+        """Return a metric for each setting, with the interval that tables and figures show."""
+        runs = {setting: [cell.metrics for cell in cells] for setting, cells in self.groups.items()}
+        spreads = {setting: Spread.of(own, metric) for setting, own in runs.items()}
+        if set(self.repeated) <= {"seed"}:
+            return {key: spread.with_own_intervals(runs[key], metric) for key, spread in spreads.items()}
+        return spreads
+
+    def statistics(self) -> pd.DataFrame:
+        """Return one row per setting and metric."""
+        names = sorted({name for cell in self.cells for name in cell.metrics})
+        rows = [
+            [*key, name, *vars(Spread.of([cell.metrics for cell in cells], name)).values()]
+            for key, cells in self.groups.items()
+            for name in names
+        ]
+        return pd.DataFrame(rows, columns=[*self.factors, "metric", "n", "mean", "std", "ci_low", "ci_high"])
+
+    def table(self) -> pd.DataFrame:
+        """Return one row per setting, as text, under the keys. A figure from fewer runs than its row says so."""
+        spreads, rows = {name: self.spreads(name) for name in self.shown}, []
+        for key, cells in self.groups.items():
+            runs = sum(cell.status == "FINISHED" for cell in cells)
+            own = {name: spreads[name][key] for name in self.shown}
+            texts = [s.text(name) + (f" (n={s.n})" if 0 < s.n < runs else "") for name, s in own.items()]
+            rows.append([*key, runs, *texts])
+        names = [f"{name} (result)" if name in self.factors else name for name in self.shown]
+        return pd.DataFrame(rows, columns=[*self.factors, "runs", *names])
+
+    def readable(self) -> pd.DataFrame:
+        """Return that table with its headers in words."""
+        words = [*map(setting_in_words, self.factors), "runs", *(quantity(name).words for name in self.shown)]
+        return self.table().set_axis(list(map(capital, words)), axis=1)
+
+    def effects(self) -> pd.DataFrame:
+        """Return by how much each setting that differs from the first in one factor changes each metric."""
+        (first, cells), *others = self.groups.items()
+        before, rows = {tuple(cell.varied[key] for key in self.repeated): cell.metrics for cell in cells}, []
+        for setting, cells in others:
+            changed = [
+                (k, old, new) for k, old, new in zip(self.factors, first, setting, strict=True) if old != new
+            ]
+            if len(changed) == 1:
+                pairs = [
+                    (before.get(tuple(c.varied[key] for key in self.repeated), {}), c.metrics) for c in cells
+                ]
+                key, old, new = changed[0]
+                label = f"{capital(setting_in_words(key))}: {new} in place of {old}"
+                rows.append([label, *(_difference(pairs, name) for name in self.shown)])
+        return pd.DataFrame(rows, columns=["Change", *(capital(quantity(name).words) for name in self.shown)])
+
+    @property
+    def method(self) -> str:
+        """How the figures and their intervals came about."""
+        over = listed([f"{setting_in_words(key)}s" for key in self.repeated])
+        own = set(self.repeated) <= {"seed"} and any(self.has(f"{name}_low") for name in self.shown)
+        if not over:
+            return (
+                "Each setting ran once." + " Brackets are each run's own 95% interval over its images." * own
+            )
+        return (
+            f"Means over {over}, with 95% t-intervals where the runs differ."
+            + " Counts of runs have exact binomial intervals."
+            * any(quantity(name).event for name in self.shown)
+            + " Where a run has its own interval over images, the wider one is given." * own
+        )
+
+    def lead(self) -> list[str]:
+        sentences = [
+            f"{len(self.cells) - self.unfinished} of {len(self.cells)} cells finished, with {self.setup or 'no data'}."
+        ]
+        sentences += [self.note] if self.note else []
+        if audits := [cell for cell in self.cells if "flagged" in cell.metrics]:
+            sentences.append(
+                f"{sum(cell.metrics['flagged'] for cell in audits):.0f} of {len(audits)} audits were flagged. If the "
+                f"noise is correct in all of them, expect at most {sum(cell.alpha for cell in audits):.3g} false "
+                "alarms on average. Cells with the same seed share their draws, so false alarms come in clusters."
+            )
+        ratios = [cell.metrics["noise_to_feature"] for cell in audits if "noise_to_feature" in cell.metrics]
+        if swamped := [ratio for ratio in ratios if ratio > 10]:
+            times = " to ".join(dict.fromkeys(f"{float(f'{end(swamped):.2g}'):,.0f}" for end in (min, max)))
+            sentences.append(
+                f"In {len(swamped)} of {len(audits)} audits the noise swamps the features that get it: it is {times} "
+                "times their spread."
+            )
+        if absent := [name for name in (*self.metrics, *self.tradeoff) if not self.has(name)]:
+            sentences.append(f"No cell has a value for {listed(list(dict.fromkeys(absent)))}.")
+        return sentences
+
+
+def _difference(pairs: Sequence[tuple[Metrics, Metrics]], metric: str) -> str:
+    changes = [new[metric] - old[metric] for old, new in pairs if metric in old and metric in new]
+    if not any(changes):
+        return "none" if changes else "n/a"
+    span = quantity(metric).high - quantity(metric).low
+    low, high = t_interval(changes)
+    return format_estimate(sum(changes) / len(changes), max(low, -span), min(high, span))

@@ -1,0 +1,152 @@
+"""A sweep's statistics, tables and figures, from made-up cells."""
+
+import re
+import shutil
+import subprocess
+from itertools import product
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from bodhi_exp.reporting.figures import COLUMN
+from bodhi_exp.reporting.folder import write_page
+from bodhi_exp.reporting.sweeps.charts import constants, sweep_charts
+from bodhi_exp.reporting.sweeps.page import sweep_page
+from bodhi_exp.reporting.sweeps.results import CellResult, Sweep
+from bodhi_exp.reporting.sweeps.spread import Spread
+from bodhi_exp.reporting.tables import format_estimate, to_latex
+
+
+def sweep_of(axes, metrics, **options):
+    """`metrics` gives a cell's figures from its settings."""
+    settings = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
+    cells = [CellResult({k: str(v) for k, v in s.items()}, "FINISHED", metrics(**s)) for s in settings]
+    return Sweep("Title", "", "", cells, list(cells[0].metrics), options.pop("x", None), ["seed"], **options)
+
+
+def words_in(chart):
+    return re.findall("<!-- (.*?) -->", chart.drawing["svg"].decode())
+
+
+@pytest.mark.parametrize("flags", [[0, 0, 1], [0] * 6, [1] * 5, [1]])
+def test_a_rate_has_the_exact_binomial_interval(flags):
+    spread = Spread.of([{"flagged": flag} for flag in flags], "flagged")
+    assert (spread.ci_low, spread.ci_high) == pytest.approx(
+        stats.binomtest(sum(flags), len(flags)).proportion_ci()
+    )
+    assert spread.text("flagged").startswith(f"{sum(flags)}/{len(flags)}")
+
+
+@given(
+    st.lists(st.floats(0, 1), min_size=2, max_size=6), st.sampled_from(["recall", "bas_p_value", "auc_low"])
+)
+def test_no_interval_of_a_share_leaves_its_range(values, name):
+    spread = Spread.of([{name: value} for value in values], name)
+    assert not spread.ci_low < 0 and not spread.ci_high > 1 and "[-" not in spread.text(name)
+
+
+def test_an_unknown_metric_has_students_interval_and_equal_runs_have_none():
+    values = [0.1, 0.2, 0.9]
+    spread = Spread.of([{"mine": value} for value in values], "mine")
+    assert (spread.ci_low, spread.ci_high) == pytest.approx(
+        stats.ttest_1samp(values, 0).confidence_interval()
+    )
+    assert Spread.of([{"accuracy": 0.0}] * 6, "accuracy").text("accuracy") == "0"
+
+
+def test_seeds_on_the_same_images_do_not_narrow_a_runs_own_interval():
+    figures = lambda seed: {"accuracy": 0.7 + seed / 1000, "accuracy_low": 0.6, "accuracy_high": 0.8}  # noqa: E731
+    assert sweep_of({"seed": range(3)}, figures).table().accuracy[0] == "0.70 [0.60, 0.80]"
+
+
+@pytest.mark.parametrize(
+    ("figures", "text"),
+    [
+        ((0.52345, 0.4801, 0.5668), "0.52 [0.48, 0.57]"),
+        ((1.00512, 1.00391, 1.00633), "1.0051 [1.0039, 1.0063]"),
+        ((988.5, 412, 1565), "1,000 [400, 1,600]"),
+        ((1.861e7, 1.4e7, 2.32e7), "1.9e7 [1.4e7, 2.3e7]"),
+        ((-0.0001, -0.05, 0.05), "0.00 [-0.05, 0.05]"),
+        ((0.123456, np.nan, np.nan), "0.123"),
+        ((np.nan, np.nan, np.nan), "n/a"),
+    ],
+)
+def test_digits_match_the_uncertainty(figures, text):
+    assert format_estimate(*figures) == text
+
+
+AXES = {"epsilon": [0.1, 0.01], "tau": [0.8, 0.9, 0.95], "K": [2, 4, 8], "seed": [0, 1]}
+
+
+def grid_metrics(epsilon, tau, K, seed):
+    return {
+        "bas": K * tau / epsilon + seed,
+        "recall": 1 - tau,
+        "empa_shortfall": tau / 50 + (K == 8) / 100,
+        "flagged": 0,
+    }
+
+
+def test_constants_idle_settings_and_identical_curves_are_stated_and_three_settings_are_facets():
+    sweep = sweep_of(AXES, grid_metrics, x="tau")
+    bas, recall, shortfall = sweep_charts(sweep)
+    assert constants(sweep) == ["Audits flagged: 0/2 [0.00, 0.84]"]
+    assert recall.caption == "It does not change with budget ε and components K."
+    assert {"K = 2 and 4", "K = 8", "Threshold τ"} <= set(words_in(shortfall))
+    assert {"ε = 0.1", "ε = 0.01", "K = 2", "K = 4", "BAS"} <= set(words_in(bas)) and bas.name == "summary"
+    for chart in (bas, recall, shortfall):
+        width = re.search(rb"/MediaBox \[ 0 0 ([\d.]+)", chart.drawing["pdf"])[1]
+        assert float(width) == pytest.approx(72 * COLUMN) and b"/Type3" not in chart.drawing["pdf"]
+
+
+def test_a_search_is_a_scatter_and_users_text_is_no_mathematics():
+    rng = np.random.default_rng(0)
+    cells = [
+        CellResult({"tau": str(rng.random()), "a$b": f"${n}^$"}, "FINISHED", {"x$": n}) for n in range(12)
+    ]
+    (chart,) = sweep_charts(Sweep("", "", "", cells, ["x$"], None, ["seed"]))
+    assert "Each point is one setting" in chart.caption and "X$" in words_in(chart)
+
+
+def test_effects_are_paired_by_repetition():
+    noise = np.random.default_rng(0).normal(size=(2, 5))
+
+    def figures(grouping, K, seed):
+        return {"mine": 100 * seed + noise[int(grouping == "tda"), seed]}
+
+    table = sweep_of({"grouping": ["bua", "tda"], "K": [2, 4], "seed": range(5)}, figures).effects()
+    expected = format_estimate(
+        (noise[1] - noise[0]).mean(), *stats.ttest_rel(*noise[::-1]).confidence_interval()
+    )
+    assert table.to_numpy().tolist() == [
+        ["Components K: 4 in place of 2", "none"],
+        ["Grouping: tda in place of bua", expected],
+    ]
+
+
+def test_the_tables_have_headers_in_words_and_booktabs_rules(tmp_path):
+    write_page(tmp_path, sweep_page(sweep_of(AXES, lambda **s: {"bas_p_value": s["seed"] / 2}), tmp_path))
+    text = (tmp_path / "summary.tex").read_text()
+    assert (
+        "p-value of BAS" in text and r"$\varepsilon$" in text and r"\_" not in text and r"\hline" not in text
+    )
+    assert [text.count(rule) for rule in (r"\toprule", r"\midrule", r"\bottomrule")] == [1, 1, 1]
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_a_wide_table_of_awkward_text_compiles_and_fits_a_page(tmp_path):
+    names = [f"mine_{number}" for number in range(9)]
+    axes = {"concepts": ["[a & b,50%]", "*$é_#"], "epsilon": [1e-5], "seed": [0, 1]}
+    sweep = sweep_of(axes, lambda seed, **_: {name: -(seed + 2) * 10.0**n for n, name in enumerate(names)})
+    table = to_latex(sweep.readable(), 2) + to_latex(pd.DataFrame({"[": ["~^\\{"]}))
+    preamble = r"\documentclass{article}\usepackage{booktabs}\setlength\textwidth{7in}\begin{document}\small\noindent"
+    (tmp_path / "a.tex").write_text(preamble + "\n" + table.replace("% Needs", "\n%") + r"\end{document}")
+    done = subprocess.run(
+        ["pdflatex", "-halt-on-error", "a.tex"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "Overfull" not in done.stdout, done.stdout
+    assert table.count(r"\toprule") > 2
