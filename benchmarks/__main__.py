@@ -13,6 +13,7 @@ NAMES = [
     "startup",
     "sweep",
     "statistics",
+    "blackbox",
     "pruning",
     "training",
     "adaptation",

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import psutil
 
+from bodhi_exp.core.intervals import binomial_interval
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -31,6 +33,13 @@ class Row:
     def met(self) -> bool:
         value = self.value if self.benefit is None else self.benefit
         return value >= self.target if self.at_least else value <= self.target
+
+
+def rate(work: str, hits: list[bool], target: float, *, at_least: bool, note: str = "") -> Row:
+    """A rate meets its target if its exact 95% interval reaches it."""
+    low, high = binomial_interval(sum(hits), len(hits))
+    detail = f"{sum(hits)} of {len(hits)}, interval {low:.3f} to {high:.3f}{note}"
+    return Row(work, sum(hits) / len(hits), target, at_least, detail, benefit=high if at_least else low)
 
 
 class NoDataError(Exception):

@@ -6,11 +6,10 @@ import numpy as np
 import torch
 
 import bodhi_exp
-from benchmarks.common import Row
+from benchmarks.common import Row, rate
 from bodhi_exp.assessors.auditor import AuditSettings
 from bodhi_exp.audit.auditor import Auditor
 from bodhi_exp.audit.features import observations
-from bodhi_exp.core.intervals import binomial_interval
 from bodhi_exp.core.streams import stream
 from bodhi_exp.data.pairs import pair_layers
 from bodhi_exp.mechanisms.noise import Noise, NoNoise
@@ -36,20 +35,13 @@ def _judge(rng, family, shape, dtype, factor):
     return auditor.judgement()
 
 
-def _rate(work: str, hits: list[bool], target: float, *, at_least: bool, note: str = "") -> Row:
-    """A rate meets its target if its exact 95% interval reaches it."""
-    low, high = binomial_interval(sum(hits), len(hits))
-    detail = f"{sum(hits)} of {len(hits)}, interval {low:.3f} to {high:.3f}{note}"
-    return Row(work, np.mean(hits), target, at_least, detail, benefit=high if at_least else low)
-
-
 def _correct_noise(label, shape, cases) -> Iterator[Row]:
     rng = stream(0, "statistics", label)
     results = [_judge(rng, family, shape, dtype, 1) for family, dtype in cases]
     undecided = f"; {sum(r.verdict == 'inconclusive' for r in results)} inconclusive"
     flagged = [r.verdict not in ("consistent", "inconclusive") for r in results]
-    yield _rate(f"False alarms, {label}", flagged, 0.05, at_least=False, note=undecided)
-    yield _rate(
+    yield rate(f"False alarms, {label}", flagged, 0.05, at_least=False, note=undecided)
+    yield rate(
         f"Interval coverage, {label}",
         [r.interval[0] <= 1 <= r.interval[1] for r in results],
         0.95,
@@ -79,14 +71,18 @@ def measure() -> Iterator[Row]:
                 yield from _correct_noise(f"{family}, {dtype}, {label}", shape, [(family, dtype)] * TRIALS)
             rng = stream(0, "statistics", "power", family, label)
             verdicts = [_judge(rng, family, shape, DTYPES[n % 3], 0.95).verdict for n in range(TRIALS)]
-            yield _rate(
+            yield rate(
                 f"5% too little, {family}, {label}",
                 [v == "under_noised" for v in verdicts],
                 0.95,
                 at_least=True,
             )
-        yield _rate(f"EMPA's false alarms, {family}", _empa_flags(family, 1.0), 0.05, at_least=False)
-        yield _rate(f"EMPA at 10% too little, {family}", _empa_flags(family, 0.9), 0.9, at_least=True)
+        rng = stream(0, "statistics", "power", family, "1%")
+        verdicts = [_judge(rng, family, (1, 1000, 200), torch.float32, 0.99).verdict for _ in range(TRIALS)]
+        caught = [verdict == "under_noised" for verdict in verdicts]
+        yield rate(f"1% too little, {family}, 200,000 values", caught, 0.96, at_least=True)
+        yield rate(f"EMPA's false alarms, {family}", _empa_flags(family, 1.0), 0.05, at_least=False)
+        yield rate(f"EMPA at 10% too little, {family}", _empa_flags(family, 0.9), 0.9, at_least=True)
     every = [(family, dtype) for family in ("laplace", "gaussian") for dtype in DTYPES]
     for label, shape in LARGE.items():
         yield from _correct_noise(f"all families and formats, {label}", shape, every * 34)

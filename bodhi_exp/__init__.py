@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from bodhi_exp.app.results import load_results
+    from bodhi_exp.audit.blackbox.audit import audit_mechanism
     from bodhi_exp.audit.features import audit_features
     from bodhi_exp.data.images import load_image
     from bodhi_exp.grouping.mdav import mdav
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "audit_features",
+    "audit_mechanism",
     "fit_mixture",
     "load_image",
     "load_pruner",
@@ -29,6 +31,7 @@ __all__ = [
 
 _HOMES = {
     "audit_features": "audit.features",
+    "audit_mechanism": "audit.blackbox.audit",
     "fit_mixture": "mixture.em",
     "load_image": "data.images",
     "load_pruner": "pruning.pretrained",

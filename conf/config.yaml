@@ -16,11 +16,12 @@ defaults:
 # The noise, for both the mechanism (what is applied) and the reference (what is declared)
 epsilon: 0.1
 c: 1.0               # with calibration=ratio, the scale is c / epsilon
-scale: null          # the scale outright, in place of epsilon
+scale: null          # the scale outright, in place of epsilon; or a list, with one for each channel
 clip_norm: null      # each vector's largest norm: L1 for Laplace, L2 for Gaussian
+clip_scope: vector   # or image: the clip bounds an image's noised vectors together
 delta: null
-calibration: ratio   # or analytic: from clip_norm, epsilon and delta
-adjacency: replace   # or zero: halves the analytic sensitivity
+calibration: auto    # analytic (the accountant's scale) if you give clip_norm and delta and no c; or else ratio
+adjacency: replace   # or zero: halves the sensitivity
 
 # What is sensitive
 concepts: [person]   # free text, or the named set traffic
@@ -35,6 +36,8 @@ alpha: 0.05          # the most that correct noise may be flagged
 replicates: 99       # draws of the reference for the assessors' p-values
 max_vectors: 512     # the assessors' sample of each layer
 precision: null      # the format the noised values were rounded to; null detects it
+grid: null           # the step of an even grid that they were rounded to; null detects it
+tolerance: [0.0, 0.01]  # the shares of too little and of too much noise that are forgiven
 min_group_coverage: 0.0  # flag the run if a smaller share of the sensitive groups got noise
 fail_on_violation: false  # exit with status 1 unless the verdict is consistent, or if an attack finds a leak
 
@@ -70,6 +73,7 @@ hydra:
         bodhi-exp dataset=folder dataset.root=DIR        audit your own
         bodhi-exp dataset=arrays dataset.clean=a.npz dataset.observed=b.npz epsilon=0.1
         bodhi-exp mechanism=reused_seed                  see a faulty pipeline caught
+        bodhi-exp task=audit_mechanism clip_norm=1 delta=0 epsilon=1   test a mechanism as a black box
         bodhi-exp -m epsilon=0.1,0.01 K=2,4 seed=0,1,2   sweep; run it again to resume
         bodhi-exp experiment=ablation_grid               run a preset
         bodhi-exp task=train_dtp                         train a token pruner

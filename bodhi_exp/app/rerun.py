@@ -93,7 +93,8 @@ def _differences(stored: Mapping[str, Any], config: Any, pinned: Sequence[str]) 
     for name, value in sorted(
         leaves(stored), key=lambda item: (item[0].count("."), "mechanism" not in item[0])
     ):
-        if value != "???" and (_value(config, name) != value or name in pinned):
+        settled = name.endswith(".calibration") and _value(config, name) == "auto" and name not in pinned
+        if value != "???" and not settled and (_value(config, name) != value or name in pinned):
             yield f"++{name}={literal(value)}"
             OmegaConf.update(config, name, value, merge=False, force_add=True)
 
@@ -136,7 +137,7 @@ def _overrides(folder: Path, record: RunRecord | None, further: Sequence[str]) -
         chosen = _choices(stored, command := record.command if record else Invocation(), compose)
         settings = {name: value for name, value in stored.items() if name not in _OF_THE_COMMAND}
         # A component's own value stays its own, though it may equal the top-level one.
-        pinned = [key for key in map(key_of, command.overrides) if "." in key]
+        pinned = [key for key in map(key_of, command.overrides) if "." in key or key == "c"]
         values = list(_differences(settings, compose(chosen), pinned))
     values += [f"++hydra.job.env_set.{name}={literal(value)}" for name, value in command.environment.items()]
     require(

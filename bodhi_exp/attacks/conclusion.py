@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from bodhi_exp.attacks.base import Attack, Result
+from bodhi_exp.attacks.base import Attack, FeatureAttack, Result
+from bodhi_exp.attacks.ceiling import Ceiling
 from bodhi_exp.attacks.safeguards import doubt
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scores import Score
@@ -36,6 +37,7 @@ class Finding:
         nbytes: The mean size of a message, where features are sent.
         doubt: Why no failure of this attack credits the defence, if a safeguard has found a reason.
         restored_share: How much of the tokens' variance a learned map restores, if there are stages to undo.
+        ceiling: What caps every attack on one message, if a clip and noise do.
     """
 
     attack: Attack
@@ -44,6 +46,15 @@ class Finding:
     nbytes: float | None = None
     doubt: str = ""
     restored_share: float | None = None
+    ceiling: Ceiling | None = None
+
+    @property
+    def ceilings(self) -> dict[str, float]:
+        """The most that any attack could score, by each score's name, as far as that is known."""
+        if self.ceiling is None:
+            return {}
+        found = {name: self.ceiling.on(s) for name, s in main_scores(self.result).items()}
+        return {name: value for name, value in found.items() if value is not None}
 
     def conclusion_of(self, score: Score) -> str:
         conclusion = conclude(score, self.controls.get(score.name))
@@ -67,6 +78,8 @@ class Finding:
             "works_undefended": int(control.works) if control else None,
             "bytes": self.nbytes,
             "restored_share": self.restored_share,
+            **({f"ceiling_{self.ceiling.name}": self.ceiling.distance} if self.ceiling else {}),
+            **{f"{name}_ceiling": value for name, value in self.ceilings.items()},
         }
 
     def __repr__(self) -> str:
@@ -82,7 +95,13 @@ def main_scores(result: Result) -> dict[str, Score]:
 def judge(attack: Attack, scenario: Scenario, result: Result, controls: Mapping[str, Score]) -> Finding:
     """Return the finding. The safeguards run only where the stages would otherwise be credited."""
     nbytes = scenario.mean_bytes if scenario.paradigm.name != "federated" else None
-    finding, restorer = Finding(attack, result, controls, nbytes), scenario.restorer(scenario.images)
+    ceiling = (
+        Ceiling.of(scenario) if isinstance(attack, FeatureAttack) else None
+    )  # the others see many messages
+    finding, restorer = (
+        Finding(attack, result, controls, nbytes, ceiling=ceiling),
+        scenario.restorer(scenario.images),
+    )
     if restorer is None:
         return finding
     credited = NOT_DETECTED in map(finding.conclusion_of, main_scores(result).values())

@@ -18,8 +18,8 @@ from bodhi_exp.audit.checks.tally import CHUNK_VALUES, LayerTally
 from bodhi_exp.audit.magnitudes import Magnitudes
 from bodhi_exp.audit.result import AuditResult, build_result
 from bodhi_exp.audit.verdict import Judgement, judge
-from bodhi_exp.core.arrays import PRECISIONS, all_finite, widened
-from bodhi_exp.core.errors import InputError
+from bodhi_exp.core.arrays import all_finite, widened
+from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.geometry import Grid
 from bodhi_exp.core.sampling import Reservoir
 from bodhi_exp.core.streams import stream
@@ -82,12 +82,23 @@ class Auditor:
         if self._reference is None:
             return
         images, counts = np.unique(origins[:, 0], return_counts=True)
-        self._per_image.update(dict(zip(images.tolist(), counts.tolist(), strict=True)))
+        whole = self._reference.clip_scope == "image"
+        advice = "give (images, tokens, dim) or (images, channels, height, width)"
+        require((not whole or (images >= 0).all(), f"clip_scope=image needs to know the images: {advice}."))
+        self._per_image.update(
+            dict(zip(images.tolist(), (counts.clip(max=1) if whole else counts).tolist(), strict=True))
+        )
+        parts = torch.from_numpy(marked).split(counts.tolist() if whole else max(len(marked), 1))
+        bases = [self._reference.clip(part).numpy() for part in parts]
+        base = bases[0] if len(bases) == 1 else np.concatenate([marked[:0], *bases])
         step = max(1, 2 * CHUNK_VALUES // dim)
         for first in range(0, len(marked), step):
-            self._tallies[name].add(*(part[first : first + step] for part in (marked, observed, origins)))
-        base = self._reference.clip(torch.from_numpy(marked)).numpy()
-        self._vectors[name].offer(len(marked), lambda rows: (base[rows], observed[rows]))
+            self._tallies[name].add(
+                *(part[first : first + step] for part in (marked, base, observed, origins))
+            )
+        # The assessors' samples are in units that give every channel the same scale.
+        factors = np.broadcast_to(self._reference.channel_factors(dim), dim).astype(np.float32)
+        self._vectors[name].offer(len(marked), lambda rows: (base[rows] / factors, observed[rows] / factors))
         layer = list(self._magnitudes).index(name)
 
         def fetch(flat: Any) -> list[Any]:
@@ -99,7 +110,11 @@ class Auditor:
             clipped[declared], after[declared] = base[inside], observed[inside]
             if others is not None:
                 after[~declared] = others[(rows - ranks)[~declared], columns[~declared]]
-            return [before, clipped, after, declared, np.full(len(flat), layer)]
+            return [
+                *(x / factors[columns] for x in (before, clipped, after)),
+                declared,
+                np.full(len(flat), layer),
+            ]
 
         self._values.offer(clean.size, fetch)
 
@@ -109,9 +124,8 @@ class Auditor:
             self._settings.max_vectors, stream(self._seed, "sample of vectors", name)
         )
         if self._reference is not None:
-            precision = PRECISIONS.get(self._settings.precision or "")
             self._tallies[name] = LayerTally(
-                name, dim, self._reference, precision, stream(self._seed, "dither", name)
+                name, dim, self._reference, self._settings, stream(self._seed, "dither", name)
             )
 
     def judgement(self) -> Judgement:
@@ -163,8 +177,6 @@ class Auditor:
             tally.name: self._scale_columns(tally) for tally in self._tallies.values() if tally.totals.count
         }
         vectors = max((count for image, count in self._per_image.items() if image >= 0), default=None)
-        if self._reference is not None:
-            notes = [self._reference.explain_budget(vectors), *notes]
         return build_result(
             replace(judgement, notes=[*judgement.notes, *notes]),
             assessment,
@@ -177,6 +189,7 @@ class Auditor:
                 else math.nan,
                 "sample_cap": self._settings.max_vectors,
             },
+            vectors,
         )
 
     def _scale_columns(self, tally: LayerTally) -> dict[str, float]:

@@ -9,6 +9,7 @@ from bodhi_exp.assessors.auditor import AuditSettings
 from bodhi_exp.assessors.empa import Empa
 from bodhi_exp.audit.auditor import Auditor, Observation
 from bodhi_exp.audit.result import AuditResult
+from bodhi_exp.core.arrays import as_tensor
 from bodhi_exp.core.devices import statistics_device
 from bodhi_exp.core.errors import at_least, require
 from bodhi_exp.data.pairs import LayerPair, pair_layers
@@ -37,62 +38,81 @@ def verdict_on(clean: torch.Tensor, observed: torch.Tensor, declared: Noise | No
     return auditor.judgement().verdict
 
 
+def _plain(value: Any, name: str) -> Any:
+    """Return a tensor or an array as a number, or as a tuple if it holds several."""
+    if not hasattr(value, "shape") and not isinstance(value, list | tuple):
+        return value
+    numbers = as_tensor(value, name).double().flatten().tolist()
+    return numbers[0] if len(numbers) == 1 else tuple(numbers)
+
+
 def audit_features(
     clean: Any,
     observed: Any,
     epsilon: float | None = None,
     *,
     family: str = "laplace",
-    c: float = 1.0,
+    c: float | None = None,
     sensitive: Any = None,
     alpha: float = 0.05,
     replicates: int = 99,
     seed: int = 0,
     delta: float | None = None,
     clip_norm: float | None = None,
-    calibration: str = "ratio",
+    calibration: str = "auto",
     adjacency: str = "replace",
-    scale: float | None = None,
+    scale: Any = None,
     precision: str | torch.dtype | None = None,
+    clip_scope: str = "vector",
+    grid: float | None = None,
+    tolerance: float | Sequence[float] = (0.0, 0.01),
 ) -> AuditResult:
     """Check whether `observed` is `clean` plus the declared noise. This is no privacy guarantee.
 
     Args:
-        clean: An array or tensor of shape (vectors, dim) or (images, tokens, dim), before any clip; or a
-            list or dict of them, one per layer.
+        clean: An array or tensor of shape (vectors, dim), (images, tokens, dim) or (images, channels, height,
+            width), before any clip; or a list or dict of them, one per layer.
         observed: The same vectors after the noise, in the same form.
-        epsilon: The declared budget, 0.1 by default. The scale is c / epsilon unless declared otherwise.
+        epsilon: The declared budget, 0.1 by default. With `clip_norm` and `delta` the scale is the accountant's.
+            Otherwise, or if `c` is given, it is the paper's c / epsilon, with c = 1 by default.
         family: "laplace" or "gaussian".
         sensitive: Boolean masks, in the same form, of the vectors declared noised. None means all.
         alpha: The most that correct noise may be flagged.
         replicates: Draws of the reference for EMPA's p-value; 0 skips them. The verdict does not use it.
         clip_norm: The declared bound on each vector's norm: L1 for Laplace, L2 for Gaussian.
-        calibration: "analytic" derives the scale from `clip_norm`, `epsilon` and `delta`.
+        calibration: "analytic" or "ratio" chooses between those two outright.
+        clip_scope: "vector", or "image" if the clip bounds all of an image's noised vectors in a layer together.
         adjacency: For "analytic": "replace" (sensitivity 2 x clip_norm) or "zero" (clip_norm).
-        scale: The declared b or sigma outright, in place of `epsilon`.
+        scale: The declared b or sigma outright, in place of `epsilon`: a number, or one for each channel.
         precision: "bfloat16", "float16", "float32" or "float64": the coarsest format that the values went
             through. By default it is detected from `observed`.
+        grid: The widest step of any even grid that they were rounded to. By default that is detected too.
+        tolerance: The shares of too little and of too much noise that are forgiven, or one share for both.
     """
     require(
         (observed is not None, "observed=None: give the features after the noise."), at_least("seed", seed, 0)
     )
+    numbers = {"epsilon": 0.1 if epsilon is None else epsilon, "c": c, "scale": scale, "clip_norm": clip_norm}
+    plain: Any = {name: _plain(value, name) for name, value in (numbers | {"delta": delta}).items()}
     reference = Noise(
-        family=family,
-        epsilon=0.1 if epsilon is None else epsilon,
-        c=c,
-        scale=scale,
-        clip_norm=clip_norm,
-        delta=delta,
-        calibration=calibration,
-        adjacency=adjacency,
+        family=family, calibration=calibration, adjacency=adjacency, clip_scope=clip_scope, **plain
     )
     rounded_to = (
         None if precision is None else getattr(precision, "__name__", str(precision)).removeprefix("torch.")
     )
     auditor = Auditor(
-        reference, AuditSettings(alpha=alpha, replicates=replicates, precision=rounded_to), seed
+        reference,
+        AuditSettings(
+            alpha=alpha,
+            replicates=replicates,
+            precision=rounded_to,
+            grid=_plain(grid, "grid"),
+            tolerance=tolerance,
+        ),
+        seed,
     )
     pairs = pair_layers(clean, observed, sensitive)
     for observation in observations(pairs, NoNoise(), seed):
         auditor.add(observation)
-    return auditor.result(Empa(), auditor.evidence(statistics_device(pairs[0].clean.device)))
+    unused = ["epsilon is not used, as scale takes its place."] * (epsilon is not None and scale is not None)
+    return auditor.result(Empa(), auditor.evidence(statistics_device(pairs[0].clean.device)), unused)

@@ -15,22 +15,23 @@ _WORKING_COPIES = 3  # of a batch's features: the model's own, the cached ones, 
 
 
 def with_group_figures(
-    result: AuditResult, figures: Mapping[str, float], min_group_coverage: float
+    result: AuditResult, figures: Mapping[str, float], min_group_coverage: float, expected: float
 ) -> AuditResult:
-    """Add the groups' figures and each estimate's error, and flag groups that got too little of the noise."""
+    """Add the groups' figures and each estimate's error, and flag groups that got too little of the noise.
+
+    `expected` is the epsilon that the declared scale stands for.
+    """
     if (share := figures.get("group_coverage", math.nan)) < min_group_coverage:
         finding = (
             f"Coverage: only {share:.1%} of the sensitive groups got noise, below "
             f"min_group_coverage={min_group_coverage:g}."
         )
         result = replace(result, verdict="under_noised", findings=[finding, *result.findings])
-    error = abs(result.epsilon_hat / result.metrics["epsilon_declared"] - 1)
+    error = abs(result.epsilon_hat / expected - 1)
     metrics = {**result.metrics, "flagged": int(result.flagged), "epsilon_error": error, **figures}
     for name in ("psnr_epsilon_hat", "sift_epsilon_hat", "noise_mle", "moment_reg"):
         if name in metrics:
-            metrics[f"{name.removesuffix('_epsilon_hat')}_epsilon_error"] = abs(
-                metrics[name] / metrics["epsilon_declared"] - 1
-            )
+            metrics[f"{name.removesuffix('_epsilon_hat')}_epsilon_error"] = abs(metrics[name] / expected - 1)
     return replace(result, metrics=metrics)
 
 

@@ -150,9 +150,7 @@ def audit_pixels(
     plan += [(factor, n) for factor in LADDER for n in range(_WEAKER_DRAWS if factor in WEAKER else 1)]
     draws, ladder = defaultdict(list), {}
     for factor, number in track(plan, "Simulating the reference"):
-        pictures = simulator.perturbed(
-            replace(reference, scale=factor * reference.noise_scale), f"reference {factor} {number}"
-        )
+        pictures = simulator.perturbed(reference.scaled(factor), f"reference {factor} {number}")
         draws[factor].append(draw := simulator.sample(simulator.encode(pictures)))
         if number == 0:
             ladder[factor] = indicators(pictures, draw)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import pandas as pd
 
 from bodhi_exp.assessors.base import Assessment
+from bodhi_exp.audit.budget import budget_limits, budget_sentences, measured_budget
 from bodhi_exp.audit.magnitudes import Magnitudes, summarise
 from bodhi_exp.audit.verdict import FLAGS, Judgement
 from bodhi_exp.mechanisms.noise import Noise
@@ -19,13 +20,14 @@ class AuditResult:
     Args:
         verdict: "consistent", "under_noised", "over_noised", "mismatch" or "inconclusive".
         scale_ratio: The measured scale over the declared one, pooled over layers; NaN if it is unknown.
-        epsilon_hat: The epsilon that the declared calibration gives to the measured scale.
+        epsilon_hat: The measured scale as an epsilon: the accountant's, or the paper's c / scale, as declared.
         interval_reliable: False when a check other than scale failed, since the interval assumes them.
         bas: Eq. 8. Like `bias` (Eq. 9) and `bas_p_value`, None where EMPA did not compute it.
         findings: Which check failed, where, and by how much.
         notes: Limits of this audit that are no fault.
         layers: One row per layer.
         metrics: Every overall figure, by name.
+        budget: What epsilon the measured noise gives, in words.
     """
 
     verdict: str
@@ -40,6 +42,7 @@ class AuditResult:
     notes: list[str] = field(repr=False)
     layers: pd.DataFrame = field(repr=False, compare=False)
     metrics: dict[str, float] = field(repr=False, compare=False)
+    budget: list[str] = field(default_factory=list)
 
     @property
     def flagged(self) -> bool:
@@ -53,18 +56,19 @@ def build_result(
     magnitudes: Mapping[str, Magnitudes],
     scales: Mapping[str, Mapping[str, float]],
     extra_metrics: Mapping[str, float],
+    releases: int | None = None,
 ) -> AuditResult:
-    ratios = (1, judgement.ratio, *judgement.interval)
-    declared, epsilon, most, least = (
-        reference.epsilon_at(ratio) if reference else math.nan for ratio in ratios
-    )
+    """`releases` is how many separately clipped parts an image has, if that is known."""
+    ratios = (judgement.ratio, *judgement.interval)
+    epsilon, most, least = (reference.epsilon_at(ratio) if reference else math.nan for ratio in ratios)
     metrics = {
+        **(measured_budget(reference, judgement, releases) if reference else {}),
         "flagged": int(judgement.verdict in FLAGS),
         "scale_declared": reference.noise_scale if reference else 0.0,
         "scale_ratio": judgement.ratio,
         "scale_low": judgement.interval[0],
         "scale_high": judgement.interval[1],
-        "epsilon_declared": declared,
+        "epsilon_declared": reference.epsilon if reference and reference.scale is None else math.nan,
         "epsilon_hat": epsilon,
         "epsilon_low": least,
         "epsilon_high": most,
@@ -100,7 +104,8 @@ def build_result(
         bias,
         p_value,
         list(judgement.findings),
-        [*judgement.notes, *assessment.notes],
+        [*judgement.notes, *([budget_limits(reference, releases)] if reference else []), *assessment.notes],
         pd.DataFrame(rows),
         metrics,
+        budget_sentences(reference, judgement, releases) if reference else [],
     )

@@ -9,9 +9,10 @@ from bodhi_exp.audit.checks.base import Test, pooled
 from bodhi_exp.audit.checks.clipping import check_clipping, skipped_clip_would_show
 from bodhi_exp.audit.checks.coverage import check_coverage
 from bodhi_exp.audit.checks.independence import check_independence
+from bodhi_exp.audit.checks.repeats import NEAR_REPEATS
 from bodhi_exp.audit.checks.scale import check_scale, ratio_interval, smallest_shortfall
 from bodhi_exp.audit.checks.shape import check_shape
-from bodhi_exp.audit.checks.tally import LayerTally
+from bodhi_exp.audit.checks.tally import LEADING_VECTORS, LayerTally
 
 FLAGS = ("under_noised", "over_noised", "mismatch")
 TOLERATED_EPSILON = 1.25  # an interval that admits more than this multiple is inconclusive
@@ -30,7 +31,12 @@ _LAYERS_SPELLED_OUT = 3
 
 @dataclass(frozen=True)
 class Judgement:
-    """Ratios are the true scale over the declared one. `failed` names each layer's failed checks."""
+    """Ratios are the true scale over the declared one.
+
+    Args:
+        failed: Each layer's failed checks.
+        weakest: The lowest ratio that was found anywhere. It is NaN if the noise has a fault other than its scale.
+    """
 
     verdict: str
     findings: Sequence[str] = ()
@@ -40,6 +46,7 @@ class Judgement:
     reliable: bool = False
     shortfall: float = math.nan
     failed: dict[str, list[str]] = field(default_factory=dict)
+    weakest: float = math.nan
 
 
 def _rejected(tests: Sequence[Test], alpha: float) -> list[Test]:
@@ -54,10 +61,45 @@ def _rejected(tests: Sequence[Test], alpha: float) -> list[Test]:
     return [test for test in tests if test.p <= level(test)]
 
 
+def _assumes_one_scale(test: Test) -> bool:
+    return test.name == NEAR_REPEATS or (test.check == "shape" and test.name != "shape/mean")
+
+
+def _with_clamps(rejected: Sequence[Test], tallies: Sequence[LayerTally]) -> list[Test]:
+    """Put a clamp in place of the rejections that it accounts for. It is no test of its own, so raises no alarm."""
+    clamps, shares = list[Test](), dict[str | None, float]()
+    for tally in tallies:
+        values = tally.vectors * tally.dim
+        found = [extreme for extreme in tally.extremes if extreme.is_clamp(values)]
+        if (
+            found
+            and not tally.sums["clean vectors"]
+            and any(test.layer in (None, tally.name) for test in rejected)
+        ):
+            finding = found[0].finding(values, f"in layer {tally.name}")
+            clamps.append(Test("clamping/level", "layer", tally.name, 0.0, finding))
+            shares[tally.name] = sum(extreme.held for extreme in found) / values
+    shares |= {None: max(shares.values())} if shares else {}
+
+    def stands(test: Test) -> bool:
+        broad_shortfall = (
+            test.scope in ("pooled", "layer") and 1 - test.ratio > 2 * shares.get(test.layer, 0) + 0.01
+        )
+        return test.layer not in shares or broad_shortfall or test.name == "coverage/erasure"
+
+    return [*clamps, *filter(stands, rejected)]
+
+
 def _explains(cause: Test, effect: Test) -> bool:
     """Tell whether one rejection is only to be expected, given another."""
-    broad, narrow = cause.scope in ("pooled", "layer"), effect.scope in ("channel", "vector")
+    if "clamping" in (cause.check, effect.check):
+        return False
+    broad, narrow = cause.scope in ("pooled", "layer"), effect.scope not in ("pooled", "layer")
     same_place = cause.layer == effect.layer or None in (cause.layer, effect.layer)
+    if cause.uneven and _assumes_one_scale(effect):
+        return same_place
+    if effect.uneven and (cause.check == "scale" or _assumes_one_scale(cause)):
+        return same_place and cause.uneven and cause.scope != "vector" == effect.scope
     if cause.check != effect.check:
         earlier = _ORDER.index(cause.check) < _ORDER.index(effect.check)
         # A pooled coverage failure may come from one layer, and says nothing of the others.
@@ -77,7 +119,7 @@ def _explains(cause: Test, effect: Test) -> bool:
 def _sentences(causes: Sequence[Test], layers: int) -> list[str]:
     """Return the findings, with the same finding in many layers said once."""
     kinds = defaultdict(list)
-    for test in causes:
+    for test in sorted(causes, key=lambda test: test.check == "scale" and not test.uneven):
         kinds[test.name, test.scope, test.too_little].append(test)
     sentences = []
     for (name, scope, too_little), tests in kinds.items():
@@ -92,22 +134,36 @@ def _sentences(causes: Sequence[Test], layers: int) -> list[str]:
     return sentences
 
 
-def _verdict(rejected: Sequence[Test]) -> str:
-    checks = {test.check for test in rejected}
-    if "coverage" in checks:
+def _verdict(causes: Sequence[Test]) -> str:
+    checks = {test.check for test in causes}
+    if "coverage" in checks or any(test.uneven for test in causes):
         return "under_noised"
-    if checks - {"scale"}:
+    if checks - {"scale", "clamping"}:
         return "mismatch"
-    if checks:
-        return "under_noised" if any(test.too_little for test in rejected) else "over_noised"
-    return "consistent"
+    if any(test.too_little for test in causes):
+        return "under_noised"
+    return "mismatch" if "clamping" in checks else "over_noised" if checks else "consistent"
 
 
 def _notes(tallies: Sequence[LayerTally]) -> list[str]:
-    notes = []
-    if erased := sum(tally.vectors * tally.dim for tally in tallies) - pooled(tallies).count:
+    """Say what the checks could not see."""
+    notes, values = [], sum(tally.vectors * tally.dim for tally in tallies)
+    if (step := max(tally.step for tally in tallies)) > 1e-3 * tallies[0].noise.noise_scale:
+        notes.append(f"The values lie on a grid, with steps of up to {step:.3g}. The checks allow for it.")
+    if erased := values - pooled(tallies).count:
+        notes.append(f"{erased:,.0f} values are held too coarsely for this noise, and were not tested.")
+    if (coarse := sum(tally.sums["coarse"] for tally in tallies)) > 0.01 * values:
         notes.append(
-            f"{erased:,.0f} values are too large for their format to hold this noise, and were not tested."
+            f"{coarse / values:.0%} of the values are rounded too coarsely for the checks of independence."
+        )
+    if partly := [tally for tally in tallies if len(tally.block) < tally.vectors]:
+        seen = sum(len(tally.block) for tally in tallies) / sum(tally.vectors for tally in tallies)
+        later = any(tally.vectors > LEADING_VECTORS for tally in partly)
+        notes.append(
+            f"Patterns and correlated pairs were sought in the first {100 * seen:.2g}% of the vectors only. Exact "
+            "repeats were sought in all"
+            + f", and near ones in each layer's first {LEADING_VECTORS:,}" * later
+            + "."
         )
     if tallies[0].noise.clip_norm is not None and not skipped_clip_would_show(tallies):
         notes.append(
@@ -122,27 +178,44 @@ def judge(tallies: Sequence[LayerTally], alpha: float) -> Judgement:
         return Judgement("inconclusive", ["No vector is marked sensitive, so there was no noise to check."])
     noise, totals = tallies[0].noise, pooled(tallies)
     rejected = _rejected([test for check in _CHECKS.values() for test in check(tallies)], alpha)
+    rejected = _with_clamps(rejected, tallies)
     causes = [test for test in rejected if not any(_explains(other, test) for other in rejected)] or rejected
-    verdict, findings = _verdict(rejected), _sentences(causes, len(tallies))
+    verdict, findings = _verdict(causes), _sentences(causes, len(tallies))
     failed = {
         t.name: list(dict.fromkeys(test.check for test in causes if test.layer == t.name)) for t in tallies
     }
     if not totals.count:
         return Judgement(verdict, findings, failed=failed)
     interval = ratio_interval(totals, noise.law, alpha)
-    if verdict == "consistent" and noise.epsilon_at(interval[0]) > TOLERATED_EPSILON * noise.epsilon_at(1):
+    ratio, notes, (least, most) = (
+        float(totals.ratio(noise.law)),
+        _notes(tallies),
+        tallies[0].settings.forgiven,
+    )
+    if verdict == "consistent" and noise.epsilon_at(interval[0]) > TOLERATED_EPSILON * noise.epsilon_at(
+        least
+    ):
         verdict = "inconclusive"
         findings = [
-            f"Scale: {totals.count:,.0f} values still admit an epsilon of {noise.epsilon_at(interval[0]):.3g}, "
-            f"against the declared {noise.epsilon_at(1):.3g}. Audit more vectors."
+            f"Scale: {totals.count:,.0f} values still admit {interval[0]:.3g} times the declared scale. Audit more "
+            "vectors, or round them less."
         ]
+    if verdict == "consistent" and totals.scale_p(noise.law, (1, 1)) <= alpha * _POOLED_SCALE_SHARE:
+        amount, limit = (
+            (f"{1 - ratio:.2%} too little", 1 - least)
+            if ratio < 1
+            else (f"{ratio - 1:.2%} too much", most - 1)
+        )
+        notes.insert(0, f"There is {amount} noise, which the tolerance of {100 * limit:.3g}% forgives.")
+    only_scale = all(test.check == "scale" for test in causes)
     return Judgement(
         verdict,
         findings,
-        _notes(tallies),
-        ratio=float(totals.ratio(noise.law)),
+        notes,
+        ratio=ratio,
         interval=interval,
-        reliable=all(test.check == "scale" for test in rejected),
-        shortfall=smallest_shortfall(totals, noise.law, alpha * _POOLED_SCALE_SHARE),
+        reliable=only_scale and not any(test.uneven for test in causes),
+        shortfall=smallest_shortfall(totals, noise.law, alpha * _POOLED_SCALE_SHARE, least),
         failed=failed,
+        weakest=min([ratio, *(test.ratio for test in causes if test.too_little)]) if only_scale else math.nan,
     )

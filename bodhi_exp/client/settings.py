@@ -49,6 +49,8 @@ def defence_settings(pipeline: Pipeline) -> dict[str, Any]:
 def differences(stored: Mapping[str, Any], current: Mapping[str, Any]) -> str:
     """Name the settings that differ. One that only a later release knows is no difference."""
     changed = [name for name in stored if name in current and stored[name] != current[name]]
+    if current.get("mechanism.scale") is not None:  # the noise is then the same under either calibration
+        changed = [name for name in changed if name != "mechanism.calibration"]
     return ", ".join(
         name if name.endswith("content") else f"{name}={stored[name]} (now {current[name]})"
         for name in changed[:4]

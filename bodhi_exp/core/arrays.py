@@ -11,6 +11,8 @@ from bodhi_exp.core.errors import InputError, require
 
 Array = Any  # a NumPy array or a tensor, in code that is written for both
 PRECISIONS = {
+    "float8_e5m2": torch.float8_e5m2,
+    "float8_e4m3fn": torch.float8_e4m3fn,
     "bfloat16": torch.bfloat16,
     "float16": torch.float16,
     "float32": torch.float32,

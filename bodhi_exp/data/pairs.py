@@ -64,10 +64,11 @@ def _named(layers: Any, axes: int, role: str) -> dict[str, Any]:
     return {"0": layers}
 
 
-def _mask(values: Any, name: str, shape: torch.Size) -> Tensor:
+def _mask(values: Any, name: str, shape: tuple[int, ...]) -> Tensor:
     if values is None:
         return torch.ones((), dtype=torch.bool).expand(shape)
     mask = as_tensor(values, f"Layer {name} of sensitive").cpu()
+    mask = mask.squeeze(1) if mask.ndim == 4 else mask  # a map's mask often keeps a channel axis
     require(
         (
             mask.shape == shape,
@@ -87,15 +88,19 @@ def _pair(name: str, clean: Any, observed: Any, sensitive: Any) -> LayerPair:
     shape, other = tuple(clean.shape), tuple((clean if observed is None else observed).shape)
     require(
         (
-            clean.ndim in (2, 3) and clean.numel(),
-            f"Layer {name} has shape {shape}: give (vectors, dim) or (images, tokens, dim), with no empty axis.",
+            clean.ndim in (2, 3, 4) and clean.numel(),
+            f"Layer {name} has shape {shape}: give (vectors, dim), (images, tokens, dim) or (images, channels, "
+            "height, width), with no empty axis.",
         ),
         (
             shape == other,
             f"Layer {name} is {shape} in clean but {other} in observed: give the same vectors in both.",
         ),
     )
-    return LayerPair(name, clean, observed, _mask(sensitive, name, clean.shape[:-1]))
+    if clean.ndim < 4:
+        return LayerPair(name, clean, observed, _mask(sensitive, name, shape[:-1]))
+    mask = _mask(sensitive, name, (shape[0], *shape[2:])).flatten(1)
+    return LayerPair(name, clean.flatten(2).mT, None if observed is None else observed.flatten(2).mT, mask)
 
 
 def pair_layers(clean: Any, observed: Any, sensitive: Any) -> list[LayerPair]:

@@ -104,3 +104,34 @@ class Broadcast(Noise):
 
     def unit_noise(self, values: Tensor, site: Site) -> Tensor:
         return super().unit_noise(values[..., :1], site)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeakQuarter(Noise):
+    """Gives the first quarter of the vectors, or with `channels` of those, a tenth of the scale."""
+
+    channels: bool = False
+
+    def unit_noise(self, values: Tensor, site: Site) -> Tensor:
+        noise = super().unit_noise(values, site)
+        weak = noise.mT if self.channels else noise
+        weak[: len(weak) // 4] *= 0.1
+        return noise
+
+
+@dataclass(frozen=True, kw_only=True)
+class RepeatedOnce(Noise):
+    """Gives the last tenth of the first layer's vectors the noise of its first tenth."""
+
+    def unit_noise(self, values: Tensor, site: Site) -> Tensor:
+        noise, count = super().unit_noise(values, site), len(values) // 10 * (site.layer == 0)
+        noise[len(noise) - count :] = noise[:count].clone()
+        return noise
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rectified(Noise):
+    """Applies a ReLU after the noise."""
+
+    def apply(self, values: Tensor, site: Site) -> Tensor:
+        return super().apply(values, site).relu()

@@ -1,9 +1,12 @@
 """Additive noise, as it is applied and as it is declared."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,8 +14,8 @@ from bodhi_exp.core.errors import fraction, one_of, positive, require
 from bodhi_exp.mechanisms.base import Site
 from bodhi_exp.mechanisms.families import FAMILIES, Family
 
-# How many clip norms apart two neighbouring vectors can be, and what makes them neighbours.
-ADJACENCIES = {"replace": (2, "replacing a vector by any other"), "zero": (1, "replacing a vector by zeros")}
+# How many clip norms apart two neighbouring vectors can be, and what a vector may be replaced by.
+ADJACENCIES = {"replace": (2, "any other"), "zero": (1, "zeros")}
 _USUAL_DELTA = 1e-5
 
 
@@ -22,42 +25,55 @@ def _gaussian_epsilon(multiplier: float, delta: float) -> float:
     return float(get_epsilon_gaussian(multiplier, delta)) if multiplier > 1e-6 else math.inf
 
 
+def calibration_for(clip_norm: object, delta: object, c: object) -> str:
+    """Return what "auto" stands for, given which of these the user has set."""
+    return "analytic" if clip_norm is not None and delta is not None and c is None else "ratio"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Noise:
     """Independent noise on every value, after an optional clip of each vector's norm.
 
     Args:
         family: "laplace" (the scale is b) or "gaussian" (the scale is sigma).
-        scale: The scale outright. It takes the place of `epsilon`.
+        scale: The scale outright, or one for each channel. It takes the place of `epsilon`.
         clip_norm: The bound on each vector's norm: L1 for Laplace, L2 for Gaussian.
-        calibration: "ratio" takes the scale as c / epsilon. "analytic" derives it from `clip_norm`,
-            `epsilon` and `delta`, by the Laplace or the analytic Gaussian mechanism.
-        adjacency: For "analytic": "replace" (sensitivity 2 x clip_norm) or "zero" (clip_norm).
+        clip_scope: "vector"; or "image", which bounds all the vectors that it is given together.
+        calibration: "ratio" takes the scale as c / epsilon, with c = 1 by default. "analytic" derives it from
+            `clip_norm`, `epsilon` and `delta`, by the Laplace or the analytic Gaussian mechanism. "auto" becomes
+            "analytic" if there are a `clip_norm` and a `delta` and no `c`, and otherwise "ratio".
+        adjacency: "replace" (sensitivity 2 x clip_norm) or "zero" (clip_norm).
     """
 
     family: str = "laplace"
     epsilon: float = 0.1
-    c: float = 1.0
-    scale: float | None = None
+    c: float | None = None
+    scale: float | Sequence[float] | None = None
     clip_norm: float | None = None
     delta: float | None = None
-    calibration: str = "ratio"
+    calibration: str = "auto"
     adjacency: str = "replace"
+    clip_scope: str = "vector"
 
     def __post_init__(self) -> None:
+        if self.calibration == "auto":
+            object.__setattr__(self, "calibration", calibration_for(self.clip_norm, self.delta, self.c))
+        object.__setattr__(self, "c", 1.0 if self.c is None else self.c)
         require(*self.conditions())
 
     def conditions(self) -> list[tuple[bool, str]]:
         analytic = self.calibration == "analytic"
-        optional = {"scale": self.scale, "clip_norm": self.clip_norm}
+        scales = [*self.scale] or [0] if isinstance(self.scale, Sequence) else [self.scale]
+        optional = [*(("scale", scale) for scale in scales), ("clip_norm", self.clip_norm)]
         pure = self.family != "gaussian"
         return [
             one_of("family", self.family, FAMILIES),
-            one_of("calibration", self.calibration, ["ratio", "analytic"]),
+            one_of("calibration", self.calibration, ["auto", "ratio", "analytic"]),
+            one_of("clip_scope", self.clip_scope, ["vector", "image"]),
             one_of("adjacency", self.adjacency, ADJACENCIES),
             positive("epsilon", self.epsilon),
             positive("c", self.c),
-            *(positive(name, value) for name, value in optional.items() if value is not None),
+            *(positive(name, value) for name, value in optional if value is not None),
             *(
                 []
                 if self.delta is None or (pure and self.delta == 0)
@@ -80,53 +96,70 @@ class Noise:
 
     @cached_property
     def noise_scale(self) -> float:
+        """The scale or, with one for each channel, the smallest, which decides the budget."""
         if self.scale is not None:
-            return float(self.scale)
-        if self.calibration == "ratio":
-            return float(self.c / self.epsilon)
+            return float(np.min(self.scale))
+        if self.calibration != "analytic":
+            return float((self.c or 1) / self.epsilon)
         if self.family == "laplace":
             return float(self._sensitivity / self.epsilon)
         from dp_accounting.gaussian_mechanism import get_sigma_gaussian
 
         return self._sensitivity * float(get_sigma_gaussian(self.epsilon, self.delta))
 
+    def channel_factors(self, dim: int) -> Any:
+        """Return each channel's scale over `noise_scale`: an array, or 1 if they are all alike."""
+        if not isinstance(self.scale, Sequence):
+            return 1.0
+        require(
+            (
+                len(self.scale) == dim,
+                f"scale has {len(self.scale)} values for {dim} channels: give one for each.",
+            )
+        )
+        return np.array(self.scale, dtype=np.float32) / np.float32(self.noise_scale)
+
+    def scaled(self, factor: float) -> "Noise":
+        """Return the same noise at a multiple of its scale."""
+        several = isinstance(self.scale, Sequence)
+        return replace(
+            self, scale=tuple(factor * np.array(self.scale)) if several else factor * self.noise_scale
+        )
+
     def epsilon_at(self, ratio: float) -> float:
         """Return the epsilon that this calibration gives to `ratio` times the declared scale."""
         if not ratio > 0:
             return math.inf if ratio == 0 else math.nan
-        if self.calibration == "ratio":
-            return self.c / (ratio * self.noise_scale)
-        return self._composed(ratio * self.noise_scale, 1)
+        return (
+            self.accounted(ratio)
+            if self.calibration == "analytic"
+            else (self.c or 1) / (ratio * self.noise_scale)
+        )
 
-    def _composed(self, scale: float, vectors: int) -> float:
-        multiplier = scale / self._sensitivity
+    def accounted(self, ratio: float, releases: int = 1) -> float:
+        """Return the accountant's epsilon for some clipped vectors together, at `ratio` times the declared scale."""
+        multiplier = ratio * self.noise_scale / self._sensitivity
         if self.family == "laplace":
-            return vectors / multiplier
-        return _gaussian_epsilon(multiplier / math.sqrt(vectors), self.delta or _USUAL_DELTA)
+            return releases / multiplier
+        return _gaussian_epsilon(multiplier / math.sqrt(releases), self.delta or _USUAL_DELTA)
 
     def epsilon_per_image(self, vectors: int) -> float:
         """Return what the declared settings compose to over one image's vectors: infinite with no clip."""
-        return math.inf if self.clip_norm is None else self._composed(self.noise_scale, vectors)
+        return math.inf if self.clip_norm is None else self.accounted(1, vectors)
 
-    def explain_budget(self, vectors: int | None) -> str:
-        """Say what the settings imply for an image with this many noised vectors, if that is known."""
-        if self.clip_norm is None:
-            return "The budget per image is unbounded: no clipping limits what one vector can reveal."
-        delta = f"delta = {self.delta or _USUAL_DELTA:g}" if self.family == "gaussian" else "delta = 0"
-        per_vector = f"The declared settings imply epsilon = {self.epsilon_per_image(1):.3g} per vector"
-        terms = f"({delta}; neighbours differ by {ADJACENCIES[self.adjacency][1]})"
-        if not vectors:
-            return f"{per_vector} {terms}. Give (images, tokens, dim) arrays for the figure per image."
-        return (
-            f"{per_vector}, which composes to {self.epsilon_per_image(vectors):.4g} over the {vectors:,} noised "
-            f"vectors of one image {terms}. Vectors sent without noise are not covered at all."
-        )
+    @property
+    def terms(self) -> str:
+        """What the accountant's epsilon takes for granted."""
+        delta = self.delta or _USUAL_DELTA if self.family == "gaussian" else 0
+        unit = "an image's features" if self.clip_scope == "image" else "a vector"
+        return f"delta = {delta:g}; neighbours differ by replacing {unit} by {ADJACENCIES[self.adjacency][1]}"
 
     def clip(self, values: Tensor) -> Tensor:
         if self.clip_norm is None:
             return values
         wide = values if values.dtype == torch.float64 else values.float()
-        norms = torch.linalg.vector_norm(wide, ord=self.law.power, dim=-1, keepdim=True)
+        axes = (-2, -1) if self.clip_scope == "image" else (-1,)
+        norms = torch.linalg.vector_norm(wide, ord=self.law.power, dim=axes, keepdim=True)
         clipped: Tensor = wide * (self.clip_norm / norms.clamp(min=self.clip_norm))
         return clipped
 
@@ -138,9 +171,10 @@ class Noise:
         return self._add(self.clip(values), values, site)
 
     def _add(self, base: Tensor, values: Tensor, site: Site) -> Tensor:
-        return base.add(self.unit_noise(values, site).to(values.device), alpha=self.noise_scale).to(
-            values.dtype
-        )
+        noise = self.unit_noise(values, site)
+        if isinstance(self.scale, Sequence):
+            noise = noise * torch.from_numpy(self.channel_factors(values.shape[-1]))
+        return base.add(noise.to(values.device), alpha=self.noise_scale).to(values.dtype)
 
 
 @dataclass(frozen=True)

@@ -56,6 +56,18 @@ def lead_of(finding: Finding, scenario: Scenario) -> list[str]:
     lead = [f"On {result.images:,} images, {_sentence(result.main)}."]
     if scenario.pipeline.is_defended and control:
         lead.append(f"Without the defence, {_sentence(control)}.")
+    if ceiling := finding.ceiling:
+        name = result.main.name
+        most = finding.ceilings.get(name, ceiling.on_success(1 / len(scenario.images)))
+        what = (
+            MEASURES[name]
+            if name in finding.ceilings
+            else f"the chance of picking the image among {len(scenario.images):,}"
+        )
+        lead.append(
+            f"The clip and the noise give {ceiling.name} = {ceiling.distance:.3g} for one message, so for any "
+            f"attack on the image alone, {what} is at most {most:.3g} on average."
+        )
     if finding.conclusion == NOT_DETECTED:
         lead.append(
             "Behind the defence, this attack no longer beats its baselines. That is no proof of privacy."

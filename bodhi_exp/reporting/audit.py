@@ -54,9 +54,11 @@ def _lead(result: AuditResult, reference: Noise | None, alpha: float, self_test:
             )
         sentences.append(
             f"The measured scale is {result.scale_ratio:.4f} times the declared {reference.law.title} scale of "
-            f"{reference.noise_scale:.4g}{interval}. That corresponds to epsilon {result.epsilon_hat:.4g}, against "
-            f"{figures['epsilon_declared']:.4g} declared."
+            f"{reference.noise_scale:.4g}{' or more' * isinstance(reference.scale, Sequence)}{interval}."
         )
+    leads = "epsilon_hat_per_vector" in figures
+    sentences = [*result.budget, *sentences] if leads else [*sentences, *result.budget]
+    sentences += [note for note in result.notes if "the tolerance of" in note]
     sentences += result.findings if reference else [*result.findings, *result.notes]
     if self_test:
         sentences.append("This is a self-test: bodhi-exp added the noise itself.")
@@ -74,7 +76,12 @@ def _meaning(result: AuditResult, alpha: float) -> list[str]:
         points.append(
             f"The smallest shortfall of scale that this audit would reliably catch is {100 * shortfall:.2g}%."
         )
-    if result.verdict == "consistent" and (figures["scale_low"] > 1 or figures["scale_high"] < 1):
+    forgiven = any("the tolerance of" in note for note in result.notes)
+    if (
+        result.verdict == "consistent"
+        and not forgiven
+        and (figures["scale_low"] > 1 or figures["scale_high"] < 1)
+    ):
         points.append(
             "The interval misses 1, but narrowly: the verdict also allows for the many checks that it makes."
         )
@@ -89,6 +96,8 @@ def _meaning(result: AuditResult, alpha: float) -> list[str]:
         points.append(
             f"{figures['box_fallbacks']} annotations had no usable outline, so their boxes were used."
         )
+    if result.verdict == "mismatch":
+        points.append("To test a pipeline that is more than a clip and noise, use audit_mechanism.")
     return [*points, *result.notes]
 
 

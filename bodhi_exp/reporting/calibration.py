@@ -56,9 +56,15 @@ def calibration_page(
     caption = (
         "Above the rule are false alarms, and below it power. The paper gives its BAS no threshold, so it is flagged "
         "in either tail of its values under correct noise in the other trials, and beside that in the upper tail "
-        "alone. The other assessors are calibrated against the reference."
+        "alone. The other assessors are calibrated against the reference. "
+        "The further correct pipelines have the verdict alone."
     )
-    table = _wide(rates.assign(text=texts), "text").reset_index()
+    table = (
+        _wide(rates.assign(text=texts), "text")
+        .fillna("")
+        .sort_index(level="features", sort_remaining=False)
+        .reset_index()
+    )
     sources = list(_wide(rates, "rate").groupby(level="features", sort=False))
     blocks: list[Block] = [
         *(

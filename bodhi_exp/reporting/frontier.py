@@ -102,6 +102,9 @@ def _readable(table: pd.DataFrame, leaks: Sequence[Leak]) -> pd.DataFrame:
     for leak in leaks:
         scores = zip(cells(leak.column, 1 if "psnr" in leak.column else 2), leak.doubted(table), strict=True)
         columns[leak.label] = [score + ", no conclusion" * doubted for score, doubted in scores]
+        if (ceiling := f"{leak.column}_ceiling") in table:
+            caps = ["" if math.isnan(most) else f", ceiling {most:.2f}" for most in table[ceiling]]
+            columns[leak.label] = [text + cap for text, cap in zip(columns[leak.label], caps, strict=True)]
         if (by_mask := f"{leak.column}_mask_only") in table and leak.undefended.name == "top1_region":
             columns["The same by the mask alone"] = cells(by_mask, 2)
     return pd.DataFrame(columns | {"audit": table["verdict"]})
@@ -143,6 +146,10 @@ def frontier_page(
     if "auc_question_only" in facts and asked:
         caption += (
             f" The question alone, which can shape a mask, gives an AUC of {facts['auc_question_only']:.2f}."
+        )
+    if any(column.endswith("_ceiling") for column in table):
+        caption += (
+            " A ceiling is the most that any attack on one message can expect, given the clip and the noise."
         )
     threats = {leak.attack.title: leak.attack.threat for leak in leaks}
     blocks: list[Block] = [

@@ -36,6 +36,8 @@ _AMOUNTS = {
     "noise_mle": "NoiseMLE's epsilon", "moment_reg": "MomentReg's epsilon", "deviation": "mean absolute deviation",
     "bytes": "bytes in a message", "bytes_up": "bytes sent", "bytes_down": "bytes received", "tokens": "visual tokens",
     "epsilon_hat": "measured epsilon", "epsilon_declared": "declared epsilon", "epsilon_per_image": "epsilon per image",
+    "epsilon_hat_per_vector": "measured epsilon per vector", "epsilon_hat_per_image": "measured epsilon per image",
+    "epsilon_lower": "lower bound on epsilon", "mu_lower": "lower bound on mu",
     "epsilon_error": "relative error of epsilon", "scale_ratio": "measured / declared scale",
     "noise_to_feature": "noise / spread of features", "ncp_sensitive": "NCP of the sensitive group",
     "ncp_other": "NCP of the other vectors", "psnr": "PSNR (dB)", "psnr_region": "PSNR of the region (dB)",
@@ -51,7 +53,13 @@ _SIGNED = {
     "token_cosine": "cosine with the true tokens", "lead_over_random": "lead over random pruning",
     "lead_over_unpruned": "lead over no pruning", "lead_over_question_only": "lead over the question alone",
 }  # fmt: skip
-_VARIANTS = {"baseline": "baseline", "undefended": "undefended", "low": "lower bound", "high": "upper bound"}
+_VARIANTS = {
+    "baseline": "baseline",
+    "undefended": "undefended",
+    "low": "lower bound",
+    "high": "upper bound",
+    "ceiling": "ceiling",
+}
 _SETTINGS = {
     "epsilon": "budget ε", "tau": "threshold τ", "K": "components K", "scale": "noise scale", "vlm": "VLM",
     "grouping.mdav": "MDAV", "grouping.ncp": "NCP", "grouping.links": "TDA's links", "grouping.k": "cluster size",

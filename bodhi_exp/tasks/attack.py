@@ -124,6 +124,14 @@ def attack(
     return Outcome(
         finding.metrics | {"model": pipeline.encoder.title},
         attack_page(finding, scenario),
-        ["conclusion", name, f"{name}_baseline", f"{name}_undefended", f"{name}_region", "bytes"],
+        [
+            "conclusion",
+            name,
+            f"{name}_baseline",
+            f"{name}_ceiling",
+            f"{name}_undefended",
+            f"{name}_region",
+            "bytes",
+        ],
         violation=fail_on_violation and finding.conclusion == LEAKS,
     )

@@ -50,7 +50,8 @@ if TYPE_CHECKING:
     from bodhi_exp.attacks.audited import AuditedFeatures
 
 _HEADLINE = (
-    "verdict", "scale_ratio", "epsilon_hat", "bas", "bas_p_value", "noise_to_feature", "localization_auroc",
+    "verdict", "epsilon_hat_per_vector", "epsilon_hat_per_image", "scale_ratio", "epsilon_hat", "bas", "bas_p_value",
+    "noise_to_feature", "localization_auroc",
     "annotated_clean_share", "psnr_region", "utility", "empa_shortfall", "images", "images_encoded",
 )  # fmt: skip
 _LAYER_CURVES = (
@@ -148,6 +149,7 @@ def unused(
                 isinstance(assessor, Empa | Several) and settings.replicates and isinstance(reference, Noise)
             ),
         ),
+        **because("pixels have no exact test", "task.settings.grid", "task.settings.tolerance", when=pixels),
         **because("the noise is not on pixels", "task.pixel_images", when=not pixels),
         **because("the noise is on pixels", "task.probe_factor", "task.feature_plots", when=pixels),
         **because("grouping.mdav is off", "grouping.k", when=getattr(grouping, "mdav", None) is False),
@@ -298,7 +300,10 @@ def audit(
         result = replace(result, metrics={**result.metrics, **seen.tradeoff})
 
     groups, images, self_test = statistics.layers(), pd.DataFrame(statistics.images), mechanism is not None
-    result = with_group_figures(result, statistics.metrics(groups) | source.counts(), min_group_coverage)
+    expected = declared.epsilon_at(1) if declared else math.nan
+    result = with_group_figures(
+        result, statistics.metrics(groups) | source.counts(), min_group_coverage, expected
+    )
     pictures = [
         (f"{photo.name} (highest score {peak:.2f})", overlay_groups(photo.load(), masks))
         for photo, peak, masks in statistics.examples

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from bodhi_exp.assessors.base import Assessor
 from bodhi_exp.assessors.baselines import two_sided_p
 from bodhi_exp.assessors.paper_bas import PaperBas
 from bodhi_exp.audit.auditor import Auditor
+from bodhi_exp.audit.conditions import CORRECT, conditions, other_correct
 from bodhi_exp.audit.features import observations
 from bodhi_exp.audit.verdict import FLAGS
 from bodhi_exp.backbones.extractor import Extractor
@@ -25,37 +26,17 @@ from bodhi_exp.core.errors import at_least, positive, require
 from bodhi_exp.core.intervals import binomial_interval
 from bodhi_exp.core.progress import track
 from bodhi_exp.core.streams import stream
-from bodhi_exp.data.pairs import LayerPair
+from bodhi_exp.data.pairs import LayerPair, pair_layers
 from bodhi_exp.data.photos import PhotoSource
 from bodhi_exp.data.synthetic import Synthetic
-from bodhi_exp.mechanisms import faults
-from bodhi_exp.mechanisms.base import Mechanism
 from bodhi_exp.mechanisms.families import FAMILIES
-from bodhi_exp.mechanisms.noise import Noise
+from bodhi_exp.mechanisms.noise import Noise, NoNoise
 from bodhi_exp.reporting.calibration import calibration_page
 from bodhi_exp.reporting.page import Page
 from bodhi_exp.tasks.base import Context, Outcome
 
 LAYERS, VECTORS, CHANNELS = 4, 100, 50  # 20,000 noised values a trial
-CORRECT = "correct"
 _REAL_IMAGES = 32
-
-
-def conditions(noise: Noise) -> dict[str, Mechanism]:
-    """Return correct noise, and every fault at its default strength."""
-    claimed = asdict(noise)
-    return {
-        CORRECT: noise,
-        "5% too little": faults.WrongScale(factor=0.95, **claimed),
-        "10% too little": faults.WrongScale(**claimed),
-        "wrong family": faults.WrongFamily(**claimed),
-        "truncated": faults.Truncated(**claimed),
-        "skipped clip": faults.SkippedClip(**claimed),
-        "skipped layer": faults.SkippedLayer(**claimed),
-        "partial coverage": faults.PartialCoverage(**claimed),
-        "reused seed": faults.ReusedSeed(**claimed),
-        "broadcast": faults.Broadcast(**claimed),
-    }
 
 
 def _synthetic_layers(seed: int) -> list[Tensor]:
@@ -118,10 +99,16 @@ def _trial(
             "verdict": judgement.verdict in FLAGS,
             **{"empa" if name == "bas" else name: p <= settings.alpha for name, p in p_values.items()},
         }
+    for condition, declared, clean, observed in other_correct(layers, noise, seed):
+        auditor = Auditor(declared, settings, seed)
+        for observation in observations(pair_layers(clean, observed, None), NoNoise(), seed):
+            auditor.add(observation)
+        yield {"condition": condition, "verdict": auditor.judgement().verdict in FLAGS}
 
 
 def _paper_flags(trials: pd.DataFrame, alpha: float) -> pd.DataFrame:
     """The paper gives BAS no threshold. Rank it among the other trials' correct runs, in both tails and in one."""
+    trials = trials[trials.score.notna()]
     flags = pd.DataFrame(False, index=trials.index, columns=["paper_bas", "paper_bas_upper"])
     for _, kin in trials.groupby(["features", "family"]):
         correct = kin[kin.condition == CORRECT]
@@ -176,17 +163,20 @@ def calibration(
                 source,
                 condition,
                 name,
-                int(flags.sum()),
+                count := int(flags.sum()),
                 trials,
-                flags.mean(),
-                *binomial_interval(flags.sum(), trials),
+                count / trials,
+                *binomial_interval(count, trials),
             )
             for (source, condition), runs in records.groupby(["features", "condition"], sort=False)
-            for name, flags in runs.loc[:, "verdict":].items()
+            for name, flags in runs.loc[:, "verdict":].dropna(axis=1).items()
         ],
         columns=["features", "condition", "assessor", "flagged", "trials", "rate", "ci_low", "ci_high"],
+    ).sort_values("condition", key=lambda names: ~names.str.startswith(CORRECT), kind="stable")
+    correct, faulty = (
+        records[records.condition == CORRECT],
+        records[~records.condition.str.startswith(CORRECT)],
     )
-    correct, faulty = (records[(records.condition == CORRECT) == wanted] for wanted in (True, False))
     metrics = {
         "trials": trials,
         "false_alarm_rate": correct.verdict.mean(),

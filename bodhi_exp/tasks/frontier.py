@@ -227,5 +227,7 @@ def _figures(
         figures |= {
             f"{name}_{key}": value for key, value in finding.result.metrics().items() if "_lead" not in key
         }
+        figures |= {f"{name}_{key}_ceiling": value for key, value in finding.ceilings.items()}
+        figures |= {f"ceiling_{finding.ceiling.name}": finding.ceiling.distance} if finding.ceiling else {}
         figures[f"{name}_conclusion"], figures[f"{name}_doubt"] = finding.conclusion, finding.doubt
     return figures

@@ -39,12 +39,13 @@ def of_noise(name: str, noise: Any, *, explained: bool = False) -> dict[str, Unu
     budgeted = noise.clip_norm is not None if explained else by_budget
     needs = "it needs clip_norm" if explained else "it needs calibration=analytic, and no scale"
     unused = because(needs, "delta", "adjacency", when=not budgeted)
-    unused |= because("Laplace noise has no delta", "delta", when=noise.family == "laplace")
+    unused |= because("it needs clip_norm", "clip_scope", when=noise.clip_norm is None)
+    unused |= because("Laplace noise has no delta", "delta", when=noise.family == "laplace" and not analytic)
     unused |= because("calibration=analytic takes its place", "c", when=analytic)
     unused |= because("scale takes its place", "c", "calibration", when=outright and not explained)
     if outright:
         agrees = abs(noise.epsilon_at(1) / noise.epsilon - 1) < 1e-3
-        reason = f"scale={noise.scale:g} takes its place. Leave one out, or set scale=null"
+        reason = f"scale={noise.noise_scale:g} takes its place. Leave one out, or set scale=null"
         unused["epsilon"] = Unused(reason, misleads=not agrees)
     return {f"{name}.{field}": why for field, why in unused.items()}
 

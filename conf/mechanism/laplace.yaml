@@ -7,3 +7,4 @@ clip_norm: ${clip_norm}
 delta: ${delta}
 calibration: ${calibration}
 adjacency: ${adjacency}
+clip_scope: ${clip_scope}

@@ -14,4 +14,6 @@ settings:
   replicates: ${replicates}
   max_vectors: ${max_vectors}
   precision: ${precision}
+  grid: ${grid}
+  tolerance: ${tolerance}
   shortfall: false    # also find the smallest shortfall of scale that EMPA flags

@@ -21,7 +21,8 @@ from tests.training.small import on_disk
 QUICK = ["dataset=synthetic", "replicates=0"]
 CHANGES = {
     "epsilon": 0.5, "c": 2, "scale": 10.0001, "clip_norm": 3, "delta": 0.001, "calibration": "analytic",
-    "adjacency": "zero", "concepts": "[other]", "tau": 0.5, "threshold": "dataset", "noise_on": "groups",
+    "adjacency": "zero", "clip_scope": "image", "grid": 0.1, "tolerance": 0.1,
+    "concepts": "[other]", "tau": 0.5, "threshold": "dataset", "noise_on": "groups",
     "noise_space": "pixels", "K": 2, "alpha": 0.2, "replicates": 49, "max_vectors": 16, "precision": "bfloat16",
     "min_group_coverage": 1.0, "fail_on_violation": "true", "seed": 1, "size": "full", "objective": "bytes",
     "force": "true", "dataset": "vqa_sample", "backbone": "dinov2", "sensitivity": "annotations", "grouping": "random",
@@ -37,7 +38,16 @@ def test_the_walk_knows_every_setting_and_every_task():
     assert {path.stem for path in (CONF / "task").glob("*.yaml")} == {*EXPERIMENTS, *HOUSEKEEPING}
 
 
-EXPERIMENTS = ("audit", "calibration", "prune", "train_dtp", "finetune", "attack", "frontier")
+EXPERIMENTS = (
+    "audit",
+    "audit_mechanism",
+    "calibration",
+    "prune",
+    "train_dtp",
+    "finetune",
+    "attack",
+    "frontier",
+)
 HOUSEKEEPING = ("cache", "upload", "report", "reproduce", "ui")
 
 
@@ -75,6 +85,7 @@ def command(task, tmp_path_factory, small_siglip, pruner_options):
     others = ("random", "fixed", "divprune", "dtp", "dtp_blanked", "dtp_noise")
     options = {
         "audit": [*small_siglip[1:], "noise_on=annotations"],
+        "audit_mechanism": ["task.trials=100"],
         "calibration": ["task.trials=4", "assessor=rmse", "replicates=39", "dataset.limit=2"],
         "prune": [*small, "pruning=random", "task.timed_questions=0", "task.examples=0"],
         "train_dtp": [*small, *pruner_options("task"), "task.epochs=1", "task.oracle_questions=2"],

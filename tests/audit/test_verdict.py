@@ -10,11 +10,11 @@ from scipy import stats
 import bodhi_exp
 from bodhi_exp.assessors.auditor import AuditSettings
 from bodhi_exp.audit.auditor import Auditor
+from bodhi_exp.audit.conditions import conditions
 from bodhi_exp.audit.features import observations
 from bodhi_exp.core.intervals import binomial_interval
 from bodhi_exp.data.pairs import pair_layers
 from bodhi_exp.mechanisms.noise import Noise, NoNoise
-from bodhi_exp.tasks.calibration import conditions
 
 FAMILIES = ["laplace", "gaussian"]
 

@@ -6,12 +6,12 @@ import torch
 from PIL import Image
 from scipy import stats
 
+from bodhi_exp.audit.conditions import conditions
 from bodhi_exp.core.streams import stream
 from bodhi_exp.mechanisms.base import Mechanism, Site
 from bodhi_exp.mechanisms.families import FAMILIES
 from bodhi_exp.mechanisms.noise import Noise, NoNoise
 from bodhi_exp.mechanisms.pixels import perturb
-from bodhi_exp.tasks.calibration import conditions
 
 LAWS = {"laplace": stats.laplace, "gaussian": stats.norm}
 
@@ -67,7 +67,7 @@ def test_a_budget_per_vector_composes_over_an_image():
         27, abs=0.5
     )
     assert Noise(**declared).epsilon_per_image(256) == 256
-    assert "unbounded: no clipping" in Noise().explain_budget(256)
+    assert Noise().epsilon_per_image(256) == math.inf
 
 
 def test_pixel_noise_stays_inside_its_region():

@@ -28,8 +28,10 @@ def stored(release, name):
 
 def assert_same_numbers(found, expected):
     def compared(name):
-        return not name.endswith(MAY_DIFFER) and not (
-            name.startswith(WIDENED) and name.endswith(("_low", "_high"))
+        return (
+            not name.endswith(MAY_DIFFER)
+            and not (name == "epsilon_declared" and found[name] is None)  # where only a scale was
+            and not (name.startswith(WIDENED) and name.endswith(("_low", "_high")))
         )
 
     expected = {name: value for name, value in expected.items() if compared(name)}
@@ -105,7 +107,7 @@ def test_its_sweep_and_its_workdir_load_as_tables(release):
     pd.testing.assert_frame_equal(sweep[["epsilon", "seed", "bas"]], cells[["epsilon", "seed", "bas"]])
     table = bodhi_exp.load_results("outputs").set_index("folder")
     assert len(table) == len(RUNS) + 4 and table.run_id.notna().all()
-    assert table.bas[str(release / "runs/audit")] == stored(release, "audit")["bas"]
+    assert table.bas[table.index.str.endswith("runs/audit")].tolist() == [stored(release, "audit")["bas"]]
 
 
 def test_an_older_version_goes_through_every_upgrade_and_a_newer_one_is_refused(tmp_path):

@@ -25,6 +25,7 @@ from bodhi_exp.app.config.usage import Usage, complaints, references
 from bodhi_exp.core.code import code_digest
 from bodhi_exp.core.errors import InputError, nearest, require
 from bodhi_exp.core.identity import describe, digest, file_digest
+from bodhi_exp.mechanisms.noise import calibration_for
 from bodhi_exp.tasks.unused import Unused
 
 SWEEP_VARIABLE = "BODHI_SWEEP"  # tells a job the folder of its sweep
@@ -164,6 +165,17 @@ def _given(raw: Mapping[str, Any], preset: Mapping[str, Any], overrides: Sequenc
     return [name for name in dict.fromkeys(names) if name.partition(".")[0] in raw]
 
 
+def _calibrated(node: Any, path: str, given: Sequence[str]) -> Any:
+    """Settle `calibration: auto` in a component. It cannot tell a default `c` from a given one itself."""
+    if not isinstance(node, dict):
+        return node
+    node = {name: _calibrated(value, f"{path}.{name}", given) for name, value in node.items()}
+    if node.get("calibration") == "auto" and "c" in node:
+        c = node["c"] if node["c"] != 1 or {"c", f"{path}.c"} & set(given) else None
+        node["calibration"] = calibration_for(node.get("clip_norm"), node.get("delta"), c)
+    return node
+
+
 def is_grid(hydra: Any) -> bool:
     """Tell whether a config's `hydra` node has our own sweeper."""
     return bool(hydra.sweeper._target_.endswith(".GridSweeper"))
@@ -232,6 +244,9 @@ def build_job(
     raw: Any = OmegaConf.to_container(config)
     settings, resolved = _settings(builder, raw, _resolved(config))
     resolved = anchored(resolved, origin) if hydra.job.chdir else resolved
+    preset = preset_named(choices[GROUP], hydra.runtime.config_sources) if GROUP in choices else {}
+    given = _given(raw, preset, typed(hydra))
+    resolved = {name: _calibrated(node, name, given) for name, node in resolved.items()}
 
     function = builder.target("task", resolved["task"])
     require((function is not FAILED, "\n".join(builder.problems)))
@@ -256,8 +271,6 @@ def build_job(
     defaults = {n: p.default for n, p in parameters(function).items() if p.default is not p.empty}
     idle |= module.unused(**defaults | task.keywords | components) if hasattr(module, "unused") else {}
 
-    preset = preset_named(choices[GROUP], hydra.runtime.config_sources) if GROUP in choices else {}
-    given = _given(raw, preset, typed(hydra))
     if "mechanism" in given:  # whoever names a control knows that it adds no noise
         idle = {name: replace(why, misleads=False) if why.of_control else why for name, why in idle.items()}
     taken = {*wanted, *labels, *_taken_by_app(function, hydra)}

@@ -55,10 +55,11 @@ class Settings:
 
     epsilon: float
     c: float
-    scale: float | None
+    scale: float | Sequence[float] | None
+    clip_scope: Literal["vector", "image"]
     clip_norm: float | None
     delta: float | None
-    calibration: Literal["ratio", "analytic"]
+    calibration: Literal["auto", "ratio", "analytic"]
     adjacency: Literal["replace", "zero"]
     concepts: Sequence[str] | str
     tau: float
@@ -69,7 +70,9 @@ class Settings:
     alpha: float
     replicates: int
     max_vectors: int
-    precision: Literal["bfloat16", "float16", "float32", "float64"] | None
+    precision: Literal["float8_e5m2", "float8_e4m3fn", "bfloat16", "float16", "float32", "float64"] | None
+    grid: float | None
+    tolerance: float | Sequence[float]
     min_group_coverage: float
     fail_on_violation: bool
     seed: int

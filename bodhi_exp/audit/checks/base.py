@@ -8,7 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from bodhi_exp.audit.checks.tally import LayerTally, Totals
+from bodhi_exp.audit.checks.tally import LayerTally
+from bodhi_exp.audit.checks.totals import Totals
+
+_RUNS_NAMED = 4
 
 
 @dataclass(frozen=True)
@@ -17,10 +20,11 @@ class Test:
 
     Args:
         name: The check, then the test, such as "shape/tails".
-        scope: "pooled", "layer", "channel" or "vector".
+        scope: "pooled", "layer", "image", "channel" or "vector".
         p: Already corrected for the channels or vectors that were searched.
         finding: What to tell the user if the test rejects.
-        too_little: For the scale check, whether the noise is short.
+        ratio: For the scale check, the measured scale over the declared one.
+        uneven: The noise is clearly weaker there than in the rest of its layer, which no one law can fit.
         explanatory: A finding hides those of its check that rank lower, since it sets them off.
     """
 
@@ -29,12 +33,17 @@ class Test:
     layer: str | None
     p: float
     finding: str
-    too_little: bool = False
+    ratio: float = 1.0
+    uneven: bool = False
     explanatory: int = 0
 
     @property
     def check(self) -> str:
         return self.name.partition("/")[0]
+
+    @property
+    def too_little(self) -> bool:
+        return self.ratio < 1
 
 
 def pooled(tallies: Sequence[LayerTally]) -> Totals:
@@ -52,6 +61,16 @@ def levels(tallies: Sequence[LayerTally]) -> Iterator[tuple[str, str | None, str
 def name_vector(origin: Any) -> str:
     image, vector = int(origin[0]), int(origin[1])
     return f"vector {vector}" if image < 0 else f"vector {vector} of image {image}"
+
+
+def name_several(kind: str, numbers: Any) -> str:
+    """Name images or channels by their runs, as in "images 0 to 15 and 40"."""
+    runs = np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1)
+    names = [f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_RUNS_NAMED]]
+    names += [f"{more:,} more" for more in [sum(map(len, runs[_RUNS_NAMED:]))] if more]
+    return (
+        f"{kind}{'s' * (len(numbers) > 1)} {' and '.join(filter(None, [', '.join(names[:-1]), names[-1]]))}"
+    )
 
 
 def worst_channel(p: Any, effect: Any) -> tuple[float, float, str]:

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 
 from bodhi_exp.audit.checks.base import Test, levels, pooled, worst_vector
-from bodhi_exp.audit.checks.tally import LayerTally, symmetric_p
+from bodhi_exp.audit.checks.tally import LayerTally
+from bodhi_exp.audit.checks.totals import symmetric_p
 
 _CLEARLY_VISIBLE = 6  # standard deviations
 

@@ -15,10 +15,15 @@ def _erasure(tally: LayerTally) -> Test:
     shares = 1 - tally.channels.count / tally.vectors
     widespread = shares.mean() > _TOLERATED_ERASURE
     where = "" if widespread else f" in channel {shares.argmax()}"
+    cause = f"a grid of {tally.step:.3g}" if tally.step else str(tally.precision).removeprefix("torch.")
+    advice = (
+        "Audit the values before the rounding, or test the whole pipeline with audit_mechanism."
+        if tally.step
+        else "They are too large for it: add and send the noise in float32, or centre the features first."
+    )
     finding = (
-        f"Coverage: rounding to {str(tally.precision).removeprefix('torch.')} erases most of the noise on "
-        f"{shares.mean() if widespread else shares.max():.1%} of the values{where} in layer {tally.name}, which "
-        "are too large for it. Add and send the noise in float32, or centre the features first."
+        f"Coverage: rounding to {cause} erases most of the noise on "
+        f"{shares.mean() if widespread else shares.max():.1%} of the values{where} in layer {tally.name}. {advice}"
     )
     return Test(
         "coverage/erasure", "layer", tally.name, float(not widespread and shares.max() <= 0.5), finding

@@ -6,72 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import torch
 from scipy import special
-from scipy.spatial import KDTree
 
 from bodhi_exp.audit.checks.base import Test, levels, name_vector, pooled
-from bodhi_exp.audit.checks.rounding import NEGLIGIBLE_GAP
-from bodhi_exp.audit.checks.tally import NEARLY, SIGNATURE_VALUES, LayerTally, symmetric_p
+from bodhi_exp.audit.checks.repeats import check_repeats
+from bodhi_exp.audit.checks.tally import NEARLY, LayerTally
+from bodhi_exp.audit.checks.totals import symmetric_p
 from bodhi_exp.mechanisms.families import Floats
 
 _MAX_COMPARED = 1024  # rows or columns that are compared pair by pair
-_ENOUGH_TO_FIT_SCALE = 32
-
-
-def _closest_pair(points: Floats, resolution: float) -> tuple[float, int, int, int]:
-    """Look for points in the unit cube that are too close to be independent.
-
-    Returns:
-        The p-value, the two closest points, and how many points have a clear twin.
-    """
-    count, dim = points.shape
-    if count < 2:
-        return 1.0, 0, 0, 0
-    pairs = count * (count - 1) / 2
-    points = (
-        points + np.random.default_rng(0).random(points.shape) * 1e-9
-    )  # exact copies make the tree quadratic
-    reach = (0.01 / pairs) ** (1 / dim) / 2
-    tree = KDTree(points, balanced_tree=False, compact_nodes=False)
-    distances, neighbours = tree.query(points, k=[2], p=np.inf, distance_upper_bound=reach)
-    p = pairs * (2 * np.minimum(distances[:, 0] + resolution, 1)) ** dim
-    first = int(p.argmin())
-    return float(p[first]), first, min(int(neighbours[first, 0]), count - 1), int((p < 1e-3).sum())
-
-
-def _uniform(tally: LayerTally, residuals: Floats) -> Floats:
-    return tally.noise.law.cdf(residuals.astype(np.float64) / tally.ratio)
-
-
-def _resolution(tally: LayerTally) -> float:
-    """Negligible gaps are not smoothed over, so residuals can tie at that distance."""
-    return min(math.sqrt(tally.totals.mean_square_gap), NEGLIGIBLE_GAP) / tally.ratio
-
-
-def _repeated_vectors(tallies: Sequence[LayerTally]) -> Iterator[Test]:
-    for width in sorted({min(tally.dim, SIGNATURE_VALUES) for tally in tallies}):
-        members = [tally for tally in tallies if min(tally.dim, SIGNATURE_VALUES) == width]
-        parts = [(tally, *part) for tally in members for part in tally.signatures]
-        points = np.vstack([_uniform(tally, values) for tally, values, _ in parts])
-        if len(points) < 2:
-            continue
-        origins = np.vstack([origin for _, _, origin in parts])
-        layers = np.repeat([tally.name for tally, _, _ in parts], [len(values) for _, values, _ in parts])
-        p, *pair, twins = _closest_pair(points, max(map(_resolution, members)))
-        first, second = (f"{name_vector(origins[index])} in layer {layers[index]}" for index in pair)
-        finding = (
-            f"Independence: {first} has the same noise as {second}; at least {max(twins, 2):,} vectors share "
-            "theirs. Is a seed reused?"
-        )
-        yield Test("independence/repeats", "vector", None, p, finding, explanatory=1)
-
-
-def _repeated_channels(tally: LayerTally) -> Test:
-    values = tally.block[:SIGNATURE_VALUES].T
-    (channels,) = np.nonzero((values != 0).all(axis=1))
-    p, *pair, _ = _closest_pair(_uniform(tally, values[channels]), _resolution(tally))
-    names = " and ".join(map(str, sorted(channels[pair]))) if len(channels) else ""
-    finding = f"Independence: channels {names} in layer {tally.name} have the same noise."
-    return Test("independence/repeats", "channel", tally.name, p, finding, explanatory=1)
 
 
 def _gram(rows: Floats) -> torch.Tensor:
@@ -128,7 +70,7 @@ def _neighbours(tallies: Sequence[LayerTally]) -> Iterator[Test]:
         )
         p = len(causes) * float(symmetric_p(agreement, pairs))
         copied = agreement > pairs / 2  # repeats tilt this a little; only copies tilt it so far
-        yield Test("independence/neighbours", scope, layer, p, finding, explanatory=2 * copied)
+        yield Test("independence/neighbours", scope, layer, p, finding, explanatory=3 * copied)
 
 
 def _constraints(tallies: Sequence[LayerTally]) -> Iterator[Test]:
@@ -164,10 +106,8 @@ def _features(tallies: Sequence[LayerTally]) -> Iterator[Test]:
 
 def check_independence(tallies: Sequence[LayerTally]) -> Iterator[Test]:
     noised = [tally for tally in tallies if tally.ratio > 0]
-    fitted = [tally for tally in noised if tally.totals.count >= _ENOUGH_TO_FIT_SCALE]
     yield from _neighbours(noised)
-    yield from _repeated_vectors(fitted)
-    yield from map(_repeated_channels, fitted)
+    yield from check_repeats(noised)
     yield from _features(noised)
     yield from _constraints(noised)
     if len(noised) > 1:

@@ -2,89 +2,30 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy import special
 
-from bodhi_exp.audit.checks.rounding import detect_precision, rounding_gaps, scale_margin
-from bodhi_exp.core.arrays import dot
-from bodhi_exp.mechanisms.families import Family, Floats
+from bodhi_exp.assessors.auditor import AuditSettings
+from bodhi_exp.audit.checks.clamping import Extreme
+from bodhi_exp.audit.checks.grids import detect_grid
+from bodhi_exp.audit.checks.rounding import Rounding, detect_precision, spacing
+from bodhi_exp.audit.checks.signatures import BITS, Signatures
+from bodhi_exp.audit.checks.totals import Totals, symmetric_p
+from bodhi_exp.core.arrays import PRECISIONS, dot
+from bodhi_exp.mechanisms.families import Floats
 from bodhi_exp.mechanisms.noise import Noise
 
 Ints = NDArray[np.integer[Any]]
 
 CHUNK_VALUES = 1 << 17
 HISTOGRAM_SHIFT = 19  # bins are a float32's sign, exponent and top four fraction bits
-SIGNATURE_VALUES = 8
-MAX_SIGNATURES = 1 << 15
+LEADING_VALUES = 8
+LEADING_VECTORS = 1 << 15
 NEARLY = 0.05  # standard deviations; independent noise comes that close at most this often
 _SUSPECTS_KEPT = 1000
-
-
-@dataclass(frozen=True)
-class Totals:
-    """Sums along each vector, down each channel, or over whole layers."""
-
-    count: Any  # values whose noise can survive rounding; the sums below leave out the others
-    energy: Any  # sum of |r|^p
-    total: Any
-    squares: Any
-    square_gaps: Any
-    unchanged: Any
-    unchanged_by_chance: Any
-
-    def __add__(self, other: "Totals") -> "Totals":
-        return Totals(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
-
-    def summed(self) -> "Totals":
-        return Totals(*(np.sum(value) for value in vars(self).values()))
-
-    @property
-    def mean_square_gap(self) -> Any:
-        return self.square_gaps / np.maximum(self.count, 1)
-
-    def ratio(self, law: Family) -> Any:
-        """Return the most likely scale."""
-        return (self.energy / np.maximum(self.count, 1)) ** (1 / law.power)
-
-    def ratio_bounds(self, law: Family) -> tuple[Any, Any]:
-        """Return the least and the most that `ratio` can have been before rounding."""
-        ratio = self.ratio(law)
-        margin = scale_margin(ratio, self.mean_square_gap, self.count)
-        return np.maximum(ratio - margin, 0), ratio + margin
-
-    def scale_p(self, law: Family) -> Any:
-        shape = np.maximum(self.count, 1) / law.power
-        low, high = (shape * bound**law.power for bound in self.ratio_bounds(law))
-        tail = np.minimum(special.gammainc(shape, high), special.gammaincc(shape, low))
-        return np.where(self.count > 0, np.minimum(2 * tail, 1), 1)
-
-    def coverage_p(self, layer: "Totals", law: Family) -> Any:
-        # Weaker noise leaves more values unchanged, which is the scale check's finding and not this one's.
-        expected = self.unchanged_by_chance / (
-            min(layer.ratio(law), 1) if layer.unchanged < layer.count / 2 else 1
-        )
-        excess = self.unchanged >= np.where(self.unchanged > 1, expected + 1, 1)
-        rate = np.minimum(expected / np.maximum(self.count, 1), 1)
-        tail = special.betainc(np.maximum(self.unchanged, 1), self.count - self.unchanged + 1, rate)
-        return np.where(excess, tail, 1)  # the binomial tail bounds that of unequal rates (Hoeffding, 1956)
-
-    def mean_p(self) -> Any:
-        return symmetric_p(self.total, self.squares, self.mean_square_gap * np.sqrt(self.count) / 8)
-
-
-def symmetric_p(total: Any, squares: Any, allowance: Any = 0) -> Any:
-    """Bound the chance of so large a sum of independent, symmetric terms, whatever their law.
-
-    Args:
-        allowance: How many standard deviations rounding could explain.
-    """
-    score = np.maximum(np.abs(total) / np.sqrt(np.maximum(squares, 1e-300)) - allowance, 0)
-    return np.minimum(2 * np.exp(-0.5 * np.square(score)), 1)
 
 
 class Suspects:
@@ -102,22 +43,24 @@ class Suspects:
 class LayerTally:
     """Call `add` with any number of vectors at a time, then `flush`."""
 
-    def __init__(
-        self, name: str, dim: int, noise: Noise, precision: torch.dtype | None, rng: np.random.Generator
-    ):
-        self.name, self.dim, self.noise, self.rng = name, dim, noise, rng
-        self._declared_precision = precision
-        self.precision = precision
+    def __init__(self, name: str, dim: int, noise: Noise, settings: AuditSettings, rng: np.random.Generator):
+        self.name, self.dim, self.noise, self.settings, self.rng = name, dim, noise, settings, rng
+        self._scale = noise.noise_scale * noise.channel_factors(dim)
+        self.precision = torch.float32
+        self.step = 0.0  # the widest of any grid
         self.vectors = 0
         self.channels = Totals(*np.zeros((7, dim)))
         self.sums: Counter[str] = Counter()
         self.histogram = np.zeros(1 << (32 - HISTOGRAM_SHIFT), dtype=np.int64)
         self.largest = (0.0, 0.0)  # bounds on the largest |r| before rounding
         self.suspects = {test: Suspects() for test in ("scale", "coverage", "mean", "clipping")}
-        self.signatures: list[tuple[Floats, Ints]] = []
+        self.extremes = Extreme(1), Extreme(-1)
+        self.signatures = Signatures()
+        self.leading: list[tuple[Floats, Ints]] = []  # the first values of the first vectors
+        self._images: list[Floats] = []
         self.block: Floats = np.empty((0, dim), dtype=np.float32)  # the first vectors' residuals
         self.block_origins: Ints = np.empty((0, 2), dtype=np.int64)
-        self._pending: list[tuple[Floats, Floats, Ints]] = []
+        self._pending: list[tuple[Floats, Floats, Floats, Ints]] = []
         self._pending_values = 0
 
     @property
@@ -128,27 +71,50 @@ class LayerTally:
     def ratio(self) -> float:
         return float(self.totals.ratio(self.noise.law))
 
-    def add(self, clean: Floats, observed: Floats, origins: Ints) -> None:
-        """Take vectors of shape (n, dim), and each one's image (or -1) and index, shape (n, 2)."""
-        self._pending.append((clean, observed, origins))
+    @property
+    def images(self) -> tuple[Ints, Totals]:
+        """The numbers of the images, if they are known, and the sums that each one's scale needs."""
+        numbers, *sums = np.concatenate([np.empty((4, 0)), *self._images], axis=1)
+        found, place = np.unique(numbers.astype(np.int64), return_inverse=True)
+        count, energy, square_gaps = (np.bincount(place, column) for column in sums)
+        return found, Totals(count, energy, 0, 0, square_gaps, 0, 0)
+
+    def add(self, clean: Floats, base: Floats, observed: Floats, origins: Ints) -> None:
+        """Take vectors of shape (n, dim): clean, clipped and observed; and each one's image (or -1) and index."""
+        self._pending.append((clean, base, observed, origins))
         self._pending_values += clean.size
         if self._pending_values >= CHUNK_VALUES:
             self.flush()
 
     def flush(self) -> None:
         if self._pending_values:
-            clean, observed, origins = (np.concatenate(parts) for parts in zip(*self._pending, strict=True))
-            self._digest(clean, observed, origins)
+            clean, base, observed, origins = zip(*self._pending, strict=True)
+            whole = np.concatenate(clean)
+            clipped = whole if self.noise.clip_norm is None else np.concatenate(base)
+            self._digest(whole, clipped, np.concatenate(observed), np.concatenate(origins))
         self._pending, self._pending_values = [], 0
 
-    def _digest(self, clean: Floats, observed: Floats, origins: Ints) -> None:
-        law, clipped = self.noise.law, self.noise.clip_norm is not None
-        base = self.noise.clip(torch.from_numpy(clean)).numpy()
-        self.precision = self._declared_precision or detect_precision(observed)
-        gaps, clean_gaps, live, fine = rounding_gaps(base, observed, self.precision, self.noise)
-        residuals = (
-            ((observed - base) / self.noise.noise_scale).clip(-1e15, 1e15).astype(np.float32, copy=False)
+    def _rounding(self, base: Floats, observed: Floats) -> Rounding:
+        self.precision = PRECISIONS.get(self.settings.precision or "") or detect_precision(observed)
+        if self.settings.grid is not None:
+            step: Floats | None = np.asarray(self.settings.grid)
+        elif (step := detect_grid(observed)) is not None:
+            finest = spacing(np.abs(observed).min(keepdims=True), self.precision)
+            step = step if step.max() > 1.5 * finest else None  # or it is only the format's own
+        self.step = max(self.step, 0 if step is None else float(step.max()))
+        for extreme in self.extremes:
+            extreme.add(base, observed, self.step, self.precision)
+        clipped = self.noise.clip_norm is not None
+        return Rounding.of(base, observed, self.precision, step, self._scale, clipped=clipped)
+
+    def _digest(self, clean: Floats, base: Floats, observed: Floats, origins: Ints) -> None:
+        law, clipped, rounding = (
+            self.noise.law,
+            self.noise.clip_norm is not None,
+            self._rounding(base, observed),
         )
+        gaps, clean_gaps, live, fine = rounding.gaps, rounding.clean_gaps, rounding.live, rounding.fine
+        residuals = ((observed - base) / self._scale).clip(-1e15, 1e15).astype(np.float32, copy=False)
         if gaps.ndim:
             residuals *= live
         sizes = np.abs(residuals)
@@ -157,9 +123,13 @@ class LayerTally:
         # The gap around a power of two is half as wide again as the one below it.
         chance = np.minimum(law.peak * (3 * window + clipped * clean_gaps), 1)
         squares = np.square(residuals)
+        energies = sizes if law.power == 1 else squares
+        if law.power == 1 and rounding.on_grid.any():
+            # Whole steps are smaller on average: by h^2 / 24 for rounded Laplace noise, and h^2 / 6 for discrete.
+            energies = energies + rounding.on_grid * np.square(gaps) / 10
         terms = [
             live,
-            sizes if law.power == 1 else squares,
+            energies,
             residuals,
             squares,
             np.square(gaps),
@@ -178,10 +148,15 @@ class LayerTally:
         )
         self.largest = max(self.largest[0], float(bounds[0])), max(self.largest[1], float(bounds[1]))
         counts = np.maximum(rows.count, 1)
-        self.suspects["scale"].add(rows.scale_p(law), rows.ratio(law), origins)
+        self.suspects["scale"].add(rows.scale_p(law, self.settings.forgiven), rows.ratio(law), origins)
         self.suspects["coverage"].add(rows.coverage_p(self.totals, law), rows.unchanged / counts, origins)
         self.suspects["mean"].add(rows.mean_p(), rows.total / counts, origins)
+        if origins[0, 0] >= 0:
+            starts = np.flatnonzero(np.diff(origins[:, 0], prepend=-1))
+            sums = (np.add.reduceat(column, starts) for column in (rows.count, rows.energy, rows.square_gaps))
+            self._images.append(np.stack([origins[starts, 0], *sums]))
 
+        exact = residuals
         if gaps.ndim:  # spreading each value over its gap leaves an error of second order
             residuals = residuals + gaps * (self.rng.random(gaps.shape, dtype=np.float32) - 0.5)
         bits = (residuals[live] if gaps.ndim else residuals.ravel()).view(np.uint32)
@@ -193,6 +168,20 @@ class LayerTally:
         self._seek_constraints(usable)
         self._relate_to_features(signs if law.power == 1 else usable, clean, base, rows, origins)
         self._keep_samples(usable, unchanged, origins)
+        self._sign(usable, exact, rounding, origins)
+        self.sums["coarse"] += int(np.count_nonzero(live & ~fine)) if gaps.ndim else 0
+
+    def _sign(self, usable: Floats, exact: Floats, rounding: Rounding, origins: Ints) -> None:
+        """Keep each vector's signature. A value with no sign gets a random one, but whole steps stay as they are."""
+        first = usable[:, :BITS]
+        positive = first > 0
+        positive[first == 0] = self.rng.random(np.count_nonzero(first == 0)) < 0.5
+        if rounding.on_grid.any():
+            whole, gaps = (rounding.on_grid & rounding.live)[:, :BITS], rounding.clean_gaps[:, :BITS]
+            positive = np.where(whole, exact[:, :BITS] > gaps / 8, positive)
+            zeros = min(1.0, self.noise.law.peak * float((gaps * whole).max()) / min(self.ratio or 1, 1))
+            self.signatures.agreement = max(self.signatures.agreement, min(1, 0.52 + zeros**2 / 2))
+        self.signatures.add(positive, usable, origins)
 
     def _relate_neighbours(self, signs: Floats) -> None:
         flat = signs.ravel()
@@ -227,7 +216,9 @@ class LayerTally:
         sums["feature squares"] += dot(products, products) * (spread / scale) ** 2
         if self.noise.clip_norm is None:
             return
-        excess = (clean - base).astype(np.float64) / scale  # what a skipped clip would leave in the residual
+        excess = (clean - base).astype(
+            np.float64
+        ) / self._scale  # what a skipped clip would leave in the residual
         products = scores * excess
         totals, squares, excesses = (
             products.sum(axis=1),
@@ -244,10 +235,10 @@ class LayerTally:
         if (room := max(192, math.ceil(CHUNK_VALUES / self.dim)) - len(self.block)) > 0:
             self.block = np.vstack([self.block, residuals[:room]])
             self.block_origins = np.vstack([self.block_origins, origins[:room]])
-        if (room := MAX_SIGNATURES - (self.vectors - len(residuals))) > 0:
-            first = residuals[:room, :SIGNATURE_VALUES]
-            noised = (first != 0).all(axis=1) & ~unchanged[:room, :SIGNATURE_VALUES].all(axis=1)
-            self.signatures.append((first[noised], origins[:room][noised]))
+        if (room := LEADING_VECTORS - (self.vectors - len(residuals))) > 0:
+            first = residuals[:room, :LEADING_VALUES]
+            noised = (first != 0).all(axis=1) & ~unchanged[:room, :LEADING_VALUES].all(axis=1)
+            self.leading.append((first[noised], origins[:room][noised]))
 
 
 def _sum(term: Any, shape: tuple[int, ...], axis: int) -> Floats:

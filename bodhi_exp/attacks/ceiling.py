@@ -1,0 +1,61 @@
+"""The most that any attack can score against a clip and noise."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from scipy import special
+
+from bodhi_exp.attacks.scenario import Scenario
+from bodhi_exp.attacks.scores import Score
+from bodhi_exp.client.pipeline import Request
+from bodhi_exp.mechanisms.noise import Noise
+from bodhi_exp.pruning.baselines import KeepAll
+
+
+@dataclass(frozen=True)
+class Ceiling:
+    """How far apart any two images' messages can be: the `mu` of Gaussian noise, or the epsilon of Laplace noise."""
+
+    family: str
+    distance: float
+
+    @classmethod
+    def of(cls, scenario: Scenario) -> "Ceiling | None":
+        """Return it if one message with a correct clip and noise is all that the image decides.
+
+        A pruner's mask, a varying number of tokens, and a recording's repeated messages are not covered.
+        """
+        pipeline, noise = scenario.pipeline, scenario.pipeline.stages.mechanism
+        covered = isinstance(pipeline.policy, KeepAll) and pipeline.stages.noise_at == "tokens"
+        if (
+            type(noise) is not Noise
+            or noise.clip_norm is None
+            or not covered
+            or scenario.recorded is not None
+        ):
+            return None
+        with torch.no_grad():
+            counts = {len(pipeline.visual(Request.of(image)).passage.values) for image in scenario.images}
+        if len(counts) > 1:
+            return None
+        parts = 1 if noise.clip_scope == "image" else counts.pop()
+        return cls(noise.family, 2 * noise.clip_norm * parts ** (1 / noise.law.power) / noise.noise_scale)
+
+    @property
+    def name(self) -> str:
+        return "mu" if self.family == "gaussian" else "epsilon"
+
+    def on_success(self, chance: float) -> float:
+        """Return the most often that any attack picks the right one, where a guess would `chance` of the time."""
+        if self.family == "gaussian":
+            return float(special.ndtr(special.ndtri(chance) + self.distance))
+        return float(special.expit(special.logit(chance) + self.distance))
+
+    def on(self, score: Score) -> float | None:
+        """Return the most that a score can be expected to be, where that follows."""
+        if score.name in ("top1", "top1_region"):
+            return self.on_success(score.baseline)
+        if score.name == "auc" and self.family == "gaussian":
+            return float(special.ndtr(self.distance / math.sqrt(2)))
+        return self.on_success(0.5) if score.name == "auc" else None

@@ -1,0 +1,129 @@
+"""Ways to tell two inputs' outputs apart. Each is fitted on some outputs, and maps others to one number a row."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from bodhi_exp.core.arrays import all_finite
+
+_FEW, _HASHED, _WIDEST_COVARIANCE = 16, 32, 1024
+
+Score = Callable[[Tensor], Tensor]
+
+
+def finite(outputs: Tensor) -> Tensor:
+    return outputs if all_finite(outputs) else outputs.nan_to_num(0, 0, 0)
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Each output value's mean and variance under the first input and under the second, each of shape (2, width)."""
+
+    means: Tensor
+    variances: Tensor
+    count: int
+
+    @classmethod
+    def of(cls, first: Tensor, second: Tensor) -> "Moments":
+        sides = finite(first), finite(second)
+        offsets = [side - side[0] for side in sides]  # exact for a constant value, however large
+        shifts = torch.stack([offset.mean(dim=0) for offset in offsets])
+        squares = torch.stack([offset.square_().mean(dim=0) for offset in offsets])
+        return cls(
+            shifts + torch.stack([side[0] for side in sides]),
+            (squares - shifts.square()).clamp(min=0),
+            len(first),
+        )
+
+    @property
+    def gap(self) -> Tensor:
+        return self.means[1] - self.means[0]
+
+    @property
+    def variance(self) -> Tensor:
+        """Pooled, and never 0."""
+        return self.variances.mean(dim=0).clamp(min=1e-12 * float(self.gap.square().max()) + 1e-30)
+
+    @property
+    def strength(self) -> Tensor:
+        """Each value's gap, in standard errors."""
+        return self.gap.abs() / (2 * self.variance / self.count).sqrt()
+
+    @property
+    def clear(self) -> Tensor:
+        """Whether each value's gap is beyond what chance gives among so many."""
+        return self.strength > math.sqrt(2 * math.log(len(self.gap))) + 1
+
+
+def _projection(centre: Tensor, weights: Tensor, columns: Tensor | slice = slice(None)) -> Score:
+    unit = (weights / weights.abs().max().clamp(min=1e-30))[columns]
+    return lambda outputs: (finite(outputs[:, columns]) - centre[columns]) @ unit
+
+
+def _l1_difference(moments: Moments, columns: Tensor | slice) -> Score:
+    """The likelihood ratio under Laplace noise: the difference of the L1 distances to the two centres."""
+    low, high = (end[columns] for end in moments.means.aminmax(dim=0))
+    weights = (moments.gap.sign() / moments.variance.sqrt())[columns]
+    return lambda outputs: (finite(outputs[:, columns]).clamp(low, high) - low) @ weights
+
+
+def _repeats(first: Tensor, second: Tensor, columns: Tensor) -> Score:
+    """Whether the very same output has come from one input and not from the other."""
+    weights = torch.randint(2**62, (2 * len(columns),), generator=torch.Generator().manual_seed(0)) * 2 + 1
+
+    def hashes(outputs: Tensor) -> Tensor:
+        bits = outputs[:, columns].contiguous().view(torch.int32).long()
+        return (bits * weights[: bits.shape[1]]).sum(dim=1)
+
+    known = hashes(first), hashes(second)
+    return lambda outputs: (
+        torch.isin(codes := hashes(outputs), known[1]).float() - torch.isin(codes, known[0]).float()
+    )
+
+
+def _whitened(first: Tensor, second: Tensor, moments: Moments) -> Score:
+    """The projection that allows for noise which values share, and so looks where there is least."""
+    spread = moments.variance.sqrt()
+    rows = (
+        torch.cat([finite(side) - mean for side, mean in zip((first, second), moments.means, strict=True)])
+        / spread
+    )
+    covariance = (rows.T @ rows).double() / len(rows) + 1e-5 * torch.eye(rows.shape[1])
+    weights = torch.linalg.solve(covariance, (moments.gap / spread).double()).to(spread) / spread
+    return _projection(moments.means[0], weights)
+
+
+def scores(first: Tensor, second: Tensor, change: Tensor, *, thorough: bool) -> Iterator[tuple[str, Score]]:
+    """Yield each score with its name.
+
+    Args:
+        first, second: Outputs of the two inputs, shape (rows, width).
+        change: The second input less the first, flattened.
+        thorough: Also yield the scores that take long to fit.
+    """
+    moments, width = Moments.of(first, second), first.shape[1]
+    centre, weights, strongest = (
+        moments.means[0],
+        moments.gap / moments.variance,
+        moments.strength.argsort(descending=True),
+    )
+    few = strongest[: int(moments.clear.sum().clamp(1, _FEW))]
+    yield "shift", _projection(centre, weights, few)
+    yield "shift", _l1_difference(moments, few)
+    if width > len(few):
+        yield "shift", _projection(centre, weights)
+        if len(change) == width and change.count_nonzero() > 1:
+            yield "shift", _projection(centre, change.to(centre) / moments.variance.median())
+        if thorough:
+            yield "shift", _l1_difference(moments, slice(None))
+    if not (all_finite(first) and all_finite(second)):
+        yield "not finite", lambda outputs: (~outputs.isfinite()).sum(dim=1).float()
+    yield "repeats", _repeats(first, second, torch.cat([few[:1], torch.arange(min(width, _HASHED))]))
+    totals, middle = moments.variances.sum(dim=1), moments.means[moments.variances.sum(dim=1).argmin()]
+    if totals.max() > totals.min() * (1 + 4 / math.sqrt(moments.count * width)):
+        yield "spread", lambda outputs: (finite(outputs) - middle).square_().sum(dim=1)
+    if thorough and 1 < width <= min(_WIDEST_COVARIANCE, len(first)):
+        yield "shared noise", _whitened(first, second, moments)

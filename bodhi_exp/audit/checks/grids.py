@@ -1,0 +1,52 @@
+"""Finding the even grid that values lie on, as after int8 rounding or with discrete noise."""
+
+import numpy as np
+
+from bodhi_exp.mechanisms.families import Floats
+
+_SAMPLE, _FEWEST, _FIRST_LOOK = 8192, 12, 8
+_NEAR, _ENOUGH = 16, 24  # so many gaps of up to so many steps, all of them whole, are no coincidence
+_SYMMETRIC_LEVELS, _AFFINE_LEVELS = (7, 127), (15, 255)  # of 4 and of 8 bits
+
+
+def _from_gaps(gaps: Floats) -> Floats:
+    """Take the smallest gap between sorted values as the step, if the others are whole multiples of it."""
+    step, distinct = gaps.min(axis=1, keepdims=True), np.isfinite(gaps)
+    for reach in (2, _NEAR):
+        multiples = np.round(gaps / step)
+        near = multiples <= reach
+        step = gaps.sum(axis=1, where=near, keepdims=True) / multiples.sum(axis=1, where=near, keepdims=True)
+    whole = (~near | (np.abs(gaps / step - multiples) < 0.2)).all(axis=1)
+    few_levels = (distinct.mean(axis=1) < 0.5) & (near == distinct).all(axis=1) & (near.sum(axis=1) > 1)
+    return np.where(whole & (few_levels | (near.sum(axis=1) >= _ENOUGH)), step[:, 0], 0.0)
+
+
+def _steps(rows: Floats) -> Floats:
+    """Return each row's step, or 0 where it has none."""
+    if rows.shape[1] < _FEWEST:
+        return np.zeros(len(rows))
+    ordered = np.sort(rows, axis=1).astype(np.float64)
+    peak, gaps = np.abs(ordered[:, [0, -1]]).max(axis=1), np.diff(ordered, axis=1)
+    gaps[gaps <= 4e-7 * peak[:, None]] = np.inf  # the same level
+    with np.errstate(invalid="ignore", divide="ignore"):
+        found, offsets = _from_gaps(gaps), ordered - ordered[:, :1]
+        # A short row may have no two neighbouring levels, but its step then follows from its extremes.
+        guesses = [*(peak / n for n in _SYMMETRIC_LEVELS), *(offsets[:, -1] / n for n in _AFFINE_LEVELS)]
+        for step in guesses if not found.all() else ():
+            multiples = offsets / step[:, None]
+            levels = np.round(multiples)
+            fits = (np.abs(multiples - levels) < 0.07).all(axis=1)
+            several = np.count_nonzero(np.diff(levels, axis=1), axis=1) >= _FEWEST - 3
+            found = np.where((found == 0) & fits & several, step, found)
+    return found
+
+
+def detect_grid(values: Floats) -> Floats | None:
+    """Return the step of all the values, of each vector or of each channel, in a shape that broadcasts; or None."""
+    flat = values.ravel()
+    if step := _steps(flat[None, :: -(-len(flat) // _SAMPLE) | 1])[0]:
+        return np.asarray(step)
+    for axis, rows in ((1, values), (0, values.T)):
+        if (_steps(rows[:_FIRST_LOOK]) > 0).mean() > 0.5 and ((steps := _steps(rows)) > 0).mean() > 0.5:
+            return np.expand_dims(np.where(steps > 0, steps, steps.max()), axis)
+    return None
