@@ -47,7 +47,8 @@ def measure() -> Iterator[Row]:
             detail = f"the median of {len(bounds)}, from {min(bounds):.3f} to {max(bounds):.3f}"
             yield Row(f"{BOUNDS[name][0]}, {name}", float(np.median(bounds)), BOUNDS[name][1], True, detail)
     for name, (mechanism, declared, cause) in FAULTY.items():
-        results = [bodhi_exp.audit_mechanism(mechanism, seed=seed, **declared) for seed in FAULT_SEEDS]
+        few = {"trials": 2000} if "batch" in name else {}  # as each of its inputs needs a call of its own
+        results = [bodhi_exp.audit_mechanism(mechanism, seed=seed, **declared, **few) for seed in FAULT_SEEDS]
         note = f"; median bound {np.median([result.epsilon_lower for result in results]):.3g}"
         if cause:
             note += f"; the right cause in {sum(cause in ' '.join(result.findings) for result in results)}"
