@@ -88,6 +88,10 @@ class Attribute(FeatureAttack):
             ),
         )
 
+    @property
+    def sees_one_image_alone(self) -> bool:
+        return self.question is not None
+
     def _folds(self, scenario: Scenario) -> tuple[str, CrossFit]:
         given, replayed = given_attributes(scenario), scenario.recorded is not None
         name = [*given, "concepts"][0] if self.attribute == "auto" else self.attribute

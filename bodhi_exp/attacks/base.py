@@ -78,6 +78,11 @@ class Attack(ABC):
         """Return what it reads of `paradigm`, `schedule` and `lora`, given whether the victim has an adapter."""
         return "paradigm", "schedule", "lora"
 
+    @property
+    def sees_one_image_alone(self) -> bool:
+        """Whether all that it knows of a victim is one message of its image, which a clip and noise then bound."""
+        return False
+
     def has_control(self, scenario: Scenario) -> bool:
         """Tell whether the same attack can be run with the defence taken away. A recording cannot be made again."""
         return scenario.recorded is None
@@ -97,6 +102,10 @@ class FeatureAttack(Attack):
     layer: str | None = None
 
     needs_vlm = False
+
+    @property
+    def sees_one_image_alone(self) -> bool:
+        return True
 
     def training_settings(self, *, tuned: bool) -> Sequence[str]:
         return ()

@@ -24,10 +24,12 @@ class Ceiling:
     def of(cls, scenario: Scenario) -> "Ceiling | None":
         """Return it if one message with a correct clip and noise is all that the image decides.
 
-        A pruner's mask, a varying number of tokens, and a recording's repeated messages are not covered.
+        A pruner's mask, a varying number of tokens, the text at a cut and a recording's repeats are not covered.
         """
         pipeline, noise = scenario.pipeline, scenario.pipeline.stages.mechanism
-        covered = isinstance(pipeline.policy, KeepAll) and pipeline.stages.noise_at == "tokens"
+        covered = (
+            isinstance(pipeline.policy, KeepAll) and pipeline.stages.noise_at == "tokens" and not pipeline.cut
+        )
         if (
             type(noise) is not Noise
             or noise.clip_norm is None

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from bodhi_exp.attacks.base import Attack, FeatureAttack, Result
+from bodhi_exp.attacks.base import Attack, Result
 from bodhi_exp.attacks.ceiling import Ceiling
 from bodhi_exp.attacks.safeguards import doubt
 from bodhi_exp.attacks.scenario import Scenario
@@ -95,9 +95,7 @@ def main_scores(result: Result) -> dict[str, Score]:
 def judge(attack: Attack, scenario: Scenario, result: Result, controls: Mapping[str, Score]) -> Finding:
     """Return the finding. The safeguards run only where the stages would otherwise be credited."""
     nbytes = scenario.mean_bytes if scenario.paradigm.name != "federated" else None
-    ceiling = (
-        Ceiling.of(scenario) if isinstance(attack, FeatureAttack) else None
-    )  # the others see many messages
+    ceiling = Ceiling.of(scenario) if attack.sees_one_image_alone else None
     finding, restorer = (
         Finding(attack, result, controls, nbytes, ceiling=ceiling),
         scenario.restorer(scenario.images),
