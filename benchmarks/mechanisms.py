@@ -49,12 +49,21 @@ CORRECT = {
     ),
     "Laplace, then a ReLU": (lambda x: laplace(x).relu(), {}),
     "randomised response": (randomised_response, {}),
+    "Laplace, on a random half that a batch shares": (
+        lambda x: laplace(x * (torch.rand(x.shape[1:]) < 0.5)),
+        {},
+    ),
 }
 
 # Each has its declaration, and words of the cause that should be given.
 FAULTY = {
     "half the sensitivity": (lambda x: laplace(x, 1.0), {}, "too small for the sensitivity"),
     "half the sensitivity, Gaussian": (lambda x: gaussian(x, 1.0), GAUSSIAN | {"mu": 1.0}, ""),
+    "half the sensitivity, Gaussian at epsilon 1 with no mu": (
+        lambda x: gaussian(x, 3.7306),
+        {"delta": 1e-5},
+        "",
+    ),
     "the wrong norm": (lambda x: clipped(x, 2) + laplace_noise(x.shape), {}, "L1 norm"),
     "no clip": (lambda x: x + laplace_noise(x.shape), {}, "clip is missing"),
     "a clip per value": (lambda x: x.clamp(-1, 1) + laplace_noise(x.shape), {}, "clipped on its own"),
@@ -64,6 +73,17 @@ FAULTY = {
         lambda x: clipped(x, 1) + laplace_noise(x.shape[1:]),
         {},
         "rows of a batch",
+    ),
+    "noise repeated every eight rows of a batch": (
+        lambda x: clipped(x, 1) + laplace_noise(torch.Size([8, *x.shape[1:]]))[torch.arange(len(x)) % 8],
+        {},
+        "rows 0 and 8 of 16",
+    ),
+    "a clip down the batch": (lambda x: clipped(x.T, 1).T + laplace_noise(x.shape), {}, "rest of the batch"),
+    "no noise on a batch's first row": (
+        lambda x: clipped(x, 1) + laplace_noise(x.shape) * (torch.arange(len(x)) > 0)[:, None],
+        {},
+        "there is no noise",
     ),
     "noise shared by channels": (
         lambda x: clipped(x, 1) + laplace_noise(x[:, :1].shape),

@@ -51,10 +51,19 @@ def test_correct_mechanisms_get_bounds_just_below_their_budgets():
 @pytest.mark.parametrize("name", CORRECT)
 def test_a_correct_mechanism_is_seldom_called_violated(name):
     mechanism, declared = CORRECT[name]
+    tight = name == "randomised response"  # its budget is reached exactly, so chance does refute it at times
+    shape, seeds = (1, 60) if tight else (8, 8)
     results = [
-        bodhi_exp.audit_mechanism(mechanism, 8, trials=1000, seed=seed, **declared) for seed in range(8)
+        bodhi_exp.audit_mechanism(mechanism, shape, trials=1000, seed=seed, **declared)
+        for seed in range(seeds)
     ]
-    assert [result.verdict for result in results] == ["not_refuted"] * 8
+    assert np.mean([result.verdict == "violated" for result in results]) <= 0.05
+
+
+def test_rows_that_share_harmless_randomness_are_counted_one_call_at_a_time():
+    mechanism = CORRECT["Laplace, on a random half that a batch shares"][0]
+    result = bodhi_exp.audit_mechanism(mechanism, 4, trials=6000)
+    assert result.verdict == "not_refuted" and "one input in each call" in result.findings[0]
 
 
 def test_with_nothing_to_find_the_bounds_are_zero():
@@ -65,7 +74,7 @@ def test_with_nothing_to_find_the_bounds_are_zero():
 @pytest.mark.parametrize("name", FAULTY)
 def test_each_fault_is_caught_with_its_cause_and_its_inputs(name):
     mechanism, declared, cause = FAULTY[name]
-    result = bodhi_exp.audit_mechanism(mechanism, trials=4000 if "batch" in name else 20_000, **declared)
+    result = bodhi_exp.audit_mechanism(mechanism, trials=2000 if "batch" in name else 20_000, **declared)
     assert result.verdict == "violated" and cause in " ".join(result.findings), result.findings
     assert [x.shape for x in result.inputs] == [(64,)] * 2 and not torch.equal(*result.inputs)
 
@@ -74,7 +83,7 @@ def test_the_inputs_really_show_the_violation_and_the_limit_of_the_trials_is_sta
     mechanism = FAULTY["no clip"][0]
     result = bodhi_exp.audit_mechanism(mechanism, trials=1000)
     first, second = (mechanism(x[None]) for x in result.inputs)
-    assert (first - second).abs().max() > 100 and "can show no epsilon above 5.35" in result.findings[-1]
+    assert (first - second).abs().max() > 100 and "can show no epsilon above 6.04" in result.findings[-1]
 
 
 def test_too_little_gaussian_noise_at_a_small_epsilon_is_pointed_out_and_refuted_given_mu():
@@ -128,12 +137,15 @@ def test_the_task_fails_a_ci_job_only_for_a_violation(bodhi):
         "epsilon=1",
         "fail_on_violation=true",
     ]
-    right, wrong = bodhi(*options, "mechanism=laplace"), bodhi(*options, "adjacency=zero")
+    right, wrong = bodhi(*options, "mechanism=laplace"), bodhi(*options, "mechanism.adjacency=zero")
     assert (right.status, right.metrics["verdict"], wrong.status) == (0, "not_refuted", 1)
     assert "Warning" not in right.output and "Likely cause" in wrong.output
     assert pd.read_csv(wrong.folder / "inputs.csv").shape == (64, 2)
-    gaussians = ["-m", *options, "delta=1e-5", "mechanism=gaussian", "adjacency=replace,zero"]
+    gaussians = ["-m", *options, "delta=1e-5", "mechanism=gaussian", "mechanism.adjacency=replace,zero"]
     assert pd.read_csv(bodhi(*gaussians).folder / "cells.csv").verdict.tolist() == ["not_refuted", "violated"]
+    from_zeros = bodhi(*options, "adjacency=zero").metrics
+    assert from_zeros["verdict"] == "not_refuted" and from_zeros["epsilon_lower"] > 0.85
+    assert "for one vector" in bodhi(*options, "task.shape=[4,16]").output
     plain = ["mechanism=none", "~mechanism.family", "mechanism._target_=torch.nn.Dropout", "task.trials=500"]
     assert bodhi("task=audit_mechanism", *plain).metrics["verdict"] == "violated"
 
@@ -148,8 +160,10 @@ def test_an_attack_and_the_frontier_give_the_ceiling_only_where_it_holds(bodhi, 
         < metrics["top1_ceiling"]
         == pytest.approx(stats.norm.cdf(stats.norm.ppf(1 / 24) + 1))
     )
-    for uncovered in ("pruning=divprune", "mechanism=skipped_clip"):
-        assert "top1_ceiling" not in bodhi("task=attack", *clipped, "scale=16", uncovered).metrics
+    with_text = "attack=attribute attack.question=null attack.attribute=yes_no"
+    for uncovered in ("pruning=divprune", "mechanism=skipped_clip", "paradigm=split", with_text):
+        metrics = bodhi("task=attack", *clipped, "scale=16", *uncovered.split()).metrics
+        assert "conclusion" in metrics and not any("ceiling" in name for name in metrics)
     others = [
         f"task.defences.{name}=null"
         for name in ("random", "fixed", "divprune", "dtp", "dtp_blanked", "dtp_noise")

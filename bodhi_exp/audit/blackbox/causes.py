@@ -70,7 +70,8 @@ def likely_cause(count: Count, looks: Sequence[Look], excess: float, *, pure: bo
         return f"output value {int(variances.argmin())} gets {share:.2g} of the usual noise"
     if count.false_positives <= 2 and count.false_negatives > 0.6 * count.trials:
         return "some outputs can come from one input only, as with bounded noise, or a step that is sometimes skipped"
-    return (
-        f"the noise is too small for the sensitivity, by a factor of about {excess:.2g} or more. Replacing one clipped "
-        "vector by another moves it by twice the clip norm"
+    halved = (
+        1.5 < excess <= 2 and test.pair.kind != "given" and test.pair.first.any() and test.pair.second.any()
     )
+    hint = ". Replacing one clipped vector by another moves it by twice the clip norm" * bool(halved)
+    return f"the noise is too small for the sensitivity, by a factor of {excess:.3g} or more{hint}"

@@ -11,22 +11,34 @@ from bodhi_exp.core.arrays import as_tensor, widened
 from bodhi_exp.core.errors import require
 
 _VALUES_IN_A_BATCH, _MOST_ROWS = 1 << 19, 250
-_LOOKS = 12  # calls, to tell whether the rows of a batch are independent
 
 
-@dataclass
+@dataclass(frozen=True)
+class Layout:
+    """A call of its own for each input, in the first of `size` rows, with zeros in the others.
+
+    Args:
+        twin: A row whose output is taken from the input's, as the two share their noise.
+        row: Another place for the input.
+    """
+
+    size: int = 1
+    twin: int | None = None
+    row: int = 0
+
+
+@dataclass(frozen=True)
 class Sampler:
     """
     Args:
         rows: The most inputs in one call.
-        beside_zeros: Give each input a call of its own, with a row of zeros, and take the two outputs' difference.
-            That is the game against a mechanism whose rows share their noise.
+        layout: How one input is given. By default a batch holds copies of it.
     """
 
     mechanism: Callable[[Tensor], Any]
     device: torch.device
     rows: int = _MOST_ROWS
-    beside_zeros: bool = False
+    layout: Layout | None = None
 
     def _call(self, batch: Tensor) -> Tensor:
         output = self.mechanism(batch.to(self.device))
@@ -43,24 +55,21 @@ class Sampler:
         # A copy of the user's own buffer, which it may fill again.
         return widened(values).to("cpu", copy=True).reshape(len(batch), -1)
 
+    def _alone(self, value: Tensor, layout: Layout) -> Tensor:
+        batch = value.new_zeros(layout.size, *value.shape)
+        batch[layout.row] = value
+        outputs = self._call(batch)
+        return outputs[layout.row] if layout.twin is None else outputs[layout.row] - outputs[layout.twin]
+
     def batches(self, value: Tensor, count: int) -> Iterator[Tensor]:
         """Yield `count` outputs for an input, in parts of shape (rows, width)."""
         rows = max(1, min(self.rows, _VALUES_IN_A_BATCH // value.numel()))
         for first in range(0, count, rows):
             size = min(rows, count - first)
-            if self.beside_zeros:
-                pairs = (self._call(torch.stack([value, torch.zeros_like(value)])) for _ in range(size))
-                yield torch.stack([own - zeros for own, zeros in pairs])
+            if self.layout:
+                yield torch.stack([self._alone(value, self.layout) for _ in range(size)])
             else:
                 yield self._call(value.expand(size, *value.shape).clone())
 
     def draw(self, value: Tensor, count: int) -> Tensor:
         return torch.cat(list(self.batches(value, count)))
-
-    def rows_share_noise(self, value: Tensor) -> bool:
-        """Tell whether a batch's mean varies between calls far more than independent rows allow."""
-        calls = torch.stack([next(self.batches(value, min(self.rows, 64))) for _ in range(_LOOKS)]).double()
-        if (rows := calls.shape[1]) < 2 or not calls.isfinite().all():
-            return False
-        between, within = calls.mean(dim=1).var(dim=0).sum(), calls.var(dim=1).mean(dim=0).sum()
-        return bool(between * rows > 5 * within)

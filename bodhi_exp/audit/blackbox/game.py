@@ -1,9 +1,10 @@
 """Choosing a pair, a score and a threshold on some draws, and counting their errors on fresh ones."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
+from scipy import special
 from torch import Tensor
 
 from bodhi_exp.audit.blackbox.bounds import Bound, upper_rate
@@ -12,6 +13,8 @@ from bodhi_exp.audit.blackbox.inputs import Pair
 from bodhi_exp.audit.blackbox.scores import Moments, Score, scores
 from bodhi_exp.core.arrays import all_finite
 from bodhi_exp.core.errors import require
+
+_DISPERSION_FORGIVEN = 1.15  # with about one error in a call, the statistic is so much larger by itself
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,8 @@ class Test:
 
     Args:
         promise: The bound that it can be expected to give, at the least.
+        mirror: A second test, which names the other input at or below this. A budget binds both, and so also the
+            means of their error rates, for which every draw counts twice.
     """
 
     pair: Pair
@@ -43,9 +48,16 @@ class Test:
     threshold: float
     positive: int
     promise: float
+    mirror: float | None = None
 
-    def fires(self, outputs: Tensor) -> int:
-        return int((self.sign * self.score(outputs).double() > self.threshold).sum())
+    def errors(self, outputs: Tensor, side: int) -> tuple[int, int]:
+        """Return the false positives and the false negatives among some outputs of one input."""
+        values = self.sign * self.score(outputs).double()
+        fired = int((values > self.threshold).sum())
+        mirrored = 0 if self.mirror is None else int((values <= self.mirror).sum())
+        if side == self.positive:
+            return mirrored, len(values) - fired
+        return fired, 0 if self.mirror is None else len(values) - mirrored
 
 
 @dataclass(frozen=True)
@@ -60,12 +72,17 @@ class Look:
 
 @dataclass(frozen=True)
 class Count:
-    """A test's errors in `trials` fresh draws of each input."""
+    """A test's errors on fresh draws, each kind out of `trials`.
+
+    Args:
+        clustered: Whether the errors came in clusters, call by call, so that the draws were not independent.
+    """
 
     test: Test
     false_positives: int
     false_negatives: int
     trials: int
+    clustered: bool = False
 
     def bound(self, formula: Bound, alpha: float) -> float:
         errors = self.false_positives, self.false_negatives
@@ -87,14 +104,25 @@ def _tests(
     levels, count = np.unique(np.concatenate(values)), len(values[0])
     cuts = np.concatenate([levels[:-1] / 2 + levels[1:] / 2, levels[-1:]])
     below = np.stack([np.searchsorted(side, cuts, "right") / count for side in values])
+    shares = below.mean(axis=0)
+    mirrors = np.searchsorted(shares, 1 - shares - 1e-12).clip(
+        max=max(len(cuts) - 2, 0)
+    )  # as much below as above
+    both = (
+        1 - below + below[::-1, mirrors]
+    ) / 2  # how often each input is named as the positive one would be
     best = {}
     for aim in aims:
         rates = _cautious(np.stack([below, 1 - below]), count, aim.caution)  # (below or above, input, cut)
         # By sign and by the positive input: the other input's rate in the tail, and its own outside it.
         promises = aim.formula(rates[:, ::-1], rates[::-1])
-        above, positive, cut = map(int, np.unravel_index(promises.argmax(), promises.shape))
-        sign = 1 if above else -1
-        best[aim] = Test(pair, name, score, sign, sign * float(cuts[cut]), positive, float(promises.max()))
+        paired = aim.formula(*_cautious(np.stack([both[::-1], 1 - both]), 2 * count, aim.caution))
+        promises = np.concatenate([promises, paired[None]])
+        kind, positive, cut = map(int, np.unravel_index(promises.argmax(), promises.shape))
+        sign, mirror = 1 if kind else -1, float(cuts[mirrors[cut]]) if kind == 2 else None
+        best[aim] = Test(
+            pair, name, score, sign, sign * float(cuts[cut]), positive, float(promises.max()), mirror
+        )
     return best
 
 
@@ -126,19 +154,27 @@ def look(sampler: Sampler, pair: Pair, count: int, aims: Sequence[Aim], *, thoro
     return Look(pair, Moments.of(*unseen), tests, all(map(all_finite, unseen)))
 
 
+def _clustered(errors: np.ndarray, sizes: np.ndarray) -> bool:
+    """Tell whether one kind of error varies between calls more than independent rows allow: a G-test."""
+    rate = errors.sum() / sizes.sum()
+    deviance = special.rel_entr(errors, sizes * rate) + special.rel_entr(sizes - errors, sizes * (1 - rate))
+    return len(sizes) > 1 and special.chdtrc(len(sizes) - 1, 2 * deviance.sum() / _DISPERSION_FORGIVEN) < 1e-3
+
+
 def play(sampler: Sampler, tests: Mapping[Aim, Test], trials: int) -> dict[Aim, Count]:
     """Count each test's errors on draws that had no part in choosing it. Tests on one pair share those."""
-    counts = {aim: Count(test, 0, trials, trials) for aim, test in tests.items()}
+    calls: dict[Aim, tuple[list[tuple[int, int, int]], ...]] = {aim: ([], []) for aim in tests}
     for pair in dict.fromkeys(test.pair for test in tests.values()):
         for side, value in enumerate((pair.first, pair.second)):
             for outputs in sampler.batches(value, trials):
-                for aim, old in counts.items():
-                    if old.test.pair is pair and side == old.test.positive:
-                        counts[aim] = replace(
-                            old, false_negatives=old.false_negatives - old.test.fires(outputs)
-                        )
-                    elif old.test.pair is pair:
-                        counts[aim] = replace(
-                            old, false_positives=old.false_positives + old.test.fires(outputs)
-                        )
+                for aim in (aim for aim, test in tests.items() if test.pair is pair):
+                    calls[aim][side].append((*tests[aim].errors(outputs, side), len(outputs)))
+    counts = {}
+    for aim, test in tests.items():
+        sides = [np.array(side).T for side in calls[aim]]
+        positives, negatives, _ = map(int, np.hstack(sides).sum(axis=1))
+        clustered = not sampler.layout and any(
+            _clustered(kind, side[2]) for side in sides for kind in side[:2]
+        )
+        counts[aim] = Count(test, positives, negatives, trials * (1 if test.mirror is None else 2), clustered)
     return counts

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -46,6 +46,13 @@ def candidates(shape: Sequence[int], seed: int) -> Iterator[Pair]:
         yield Pair(0 * ones, HUGE * ones, f"all zeros, and all values {HUGE:g}", "zero", HUGE)
         signs = torch.from_numpy(stream(seed, "signs").choice([-HUGE, HUGE], count)).float().reshape(*shape)
         yield Pair(signs, -signs, f"values of ±{HUGE:g} with random signs, and their opposite", "signs", HUGE)
+
+
+def against_zeros(pair: Pair) -> Pair:
+    """Return the pair for a budget whose neighbours are an input and zeros."""
+    if pair.kind == "zero":
+        return pair
+    return replace(pair, second=0 * pair.first, words=f"the first of ({pair.words}), and all zeros")
 
 
 def given_pairs(pairs: Any) -> list[Pair]:
