@@ -176,7 +176,7 @@ class Auditor:
         scales = {
             tally.name: self._scale_columns(tally) for tally in self._tallies.values() if tally.totals.count
         }
-        vectors = max((count for image, count in self._per_image.items() if image >= 0), default=None)
+        vectors = None if -1 in self._per_image else max(self._per_image.values(), default=None)
         return build_result(
             replace(judgement, notes=[*judgement.notes, *notes]),
             assessment,

@@ -24,7 +24,7 @@ def budget_sentences(noise: Noise, judgement: Judgement, releases: int | None) -
     """Say what the noise does and does not bound. The first sentence is the one to lead with."""
     budget, sentences = measured_budget(noise, judgement, releases), []
     if budget:
-        where = "Where it is weakest, the" if judgement.weakest < judgement.ratio else "The"
+        where = "Where it is weakest, the" if judgement.varies else "The"
         unit, parts = ("layer", "layers") if noise.clip_scope == "image" else ("vector", "vectors")
         per_image = (
             f", and {budget['epsilon_hat_per_image']:.4g} per image, over its {releases:,} noised {parts}"
@@ -53,5 +53,5 @@ def budget_sentences(noise: Noise, judgement: Judgement, releases: int | None) -
 def budget_limits(noise: Noise, releases: int | None) -> str:
     if noise.clip_norm is None:
         return "The budget per image is unbounded: no clipping limits what one vector can reveal."
-    advice = "" if releases else " Give (images, tokens, dim) arrays for the budget per image."
+    advice = "" if releases else " Give every layer as (images, tokens, dim) for the budget per image."
     return f"Vectors that are sent without noise are covered by no budget.{advice}"

@@ -1,6 +1,8 @@
 """The front door for auditing any pipeline from its features."""
 
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -114,5 +116,8 @@ def audit_features(
     pairs = pair_layers(clean, observed, sensitive)
     for observation in observations(pairs, NoNoise(), seed):
         auditor.add(observation)
-    unused = ["epsilon is not used, as scale takes its place."] * (epsilon is not None and scale is not None)
-    return auditor.result(Empa(), auditor.evidence(statistics_device(pairs[0].clean.device)), unused)
+    assumed = epsilon is None and scale is None
+    notes = ["epsilon is not used, as scale takes its place."] * (epsilon is not None and scale is not None)
+    notes += ["Neither epsilon nor scale was given, so the noise was tested against epsilon=0.1."] * assumed
+    result = auditor.result(Empa(), auditor.evidence(statistics_device(pairs[0].clean.device)), notes)
+    return replace(result, metrics=result.metrics | {"epsilon_declared": math.nan}) if assumed else result

@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 
 from bodhi_exp.audit.checks.base import Test, pooled
 from bodhi_exp.audit.checks.clipping import check_clipping, skipped_clip_would_show
+from bodhi_exp.audit.checks.coarse import FIRST_VECTORS, LATER_IMAGES
 from bodhi_exp.audit.checks.coverage import check_coverage
 from bodhi_exp.audit.checks.independence import check_independence
 from bodhi_exp.audit.checks.repeats import NEAR_REPEATS
 from bodhi_exp.audit.checks.scale import check_scale, ratio_interval, smallest_shortfall
 from bodhi_exp.audit.checks.shape import check_shape
+from bodhi_exp.audit.checks.signatures import BITS
 from bodhi_exp.audit.checks.tally import LEADING_VECTORS, LayerTally
 
 FLAGS = ("under_noised", "over_noised", "mismatch")
@@ -35,7 +37,9 @@ class Judgement:
 
     Args:
         failed: Each layer's failed checks.
-        weakest: The lowest ratio that was found anywhere. It is NaN if the noise has a fault other than its scale.
+        weakest: The lowest ratio that was found anywhere, less what rounding adds. It is NaN if the noise has a
+            fault other than its scale.
+        varies: Whether some place has less noise than all of them together.
     """
 
     verdict: str
@@ -47,6 +51,7 @@ class Judgement:
     shortfall: float = math.nan
     failed: dict[str, list[str]] = field(default_factory=dict)
     weakest: float = math.nan
+    varies: bool = False
 
 
 def _rejected(tests: Sequence[Test], alpha: float) -> list[Test]:
@@ -99,7 +104,7 @@ def _explains(cause: Test, effect: Test) -> bool:
     if cause.uneven and _assumes_one_scale(effect):
         return same_place
     if effect.uneven and (cause.check == "scale" or _assumes_one_scale(cause)):
-        return same_place and cause.uneven and cause.scope != "vector" == effect.scope
+        return False
     if cause.check != effect.check:
         earlier = _ORDER.index(cause.check) < _ORDER.index(effect.check)
         # A pooled coverage failure may come from one layer, and says nothing of the others.
@@ -149,19 +154,24 @@ def _notes(tallies: Sequence[LayerTally]) -> list[str]:
     """Say what the checks could not see."""
     notes, values = [], sum(tally.vectors * tally.dim for tally in tallies)
     if (step := max(tally.step for tally in tallies)) > 1e-3 * tallies[0].noise.noise_scale:
-        notes.append(f"The values lie on a grid, with steps of up to {step:.3g}. The checks allow for it.")
+        notes.append(
+            f"The values lie on a grid, with steps of up to {step:.3g}. The checks allow for rounding to the nearest "
+            "step. Rounding down or towards zero, as a bare cast to integers does, sets them off."
+        )
     if erased := values - pooled(tallies).count:
         notes.append(f"{erased:,.0f} values are held too coarsely for this noise, and were not tested.")
-    if (coarse := sum(tally.sums["coarse"] for tally in tallies)) > 0.01 * values:
+    if coarse := (share := sum(tally.sums["coarse"] for tally in tallies) / values) > 0.01:
         notes.append(
-            f"{coarse / values:.0%} of the values are rounded too coarsely for the checks of independence."
+            f"{share:.0%} of the values are rounded too coarsely for most checks of independence. Repeats among them "
+            f"were sought in a layer's first {FIRST_VECTORS:,} vectors and the first vector of {LATER_IMAGES:,} more "
+            "images, if those have 32 values or more."
         )
     if partly := [tally for tally in tallies if len(tally.block) < tally.vectors]:
         seen = sum(len(tally.block) for tally in tallies) / sum(tally.vectors for tally in tallies)
         later = any(tally.vectors > LEADING_VECTORS for tally in partly)
         notes.append(
             f"Patterns and correlated pairs were sought in the first {100 * seen:.2g}% of the vectors only. Exact "
-            "repeats were sought in all"
+            f"repeats were sought in the first {BITS} values of every vector{' that is held finely' * coarse}"
             + f", and near ones in each layer's first {LEADING_VECTORS:,}" * later
             + "."
         )
@@ -208,6 +218,8 @@ def judge(tallies: Sequence[LayerTally], alpha: float) -> Judgement:
         )
         notes.insert(0, f"There is {amount} noise, which the tolerance of {100 * limit:.3g}% forgives.")
     only_scale = all(test.check == "scale" for test in causes)
+    overall = float(totals.ratio_bounds(noise.law)[0])
+    weakest = min([overall, *(test.least for test in causes if test.too_little)])
     return Judgement(
         verdict,
         findings,
@@ -217,5 +229,6 @@ def judge(tallies: Sequence[LayerTally], alpha: float) -> Judgement:
         reliable=only_scale and not any(test.uneven for test in causes),
         shortfall=smallest_shortfall(totals, noise.law, alpha * _POOLED_SCALE_SHARE, least),
         failed=failed,
-        weakest=min([ratio, *(test.ratio for test in causes if test.too_little)]) if only_scale else math.nan,
+        weakest=weakest if only_scale else math.nan,
+        varies=weakest < overall,
     )

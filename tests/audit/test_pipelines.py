@@ -84,6 +84,7 @@ def test_the_command_line_leads_with_the_budget_and_declares_nothing_for_the_use
         ((40, 50, 64), np.s_[::4], "images 0, 4, 8, 12 and 6 more"),
         ((40, 50, 64), np.s_[..., 16:32], "channels 16 to 31 in"),
         ((40, 50, 8), np.s_[..., :2], "channels 0 to 1 in"),
+        ((40, 50, 64), np.s_[:, 0], "position 0 in"),
         ((2000, 16), np.s_[:500], "vector"),
     ],
 )
@@ -98,6 +99,34 @@ def test_weak_images_or_channels_are_under_noised_and_named(rng, family, shape, 
     assert result.verdict == "under_noised" and place in result.findings[0] and not result.interval_reliable
     assert all(finding.startswith("Scale") for finding in result.findings)
     assert "Where it is weakest" in result.budget[0]
+
+
+@pytest.mark.parametrize(
+    "factors",
+    [
+        [(np.s_[:10], 0.5), (np.s_[3], 0.4)],
+        [(np.s_[:10], 0.5), (np.s_[30, 7], 0.05)],
+        [(np.s_[..., :16], 0.6), (np.s_[..., 3], 0.5)],
+        [(np.s_[:, 0], 0.75)],
+        [(np.s_[5, 5], 30), (np.s_[9, 9], 0.1)],
+    ],
+)
+def test_the_budget_is_that_of_the_weakest_place(rng, factors):
+    clean, scales = rng.standard_normal((40, 50, 256)), np.ones((40, 50, 256))
+    for where, factor in factors:
+        scales[where] *= factor
+    result = audit(clean, clean + scales * rng.laplace(size=clean.shape), scale=1, clip_norm=1000)
+    assert result.verdict == "under_noised"
+    assert result.metrics["epsilon_hat_per_vector"] == pytest.approx(2000 / scales.min(), rel=0.15)
+
+
+def test_nothing_is_said_of_an_epsilon_or_of_images_that_were_not_given(rng):
+    clean = [rng.standard_normal((30, 10, 16)), rng.standard_normal((30, 16))]
+    result = audit(clean, [x + rng.laplace(0, 10, x.shape) for x in clean], clip_norm=1000)
+    assert np.isnan(result.metrics["epsilon_declared"]) and "Neither epsilon nor scale" in " ".join(
+        result.notes
+    )
+    assert "epsilon_hat_per_vector" in result.metrics and "epsilon_hat_per_image" not in result.metrics
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -139,6 +168,10 @@ ROUNDINGS = {
     "uint8": lambda x: quantised(x, None, 255, True),
     "int16": lambda x: quantised(x, None, 32767),
     "saved as half": lambda x: quantised(x).astype(np.float16),
+    "vector, saved as half": lambda x: quantised(x, 2).astype(np.float16),
+    "vector, saved as bfloat16": lambda x: torch.from_numpy(quantised(x, 2)).bfloat16(),
+    "saved as bfloat16": lambda x: torch.from_numpy(quantised(x)).bfloat16(),
+    "groups of 32": lambda x: quantised(x.reshape(-1, 32), 1).reshape(x.shape),
     "whole numbers": lambda x: np.round(x).astype(np.int16),
     "float8": lambda x: torch.from_numpy(x).to(torch.float8_e4m3fn),
 }
@@ -158,17 +191,36 @@ def test_rounding_to_a_grid_is_no_fault_and_hides_none(rng, family, name):
     noise[7] = 0
     assert judge(clean, rounded(clean + noise), family=family, scale=1.5).verdict == "under_noised"
     noise[7] = noise[30]
-    repeated = judge(clean, rounded(clean + noise), family=family, scale=1.5)
-    if name == "whole numbers":  # steps of two thirds of the scale change too many signs for a repeat to show
-        assert "too coarsely for the checks of independence" in " ".join(repeated.notes)
-    else:
-        assert repeated.verdict == "mismatch"
+    assert judge(clean, rounded(clean + noise), family=family, scale=1.5).verdict == "mismatch"
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("step", [0.7, 1.5])
+def test_a_coarse_grid_hides_no_repeat_and_adds_nothing_to_the_budget(rng, family, step):
+    clean = rng.standard_normal((300, 20, 128))
+    clean[150:], noise = clean[:150], draw(rng, family, clean.shape)  # the same images twice are no fault
+
+    def result():
+        return audit(clean, np.round((clean + noise) / step) * step, family=family, scale=1, clip_norm=1000)
+
+    correct, true = result(), 2000 if family == "laplace" else None
+    assert not correct.flagged and "too coarsely for most checks" in " ".join(correct.notes)
+    assert true is None or true * 0.995 < correct.metrics["epsilon_hat_per_vector"] < true * 1.2
+    noise[280] = noise[200]
+    assert result().verdict == "mismatch" and "image 280" in result().findings[0]
+
+
+@pytest.mark.parametrize("cast", [np.floor, np.trunc])
+def test_a_biased_rounding_is_flagged_and_named_as_a_possible_cause(rng, cast):
+    clean = rng.standard_normal((100, 20, 64))
+    result = audit(clean, cast((clean + rng.laplace(size=clean.shape)) / 0.3) * 0.3, scale=1)
+    assert result.flagged and "bare cast to integers" in " ".join(result.notes)
 
 
 def test_a_grid_that_cannot_be_detected_can_be_declared(rng):
     clean = rng.standard_normal((2000, 12, 8)).clip(0)
     observed = quantised(clean + rng.laplace(size=clean.shape), 2).reshape(2000, 96)  # in groups of eight
-    assert audit(clean.reshape(2000, 96), observed, epsilon=1).flagged
+    assert "widest step as grid" in audit(clean.reshape(2000, 96), observed, epsilon=1).findings[0]
     assert audit(clean.reshape(2000, 96), observed, epsilon=1, grid=0.12).verdict == "consistent"
 
 
@@ -176,6 +228,14 @@ def test_a_grid_that_cannot_be_detected_can_be_declared(rng):
 def test_continuous_values_have_no_grid(seed, vectors, dim, mean):
     values = np.random.default_rng(seed).laplace(mean, size=(vectors, dim))
     assert detect_grid(values if mean else values.astype(np.float32)) is None
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dim", [12, 64, 768])
+def test_half_precision_alone_is_no_grid(rng, dtype, dim):
+    clean = rng.standard_normal((500, dim)).clip(0)
+    result = judge(clean, torch.from_numpy(clean + rng.laplace(size=clean.shape)).to(dtype))
+    assert result.verdict == "consistent" and "grid" not in " ".join(result.notes)
 
 
 @pytest.mark.parametrize(("family", "power"), [("gaussian", 2), ("laplace", 1)])

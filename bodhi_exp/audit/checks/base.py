@@ -20,10 +20,11 @@ class Test:
 
     Args:
         name: The check, then the test, such as "shape/tails".
-        scope: "pooled", "layer", "image", "channel" or "vector".
+        scope: "pooled", "layer", "image", "position", "channel" or "vector".
         p: Already corrected for the channels or vectors that were searched.
         finding: What to tell the user if the test rejects.
         ratio: For the scale check, the measured scale over the declared one.
+        least: The least that this ratio can be at the weakest of its places, once rounding is taken out.
         uneven: The noise is clearly weaker there than in the rest of its layer, which no one law can fit.
         explanatory: A finding hides those of its check that rank lower, since it sets them off.
     """
@@ -36,6 +37,7 @@ class Test:
     ratio: float = 1.0
     uneven: bool = False
     explanatory: int = 0
+    least: float = 1.0
 
     @property
     def check(self) -> str:
@@ -79,8 +81,8 @@ def worst_channel(p: Any, effect: Any) -> tuple[float, float, str]:
     return float(p[index] * len(p)), float(effect[index]), f"channel {index}" + _others(p * len(p))
 
 
-def worst_vector(tally: LayerTally, test: str) -> tuple[float, float, str]:
-    rows = tally.suspects[test].rows
+def worst_vector(tally: LayerTally, test: str, among: Any = slice(None)) -> tuple[float, float, str]:
+    rows = tally.suspects[test].rows[among]
     if not len(rows):
         return 1.0, 0.0, ""
     corrected = rows[:, 0] * tally.vectors

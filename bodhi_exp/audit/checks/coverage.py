@@ -41,7 +41,8 @@ def check_coverage(tallies: Sequence[LayerTally]) -> Iterator[Test]:
         else:
             finding = (
                 f"Coverage: {totals.unchanged:,.0f} of {totals.count:,.0f} sensitive values {where} are "
-                f"unchanged, where rounding explains at most {totals.unchanged_by_chance:,.0f}."
+                f"unchanged, where rounding explains at most {totals.unchanged_by_chance:,.0f}. If they were "
+                "quantised after the noise, declare the widest step as grid."
             )
         p = totals.coverage_p(totals, members[0].noise.law)
         yield Test("coverage/unchanged", scope, layer, float(p), finding)

@@ -93,9 +93,21 @@ def _close_channels(tally: LayerTally) -> Test:
     return Test(NEAR_REPEATS, "channel", tally.name, p, finding, explanatory=1)
 
 
+def _correlated_vectors(tally: LayerTally) -> Iterator[Test]:
+    if closest := tally.coarse.closest(tally.noise.law, tally.ratio):
+        p, first, second = closest
+        finding = (
+            f"Independence: {name_vector(first)} and {name_vector(second)} in layer {tally.name} have the same "
+            "noise, up to rounding. Is a seed reused?"
+        )
+        yield Test(NEAR_REPEATS, "vector", tally.name, p, finding, explanatory=1)
+
+
 def check_repeats(tallies: Sequence[LayerTally]) -> Iterator[Test]:
     if tallies:
         yield _same_signatures(tallies)
     fitted = [tally for tally in tallies if tally.totals.count >= _ENOUGH_TO_FIT_SCALE]
     yield from _close_vectors(fitted)
     yield from map(_close_channels, fitted)
+    for tally in fitted:
+        yield from _correlated_vectors(tally)

@@ -1,6 +1,7 @@
 """Is there as much noise as declared?"""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -36,23 +37,25 @@ def smallest_shortfall(totals: Totals, law: Family, level: float, least: float) 
     return min(1.0, 1 - threshold / _quantile(totals, law, 0.95))
 
 
-def _test(scope: str, layer: str | None, p: float, ratio: float, where: str, *, uneven: bool = False) -> Test:
+def _test(scope: str, layer: str | None, p: float, totals: Totals, law: Family, where: str) -> Test:
+    ratio = float(totals.ratio(law))
     amount = f"{1 - ratio:.1%} too little" if ratio < 1 else f"{ratio - 1:.1%} too much"
     finding = f"Scale: the noise {where} is {ratio:.4g} times the declared scale, {amount}."
-    return Test("scale/size", scope, layer, p, finding, ratio, uneven)
+    return Test("scale/size", scope, layer, p, finding, ratio, least=float(totals.ratio_bounds(law)[0]))
 
 
-def _is_uneven(tally: LayerTally, ratio: float, values: float, places: int) -> bool:
-    """Tell whether a place has less noise than its layer, by more than even a law with heavier tails would allow."""
-    power, relative = tally.noise.law.power, ratio / max(tally.ratio, 1e-30)
-    shape = values / power / (1 if relative < 0.25 else _HEAVIER_TAILS)
-    return ratio < min(1, tally.ratio) and bool(
-        special.gammainc(shape, shape * relative**power) * places < _CLEAR
+def _is_weaker(law: Family, place: Totals, than: float, places: int) -> bool:
+    """Tell whether a place has less noise than a ratio, by more than even a law with heavier tails would allow."""
+    ratio = float(place.ratio(law))
+    relative = ratio / max(than, 1e-30)
+    shape = place.count / law.power / (1 if relative < 0.25 else _HEAVIER_TAILS)
+    return ratio < min(1, than) and bool(
+        special.gammainc(shape, shape * relative**law.power) * places < _CLEAR
     )
 
 
 def _local(tally: LayerTally, scope: str, numbers: Any, totals: Totals) -> Test:
-    """Test each image or channel. Name all that are clearly short or, with none, the most suspect."""
+    """Test each image, position or channel. Name all that are clearly short or, with none, the most suspect."""
     law = tally.noise.law
     p, ratios = totals.scale_p(law, tally.settings.forgiven) * len(numbers), totals.ratio(law)
     named = (
@@ -60,12 +63,31 @@ def _local(tally: LayerTally, scope: str, numbers: Any, totals: Totals) -> Test:
         if (p[ratios < 1] < _CLEAR).any()
         else np.array([p.argmin()])
     )
-    weakest = named[ratios[named].argmin()]
-    uneven = _is_uneven(tally, ratios[weakest], totals.count[weakest], len(numbers))
-    named = named[ratios[named] < (ratios[weakest] + tally.ratio) / 2] if uneven else named
-    ratio = float((totals.energy[named].sum() / max(totals.count[named].sum(), 1)) ** (1 / law.power))
+    index = named[ratios[named].argmin()]
+    uneven = _is_weaker(law, weakest := totals.at([index]), tally.ratio, len(numbers))
+    named = named[ratios[named] < (ratios[index] + tally.ratio) / 2] if uneven else named
     where = f"on {name_several(scope, numbers[named])} in layer {tally.name}"
-    return _test(scope, tally.name, float(p.min()), ratio, where, uneven=uneven)
+    test = replace(_test(scope, tally.name, float(p.min()), totals.at(named), law, where), uneven=uneven)
+    if not _is_weaker(law, weakest, test.ratio, len(named)):
+        return test
+    finding = f"{test.finding} It is weakest on {scope} {numbers[index]}, at {ratios[index]:.3g} times."
+    return replace(test, finding=finding, least=float(weakest.ratio_bounds(law)[0]))
+
+
+def _vector(tally: LayerTally, wider: Sequence[Test]) -> Test:
+    """Test the most suspect vector, unless it is no weaker than an image, position or channel that is named."""
+    law, rows = tally.noise.law, tally.suspects["scale"].rows
+    short = (rows[:, 1] < 1) & (rows[:, 0] * tally.vectors < _CLEAR)
+    p, ratio, place = worst_vector(tally, "scale", short if short.any() else slice(None))
+    own = Totals(
+        tally.dim, tally.dim * ratio**law.power, 0, 0, tally.dim * tally.totals.mean_square_gap, 0, 0
+    )
+    uneven = p < 1 and _is_weaker(law, own, tally.ratio, tally.vectors)
+    named = [test.least for test in wider if test.uneven]
+    p = 1.0 if uneven and named and not _is_weaker(law, own, min(named), tally.vectors) else p
+    return replace(
+        _test("vector", tally.name, p, own, law, f"on {place} in layer {tally.name}"), uneven=uneven
+    )
 
 
 def check_scale(tallies: Sequence[LayerTally]) -> Iterator[Test]:
@@ -73,11 +95,9 @@ def check_scale(tallies: Sequence[LayerTally]) -> Iterator[Test]:
     for scope, layer, where, members in levels(tallies):
         totals = pooled(members)
         scope = "pooled" if len(tallies) == 1 else scope
-        yield _test(scope, layer, float(totals.scale_p(law, forgiven)), float(totals.ratio(law)), where)
+        yield _test(scope, layer, float(totals.scale_p(law, forgiven)), totals, law, where)
     for tally in tallies:
-        if len((images := tally.images)[0]) > 1:
-            yield _local(tally, "image", *images)
-        yield _local(tally, "channel", np.arange(tally.dim), tally.channels)
-        p, ratio, place = worst_vector(tally, "scale")
-        uneven = p < 1 and _is_uneven(tally, ratio, tally.dim, tally.vectors)
-        yield _test("vector", tally.name, p, ratio, f"on {place} in layer {tally.name}", uneven=uneven)
+        places = {"image": tally.images.found, "position": tally.positions.found}
+        wider = [_local(tally, scope, *found) for scope, found in places.items() if len(found[0]) > 1]
+        wider.append(_local(tally, "channel", np.arange(tally.dim), tally.channels))
+        yield from (*wider, _vector(tally, wider))

@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 
 from bodhi_exp.assessors.auditor import AuditSettings
 from bodhi_exp.audit.checks.clamping import Extreme
+from bodhi_exp.audit.checks.coarse import CoarseSample
 from bodhi_exp.audit.checks.grids import detect_grid
 from bodhi_exp.audit.checks.rounding import Rounding, detect_precision, spacing
 from bodhi_exp.audit.checks.signatures import BITS, Signatures
-from bodhi_exp.audit.checks.totals import Totals, symmetric_p
+from bodhi_exp.audit.checks.totals import Places, Totals, symmetric_p
 from bodhi_exp.core.arrays import PRECISIONS, dot
 from bodhi_exp.mechanisms.families import Floats
 from bodhi_exp.mechanisms.noise import Noise
@@ -37,7 +38,7 @@ class Suspects:
     def add(self, p: Floats, effect: Floats, origins: Ints) -> None:
         if (notable := p < 0.01).any():
             rows = np.vstack([self.rows, np.column_stack([p[notable], effect[notable], origins[notable]])])
-            self.rows = rows[np.argsort(rows[:, 0], kind="stable")[:_SUSPECTS_KEPT]]
+            self.rows = rows[np.lexsort((rows[:, 1], rows[:, 0]))[:_SUSPECTS_KEPT]]
 
 
 class LayerTally:
@@ -57,7 +58,8 @@ class LayerTally:
         self.extremes = Extreme(1), Extreme(-1)
         self.signatures = Signatures()
         self.leading: list[tuple[Floats, Ints]] = []  # the first values of the first vectors
-        self._images: list[Floats] = []
+        self.images, self.positions = Places(), Places()
+        self.coarse = CoarseSample()
         self.block: Floats = np.empty((0, dim), dtype=np.float32)  # the first vectors' residuals
         self.block_origins: Ints = np.empty((0, 2), dtype=np.int64)
         self._pending: list[tuple[Floats, Floats, Floats, Ints]] = []
@@ -70,14 +72,6 @@ class LayerTally:
     @property
     def ratio(self) -> float:
         return float(self.totals.ratio(self.noise.law))
-
-    @property
-    def images(self) -> tuple[Ints, Totals]:
-        """The numbers of the images, if they are known, and the sums that each one's scale needs."""
-        numbers, *sums = np.concatenate([np.empty((4, 0)), *self._images], axis=1)
-        found, place = np.unique(numbers.astype(np.int64), return_inverse=True)
-        count, energy, square_gaps = (np.bincount(place, column) for column in sums)
-        return found, Totals(count, energy, 0, 0, square_gaps, 0, 0)
 
     def add(self, clean: Floats, base: Floats, observed: Floats, origins: Ints) -> None:
         """Take vectors of shape (n, dim): clean, clipped and observed; and each one's image (or -1) and index."""
@@ -98,7 +92,7 @@ class LayerTally:
         self.precision = PRECISIONS.get(self.settings.precision or "") or detect_precision(observed)
         if self.settings.grid is not None:
             step: Floats | None = np.asarray(self.settings.grid)
-        elif (step := detect_grid(observed)) is not None:
+        elif (step := detect_grid(observed, torch.finfo(self.precision).eps)) is not None:
             finest = spacing(np.abs(observed).min(keepdims=True), self.precision)
             step = step if step.max() > 1.5 * finest else None  # or it is only the format's own
         self.step = max(self.step, 0 if step is None else float(step.max()))
@@ -152,9 +146,8 @@ class LayerTally:
         self.suspects["coverage"].add(rows.coverage_p(self.totals, law), rows.unchanged / counts, origins)
         self.suspects["mean"].add(rows.mean_p(), rows.total / counts, origins)
         if origins[0, 0] >= 0:
-            starts = np.flatnonzero(np.diff(origins[:, 0], prepend=-1))
-            sums = (np.add.reduceat(column, starts) for column in (rows.count, rows.energy, rows.square_gaps))
-            self._images.append(np.stack([origins[starts, 0], *sums]))
+            self.images.add(origins[:, 0], rows)
+            self.positions.add(origins[:, 1], rows)
 
         exact = residuals
         if gaps.ndim:  # spreading each value over its gap leaves an error of second order
@@ -169,7 +162,9 @@ class LayerTally:
         self._relate_to_features(signs if law.power == 1 else usable, clean, base, rows, origins)
         self._keep_samples(usable, unchanged, origins)
         self._sign(usable, exact, rounding, origins)
-        self.sums["coarse"] += int(np.count_nonzero(live & ~fine)) if gaps.ndim else 0
+        self.sums["coarse"] += (coarse := int(np.count_nonzero(live & ~fine)) if gaps.ndim else 0)
+        if coarse > 0.01 * exact.size:
+            self.coarse.add(exact, live, origins)
 
     def _sign(self, usable: Floats, exact: Floats, rounding: Rounding, origins: Ints) -> None:
         """Keep each vector's signature. A value with no sign gets a random one, but whole steps stay as they are."""

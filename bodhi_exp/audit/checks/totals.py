@@ -28,6 +28,10 @@ class Totals:
     def summed(self) -> "Totals":
         return Totals(*(np.sum(value) for value in vars(self).values()))
 
+    def at(self, places: Any) -> "Totals":
+        """Return the sums over some of the places."""
+        return Totals(*(np.sum(value[places]) if np.ndim(value) else value for value in vars(self).values()))
+
     @property
     def mean_square_gap(self) -> Any:
         return self.square_gaps / np.maximum(self.count, 1)
@@ -61,6 +65,27 @@ class Totals:
 
     def mean_p(self) -> Any:
         return symmetric_p(self.total, self.squares, self.mean_square_gap * np.sqrt(self.count) / 8)
+
+
+class Places:
+    """What the scale check needs of each image, or of each position in an image."""
+
+    def __init__(self) -> None:
+        self._sums = np.zeros((3, 0))
+
+    def add(self, numbers: Any, vectors: Totals) -> None:
+        if (missing := int(numbers.max()) + 1 - self._sums.shape[1]) > 0:
+            self._sums = np.pad(self._sums, [(0, 0), (0, max(missing, self._sums.shape[1]))])
+        for sums, column in zip(
+            self._sums, (vectors.count, vectors.energy, vectors.square_gaps), strict=True
+        ):
+            np.add.at(sums, numbers, column)
+
+    @property
+    def found(self) -> tuple[Any, Totals]:
+        """The numbers of the places that have values, and their sums."""
+        count, energy, square_gaps = self._sums[:, numbers := np.flatnonzero(self._sums[0])]
+        return numbers, Totals(count, energy, 0, 0, square_gaps, 0, 0)
 
 
 def symmetric_p(total: Any, squares: Any, allowance: Any = 0) -> Any:
