@@ -11,8 +11,8 @@ hydra:
     params:
       dataset: ${sized:sample,coco}
       dataset.limit: ${sized:61,500}
-      seed: range(10)
-      K: 4,2,8
+      seed: ${sized:'range(5)','range(10)'}
+      K: ${sized:4,'4,2,8'}
       assessor.covariance: diagonal,full
 
 summary:
@@ -21,4 +21,4 @@ summary:
     Both are fitted in the common space, to noise as large as the features' spread.
   metrics: [empa_shortfall, bas]
   paired: true
-  x: K
+  x: assessor.covariance
