@@ -2,8 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -11,10 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bodhi_exp.attacks.attribute import Attribute
+from bodhi_exp.attacks.attribute import from_messages
 from bodhi_exp.attacks.denoising import denoised
 from bodhi_exp.attacks.inversion import Inversion
-from bodhi_exp.attacks.probe import Classifier, linear_kernel
+from bodhi_exp.attacks.labels import labeller
+from bodhi_exp.attacks.probe import Classifier, CrossFit, linear_kernel
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scores import Score, accuracy
 from bodhi_exp.audit.auditor import Observation
@@ -24,7 +24,7 @@ from bodhi_exp.client.pipeline import Pipeline
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.code import code_digest
 from bodhi_exp.core.concepts import plain
-from bodhi_exp.core.errors import InputError, require
+from bodhi_exp.core.errors import require
 from bodhi_exp.core.geometry import Grid, coverage
 from bodhi_exp.core.identity import digest
 from bodhi_exp.core.intervals import Estimate
@@ -40,6 +40,12 @@ class _Layer:
     grid: Grid
     clean: list[Tensor] = field(default_factory=list)
     observed: list[Tensor] = field(default_factory=list)
+
+    def traces(self) -> list[Tensor]:
+        """Return what `estimates` erases: the noise itself, and where it is. Both may give a concept away."""
+        observed = torch.stack(self.observed)
+        noised = (torch.stack(self.clean) != observed).any(dim=2, keepdim=True)
+        return [observed, noised.float()] if noised.any() else []
 
     def estimates(self) -> Tensor:
         """Return what a server makes of it, if it is told where the noise is, its size, and what a clip left."""
@@ -97,6 +103,18 @@ def _object_probe(scenario: Scenario) -> Score | None:
     return Score("utility", estimate, commonest, Estimate(*(value - commonest for value in estimate)))
 
 
+def _presence(views: Sequence[Scenario]) -> Score | None:
+    """Score a classifier of whether the concepts are pictured. It chooses its view on the public images."""
+    label = labeller("concepts", views[0])
+
+    def kernels(public: Sequence[Question], victims: Sequence[Question]) -> Iterator[Tensor]:
+        for view in views:
+            yield from from_messages(view.overheard([*public, *victims]), len(public), None)
+
+    folds = CrossFit.of(views[0], list(filter(label, views[0].images)), label)
+    return folds.scores(kernels)[0] if folds else None
+
+
 @dataclass
 class AuditedFeatures:
     """Keeps the first and the last layer of the first images, as the audit sees them.
@@ -138,15 +156,14 @@ class AuditedFeatures:
         pipeline = Pipeline(StoredFeatures(stored, torch.device("cpu")), seed=self.seed)
         return Scenario(pipeline, self.images, concepts=self.concepts)
 
-    def _scores(self, first: Scenario, last: Scenario) -> dict[str, Score]:
+    def _scores(self, first: Scenario, last: Scenario, *traces: Scenario) -> dict[str, Score]:
         pixels = Inversion(side=_SIDE).run(first)
         scores = {
             "psnr": pixels.main,
             "psnr_region": pixels.region,
             "utility": _object_probe(replace(last, folds=min(10, len(last.images)))),
+            "auc": _presence([last, *traces]),
         }
-        with suppress(InputError):  # it needs images with and without the concepts
-            scores["auc"] = Attribute(attribute="concepts").run(last).main
         return {name: score for name, score in scores.items() if score}
 
     def metrics(self) -> dict[str, float]:
@@ -158,12 +175,15 @@ class AuditedFeatures:
             scores = self._scores(*(self._scenario(torch.stack(one.clean), one.grid) for one in layers))
             return {name: torch.tensor(s.estimate.value, dtype=torch.float64) for name, s in scores.items()}
 
-        code = code_digest(AuditedFeatures, Inversion, Attribute)
+        code = code_digest(AuditedFeatures, Inversion)
         clean_scores = self.cache.fetch(
             "undefended", digest(self.identity, self.concepts, self.seed, code), undefended
         )
         estimates = [layer.estimates() for layer in layers]
-        scores = self._scores(*map(self._scenario, estimates, (layer.grid for layer in layers)))
+        scores = self._scores(
+            self._scenario(estimates[0], layers[0].grid),
+            *(self._scenario(view, layers[-1].grid) for view in (estimates[-1], *layers[-1].traces())),
+        )
         metrics = {"attacked_images": float(len(self.images))}
         for name, score in scores.items():
             metrics |= score.metrics() | {f"{name}_undefended": float(clean_scores[name])}

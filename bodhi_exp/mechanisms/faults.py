@@ -9,7 +9,7 @@ from torch import Tensor
 from bodhi_exp.core.errors import fraction, positive, require
 from bodhi_exp.mechanisms.base import Site
 from bodhi_exp.mechanisms.families import FAMILIES
-from bodhi_exp.mechanisms.noise import Noise
+from bodhi_exp.mechanisms.noise import Noise, NoNoise
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,3 +135,7 @@ class Rectified(Noise):
 
     def apply(self, values: Tensor, site: Site) -> Tensor:
         return super().apply(values, site).relu()
+
+
+# What these add to a vector, if anything, is drawn alike and afresh for every value.
+INDEPENDENT = NoNoise, Noise, WrongScale, WrongFamily, Truncated, SkippedClip, SkippedLayer, PartialCoverage

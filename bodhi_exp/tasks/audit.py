@@ -35,6 +35,7 @@ from bodhi_exp.grouping.base import Grouping
 from bodhi_exp.grouping.grouper import Grouper
 from bodhi_exp.grouping.threshold import Threshold
 from bodhi_exp.mechanisms.base import Mechanism
+from bodhi_exp.mechanisms.faults import INDEPENDENT
 from bodhi_exp.mechanisms.noise import Noise, NoNoise
 from bodhi_exp.mechanisms.stage import as_mechanism
 from bodhi_exp.reporting.audit import audit_page
@@ -101,9 +102,10 @@ def prepare(**components: Any) -> dict[str, Any]:
 
 
 def _can_attack(dataset: Any, mechanism: Any, on_pixels: bool) -> bool:
-    """The attacker takes the noise to be additive, so it would give any other defence false credit."""
-    additive = isinstance(mechanism, Noise | NoNoise) and not on_pixels
-    return additive and isinstance(dataset, PhotoSource) and len({one.digest for one in dataset.photos()}) > 3
+    """The attacker expects independent noise of one scale, so it would give anything else false credit."""
+    by_channel = isinstance(getattr(mechanism, "scale", None), Sequence)
+    plain = type(mechanism) in INDEPENDENT and not by_channel and not on_pixels
+    return plain and isinstance(dataset, PhotoSource) and len({one.digest for one in dataset.photos()}) > 3
 
 
 def unused(
@@ -137,7 +139,7 @@ def unused(
         **because("the data set brings its own noise", "mechanism", when=mechanism is None),
         **because("no noise is declared", *assessed, when=not isinstance(reference, Noise)),
         **because(
-            "it needs four images or more, and built-in noise on their features",
+            "it needs four images or more, and built-in, independent noise of one scale on their features",
             "task.tradeoff",
             when=not _can_attack(dataset, mechanism, pixels),
         ),

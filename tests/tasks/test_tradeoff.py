@@ -126,3 +126,20 @@ def test_empa_flags_noise_at_its_smallest_shortfall_and_seldom_at_a_third_of_it(
         for share in (shortfall, shortfall / 3)
     ]
     assert caught[0] >= 16 and caught[1] <= 8
+
+
+@pytest.mark.parametrize("noise", ["mechanism=broadcast", "mechanism=reused_seed", "scale=[0.001,50,50]"])
+def test_noise_that_the_attacker_would_misread_gets_no_leakage_figure(bodhi, scenes, noise):
+    result = bodhi(*scenes, "noise_on=annotations", "task.tradeoff=true", noise)
+    assert "task.tradeoff is not used" in result.output and "psnr_region" not in result.metrics
+
+
+def test_noise_that_goes_only_where_a_concept_is_gives_its_presence_away(bodhi, scenes, tmp_path):
+    path = tmp_path / "annotations/instances_val2017.json"
+    document = json.loads(path.read_text())
+    document["annotations"] = [
+        r for r in document["annotations"] if r["category_id"] < 3 or r["image_id"] % 2
+    ]
+    path.write_text(json.dumps(document))
+    metrics = bodhi(*scenes, "noise_on=annotations", "task.tradeoff=true", "epsilon=1e-3").metrics
+    assert metrics["auc"] == 1 and metrics["auc_undefended"] < 0.8  # the pixels themselves tell nothing
