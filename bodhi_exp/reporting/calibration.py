@@ -53,6 +53,8 @@ def calibration_page(
         f"Each figure is from {metrics['trials']} trials, half with Laplace and half with Gaussian noise, at "
         f"{noise_to_feature:g} times the features' spread.",
     ]
+    if "paper_bas" not in set(rates.assessor):
+        lead.append("The paper's BAS is left out: with so few trials, no rank among them could reach alpha.")
     caption = (
         "Above the rule are false alarms, and below it power. The paper gives its BAS no threshold, so it is flagged "
         "in either tail of its values under correct noise in the other trials, and beside that in the upper tail "

@@ -156,7 +156,8 @@ def calibration(
         )
         rows += [{"features": source, "family": family, "trial": trial, **row} for row in results]
     records = pd.DataFrame(rows)
-    records = records.join(_paper_flags(records, settings.alpha))
+    if trials // len(FAMILIES) >= 2 / settings.alpha:  # or no rank among a family's trials could reach alpha
+        records = records.join(_paper_flags(records, settings.alpha))
     rates = pd.DataFrame(
         [
             (

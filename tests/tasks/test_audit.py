@@ -15,6 +15,7 @@ from bodhi_exp.grouping.grouper import Grouper
 from bodhi_exp.grouping.strategies import Tda
 from bodhi_exp.grouping.threshold import Threshold
 from bodhi_exp.sensitivity.concepts import Concepts
+from bodhi_exp.tasks.calibration import _paper_flags
 
 REQUIRED = [
     "verdict",
@@ -240,5 +241,15 @@ def test_the_calibration_study_tabulates_every_assessor_and_fault(bodhi, small_s
     rates = (
         pd.read_csv(result.folder / "calibration.csv").set_index(["features", "condition", "assessor"]).rate
     )
-    assert len(rates) == 2 * 10 * 10 and rates["synthetic", "skipped layer", "empa"] == 1
+    assert len(rates) == 2 * (14 * 9 + 6)  # faults by assessors, and the further correct pipelines
+    assert rates["synthetic", "skipped layer", "empa"] == 1
     assert rates.xs("correct", level="condition").mean() < 0.25
+    assert "paper_bas" not in rates.index.levels[2] and "BAS is left out" in " ".join(result.output.split())
+
+
+def test_the_papers_score_is_flagged_in_either_tail():
+    scores = {"correct": np.arange(100.0), "too low": np.full(100, -1.0), "too high": np.full(100, 100.0)}
+    rows = [(name, trial, score) for name, own in scores.items() for trial, score in enumerate(own)]
+    trials = pd.DataFrame(rows, columns=["condition", "trial", "score"]).assign(features="", family="")
+    rates = _paper_flags(trials, 0.05).groupby(trials.condition, sort=False).mean()
+    assert rates.to_numpy().tolist() == [[0.04, 0.05], [1, 0], [1, 1]]
