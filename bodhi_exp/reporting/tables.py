@@ -11,7 +11,8 @@ import pandas as pd
 _LATEX = {
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}",
     ">": r"\textgreater{}", "|": r"\textbar{}", "±": r"$\pm$", "[": "{[}", "]": "{]}", "*": "{*}",
-    "ε": r"$\varepsilon$", "τ": r"$\tau$", "μ": r"$\mu$", '"': "''",
+    "ε": r"$\varepsilon$", "τ": r"$\tau$", "μ": r"$\mu$", "δ": r"$\delta$",
+    "≤": r"$\le$", "≥": r"$\ge$", '"': "''",
     **{mark: "\\" + mark for mark in "&%$#_{}"},
 }  # fmt: skip
 _NUMBER = re.compile(r"[+-]?\d+(\.\d*)?(e[+-]?\d+)?")
@@ -43,7 +44,9 @@ def round_to(uncertainty: float, *values: float) -> list[str]:
 def format_estimate(value: float, low: float, high: float) -> str:
     """Return a value and its interval, or the value alone if it has none."""
     if not low < high or not math.isfinite(value + low + high):
-        return format_value(value if abs(value) >= 1000 else float(f"{value:.3g}"))
+        rounded = value if abs(value) >= 1000 else float(f"{value:.3g}")
+        exact = not math.isfinite(value) or math.isclose(rounded, value)
+        return format_value(rounded) if exact else f"{value:#.3g}".rstrip(".")  # 0.9996 is "1.00", not "1"
     return "{} [{}, {}]".format(*round_to((high - low) / 2, value, low, high))
 
 

@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -150,3 +151,47 @@ def test_a_wide_table_of_awkward_text_compiles_and_fits_a_page(tmp_path):
     )
     assert done.returncode == 0 and "Overfull" not in done.stdout, done.stdout
     assert table.count(r"\toprule") > 2
+
+
+def test_seeds_on_the_same_folds_do_not_narrow_an_interval():
+    values = np.random.default_rng(0).uniform(0.3, 0.7, (2, 10))
+
+    def swept(seeds):
+        axes = {"K": [0, 1], "fold": range(10), "seed": range(seeds)}
+        sweep = sweep_of(axes, lambda K, fold, seed: {"recall": values[K, fold], "flagged": 0}, paired=True)
+        return replace(sweep, over=["fold", "seed"])
+
+    once, often = swept(1), swept(5)
+    spread = often.spreads("recall")["0",]
+    assert (spread.ci_low, spread.ci_high) == pytest.approx(
+        stats.ttest_1samp(values[0], 0).confidence_interval()
+    )
+    assert often.table().recall.equals(once.table().recall) and often.effects().equals(once.effects())
+    assert often.table().flagged[0].startswith("0/50")
+
+
+def test_effects_count_events_and_say_when_pairs_are_missing():
+    def metrics(K, seed):
+        return {"flagged": K == 4} | ({"recall": K / 8} if K == 2 or not seed else {})
+
+    effects = sweep_of({"K": [2, 4], "seed": range(3)}, metrics, paired=True).effects()
+    assert effects.iloc[0].tolist()[1:] == ["3 more, 0 fewer, of 3", "0.25 (n=1)"]
+
+
+def test_the_csv_file_has_the_intervals_of_the_table():
+    own = {"utility_low": 0.3, "utility_high": 0.7}
+    sweep = sweep_of({"K": [2], "seed": range(3)}, lambda K, seed: {"utility": 0.5 + seed / 1000, **own})
+    row = sweep.statistics().set_index("metric").loc["utility"]
+    assert (row.ci_low, row.ci_high) == pytest.approx((0.3, 0.7))
+
+
+def test_the_measured_scale_keeps_its_interval_unless_that_is_unreliable():
+    own = {"scale_ratio": 1.0045, "scale_low": 1.0039, "scale_high": 1.0052}
+    sweep = sweep_of({"K": [1, 0]}, lambda K: own | {"interval_reliable": K})
+    assert sweep.table().scale_ratio.tolist() == ["1.0045 [1.0039, 1.0052]", "1.00"]
+
+
+def test_a_caption_does_not_call_a_setting_idle_that_was_never_compared():
+    axes = {"epsilon": [0.1, 100], "tau": [0.5, 0.9]}
+    sweep = sweep_of(axes, lambda epsilon, tau: {"recall": tau} if epsilon < 1 else {})
+    assert [chart.caption for chart in sweep_charts(sweep)] == ["It has a value only at ε = 0.1."]

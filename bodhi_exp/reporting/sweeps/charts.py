@@ -201,8 +201,14 @@ def _metric_chart(sweep: Sweep, metric: str, grid: _Grid, name: str) -> Chart:
         drawing, caption = _lines(grid, metric, order, _references(sweep, metric)), ""
     else:
         drawing, caption = _scatter(grid, metric), "Each point is one setting, and is in every panel. "
-    if idle := [setting_in_words(factor) for factor in sweep.factors if factor not in grid.factors]:
-        caption += f"It does not change with {listed(idle)}."
+    measured = _Grid(
+        sweep.factors, {key: spread for key, spread in sweep.spreads(metric).items() if spread.n}
+    )
+    levels = {factor: measured.levels(factor) for factor in sweep.factors if factor not in grid.factors}
+    if idle := [setting_in_words(factor) for factor, own in levels.items() if len(own) > 1]:
+        caption += f"It does not change with {listed(idle)}. "
+    if single := [_name([factor], [(own[0],)]) for factor, own in levels.items() if len(own) == 1]:
+        caption += f"It has a value only at {listed(single)}."
     return Chart(name, capital(quantity(metric).words), drawing, caption.strip())
 
 

@@ -6,12 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from statistics import fmean
 
 import pandas as pd
 
 from bodhi_exp.core.intervals import t_interval
 from bodhi_exp.reporting.figures import Drawing
-from bodhi_exp.reporting.sweeps.spread import Metrics, Spread
+from bodhi_exp.reporting.sweeps.spread import Metrics, Spread, bounds
 from bodhi_exp.reporting.tables import format_estimate
 from bodhi_exp.reporting.words import capital, listed, quantity, setting_in_words
 
@@ -93,32 +94,44 @@ class Sweep:
             groups[tuple(cell.varied[key] for key in self.factors)].append(cell)
         return dict(groups)
 
+    def _repetitions(self, cells: Sequence[CellResult], metric: str) -> dict[Setting, Metrics]:
+        """Seeds on one fold share its images, so they count once, by their mean. An event counts in every run."""
+        folds = [key for key in self.repeated if key != "seed"]
+        keys, runs = folds if folds and not quantity(metric).event else self.repeated, defaultdict(list)
+        for cell in cells:
+            if cell.status == "FINISHED":
+                own = runs[tuple(cell.varied[key] for key in keys)]
+                own += [cell.metrics[metric]] if metric in cell.metrics else []
+        return {key: {metric: fmean(values)} if values else {} for key, values in runs.items()}
+
     def spreads(self, metric: str) -> dict[Setting, Spread]:
         """Return a metric for each setting, with the interval that tables and figures show."""
-        runs = {setting: [cell.metrics for cell in cells] for setting, cells in self.groups.items()}
-        spreads = {setting: Spread.of(own, metric) for setting, own in runs.items()}
-        if set(self.repeated) <= {"seed"}:
-            return {key: spread.with_own_intervals(runs[key], metric) for key, spread in spreads.items()}
+        spreads = {}
+        for key, cells in self.groups.items():
+            spreads[key] = Spread.of(list(self._repetitions(cells, metric).values()), metric)
+            if set(self.repeated) <= {"seed"}:
+                spreads[key] = spreads[key].with_own_intervals([cell.metrics for cell in cells], metric)
         return spreads
 
     def statistics(self) -> pd.DataFrame:
         """Return one row per setting and metric."""
-        names = sorted({name for cell in self.cells for name in cell.metrics})
+        spreads = {
+            name: self.spreads(name) for name in sorted({n for cell in self.cells for n in cell.metrics})
+        }
         rows = [
-            [*key, name, *vars(Spread.of([cell.metrics for cell in cells], name)).values()]
-            for key, cells in self.groups.items()
-            for name in names
+            [*key, name, *vars(own[key]).values()] for key in self.groups for name, own in spreads.items()
         ]
         return pd.DataFrame(rows, columns=[*self.factors, "metric", "n", "mean", "std", "ci_low", "ci_high"])
 
     def table(self) -> pd.DataFrame:
-        """Return one row per setting, as text, under the keys. A figure from fewer runs than its row says so."""
+        """Return one row per setting, as text, under the keys. A figure that some runs lack says so."""
         spreads, rows = {name: self.spreads(name) for name in self.shown}, []
         for key, cells in self.groups.items():
-            runs = sum(cell.status == "FINISHED" for cell in cells)
-            own = {name: spreads[name][key] for name in self.shown}
-            texts = [s.text(name) + (f" (n={s.n})" if 0 < s.n < runs else "") for name, s in own.items()]
-            rows.append([*key, runs, *texts])
+            texts = [
+                own[key].text(name) + _fewer(own[key].n, len(self._repetitions(cells, name)))
+                for name, own in spreads.items()
+            ]
+            rows.append([*key, sum(cell.status == "FINISHED" for cell in cells), *texts])
         names = [f"{name} (result)" if name in self.factors else name for name in self.shown]
         return pd.DataFrame(rows, columns=[*self.factors, "runs", *names])
 
@@ -129,35 +142,34 @@ class Sweep:
 
     def effects(self) -> pd.DataFrame:
         """Return by how much each setting that differs from the first in one factor changes each metric."""
-        (first, cells), *others = self.groups.items()
-        before, rows = {tuple(cell.varied[key] for key in self.repeated): cell.metrics for cell in cells}, []
+        (first, before), *others = self.groups.items()
+        rows = []
         for setting, cells in others:
             changed = [
                 (k, old, new) for k, old, new in zip(self.factors, first, setting, strict=True) if old != new
             ]
             if len(changed) == 1:
-                pairs = [
-                    (before.get(tuple(c.varied[key] for key in self.repeated), {}), c.metrics) for c in cells
-                ]
                 key, old, new = changed[0]
-                label = f"{capital(setting_in_words(key))}: {new} in place of {old}"
-                rows.append([label, *(_difference(pairs, name) for name in self.shown)])
+                texts = [
+                    _difference(self._repetitions(before, name), self._repetitions(cells, name), name)
+                    for name in self.shown
+                ]
+                rows.append([f"{capital(setting_in_words(key))}: {new} in place of {old}", *texts])
         return pd.DataFrame(rows, columns=["Change", *(capital(quantity(name).words) for name in self.shown)])
 
     @property
     def method(self) -> str:
         """How the figures and their intervals came about."""
         over = listed([f"{setting_in_words(key)}s" for key in self.repeated])
-        own = set(self.repeated) <= {"seed"} and any(self.has(f"{name}_low") for name in self.shown)
+        own = set(self.repeated) <= {"seed"} and any(self.has(bounds(name)[0]) for name in self.shown)
         if not over:
-            return (
-                "Each setting ran once." + " Brackets are each run's own 95% interval over its images." * own
-            )
+            return "Each setting ran once." + " Brackets are each run's own 95% interval." * own
         return (
             f"Means over {over}, with 95% t-intervals where the runs differ."
             + " Counts of runs have exact binomial intervals."
             * any(quantity(name).event for name in self.shown)
-            + " Where a run has its own interval over images, the wider one is given." * own
+            + " Where a run has its own interval, the wider one is given." * own
+            + " Seeds are averaged first." * ("seed" in self.repeated and len(self.repeated) > 1)
         )
 
     def lead(self) -> list[str]:
@@ -183,10 +195,17 @@ class Sweep:
         return sentences
 
 
-def _difference(pairs: Sequence[tuple[Metrics, Metrics]], metric: str) -> str:
-    changes = [new[metric] - old[metric] for old, new in pairs if metric in old and metric in new]
+def _fewer(count: int, whole: int) -> str:
+    return f" (n={count})" if 0 < count < whole else ""
+
+
+def _difference(before: Mapping[Setting, Metrics], after: Mapping[Setting, Metrics], metric: str) -> str:
+    changes = [new[metric] - before[key][metric] for key, new in after.items() if new and before.get(key)]
+    fewer = _fewer(len(changes), len(before.keys() | after.keys()))
     if not any(changes):
-        return "none" if changes else "n/a"
+        return "none" + fewer if changes else "n/a"
+    if quantity(metric).event:
+        return f"{sum(c > 0 for c in changes)} more, {sum(c < 0 for c in changes)} fewer, of {len(changes)}"
     span = quantity(metric).high - quantity(metric).low
     low, high = t_interval(changes)
-    return format_estimate(sum(changes) / len(changes), max(low, -span), min(high, span))
+    return format_estimate(fmean(changes), max(low, -span), min(high, span)) + fewer

@@ -11,6 +11,13 @@ from bodhi_exp.reporting.tables import format_estimate, format_value, round_to
 from bodhi_exp.reporting.words import quantity
 
 Metrics = Mapping[str, float]
+_STEMS = {"scale_ratio": "scale", "epsilon_hat": "epsilon"}
+
+
+def bounds(metric: str) -> tuple[str, str]:
+    """Name the metrics that hold a run's own interval."""
+    stem = _STEMS.get(metric, metric)
+    return f"{stem}_low", f"{stem}_high"
 
 
 @dataclass(frozen=True)
@@ -37,8 +44,10 @@ class Spread:
         return cls(len(values), float(np.mean(values)), std, low, high)
 
     def with_own_intervals(self, runs: Sequence[Metrics], metric: str) -> "Spread":
-        """Widen to the runs' own intervals over images, which no number of seeds on those images narrows."""
-        low, high = (Spread.of(runs, f"{metric}_{end}").mean for end in ("low", "high"))
+        """Widen to the runs' own intervals, as no number of seeds on the same images narrows one over images."""
+        if metric in _STEMS and not all(run.get("interval_reliable", 1) for run in runs):
+            return self
+        low, high = (Spread.of(runs, end).mean for end in bounds(metric))
         return replace(
             self, ci_low=float(np.fmin(self.ci_low, low)), ci_high=float(np.fmax(self.ci_high, high))
         )
