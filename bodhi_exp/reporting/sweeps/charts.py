@@ -166,7 +166,8 @@ def _lines(grid: _Grid, metric: str, order: Sequence[str], references: Mapping[s
             axis.axhline(value, color="grey", linestyle=_REFERENCES[kind], linewidth=0.8, label=kind)
         axis.autoscale_view()
         axis.set_title(literal(_name(order[2:], [facet]), 48 // columns) if facet else "")
-    axes[len(axes) // 2 if across else -1].set_xlabel(literal(capital(setting_in_words(x)), 48))
+    middle = axes[len(axes) // 2 if across else -1]
+    middle.set_xlabel(literal(capital(setting_in_words(x)), 48), x=0.5 if columns % 2 else 0)
     return _finish(figure, axes, metric, grid)
 
 
