@@ -97,7 +97,8 @@ class Sweep:
     def _repetitions(self, cells: Sequence[CellResult], metric: str) -> dict[Setting, Metrics]:
         """Seeds on one fold share its images, so they count once, by their mean. An event counts in every run."""
         folds = [key for key in self.repeated if key != "seed"]
-        keys, runs = folds if folds and not quantity(metric).event else self.repeated, defaultdict(list)
+        keys = folds if folds and not quantity(metric).event else self.repeated
+        runs: dict[Setting, list[float]] = defaultdict(list)
         for cell in cells:
             if cell.status == "FINISHED":
                 own = runs[tuple(cell.varied[key] for key in keys)]
