@@ -142,4 +142,6 @@ def load_results(folder: str | os.PathLike[str]) -> pd.DataFrame:
         for run in runs
     )
     metrics = pd.DataFrame([{k: v for k, v in run.metrics.items() if v is not None} for run in runs])
-    return settings.sort_index(axis=1).join(metrics, rsuffix="_result").join(places, lsuffix="_result")
+    metrics = metrics.rename(columns={name: f"{name}_result" for name in settings})
+    table = pd.concat([settings.sort_index(axis=1), metrics], axis=1)
+    return table.rename(columns={name: f"{name}_result" for name in places}).join(places)

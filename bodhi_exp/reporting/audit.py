@@ -149,7 +149,8 @@ def _tradeoff(result: AuditResult) -> list[Block]:
             for kind in ("baseline", "undefended")
         ]
         for name, label in _TRADEOFF.items()
-        if not math.isnan(figures.get(name, math.nan))
+        # Noise on pixels has a `psnr` too, of the noised picture, which is no attack and has no interval.
+        if f"{name}_low" in figures and not math.isnan(figures[name])
     ]
     caption = "With 95% intervals over images."
     if "attacked_images" in figures:

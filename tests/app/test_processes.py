@@ -179,7 +179,8 @@ def test_a_frozen_server_loses_no_result_and_gets_it_later(bodhi, server, tmp_pa
     with monkeypatch.context() as impatient:
         impatient.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "3")
         result = bodhi(*GRID[1:3], *seeds, "mechanism._target_=freezing.Freezing")
-    assert result.status == 0 and "scale_ratio" in result.output and "Traceback" not in result.output
+    shown = "scale_ratio" if len(seeds) == 1 else "Measured / declared scale"
+    assert result.status == 0 and shown in result.output and "Traceback" not in result.output
     os.killpg(server[0], signal.SIGCONT)
     advised = shlex.split(re.search("bodhi-exp (task=upload.*)", result.output)[1])
     assert [bodhi(*advised).metrics["sent"] for _ in range(2)] == [len(seeds) ** 2 - (len(seeds) > 1), 0]

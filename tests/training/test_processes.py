@@ -64,8 +64,9 @@ def test_a_kill_ends_every_process_and_spares_the_checkpoint(bodhi, tmp_path_fac
             while not (folder / "checkpoint/server/adapters-0003.safetensors").exists():
                 assert parent.poll() is None, parent.stderr.read()
                 time.sleep(0.1)
-            parties = {child.cmdline()[3]: child for child in parent.children()}
-            ports = [c.laddr.ip for party in parties.values() for c in party.net_connections()]
+            children = parent.children()  # MLflow's process too
+            parties = {c.cmdline()[3]: c for c in children if "multiprocessing" not in c.cmdline()[3]}
+            ports = [c.laddr.ip for child in children for c in child.net_connections()]
             assert set(parties) == {"server", "client-1"} and ports and set(ports) <= {"127.0.0.1", "::1"}
             parties.get(victim, parent).kill()
             said = parent.communicate(timeout=30)[
@@ -74,7 +75,7 @@ def test_a_kill_ends_every_process_and_spares_the_checkpoint(bodhi, tmp_path_fac
         finally:
             if parent.poll() is None:
                 parent.kill()
-    alive = psutil.wait_procs(parties.values(), timeout=3)[1]
+    alive = psutil.wait_procs(children, timeout=3)[1]
     assert all(party.status() == psutil.STATUS_ZOMBIE for party in alive)
     assert max(set(Checkpoints(folder, 0).rounds()) & set(Checkpoints(folder, 1).rounds())) >= 2
     if victim in parties:
