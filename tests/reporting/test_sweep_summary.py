@@ -4,7 +4,7 @@ import re
 import shutil
 import subprocess
 from dataclasses import replace
-from itertools import product
+from itertools import pairwise, product
 
 import numpy as np
 import pandas as pd
@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from bodhi_exp.reporting.figures import COLUMN
+from bodhi_exp.reporting.figures import COLUMN, panels
 from bodhi_exp.reporting.folder import write_page
-from bodhi_exp.reporting.sweeps.charts import constants, sweep_charts
+from bodhi_exp.reporting.sweeps.charts import _along, constants, sweep_charts
 from bodhi_exp.reporting.sweeps.page import sweep_page
 from bodhi_exp.reporting.sweeps.results import CellResult, Sweep
 from bodhi_exp.reporting.sweeps.spread import Spread
@@ -195,3 +195,16 @@ def test_a_caption_does_not_call_a_setting_idle_that_was_never_compared():
     axes = {"epsilon": [0.1, 100], "tau": [0.5, 0.9]}
     sweep = sweep_of(axes, lambda epsilon, tau: {"recall": tau} if epsilon < 1 else {})
     assert [chart.caption for chart in sweep_charts(sweep)] == ["It has a value only at ε = 0.1."]
+
+
+@pytest.mark.parametrize(
+    ("levels", "scale"),
+    [("0.1 0.5 0.8 0.9", "linear"), ("0.01 0.3 1 3 10 100", "log"), ("2 4 8", "log"), ("0.1 1", "linear")],
+)
+def test_a_swept_setting_gets_the_scale_on_which_its_labels_do_not_overlap(levels, scale):
+    figure, (axis,) = panels()
+    _along(axis, levels.split(), 40)
+    figure.draw_without_rendering()
+    boxes = [label.get_window_extent() for label in axis.get_xticklabels()]
+    assert axis.get_xscale() == scale
+    assert not any(left.overlaps(right) for left, right in pairwise(boxes))

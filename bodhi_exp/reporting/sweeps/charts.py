@@ -91,18 +91,25 @@ def _merged(
     return merged
 
 
+def _evenness(spots: Any) -> float:
+    """Return the smallest gap between places on an axis, over their mean gap."""
+    gaps = np.diff(spots)
+    return float(gaps.min() / gaps.mean()) if gaps.any() else 1.0
+
+
 def _along(axis: Any, levels: Sequence[str], room: int) -> dict[str, float]:
     """Set up the horizontal axis, which has `room` for so many letters. Return each level's place."""
     numeric = _is_numeric(levels)
     places = {level: float(level) if numeric else index for index, level in enumerate(levels)}
-    if numeric and places[levels[0]] > 0 and places[levels[-1]] >= 4 * places[levels[0]] and len(levels) > 2:
+    spots = np.array([*places.values()], dtype=float)
+    if numeric and spots[0] > 0 and spots[-1] >= 4 * spots[0] and _evenness(np.log(spots)) > _evenness(spots):
         axis.set_xscale("log")
+        spots = np.log(spots)
     if not numeric or (len(levels) <= _MOST_TICKS and max(map(len, levels)) < 8):
         labels = [literal(_short(level)) for level in levels]
         slant = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
-        axis.set_xticks(
-            [*places.values()], labels, **slant if len(levels) * max(map(len, labels)) > room else {}
-        )
+        crowded = len(levels) * max(map(len, labels)) > room * _evenness(spots)
+        axis.set_xticks([*places.values()], labels, **slant if crowded else {})
         axis.tick_params(axis="x", which="minor", bottom=False, labelbottom=False)
     axis.margins(x=0.12 if numeric else 0.6 / len(levels))
     return places
