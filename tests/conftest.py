@@ -17,6 +17,7 @@ from tests.training.small import questions
 from tests.vlm.tiny import tiny_folder
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 os.environ.pop("MLFLOW_EXPERIMENT_NAME", None)
 if "PYTEST_XDIST_WORKER" in os.environ:  # one core each, in the commands that tests start too
@@ -37,6 +38,24 @@ def real_data():
     if not (folder := Path(os.environ.get("BODHI_TEST_DATA", "absent"))).is_dir():
         pytest.skip("BODHI_TEST_DATA does not hold the real samples")
     return folder.resolve()
+
+
+@pytest.fixture(scope="session")
+def real_weights():
+    """Return a function that skips the test if a model is neither cached nor served.
+
+    It asks the Hub's own client, so that a fault in our loading still fails the test.
+    """
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+
+    def require(name):
+        try:
+            snapshot_download(name, allow_patterns="config.json")
+        except (HfHubHTTPError, LocalEntryNotFoundError) as error:
+            pytest.skip(f"the Hub does not serve {name} ({type(error).__name__})")
+
+    return require
 
 
 @pytest.fixture(scope="session")

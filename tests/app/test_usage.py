@@ -73,6 +73,13 @@ def warnings_of(job):
     return {message.split()[0] for message in complaints(job.given, [job.usage])[1]}
 
 
+@pytest.fixture
+def no_downloads(monkeypatch, tmp_path_factory):
+    """Give a model that is named but never run an empty folder: its fingerprint would download its weights."""
+    empty = tmp_path_factory.mktemp("hub")
+    monkeypatch.setattr("bodhi_exp.core.hub._snapshot", lambda name, part: empty)
+
+
 def arguments(job):
     """What the task's function is called with."""
     seed = job.settings.seed if job.tracked else None
@@ -112,6 +119,7 @@ def outcome(result):
 
 
 @pytest.mark.parametrize("task", [*EXPERIMENTS, *HOUSEKEEPING])
+@pytest.mark.usefixtures("no_downloads")
 def test_every_setting_reaches_the_task_or_is_refused_or_is_named(task, command, job_of, bodhi, small_siglip):
     plain, idle = job_of(command), []
     assert not warnings_of(plain)

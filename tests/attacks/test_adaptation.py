@@ -124,7 +124,8 @@ def test_no_credit_while_a_learned_map_restores_what_the_attack_needs(vlm, monke
 
 
 @pytest.fixture(scope="module")
-def resnet(real_data):
+def resnet(real_data, real_weights):
+    real_weights("timm/resnet18.a1_in1k")
     photos = questions_or_photos(Coco(root=str(real_data / "coco"), limit=40, regions="none"))
     encoder = BackboneLayer(Timm(name="timm/resnet18.a1_in1k", device="cpu"), None, torch.device("cpu"))
     return Scenario(Pipeline(encoder), photos)

@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 from bodhi_exp.backbones.contrastive import Siglip
+from bodhi_exp.backbones.detr import Detr
 from bodhi_exp.backbones.extractor import Extractor
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.data.sample import Sample
@@ -36,7 +37,8 @@ def results(metrics):
     return {name: value for name, value in metrics.items() if name not in WORK}
 
 
-def test_the_default_run_marks_the_astronauts_face_and_not_the_flag(bodhi):
+def test_the_default_run_marks_the_astronauts_face_and_not_the_flag(bodhi, real_weights):
+    real_weights(Siglip.name)
     result = bodhi("dataset.limit=1")
     assert result.metrics["verdict"] == "consistent" and result.output.startswith("Consistent")
     extractor = Extractor(Siglip(), Cache(bodhi.workdir / "cache"))
@@ -47,10 +49,11 @@ def test_the_default_run_marks_the_astronauts_face_and_not_the_flag(bodhi):
     assert grouper.grouped == 0  # so these are the run's own groups
 
 
-def test_siglip_with_tda_finds_the_people_in_coco(bodhi, real_data):
-    metrics = bodhi(
-        "dataset=coco", f"dataset.root='{real_data}/coco'", "dataset.limit=16", "replicates=0"
-    ).metrics
+@pytest.mark.parametrize(("backbone", "images"), [(Siglip, 16), (Detr, 6)])
+def test_tda_finds_the_people_in_coco(bodhi, real_data, real_weights, backbone, images):
+    real_weights(backbone.name)
+    coco = ["dataset=coco", f"dataset.root='{real_data}/coco'", f"dataset.limit={images}"]
+    metrics = bodhi(*coco, f"backbone={backbone.__name__.lower()}", "replicates=0").metrics
     assert metrics["localization_auroc"] > 0.8 and metrics["recall"] > 2 * metrics["random_recall"]
 
 
