@@ -8,7 +8,6 @@ import torch
 from PIL import Image
 
 from bodhi_exp.backbones.contrastive import Siglip
-from bodhi_exp.backbones.detr import Detr
 from bodhi_exp.backbones.extractor import Extractor
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.data.sample import Sample
@@ -31,6 +30,8 @@ REQUIRED = [
     "images",
 ]
 WORK = ("images_encoded", "images_scored", "images_grouped")
+# Not read from the classes: a wrong default must fail a test, not skip it.
+WEIGHTS = {"siglip": "google/siglip-base-patch16-224", "detr": "facebook/detr-resnet-50"}
 
 
 def results(metrics):
@@ -38,7 +39,7 @@ def results(metrics):
 
 
 def test_the_default_run_marks_the_astronauts_face_and_not_the_flag(bodhi, real_weights):
-    real_weights(Siglip.name)
+    real_weights(WEIGHTS["siglip"])
     result = bodhi("dataset.limit=1")
     assert result.metrics["verdict"] == "consistent" and result.output.startswith("Consistent")
     extractor = Extractor(Siglip(), Cache(bodhi.workdir / "cache"))
@@ -49,11 +50,11 @@ def test_the_default_run_marks_the_astronauts_face_and_not_the_flag(bodhi, real_
     assert grouper.grouped == 0  # so these are the run's own groups
 
 
-@pytest.mark.parametrize(("backbone", "images"), [(Siglip, 16), (Detr, 6)])
+@pytest.mark.parametrize(("backbone", "images"), [("siglip", 16), ("detr", 6)])
 def test_tda_finds_the_people_in_coco(bodhi, real_data, real_weights, backbone, images):
-    real_weights(backbone.name)
+    real_weights(WEIGHTS[backbone])
     coco = ["dataset=coco", f"dataset.root='{real_data}/coco'", f"dataset.limit={images}"]
-    metrics = bodhi(*coco, f"backbone={backbone.__name__.lower()}", "replicates=0").metrics
+    metrics = bodhi(*coco, f"backbone={backbone}", "replicates=0").metrics
     assert metrics["localization_auroc"] > 0.8 and metrics["recall"] > 2 * metrics["random_recall"]
 
 
