@@ -7,13 +7,14 @@ from typing import ClassVar
 
 from PIL import Image
 
+from bodhi_exp.attacks.examples import Example
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scores import Score
 from bodhi_exp.core.errors import require
 from bodhi_exp.vlm.base import Vlm
 
 SEES_FEATURES = ("centralized", "split", "u_shaped")
-NO_FEATURES = "a federated client sends adapters and no features. Try attack=idlg or attack=membership"
+NO_FEATURES = "a federated client sends adapters and no features. Try attack=span, idlg or membership"
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Result:
         scores: The first is the attack's own. One named like it, with "_region", is for the sensitive regions.
         images: How many victims were scored.
         pictures: For each of a few victims: the truth, the reconstruction and the baseline.
+        examples: For a few victims of an attack that reads a secret: the truth and the guess.
+        doubt: Why the main score's failure must not credit a defence, such as that part of the secret was read.
     """
 
     scores: Sequence[Score]
@@ -31,6 +34,8 @@ class Result:
     figures: Mapping[str, float] = field(default_factory=dict)
     notes: Sequence[str] = ()
     pictures: Sequence[Sequence[Image.Image]] = ()
+    examples: Sequence[Example] = ()
+    doubt: str = ""
 
     @property
     def main(self) -> Score:
@@ -52,6 +57,8 @@ class Attack(ABC):
 
     title: ClassVar[str]
     threat: ClassVar[str]
+    baseline: ClassVar[str] = "The baseline is chance, or the mean public image."
+    labels: ClassVar[Mapping[str, str]] = {}  # the report's words for its own scores, by their names
     paradigms: ClassVar[Sequence[str]] = SEES_FEATURES
     elsewhere: ClassVar[str] = NO_FEATURES  # why it makes no sense against the other paradigms
     reads_recordings: ClassVar[bool] = True
@@ -60,7 +67,7 @@ class Attack(ABC):
     def check(self, scenario: Scenario) -> None:
         """Raise if the attack makes no sense here. No model is loaded."""
         name, choices = scenario.paradigm.name, " or ".join(self.paradigms)
-        advice = "leave backbone out, or choose reidentify, inversion or attribute"
+        advice = "leave backbone out, or choose reidentify, identity, inversion or attribute"
         on_vlm = isinstance(scenario.pipeline.encoder, Vlm)
         require((on_vlm or not self.needs_vlm, f"{self.title} attacks the training of a VLM: {advice}."))
         require(

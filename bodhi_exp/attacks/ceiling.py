@@ -22,7 +22,7 @@ class Ceiling:
 
     @classmethod
     def of(cls, scenario: Scenario) -> "Ceiling | None":
-        """Return it if one message with a correct clip and noise is all that the image decides.
+        """Return it if messages with a correct clip and noise are all that the image decides.
 
         A pruner's mask, a varying number of tokens, the text at a cut and a recording's repeats are not covered.
         """
@@ -42,6 +42,7 @@ class Ceiling:
         if len(counts) > 1:
             return None
         parts = 1 if noise.clip_scope == "image" else counts.pop()
+        parts *= scenario.queries
         return cls(noise.family, 2 * noise.clip_norm * parts ** (1 / noise.law.power) / noise.noise_scale)
 
     @property

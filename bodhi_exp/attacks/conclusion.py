@@ -97,13 +97,15 @@ def judge(attack: Attack, scenario: Scenario, result: Result, controls: Mapping[
     nbytes = scenario.mean_bytes if scenario.paradigm.name != "federated" else None
     ceiling = Ceiling.of(scenario) if attack.sees_one_image_alone else None
     finding, restorer = (
-        Finding(attack, result, controls, nbytes, ceiling=ceiling),
+        Finding(attack, result, controls, nbytes, result.doubt, ceiling=ceiling),
         scenario.restorer(scenario.images),
     )
     if restorer is None:
         return finding
     credited = NOT_DETECTED in map(finding.conclusion_of, main_scores(result).values())
-    return replace(finding, doubt=doubt(attack, scenario) if credited else "", restored_share=restorer.share)
+    return replace(
+        finding, doubt=doubt(attack, scenario) if credited else result.doubt, restored_share=restorer.share
+    )
 
 
 def _controls(attack: Attack, scenario: Scenario, result: Result, key: str | None) -> dict[str, Score]:

@@ -1,12 +1,12 @@
 """A recording's messages, as the victims of an attack."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
 from bodhi_exp.attacks.received import Received, read_cut
+from bodhi_exp.attacks.repeats import joined
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.client.message import Message
 from bodhi_exp.client.settings import defence_settings, differences, settings_of
@@ -15,15 +15,9 @@ from bodhi_exp.data.pictures import Picture
 from bodhi_exp.data.recording import ServerRecording
 
 
-def _joined(messages: Sequence[Received]) -> Received:
-    """Average one image's messages cell by cell, which thins the noise and joins the masks."""
-    last, cells = messages[-1], [one.cells for one in messages if one.cells is not None]
-    if len(cells) < len(messages):
-        return replace(last, text=None)
-    together = replace(
-        last, values=torch.cat([one.values for one in messages]), cells=torch.cat(cells), text=None
-    )
-    return together.pooled(last.grid)
+def _latest(messages: list[Received]) -> Received:
+    """Rows with no cells may be of other tokens in another message, so then only the latest counts."""
+    return messages[0] if any(one.cells is None for one in messages) else joined(messages)
 
 
 def check_recording(scenario: Scenario, recording: ServerRecording) -> Scenario:
@@ -33,12 +27,14 @@ def check_recording(scenario: Scenario, recording: ServerRecording) -> Scenario:
     changed = differences(recording.manifest["settings"], current)
     advice = "Give the same ones, so that the attacker trains against the defence that it faces."
     require((not changed, f"The recording was made with other settings: {changed}. {advice}"))
+    problem = "A recording holds as many messages of each image as were sent: leave task.queries out."
+    require((scenario.queries == 1, problem))
     asked = {content: text for _, truth in recording.messages() for content, text in truth}
     absent = len(asked.keys() - {question.content for question in scenario.images})
     require((not absent, f"{absent} recorded images are not in the data set: give the run's, with no limit."))
     questions = sorted(scenario.questions, key=lambda question: question.text != asked.get(question.content))
     unread = Received(torch.empty(0), None, (0, 0))
-    return replace(scenario, questions=questions, recorded=dict.fromkeys(asked, unread))
+    return replace(scenario, questions=questions, recorded=dict.fromkeys(asked, unread), recording=recording)
 
 
 def replaying(scenario: Scenario, recording: ServerRecording) -> Scenario:
@@ -53,5 +49,6 @@ def replaying(scenario: Scenario, recording: ServerRecording) -> Scenario:
             messages[content].append(one)
     # Rows that a defence has shuffled would average to nothing, so there the last message counts.
     restorer = scenario.restorer(scenario.images)
-    latest = -1 if restorer and restorer.displaced else 0
-    return replace(scenario, recorded={c: _joined(own[latest:]).folded() for c, own in messages.items()})
+    count = 1 if (restorer and restorer.displaced) or not scenario.can_join else None
+    recorded = {c: replace(_latest(own[::-1][:count]), text=None).folded() for c, own in messages.items()}
+    return replace(scenario, recorded=recorded)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from bodhi_exp.attacks.base import Attack
-from bodhi_exp.attacks.descriptions import Description, invariants, lengths
 from bodhi_exp.attacks.received import Received
-from bodhi_exp.attacks.restoration import WHOLLY, Restorer, likeness_in_any_order
+from bodhi_exp.attacks.repeats import agreement, changes_form, covariance
+from bodhi_exp.attacks.restoration import WHOLLY, Restorer
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.client.pipeline import Request
 from bodhi_exp.core.linear import moments
@@ -17,30 +17,7 @@ from bodhi_exp.mechanisms.base import Site
 from bodhi_exp.mechanisms.stage import PlainStage
 
 _IMAGES = 32
-_STANDARD_ERRORS = 4  # since a dozen descriptions are tried
-_MORE_REPEATABLE, _MOST_UNEXPLAINED = 0.25, 0.5
-
-
-def _table(rows: Sequence[Tensor], count: int) -> Tensor:
-    """Return one line for each image, less what all images have in common."""
-    table = torch.stack([values[:count].flatten() for values in rows]).double()
-    return table - table.mean(dim=0)
-
-
-def _covariance(first: Sequence[Tensor], second: Sequence[Tensor]) -> float:
-    count = min(map(len, (*first, *second)))
-    return float((_table(first, count) * _table(second, count)).sum())
-
-
-def repeatability(first: Sequence[Tensor], second: Sequence[Tensor]) -> float:
-    """Return the correlation between two draws of each image, or 0 if it could be chance."""
-    count = min(map(len, (*first, *second)))
-    ours, theirs = _table(first, count), _table(second, count)
-    products = ours @ theirs.T
-    chance = products[~torch.eye(len(products), dtype=torch.bool)].std() * len(products) ** 0.5
-    correlation = float(products.trace() / (ours.norm() * theirs.norm()))
-    # Few images cannot reach the limit, but draws that are all but equal are no accident.
-    return correlation if products.trace() > _STANDARD_ERRORS * chance or correlation > 0.99 else 0.0
+_MOST_UNEXPLAINED = 0.5
 
 
 def is_only_encoded(
@@ -55,23 +32,17 @@ def is_only_encoded(
     draws = [list(map(restorer.sorted_like, side, bare)) for side in (first, second)]
     spread = moments(torch.cat([one.values for one in draws[0]]).double())[1]
 
-    def under(describe: Description) -> float:
-        return repeatability(*([describe(one.values) for one in side] for side in draws))
-
-    correlation = under(lambda values: values / spread)
-    # A change that is drawn afresh hides that two draws agree, but not from a description that is blind to it.
-    blind = [under(describe) for describe in (*invariants([one.values for one in first]), lengths)]
-    if max(*blind, likeness_in_any_order(*draws)) > correlation + _MORE_REPEATABLE:
+    if changes_form(*draws):
         return True
 
     def left_by(forward: Callable[[Received, Received], Tensor]) -> float:
         pairs = (zip(side[: restorer.judged], bare, strict=False) for side in draws)
-        return _covariance(*([(one.values - forward(one, b)) / spread for one, b in side] for side in pairs))
+        return covariance(*([(one.values - forward(one, b)) / spread for one, b in side] for side in pairs))
 
     # A row that stands for many cells is predicted from their mean, so whatever else it holds may be their detail.
     merged = any(len(one.values) < len(b.values) for one, b in zip(first, bare, strict=True))
     most = (1 - WHOLLY if merged else _MOST_UNEXPLAINED) * left_by(lambda one, _: torch.zeros(()))
-    return correlation > 0 and all(left_by(forward) > most for forward in restorer.forward_maps())
+    return agreement(*draws) > 0 and all(left_by(forward) > most for forward in restorer.forward_maps())
 
 
 def _needs_a_batch(scenario: Scenario) -> bool:
@@ -90,6 +61,10 @@ def doubt(attack: Attack, scenario: Scenario) -> str:
     """Return why this attack's failure must not credit the stages, or "" if no reason is found."""
     if _needs_a_batch(scenario):
         return "the defence takes statistics over a batch, and a client sends one image at a time"
+    if scenario.queries > 1 and not scenario.can_join:
+        return (
+            "the defence changes the form of every message, so the attacker could not join an image's repeats"
+        )
     if (score := attack.after_restoring(scenario)) and score.works:
         return "a map learned on public images restores what the undefended attack needs"
     restorer, images = scenario.restorer(scenario.images), scenario.images[:_IMAGES]

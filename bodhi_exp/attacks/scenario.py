@@ -11,8 +11,10 @@ from statistics import fmean
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from bodhi_exp.attacks.received import Received, numbers, read
+from bodhi_exp.attacks.repeats import changes_form, followed_up, joined, redrawn
 from bodhi_exp.attacks.restoration import MOSTLY, ROWS, Restorer, held_out_images
 from bodhi_exp.client.message import Message
 from bodhi_exp.client.pipeline import Pipeline, Request
@@ -21,15 +23,17 @@ from bodhi_exp.core.geometry import Grid
 from bodhi_exp.core.linear import moments
 from bodhi_exp.core.progress import track
 from bodhi_exp.core.streams import stream
+from bodhi_exp.data.recording import ServerRecording
 from bodhi_exp.data.vqa.base import Question, by_image
 from bodhi_exp.mechanisms.base import Site
 from bodhi_exp.pruning.baselines import KeepAll
+from bodhi_exp.pruning.pruner import prune
 from bodhi_exp.training.adapters import Lora
 from bodhi_exp.training.paradigms import Centralized, Paradigm
 from bodhi_exp.training.schedule import Schedule
 from bodhi_exp.vlm.adapters import adapted
 
-_FEWEST_IMAGES = 4
+_FEWEST_IMAGES, _PROBED_IMAGES = 4, 32
 
 Split = tuple[list[Question], list[Question]]
 
@@ -44,6 +48,8 @@ class Scenario:
         schedule, lora: Training settings, for attacks that train the victim.
         recorded: What a server really saw of each victim's image. Without it, the client is run.
         control: The same scenario with no defence, if its messages are already at hand.
+        queries: How often each image is sent, with another question and fresh noise. The attacker joins the messages.
+        recording: Where `recorded` came from.
     """
 
     pipeline: Pipeline
@@ -57,12 +63,15 @@ class Scenario:
     lora: Lora = field(default_factory=Lora)
     recorded: Mapping[str, Received] | None = None
     control: "Scenario | None" = None
+    queries: int = 1
+    recording: ServerRecording | None = None
 
     def __post_init__(self) -> None:
         count, fewest = len(self.images), max(_FEWEST_IMAGES, self.folds)
         apart = len({self.cluster(image) for image in self.images})
         require(
             at_least("task.folds", self.folds, 2),
+            at_least("task.queries", self.queries, 1),
             (
                 count >= fewest,
                 f"{count} images cannot be divided into victims and public ones: give {fewest} or more.",
@@ -86,14 +95,16 @@ class Scenario:
     def undefended(self) -> "Scenario":
         if not self.pipeline.is_defended:
             return self
-        return self.control or replace(self, pipeline=self.pipeline.undefended(), recorded=None)
+        return self.control or replace(
+            self, pipeline=self.pipeline.undefended(), recorded=None, recording=None
+        )
 
     @cached_property
     def without_stages(self) -> "Scenario":
         """The same client with its pruning, but no mechanism or codec."""
         if isinstance(self.pipeline.policy, KeepAll):
             return self.undefended
-        return replace(self, pipeline=self.pipeline.without_stages(), recorded=None)
+        return replace(self, pipeline=self.pipeline.without_stages(), recorded=None, recording=None)
 
     def region(self, question: Question) -> NDArray[np.bool_] | None:
         """Return the image's sensitive pixels, or None if it is not annotated."""
@@ -125,6 +136,30 @@ class Scenario:
     def _messages(self) -> dict[tuple[str, str | None], tuple[Received, Received]]:
         return {}
 
+    def redrawn(self, request: Request) -> list[Request]:
+        """Return a request for each of `queries`, with the same words and noise of its own."""
+        return redrawn(request, self.queries)
+
+    @cached_property
+    def can_join(self) -> bool:
+        """Whether averaging an image's messages helps. If not, the attacker keeps to the first."""
+        if not self.pipeline.stages.are_on:
+            return True
+        once, requests = replace(self, queries=1), [Request.of(one) for one in self.images[:_PROBED_IMAGES]]
+        return not changes_form(*(once.query([redrawn(r, 3)[draw] for r in requests]) for draw in (1, 2)))
+
+    def _send(self, requests: Sequence[Request]) -> tuple[Received, Received]:
+        """Return one image's messages, joined: as a server reads them, and as their sender does."""
+        own, hidden = [], False
+        for request in requests:
+            seen = read(self.pipeline, sent := self.pipeline.send([request]))
+            cells = sent.visuals[0].pruned.mask.nonzero()[:, 0]
+            hidden |= (unplaced := seen.cells is None and len(cells) == len(seen.values))
+            own.append(replace(seen, cells=cells) if unplaced else seen)
+        # Where positions are not sent, a server is still taken to know which rows are the same token.
+        whole = joined(own) if len(own) > 1 else own[0]
+        return (replace(whole, cells=None) if hidden else whole).folded(), whole.folded()
+
     @torch.no_grad()
     def _run(self, requests: Sequence[Request]) -> list[tuple[Received, Received]]:
         """Return each message as a server reads it, and as its sender does, who knows which cells it kept."""
@@ -132,13 +167,21 @@ class Scenario:
         keys = [(one.noise_key, one.answer if pipeline.cut else None) for one in requests]
         if missing := {key: request for key, request in zip(keys, requests, strict=True) if key not in known}:
             pipeline.links  # noqa: B018  (they are fitted on the untuned model)
+            count = self.queries if self.queries > 1 and pipeline.is_defended and self.can_join else 1
             with adapted(pipeline.vlm, pipeline.adapter) if pipeline.cut else nullcontext():
                 for key, request in track(missing.items(), "Running the client", len(missing)):
-                    seen = read(pipeline, sent := pipeline.send([request]))
-                    cells = sent.visuals[0].pruned.mask.nonzero()[:, 0]
-                    hidden = seen.cells is None and len(cells) == len(seen.values)
-                    known[key] = seen.folded(), (replace(seen, cells=cells) if hidden else seen).folded()
+                    known[key] = self._send(followed_up(request, count))
         return [known[key] for key in keys]
+
+    def kept(self, victim: Question) -> tuple[Tensor, Grid]:
+        """Return which cells of a victim's image were sent in any of its queries, and their grid."""
+        if self.recorded and (one := self.recorded[victim.content]).cells is not None:
+            return one.mask.bool(), one.grid
+        requests = followed_up(Request.of(victim), self.queries)
+        views = [self.pipeline.view(one.picture, one.question) for one in requests]
+        masks = torch.stack([prune(self.pipeline.policy, view).sent for view in views])
+        rows, columns = views[0].encoded.grid
+        return masks.any(dim=0)[-rows * columns :], (rows, columns)
 
     @cached_property
     def grid(self) -> Grid:

@@ -1,8 +1,12 @@
 """The report of one attack."""
 
+from collections.abc import Sequence
+
 import pandas as pd
 
+from bodhi_exp.attacks.base import Attack
 from bodhi_exp.attacks.conclusion import LEAKS, NO_CONCLUSION, NOT_DETECTED, Finding
+from bodhi_exp.attacks.examples import EXAMPLES, Example
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scores import Score
 from bodhi_exp.pruning.baselines import KeepAll
@@ -38,24 +42,23 @@ LIMITS = [
 ]
 METHOD = (
     "95% intervals over the victims' images; they leave out the luck of the division into folds. An attack works if "
-    "its lead over the baseline stays above 0 across its interval, or above 0.5 dB for PSNR. The baseline is chance, "
-    "or the mean public image."
+    "its lead over the baseline stays above 0 across its interval, or above 0.5 dB for PSNR."
 )
 
 
-def _sentence(score: Score) -> str:
+def _sentence(score: Score, attack: Attack) -> str:
     value, low, high = score.estimate
     interval = f" (95% interval {low:.3g} to {high:.3g})" if low <= high else ""
-    measure = MEASURES.get(score.name.removesuffix("_region"), score.name)
+    measure = MEASURES.get(score.name.removesuffix("_region")) or attack.labels.get(score.name, score.name)
     return f"{measure} is {value:.3g}{interval}, against a baseline of {score.baseline:.3g}"
 
 
 def lead_of(finding: Finding, scenario: Scenario) -> list[str]:
     """Return a finding in words."""
     result, control = finding.result, finding.controls.get(finding.result.main.name)
-    lead = [f"On {result.images:,} images, {_sentence(result.main)}."]
+    lead = [f"On {result.images:,} images, {_sentence(result.main, finding.attack)}."]
     if scenario.pipeline.is_defended and control:
-        lead.append(f"Without the defence, {_sentence(control)}.")
+        lead.append(f"Without the defence, {_sentence(control, finding.attack)}.")
     if ceiling := finding.ceiling:
         name = result.main.name
         most = finding.ceilings.get(name, ceiling.on_success(1 / len(scenario.images)))
@@ -65,7 +68,7 @@ def lead_of(finding: Finding, scenario: Scenario) -> list[str]:
             else f"the chance of picking the image among {len(scenario.images):,}"
         )
         lead.append(
-            f"The clip and the noise give {ceiling.name} = {ceiling.distance:.3g} for one message, so for any "
+            f"The clip and the noise give {ceiling.name} = {ceiling.distance:.3g} for all that is sent, so for any "
             f"attack on the image alone, {what} is at most {most:.3g} on average."
         )
     if finding.conclusion == NOT_DETECTED:
@@ -84,7 +87,7 @@ def lead_of(finding: Finding, scenario: Scenario) -> list[str]:
         where = (
             "In same-photo region matching" if region.name == "top1_region" else "In the sensitive regions"
         )
-        lead.append(f"{where}, {_sentence(region)}: {finding.conclusion_of(region)}.")
+        lead.append(f"{where}, {_sentence(region, finding.attack)}: {finding.conclusion_of(region)}.")
     if (by_mask := result.metrics().get("top1_region_mask_only")) is not None:
         lead.append(f"The kept positions alone give {by_mask:.3g} there.")
     return lead
@@ -104,6 +107,8 @@ def setting_of(scenario: Scenario) -> list[str]:
         )
         lines.append(f"Pruning is {policy.label}, {stage} the vision encoder. The kept tokens' {sent} sent.")
     lines += pipeline.stages.sentences()
+    if scenario.queries > 1:
+        lines.append(f"Each image is sent {scenario.queries} times, with fresh noise each time.")
     if scenario.recorded:
         model = (
             "the run's final adapter" if pipeline.adapter else "the untuned model, as no adapter was found"
@@ -112,12 +117,26 @@ def setting_of(scenario: Scenario) -> list[str]:
     return [*lines, "The attacker is never taught the right answer for a message that it is scored on."]
 
 
+def _examples(examples: Sequence[Example]) -> Gallery:
+    """Return two pictures of each victim, or three where the server picks a picture too."""
+    picks, pictures = all(one.found for one in examples), []
+    for one in examples:
+        guess = f"The server read: {one.read or '(nothing)'}"
+        pictures += [
+            (f"The truth: {one.truth}", one.picture),
+            ("What was sent" if picks else guess, one.sent),
+        ]
+        pictures += [(guess, one.found)] if picks and one.found else []
+    caption = "Each victim's picture, then what was sent. Dropped cells are grey; noise is not drawn."
+    return Gallery("Examples", pictures, caption, columns=6 if picks else 4)
+
+
 def score_blocks(finding: Finding, scenario: Scenario) -> list[Block]:
     """Return the table of every score, and then any pictures."""
     result, controls = finding.result, finding.controls if scenario.pipeline.is_defended else {}
     rows = [
         {
-            "figure": _NAMES.get(score.name, score.name),
+            "figure": {**_NAMES, **finding.attack.labels}.get(score.name, score.name),
             **dict(zip(("value", "low", "high"), score.estimate, strict=True)),
             "baseline": score.baseline,
             **dict(zip(("lead", "lead low", "lead high"), score.lead, strict=True)),
@@ -125,11 +144,17 @@ def score_blocks(finding: Finding, scenario: Scenario) -> list[Block]:
         }
         for score in result.scores
     ]
-    blocks: list[Block] = [Table("scores", "Scores", pd.DataFrame(rows), " ".join([*result.notes, METHOD]))]
+    blocks: list[Block] = [
+        Table(
+            "scores", "Scores", pd.DataFrame(rows), " ".join([*result.notes, METHOD, finding.attack.baseline])
+        )
+    ]
     if result.pictures:
         labels = "Victim", "Reconstruction", "Mean public image"
         pictures = [pair for row in result.pictures for pair in zip(labels, row, strict=True)]
         blocks.append(Gallery("Reconstructions", pictures, columns=6))
+    if result.examples:
+        blocks.append(_examples(result.examples[:EXAMPLES]))
     return blocks
 
 

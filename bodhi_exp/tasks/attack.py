@@ -90,6 +90,7 @@ def attack(
     concepts: str | Sequence[str] = ("person",),
     noise_at: Place = "tokens",
     folds: int = 2,
+    queries: int = 1,
     fail_on_violation: bool = False,
 ) -> Outcome:
     """Attack the VLM or, with none, the backbone. `conf/task/attack.yaml` explains the options."""
@@ -102,7 +103,7 @@ def attack(
     questions, names = questions_or_photos(dataset), concept_list(concepts)
     scenario = Scenario(
         replace(pipeline, adapter=adapter), questions, context.folder, names, folds,
-        paradigm=paradigm, schedule=schedule, lora=lora,
+        paradigm=paradigm, schedule=schedule, lora=lora, queries=queries,
     )  # fmt: skip
     attack.check(check_recording(scenario, recording) if recording else scenario)
     if context.dry_run:
@@ -114,7 +115,7 @@ def attack(
     scenario = replaying(scenario, recording) if recording else scenario
     lora_weights = adapter and adapter.without_stages().fingerprint()
     causes = describe(
-        [attack, dataset, pipeline.encoder, paradigm, schedule, lora, lora_weights, names, folds]
+        [attack, dataset, pipeline.encoder, paradigm, schedule, lora, lora_weights, names, folds, queries]
     )
     code = code_digest(measure, victim_pipeline, questions_or_photos)
     finding = measure(

@@ -19,3 +19,4 @@ task:
   _target_: bodhi_exp.tasks.attack.attack
   noise_at: tokens  # or cut
   folds: 2  # each fold's images are the victims in turn, and the others are public
+  queries: 1  # how often each image is sent, with another question and fresh noise; the attacker joins the messages

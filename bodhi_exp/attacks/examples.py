@@ -1,0 +1,42 @@
+"""A few victims for the report: the picture, what was sent of it, and what the server read."""
+
+from dataclasses import dataclass
+
+from PIL import Image
+
+from bodhi_exp.attacks.scenario import Scenario
+from bodhi_exp.data.vqa.base import Question
+from bodhi_exp.pruning.pruner import blank
+
+EXAMPLES = 6  # how many a report shows
+_SIDE = 384
+
+
+@dataclass(frozen=True)
+class Example:
+    """One victim, and what became of its secret.
+
+    Args:
+        sent: The picture with the cells whose tokens were dropped in grey.
+        truth, read: The secret and the server's guess, in words.
+        found: A picture that the server picked, if its guess is one.
+    """
+
+    picture: Image.Image
+    sent: Image.Image
+    truth: str
+    read: str
+    found: Image.Image | None = None
+
+
+def _small(picture: Image.Image) -> Image.Image:
+    (copy := picture.copy()).thumbnail((_SIDE, _SIDE))
+    return copy
+
+
+def example(
+    scenario: Scenario, victim: Question, truth: str, read: str, found: Image.Image | None = None
+) -> Example:
+    """Return a victim as the report shows it."""
+    picture = _small(victim.photo.load())
+    return Example(picture, blank(picture, *scenario.kept(victim)), truth, read, found and _small(found))

@@ -1,0 +1,103 @@
+"""An image that is sent more than once: what its messages have in common, and how a server joins them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import cycle
+
+import torch
+from torch import Tensor
+
+from bodhi_exp.attacks.descriptions import Description, invariants, lengths
+from bodhi_exp.attacks.received import Received
+from bodhi_exp.attacks.restoration import likeness_in_any_order
+from bodhi_exp.client.pipeline import Request
+from bodhi_exp.core.linear import moments
+
+_STANDARD_ERRORS = 4  # since a dozen descriptions are tried
+_MORE_REPEATABLE = 0.25
+_FOLLOW_UPS = (
+    "What is in the background?",
+    "How many people are there?",
+    "What color is the largest object?",
+    "Is there any text?",
+    "What is on the left?",
+    "Where was this taken?",
+    "What is on the right?",
+    "Is there an animal?",
+    "What is at the top?",
+    "What is happening here?",
+    "What is on the ground?",
+    "Is it day or night?",
+    "What is in the middle?",
+    "Is there a vehicle?",
+    "What is the smallest object?",
+)
+
+
+def redrawn(request: Request, count: int) -> list[Request]:
+    """Return a request, and then copies with noise of their own: `count` in all."""
+    keys = (f"{request.noise_key} query {number}" for number in range(1, count))
+    return [request, *(replace(request, noise_key=key) for key in keys)]
+
+
+def followed_up(request: Request, count: int) -> list[Request]:
+    """Return the same, but the copies ask everyday questions, for which a pruner may keep other tokens."""
+    first, *copies = redrawn(request, count)
+    return [first, *(replace(one, question=text) for one, text in zip(copies, cycle(_FOLLOW_UPS)))]
+
+
+def joined(messages: Sequence[Received]) -> Received:
+    """Average an image's messages cell by cell, which thins the noise and joins the masks.
+
+    All else is the first message's. Rows with no cells are averaged only if their number is the same.
+    """
+    first, cells = messages[0], [one.cells for one in messages if one.cells is not None]
+    if len(cells) < len(messages):
+        alike = [one.values for one in messages if one.values.shape == first.values.shape]
+        return replace(first, values=torch.stack(alike).mean(dim=0))
+    kept, place, counts = torch.cat(cells).unique(return_inverse=True, return_counts=True)
+    rows = torch.cat([one.values for one in messages])
+    sums = rows.new_zeros(len(kept), rows.shape[1]).index_add(0, place, rows)
+    return replace(first, values=sums / counts[:, None], cells=kept)
+
+
+def _table(rows: Sequence[Tensor], count: int) -> Tensor:
+    """Return one line for each image, less what all images have in common."""
+    table = torch.stack([values[:count].flatten() for values in rows]).double()
+    return table - table.mean(dim=0)
+
+
+def covariance(first: Sequence[Tensor], second: Sequence[Tensor]) -> float:
+    """Return the summed covariance between two draws of each image."""
+    count = min(map(len, (*first, *second)))
+    return float((_table(first, count) * _table(second, count)).sum())
+
+
+def repeatability(first: Sequence[Tensor], second: Sequence[Tensor]) -> float:
+    """Return the correlation between two draws of each image, or 0 if it could be chance."""
+    count = min(map(len, (*first, *second)))
+    ours, theirs = _table(first, count), _table(second, count)
+    products = ours @ theirs.T
+    chance = products[~torch.eye(len(products), dtype=torch.bool)].std() * len(products) ** 0.5
+    correlation = float(products.trace() / (ours.norm() * theirs.norm()))
+    # Few images cannot reach the limit, but draws that are all but equal are no accident.
+    return correlation if products.trace() > _STANDARD_ERRORS * chance or correlation > 0.99 else 0.0
+
+
+def _under(describe: Description, first: Sequence[Received], second: Sequence[Received]) -> float:
+    return repeatability(*([describe(one.values) for one in side] for side in (first, second)))
+
+
+def agreement(first: Sequence[Received], second: Sequence[Received]) -> float:
+    """Return the repeatability of the values themselves, with every channel counting alike."""
+    spread = moments(torch.cat([one.values for one in first]).double())[1]
+    return _under(lambda values: values / spread, first, second)
+
+
+def changes_form(first: Sequence[Received], second: Sequence[Received]) -> bool:
+    """Tell whether two draws of each image differ by more than noise, as after a fresh shuffle or fresh signs.
+
+    Such a change hides that the draws agree, but not from a description that is blind to it.
+    """
+    blind = [_under(one, first, second) for one in (*invariants([one.values for one in first]), lengths)]
+    return max(*blind, likeness_in_any_order(first, second)) > agreement(first, second) + _MORE_REPEATABLE
