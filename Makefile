@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 WORKDIR ?= outputs
 
-.PHONY: run install test lint ui bench reproduce
+.PHONY: run install test lint ui bench gpu-check reproduce
 
 run: install
 	$(BIN)/python run.py $(ARGS)
@@ -28,6 +28,10 @@ ui: install
 
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# It installs nothing, so that it also runs offline, in a GPU host's own Python.
+gpu-check:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu $(ARGS)
 
 reproduce: install
 	$(BIN)/python run.py task=reproduce workdir="$(WORKDIR)" $(if $(COCO),task.coco="$(COCO)") \

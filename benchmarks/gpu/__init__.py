@@ -1,0 +1,1 @@
+"""Checks CUDA against the CPU, and measures speed, on random models of the real sizes. See docs/gpu.md."""
