@@ -14,6 +14,13 @@ from bodhi_exp.core.files import read_json
 from bodhi_exp.core.hub import locate, weights_digest
 from bodhi_exp.core.identity import digest
 from bodhi_exp.data.pictures import Picture
+from bodhi_exp.pruning.sentences import SentenceEncoder
+
+_TEXT_ENCODERS: dict[str, type[Siglip | Clip | SentenceEncoder]] = {
+    "siglip": Siglip,
+    "clip": Clip,
+    "bert": SentenceEncoder,
+}
 
 
 @dataclass(frozen=True)
@@ -25,15 +32,11 @@ class SideEncoders:
     device: str = "auto"
 
     @cached_property
-    def _text(self) -> Siglip | Clip:
+    def _text(self) -> Siglip | Clip | SentenceEncoder:
         kind = read_json(locate(self.text_name) / "config.json").get("model_type")
-        require(
-            (
-                kind in ("siglip", "clip"),
-                f"text_encoder={self.text_name} is a {kind} model: name a SigLIP or CLIP.",
-            )
-        )
-        return (Siglip if kind == "siglip" else Clip)(name=self.text_name, device=self.device)
+        advice = "name a SigLIP, a CLIP, or a BERT such as sentence-transformers/all-MiniLM-L6-v2"
+        require((kind in _TEXT_ENCODERS, f"text_encoder={self.text_name} is a {kind} model: {advice}."))
+        return _TEXT_ENCODERS[kind](name=self.text_name, device=self.device)
 
     @cached_property
     def _patch(self) -> Dinov2:

@@ -7,7 +7,7 @@ defaults:
 task:
   _target_: bodhi_exp.tasks.train_dtp.train_dtp
   folds: 1  # above 1, also train one predictor without each fold, so that every image can be scored
-  text_encoder: google/siglip-base-patch16-224  # a SigLIP or a CLIP
+  text_encoder: google/siglip-base-patch16-224  # a SigLIP, a CLIP, or a BERT sentence encoder
   patch_encoder: facebook/dinov2-small
   max_questions: 3000  # of each data set
 
