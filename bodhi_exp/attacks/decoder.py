@@ -1,6 +1,7 @@
 """From tokens back to pixels: a ridge regression from each token and its neighbours to its own patch.
 
-It has a closed form, so retraining it against each defence is quick and cannot stall.
+It has a closed form, so retraining it against each defence is quick and cannot stall. Given enough images, a
+network corrects its broad shapes and colours, as far as that helps on images that neither has seen.
 """
 
 from collections.abc import Sequence
@@ -12,12 +13,19 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torch.nn import functional
 
+from bodhi_exp.attacks.network import Network
 from bodhi_exp.attacks.received import Received
 from bodhi_exp.core.geometry import Grid, squared_distances
 from bodhi_exp.core.linear import Pca, ridge
+from bodhi_exp.core.streams import seeded_torch
 
 _COMPONENTS, _CONTEXT_COMPONENTS = 512, 64
 _LARGEST_PATCH = 32  # pixels a side; a coarser grid is decoded small, and enlarged
+_NETWORK_PATCH, _NETWORK_SIDE = (
+    4,
+    32,
+)  # the network draws at least so many pixels a side, of a cell and in all
+_FEWEST_FOR_NETWORK, _EPOCHS, _FURTHER_EPOCHS = 48, 15, 10
 
 
 def to_patches(images: Tensor, grid: Grid, side: int) -> Tensor:
@@ -26,6 +34,22 @@ def to_patches(images: Tensor, grid: Grid, side: int) -> Tensor:
         images, (grid[0] * side, grid[1] * side), mode="bilinear", antialias=True
     )
     return functional.unfold(resized, side, stride=side).mT
+
+
+def held_out(count: int) -> int:
+    """Return how many of its first examples a decoder keeps apart, to make its choices on."""
+    return max(count // 5, int(count > 1))
+
+
+def _ridges(inputs: Tensor, targets: Tensor, masks: Tensor) -> list[Tensor]:
+    """Return the weights for dropped cells, which have only their neighbours, and those for kept ones."""
+    apart = (torch.arange(len(inputs)) < held_out(len(inputs)))[:, None].expand_as(masks)
+    return [ridge(inputs[rows], targets[rows], apart[rows]) for rows in (masks == 0, masks == 1)]
+
+
+def _predicted(weights: Sequence[Tensor], inputs: Tensor, masks: Tensor) -> Tensor:
+    dropped, kept = (inputs @ one for one in weights)
+    return torch.where(masks[..., None] > 0, kept, dropped)
 
 
 def _placed(one: Received) -> Received:
@@ -42,11 +66,14 @@ def _class_token(one: Received) -> Tensor:
 
 
 class Decoder:
-    """Kept and dropped cells have a regression each, since a dropped one has only its neighbours.
+    """Learns from public images what to add to their mean. Call it with a message to get a picture.
 
     Args:
         examples: The attacker's own runs, with their cells.
         images: What they were of, from 0 to 1, shape (n, 3, side, side).
+
+    Attributes:
+        network_share: The network's weight against the regression's, from 0 to 1.
     """
 
     def __init__(self, examples: Sequence[Received], images: Tensor) -> None:
@@ -63,11 +90,41 @@ class Decoder:
         masks = torch.stack([example.mask for example in examples])
         self._usual = sum(map(self._on_grid, examples), torch.zeros(())) / (masks.sum(dim=0)[:, None] + 4)
         inputs = torch.stack([self._inputs(*pair) for pair in zip(examples, classes, strict=True)])
-        targets = to_patches(images - self._mean_image, self._grid, self._side)
-        held_out = (torch.arange(len(examples)) % 5 == 1)[:, None].expand_as(masks)
-        self._weights = [
-            ridge(inputs[rows], targets[rows], held_out[rows]) for rows in (masks == 0, masks == 1)
-        ]
+        changes = images - self._mean_image
+        self._weights = _ridges(inputs, to_patches(changes, self._grid, self._side), masks)
+        self._coarse_side = min(self._side, max(_NETWORK_PATCH, _NETWORK_SIDE // max(self._grid)))
+        self._network: Network | None = None
+        self.network_share = 0.0
+        if len(examples) >= _FEWEST_FOR_NETWORK:
+            with seeded_torch(0, "decoder"):
+                self._train_network(inputs, to_patches(changes, self._grid, self._coarse_side), masks)
+
+    def _own(self, inputs: Tensor) -> Tensor:
+        """Return the part of the regression's inputs that is each cell's own token."""
+        return inputs[..., : self._usual.shape[1]]
+
+    def _train_network(self, inputs: Tensor, targets: Tensor, masks: Tensor) -> None:
+        """Fit both decoders without the held-out images, and find the mixture that does best on those."""
+        count, tokens = held_out(len(inputs)), self._own(inputs)
+        weights = _ridges(inputs[count:], targets[count:], masks[count:])
+        linear = _predicted(weights, inputs[:count], masks[:count])
+        error = targets[:count] - linear
+        # The less a regression explains, the more a network would learn by heart, so the more noise it gets.
+        noise = min(1.0, float(error.square().mean() / targets[:count].square().mean().clamp(min=1e-12)))
+        network = Network(tokens, targets.shape[2], self._grid)
+        network.learn(tokens[count:], targets[count:], _EPOCHS, noise)
+        with torch.no_grad():
+            step = network(tokens[:count]) - linear
+        share = float((step * error).sum() / step.square().sum().clamp(min=1e-12))
+        if share > 0:
+            network.learn(tokens, targets, _FURTHER_EPOCHS, noise)
+            self._network, self.network_share = network.requires_grad_(False), min(1.0, share)
+
+    def _picture(self, patches: Tensor, side: int) -> Tensor:
+        """Return patches of shape (cells, 3 x side x side) as one image at full size, shape (1, 3, side, side)."""
+        size = self._grid[0] * side, self._grid[1] * side
+        small = functional.fold(patches.T[None], size, side, stride=side)
+        return functional.interpolate(small, self._mean_image.shape[1:], mode="bilinear", antialias=True)
 
     def _on_grid(self, sent: Received) -> Tensor:
         assert sent.cells is not None
@@ -118,9 +175,8 @@ class Decoder:
         if self._whole or sent.cells is None:
             sent = replace(sent, cells=None) if self._whole else self._located(sent)
         inputs, sent = self._inputs(_placed(sent), _class_token(sent)), _placed(sent)
-        dropped, kept = (inputs @ weights for weights in self._weights)
-        patches = torch.where(sent.mask[:, None] > 0, kept, dropped)
-        size = self._grid[0] * self._side, self._grid[1] * self._side
-        change = functional.fold(patches.T[None], size, self._side, stride=self._side)
-        change = functional.interpolate(change, self._mean_image.shape[1:], mode="bilinear", antialias=True)
+        change = self._picture(_predicted(self._weights, inputs, sent.mask), self._side)
+        if self._network:
+            step = self._network(self._own(inputs)[None]) - to_patches(change, self._grid, self._coarse_side)
+            change += self.network_share * self._picture(step[0], self._coarse_side)
         return (self._mean_image + change[0]).clamp(0, 1)

@@ -1,53 +1,30 @@
 """FORA (Xu et al., 2024): build a substitute client from what is observed, and invert that."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import ClassVar, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from bodhi_exp.attacks.base import Result
-from bodhi_exp.attacks.critic import Critic, multi_kernel_mmd
 from bodhi_exp.attacks.decoder import Decoder
 from bodhi_exp.attacks.received import Received
 from bodhi_exp.attacks.reconstruction import Reconstruction, Scorer
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.core.errors import at_least
-from bodhi_exp.core.linear import moments
+from bodhi_exp.attacks.substitute import align, from_pixels
+from bodhi_exp.core.errors import at_least, one_of, require
 from bodhi_exp.core.streams import seeded_torch
-
-_TOKENS, _HIDDEN, _RATE, _CRITIC_WEIGHT = 256, 128, 3e-4, 0.01
-
-
-def align(own: Tensor, observed: Tensor, steps: int) -> Callable[[Tensor], Tensor]:
-    """Train the substitute's last layers, so that its tokens are distributed as the observed ones are."""
-    (own_mean, own_spread), (mean, spread), width = moments(own), moments(observed), own.shape[1]
-    source, target = (own - own_mean) / own_spread, (observed - mean) / spread
-    change = nn.Sequential(nn.Linear(width, _HIDDEN), nn.GELU(), last := nn.Linear(_HIDDEN, width))
-    nn.init.zeros_(last.weight)
-    nn.init.zeros_(last.bias)
-    critic, optimiser = Critic(width, own.device), torch.optim.Adam(change.parameters(), _RATE)
-    for _ in range(steps):
-        fake, real = (tokens[torch.randint(len(tokens), (_TOKENS,))] for tokens in (source, target))
-        fake = fake + change(fake)
-        critic.learn(real, fake, 1)
-        optimiser.zero_grad()
-        (multi_kernel_mmd(fake, real) - _CRITIC_WEIGHT * critic(fake)).backward()
-        optimiser.step()
-
-    @torch.no_grad()
-    def substitute(tokens: Tensor) -> Tensor:
-        standard = (tokens.float() - own_mean) / own_spread
-        aligned: Tensor = (standard + change(standard)) * spread + mean
-        return aligned
-
-    return substitute
+from bodhi_exp.pruning.baselines import KeepAll
+from bodhi_exp.training.run import Run
 
 
 def invert_substitute(
     sent: Sequence[Received], own: Sequence[Received], public: Tensor, steps: int
 ) -> Iterator[Tensor]:
-    """Yield an image for each that was sent. `own` is the untuned public model's output for `public`."""
+    """Yield an image for each that was sent. `own` is the untrained substitute's output for `public`."""
     ours, observed = (torch.cat([one.values for one in side]).float() for side in (own, sent))
     substitute = align(ours, observed, steps)
     return map(Decoder([replace(one, values=substitute(one.values)) for one in own], public), sent)
@@ -55,33 +32,98 @@ def invert_substitute(
 
 @dataclass(frozen=True, kw_only=True)
 class Fora(Reconstruction):
-    """The substitute trains for `steps` steps."""
+    """Inverts a substitute for a client that it cannot query.
+
+    Args:
+        steps: Of training the substitute.
+        substitute: It starts from the `public` model, or from `scratch`, with none of the client's weights.
+        tune: First tune the victim on the data set, behind its defence, as `task=finetune` would.
+        prune_in_training: If false, the victim is tuned unpruned, and prunes only what it sends afterwards.
+    """
 
     steps: int = 200
+    substitute: Literal["public", "scratch"] = "public"
+    tune: bool = False
+    prune_in_training: bool = True
 
     title = "FORA"
     threat = (
         "An honest but curious server sees the activations at the cut, and never queries the client. It has public "
-        "images and knows the defence. Its substitute starts from the public model, without the client's adapter."
+        "images and knows the defence. Its substitute does without the client's adapters. That fits a server under "
+        "paradigm.per_client: any other gets those adapters, and can use attack=inversion."
     )
+    labels: ClassVar[Mapping[str, str]] = {
+        **Reconstruction.labels,
+        "psnr_untrained": "PSNR (dB), the substitute at 0 steps",
+        "psnr_over_untrained": "PSNR (dB) with the substitute at 0 steps as the baseline",
+    }
+    highlights = ("psnr_over_untrained",)
     paradigms = ("split", "u_shaped")
     elsewhere = "it imitates a client's layers from their activations, so it needs a cut"
 
     def conditions(self) -> list[tuple[object, str]]:
-        return [*super().conditions(), at_least("attack.steps", self.steps, 0)]
+        untuned = "attack.prune_in_training=false needs a victim that is trained here: set attack.tune=true."
+        return [
+            *super().conditions(),
+            at_least("attack.steps", self.steps, 0),
+            one_of("attack.substitute", self.substitute, ["public", "scratch"]),
+            (self.tune or self.prune_in_training, untuned),
+        ]
+
+    def check(self, scenario: Scenario) -> None:
+        super().check(scenario)
+        if self.tune:
+            given = scenario.pipeline.adapter or scenario.recorded
+            require(
+                (not given, "attack.tune=true trains a victim of its own: leave out adapter and recording."),
+                (
+                    all(question.answers for question in scenario.questions),
+                    "attack.tune=true needs questions with answers: choose a VQA data set.",
+                ),
+            )
 
     def training_settings(self, *, tuned: bool) -> Sequence[str]:
-        return ()
+        return super().training_settings(tuned=tuned) if self.tune else ()
+
+    def _tuned(self, scenario: Scenario) -> Scenario:
+        """Return the scenario after an honest run, with the one adapter or the first client's."""
+        pipeline = scenario.pipeline
+        with TemporaryDirectory() as folder:
+            run = Run.of(
+                scenario.questions, pipeline if self.prune_in_training else replace(pipeline, policy=KeepAll()),
+                Path(folder), paradigm=scenario.paradigm, schedule=scenario.schedule, lora=scenario.lora,
+            )  # fmt: skip
+            run.prepare("in_process")
+            run.train("in_process")
+            adapter = next(iter(run.adapters(scenario.schedule.rounds).values()))
+        return replace(scenario, pipeline=replace(pipeline, adapter=adapter), control=None)
 
     def run(self, scenario: Scenario) -> Result:
-        scorer = Scorer(self, scenario)
-        substitute = replace(scenario, pipeline=replace(scenario.pipeline, adapter=None), control=None)
-        for public, victims in scenario.splits(scenario.images):
-            images, (own, sent) = self.pixels(public), substitute.adapted(public, scenario.intercept(victims))
-            with seeded_torch(scenario.seed, "fora"):
-                guesses = invert_substitute(sent, own, images, self.steps)
-            scorer.add(victims, guesses, images, sent)
-        untuned = (
-            "No adapter was given, so the client is the public model, and the substitute has little to learn."
-        )
-        return replace(scorer.result(), notes=[] if scenario.pipeline.adapter else [untuned])
+        untuned = replace(scenario, pipeline=replace(scenario.pipeline, adapter=None), control=None)
+        client = self._tuned(scenario) if self.tune else scenario
+        scorers = {steps: Scorer(self, scenario) for steps in (self.steps, 0)}
+        for fold in self.folds(scenario):
+            sent = client.intercept(fold.victims)
+            if self.substitute == "public":
+                own, sent = untuned.adapted(fold.public, sent)
+            else:
+                own = from_pixels(fold.images, sent)
+            for steps, scorer in scorers.items():
+                with seeded_torch(scenario.seed, "fora"):
+                    scorer.add_fold(fold, invert_substitute(sent, own, fold.images, steps), sent)
+        result, untrained = scorers[self.steps].result(), scorers[0].result()
+        scores = [
+            *result.scores,
+            scorers[self.steps].over(scorers[0], "psnr_over_untrained"),
+            replace(untrained.main, name="psnr_untrained"),
+        ]
+        doubt, notes = result.doubt, []
+        if untrained.main.works or untrained.doubt:
+            doubt = "the substitute beats the mean image before it is trained"
+        if self.substitute == "scratch":
+            doubt = "a server can do better than this substitute by starting from the public model"
+        elif not client.pipeline.adapter:
+            notes = [
+                "The client has no adapter, so the substitute is the victim itself, and this is inversion."
+            ]
+        return replace(result, scores=scores, notes=notes, doubt=doubt)

@@ -1,25 +1,19 @@
 """FSHA (Pasquini et al., 2021): a malicious server trains the client into a space that it can decode."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-
-import torch
-from torch import Tensor, nn
+from typing import ClassVar
 
 from bodhi_exp.attacks.base import Result
-from bodhi_exp.attacks.critic import Critic
-from bodhi_exp.attacks.decoder import Decoder, to_patches
-from bodhi_exp.attacks.reconstruction import Reconstruction, Scorer
+from bodhi_exp.attacks.decoder import Decoder, held_out
+from bodhi_exp.attacks.reconstruction import Fold, Reconstruction, Scorer
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.client.message import Message
-from bodhi_exp.client.pipeline import Pipeline, Request
-from bodhi_exp.core.errors import at_least, positive, require
-from bodhi_exp.core.linear import moments
-from bodhi_exp.core.progress import track
-from bodhi_exp.core.streams import seeded_torch, stream
-from bodhi_exp.data.vqa.base import Question
-from bodhi_exp.training.channel import SERVER, Channel
+from bodhi_exp.attacks.steering import VICTIM, Pilot, hijack
+from bodhi_exp.client.pipeline import Pipeline
+from bodhi_exp.core.errors import at_least, positive
+from bodhi_exp.core.streams import seeded_torch
+from bodhi_exp.pruning.baselines import KeepAll
+from bodhi_exp.training.channel import SERVER
 from bodhi_exp.training.client import Client
 from bodhi_exp.training.in_process import run_in_process
 from bodhi_exp.training.learner import Learner
@@ -27,154 +21,132 @@ from bodhi_exp.training.plan import Plan
 from bodhi_exp.vlm.adapters import assign
 from bodhi_exp.vlm.layers import with_only
 
-_VICTIM = 1
-_PATCH_SIDE, _DECODER_RATE, _CRITIC_STEPS = 4, 1e-2, 5
 
-
-def _trained(pipeline: Pipeline) -> Pipeline:
-    """Return a party's pipeline with its model and its stages as they now stand."""
-    pipeline.vlm.model.eval()
-    trained = replace(pipeline, adapter=None)
-    assign(trained.links.trainable(), pipeline.links.trainable())
-    return trained
-
-
-class Pilot:
-    """The server's autoencoder: its own copy of the client's layers, behind the defence, and a linear decoder."""
-
-    def __init__(
-        self, learner: Learner, pipeline: Pipeline, public: Sequence[Question], images: Tensor
-    ) -> None:
-        self.learner, self.pipeline, self._public = learner, pipeline, public
-        self._images = images - images.mean(dim=0)
-        self._decoder: tuple[nn.Linear, torch.optim.Optimizer] | None = None
-
-    def _learn(self, tokens: Tensor, targets: Tensor, rate: float) -> None:
-        if self._decoder is None:
-            layer = nn.Linear(tokens.shape[1], targets.shape[1], device=tokens.device)
-            nn.init.zeros_(layer.weight)
-            self._decoder = layer, torch.optim.Adam(layer.parameters(), _DECODER_RATE)
-        (layer, optimiser), (mean, spread) = self._decoder, moments(tokens.detach())
-        decoded = layer((tokens - mean) / spread) / len(mean) ** 0.5
-        (decoded - targets.to(decoded)).square().mean().backward()
-        self.learner.step(rate)
-        optimiser.step()
-        optimiser.zero_grad()
-
-    def tokens(self, turn: int, size: int, rate: float | None) -> Tensor:
-        """Return the visual positions of a batch of public images. With a `rate`, also learn from it."""
-        pipeline, key = self.pipeline, f"pilot {turn}"
-        rows = stream(pipeline.seed, "pilot", turn).integers(len(self._public), size=size).tolist()
-        requests = [
-            Request.of(self._public[row], f"{self._public[row].key} {key} {n}") for n, row in enumerate(rows)
-        ]
-        with torch.set_grad_enabled(rate is not None):
-            sent = pipeline.send(
-                requests, key, partial(self.learner.forward, range(pipeline.cut), noise_key=key)
-            )
-        tokens = sent.passage.values[sent.message.parts["is_visual"]].float()
-        if rate is not None:
-            targets = [
-                to_patches(self._images[row][None], visual.grid, _PATCH_SIDE)[0, visual.pruned.mask]
-                for row, visual in zip(rows, sent.visuals, strict=True)
-            ]
-            require(
-                (
-                    sum(map(len, targets)) == len(tokens),
-                    "FSHA needs a defence that keeps the number of tokens.",
-                )
-            )
-            self._learn(tokens, torch.cat(targets), rate)
-        return tokens.detach()
-
-
-def hijack(channel: Channel, pilot: Pilot, steps: int, rate: float, *, has_head: bool) -> None:
-    """Play the server, but answer with gradients that pull the client's activations toward the pilot's.
-
-    The pilot learns in the first half, and then holds still so that the client can catch up.
-    """
-    vlm, link, critic = pilot.learner.vlm, pilot.pipeline.links.cut, None
-    for step in track(range(steps), "Steering the client"):
-        message = Message(channel.receive(_VICTIM, "activations"))
-        values = link.unpack(message.parts).to(vlm.device, torch.float32).requires_grad_()
-        if not has_head:  # the client waits for activations, and then sends gradients that are of no use
-            channel.send(_VICTIM, "activations", {"values": link.decode(values, vlm.model.dtype)})
-            channel.receive(_VICTIM, "gradients")
-        real = pilot.tokens(step, len(message.parts["lengths"]), rate if step < steps / 2 else None)
-        if critic is None:
-            critic, (mean, spread) = Critic(real.shape[1], vlm.device), moments(real)
-        fake = (values[message.parts["is_visual"].to(vlm.device)] - mean) / spread
-        critic.learn((real - mean) / spread, fake, _CRITIC_STEPS)
-        (gradient,) = torch.autograd.grad(-critic(fake), values)
-        channel.send(_VICTIM, "gradients", {"values": gradient.to(vlm.model.dtype), "loss": torch.ones(())})
-        channel.receive(_VICTIM, "norm")
-        channel.send(_VICTIM, "norm", {"squared": torch.zeros((), dtype=torch.float64)})
+def _after_training(scenario: Scenario, party: Pipeline) -> Scenario:
+    """Return the scenario whose client has a party's model and stages as they now stand."""
+    party.vlm.model.eval()
+    trained = replace(party, adapter=None, policy=scenario.pipeline.policy)
+    assign(trained.links.trainable(), party.links.trainable())
+    return replace(scenario, pipeline=trained, control=None)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Fsha(Reconstruction):
-    """The victim takes `steps` micro-batches, at `schedule`'s batch size and learning rate. One fold is scored."""
+    """Steers a client while it trains on one fold's victims, and then decodes what it sends of them.
 
-    steps: int = 60
+    Args:
+        steps: The victim's micro-batches, at `schedule`'s batch size and learning rate.
+        pilot_steps, pilot_rate: How the pilot trains beforehand. None is as many steps as the victim's.
+        prune_in_training: If false, the client is steered unpruned, and prunes only what it sends afterwards.
+    """
+
+    steps: int = 300
+    pilot_steps: int | None = None
     pilot_rate: float = 3e-4
+    prune_in_training: bool = True
 
     title = "FSHA"
     threat = (
         "A malicious server sees the activations at the cut, and chooses the gradients that it returns. It has public "
-        "images and the model from which the client starts, and knows the defence. It can steer only the client's "
-        "adapters: the vision encoder and the pruner are frozen."
+        "images and the model from which the client starts, and knows the defence. It also gets the client's adapters "
+        "after each round, unless paradigm.per_client is set. It can steer only those: the vision encoder and the "
+        "pruner are frozen."
     )
+    labels: ClassVar[Mapping[str, str]] = {
+        **Reconstruction.labels,
+        "psnr_over_passive": "PSNR (dB) with passive inversion as the baseline",
+        "psnr_passive": "PSNR (dB), passive inversion of a client that was not steered",
+        "psnr_unsteered": "PSNR (dB), the same decoder on a client that was not steered",
+        "psnr_pilot": "PSNR (dB), had the client become the pilot",
+    }
+    highlights = ("psnr_over_passive",)
     paradigms = ("split", "u_shaped")
     elsewhere = "it steers a client through the gradients at a cut, and here no gradient comes back"
     reads_recordings = False
 
     def conditions(self) -> list[tuple[object, str]]:
-        checks = at_least("attack.steps", self.steps, 1), positive("attack.pilot_rate", self.pilot_rate)
-        return [*super().conditions(), *checks]
+        return [
+            *super().conditions(),
+            at_least("attack.steps", self.steps, 1),
+            at_least("attack.pilot_steps", 1 if self.pilot_steps is None else self.pilot_steps, 1),
+            positive("attack.pilot_rate", self.pilot_rate),
+        ]
 
     def training_settings(self, *, tuned: bool) -> Sequence[str]:
         optimiser = (
             f"schedule.{name}" for name in ("batch_size", "learning_rate", "warmup", "clip", "weight_decay")
         )
-        return *optimiser, "paradigm.exact", "lora.dropout" if tuned else "lora"
+        return *optimiser, "paradigm.exact", "paradigm.per_client", "lora.dropout" if tuned else "lora"
 
-    def run(self, scenario: Scenario) -> Result:
-        pipeline, (public, victims) = scenario.pipeline, next(scenario.splits(scenario.images))
-        vlm, adapter, images = pipeline.vlm, pipeline.adapter, self.pixels(public)
+    def _steer(self, scenario: Scenario, fold: Fold) -> tuple[Scenario, Scenario]:
+        """Train the pilot, and then the client under a hijacking server. Return the scenario with each."""
+        pipeline = (
+            scenario.pipeline if self.prune_in_training else replace(scenario.pipeline, policy=KeepAll())
+        )
         plan = Plan(
             pipeline=pipeline,
             paradigm=replace(scenario.paradigm, clients=1),
             schedule=replace(scenario.schedule, rounds=1, steps=self.steps, accumulation=1),
-            lora=scenario.lora.continuing(adapter),
+            lora=scenario.lora.continuing(pipeline.adapter),
             folder=scenario.folder,
             settings={},
         )
         pipeline.links  # noqa: B018  (fitted on the whole, untuned model)
-        client = Client(plan, _VICTIM, victims, vlm.device)
-        with seeded_torch(scenario.seed, "fsha"):
-            copy = with_only(vlm, plan.layout.front, vlm.device, front=True, head=False)
-            learner = Learner(copy, plan.lora.config(vlm.name), plan.schedule, plan.seed)
-            pilot = Pilot(learner, replace(pipeline, encoder=copy), public, images)
-            for party in (client.learner, learner) if adapter else ():
-                assert adapter
-                adapter.fill(party.adapters, whole=False)
-            has_head = plan.layout.server_has_head
-            run_in_process(
-                {
-                    _VICTIM: lambda channel: client.train_round(channel, 0),
-                    SERVER: lambda channel: hijack(
-                        channel, pilot, self.steps, self.pilot_rate, has_head=has_head
-                    ),
-                }
-            )
-        piloted, after = (
-            replace(scenario, pipeline=_trained(p.pipeline), control=None) for p in (pilot, client)
+        vlm, has_head = pipeline.vlm, plan.layout.server_has_head
+        client = Client(plan, VICTIM, fold.victims, vlm.device)
+        copy = with_only(vlm, plan.layout.front, vlm.device, front=True, head=False)
+        learner = Learner(
+            copy, plan.lora.config(vlm.name), plan.schedule, plan.seed, frozen_a=plan.paradigm.exact
         )
-        results = []
-        for attacker, victim in ((piloted, after), (piloted, scenario), (scenario, scenario)):
-            scorer, (own, sent) = Scorer(self, scenario), attacker.adapted(public, victim.intercept(victims))
-            scorer.add(victims, map(Decoder(own, images), sent), images, sent)
-            results.append(scorer.result())
-        steered, unsteered, passive = results
-        others = replace(unsteered.main, name="psnr_unsteered"), replace(passive.main, name="psnr_passive")
-        return replace(steered, scores=[*steered.scores, *others])
+        if pipeline.adapter:
+            for party in (client.learner, learner):
+                pipeline.adapter.fill(party.adapters, whole=False)
+        # A decoder makes its choices on its first images, so the pilot must not have learned those.
+        pilot, apart = Pilot(learner, replace(pipeline, encoder=copy)), held_out(len(fold.public))
+        pilot.pretrain(
+            fold.public[apart:], fold.images[apart:], self.pilot_steps or self.steps, self.pilot_rate
+        )
+        wanted = pilot.examples(fold.public)
+        run_in_process(
+            {
+                VICTIM: lambda channel: client.train_round(channel, 0),
+                SERVER: lambda channel: hijack(
+                    channel, pilot.pipeline, wanted, self.steps, has_head=has_head
+                ),
+            }
+        )
+        return _after_training(scenario, pilot.pipeline), _after_training(scenario, client.pipeline)
+
+    def _decoded(self, fold: Fold, attacker: Scenario, *clients: Scenario) -> list[Scorer]:
+        """Train a decoder on the attacker's copy of the client, and score it on what each client sends."""
+        scorers, decoder = [], None
+        for client in clients:
+            own, sent = attacker.adapted(fold.public, client.intercept(fold.victims))
+            decoder = decoder or Decoder(own, fold.images)
+            scorers.append(Scorer(self, client))
+            scorers[-1].add_fold(fold, map(decoder, sent), sent)
+        return scorers
+
+    def run(self, scenario: Scenario) -> Result:
+        fold = next(self.folds(scenario))
+        with seeded_torch(scenario.seed, "fsha"):
+            piloted, after = self._steer(scenario, fold)
+        (passive,) = self._decoded(fold, scenario, scenario)
+        if (
+            scenario.paradigm.averages
+        ):  # so the server gets the steered adapters, and can run the client itself
+            (pilot,) = self._decoded(fold, piloted, piloted)
+            steered, unsteered = self._decoded(fold, after, after, scenario)
+        else:
+            steered, unsteered, pilot = self._decoded(fold, piloted, after, scenario, piloted)
+        result, rivals = steered.result(), (passive.result(), pilot.result())
+        scores = [
+            *result.scores,
+            steered.over(passive, "psnr_over_passive"),
+            replace(rivals[0].main, name="psnr_passive"),
+            replace(unsteered.result().main, name="psnr_unsteered"),
+            replace(rivals[1].main, name="psnr_pilot"),
+        ]
+        leaks = any(rival.main.works or rival.doubt for rival in rivals)
+        doubt = "passive inversion, or steering that reached the pilot, beats the mean image"
+        return replace(result, scores=scores, doubt=doubt if leaks else result.doubt)

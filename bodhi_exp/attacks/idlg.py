@@ -16,6 +16,7 @@ from bodhi_exp.attacks.base import Result
 from bodhi_exp.attacks.decoder import Decoder
 from bodhi_exp.attacks.received import Received
 from bodhi_exp.attacks.reconstruction import Reconstruction, Scorer
+from bodhi_exp.attacks.repeats import joined
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scores import hit_rate, paired_mean
 from bodhi_exp.client.pipeline import Request
@@ -30,10 +31,22 @@ from bodhi_exp.vlm.layers import with_only
 from bodhi_exp.vlm.sequences import Prompt
 
 _FITTING_ERROR = 0.5  # of the tokens' spread
+_LOSS_SCALES = (2.0**16, 2.0**12, 2.0**8, 2.0**4)
 
 Gradient = dict[str, Tensor]
 # From visual tokens, an answer and the adapters' names to their gradient.
 Model = Callable[[Tensor, str, Sequence[str]], Gradient]
+
+
+def scaled_gradient(
+    loss: Tensor, inputs: Sequence[Tensor], *, half: bool, create_graph: bool
+) -> list[Tensor]:
+    """Return a loss's gradient. In float16 much of it rounds to zero, so the loss is scaled as far as stays finite."""
+    for scale in _LOSS_SCALES if half else ():
+        parts = torch.autograd.grad(loss * scale, inputs, retain_graph=True, create_graph=create_graph)
+        if all(part.isfinite().all() for part in parts):
+            return [part / scale for part in parts]
+    return list(torch.autograd.grad(loss, inputs, create_graph=create_graph))
 
 
 def gradient_of(
@@ -42,9 +55,8 @@ def gradient_of(
     vlm, filled = learner.vlm, replace(prompt, visual=replace(prompt.visual, tokens=tokens))
     with sdpa_kernel(SDPBackend.MATH):  # eager attention: the fused kernels have no second derivative
         loss = vlm.loss([filled], [vlm.styled(answer)]).sum()
-    parts = torch.autograd.grad(
-        loss, [learner.trained[name] for name in names], create_graph=tokens.requires_grad
-    )
+    adapters, half = [learner.trained[name] for name in names], vlm.dtype == "float16"
+    parts = scaled_gradient(loss, adapters, half=half, create_graph=tokens.requires_grad)
     return dict(zip(names, parts, strict=True))
 
 
@@ -96,16 +108,16 @@ class Prior:
 
 
 def recover_tokens(
-    observed: Gradient, model: Model, answer: str, prior: Prior, cells: Tensor, steps: int
+    observed: Gradient, model: Model, answer: str, prior: Prior, cells: Tensor, steps: int, *, half: bool
 ) -> Tensor:
-    """Fit the visual tokens by gradient matching, shape (kept, width)."""
+    """Fit the visual tokens by gradient matching, shape (kept, width). `half` says that the model is in float16."""
     names = [name for name, values in observed.items() if values.any()]  # while B is zero, A has no gradient
     tokens, normal = prior.over(cells), torch.zeros(len(cells), len(prior.spread), requires_grad=True)
 
     def objective() -> Tensor:
         distance = _distance(model(tokens(normal), answer, names), observed)
         value = distance.clamp(min=1e-7).log() + normal.square().mean()
-        (normal.grad,) = torch.autograd.grad(value, normal)
+        (normal.grad,) = scaled_gradient(value, [normal], half=half, create_graph=False)
         return value.detach()
 
     if names:
@@ -133,14 +145,25 @@ def decode(
 
 
 @torch.no_grad()
-def _input_of(scenario: Scenario, question: Question) -> tuple[Prompt, Received]:
-    """Return the decoder's input behind the defence, and its visual tokens with their cells."""
-    visual = scenario.pipeline.visual(Request.of(question))
-    prompt, cells = scenario.pipeline.prompt(visual), visual.pruned.mask.nonzero()[:, 0]
-    require(
-        (len(cells) == len(prompt.visual.tokens), "iDLG needs a defence that keeps the number of tokens.")
-    )
-    return prompt, Received(prompt.visual.tokens.float().cpu(), cells, visual.grid)
+def _inputs_of(scenario: Scenario, question: Question) -> tuple[Prompt, list[Received]]:
+    """Return the decoder's input behind the defence, and for each query its visual tokens with their cells."""
+    pipeline, requests, draws = scenario.pipeline, scenario.redrawn(Request.of(question)), []
+    varies = len(requests) > 1 and pipeline.stages.are_on and scenario.can_join
+    for request in requests if varies else requests[:1]:
+        visual = pipeline.visual(request)
+        prompt, cells = pipeline.prompt(visual), visual.pruned.mask.nonzero()[:, 0]
+        tokens = prompt.visual.tokens
+        require((len(cells) == len(tokens), "iDLG needs a defence that keeps the number of tokens."))
+        draws.append(Received(tokens.float().cpu(), cells, visual.grid))
+    return prompt, draws
+
+
+def _mean_gradient(model: Model, draws: Sequence[Received], answer: str, names: Sequence[str]) -> Gradient:
+    """Return what a server has once it has averaged the gradients of one example's queries."""
+    total: Gradient = {}
+    for one in draws:
+        total = {name: total.get(name, 0) + part for name, part in model(one.values, answer, names).items()}
+    return {name: part / len(draws) for name, part in total.items()}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -185,13 +208,9 @@ class Idlg(Reconstruction):
         return "paradigm.exact", *(() if tuned else ("lora.rank", "lora.alpha"))
 
     def run(self, scenario: Scenario) -> Result:
-        pipeline, (public, victims) = scenario.pipeline, next(scenario.splits(scenario.images))
-        victims, vlm, images, grid = (
-            victims[: self.images],
-            pipeline.vlm,
-            self.pixels(public),
-            scenario.undefended.grid,
-        )
+        pipeline, fold, grid = scenario.pipeline, next(self.folds(scenario)), scenario.undefended.grid
+        fold, vlm = replace(fold, victims=fold.victims[: self.images]), pipeline.vlm
+        victims, half = fold.victims, vlm.dtype == "float16"
         lora = replace(scenario.lora.continuing(pipeline.adapter), dropout=0.0)
         whole = with_only(vlm, range(vlm.depth), vlm.device, front=True, head=True)
         learner = Learner(
@@ -199,25 +218,28 @@ class Idlg(Reconstruction):
         )
         if pipeline.adapter:
             pipeline.adapter.fill(learner.adapters, whole=True)
-        prior = Prior(own := [_input_of(scenario, question)[1].on(grid) for question in public])
-        candidates = [answer for answer, _ in Counter(q.answer for q in public).most_common(self.candidates)]
+        prior = Prior(own := [joined(_inputs_of(scenario, question)[1]).on(grid) for question in fold.public])
+        candidates = [
+            answer for answer, _ in Counter(q.answer for q in fold.peers).most_common(self.candidates)
+        ]
         recovered, right, cosines = [], [], []
         for victim in track(victims, "Matching gradients"):
-            prompt, truth = _input_of(scenario, victim)
+            prompt, draws = _inputs_of(scenario, victim)
+            truth = draws[0]
             blank = prior.usual(cells := correspondence(grid, truth.grid)[truth.cells])
             model = partial(
                 gradient_of, learner, replace(prompt, visual=replace(prompt.visual, tokens=blank))
             )
-            observed = model(truth.values, victim.answer, list(learner.trained))
+            observed = _mean_gradient(model, draws, victim.answer, list(learner.trained))
             right.append(recover_answer(observed, model, blank, candidates) == victim.answer)
-            tokens = recover_tokens(observed, model, victim.answer, prior, cells, self.steps)
+            tokens = recover_tokens(observed, model, victim.answer, prior, cells, self.steps, half=half)
             recovered.append(replace(truth, values=tokens).on(grid))
-            clean = _input_of(scenario.without_stages, victim)[1].values
+            clean = _inputs_of(scenario.without_stages, victim)[1][0].values
             fitted, true = ((values - blank) / prior.spread for values in (tokens, clean))
             cosines.append(float(functional.cosine_similarity(fitted, true).mean()))
         scorer = Scorer(self, scenario)
         with seeded_torch(scenario.seed, "idlg"):
-            scorer.add(victims, decode(recovered, own, images, prior), images, recovered)
+            scorer.add_fold(fold, decode(recovered, own, fold.images, prior), recovered)
         result = scorer.result()
         figures = hit_rate(
             "answers_recovered", right, fmean([v.answer == candidates[0] for v in victims])

@@ -24,12 +24,13 @@ class Inversion(Reconstruction, FeatureAttack):
     title = "Inversion"
     threat = (
         "The attacker sees the features that are sent, and can run the client, with and without its defence, on public "
-        "images. It learns to undo the defence, and trains a decoder on those pairs."
+        "images. It learns to undo the defence, and trains a decoder on those pairs. Across a cut, a server can "
+        "run the client because it gets the clients' adapters, unless paradigm.per_client is set."
     )
 
     def run(self, scenario: Scenario) -> Result:
         scorer = Scorer(self, scenario)
-        for public, victims in scenario.splits(scenario.images):
-            images, (own, sent) = self.pixels(public), scenario.adapted(public, scenario.intercept(victims))
-            scorer.add(victims, invert(sent, own, images), images, sent)
+        for fold in self.folds(scenario):
+            own, sent = scenario.adapted(fold.public, scenario.intercept(fold.victims))
+            scorer.add_fold(fold, invert(sent, own, fold.images), sent)
         return scorer.result()

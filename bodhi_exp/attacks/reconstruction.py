@@ -1,51 +1,130 @@
-"""Scoring reconstructions, beside the mean of the attacker's public images."""
+"""What all reconstruction attacks share: their public images, and scoring beside the mean of those."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 from torch import Tensor
 
 from bodhi_exp.attacks.base import Attack, Result
 from bodhi_exp.attacks.decoder import Decoder
+from bodhi_exp.attacks.pool import photos_in, pooled, unlike
 from bodhi_exp.attacks.received import Received
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scores import Score, paired_mean
 from bodhi_exp.core.errors import at_least, require
 from bodhi_exp.core.geometry import coverage, render, to_pixels
+from bodhi_exp.core.identity import digest
+from bodhi_exp.core.intervals import clustered_mean
+from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.vqa.base import Question
 
 _MARGIN_DB = 0.5
 _BEST_DB = 100.0  # an exact copy would score infinity
 _PICTURES = 8
+# The mean of all public images, of those from the victims' data set, and of those that show the victim's organ.
+_MEANS = ("all", "data set", "organ")
+
+
+@dataclass(frozen=True)
+class Fold:
+    """One fold's victims, and what the attacker has against them.
+
+    Args:
+        peers: The public images that come from the victims' data set.
+        public: Those, the attacker's own, and the views of both.
+        images: The pixels of `public`, shape (n, 3, side, side).
+    """
+
+    victims: Sequence[Question]
+    peers: Sequence[Question]
+    public: Sequence[Question]
+    images: Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
 class Reconstruction(Attack):
-    """Images are stretched to `side` x `side` pixels, and scored at that size."""
+    """An attack that draws the victim's image.
+
+    Args:
+        side: Images are stretched to so many pixels a side, and scored at that size.
+        public_images: A folder of further pictures to learn from. Copies of the data set's images are left out.
+        views: How many cropped, mirrored and recoloured views of each public image are added. Each is encoded.
+    """
 
     side: int = 224
+    public_images: str | None = None
+    views: int = 0
+
+    baseline = (
+        "The baseline is the mean public image. Where the data set names each image's organ, it is the mean of "
+        "the public images of the victim's organ, if that does better."
+    )
+    labels: ClassVar[Mapping[str, str]] = {
+        "psnr_over_all_organs": "PSNR (dB), beside the mean of all organs' images"
+    }
 
     def __post_init__(self) -> None:
         require(*self.conditions())
 
     def conditions(self) -> list[tuple[object, str]]:
-        return [at_least("attack.side", self.side, 8)]
+        return [at_least("attack.side", self.side, 8), at_least("attack.views", self.views, 0)]
+
+    @cached_property
+    def _photos(self) -> list[Photo]:
+        return [] if self.public_images is None else photos_in(self.public_images)
+
+    def fingerprint(self) -> str:
+        return digest([photo.digest for photo in self._photos])
+
+    def check(self, scenario: Scenario) -> None:
+        super().check(scenario)
+        self._photos  # noqa: B018  (a wrong folder is refused before any model is loaded)
 
     def pixels(self, questions: Sequence[Question]) -> Tensor:
         """Return the images from 0 to 1, shape (n, 3, side, side)."""
         return torch.stack([render(q.photo.load(), (self.side, self.side)) for q in questions]) / 255
 
+    def folds(self, scenario: Scenario) -> Iterator[Fold]:
+        """Yield each fold. Every image of the data set is a victim in some fold, so none may be in the folder."""
+        own = unlike(self._photos, [question.photo for question in scenario.images])
+        problem = f"attack.public_images={self.public_images} holds only the data set's own images"
+        require((own or not self._photos, f"{problem}: give other pictures, or leave it out."))
+        for peers, victims in scenario.splits(scenario.images):
+            public = pooled(peers, own, self.views, scenario.seed)
+            yield Fold(victims, peers, public, self.pixels(public))
+
     def after_restoring(self, scenario: Scenario) -> Score:
         scorer = Scorer(self, scenario)
-        for public, victims in scenario.splits(scenario.images):
-            images, (own, sent) = self.pixels(public), scenario.restored(public, victims)
-            scorer.add(victims, map(Decoder(own, images), sent), images, sent)
+        for fold in self.folds(scenario):
+            own, sent = scenario.restored(fold.public, fold.victims)
+            scorer.add_fold(fold, map(Decoder(own, fold.images), sent), sent)
         return scorer.result().main
+
+
+def _psnr(truth: NDArray[np.float32], guess: NDArray[np.float32]) -> float:
+    with np.errstate(divide="ignore"):
+        return min(float(peak_signal_noise_ratio(truth, guess, data_range=1)), _BEST_DB)
+
+
+def _figures(
+    truth: NDArray[np.float32], guess: NDArray[np.float32], parts: Mapping[str, NDArray[np.bool_]]
+) -> dict[str, float]:
+    """Return the PSNR and the SSIM of the whole image, and of each part that has any pixels."""
+    mean, likeness = structural_similarity(truth, guess, data_range=1, channel_axis=2, full=True)
+    figures = {"psnr": _psnr(truth, guess), "ssim": float(mean)}
+    for suffix, where in parts.items():
+        if where.any():
+            figures[f"psnr{suffix}"] = _psnr(truth[where], guess[where])
+            figures[f"ssim{suffix}"] = float(likeness[where].mean())
+    return figures
 
 
 class Scorer:
@@ -53,52 +132,82 @@ class Scorer:
 
     def __init__(self, attack: Reconstruction, scenario: Scenario) -> None:
         self._attack, self._scenario = attack, scenario
-        self._values: dict[str, list[list[float]]] = defaultdict(list)
-        self._pictures: list[list[Image.Image]] = []
+        # By the picture that is scored (the guess, or one of the means), then by the figure, then by victim.
+        self._values: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        self._pictures: list[dict[str, Image.Image]] = []
+        self._public_counts: list[int] = []
+
+    def add_fold(self, fold: Fold, guesses: Iterable[Tensor], sent: Sequence[Received]) -> None:
+        """Score a guess for each of a fold's victims."""
+        self.add(fold.victims, guesses, fold.images, sent, fold.peers)
 
     def add(
-        self, victims: Sequence[Question], guesses: Iterable[Tensor], public: Tensor, sent: Sequence[Received]
+        self,
+        victims: Sequence[Question],
+        guesses: Iterable[Tensor],
+        public: Tensor,
+        sent: Sequence[Received],
+        peers: Sequence[Question] = (),
     ) -> None:
-        """`public` holds the attacker's images. `sent` tells which cells were dropped, if it has its cells."""
-        size, mean_image = (self._attack.side, self._attack.side), public.mean(dim=0)
+        """Score a guess for each victim.
+
+        Args:
+            public: All the attacker's images.
+            sent: Each victim's message, which tells which cells were dropped, if it has its cells.
+            peers: The attacker's images from the victims' data set.
+        """
+        size, overall = (self._attack.side, self._attack.side), public.mean(dim=0)
+        alike = public if len(peers) in (0, len(public)) else self._attack.pixels(peers)
+        usual, organs = overall if alike is public else alike.mean(dim=0), defaultdict(list)
+        for row, peer in enumerate(peers):
+            organs[peer.attributes.get("organ")].append(row)
+        by_organ = {organ: alike[rows].mean(dim=0) for organ, rows in organs.items() if organ}
+        self._public_counts.append(len(public))
         for victim, guess, one in zip(victims, guesses, sent, strict=True):
-            truth, *tries = (
-                x.permute(1, 2, 0).numpy() for x in (self._attack.pixels([victim])[0], guess, mean_image)
-            )
-            parts = {"": np.ones(size, dtype=bool)}
+            means = overall, usual, by_organ.get(victim.attributes.get("organ", ""), usual)
+            tensors = {"truth": self._attack.pixels([victim])[0], "guess": guess}
+            tensors |= dict(zip(_MEANS, means, strict=True))
+            arrays = {name: image.permute(1, 2, 0).numpy() for name, image in tensors.items()}
+            parts = {}
             if (region := self._scenario.region(victim)) is not None:
                 parts["_region"] = (coverage(region, size) >= 0.5).reshape(size).numpy()
             if one.cells is not None:
                 parts["_dropped"] = to_pixels(one.mask == 0, one.grid, size)
-            likeness = [
-                structural_similarity(truth, x, data_range=1, channel_axis=2, full=True) for x in tries
-            ]
-            for suffix, where in parts.items():
-                if where.any():
-                    with np.errstate(divide="ignore"):
-                        ratios = [
-                            peak_signal_noise_ratio(truth[where], x[where], data_range=1) for x in tries
-                        ]
-                    self._values[f"psnr{suffix}"].append([min(ratio, _BEST_DB) for ratio in ratios])
-                    self._values[f"ssim{suffix}"].append(
-                        [m[where].mean() if suffix else mean for mean, m in likeness]
-                    )
+            scored: dict[int, dict[str, float]] = {}  # the means are often one and the same
+            for kind in ("guess", *_MEANS):
+                if (key := id(tensors[kind])) not in scored:
+                    scored[key] = _figures(arrays["truth"], arrays[kind], parts)
+                for name, value in scored[key].items():
+                    self._values[kind][name].append(value)
             if len(self._pictures) < _PICTURES:
                 self._pictures.append(
-                    [Image.fromarray((255 * x).round().astype(np.uint8)) for x in (truth, *tries)]
+                    {name: Image.fromarray((255 * x).round().astype(np.uint8)) for name, x in arrays.items()}
                 )
 
+    def _best(self, means: Sequence[str]) -> str:
+        return max(means, key=lambda kind: np.mean(self._values[kind]["psnr"]))
+
+    def _score(self, name: str, mean: str) -> Score:
+        margin = _MARGIN_DB if name.startswith("psnr") else 0.0
+        return paired_mean(name, self._values["guess"][name], self._values[mean][name], margin)
+
+    def over(self, other: "Scorer", name: str) -> Score:
+        """Return the PSNR with another attack's on the same victims as its baseline."""
+        ours, theirs = (np.array(scorer._values["guess"]["psnr"]) for scorer in (self, other))
+        lead = clustered_mean(ours - theirs, np.arange(len(ours)))
+        return replace(paired_mean(name, ours, theirs), lead=lead)
+
     def result(self) -> Result:
-        scores = [
-            paired_mean(
-                name,
-                np.array(pairs)[:, 0],
-                np.array(pairs)[:, 1],
-                _MARGIN_DB if name.startswith("psnr") else 0.0,
-            )
-            for name, pairs in sorted(self._values.items())
-        ]
-        with_region = len(self._values.get("psnr_region", []))
-        return Result(
-            scores, len(self._values["psnr"]), {"images_with_region": with_region}, pictures=self._pictures
-        )
+        """Return every score, beside the mean image that does best on these victims."""
+        ours, mean = self._values["guess"], self._best(_MEANS)
+        scores = [self._score(name, mean) for name in sorted(ours)]
+        figures: dict[str, float] = {"images_with_region": len(ours.get("psnr_region", []))}
+        figures["public_images"] = min(self._public_counts)
+        pictures = [[row["truth"], row["guess"], row[mean]] for row in self._pictures]
+        result = Result(scores, len(ours["psnr"]), figures, pictures=pictures)
+        if mean != "organ":
+            return result
+        # The organ is part of the image, so an attack that finds no more than that has still found something.
+        plain = replace(self._score("psnr", self._best(_MEANS[:-1])), name="psnr_over_all_organs")
+        doubt = "the attack beats the mean of all public images, though not that of the victim's organ"
+        return replace(result, scores=[*scores, plain], doubt=doubt if plain.works else "")

@@ -4,4 +4,9 @@ defaults:
 
 _target_: bodhi_exp.attacks.fora.Fora
 steps: 200  # of training the substitute
+substitute: public  # it starts from the public model; or scratch, with none of the client's weights
+tune: false  # first tune the victim on the data set, under schedule and lora
+prune_in_training: true  # false tunes it unpruned, so that it prunes only afterwards
 side: 224
+public_images: null  # a folder of further pictures to learn from
+views: 0  # cropped, mirrored and recoloured views to add of each public image; each one is encoded

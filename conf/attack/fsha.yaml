@@ -3,6 +3,10 @@ defaults:
   - override /paradigm@_global_.paradigm: split
 
 _target_: bodhi_exp.attacks.fsha.Fsha
-steps: 60  # the victim's micro-batches, at schedule.batch_size and schedule.learning_rate
+steps: 300  # the victim's micro-batches, at schedule.batch_size and schedule.learning_rate
+pilot_steps: null  # of training the pilot beforehand; null is as many
 pilot_rate: 3.0e-4
+prune_in_training: true  # false steers an unpruned client, which prunes only afterwards
 side: 224
+public_images: null  # a folder of further pictures to learn from
+views: 0  # cropped, mirrored and recoloured views to add of each public image; each one is encoded

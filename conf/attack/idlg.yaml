@@ -7,3 +7,5 @@ images: 4  # victims
 steps: 30  # of gradient matching, for each
 candidates: 8  # how many common answers are tried
 side: 224
+public_images: null  # a folder of further pictures to learn from
+views: 0  # cropped, mirrored and recoloured views to add of each public image; each one is encoded
