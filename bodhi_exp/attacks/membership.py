@@ -1,30 +1,50 @@
 """Membership inference: was this example trained on?"""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bodhi_exp.attacks.base import Attack, Result
+from bodhi_exp.attacks.candidates import (
+    Candidates,
+    Game,
+    epochs_of,
+    size_of,
+    with_given_adapter,
+    with_own_victim,
+)
+from bodhi_exp.attacks.examples import EXAMPLES, Example, example
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scores import Score, classification
 from bodhi_exp.client.evaluator import Evaluator, without_image
-from bodhi_exp.client.pipeline import Pipeline
-from bodhi_exp.client.settings import defence_settings, differences
+from bodhi_exp.client.pipeline import Pipeline, Request
 from bodhi_exp.core.errors import at_least, require
+from bodhi_exp.core.progress import console, warn
 from bodhi_exp.data.vqa.base import Question
-from bodhi_exp.data.vqa.selection import at_most
-from bodhi_exp.training.members import read_members
 from bodhi_exp.training.run import Run
+from bodhi_exp.training.schedule import Schedule
+from bodhi_exp.vlm.adapters import Adapter
 
 Losses = Callable[[Sequence[Question]], Sequence[float]]
 
+_FEWEST_CANARIES = 16  # with fewer, even a perfect ranking may be chance
+_NO_CANARIES = (
+    "No canary can be planted in an adapter that is already tuned, so these figures are not the worst case."
+)
+
 
 def suspicion(candidates: Sequence[Question], tuned: Losses, untuned: Losses) -> NDArray[np.float64]:
-    """Score how far tuning lowered each loss, in log-odds, as (non-member, member). Half are called members."""
+    """Score how far tuning lowered each loss, in log-odds, as (non-member, member). Half are called members.
+
+    Args:
+        untuned: The losses under a model that was not tuned on any candidate, such as a reference adapter.
+    """
 
     def odds(losses: Losses) -> NDArray[np.float64]:
         values = np.maximum(losses(candidates), 1e-6)
@@ -34,104 +54,205 @@ def suspicion(candidates: Sequence[Question], tuned: Losses, untuned: Losses) ->
     return np.column_stack([np.full(len(rise), np.median(rise)), rise])
 
 
+@dataclass(frozen=True)
+class _Repeat(Question):
+    """A question that is asked again. Its key gives it fresh noise, where another seed would change the masks too."""
+
+    noise_key: str = ""
+
+    @property
+    def key(self) -> str:
+        return self.noise_key
+
+
+def _losses(scenario: Scenario, client: Pipeline, questions: Sequence[Question]) -> list[float]:
+    """Return each answer's loss, averaged over `scenario.queries` draws of the stages."""
+    draws = scenario.queries if client.stages.are_on else 1
+    asked = [
+        _Repeat(
+            **{field.name: getattr(question, field.name) for field in fields(Question)},
+            noise_key=one.noise_key,
+        )
+        for question in questions
+        for one in scenario.redrawn(Request.of(question))[:draws]
+    ]
+    return list(np.reshape(Evaluator(asked).losses(client), (-1, draws)).mean(axis=1))
+
+
+def _tuned(run: Run, whose: str) -> Adapter:
+    """Train, and return the one adapter or the first client's."""
+    console.print(f"Tuning the {whose} adapter.")
+    with TemporaryDirectory() as folder:
+        run = replace(run, plan=replace(run.plan, folder=Path(folder)))
+        run.prepare("in_process")
+        run.train("in_process")
+        return next(iter(run.adapters(run.plan.schedule.rounds).values()))
+
+
+def _suspicions(
+    scenario: Scenario, questions: Sequence[Question], victim: Adapter, reference: Adapter | None
+) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Return the candidates' scores with their images, and without."""
+    pair = [replace(scenario.pipeline, adapter=adapter) for adapter in (victim, reference)]
+    routes = [pair, [one.without_stages() for one in pair]] if scenario.pipeline.stages.are_on else [pair]
+    # The model does best on the input that it was tuned for, which the attacker can tell without any label.
+    best = min(routes, key=lambda route: sum(_losses(scenario, route[0], questions)))
+
+    def through(tuned: Pipeline, untuned: Pipeline) -> NDArray[np.float64]:
+        return suspicion(questions, partial(_losses, scenario, tuned), partial(_losses, scenario, untuned))
+
+    return through(*best), through(*map(without_image, pair))
+
+
+def _scores(
+    candidates: Candidates, ranks: Sequence[NDArray[np.float64]], units: Sequence[str], suffix: str, seed: int
+) -> list[Score]:
+    """Return every figure from the scores with the images, and then the AUC from those without."""
+    seeing, blind = (classification(candidates.labels, one, units, seed=seed) for one in ranks)
+    named = [replace(score, name=score.name + suffix) for score in seeing]
+    return [*named, replace(blind[0], name=f"auc{suffix}_question_only")]
+
+
+def _examples(
+    scenario: Scenario, candidates: Candidates, ranks: NDArray[np.float64], count: int
+) -> list[Example]:
+    """Return the first members and non-members in turn, however they were scored."""
+    first, questions, shown = len(candidates.others), candidates.questions, []
+    pairs = zip(range(first, len(questions)), range(first), strict=False)
+    for row in [row for pair in pairs for row in pair][:count]:
+        question, (median, rise) = questions[row], ranks[row]
+        truth = f'{"a member" if row >= first else "not a member"}. {question.text} "{question.answer}"'
+        place = f"suspect {1 + np.sum(ranks[:, 1] > rise)} of {len(ranks)}"
+        read = f"{'a member' if rise > median else 'not a member'} ({place})"
+        shown.append(example(scenario, question, truth, read))
+    return shown
+
+
+def _notes(game: Game) -> list[str]:
+    natural, canaries, notes = game.natural, game.canaries, []
+    if canaries.members:
+        notes.append(
+            f"Of {len(canaries.questions)} canaries, {len(canaries.members)} were trained on. Their answers are "
+            "random, so they show the worst case, and their intervals are over the canaries."
+        )
+    notes.append(
+        f"The {len(natural.questions)} natural questions are the data set's own, and half are members."
+    )
+    if game.victim:
+        size, epochs = size_of(game.victim), epochs_of(game.victim)
+        notes.append(
+            f"The victim was tuned for {epochs:.3g} epochs on {size} questions; more epochs leak more."
+        )
+    if game.reference:
+        size = size_of(game.reference)
+        notes.append(f"The reference adapter was tuned on {size} questions about other images.")
+    return [*notes, "A figure from the question alone is the same attack without the image."]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Membership(Attack):
     """Without an adapter, a victim is first tuned on one fold, with `paradigm`, `schedule` and the defence.
 
+    The defaults are those of runs that were saved before a setting existed, so that `--rerun` repeats them.
+    `conf/attack/membership.yaml` has the stronger ones that a command uses.
+
     Args:
-        questions: Score at most this many members, and as many others.
+        questions: Score at most this many natural members, and as many others.
+        canaries: How many to draw. About half are trained on, and their AUC is then the main score.
+        epochs: Train for this many passes, in place of `schedule.steps`, and on no more questions than are scored.
+        reference: Calibrate against an adapter that is tuned on other images, in place of the untuned model.
     """
 
     questions: int = 200
+    canaries: int = 0
+    epochs: int | None = None
+    reference: bool = False
 
     title = "Membership inference"
     threat = (
-        "The attacker holds candidate examples, and sees their losses under the tuned model and the untuned one, "
-        "with and without the client's stages. It trains on nothing. "
-        "The other candidates are about images that no client had."
+        "The attacker holds candidate examples, each an image, a question and its answer, and sees their losses "
+        "under the tuned model, with and without the client's stages. It knows how that model was tuned, and may tune "
+        "a reference adapter likewise on images that no candidate is about. It is told of no candidate whether it is "
+        "a member. The natural non-members are about images that no client had."
     )
+    baseline = "The baseline is chance, which for the canaries is exact: a fair coin made each a member."
+    labels: ClassVar[Mapping[str, str]] = {
+        "auc_canaries": "the canaries' AUC (the worst case)",
+        "balanced_accuracy_canaries": "the canaries' balanced accuracy",
+        "tpr_at_10_canaries": "the canaries' TPR at 10% FPR",
+        "tpr_at_1_canaries": "the canaries' TPR at 1% FPR",
+        "auc_canaries_question_only": "the canaries' AUC from the question alone",
+        "auc": "the natural questions' AUC",
+        "balanced_accuracy": "the natural questions' balanced accuracy",
+        "tpr_at_10": "the natural questions' TPR at 10% FPR",
+        "tpr_at_1": "the natural questions' TPR at 1% FPR",
+        "auc_question_only": "the natural questions' AUC from the question alone",
+    }
     paradigms = ("centralized", "federated", "split", "u_shaped")
     reads_recordings = False
 
     def __post_init__(self) -> None:
-        require(at_least("attack.questions", self.questions, 2))
+        enough, problem = at_least("attack.canaries", self.canaries, _FEWEST_CANARIES if self.canaries else 0)
+        require(
+            at_least("attack.questions", self.questions, 2),
+            (enough, f"{problem} attack.canaries=0 plants none."),
+            at_least("attack.epochs", 1 if self.epochs is None else self.epochs, 1),
+            (isinstance(self.reference, bool), f"attack.reference={self.reference} must be true or false."),
+        )
 
     def check(self, scenario: Scenario) -> None:
         super().check(scenario)
         require(
             (all(q.answers for q in scenario.questions), "Membership needs answers: choose a VQA data set.")
         )
-        self._sides(scenario, None if scenario.pipeline.adapter else self._run(scenario, scenario.folder))
+        self._game(scenario)
 
     def has_control(self, scenario: Scenario) -> bool:
         return scenario.pipeline.adapter is None
 
     def training_settings(self, *, tuned: bool) -> Sequence[str]:
-        return () if tuned else super().training_settings(tuned=tuned)
+        if tuned:  # the reference is tuned as the adapter's own run was
+            return ()
+        idle = () if self.epochs is None else ("steps",)
+        return ["paradigm", "lora", *(f"schedule.{f.name}" for f in fields(Schedule) if f.name not in idle)]
 
-    def _run(self, scenario: Scenario, folder: Path) -> Run:
-        _, victims = next(scenario.splits(scenario.questions))
-        return Run.of(
-            victims,
-            scenario.pipeline,
-            folder,
-            paradigm=scenario.paradigm,
-            schedule=scenario.schedule,
-            lora=scenario.lora,
+    def _game(self, scenario: Scenario) -> Game:
+        plan = (
+            with_given_adapter
+            if scenario.pipeline.adapter
+            else partial(with_own_victim, canaries=self.canaries)
         )
-
-    def _sides(self, scenario: Scenario, run: Run | None) -> list[list[Question]]:
-        """Return as many non-members as members."""
-        if run:
-            inside = run.trained_on("client-1" if getattr(run.plan.paradigm, "per_client", False) else "")
-            dealt = frozenset(q.content for shard in run.shards for q in shard)
-        else:
-            assert scenario.pipeline.adapter and scenario.pipeline.adapter.folder
-            members = read_members(scenario.pipeline.adapter.folder)
-            inside, dealt = list(filter(members.holds, scenario.questions)), members.images
-        sides = [question for question in scenario.questions if question.content not in dealt], inside
-        advice = "give the run's data set, with dataset.split=all and no limit"
-        require(
-            (
-                all(sides),
-                f"Membership needs questions that were trained on, and images that were not: {advice}.",
-            )
-        )
-        count = min(self.questions, *map(len, sides))
-        return [[side[index] for index in at_most(side, count, "candidates")] for side in sides]
+        return plan(scenario, questions=self.questions, epochs=self.epochs, reference=self.reference)
 
     def run(self, scenario: Scenario) -> Result:
-        pipeline, notes = scenario.pipeline, []
-        if pipeline.adapter and pipeline.adapter.folder:
-            adapter, (outside, inside) = pipeline.adapter, self._sides(scenario, None)
-            current = defence_settings(pipeline)
-            if changed := differences(read_members(pipeline.adapter.folder).settings, current):
-                notes.append(f"The adapter was tuned behind another defence: {changed}.")
-        else:
-            with TemporaryDirectory() as folder:
-                (run := self._run(scenario, Path(folder))).prepare("in_process")
-                run.train("in_process")
-                adapter, *_ = run.adapters(
-                    scenario.schedule.rounds
-                ).values()  # the one, or the first client's
-            outside, inside = self._sides(scenario, run)
-        candidates = [*outside, *inside]
+        game = self._game(scenario)
+        natural, canaries = game.natural, game.canaries
+        caveats = [*[_NO_CANARIES] * bool(self.canaries and not game.victim), *game.notes]
+        for caveat in caveats:
+            warn(caveat)
+        victim = _tuned(game.victim, "victim's") if game.victim else scenario.pipeline.adapter
+        reference = _tuned(game.reference, "reference") if game.reference else None
+        assert victim
 
-        images, labels = [question.content for question in candidates], [0] * len(outside) + [1] * len(inside)
+        # Each canary has a coin of its own, whereas the natural questions about an image are in or out together.
+        groups = [(natural, list(map(scenario.cluster, natural.questions)), "", 2)]
+        if canaries.members:
+            groups.insert(
+                0, (canaries, [canary.id for canary in canaries.questions], "_canaries", EXAMPLES - 2)
+            )
+        scores, examples = list[Score](), list[Example]()
+        for candidates, units, suffix, shown in groups:
+            ranks = _suspicions(scenario, candidates.questions, victim, reference)
+            scores += _scores(candidates, ranks, units, suffix, scenario.seed)
+            examples += _examples(scenario, candidates, ranks[0], shown if canaries.members else EXAMPLES)
 
-        def losses(client: Pipeline) -> Losses:
-            return lambda questions: Evaluator(questions).losses(client)
-
-        def scores(client: Pipeline) -> list[Score]:
-            ranks = suspicion(candidates, losses(client), losses(replace(client, adapter=None)))
-            return classification(labels, ranks, images, seed=scenario.seed)
-
-        # The model does best on the input that it was tuned for, which the attacker can tell without any label.
-        tuned = replace(pipeline, adapter=adapter)
-        routes = [tuned, tuned.without_stages()] if tuned.stages.are_on else [tuned]
-        found = scores(min(routes, key=lambda client: sum(losses(client)(candidates))))
-        found.append(replace(scores(without_image(tuned))[0], name="auc_question_only"))
-        notes.append(
-            "The question-only figure is the same attack without the image: what the text alone gives away."
-        )
-        return Result(found, len(set(images)), {"questions": len(candidates)}, notes)
+        figures = {
+            "questions": len(natural.questions),
+            "canaries": len(canaries.questions),
+            "reference_questions": size_of(game.reference) if game.reference else 0,
+            **({"epochs": epochs_of(game.victim)} if game.victim else {}),
+        }
+        images = len({question.content for question in (*natural.questions, *canaries.questions)})
+        others = (self.labels[s.name] for s in scores[1:] if s.works and not s.name.startswith("balanced"))
+        doubt = next((f"{label} beats chance" for label in others), "")
+        return Result(scores, images, figures, [*caveats, *_notes(game)], examples=examples, doubt=doubt)
