@@ -1,0 +1,255 @@
+"""Reading tokens from the activations at a cut: a linear guess, which forward passes then check."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+
+import torch
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor
+from torch.nn import functional
+
+from bodhi_exp.attacks.regression import Regression, whitening
+from bodhi_exp.attacks.words import Vocabulary, Wording
+from bodhi_exp.core.linear import moments
+from bodhi_exp.vlm.layers import run_layers
+from bodhi_exp.vlm.sequences import Batch, Prompt, VisualPrefix
+
+_PASSES = 3  # each checks the candidates behind the tokens that the last one chose
+_GAP = 15.0  # a token whose log-probability is this far below the best is not worth a forward pass
+_AT_ONCE = 384  # candidates in one forward pass
+_SIMULATED_ROWS = 3000
+_WEIGHTS = [0.0, *torch.logspace(0, 3.5, 22).tolist()]
+
+
+@dataclass(frozen=True)
+class Activations:
+    """One example at the cut, as a server gets it: the start of the prompt, then the image, then the text.
+
+    Args:
+        values: Shape (length, any width).
+        positions: Shape (length,).
+        image: Which rows are visual.
+    """
+
+    values: Tensor
+    positions: Tensor
+    image: slice
+
+    @property
+    def text(self) -> Tensor:
+        return self.values[self.image.stop :]
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """One of the attacker's own examples.
+
+    Args:
+        sent: Its message, with any shuffled rows back in order.
+        states: The text's activations before the defence, shape (text, width).
+        visual: The tokens that its decoder was given for the image, shape (kept, width).
+    """
+
+    sent: Activations
+    states: Tensor
+    visual: Tensor
+    wording: Wording
+
+
+def _unit(rows: Tensor) -> Tensor:
+    return functional.normalize(rows, dim=-1, eps=1e-30)
+
+
+def _log_likelihood(scores: Tensor, right: Tensor) -> float:
+    return float(scores.log_softmax(dim=1).gather(1, right[:, None]).sum())
+
+
+class Reader:
+    """Learns from its own messages to read those of others. The model must have the client's adapter while it is used.
+
+    A token's log-probability is the sum of a prior and two pieces of evidence. Their weights are fitted on
+    `trials`, so where a message says nothing, the reader falls back on the prior.
+
+    Args:
+        lessons: To fit on.
+        trials: Further ones, whose tokens were drawn with the vocabulary's `frequencies`.
+        shortlist: The most candidates for one position that forward passes check.
+        shuffled: Whether the defence puts the rows in another order.
+    """
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        cut: int,
+        lessons: Sequence[Lesson],
+        trials: Sequence[Lesson],
+        *,
+        shortlist: int,
+        shuffled: bool,
+    ) -> None:
+        self._vocabulary, self._cut, self._shortlist = vocabulary, cut, shortlist
+        vlm, table = vocabulary.vlm, _unit(vocabulary.embeddings)
+        self._opening = vlm.batch([Prompt(VisualPrefix.of(table[:0]), "")]).embeddings[0, : vlm.image_start]
+        self._moments = moments(_unit(torch.cat([one.sent.text for one in lessons]).double()))
+        rows = torch.cat([self._rows(one.sent.text) for one in lessons])
+        ids = torch.cat([one.wording.ids for one in lessons])
+        states = _unit(torch.cat([one.states for one in lessons]))
+        # In two steps, so that noise at the cut does not blur what is learned about the model.
+        self._defence = Regression(states, rows)
+        usual = self._defence(Regression(table[ids], states)(table))
+        self._whitening = whitening(rows - usual[ids])
+        self._usual = _unit(usual @ self._whitening)
+        self._visual = Regression(
+            torch.cat([one.sent.values[one.sent.image] for one in lessons]),
+            torch.cat([one.visual for one in lessons]),
+        )
+        self._sections = self._fit_sections(lessons) if shuffled else None
+        self._errors = self._fit_errors(lessons)
+        self._calibrate(trials)
+
+    def _rows(self, values: Tensor) -> Tensor:
+        return ((_unit(values.double()) - self._moments[0]) / self._moments[1]).float()
+
+    def _likeness(self, rows: Tensor) -> Tensor:
+        """Return each row's cosine with what each token usually gives, shape (rows, tokens)."""
+        return _unit(rows @ self._whitening) @ self._usual.T
+
+    def _simulate(self, sent: Activations, text: Tensor, places: Tensor, candidates: Tensor) -> Tensor:
+        """Return the row that each candidate would send at its place, behind `text` and the estimated image.
+
+        All candidates share one pass: each attends to what lies before its place, and to itself.
+        """
+        vlm, table, start = self._vocabulary.vlm, self._vocabulary.embeddings, sent.image.stop
+        text = text[: int(places.max())]
+        context = torch.cat([self._opening.float().cpu(), self._visual(sent.values[sent.image]), table[text]])
+        found = []
+        for at, tokens in zip(places.split(_AT_ONCE), candidates.split(_AT_ONCE), strict=True):
+            order = torch.cat([torch.arange(len(context)), start + at])
+            rows = torch.arange(len(order))
+            seen = ((rows < order[:, None]) & (rows < len(context))) | (rows == rows[:, None])
+            mask = torch.where(seen, 0.0, -torch.inf)[None, None].to(self._opening)
+            inputs = torch.cat([context, table[tokens]])[None].to(self._opening)
+            positions = sent.positions[order][None].to(vlm.device)
+            batch = Batch(inputs, mask, positions, torch.empty(0), torch.empty(0))
+            found.append(run_layers(vlm, range(self._cut), batch).embeddings[0, len(context) :].float().cpu())
+        return self._defence(_unit(torch.cat(found)))
+
+    def _fit_errors(self, lessons: Sequence[Lesson]) -> Tensor:
+        """Return the whitening of what the right tokens leave unexplained: the unknown image, and any noise."""
+        errors: list[Tensor] = []
+        for one in lessons:
+            if sum(map(len, errors)) < _SIMULATED_ROWS:
+                ids = one.wording.ids
+                simulated = self._simulate(one.sent, ids, torch.arange(len(ids)), ids)
+                errors.append(self._rows(one.sent.text) - simulated)
+        return whitening(torch.cat(errors))
+
+    def _closeness(self, rows: Tensor, simulated: Tensor) -> Tensor:
+        return -((rows - simulated) @ self._errors).square().sum(dim=1).clamp(min=1e-12).log()
+
+    def _candidates(self, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each position's best tokens, shape (text, shortlist), and which of them need a forward pass."""
+        best, tokens = scores.topk(min(self._shortlist, scores.shape[1]), dim=1)
+        close = best > best[:, :1] - _GAP
+        return tokens, close & (close.sum(dim=1, keepdim=True) > 1)
+
+    def _checked(self, sent: Activations, text: Tensor, tokens: Tensor, chosen: Tensor) -> Tensor:
+        """Return how close the `chosen` ones of `tokens` come to the message, in the shape of both."""
+        places, closeness = chosen.nonzero()[:, 0], torch.zeros(tokens.shape)
+        if len(places):
+            simulated = self._simulate(sent, text, places, tokens[chosen])
+            closeness[chosen] = self._closeness(self._rows(sent.text)[places], simulated)
+        return closeness
+
+    def _calibrate(self, trials: Sequence[Lesson]) -> None:
+        """Choose the weights under which the right tokens are likeliest: for the shortlist, then for the choice."""
+        prior = self._vocabulary.frequencies.log()
+        right = torch.cat([one.wording.words for one in trials])
+        likeness = [self._likeness(self._rows(one.sent.text)) for one in trials]
+        of_words = torch.cat([x[one.wording.is_word] for x, one in zip(likeness, trials, strict=True)])
+        self._weight = max(_WEIGHTS, key=lambda weight: _log_likelihood(prior + weight * of_words, right))
+        rows = []
+        for scores, one in zip(likeness, trials, strict=True):
+            tokens, chosen = self._candidates(prior + self._weight * scores)
+            is_right = tokens == one.wording.ids[:, None]
+            chosen &= (counted := (is_right & chosen).any(dim=1) & one.wording.is_word)[:, None]
+            closeness = self._checked(one.sent, one.wording.ids, tokens, chosen)
+            parts = (
+                torch.where(chosen, prior[tokens], -torch.inf),
+                scores.gather(1, tokens),
+                closeness,
+                is_right,
+            )
+            rows.append([part[counted] for part in parts])
+        base, linear, closeness, is_right = map(torch.cat, zip(*rows, strict=True))
+        place = is_right.int().argmax(dim=1)
+        self._final_weights = max(
+            product([self._weight * share for share in (1, 0.5, 0.25, 0)], _WEIGHTS),
+            key=lambda w: _log_likelihood(base + w[0] * linear + w[1] * closeness, place),
+        )
+
+    @staticmethod
+    def _section_of(sent: Activations) -> Tensor:
+        rows = torch.arange(len(sent.values))
+        return (rows >= sent.image.start).long() + (rows >= sent.image.stop)
+
+    def _fit_sections(self, lessons: Sequence[Lesson]) -> Callable[[Tensor], Tensor]:
+        """Learn to tell rows before the image, of the image and after it apart."""
+        rows = torch.cat([self._rows(one.sent.values) for one in lessons])
+        sections = torch.cat([self._section_of(one.sent) for one in lessons])
+        return Regression(rows, functional.one_hot(sections, 3).float())
+
+    def _in_order(self, sent: Activations) -> Activations:
+        """Undo a shuffle. The template's rows are known by their tokens; the user's are chained by forward passes."""
+        assert self._sections
+        fits = self._sections(self._rows(sent.values))[:, self._section_of(sent)]
+        sent = replace(sent, values=sent.values[linear_sum_assignment(fits.T, maximize=True)[1]])
+        rows, (before, after) = self._rows(sent.text), self._vocabulary.template
+        likeness, template = self._likeness(rows), [*before, *after, *self._vocabulary.ending]
+        known = linear_sum_assignment(likeness[:, template].T, maximize=True)[1].tolist()
+        tokens = likeness.argmax(dim=1).index_put((torch.tensor(known),), torch.tensor(template))
+        start, middle, end = (
+            known[: len(before)],
+            known[len(before) :][: len(after)],
+            known[len(before + after) :],
+        )
+
+        def closeness(order: list[int], chosen: list[int], places: Tensor) -> Tensor:
+            return self._closeness(rows[chosen], self._simulate(sent, tokens[order], places, tokens[chosen]))
+
+        def chained(order: list[int], left: list[int]) -> list[int]:
+            while left:
+                best = left[int(closeness(order, left, torch.full((len(left),), len(order))).argmax())]
+                order, left = [*order, best], [row for row in left if row != best]
+            return order
+
+        def fit(split: int) -> float:
+            order = [*own[:split], *middle, *own[split:], *end]
+            return float(closeness(order, order, torch.arange(len(order))).sum())
+
+        own = chained(start, [row for row in range(len(rows)) if row not in known])
+        split = max(range(len(start), len(own) + 1), key=fit)  # where the question ends
+        order = chained([*own[:split], *middle], own[split:]) + end
+        return replace(sent, values=torch.cat([sent.values[: sent.image.stop], sent.text[order]]))
+
+    def __call__(self, sent: Activations, prior: Tensor) -> Tensor:
+        """Return the token at each position of the text, given its log-probabilities, shape (text, tokens)."""
+        sent = self._in_order(sent) if self._sections else sent
+        likeness = self._likeness(self._rows(sent.text))
+        tokens, chosen = self._candidates(prior + self._weight * likeness)
+        linear, forward = self._final_weights
+        base = prior.gather(1, tokens) + linear * likeness.gather(1, tokens)
+        text = tokens[:, 0].clone()
+        for _ in range(_PASSES if forward else 0):
+            scores = torch.where(
+                chosen, base + forward * self._checked(sent, text, tokens, chosen), -torch.inf
+            )
+            better = torch.where(
+                chosen.any(dim=1), tokens.gather(1, scores.argmax(dim=1)[:, None])[:, 0], text
+            )
+            chosen &= ((better != text).cumsum(dim=0) > (better != text).long())[
+                :, None
+            ]  # what follows a change
+            text = better
+        return text

@@ -1,0 +1,278 @@
+"""The question and the answer, read from the activations at a cut."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
+
+import torch
+from torch import Tensor
+
+from bodhi_exp.attacks.base import Attack, Result
+from bodhi_exp.attacks.examples import EXAMPLES, example
+from bodhi_exp.attacks.rates import paired_rate
+from bodhi_exp.attacks.reader import Activations, Lesson, Reader
+from bodhi_exp.attacks.received import Received, numbers
+from bodhi_exp.attacks.restoration import Restorer
+from bodhi_exp.attacks.scenario import Scenario
+from bodhi_exp.attacks.scores import Score
+from bodhi_exp.attacks.words import Prior, Vocabulary, Wording
+from bodhi_exp.client.message import Message
+from bodhi_exp.client.pipeline import Pipeline, Request, Sent
+from bodhi_exp.core.errors import at_least, require
+from bodhi_exp.core.progress import track
+from bodhi_exp.core.streams import stream
+from bodhi_exp.data.vqa.base import Question
+from bodhi_exp.vlm.adapters import adapted
+
+_STRING_TOKENS, _ANSWER_TOKENS = 96, 8
+_TRIALS = 4  # random strings that weigh the evidence
+_PUBLIC_SENT, _PUBLIC_COUNTED = 64, 1000  # the most public questions that are run, and that make the prior
+
+
+def _activations(pipeline: Pipeline, message: Message) -> list[Activations]:
+    """Return each example of a message, without any labels."""
+    start = pipeline.vlm.image_start
+    return [
+        Activations(one.embeddings, one.positions, slice(start, start + int(one.is_visual.sum())))
+        for one in message.segments(numbers(pipeline, message))
+    ]
+
+
+def _averaged(scenario: Scenario, repeats: Sequence[Activations]) -> Activations:
+    alike = [one.values for one in repeats if torch.equal(one.positions, repeats[0].positions)]
+    if len(alike) == 1 or not scenario.can_join:
+        return repeats[0]
+    return replace(repeats[0], values=torch.stack(alike).mean(dim=0))
+
+
+def _send(scenario: Scenario, request: Request) -> tuple[Activations, list[Sent]]:
+    """Send a request as often as `queries` says, and return the server's average and the client's own records."""
+    pipeline, (first, *repeats) = scenario.pipeline, scenario.redrawn(request)
+    sent = [pipeline.send([first])]
+    if repeats and pipeline.stages.are_on and scenario.can_join:
+        # With nothing random before the cut, the client's layers would give the same again.
+        front = (lambda batch: sent[0].batch or batch) if pipeline.links.tokens.is_empty else None
+        sent += [pipeline.send([one], front=front) for one in repeats]
+    return _averaged(scenario, [_activations(pipeline, one.message)[0] for one in sent]), sent
+
+
+def _lessons(
+    scenario: Scenario, vocabulary: Vocabulary, requests: Sequence[Request]
+) -> tuple[list[Lesson], bool]:
+    """Run the attacker's own requests through the client. Also tell whether the defence shuffles the rows."""
+    pipeline, lessons, pairs = scenario.pipeline, [], []
+    for request in track(requests, "Running the attacker's own questions", len(requests)):
+        seen, sent = _send(scenario, request)
+        states = torch.stack([one.batch.unpadded().float().cpu() for one in sent if one.batch]).mean(dim=0)
+        visual = torch.stack([pipeline.prompt(one.visuals[0]).visual.tokens.float().cpu() for one in sent])
+        wording = vocabulary.wording(request.question, request.answer or "")
+        lessons.append(Lesson(seen, states[seen.image.stop :], visual.mean(dim=0), wording))
+        pairs.append(
+            [Received(rows, torch.arange(len(rows)), (1, len(rows))) for rows in (seen.values, states)]
+        )
+    if pipeline.stages.noise_at != "cut" or not pipeline.stages.has_mechanism:
+        return lessons, False
+    restorer = Restorer(*zip(*pairs, strict=True))
+    ordered = [
+        replace(one, sent=replace(one.sent, values=restorer.sorted_like(*pair).values))
+        for one, pair in zip(lessons, pairs, strict=True)
+    ]
+    return ordered, restorer.displaced
+
+
+def _random_strings(
+    scenario: Scenario, vocabulary: Vocabulary, public: Sequence[Question], count: int
+) -> Iterator[Request]:
+    """Yield questions and answers of random tokens, since public questions hold few of a vocabulary's words."""
+    vlm, chances = vocabulary.vlm, vocabulary.frequencies.double().numpy()
+    room = (
+        vlm.max_question_tokens - sum(map(len, vocabulary.template))
+    ) // 3  # a token may come apart in text
+    for number, question in enumerate(islice(cycle(public), count)):
+        rng = stream(scenario.seed, "random string", number)
+        text, answer = (
+            vocabulary.text(torch.from_numpy(rng.choice(len(chances), size, p=chances / chances.sum())))
+            for size in (max(1, min(_STRING_TOKENS, room)), _ANSWER_TOKENS)
+        )
+        text, answer = (part.replace("\ufffd", "").strip() or "a" for part in (text, answer))
+        yield Request(Request.of(question).picture, text, f"{question.key} string {number}", answer)
+
+
+def _recorded(scenario: Scenario) -> dict[str, list[Activations]]:
+    """Return a recording's messages, the latest first, by the key of their question."""
+    assert scenario.recording
+    found = defaultdict[str, list[Activations]](list)
+    for parts, truth in scenario.recording.messages():
+        for (content, text), one in zip(truth, _activations(scenario.pipeline, Message(parts)), strict=True):
+            found[f"{content} {text}"].insert(0, one)
+    return found
+
+
+def read_text(sent: Sequence[Activations], reader: Reader, prior: Prior) -> Iterator[Tensor]:
+    """Yield the tokens after the image in each message, given what was learned from public questions alone."""
+    for one in track(sent, "Reading the text", len(sent)):
+        yield reader(one, prior.at_length(len(one.text)))
+
+
+@dataclass(frozen=True)
+class _Reading:
+    victim: Question
+    truth: Wording
+    read: Tensor
+    guessed: Tensor  # by the baseline
+
+
+def _in_place(truth: Wording, guess: Tensor, part: slice) -> tuple[int, int]:
+    """Return how many of a part's words are right, and how many it has."""
+    return int(((truth.ids == guess) & truth.is_word)[part].sum()), int(truth.is_word[part].sum())
+
+
+def _tallies(truth: Wording, guess: Tensor) -> dict[str, tuple[int, int]]:
+    """Return the hits and the trials of each score."""
+    right, words = _in_place(truth, guess, slice(None))
+    beyond_template = Counter(guess.tolist()) - Counter(truth.ids[~truth.is_word].tolist())
+    return {
+        "token_accuracy": (right, words),
+        "question_accuracy": _in_place(truth, guess, truth.question),
+        "answer_accuracy": _in_place(truth, guess, truth.answer),
+        "read_in_full": (int(0 < right == words), int(words > 0)),
+        "token_recall": ((beyond_template & Counter(truth.words.tolist())).total(), words),
+    }
+
+
+def _scores(scenario: Scenario, readings: Sequence[_Reading]) -> list[Score]:
+    ours, theirs = (
+        [_tallies(one.truth, getattr(one, side)) for one in readings] for side in ("read", "guessed")
+    )
+    clusters, scores = [scenario.cluster(one.victim) for one in readings], []
+    for name in ours[0]:
+        hits, trials = zip(*(one[name] for one in ours), strict=True)
+        if any(trials):
+            scores.append(paired_rate(name, hits, [one[name][0] for one in theirs], trials, clusters))
+    require((scores, "The victims' questions and answers hold no words: give a data set with text."))
+    return scores
+
+
+@dataclass(frozen=True, kw_only=True)
+class Text(Attack):
+    """Reads the question and the answer from the activations at a cut.
+
+    Args:
+        questions: The most victims' questions to read.
+        strings: How many strings of random tokens the attacker sends through the client, beside public questions.
+        shortlist: The most candidates for one position that forward passes check. With 1, none is checked.
+    """
+
+    questions: int = 200
+    strings: int = 48
+    shortlist: int = 32
+
+    title = "Text at the cut"
+    threat = (
+        "The attacker sees the activations at the cut, with their positions and which are visual. It has the client's "
+        "layers and adapter, and can run the client and its defence on public images with any text. It has neither the "
+        "victim's image nor any labels."
+    )
+    baseline = (
+        "The baseline is the likeliest token at each position, given the public questions and the message's length. "
+        "Only the user's tokens count: not the prompt's template, spaces or punctuation."
+    )
+    labels = {  # noqa: RUF012
+        "token_accuracy": "the share of the user's tokens read",
+        "question_accuracy": "the share of the question's tokens read",
+        "answer_accuracy": "the share of the answer's tokens read",
+        "read_in_full": "questions read in full, with their answer",
+        "token_recall": "the share of the user's tokens read, in any order",
+    }
+    paradigms = ("split", "u_shaped")
+    elsewhere = (
+        "it reads activations at a cut. A centralized server is sent the question as it is; for a federated one, "
+        "try attack=span"
+    )
+
+    def __post_init__(self) -> None:
+        require(
+            at_least("attack.questions", self.questions, 2),
+            at_least("attack.strings", self.strings, 2),
+            at_least("attack.shortlist", self.shortlist, 1),
+        )
+
+    def check(self, scenario: Scenario) -> None:
+        super().check(scenario)
+        answered = all(question.answers for question in scenario.questions)
+        require((answered, "attack=text needs questions with answers: choose a VQA data set."))
+
+    def training_settings(self, *, tuned: bool) -> Sequence[str]:
+        return ()
+
+    def _reader(self, scenario: Scenario, vocabulary: Vocabulary, public: Sequence[Question]) -> Reader:
+        strings = list(_random_strings(scenario, vocabulary, public, self.strings + _TRIALS))
+        requests = [*strings, *map(Request.of, public[:_PUBLIC_SENT])]
+        lessons, shuffled = _lessons(scenario, vocabulary, requests)
+        trials, lessons = lessons[:_TRIALS], lessons[_TRIALS:]
+        lessons = [lessons[n] for n in stream(scenario.seed, "lessons").permutation(len(lessons))]
+        return Reader(
+            vocabulary, scenario.pipeline.cut, lessons, trials, shortlist=self.shortlist, shuffled=shuffled
+        )
+
+    def _readings(self, scenario: Scenario, vocabulary: Vocabulary) -> Iterator[_Reading]:
+        recorded = _recorded(scenario) if scenario.recording else None
+        known = {question.key: question for question in scenario.questions}
+        absent = len((recorded or {}).keys() - known.keys())
+        require(
+            (
+                not absent,
+                f"{absent} recorded questions are not in the data set: give the run's, with no limit.",
+            )
+        )
+        for public, victims in scenario.splits(list(known.values())):
+            victims = [one for one in victims if recorded is None or one.key in recorded]
+            victims = victims[: -(-self.questions // scenario.folds)]
+            sent = [
+                _averaged(scenario, recorded[one.key]) if recorded else _send(scenario, Request.of(one))[0]
+                for one in victims
+            ]
+            prior = Prior(
+                vocabulary, [vocabulary.wording(q.text, q.answer) for q in public[:_PUBLIC_COUNTED]]
+            )
+            texts = read_text(sent, self._reader(scenario, vocabulary, public), prior)
+            for victim, read in zip(victims, texts, strict=True):
+                truth = vocabulary.wording(victim.text, victim.answer)
+                problem = (
+                    f"The recorded answer to '{victim.text}' is not the data set's: give the run's data set."
+                )
+                require((len(read) == len(truth.ids), problem))
+                yield _Reading(victim, truth, read, prior.at_length(len(read)).argmax(dim=1))
+
+    @torch.no_grad()
+    def run(self, scenario: Scenario) -> Result:
+        pipeline, vocabulary = scenario.pipeline, Vocabulary(scenario.pipeline.vlm)
+        pipeline.links  # noqa: B018  (they are fitted on the untuned model)
+        if scenario.queries > 1 or scenario.recording:
+            scenario.can_join  # noqa: B018  (it attaches the adapter itself)
+        with adapted(pipeline.vlm, pipeline.adapter):
+            readings = list(self._readings(scenario, vocabulary))
+        scores = _scores(scenario, readings)
+
+        def spelled(truth: Wording, ids: Tensor) -> str:
+            return " | ".join(vocabulary.text(ids[part]) for part in (truth.question, truth.answer))
+
+        one_each = list({one.victim.content: one for one in readings}.values())
+        notes = [f"{len(readings):,} questions were read."]
+        if pipeline.sends_labels:
+            notes.append(
+                "The attack ignores the labels, but in plain split learning they give the server the answer anyway."
+            )
+        partly = [score for score in scores[1:] if score.works]
+        return Result(
+            scores,
+            len(one_each),
+            {"questions": len(readings)},
+            notes,
+            examples=[
+                example(scenario, one.victim, spelled(one.truth, one.truth.ids), spelled(one.truth, one.read))
+                for one in one_each[:EXAMPLES]
+            ],
+            doubt=f"{self.labels[partly[0].name]} still beats its baseline" if partly else "",
+        )

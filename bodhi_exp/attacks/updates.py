@@ -1,0 +1,125 @@
+"""What a federated server gets from the real training client, for any questions that the client may hold."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from bodhi_exp.attacks.scenario import Scenario
+from bodhi_exp.client.pipeline import Pipeline
+from bodhi_exp.client.stages import PREFIX
+from bodhi_exp.core.tensorfile import Tensors
+from bodhi_exp.data.vqa.base import Question
+from bodhi_exp.training.channel import Channel
+from bodhi_exp.training.client import Client
+from bodhi_exp.training.learner import Learner
+from bodhi_exp.training.plan import Plan
+from bodhi_exp.vlm.adapters import Adapter
+from bodhi_exp.vlm.sequences import Batch
+
+Observed = Literal["example", "step", "round"]
+_RANK = 1  # the first client takes as many steps as any
+
+
+class _Unconnected(Channel):
+    """A federated client sends nothing until its round ends."""
+
+    def _write(self, peer: int, payload: bytes) -> None:
+        raise NotImplementedError
+
+    def _read(self, peer: int) -> bytes:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class _Twin(Client):
+    """A client that borrows another's model, and skips some micro-batches to get noise and dropout of its own."""
+
+    lender: Client
+    skipped: int
+
+    @cached_property
+    def pipeline(self) -> Pipeline:
+        return self.lender.pipeline
+
+    @cached_property
+    def learner(self) -> Learner:
+        return self.lender.learner
+
+    def accumulate(self, channel: Channel, index: int, turn: int) -> tuple[Tensor, Batch]:
+        return super().accumulate(channel, index, self.skipped + turn)
+
+
+def plan_of(scenario: Scenario) -> Plan:
+    """Return the victim's training run. No model is loaded."""
+    pipeline = scenario.pipeline
+    return Plan(
+        pipeline=pipeline, paradigm=scenario.paradigm, schedule=scenario.schedule,
+        lora=scenario.lora.continuing(pipeline.adapter), folder=scenario.folder, settings={},
+    )  # fmt: skip
+
+
+def examples_in(observed: Observed, scenario: Scenario) -> int:
+    """Return how many examples go into one gradient or update."""
+    schedule = scenario.schedule
+    if observed == "round":
+        return plan_of(scenario).examples_of(_RANK)
+    return 1 if observed == "example" else schedule.batch_size * schedule.accumulation
+
+
+class FederatedVictim:
+    """A client at the start of a round, to which it returns after every gradient or update.
+
+    Args:
+        round_number: Counted from 1. In any rounds before it, the client trains alone on `earlier`.
+    """
+
+    def __init__(
+        self, scenario: Scenario, observed: Observed, round_number: int, earlier: Sequence[Question]
+    ) -> None:
+        self._plan = plan_of(scenario)
+        self._observed, self._index, self._draws = observed, round_number - 1, 0
+        scenario.pipeline.links  # noqa: B018  (they are fitted on the untuned model)
+        self._client = Client(self._plan, _RANK, earlier, scenario.pipeline.vlm.device)
+        learner = self._client.learner
+        if adapter := scenario.pipeline.adapter:
+            adapter.fill(learner.adapters, whole=True)
+        for index in range(self._index):
+            self._client.train_round(_Unconnected(), index)
+        self._state = {name: values.clone() for name, values in learner.state().items()}
+        weights = learner.weights()
+        stages = {name: weights.pop(name) for name in list(weights) if name.startswith(PREFIX)}
+        self.start = Adapter(self._plan.lora.config(learner.vlm.name), weights, stages=stages)
+
+    @property
+    def decay(self) -> float:
+        """The factor by which a round's weight decay shrinks every weight. The server knows the schedule."""
+        schedule, steps = self._plan.schedule, self._plan.steps_of(_RANK)
+        rates = torch.tensor([schedule.rate(self._index, step, steps) for step in range(steps)]).double()
+        return float((1 - rates * schedule.weight_decay).prod())
+
+    def send(self, questions: Sequence[Question]) -> Tensors:
+        """Return the trained parameters after a round on these questions, or else their gradient.
+
+        Every call has its own noise and dropout.
+        """
+        plan, learner = self._plan, self._client.learner
+        if self._observed == "example":
+            plan = replace(plan, schedule=replace(plan.schedule, batch_size=1, accumulation=1))
+        self._draws += 1
+        turns = plan.steps_of(_RANK) * plan.schedule.accumulation
+        client = _Twin(plan, _RANK, questions, self._client.device, self._client, self._draws * turns)
+        if self._observed == "round":
+            client.train_round(_Unconnected(), self._index)
+            sent = {name: p.detach().cpu().clone() for name, p in learner.trained.items()}
+            learner.restore(self._state)
+            return sent
+        for turn in range(plan.schedule.accumulation):
+            client.accumulate(_Unconnected(), self._index, turn)
+        sent = {name: p.grad.cpu() for name, p in learner.trained.items() if p.grad is not None}
+        for parameter in learner.trained.values():
+            parameter.grad = None
+        return sent
