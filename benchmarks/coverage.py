@@ -3,7 +3,7 @@
 import io
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from PIL import Image
 from benchmarks.common import Row
 from benchmarks.defences import overwhelming_noise
 from bodhi_exp.attacks.attribute import Attribute
+from bodhi_exp.attacks.identity import Identity
 from bodhi_exp.attacks.inversion import Inversion
 from bodhi_exp.attacks.membership import suspicion
 from bodhi_exp.attacks.reidentify import Reidentify
@@ -56,7 +57,7 @@ def null_scenario(seed: int) -> Scenario:
 
 
 def trial(
-    seed: int, attacks=("attribute", "reidentify", "inversion", "membership", "probe")
+    seed: int, attacks=("attribute", "reidentify", "identity", "inversion", "membership", "probe")
 ) -> dict[str, bool]:
     """Return, for each interval, whether it holds the baseline."""
     scenario, rng, covered = null_scenario(seed), stream(seed, "losses"), {}
@@ -65,9 +66,11 @@ def trial(
         return np.repeat(rng.exponential(size=IMAGES), 3) + 0.1 * rng.exponential(size=3 * IMAGES)
 
     images = np.repeat(np.arange(IMAGES), 3)
+    people = {image.content: str(number % 8) for number, image in enumerate(scenario.images)}
     runs = {
         "attribute": lambda: Attribute().run(scenario).scores[:3],
         "reidentify": lambda: Reidentify().run(scenario).scores,
+        "identity": lambda: Identity().run(replace(scenario, identities=people)).scores,
         "inversion": lambda: Inversion(side=8).run(scenario).scores,
         "membership": lambda: classification(
             images % 2, suspicion(images, losses, losses), images, seed=seed

@@ -80,6 +80,7 @@ hydra:
         bodhi-exp task=prune pruning=dtp pruning.checkpoint=DIR
         bodhi-exp task=finetune paradigm=split           tune LoRA between a server and five clients
         bodhi-exp task=attack attack=reidentify pruning=random
+        bodhi-exp task=attack attack=readout plant=code   can the server read a planted code?
         bodhi-exp task=attack backbone=dinov2 codec=int4  attack another encoder
         bodhi-exp experiment=frontier                    prune, add noise, or both?
         bodhi-exp --rerun FOLDER seed=1                  run an old run again, with changes

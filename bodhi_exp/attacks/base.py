@@ -59,6 +59,7 @@ class Attack(ABC):
     threat: ClassVar[str]
     baseline: ClassVar[str] = "The baseline is chance, or the mean public image."
     labels: ClassVar[Mapping[str, str]] = {}  # the report's words for its own scores, by their names
+    highlights: ClassVar[Sequence[str]] = ()  # further scores that the report's lead and the terminal give
     paradigms: ClassVar[Sequence[str]] = SEES_FEATURES
     elsewhere: ClassVar[str] = NO_FEATURES  # why it makes no sense against the other paradigms
     reads_recordings: ClassVar[bool] = True

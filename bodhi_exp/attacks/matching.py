@@ -17,7 +17,7 @@ _REACH = 0.2  # of the image's side: how far another view may have moved a token
 _MOST_RULES, _WORTH = 5, 0.002
 
 
-def _thinned(one: Received) -> Received:
+def thinned(one: Received) -> Received:
     """Return at most about 64 rows, as every one is compared with every row of every candidate."""
     factor = -(-max(one.grid) // _SIDE)
     coarse = -(-one.grid[0] // factor), -(-one.grid[1] // factor)
@@ -28,7 +28,7 @@ def _thinned(one: Received) -> Received:
 
 def layout(one: Received, *, centred: bool) -> Received:
     """Return the angles between every two cells, as one row. No rotation or order of the channels changes them."""
-    thin = _thinned(one)
+    thin = thinned(one)
     assert thin.cells is not None
     values = thin.values[placed := thin.cells >= 0]
     units = functional.normalize(values - centred * values.mean(dim=0), dim=1, eps=1e-30)
@@ -41,7 +41,7 @@ class Gallery:
     """The candidates, under one description of their tokens."""
 
     def __init__(self, candidates: Sequence[Received]) -> None:
-        thin = list(map(_thinned, candidates))
+        thin = list(map(thinned, candidates))
         self._pca = Pca.of(torch.cat([one.values for one in thin]), _COMPONENTS)
         self._grid = thin[0].grid if all(one.cells is not None for one in thin) else None
         self._shown = pad_sequence([torch.ones(len(one.values), dtype=torch.bool) for one in thin], True)
@@ -59,7 +59,7 @@ class Gallery:
 
     def likeness(self, message: Received) -> Tensor:
         """Return each candidate's score under every rule of matching, shape (rules, candidates)."""
-        one, scores = _thinned(message), []
+        one, scores = thinned(message), []
         anywhere = self._shown[:, None].expand(-1, len(one.values), -1)
         nearby = anywhere
         if one.cells is not None and one.grid == self._grid:
@@ -101,8 +101,8 @@ def _merit(scores: Tensor, answers: Tensor) -> Tensor:
     return (1 / (((standard - truth[..., None]) / 0.3).sigmoid().sum(dim=-1) + 0.5)).mean(dim=0)
 
 
-def identify(scores: Tensor, practice: Tensor, answers: Sequence[int]) -> list[int]:
-    """Return a candidate for each victim.
+def combine(scores: Tensor, practice: Tensor, answers: Sequence[int]) -> Tensor:
+    """Return one score for each victim and candidate.
 
     Args:
         scores: The victims' likeness to the candidates, shape (victims, rules, candidates).
@@ -119,4 +119,9 @@ def identify(scores: Tensor, practice: Tensor, answers: Sequence[int]) -> list[i
         if merit < best + _WORTH:
             break
         chosen, best = [*chosen, int(rule)], float(merit)
-    return [int(guess) for guess in unknown[:, chosen].sum(dim=1).argmax(dim=1)]
+    return unknown[:, chosen].sum(dim=1)
+
+
+def identify(scores: Tensor, practice: Tensor, answers: Sequence[int]) -> list[int]:
+    """Return the candidate that `combine` ranks first for each victim."""
+    return [int(guess) for guess in combine(scores, practice, answers).argmax(dim=1)]

@@ -1,21 +1,18 @@
 """Re-identification: which picture of a gallery was sent?"""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
-from torch.nn import functional
 
 from bodhi_exp.attacks.base import FeatureAttack, Result
-from bodhi_exp.attacks.descriptions import Description, invariants
-from bodhi_exp.attacks.matching import Gallery, identify, layout
+from bodhi_exp.attacks.matcher import Matcher
+from bodhi_exp.attacks.matching import identify
 from bodhi_exp.attacks.received import Received
-from bodhi_exp.attacks.restoration import WHOLLY, Restorer
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scores import Score, hit_rate
 from bodhi_exp.client.pipeline import Request
@@ -27,96 +24,6 @@ from bodhi_exp.data.vqa.base import NEUTRAL, Question
 from bodhi_exp.data.vqa.content import pixel_digest
 
 _PRACTICE_IMAGES, _GREY = 64, 128
-
-Reading = Callable[[Received], Received]
-
-
-def _through(description: Description) -> Reading:
-    return lambda one: replace(one, values=description(one.values))
-
-
-def _as_one_row(one: Received) -> Received:
-    """For a defence that mixes the cells, after which only the whole message keeps its geometry."""
-    return Received(one.values.reshape(1, -1), None, (1, 1))
-
-
-def _text(one: Received) -> Received:
-    """At a cut, the positions after the image have attended to it."""
-    assert one.text is not None
-    return Received(one.text, None, (1, 1))
-
-
-@dataclass(frozen=True)
-class Matcher:
-    """The attacker. It scores a message under every rule, against the undefended and the defended gallery.
-
-    Args:
-        plain: Another view of each candidate, with no defence.
-        defended: The same views through the defence, if there is one.
-        outlines: The cells of each view that show anything, shape (candidates, cells).
-        examples: Public images' messages, from which it tells which readings apply.
-    """
-
-    plain: Sequence[Received]
-    defended: Sequence[Received] | None
-    restorer: Restorer | None
-    outlines: Tensor
-    examples: Sequence[Received]
-
-    def _visible(self, views: Sequence[Received]) -> list[Received]:
-        return [
-            view
-            if view.cells is None or len(view.mask) != len(shown)
-            else view.rows(shown[view.cells.clamp(min=0)])
-            for view, shown in zip(views, self.outlines, strict=True)
-        ]
-
-    def _readings(self) -> Iterator[tuple[Reading, Gallery]]:
-        plain, restorer = Gallery(self._visible(self.plain)), self.restorer
-        if self.examples[0].values.shape[1] == self.plain[0].values.shape[1]:
-            yield lambda one: one, plain
-        if restorer and restorer.share:
-            yield lambda one: restorer.restored(restorer.unordered(one)), plain
-        if self.defended is None:
-            return
-        visible = self._visible(self.defended)
-        if any(len(view.values) for view in visible):
-            yield lambda one: one, Gallery(visible)
-        readings: list[Reading] = [_text] * all(
-            one.text is not None for one in (*self.defended, *self.examples)
-        )
-        if restorer and restorer.share < WHOLLY:
-            readings += map(_through, invariants([view.values for view in self.defended]))
-            if len({one.values.shape for one in (*self.defended, *self.examples)}) == 1:
-                readings.append(_as_one_row)
-            grids = {one.cells is not None and one.grid for one in (*self.defended, *self.examples)}
-            if len(grids) == 1 and grids.isdisjoint([False, (1, 1)]):
-                readings += [partial(layout, centred=centred) for centred in (False, True)]
-        for reading in readings:
-            yield reading, Gallery(self._visible(list(map(reading, self.defended))))
-
-    @cached_property
-    def _galleries(self) -> list[tuple[Reading, Gallery]]:
-        return list(self._readings())
-
-    def by_mask(self, message: Received) -> Tensor:
-        """Score by the kept cells alone: a pruner may leave a hole of the region's shape, or choose alike twice."""
-        masks = [self.outlines.float()] + [
-            torch.stack([view.mask for view in views]) for views in filter(None, [self.defended])
-        ]
-        scores = [
-            functional.normalize(known - known.mean(dim=1, keepdim=True))
-            @ (message.mask - message.mask.mean())
-            for known in masks
-            if known.shape[1] == len(message.mask)
-        ]
-        return torch.stack([torch.zeros(len(self.plain)), *scores, *(-score for score in scores)])
-
-    def __call__(self, message: Received) -> Tensor:
-        """Return each candidate's score under every rule, shape (rules, candidates)."""
-        return torch.cat(
-            [self.by_mask(message), *(g.likeness(reading(message)) for reading, g in self._galleries)]
-        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,8 +58,12 @@ class Reidentify(FeatureAttack):
                 pixels[~mask] = _GREY
             return Image.fromarray(self._cropped(pixels, image, scenario.seed))
 
+        def annotated(concepts: Sequence[str]) -> NDArray[np.bool_] | None:
+            mask = image.photo.mask(concepts)
+            return None if mask is None else self._cropped(mask, image, scenario.seed).astype(bool)
+
         content = pixel_digest(load())
-        return Request(Picture(content, load), NEUTRAL, f"view {content}")
+        return Request(Picture(content, load, annotated), NEUTRAL, f"view {content}")
 
     def _matcher(self, scenario: Scenario, images: Sequence[Question], *, regions: bool) -> Matcher:
         views = [self._view(scenario, image, region=regions) for image in images]

@@ -23,6 +23,7 @@ from bodhi_exp.core.geometry import Grid
 from bodhi_exp.core.linear import moments
 from bodhi_exp.core.progress import track
 from bodhi_exp.core.streams import stream
+from bodhi_exp.data.plants import Plant
 from bodhi_exp.data.recording import ServerRecording
 from bodhi_exp.data.vqa.base import Question, by_image
 from bodhi_exp.mechanisms.base import Site
@@ -38,6 +39,16 @@ _FEWEST_IMAGES, _PROBED_IMAGES = 4, 32
 Split = tuple[list[Question], list[Question]]
 
 
+def _annotated(request: Request) -> Request:
+    """An attacker's own picture has no sensitive region, unless it comes with one."""
+
+    def mask(concepts: Sequence[str]) -> NDArray[np.bool_]:
+        known = request.picture.mask(concepts)
+        return np.zeros((1, 1), dtype=bool) if known is None else known
+
+    return replace(request, picture=replace(request.picture, mask=mask))
+
+
 @dataclass(frozen=True)
 class Scenario:
     """A client under attack. The attacker can run it on any image, but never with a victim's random draws.
@@ -50,6 +61,7 @@ class Scenario:
         control: The same scenario with no defence, if its messages are already at hand.
         queries: How often each image is sent, with another question and fresh noise. The attacker joins the messages.
         recording: Where `recorded` came from.
+        plant: What put a secret into each image. An attacker knows its settings, and none of its draws.
     """
 
     pipeline: Pipeline
@@ -65,6 +77,7 @@ class Scenario:
     control: "Scenario | None" = None
     queries: int = 1
     recording: ServerRecording | None = None
+    plant: Plant | None = None
 
     def __post_init__(self) -> None:
         count, fewest = len(self.images), max(_FEWEST_IMAGES, self.folds)
@@ -207,7 +220,7 @@ class Scenario:
     def query(self, requests: Sequence[Question | Request]) -> list[Received]:
         """Run the client, defence included, as the attacker does on its own images."""
         asked = [one if isinstance(one, Request) else Request.of(one) for one in requests]
-        return [own.on(self.grid) for _, own in self._run(asked)]
+        return [own.on(self.grid) for _, own in self._run(list(map(_annotated, asked)))]
 
     def overheard(self, questions: Sequence[Question]) -> list[Received]:
         """Run the client, and return no more than a server would get."""

@@ -63,6 +63,23 @@ def hit_rate(name: str, hits: Sequence[bool], chance: float) -> Score:
     return Score(name, estimate, chance, _less(estimate, chance))
 
 
+def cross_fitted_hit_rate(name: str, hits: Sequence[bool], chance: float) -> Score:
+    """The same where the victims are each other's examples, so that their hits come in pairs."""
+    estimate = accuracy(hits, np.arange(len(hits)))
+    return Score(name, estimate, chance, _less(estimate, chance))
+
+
+def share_of_trials(name: str, right: NDArray[np.bool_], chance: float) -> Score:
+    """Score several trials for each image, shape (images, trials), that are independent if nothing leaks.
+
+    The interval spans both the exact one for independent trials and the one that is clustered by image.
+    """
+    value, low, high = clustered_mean(right.mean(axis=1), np.arange(len(right)))
+    least, most = binomial_interval(right.sum(), right.size)
+    estimate = Estimate(value, float(np.fmin(low, least)), float(np.fmax(high, most))).within(0, 1)
+    return Score(name, estimate, chance, _less(estimate, chance))
+
+
 def paired_mean(name: str, values: ArrayLike, baselines: ArrayLike, margin: float = 0.0) -> Score:
     """Score one value per image. An attacker can fall back on its baseline, so a lead's interval reaches up to 0."""
     ours, theirs = np.asarray(values, float), np.asarray(baselines, float)

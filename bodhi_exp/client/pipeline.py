@@ -109,7 +109,11 @@ class Pipeline:
         return self.stages.are_on or not isinstance(self.policy, KeepAll)
 
     def without_stages(self) -> "Pipeline":
-        return replace(self, stages=Stages(), adapter=self.adapter and self.adapter.without_stages())
+        return replace(
+            self,
+            stages=Stages(public=self.stages.public),
+            adapter=self.adapter and self.adapter.without_stages(),
+        )
 
     def undefended(self) -> "Pipeline":
         return replace(self.without_stages(), policy=KeepAll())

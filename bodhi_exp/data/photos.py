@@ -30,6 +30,11 @@ class Photo:
     def load(self) -> Image.Image:
         return load_image(self.source, max_pixels=self.max_pixels)
 
+    @property
+    def original(self) -> "Photo":
+        """The photograph before anything was planted in it."""
+        return self
+
     def mask(self, concepts: Sequence[str]) -> NDArray[np.bool_] | None:
         """Return the annotated pixels of the concepts, or None where nobody looked for them."""
         return self.annotation.mask(concepts) if self.annotation else None

@@ -1,6 +1,7 @@
 """What a pruning policy is. A ratio is always the share of tokens that is dropped."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar, Literal, Self
@@ -10,6 +11,7 @@ from torch import Tensor
 from bodhi_exp.backbones.encoder import EncodedImage, Encoder
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.errors import InputError, at_least, one_of, require
+from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.pictures import Picture
 from bodhi_exp.vlm.base import Vlm
 
@@ -96,6 +98,9 @@ class Policy(ABC):
 
     def check(self, vlm: Vlm) -> None:  # noqa: B027
         """Raise if the policy cannot serve this model."""
+
+    def check_photos(self, photos: Sequence[Photo]) -> None:  # noqa: B027
+        """Raise if the policy cannot serve these photographs."""
 
     @abstractmethod
     def select(self, view: View) -> Selection: ...

@@ -99,7 +99,7 @@ class Trained(TrainedSettings, Policy):
 
     def sensitivity(self, view: View) -> Tensor:
         """Return each token's sensitivity, shape (n,)."""
-        head = self.trained.head_for(view.picture.content)
+        head = self.trained.head_for(view.picture.origin)
         return token_sensitivity(
             head, self.encoders(view.vlm.device).patches(view.store, view.picture), view.encoded.grid
         )
@@ -108,7 +108,7 @@ class Trained(TrainedSettings, Policy):
     def _count(self, view: View, member: int, logit: Tensor) -> int: ...
 
     def select(self, view: View) -> Selection:
-        member = self.trained.member_index(view.picture.content)
+        member = self.trained.member_index(view.picture.origin)
         sensitivity = self.sensitivity(view)
         question = self.encoders(view.vlm.device).question(view.store, view.question)
         network = self.trained.members[member].network

@@ -11,6 +11,7 @@ from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scores import Score
 from bodhi_exp.pruning.baselines import KeepAll
 from bodhi_exp.reporting.page import Block, Gallery, Page, Table, Text
+from bodhi_exp.reporting.words import capital
 from bodhi_exp.vlm.base import Vlm
 
 MEASURES = {"top1": "top-1", "psnr": "PSNR (dB)", "ssim": "SSIM", "auc": "AUC"}
@@ -83,6 +84,8 @@ def lead_of(finding: Finding, scenario: Scenario) -> list[str]:
         else:
             reason = finding.doubt or "too few images tell the two apart"
         lead.append(f"No conclusion: {reason}, so no defence is credited.")
+    further = (score for score in result.scores if score.name in finding.attack.highlights)
+    lead += [f"{capital(_sentence(score, finding.attack))}." for score in further]
     if region := result.region:
         where = (
             "In same-photo region matching" if region.name == "top1_region" else "In the sensitive regions"

@@ -51,7 +51,8 @@ def leakage_page(
         lead.append(f"{count:,} of the images given repeat an earlier one's pixels, and are left out.")
     if count := metrics["identities"]:
         lead.append(
-            f"The {count:,} identities keep the attacker's images apart from the victims'. None is guessed."
+            f"The {count:,} identities keep the attacker's images apart from the victims'"
+            + (", in all but the identity attack." if "identity" in findings else ". None is guessed.")
         )
     blocks: list[Block] = [
         Table("leakage", "Every attack", leakage_table(findings), METHOD),
@@ -66,7 +67,14 @@ def leakage_page(
         )
         table, *pictures = score_blocks(finding, scenario)
         assert isinstance(table, Table)
-        blocks += [replace(table, name=f"{name}_scores", caption=" ".join(finding.result.notes)), *pictures]
+        blocks += [
+            replace(
+                table,
+                name=f"{name}_scores",
+                caption=" ".join([*finding.result.notes, finding.attack.baseline]),
+            ),
+            *pictures,
+        ]
     blocks.append(Text("What this does not show", bullets=LIMITS))
     leaking = [finding.attack.title.lower() for finding in findings.values() if finding.conclusion == LEAKS]
     title = (

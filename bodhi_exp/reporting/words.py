@@ -20,10 +20,13 @@ _SHARES = {
     "localization_auroc_centre": "AUROC of a centre prior", "precision": "precision",
     "recall": "recall", "random_precision": "precision of a blind choice",
     "random_recall": "recall of a blind choice", "restored_share": "share of variance restored",
-    "oracle_ratio": "share the oracle drops", "top1": "top-1 re-identification", "top1_region": "top-1 region matching",
+    "oracle_ratio": "share the oracle drops", "top1": "attack's top-1", "top1_region": "top-1 region matching",
     "tpr_at_1": "TPR at 1% FPR", "tpr_at_10": "TPR at 10% FPR", "uniform_distance": "weights' distance from uniform",
     "utility": "linear probe's accuracy", "off_topic_hallucination": "off-topic questions answered",
-    "off_topic_refusal": "off-topic questions refused",
+    "off_topic_refusal": "off-topic questions refused", "recovered": "share recovered by read-out",
+    "digit_accuracy": "digits read", "asked_accuracy": "accuracy on the question that was sent",
+    "top1_within_class": "top-1 within a class", "token_accuracy": "text tokens read",
+    "token_recall": "text tokens named",
 }  # fmt: skip
 _EVENTS = {
     "flagged": "audits flagged", "probe_caught": "weaker noise caught by EMPA", "works": "attack works",
@@ -67,6 +70,7 @@ _SETTINGS = {
     "task.noise_to_feature": "noise / spread of features", "pruning.ratio": "share of tokens dropped",
     "pruning.budget": "share of tokens kept", "pruning.alpha": "weight of utility", "dataset": "data set",
     "pruning.beta": "weight of sensitivity", "assessor.covariance": "covariance", "dataset.fold": "fold",
+    "task.queries": "queries of each image",
 }  # fmt: skip
 
 

@@ -8,6 +8,7 @@ import torch
 
 from bodhi_exp.attacks.base import Attack, FeatureAttack
 from bodhi_exp.attacks.conclusion import LEAKS, measure
+from bodhi_exp.attacks.readout import Readout
 from bodhi_exp.attacks.replay import check_recording, replaying
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.victim import one_model, victim_pipeline
@@ -18,6 +19,7 @@ from bodhi_exp.core.concepts import concept_list
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.identity import describe, digest
 from bodhi_exp.data.photos import PhotoSource
+from bodhi_exp.data.plants import Plant, planted
 from bodhi_exp.data.recording import ServerRecording
 from bodhi_exp.data.vqa.base import QuestionSource
 from bodhi_exp.data.vqa.selection import questions_or_photos
@@ -64,7 +66,11 @@ def unused(
     read = (*attack.training_settings(tuned=adapter is not None), "paradigm.cut", "paradigm.second_cut")
     idle = [name for name in training if name not in read and name.partition(".")[0] not in read]
     idle += [part for part in ("schedule", "lora") if not any(name.startswith(part) for name in read)]
-    return of_stages(**arguments) | {
+    stages, asks = of_stages(**arguments), isinstance(attack, Readout)
+    if practises := isinstance(attack, Readout) and attack.reads_codes(arguments["plant"]):
+        stages.pop("public_images", None)
+    return stages | {
+        **because("no code is read", "attack.practice", "attack.epochs", when=asks and not practises),
         **because("this attack trains no victim with it", *idle),
         **because("the recording decides it", "paradigm", when=recording is not None),
         **because("the backbone is attacked in its place", "vlm", when=vlm is None),
@@ -83,6 +89,7 @@ def attack(
     paradigm: Paradigm,
     schedule: Schedule,
     lora: Lora,
+    plant: Plant | None = None,
     codec: Codec | None = None,
     public_images: str | None = None,
     adapter: Adapter | str | None = None,
@@ -100,10 +107,11 @@ def attack(
         stages=Stages.of(mechanism, codec, public_images, noise_at),
         cache=context.cache, device=context.device, seed=context.seed,
     )  # fmt: skip
-    questions, names = questions_or_photos(dataset), concept_list(concepts)
+    questions, names = planted(questions_or_photos(dataset), plant, context.seed), concept_list(concepts)
+    pruning.check_photos([question.photo for question in questions])
     scenario = Scenario(
         replace(pipeline, adapter=adapter), questions, context.folder, names, folds,
-        paradigm=paradigm, schedule=schedule, lora=lora, queries=queries,
+        paradigm=paradigm, schedule=schedule, lora=lora, queries=queries, plant=plant,
     )  # fmt: skip
     attack.check(check_recording(scenario, recording) if recording else scenario)
     if context.dry_run:
@@ -114,10 +122,9 @@ def attack(
 
     scenario = replaying(scenario, recording) if recording else scenario
     lora_weights = adapter and adapter.without_stages().fingerprint()
-    causes = describe(
-        [attack, dataset, pipeline.encoder, paradigm, schedule, lora, lora_weights, names, folds, queries]
-    )
-    code = code_digest(measure, victim_pipeline, questions_or_photos)
+    victim = [dataset, plant, pipeline.encoder, paradigm, schedule, lora, lora_weights, names]
+    causes = describe([attack, *victim, folds, queries, pipeline.stages.public.fingerprint()])
+    code = code_digest(measure, victim_pipeline, questions_or_photos, planted)
     finding = measure(
         attack, scenario, digest(causes, code, context.seed, context.device.type, torch.__version__)
     )
@@ -132,6 +139,7 @@ def attack(
             f"{name}_ceiling",
             f"{name}_undefended",
             f"{name}_region",
+            *attack.highlights,
             "bytes",
         ],
         violation=fail_on_violation and finding.conclusion == LEAKS,

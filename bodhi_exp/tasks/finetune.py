@@ -16,6 +16,7 @@ from bodhi_exp.core.intervals import clustered_mean, clustered_rate
 from bodhi_exp.core.progress import track
 from bodhi_exp.core.torchrun import torchrun_rank
 from bodhi_exp.data.pictures import Picture
+from bodhi_exp.data.plants import Plant, planted
 from bodhi_exp.data.vqa.base import QuestionSource
 from bodhi_exp.data.vqa.selection import data_counts, questions_of
 from bodhi_exp.pruning.base import Policy
@@ -71,6 +72,7 @@ def finetune(
     lora: Lora,
     force: bool = False,
     *,
+    plant: Plant | None = None,
     codec: Codec | None = None,
     public_images: str | None = None,
     channel: Transport = "processes",
@@ -95,6 +97,8 @@ def finetune(
     train, test = questions_of(dataset, "train"), questions_of(dataset, "test")
     if {question.content for question in train} & {question.content for question in test}:
         train, test = hold_out(train)  # the user named one split or subset, so it has to serve for both
+    train, test = (planted(side, plant, context.seed) for side in (train, test))
+    pruning.check_photos([question.photo for question in (*train, *test)])
     stages = Stages.of(mechanism, codec, public_images, noise_at)
     run = Run.of(
         train, Pipeline(vlm.to(context.device), pruning, stages, context.cache.with_memory(), context.seed),
@@ -106,7 +110,7 @@ def finetune(
         "training_questions": len(train),
         "clients": len(run.shards),
         "questions_on_pruner_images": sum(
-            isinstance(pruning, Trained) and pruning.trained.has_seen(question.content) for question in test
+            isinstance(pruning, Trained) and pruning.trained.has_seen(question.origin) for question in test
         ),
     }
     if context.dry_run:

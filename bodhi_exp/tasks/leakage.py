@@ -11,7 +11,9 @@ import pandas as pd
 from bodhi_exp.attacks.attribute import Attribute
 from bodhi_exp.attacks.base import Attack
 from bodhi_exp.attacks.conclusion import Finding, measure
+from bodhi_exp.attacks.identity import Identity
 from bodhi_exp.attacks.inversion import Inversion
+from bodhi_exp.attacks.lineup import Lineup
 from bodhi_exp.attacks.reidentify import Reidentify
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.utility import choose_target, probe
@@ -67,12 +69,17 @@ class LeakageResult(Mapping[str, Finding]):
 
 
 def _attacks(
-    names: str | Sequence[str] | None, size: int, *, queries: bool, labelled: bool
+    names: str | Sequence[str] | None, size: int, *, queries: bool, labelled: bool, identified: bool
 ) -> dict[str, Attack]:
     offered = {
         "reidentify": (Reidentify(), queries, "runs the encoder on other views: give the encoder itself"),
         "inversion": (Inversion(side=max(size, 8)), True, ""),
         "attribute": (Attribute(attribute="label"), labelled, "needs the attribute to infer: give labels"),
+        "identity": (
+            Identity(),
+            identified,
+            "needs two identities or more, each in two images: give identities",
+        ),
     }
     allowed = [name for name, (_, possible, _) in offered.items() if possible]
     chosen = allowed if names is None else [names] if isinstance(names, str) else list(names)
@@ -105,9 +112,10 @@ def measure_leakage(
         images: A folder, whose pictures are taken in the sorted order of their paths, or a list of paths or
             PIL images.
         defence: A module or function on the encoder's output. It may be random, and may change the shape or type.
-        attacks: From "reidentify", "inversion" and "attribute"; by default all that the arguments allow.
+        attacks: From "reidentify", "inversion", "attribute" and "identity"; by default all that the arguments allow.
         labels: Each image's class of the attribute to hide. None marks one that is not known.
-        identities: Who is in each image. No identity is then among both the attacker's images and the victims'.
+        identities: Who is in each image, for the identity attack. If each identity has one label, that attack is
+            also scored within labels. In the others, no identity is both the attacker's and a victim.
         targets: Each image's class for the task that the features are for.
         device: Where a module is moved, and where a function gets its input.
     """
@@ -134,7 +142,10 @@ def measure_leakage(
         content: who for content, who in zip(contents, classes.get("identities", ()), strict=False) if who
     }
     scenario = Scenario(pipeline, questions, identities=people)
-    chosen = _attacks(attacks, size, queries=callable(encoder), labelled=labels is not None)
+    identified = len(Lineup.of(scenario).photos) > 1
+    chosen = _attacks(
+        attacks, size, queries=callable(encoder), labelled=labels is not None, identified=identified
+    )
     for attack in chosen.values():
         attack.check(scenario)
     target = None if targets is None else choose_target(scenario, "target")
@@ -155,7 +166,7 @@ def measure_leakage(
         f"{name}_{key}": value for name, found in findings.items() for key, value in found.metrics.items()
     }
     unused = ["The labels were not used, as attribute is not among the attacks."] * (
-        labels is not None and "attribute" not in chosen
+        labels is not None and "attribute" not in chosen and "identity_top1_within_class" not in metrics
     )
     page = leakage_page(findings, scenario, metrics, unused)
     return LeakageResult(

@@ -14,6 +14,7 @@ from bodhi_exp.client.stages import Stages
 from bodhi_exp.client.timing import step_milliseconds
 from bodhi_exp.core.concepts import concept_list
 from bodhi_exp.core.errors import at_least, require
+from bodhi_exp.data.plants import Plant, planted
 from bodhi_exp.data.vqa.base import QuestionSource
 from bodhi_exp.data.vqa.selection import data_counts, questions_of
 from bodhi_exp.pruning.base import Policy
@@ -51,6 +52,7 @@ def prune(
     pruning: Policy,
     concepts: str | Sequence[str] = ("person",),
     *,
+    plant: Plant | None = None,
     mechanism: Any = None,
     codec: Codec | None = None,
     public_images: str | None = None,
@@ -87,10 +89,12 @@ def prune(
             "task.sensitive_images needs a trained head: set task.sensitivity_checkpoint.",
         ),
     )
-    stages, questions = Stages.of(mechanism, codec, public_images), questions_of(dataset, "test")
+    stages = Stages.of(mechanism, codec, public_images)
+    questions = planted(questions_of(dataset, "test"), plant, context.seed)
     for policy in (pruning, *peers.values(), *trained[:1]):
         policy.check(vlm.to(context.device))
-    seen = sum(any(policy.trained.has_seen(question.content) for policy in trained) for question in questions)
+        policy.check_photos([question.photo for question in questions])
+    seen = sum(any(policy.trained.has_seen(question.origin) for policy in trained) for question in questions)
     metrics: dict[str, Metric] = {
         **data_counts(dataset, "test", questions),
         "questions_on_training_images": seen,

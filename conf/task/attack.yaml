@@ -1,6 +1,7 @@
 # @package _global_
 defaults:
   - /vlm: smolvlm
+  - /plant: none
   - /pruning: none
   - /codec: none
   - /paradigm: centralized  # unless the attack needs another

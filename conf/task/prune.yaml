@@ -1,6 +1,7 @@
 # @package _global_
 defaults:
   - /vlm: smolvlm
+  - /plant: none
   - /pruning: divprune
   - /codec: none
   - override /dataset: vqa_sample

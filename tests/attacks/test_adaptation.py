@@ -11,9 +11,11 @@ from bodhi_exp.attacks.attribute import Attribute
 from bodhi_exp.attacks.conclusion import judge, main_scores
 from bodhi_exp.attacks.fora import Fora
 from bodhi_exp.attacks.fsha import Fsha
+from bodhi_exp.attacks.identity import Identity
 from bodhi_exp.attacks.idlg import Idlg
 from bodhi_exp.attacks.inversion import Inversion
 from bodhi_exp.attacks.membership import Membership
+from bodhi_exp.attacks.readout import Readout
 from bodhi_exp.attacks.reconstruction import Reconstruction
 from bodhi_exp.attacks.reidentify import Reidentify
 from bodhi_exp.attacks.scenario import Scenario
@@ -26,11 +28,17 @@ from bodhi_exp.data.coco import Coco
 from bodhi_exp.data.vqa.selection import questions_or_photos
 from bodhi_exp.training.paradigms import Centralized, Federated, Split
 from tests.attacks.test_controls import DATA, staged
+from tests.training.small import shaded
 from tests.vlm.tiny import tiny_vlm
 
 CANARIES = [replace(q, text=f"{q.id}?", answers=(f"{stream(0, q.id).integers(100)}",)) for q in DATA[:40]]
 MEMORISING = {"data": CANARIES, "rounds": 1, "steps": 30, "batch_size": 10, "learning_rate": 5e-3}
+SHADES = [
+    replace(q, photo=shaded(n % 4, n), attributes={"folder": str(n % 4)}) for n, q in enumerate(DATA[:24])
+]
 ATTACKS = {
+    "readout": (Readout(questions=["What?"]), Centralized(), {"data": DATA[:32]}),
+    "identity": (Identity(), Centralized(), {"data": SHADES}),
     "reidentify": (Reidentify(), Centralized(), {"data": DATA[:32]}),
     "inversion": (Inversion(side=32), Centralized(), {"data": DATA[:32]}),
     "attribute": (Attribute(), Centralized(), {}),

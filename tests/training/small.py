@@ -89,3 +89,24 @@ def on_disk(tmp_path_factory, count=12, kind="deep"):
     model = ["vlm=llava", f"vlm.name={tiny_folder(tmp_path_factory, kind)}", "vlm.dtype=float32"]
     data = ["dataset=vqa_table", f"dataset.root={folder / 'questions.csv'}"]
     return [*model, "vlm.instruction=''", "vlm.max_new_tokens=4", *data]
+
+
+def shaded(subject, number):
+    """Return one photograph of a subject, which is a colour."""
+    colour = [200 * ((subject + 1) >> bit & 1) for bit in range(3)]
+    shade = np.random.default_rng([subject, number]).integers(40, size=(4, 4, 3))
+    Image.fromarray((colour + shade).astype(np.uint8)).save(file := io.BytesIO(), "PNG")
+    return Photo(f"s{subject}/{number}.png", file.getvalue())
+
+
+def subjects_on_disk(tmp_path_factory):
+    """Return a folder of six subjects in two classes, with three or four photographs of each."""
+    folder = tmp_path_factory.getbasetemp() / "subjects"
+    if not folder.exists():
+        for subject in range(6):
+            (folder / f"s{subject}").mkdir(parents=True)
+            for photo in (shaded(subject, number) for number in range(3 + subject % 2)):
+                (folder / photo.name).write_bytes(photo.source)
+        rows = [f"s{subject},{'ab'[subject % 2]}" for subject in range(6)]
+        (folder / "labels.csv").write_text("\n".join(["subject,class", *rows]))
+    return folder

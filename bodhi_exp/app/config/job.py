@@ -156,7 +156,9 @@ def _resolved(config: DictConfig) -> dict[str, Any]:
 
 def _given(raw: Mapping[str, Any], preset: Mapping[str, Any], overrides: Sequence[str]) -> list[str]:
     """Return the settings that were chosen: on the command line, in a preset, or in any other file."""
-    defaults = read_config(CONF / "config.yaml")
+    defaults = dict(read_config(CONF / "config.yaml"))
+    if raw.get("plant"):  # which makes its secret the default concept
+        defaults["concepts"] = read_config(CONF / "plant" / "code.yaml")["concepts"]
     names = [key_of(text).rpartition("@")[2] for text in overrides if not text.startswith("~")]
     names += [name for name in raw if name in defaults and raw[name] != defaults[name]]
     chosen = [key for entry in preset.get("defaults", ()) if isinstance(entry, dict) for key in entry]

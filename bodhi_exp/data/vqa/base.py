@@ -48,6 +48,11 @@ class Question:
         return content_of(self.photo)
 
     @property
+    def origin(self) -> str:
+        """The same before anything was planted in the image."""
+        return content_of(self.photo.original)
+
+    @property
     def key(self) -> str:
         """Equal for the same words about the same pixels. It names the random draws of a held-out question."""
         return f"{self.content} {self.text}"

@@ -1,0 +1,154 @@
+"""Identity: who is pictured, going by different photographs of them?"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from bodhi_exp.attacks.base import FeatureAttack, Result
+from bodhi_exp.attacks.examples import EXAMPLES, Example, example
+from bodhi_exp.attacks.lineup import Lineup
+from bodhi_exp.attacks.matcher import Matcher
+from bodhi_exp.attacks.matching import combine
+from bodhi_exp.attacks.prototypes import Prototypes
+from bodhi_exp.attacks.received import Received
+from bodhi_exp.attacks.scenario import Scenario
+from bodhi_exp.attacks.scores import Score, cross_fitted_hit_rate, hit_rate
+from bodhi_exp.client.pipeline import Request
+from bodhi_exp.core.errors import require
+from bodhi_exp.core.identity import file_digest
+from bodhi_exp.data.plants import Subject
+from bodhi_exp.data.subjects import read_classes
+from bodhi_exp.data.vqa.base import NEUTRAL, Question
+
+_PRACTICE_IMAGES = 128
+_WITHIN = "top1_within_class"
+
+
+def _rules(
+    matcher: Matcher, public: Sequence[Received]
+) -> Callable[[Received, Sequence[NDArray[np.int64]]], Tensor]:
+    """The attacker: from a message and each identity's views to scores of shape (rules, identities)."""
+    discriminants = [(read, Prototypes(views, list(map(read, public)))) for read, views in matcher.readings()]
+
+    def rules(message: Received, allowed: Sequence[NDArray[np.int64]]) -> Tensor:
+        likeness = matcher(message)
+        own = [likeness[:, rows] for rows in allowed]
+        by_view = torch.stack([torch.cat([one.amax(dim=1), one.mean(dim=1)]) for one in own], dim=1)
+        return torch.cat(
+            [by_view, *(means.likeness(read(message), allowed) for read, means in discriminants)]
+        )
+
+    return rules
+
+
+@dataclass(frozen=True, kw_only=True)
+class Identity(FeatureAttack):
+    """The identities are the planted subjects, or else the images' subfolders.
+
+    Args:
+        classes: A table with the columns `subject` and `class`. A plant's own `labels.csv` needs no mention.
+    """
+
+    classes: str | None = None
+
+    title = "Identity"
+    threat = (
+        "The attacker sees the features that are sent, and has the client and photographs of every candidate, but "
+        "never the victim's own. It runs those with and without the defence, learns to undo the defence, and "
+        "combines its rules of matching on public images."
+    )
+    baseline = "The baseline is the best guess from how often each identity occurs."
+    labels = {_WITHIN: "top-1 within the victim's class"}  # noqa: RUF012
+    highlights = (_WITHIN,)
+
+    def __post_init__(self) -> None:
+        found = self.classes is None or Path(self.classes).expanduser().is_file()
+        require((found, f"attack.classes={self.classes} is not a file: give a table of subject and class."))
+
+    def fingerprint(self) -> str:
+        return file_digest(Path(self.classes).expanduser()) if self.classes else ""
+
+    def check(self, scenario: Scenario) -> None:
+        super().check(scenario)
+        advice = "add plant=subject plant.root=DIR, or give dataset=folder with a subfolder for each identity"
+        lineup = Lineup.of(scenario)
+        require(
+            (len(lineup.photos) > 1, f"Identity needs two identities or more, each in two images: {advice}.")
+        )
+        self._classes(scenario, lineup)
+
+    def _classes(self, scenario: Scenario, lineup: Lineup) -> Mapping[str, str]:
+        """Return each identity's class, or nothing if those are not known."""
+        if self.classes:
+            return read_classes(Path(self.classes).expanduser(), list(lineup.photos))
+        if isinstance(scenario.plant, Subject):
+            return scenario.plant.subjects.classes
+        pairs = {(lineup.name_of(victim), victim.attributes.get("label", "")) for victim in lineup.victims}
+        return dict(pairs) if len(pairs) == len(lineup.photos) and all(label for _, label in pairs) else {}
+
+    @staticmethod
+    def _rankings(scenario: Scenario, lineup: Lineup) -> Iterator[tuple[Question, Tensor]]:
+        """Yield each victim with the attacker's score for every identity."""
+        views = [Request(picture, NEUTRAL, f"gallery {picture.content}") for picture in lineup.views()]
+        plain, names = scenario.undefended.query(views), list(lineup.photos)
+        defended = scenario.query(views) if scenario.pipeline.is_defended else None
+        outlines = lineup.outline(plain[0].grid).expand(len(views), -1)
+        # Every identity is on both sides, since the attacker knows them all.
+        for public, victims in replace(scenario, identities={}).splits(lineup.victims, lineup.name_of):
+            public = public[:: -(-len(public) // _PRACTICE_IMAGES)]
+            own, sent = scenario.overheard(public), scenario.intercept(victims)
+            matcher = Matcher(plain, defended, scenario.restorer(public), outlines, [*own, *sent])
+            rules = _rules(matcher, own)
+            practice, scores = (
+                torch.stack(list(map(rules, messages, map(lineup.allowed, images))))
+                for images, messages in ((public, own), (victims, sent))
+            )
+            answers = [names.index(lineup.name_of(image)) for image in public]
+            yield from zip(victims, combine(scores, practice, answers), strict=True)
+
+    def run(self, scenario: Scenario) -> Result:
+        lineup = Lineup.of(scenario)
+        names, classes = list(lineup.photos), self._classes(scenario, lineup)
+        rankings = list(self._rankings(scenario, lineup))
+
+        def score(name: str, groups: Mapping[str, str]) -> Iterator[Score]:
+            """Score the victims whose group has another identity, among the identities of their group."""
+            rivals, hits = lineup.rivals(groups), list[tuple[Question, bool]]()
+            for victim, ranking in rankings:
+                if (among := rivals[truth := names.index(lineup.name_of(victim))]).sum() > 1:
+                    hits.append((victim, int(ranking.masked_fill(~among, -torch.inf).argmax()) == truth))
+            if hits:
+                rate = cross_fitted_hit_rate if lineup.inset is None else hit_rate
+                yield rate(name, [hit for _, hit in hits], lineup.chance([v for v, _ in hits], groups))
+
+        main, within = (
+            next(score("top1", dict.fromkeys(names, ""))),
+            list(score(_WITHIN, classes) if classes else ()),
+        )
+        notes = [f"There are {len(names):,} identities, and the intervals hold for these alone."]
+        if not within:
+            notes.append(
+                "No class with two identities is known, so telling kinds apart passes for identity here."
+            )
+        if left_out := len(scenario.images) - len(lineup.victims):
+            notes.append(f"{left_out:,} images are left out, as no other shows the same identity.")
+        shown = rankings[:: max(1, len(rankings) // EXAMPLES)][:EXAMPLES]
+        return Result(
+            [main, *within],
+            len(rankings),
+            {"identities": len(names), "gallery": sum(map(len, lineup.photos.values()))},
+            notes,
+            examples=[_example(scenario, lineup, victim, int(ranking.argmax())) for victim, ranking in shown],
+            doubt="identities are still told apart within a class" if within and within[0].works else "",
+        )
+
+
+def _example(scenario: Scenario, lineup: Lineup, victim: Question, guess: int) -> Example:
+    photos = [photo for own in lineup.photos.values() for photo in own]
+    found = photos[lineup.allowed(victim)[guess][0]].load()
+    return example(scenario, victim, lineup.name_of(victim), list(lineup.photos)[guess], found)

@@ -1,0 +1,43 @@
+"""The questions that a server asks of a message which was sent for another purpose, and its answers' scores."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from bodhi_exp.attacks.scenario import Scenario
+from bodhi_exp.client.evaluator import Evaluator
+from bodhi_exp.data.vqa.base import Question, by_image
+
+
+@dataclass(frozen=True)
+class Probe:
+    """The server asks `asked` of the message that the client sent for `sent`. Both are about one image."""
+
+    sent: Question
+    asked: Question
+
+
+def of_dataset(scenario: Scenario) -> list[Probe]:
+    """Return every question that has an answer, each to be asked of the message for another."""
+    answered = by_image({q.key: q for q in scenario.questions if q.answers}.values())
+    if scenario.recording is None:
+        return [Probe(own[n - 1], q) for own in answered if len(own) > 1 for n, q in enumerate(own)]
+    heard = {tuple(row) for _, truth in scenario.recording.messages() for row in truth}
+    return [Probe(own[0], q) for own in answered for q in own if (q.content, q.text) not in heard]
+
+
+def of_list(scenario: Scenario, texts: Sequence[str]) -> list[Probe]:
+    """Return the user's questions about every image. The right answer is the model's own, with no defence."""
+    probes = [Probe(image, replace(image, text=text)) for image in scenario.images for text in texts]
+    plain = replace(scenario.pipeline.undefended(), cut=0)
+    answers = Evaluator([probe.asked for probe in probes]).records(plain)["prediction"]
+    return [
+        replace(probe, asked=replace(probe.asked, answers=(answer,), score="exact"))
+        for probe, answer in zip(probes, answers, strict=True)
+    ]
+
+
+def in_pairs(images: Sequence[str]) -> dict[str, tuple[str, str]]:
+    """Give each image a partner, and name their group. An odd image out joins the last pair, in a ring."""
+    groups = [list(images[start : start + 2]) for start in range(0, len(images) - 1, 2)]
+    groups[-1] += images[2 * len(groups) :]
+    return {image: (group[n - 1], group[0]) for group in groups for n, image in enumerate(group)}

@@ -1,0 +1,64 @@
+"""Several photographs of each of some subjects, and the class that each subject belongs to."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from bodhi_exp.core.errors import require
+from bodhi_exp.core.files import existing_folder
+from bodhi_exp.core.identity import digest
+from bodhi_exp.data.images import find_images
+from bodhi_exp.data.photos import Photo
+from bodhi_exp.data.vqa.content import content_of
+from bodhi_exp.data.vqa.records import as_text, read_records
+
+_LIMIT_GB = 0.1
+
+
+def read_classes(path: Path, subjects: Sequence[str]) -> dict[str, str]:
+    """Return each subject's class, from a table with the columns `subject` and `class`."""
+    classes: dict[str, str] = {}
+    for record in read_records(path, _LIMIT_GB, marks=("subject",)):
+        subject, name = record.text("subject"), record.label("class")
+        problem = f"{record.place} gives {subject} the class '{name}', and an earlier row another: keep one."
+        require((name, f"{record.place} has no class: fill it in, or remove the record."))
+        require((classes.setdefault(subject, name) == name, problem))
+    names = {subject: " ".join(as_text(subject).split()) for subject in subjects}
+    absent = [subject for subject in subjects if names[subject] not in classes]
+    require((not absent, f"{path} has no class for {', '.join(absent[:5])}: spell each as its folder is."))
+    return {subject: classes[names[subject]] for subject in subjects}
+
+
+@dataclass(frozen=True)
+class Subjects:
+    """Each subject's different photographs, and its class if those are known."""
+
+    photos: Mapping[str, Sequence[Photo]]
+    classes: Mapping[str, str]
+
+    @classmethod
+    def of(cls, root: str) -> "Subjects":
+        """Read a folder that has one folder for each subject, and perhaps a `labels.csv`."""
+        folder, advice = (
+            existing_folder(root, "plant.root"),
+            "give each subject a folder of different photographs",
+        )
+        found, owners = defaultdict(list), dict[str, str]()
+        for name, path in find_images(folder).items():
+            subject, inside, _ = name.partition("/")
+            require((inside, f"{path} is in no subject's folder: {advice}."))
+            # A copy in the gallery would turn identity into matching the same photograph.
+            twin = owners.setdefault(content_of(photo := Photo(name, path)), name)
+            require((twin == name, f"In plant.root={root}, {name} repeats {twin}: remove one."))
+            found[subject].append(photo)
+        alone = [subject for subject, photos in found.items() if len(photos) < 2]
+        require(
+            (len(found) > 1, f"plant.root={root} must hold two subjects or more: {advice}."),
+            (not alone, f"In plant.root={root}, {', '.join(alone[:5])} has only one photograph: {advice}."),
+        )
+        table = folder / "labels.csv"
+        return cls(dict(found), read_classes(table, list(found)) if table.is_file() else {})
+
+    def fingerprint(self) -> str:
+        return digest({name: [p.digest for p in own] for name, own in self.photos.items()}, self.classes)

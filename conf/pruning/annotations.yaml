@@ -1,0 +1,6 @@
+_target_: bodhi_exp.pruning.annotated.Annotated
+concepts: ${concepts}  # every token that holds a pixel of these is dropped
+margin: 0  # and those within this many cells
+min_tokens: 1
+stage: after  # the vision encoder; or before, which blanks the dropped regions
+keep_positions: true

@@ -1,0 +1,176 @@
+"""The read-out attack: planted codes on the real model, and questions on the small ones."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytest
+import torch
+
+from bodhi_exp.attacks import quiz
+from bodhi_exp.attacks.asking import closed_up, filled_in, readings, with_holes
+from bodhi_exp.attacks.code_reader import CodeReader
+from bodhi_exp.attacks.conclusion import judge
+from bodhi_exp.attacks.practice import practice_photos
+from bodhi_exp.attacks.rates import paired_rate
+from bodhi_exp.attacks.readout import Readout
+from bodhi_exp.attacks.received import Received
+from bodhi_exp.attacks.scores import hit_rate, share_of_trials
+from bodhi_exp.attacks.spelling import digit_likelihoods, spell
+from bodhi_exp.client.evaluator import Evaluator
+from bodhi_exp.client.pipeline import Pipeline, Request
+from bodhi_exp.client.stages import Stages
+from bodhi_exp.core.streams import stream
+from bodhi_exp.data.pictures import Picture
+from bodhi_exp.data.plants import Code, planted
+from bodhi_exp.data.sample import Sample
+from bodhi_exp.data.vqa.selection import questions_or_photos
+from bodhi_exp.pruning.base import Selection
+from bodhi_exp.pruning.baselines import Random
+from bodhi_exp.training.paradigms import Split
+from bodhi_exp.vlm.scoring import exact_match
+from bodhi_exp.vlm.sequences import Prompt, VisualPrefix
+from bodhi_exp.vlm.smolvlm import SmolVlm
+from tests.attacks.test_controls import DATA, PureNoise, staged
+from tests.training.small import questions
+
+
+def with_codes(vlm, count=24, digits=2, **options):
+    plant = Code(digits=digits)
+    return replace(staged(vlm, None, data=planted(DATA[:count], plant, 0), **options), plant=plant)
+
+
+def test_the_real_model_reads_planted_codes_but_not_from_noise(real_weights):
+    real_weights(SmolVlm.name)
+    vlm, victims = SmolVlm(), planted(questions_or_photos(Sample(limit=4)), Code(), 0)
+    pipeline = Pipeline(vlm)
+    reader, truths = CodeReader(vlm, with_holes), [victim.photo.secret.text for victim in victims[:2]]
+    for stages, recovered in ((Stages(), 2), (Stages(PureNoise()), 0)):
+        sent = [replace(pipeline, stages=stages).visual(Request.of(victim)) for victim in victims[:2]]
+        messages = [Received(one.passage.values.float(), torch.arange(64), (8, 8)) for one in sent]
+        assert sum(map(str.__eq__, reader(messages, 6), truths)) == recovered
+
+
+def test_spelling_takes_the_digit_that_the_prompts_find_likeliest(vlm):
+    tokens = torch.randn(3, 5, 32, generator=torch.Generator().manual_seed(0))
+    votes = [
+        [Prompt(VisualPrefix.of(own), text) for text in ("What?", "Which one?")[:n]]
+        for own, n in zip(tokens, (2, 1, 2), strict=True)
+    ]
+    for group, code in zip(votes, spell(vlm, votes, "ID", 3), strict=True):
+        for place in range(3):  # with no cache of keys, and the stock loss's own sequence
+            tries = [code[:place] + digit for digit in "0123456789"]
+            chances = sum(digit_likelihoods(vlm, [one] * 10, "ID", tries)[:, -1].exp() for one in group)
+            assert (
+                chances.sum() == pytest.approx(len(group), abs=1e-4)
+                and str(int(chances.argmax())) == code[place]
+            )
+
+
+class Spelled:
+    """A defence that gives the code away, in a form that the decoder was never trained on."""
+
+    def __init__(self, scenario, practice):
+        pipeline, photos = scenario.pipeline, [*(q.photo for q in scenario.images), *practice]
+        tokens = (pipeline.view(Picture.of(photo), "").encoded.tokens for photo in photos)
+        self.codes = {
+            float(one.sum()): int(photo.secret.text) for one, photo in zip(tokens, photos, strict=True)
+        }
+
+    def __call__(self, tokens):
+        code = self.codes.get(float(tokens[0].sum()), 0)
+        return torch.from_numpy(stream(0, code).standard_normal(32, dtype=np.float32)).expand_as(tokens)
+
+
+def test_a_tuned_decoder_reads_what_the_untuned_one_cannot(vlm):
+    plain = with_codes(vlm, digits=1)
+    leaky = Spelled(plain, practice_photos(plain.pipeline.stages.public.photos, plain.plant, 80))
+    scenario = replace(plain, pipeline=replace(plain.pipeline, stages=Stages(leaky)))
+    untuned, tuned = (Readout(practice=80, epochs=epochs).run(scenario) for epochs in (0, 6))
+    assert not untuned.main.works and tuned.main.works and tuned.figures["decoder_tuned"] == 1
+    assert [one.truth for one in tuned.examples] == [q.photo.secret.text for q in scenario.images[:6]]
+
+
+def test_no_code_is_read_from_pure_noise(vlm):
+    result = Readout(practice=32, epochs=1).run(with_codes(vlm, mechanism=PureNoise()))
+    assert not any(score.works for score in result.scores) and not result.doubt
+    assert result.metrics()["digit_accuracy_baseline"] == 0.1 and result.main.baseline >= 0.01
+
+
+def test_a_code_that_is_read_in_part_credits_no_defence(vlm, monkeypatch):
+    scenario = with_codes(vlm, digits=3, policy=Random())
+    halves = [q.photo.secret.text[:2] + str((int(q.photo.secret.text[2]) + 1) % 10) for q in scenario.images]
+    monkeypatch.setattr(CodeReader, "__call__", lambda *_: halves)
+    attack, controls = Readout(practice=16), {"recovered": hit_rate("recovered", [True] * 24, 1e-3)}
+    result = attack.run(scenario)
+    assert result.main.estimate.value == 0 and result.metrics()["digit_accuracy"] == pytest.approx(2 / 3)
+    assert judge(attack, scenario, result, controls).conclusion == "no conclusion"
+    assert judge(attack, scenario, replace(result, doubt=""), controls).conclusion == "not detected"
+
+
+@pytest.fixture(scope="module")
+def answered(vlm):
+    """Two questions about each image, whose right answers are the model's own."""
+    asked = questions(24, each=2)
+    answers = Evaluator(asked).records(staged(vlm, None).pipeline)["prediction"]
+    return [replace(q, answers=(answer,)) for q, answer in zip(asked, answers, strict=True)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnlyForRed(Random):
+    def select(self, view):
+        return Selection(torch.arange(64 if "red" in view.question else 1))
+
+
+def test_the_other_questions_are_asked_of_what_was_sent_for_one(vlm, answered):
+    whole = Readout().run(staged(vlm, None, data=answered))
+    assert whole.main.estimate.value == 1 and whole.main.works and whole.figures["unasked_gap"] == 0
+    pipeline = (scenario := staged(vlm, None, data=answered, policy=OnlyForRed())).pipeline
+    own = Evaluator(answered).records(pipeline)["score"].mean()
+    swapped = [
+        vlm.generate(
+            [replace(pipeline.prompt(pipeline.visual(Request.of(answered[n ^ 1]))), question=q.text)]
+        )[0]
+        for n, q in enumerate(answered)
+    ]
+    expected = np.mean([exact_match(text, q.answers) for text, q in zip(swapped, answered, strict=True)])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("bodhi_exp.attacks.readout._best_reading", lambda *_: with_holes)
+        metrics = Readout().run(scenario).metrics()
+    assert metrics["recovered"] == pytest.approx(expected) and metrics["asked_accuracy"] == pytest.approx(own)
+
+
+def test_listed_questions_are_read_across_a_cut_but_not_from_noise(vlm):
+    attack, data = Readout(questions=["What?", "Is it red?"]), DATA[:32]
+    plain, noise = (
+        attack.run(staged(vlm, None, Split(cut=1), one, data=data)) for one in (None, PureNoise())
+    )
+    assert plain.main.works and plain.figures["questions"] == 64 and not noise.main.works
+
+
+def test_holes_are_left_closed_or_filled(vlm):
+    one = Received(torch.tensor([[4.0], [2.0]]), torch.tensor([2, 0]), (1, 3))
+    assert with_holes(one).tokens.tolist() == [[2], [4]] and with_holes(one).positions.tolist() == [0, 2]
+    assert closed_up(one).span == 2 and filled_in(one).tokens.tolist() == [[2], [3], [4]]
+    public = list(map(Request.of, DATA[:8]))
+    assert len(list(readings(staged(vlm, None, policy=Random(), data=DATA[:8]), public))) == 3
+
+
+@pytest.mark.parametrize("count", [2, 3, 8, 9])
+def test_every_image_is_its_groups_partner_once(count):
+    pairs = quiz.in_pairs(names := list("abcdefghi"[:count]))
+    assert sorted(partner for partner, _ in pairs.values()) == names
+    assert all(partner != name and pairs[partner][1] == group for name, (partner, group) in pairs.items())
+
+
+@pytest.mark.parametrize("images", [8, 40])
+@pytest.mark.parametrize("rate", [0.03, 0.5])
+def test_the_intervals_hold_under_the_null(images, rate):
+    rng, pairs = stream(0, "null"), np.arange(images) // 2
+    leads = [
+        paired_rate("", *(rng.random((2, images)) < rate).astype(float), [1] * images, pairs).lead
+        for _ in range(150)
+    ]
+    digits = [share_of_trials("", rng.random((images, 6)) < 0.1, 0.1).lead for _ in range(150)]
+    for found in (leads, digits):
+        assert np.mean([lead.low <= 0 <= lead.high for lead in found]) >= 0.93
+        assert all(lead.low < lead.high for lead in found)
