@@ -154,6 +154,9 @@ def with_own_victim(
     ):  # every question then costs that many passes, so only those that are scored get them
         inside = _some(inside, min(questions, len(outside)))
         shard = _some(shard, len(inside))
+        count, clients = min(map(_images, filter(None, (inside, shard)))), len(scenario.paradigm.client_ranks)
+        advice = "raise attack.questions, add images, or lower paradigm.clients"
+        require((count >= clients, f"{clients} clients cannot share {count} training images: {advice}."))
     victim, planted = _planted(_run(scenario, inside, epochs), canaries, "victim")
     victim = _lasting(victim, epochs)
     # The reference has canaries of its own, so that it too learns what they look like.

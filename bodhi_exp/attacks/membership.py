@@ -188,6 +188,7 @@ class Membership(Attack):
         "tpr_at_1": "the natural questions' TPR at 1% FPR",
         "auc_question_only": "the natural questions' AUC from the question alone",
     }
+    highlights = ("auc",)
     paradigms = ("centralized", "federated", "split", "u_shaped")
     reads_recordings = False
 

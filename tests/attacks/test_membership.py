@@ -137,6 +137,11 @@ def test_a_bad_setting_is_named(setting):
         Membership(**setting)
 
 
+def test_a_victim_that_cannot_be_trained_is_refused_with_the_remedy(scenario):
+    with pytest.raises(InputError, match=r"5 clients cannot share .* raise attack\.questions"):
+        replace(ATTACK, questions=2).check(replace(scenario, paradigm=Federated()))
+
+
 def test_epochs_take_the_place_of_the_schedules_steps():
     assert "schedule.steps" in Membership().training_settings(tuned=False)
     read = ATTACK.training_settings(tuned=False)
