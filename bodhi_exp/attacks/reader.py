@@ -17,6 +17,8 @@ from bodhi_exp.vlm.sequences import Batch, Prompt, VisualPrefix
 
 _PASSES = 3  # each checks the candidates behind the tokens that the last one chose
 _GAP = 15.0  # a token whose log-probability is this far below the best is not worth a forward pass
+_POOR_FIT = 2.5  # the logarithm of a squared distance, over the usual one in the same text
+_WIDER = 16  # times the shortlist, for a position that none of it explains
 _AT_ONCE = 384  # candidates in one forward pass
 _SIMULATED_ROWS = 3000
 _WEIGHTS = [0.0, *torch.logspace(0, 3.5, 22).tolist()]
@@ -38,6 +40,7 @@ class Activations:
 
     @property
     def text(self) -> Tensor:
+        """The rows after the image."""
         return self.values[self.image.stop :]
 
 
@@ -74,7 +77,7 @@ class Reader:
     Args:
         lessons: To fit on.
         trials: Further ones, whose tokens were drawn with the vocabulary's `frequencies`.
-        shortlist: The most candidates for one position that forward passes check.
+        shortlist: How many candidates for one position forward passes check, unless none of them fits.
         shuffled: Whether the defence puts the rows in another order.
     """
 
@@ -233,23 +236,31 @@ class Reader:
         order = chained([*own[:split], *middle], own[split:]) + end
         return replace(sent, values=torch.cat([sent.values[: sent.image.stop], sent.text[order]]))
 
+    def _improved(
+        self, sent: Activations, text: Tensor, tokens: Tensor, chosen: Tensor, base: Tensor
+    ) -> Tensor:
+        """Return the text with the best of the `chosen` candidates in its place. `base` is their score so far."""
+        forward = self._final_weights[1]
+        for _ in range(_PASSES):
+            scores = base + forward * self._checked(sent, text, tokens, chosen)
+            best = tokens.gather(1, scores.masked_fill(~chosen, -torch.inf).argmax(dim=1, keepdim=True))[:, 0]
+            changed = chosen.any(dim=1) & (best != text)
+            text = torch.where(changed, best, text)
+            chosen = chosen & (changed.cumsum(dim=0) > changed.long())[:, None]  # what follows a change
+        return text
+
     def __call__(self, sent: Activations, prior: Tensor) -> Tensor:
         """Return the token at each position of the text, given its log-probabilities, shape (text, tokens)."""
         sent = self._in_order(sent) if self._sections else sent
         likeness = self._likeness(self._rows(sent.text))
-        tokens, chosen = self._candidates(prior + self._weight * likeness)
-        linear, forward = self._final_weights
-        base = prior.gather(1, tokens) + linear * likeness.gather(1, tokens)
-        text = tokens[:, 0].clone()
-        for _ in range(_PASSES if forward else 0):
-            scores = torch.where(
-                chosen, base + forward * self._checked(sent, text, tokens, chosen), -torch.inf
-            )
-            better = torch.where(
-                chosen.any(dim=1), tokens.gather(1, scores.argmax(dim=1)[:, None])[:, 0], text
-            )
-            chosen &= ((better != text).cumsum(dim=0) > (better != text).long())[
-                :, None
-            ]  # what follows a change
-            text = better
-        return text
+        scores, (linear, forward) = prior + self._weight * likeness, self._final_weights
+        tokens, chosen = self._candidates(scores)
+        if not forward:
+            return tokens[:, 0]
+        base = prior + linear * likeness
+        text = self._improved(sent, tokens[:, 0], tokens, chosen, base.gather(1, tokens))
+        # Where even the best candidate fits badly, the right one was not on the shortlist.
+        tokens = scores.topk(min(_WIDER * self._shortlist, scores.shape[1]), dim=1).indices
+        fits = self._checked(sent, text, text[:, None], torch.ones(len(text), 1, dtype=torch.bool))
+        missed = (fits < fits.median() - _POOR_FIT).expand_as(tokens)
+        return self._improved(sent, text, tokens, missed, base.gather(1, tokens))

@@ -71,7 +71,7 @@ def _lessons(
         pairs.append(
             [Received(rows, torch.arange(len(rows)), (1, len(rows))) for rows in (seen.values, states)]
         )
-    if pipeline.stages.noise_at != "cut" or not pipeline.stages.has_mechanism:
+    if not pipeline.links.cut.steps:
         return lessons, False
     restorer = Restorer(*zip(*pairs, strict=True))
     ordered = [
@@ -161,7 +161,7 @@ class Text(Attack):
     Args:
         questions: The most victims' questions to read.
         strings: How many strings of random tokens the attacker sends through the client, beside public questions.
-        shortlist: The most candidates for one position that forward passes check. With 1, none is checked.
+        shortlist: How many candidates for a position forward passes check, unless none fits. With 1, none is checked.
     """
 
     questions: int = 200
@@ -171,8 +171,8 @@ class Text(Attack):
     title = "Text at the cut"
     threat = (
         "The attacker sees the activations at the cut, with their positions and which are visual. It has the client's "
-        "layers and adapter, and can run the client and its defence on public images with any text. It has neither the "
-        "victim's image nor any labels."
+        "layers, and their adapter, as a server does unless paradigm.per_client is set. It can run the client and its "
+        "defence on public images with any text. It has neither the victim's image nor any labels."
     )
     baseline = (
         "The baseline is the likeliest token at each position, given the public questions and the message's length. "

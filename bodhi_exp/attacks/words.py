@@ -35,6 +35,7 @@ class Wording:
 
     @property
     def words(self) -> Tensor:
+        """The tokens that are scored."""
         return self.ids[self.is_word]
 
 
@@ -61,10 +62,12 @@ class Vocabulary:
         return weights / weights.sum()
 
     def text(self, ids: Tensor) -> str:
+        """Return tokens as text, without the control tokens."""
         text: str = self.vlm.processor.tokenizer.decode(ids.tolist(), skip_special_tokens=True)
         return text.strip()
 
     def is_word(self, token: int) -> bool:
+        """Tell whether a token is more than spaces or punctuation."""
         return bool(self.text(torch.tensor([token])).strip(string.punctuation + string.whitespace))
 
     def _asked(self, question: str) -> list[int]:

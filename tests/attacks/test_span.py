@@ -16,7 +16,7 @@ from bodhi_exp.training.adapters import Lora
 from bodhi_exp.training.paradigms import Federated, Split
 from tests.attacks.test_adaptation import USUAL, behind, is_at_chance
 from tests.attacks.test_controls import DATA, staged
-from tests.attacks.test_text import worded
+from tests.attacks.worded import worded
 from tests.training.small import trained
 from tests.vlm.tiny import tiny_vlm
 

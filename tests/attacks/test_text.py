@@ -16,28 +16,14 @@ from bodhi_exp.client.codecs import Codec
 from bodhi_exp.client.stages import Stages
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.intervals import binomial_interval
-from bodhi_exp.core.streams import stream
 from bodhi_exp.data.recording import ServerRecording
 from bodhi_exp.pruning.baselines import Random
 from bodhi_exp.training.paradigms import Centralized, Split, UShaped
 from tests.attacks.test_adaptation import USUAL, is_at_chance
 from tests.attacks.test_controls import DATA, staged
+from tests.attacks.worded import worded
 from tests.training.small import trained
 from tests.vlm.tiny import tiny_vlm
-
-
-def worded(questions):
-    """Give each question random words of its own, which no baseline can guess."""
-
-    def word(rng):
-        return "".join(rng.choice(list("abcdefghijklmnopqrstuvwxyz"), rng.integers(2, 5)))
-
-    streams = [stream(0, "words", question.id) for question in questions]
-    return [
-        replace(question, text=f"Is {word(rng)} {word(rng)}?", answers=(word(rng),))
-        for question, rng in zip(questions, streams, strict=True)
-    ]
-
 
 WORDED, ATTACK = worded(DATA[:12]), Text(strings=8, shortlist=8)
 
@@ -138,9 +124,11 @@ def test_bad_settings_are_refused(vlm):
 
 @pytest.mark.parametrize("right", [0, 7, 20])
 def test_whole_images_that_are_right_or_wrong_get_the_binomial_interval(right):
-    score = paired_rate("rate", [9] * right + [0] * (20 - right), [0] * 20, [9] * 20, range(20))
-    assert score.estimate[1:] == pytest.approx(binomial_interval(right, 20), abs=0.015)
-    assert score.lead.low < score.lead.high and score.works == (right > 0)
+    for last in (900, 901):  # equal clusters, and nearly equal ones, which are resampled
+        trials = np.array([900] * 19 + [last])
+        score = paired_rate("rate", trials * (np.arange(20) < right), 0 * trials, trials, range(20))
+        assert score.estimate[1:] == pytest.approx(binomial_interval(right, 20), abs=0.015)
+        assert score.lead.low < score.lead.high and score.works == (right > 0)
 
 
 def test_the_interval_holds_where_a_few_images_fail_entirely():
