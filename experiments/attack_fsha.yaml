@@ -8,22 +8,30 @@ defaults:
 dataset:
   limit: ${sized:100,null}
 attack:
-  steps: ${sized:40,2000}
+  steps: ${sized:200,2000}
+  pilot_steps: ${sized:60,2000}
+  pilot_rate: ${sized:1.0e-3,3.0e-4}
+  side: ${sized:112,224}
+paradigm:
+  cut: ${sized:3,null}
+schedule:
+  batch_size: ${sized:2,16}
+  learning_rate: ${sized:1.0e-3,1.0e-4}
 
 summary:
   title: "QPriv-VL: the paper's FSHA result"
   note: Where works_undefended is 0, the attack fails with no defence too, so there is no conclusion about any.
-  metrics: [psnr, psnr_baseline, works, works_undefended]
+  metrics: [psnr, psnr_baseline, psnr_passive, psnr_over_passive_lead, works, works_undefended]
   x: pruning
   data: vqa_rad
   pruner: true
   reason: >-
     The paper gives no baseline. A PSNR near the mean image's shows an attack that failed, and says nothing about a defence.
   paper:
-    - {label: "PSNR, no pruning", metric: psnr, value: "low; no figure in our source", where: {pruning: none}}
-    - {label: "PSNR, DTP", metric: psnr, value: "14.0", where: {pruning: dtp}}
-    - {label: "The mean image's PSNR", metric: psnr_baseline, value: "not given", where: {pruning: none}}
-    - {label: "1 if it works undefended; with 0, no conclusion", metric: works, value: "not given", where: {pruning: none}}
+    - {label: "PSNR, no pruning", metric: psnr, value: "low; no figure in our source", where: {pruning: none, attack.prune_in_training: "true"}}
+    - {label: "PSNR, DTP", metric: psnr, value: "14.0", where: {pruning: dtp, attack.prune_in_training: "true"}}
+    - {label: "The mean image's PSNR", metric: psnr_baseline, value: "not given", where: {pruning: none, attack.prune_in_training: "true"}}
+    - {label: "1 if it works undefended; with 0, no conclusion", metric: works, value: "not given", where: {pruning: none, attack.prune_in_training: "true"}}
 
 hydra:
   mode: MULTIRUN
@@ -31,4 +39,5 @@ hydra:
     params:
       vlm: ${sized:smolvlm,llava}
       paradigm: ${sized:split,'split,u_shaped'}
-      pruning: ${sized:'none,dtp','none,fixed,dtp'}
+      pruning: none,fixed,dtp
+      attack.prune_in_training: true,false

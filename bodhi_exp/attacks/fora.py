@@ -57,7 +57,7 @@ class Fora(Reconstruction):
         "psnr_untrained": "PSNR (dB), the substitute at 0 steps",
         "psnr_over_untrained": "PSNR (dB) with the substitute at 0 steps as the baseline",
     }
-    highlights = ("psnr_over_untrained",)
+    highlights = (*Reconstruction.highlights, "psnr_over_untrained")
     paradigms = ("split", "u_shaped")
     elsewhere = "it imitates a client's layers from their activations, so it needs a cut"
 

@@ -58,8 +58,9 @@ class Fsha(Reconstruction):
         "psnr_passive": "PSNR (dB), passive inversion of a client that was not steered",
         "psnr_unsteered": "PSNR (dB), the same decoder on a client that was not steered",
         "psnr_pilot": "PSNR (dB), had the client become the pilot",
+        "psnr_pilot_over_passive": "PSNR (dB), had the client become the pilot, beside passive inversion",
     }
-    highlights = ("psnr_over_passive",)
+    highlights = (*Reconstruction.highlights, "psnr_over_passive")
     paradigms = ("split", "u_shaped")
     elsewhere = "it steers a client through the gradients at a cut, and here no gradient comes back"
     reads_recordings = False
@@ -146,6 +147,7 @@ class Fsha(Reconstruction):
             replace(rivals[0].main, name="psnr_passive"),
             replace(unsteered.result().main, name="psnr_unsteered"),
             replace(rivals[1].main, name="psnr_pilot"),
+            pilot.over(passive, "psnr_pilot_over_passive"),
         ]
         leaks = any(rival.main.works or rival.doubt for rival in rivals)
         doubt = "passive inversion, or steering that reached the pilot, beats the mean image"

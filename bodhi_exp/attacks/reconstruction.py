@@ -70,6 +70,7 @@ class Reconstruction(Attack):
     labels: ClassVar[Mapping[str, str]] = {
         "psnr_over_all_organs": "PSNR (dB), beside the mean of all organs' images"
     }
+    highlights: ClassVar[Sequence[str]] = ("psnr_over_all_organs",)
 
     def __post_init__(self) -> None:
         require(*self.conditions())

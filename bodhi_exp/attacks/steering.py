@@ -19,7 +19,7 @@ from bodhi_exp.training.channel import Channel
 from bodhi_exp.training.learner import Learner
 
 VICTIM = 1  # the client's rank
-_PATCH_SIDE, _DECODER_RATE, _CRITIC_STEPS = 4, 1e-2, 5
+_PATCH_SIDE, _DECODER_RATE, _CRITIC_STEPS = 4, 1e-2, 3
 _BATCH_SIZE, _EXAMPLE_IMAGES = 4, 256
 # The critic's own gradient would round to zero in float16. The client clips it and runs Adam, so any length steers.
 _GRADIENT_NORM = 256.0

@@ -44,8 +44,9 @@ class SideEncoders:
 
     @cached_property
     def text_identity(self) -> str:
+        kind: type = type(self._text)
         return digest(
-            code_digest(type(self._text), methods=("embed_text",)),
+            code_digest(kind, methods=("embed_text",)),
             weights_digest(self.text_name),
             self._text.dtype,
         )

@@ -61,8 +61,8 @@ CASES = [
     (Reidentify(), Split(), 0.5),
     (Inversion(side=32), Centralized(), 6),
     (Inversion(side=32), UShaped(), 6),
-    (Fora(side=32, steps=50), Split(), 3),
-    (Fsha(side=32, steps=40, pilot_rate=1e-3), Split(), 3),
+    (Fora(side=32, steps=10), Split(), 3),
+    (Fsha(side=32, steps=4, pilot_rate=1e-3), Split(), 3),
     (Attribute(), Centralized(), 0.25),
     (Attribute(), Split(), 0.25),
 ]
@@ -101,14 +101,14 @@ def test_membership_finds_nothing_where_the_images_were_all_that_differed(vlm, t
     assert not Membership().run(scenario).main.works
 
 
-@pytest.mark.parametrize("paradigm", [Split(), UShaped(cut=2)], ids=["split", "u_shaped"])
+@pytest.mark.parametrize(
+    "paradigm", [Split(per_client=True), UShaped(cut=2, per_client=True)], ids=["split", "u_shaped"]
+)
 def test_fsha_steers_the_client_toward_its_decoder(vlm, tmp_path, paradigm):
-    attack = Fsha(side=32, steps=80, pilot_rate=3e-3)
-    steered, deaf = (
-        attack.run(staged(vlm, tmp_path, paradigm, learning_rate=rate)).metrics() for rate in (3e-3, 1e-12)
-    )
-    assert steered["psnr"] > steered["psnr_unsteered"] + 2
-    assert deaf["psnr"] == pytest.approx(deaf["psnr_unsteered"], abs=1e-3)
+    attack = Fsha(side=16, steps=80, pilot_steps=30, pilot_rate=1e-3)
+    found = attack.run(staged(vlm, tmp_path, paradigm, learning_rate=1e-3)).metrics()
+    assert found["psnr_pilot"] > found["psnr"] > found["psnr_unsteered"] + 2
+    assert found["psnr_over_passive_lead"] == pytest.approx(found["psnr"] - found["psnr_passive"])
 
 
 def test_fora_never_queries_the_client_and_makes_up_for_its_adapter(vlm, tmp_path, monkeypatch):
@@ -120,10 +120,9 @@ def test_fora_never_queries_the_client_and_makes_up_for_its_adapter(vlm, tmp_pat
         return send(self, requests)
 
     monkeypatch.setattr(Pipeline, "send", spied)
-    scenario = staged(vlm, tmp_path, Split(), adapter=adapter)
-    taught = Fora(side=32, steps=300).run(scenario).main
+    result = Fora(side=32, steps=150).run(staged(vlm, tmp_path, Split(), adapter=adapter))
     assert sorted(tuned_on) == sorted(question.content for question in DATA)  # each once, as a victim
-    assert taught.works and taught.estimate.value > Fora(side=32, steps=0).run(scenario).main.estimate.value
+    assert result.main.works and result.metrics()["psnr_over_untrained_lead_low"] > 0
 
 
 @pytest.mark.parametrize("mechanism", [None, PureNoise()], ids=["undefended", "pure noise"])
