@@ -1,5 +1,6 @@
 """Random models of the real classes, saved to folders so that they load as a user's models do."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -79,7 +80,7 @@ def _llava_of(tower: Tower, decoder: Decoder) -> Parts:
     return hf.AutoModelForImageTextToText, config, processor
 
 
-_PARTS = {
+_PARTS: dict[str, Callable[[Sizes], Parts]] = {
     "SigLIP": _siglip,
     "DINOv2": _dinov2,
     "SmolVLM": _smolvlm,

@@ -1,6 +1,7 @@
 """Training the Dynamic Threshold Predictor (DTP) as `task=train_dtp` does, and pruning with the result."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -15,7 +16,7 @@ from bodhi_exp.tasks.train_dtp import train_dtp
 
 def measure(space: Workspace) -> Iterator[Result]:
     folder, vlm, questions = space.new_folder(), space.vlm("SmolVLM"), space.questions
-    encoders = {"text_encoder": space.model("SigLIP"), "patch_encoder": space.model("DINOv2")}
+    encoders: dict[str, Any] = {"text_encoder": space.model("SigLIP"), "patch_encoder": space.model("DINOv2")}
 
     def train(seed: int) -> None:
         context = Context(folder / str(seed), Cache(folder / "cache"), space.device, seed)

@@ -70,7 +70,7 @@ def _timed(space: Workspace, model: str) -> Iterator[Result]:
     step, unsplit, positions = _step_seconds(split), _step_seconds(whole), split.history()[-1]["positions"]
     detail = (
         f"{step / unsplit:.2f} times the unsplit step's {1e3 * unsplit:.3g} ms; "
-        f"{schedule.batch_size} examples of {positions:.0f} positions; averaging and checkpoints included"
+        f"{schedule.batch_size} examples of {positions:.0f} positions; averaging included"
     )
     yield Figure(f"A split step of {model} in {vlm.dtype}", 1e3 * step, "ms", detail)
 

@@ -111,8 +111,10 @@ class Workspace:
     def table(self) -> VqaTable:
         rows = ["image,question,answer"]
         for number, photo in enumerate(self.photos[: self.sizes.vlm_photos]):
-            rows.append(f"{photo.source},Are there {number} people in the picture?,{number % 2}")
-            rows.append(f"{photo.source},How many of the {number} chairs at the table are red?,{number % 5}")
+            rows.append(f"{photo.source!s},Are there {number} people in the picture?,{number % 2}")
+            rows.append(
+                f"{photo.source!s},How many of the {number} chairs at the table are red?,{number % 5}"
+            )
         (path := self.folder / "questions.csv").write_text("\n".join(rows), encoding="utf-8")
         return VqaTable(root=str(path), split="all")
 
