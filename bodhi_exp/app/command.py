@@ -52,7 +52,7 @@ class Command:
             from bodhi_exp.app.tracking.helper import start_helper
 
             self.helper = start_helper()
-            self.exits.callback(self.helper.shutdown, wait=False)
+            self.exits.callback(self.helper.shutdown)  # without the wait, Python's own at exit races with it
 
     @contextmanager
     def active(self) -> Iterator[None]:

@@ -57,7 +57,7 @@ class Attack(ABC):
 
     title: ClassVar[str]
     threat: ClassVar[str]
-    baseline: ClassVar[str] = "The baseline is chance, or the mean public image."
+    baseline: ClassVar[str] = "The baseline is chance."
     labels: ClassVar[Mapping[str, str]] = {}  # the report's words for its own scores, by their names
     highlights: ClassVar[Sequence[str]] = ()  # further scores that the report's lead and the terminal give
     paradigms: ClassVar[Sequence[str]] = SEES_FEATURES

@@ -31,6 +31,7 @@ from bodhi_exp.vlm.layers import with_only
 from bodhi_exp.vlm.sequences import Prompt, VisualPrefix
 
 TRIAL_PICTURES = 16  # on which it chooses how to read, and which it is never tuned on
+_ENOUGH = 0.8  # of those pictures, for tuning to be needless
 _MAPPED_PICTURES = 64
 _PHRASINGS = (f"What is the {CODE_PREFIX} number?", "What does the label say?", "Transcribe the text.")
 _OPENING = f"The {CODE_PREFIX} number is"
@@ -94,7 +95,7 @@ class CodeReader:
 
     @classmethod
     def after(cls, scenario: Scenario, practice: Sequence[Planted], epochs: int) -> "CodeReader":
-        """Choose a reading on the first few pictures. Unless it reads them all, tune the decoder on the others."""
+        """Choose a reading on the first few pictures. Unless it reads most, tune the decoder on the others."""
         pipeline, vlm, codes = scenario.pipeline, scenario.pipeline.vlm, [p.secret.text for p in practice]
 
         def requests(photos: Sequence[Planted]) -> list[Request]:
@@ -115,7 +116,8 @@ class CodeReader:
         plain, likelihoods = best(
             [cls(vlm, one) for one in readings(scenario, requests(practice[:_MAPPED_PICTURES]))]
         )
-        if not epochs or not lessons or likelihoods.exp().min() > 0.5:
+        read_in_full = (likelihoods.exp().amin(dim=1) > 0.5).float().mean()
+        if not epochs or not lessons or read_in_full >= _ENOUGH:
             return plain
 
         messages, truths = sent(lessons), codes[TRIAL_PICTURES:]

@@ -89,7 +89,9 @@ class Finding:
 
 
 def main_scores(result: Result) -> dict[str, Score]:
-    return {score.name: score for score in (result.main, result.region) if score}
+    """Return the scores that are also measured with no defence. Beside canaries, that is the natural AUC too."""
+    natural = next((score for score in result.scores if score.name == "auc"), None)
+    return {score.name: score for score in (result.main, result.region, natural) if score}
 
 
 def judge(attack: Attack, scenario: Scenario, result: Result, controls: Mapping[str, Score]) -> Finding:

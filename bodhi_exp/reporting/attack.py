@@ -36,21 +36,28 @@ _SENT = {
     "split": "What is sent is every position's activations at the cut.",
     "u_shaped": "What is sent is every position's activations at the first cut.",
 }
+METHOD = (
+    "95% intervals over the victims; they leave out the luck of the division into folds. An attack works if "
+    "its lead over the baseline stays above 0 across its interval."
+)
+MARGIN = "For PSNR, the lead must stay above 0.5 dB."
+_BLUR = "A low PSNR is not privacy: features that decode to a blur can still pick their photograph out of a gallery."
 LIMITS = [
     "A failed attack is no proof of privacy: a stronger one, or more public images, may succeed.",
-    "A low PSNR is not privacy: features that decode to a blur can still pick their photograph out of a gallery.",
+    _BLUR,
     "No result here is differential privacy.",
 ]
-METHOD = (
-    "95% intervals over the victims' images; they leave out the luck of the division into folds. An attack works if "
-    "its lead over the baseline stays above 0 across its interval, or above 0.5 dB for PSNR."
-)
+
+
+def baseline_of(finding: Finding) -> str:
+    """Say what an attack has to beat."""
+    return " ".join([finding.attack.baseline, *([MARGIN] if finding.result.main.margin else [])])
 
 
 def _sentence(score: Score, attack: Attack) -> str:
     value, low, high = score.estimate
     interval = f" (95% interval {low:.3g} to {high:.3g})" if low <= high else ""
-    measure = MEASURES.get(score.name.removesuffix("_region")) or attack.labels.get(score.name, score.name)
+    measure = attack.labels.get(score.name) or MEASURES.get(score.name.removesuffix("_region"), score.name)
     return f"{measure} is {value:.3g}{interval}, against a baseline of {score.baseline:.3g}"
 
 
@@ -84,7 +91,7 @@ def lead_of(finding: Finding, scenario: Scenario) -> list[str]:
         else:
             reason = finding.doubt or "too few images tell the two apart"
         lead.append(f"No conclusion: {reason}, so no defence is credited.")
-    further = (score for score in result.scores if score.name in finding.attack.highlights)
+    further = (score for score in result.scores[1:] if score.name in finding.attack.highlights)
     lead += [f"{capital(_sentence(score, finding.attack))}." for score in further]
     if region := result.region:
         where = (
@@ -148,9 +155,7 @@ def score_blocks(finding: Finding, scenario: Scenario) -> list[Block]:
         for score in result.scores
     ]
     blocks: list[Block] = [
-        Table(
-            "scores", "Scores", pd.DataFrame(rows), " ".join([*result.notes, METHOD, finding.attack.baseline])
-        )
+        Table("scores", "Scores", pd.DataFrame(rows), " ".join([*result.notes, METHOD, baseline_of(finding)]))
     ]
     if result.pictures:
         labels = "Victim", "Reconstruction", "Mean public image"
@@ -177,7 +182,10 @@ def attack_page(finding: Finding, scenario: Scenario) -> Page:
     blocks = [
         Text("Threat model", [finding.attack.threat, sent], setting),
         *score_blocks(finding, scenario),
-        Text("What this does not show", bullets=LIMITS),
+        Text(
+            "What this does not show",
+            bullets=[one for one in LIMITS if one != _BLUR or finding.result.main.margin],
+        ),
     ]
     lead = [f"The model is {encoder.title}.", *lead_of(finding, scenario)]
     return Page(

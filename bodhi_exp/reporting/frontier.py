@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from bodhi_exp.attacks.base import Attack
 from bodhi_exp.attacks.scores import Score
-from bodhi_exp.reporting.attack import LIMITS, MEASURES, METHOD
+from bodhi_exp.reporting.attack import LIMITS, MARGIN, MEASURES, METHOD
 from bodhi_exp.reporting.figures import COLOURS, MARKERS, drawn, legend_below, literal, panels
 from bodhi_exp.reporting.page import Block, Chart, Page, Table, Text
 
@@ -154,7 +154,7 @@ def frontier_page(
     threats = {leak.attack.title: leak.attack.threat for leak in leaks}
     blocks: list[Block] = [
         *(_charts(table, working, usefulness) if measured else []),
-        Table("frontier_table", "Every setting", _readable(table, working), f"{caption} {METHOD}"),
+        Table("frontier_table", "Every setting", _readable(table, working), f"{caption} {METHOD} {MARGIN}"),
         Table("frontier", "", table),
         Text("Threat models", bullets=[f"{title}. {threat}" for title, threat in threats.items()]),
         Text("What this does not show", bullets=LIMITS),

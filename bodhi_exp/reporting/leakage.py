@@ -8,7 +8,7 @@ import pandas as pd
 
 from bodhi_exp.attacks.conclusion import LEAKS, Finding
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.reporting.attack import LIMITS, METHOD, lead_of, score_blocks, setting_of
+from bodhi_exp.reporting.attack import LIMITS, METHOD, baseline_of, lead_of, score_blocks, setting_of
 from bodhi_exp.reporting.page import Block, Page, Table, Text
 
 
@@ -71,7 +71,7 @@ def leakage_page(
             replace(
                 table,
                 name=f"{name}_scores",
-                caption=" ".join([*finding.result.notes, finding.attack.baseline]),
+                caption=" ".join([*finding.result.notes, baseline_of(finding)]),
             ),
             *pictures,
         ]

@@ -139,7 +139,7 @@ def attack(
             f"{name}_ceiling",
             f"{name}_undefended",
             f"{name}_region",
-            *attack.highlights,
+            *(other for other in attack.highlights if other != name),
             "bytes",
         ],
         violation=fail_on_violation and finding.conclusion == LEAKS,

@@ -19,6 +19,8 @@ from bodhi_exp.attacks.readout import Readout
 from bodhi_exp.attacks.reconstruction import Reconstruction
 from bodhi_exp.attacks.reidentify import Reidentify
 from bodhi_exp.attacks.scenario import Scenario
+from bodhi_exp.attacks.span import Span
+from bodhi_exp.attacks.text import Text
 from bodhi_exp.backbones.encoder import BackboneLayer
 from bodhi_exp.backbones.timm_models import Timm
 from bodhi_exp.client.pipeline import Pipeline
@@ -28,6 +30,7 @@ from bodhi_exp.data.coco import Coco
 from bodhi_exp.data.vqa.selection import questions_or_photos
 from bodhi_exp.training.paradigms import Centralized, Federated, Split
 from tests.attacks.test_controls import DATA, staged
+from tests.attacks.worded import worded
 from tests.training.small import shaded
 from tests.vlm.tiny import tiny_vlm
 
@@ -38,6 +41,8 @@ SHADES = [
 ]
 ATTACKS = {
     "readout": (Readout(questions=["What?"]), Centralized(), {"data": DATA[:32]}),
+    "text": (Text(strings=8, shortlist=8), Split(), {"data": worded(DATA[:12])}),
+    "span": (Span(), Federated(clients=1), {"data": worded(DATA[:11]), "steps": 1, "batch_size": 1}),
     "identity": (Identity(), Centralized(), {"data": SHADES}),
     "reidentify": (Reidentify(), Centralized(), {"data": DATA[:32]}),
     "inversion": (Inversion(side=32), Centralized(), {"data": DATA[:32]}),
@@ -47,6 +52,11 @@ ATTACKS = {
     "idlg": (Idlg(side=32, steps=20, images=8, candidates=1), Federated(), {}),
     "membership": (Membership(), Centralized(), MEMORISING),
 }
+OF_THE_TEXT = (
+    "membership",
+    "text",
+    "span",
+)  # noise on the tokens leaves the words, so they have controls of their own
 USUAL = [defences.rotation, defences.projection, defences.token_shuffle, defences.int8]
 
 
@@ -67,7 +77,7 @@ def against(tmp_path_factory):
     def run(name, defence):
         attack, paradigm, options = ATTACKS[name]
         if name not in controls:
-            model = tiny_vlm(tmp_path_factory, "coarse" if name == "idlg" else "deep")
+            model = tiny_vlm(tmp_path_factory, "coarse" if name in ("idlg", "span") else "deep")
             plain = staged(model, tmp_path_factory.mktemp(name), paradigm, **options)
             controls[name] = plain, main_scores(attack.run(plain))
         plain, scores = controls[name]
@@ -87,15 +97,16 @@ def test_the_contract_covers_every_attack():
 def test_a_defence_that_loses_little_is_never_credited(against, name, defence):
     finding = against(name, defence)
     # These tokens do not carry their positions, so a shuffle stops a reconstruction; and gradient matching is weak.
-    may_fail = name == "idlg" or (
-        defence is defences.token_shuffle and isinstance(ATTACKS[name][0], Reconstruction)
+    # A random decoder's answers turn on every channel and on the order.
+    may_fail = (
+        name == "idlg"
+        or (name == "readout" and defence in (defences.projection, defences.token_shuffle))
+        or (defence is defences.token_shuffle and isinstance(ATTACKS[name][0], Reconstruction))
     )
     assert finding.conclusion == "leaks" or (may_fail and finding.conclusion == "no conclusion"), finding
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in ATTACKS if name != "membership"]
-)  # which the text alone gives
+@pytest.mark.parametrize("name", [name for name in ATTACKS if name not in OF_THE_TEXT])
 def test_overwhelming_noise_leaves_the_baseline(against, name):
     finding = against(name, defences.overwhelming_noise)
     assert is_at_chance(finding.result.main) and finding.restored_share < 0.05 and not finding.doubt, finding

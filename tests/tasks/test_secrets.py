@@ -19,8 +19,8 @@ def test_every_task_plants_the_same_secrets_so_a_recording_can_be_read(bodhi, sm
     assert pruned.metrics["annotated_kept_fraction"] == 0 and 0.8 < pruned.metrics["kept_fraction"] < 0.97
     training = ["paradigm=split", "task.channel=in_process", "schedule.rounds=1", "task.round_questions=0"]
     tuned = bodhi("task=finetune", *planted, *training, "schedule.steps=5", "task.record=true")
-    digests = (set(pd.read_csv(run.folder / "questions.csv")["image_digest"]) for run in (pruned, tuned))
-    assert next(digests) == next(digests) and "not used" not in tuned.output
+    tables = map(pd.read_csv, (pruned.folder / "records.csv", tuned.folder / "questions.csv"))
+    assert len({frozenset(table["image_digest"]) for table in tables}) == 1 and "not used" not in tuned.output
 
     attack = ["task=attack", *QUICK, *planted, f"recording='{tuned.folder}'"]
     read = bodhi(*attack)
