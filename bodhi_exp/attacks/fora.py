@@ -126,4 +126,6 @@ class Fora(Reconstruction):
             notes = [
                 "The client has no adapter, so the substitute is the victim itself, and this is inversion."
             ]
+        if not self.prune_in_training:
+            notes.append("The client was tuned unpruned, and pruned only afterwards.")
         return replace(result, scores=scores, notes=notes, doubt=doubt)

@@ -151,4 +151,7 @@ class Fsha(Reconstruction):
         ]
         leaks = any(rival.main.works or rival.doubt for rival in rivals)
         doubt = "passive inversion, or steering that reached the pilot, beats the mean image"
-        return replace(result, scores=scores, doubt=doubt if leaks else result.doubt)
+        notes = (
+            [] if self.prune_in_training else ["The client was steered unpruned, and pruned only afterwards."]
+        )
+        return replace(result, scores=scores, notes=notes, doubt=doubt if leaks else result.doubt)
