@@ -209,7 +209,10 @@ def with_given_adapter(scenario: Scenario, *, questions: int, epochs: int | None
         if _images(shard) < _FEWEST_IMAGES:
             outside, shard = _with_shard(scenario, outside, _FEWEST_IMAGES)
     natural = _balanced(
-        outside, inside, questions, "give the run's data set, with dataset.split=all and no limit"
+        outside,
+        inside,
+        questions,
+        "give the run's data set, with dataset.split=all and no limit, and any plant with its seed",
     )
     notes = [_no_reference(_FEWEST_IMAGES)] * (reference and not shard)
     if changed := differences(record.settings, defence_settings(scenario.pipeline)):

@@ -17,7 +17,7 @@ from bodhi_exp.attacks.matching import combine
 from bodhi_exp.attacks.prototypes import Prototypes
 from bodhi_exp.attacks.received import Received
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.scores import Score, cross_fitted_hit_rate, hit_rate
+from bodhi_exp.attacks.scores import Score, balanced_hit_rate, cross_fitted_hit_rate, hit_rate
 from bodhi_exp.client.pipeline import Request
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.identity import file_digest
@@ -63,7 +63,10 @@ class Identity(FeatureAttack):
         "combines its rules of matching on public images."
     )
     baseline = "The baseline is the best guess from how often each identity occurs."
-    labels = {_WITHIN: "top-1 within the victim's class"}  # noqa: RUF012
+    labels = {  # noqa: RUF012
+        _WITHIN: "top-1 within the victim's class",
+        "top1_balanced": "top-1 with every identity counting alike",
+    }
     highlights = (_WITHIN,)
 
     def __post_init__(self) -> None:
@@ -130,6 +133,17 @@ class Identity(FeatureAttack):
             next(score("top1", dict.fromkeys(names, ""))),
             list(score(_WITHIN, classes) if classes else ()),
         )
+        scores = [main, *within]
+        if (
+            lineup.inset is None
+        ):  # one common identity raises the baseline, which could hide that the others are found
+            truths = [lineup.name_of(victim) for victim, _ in rankings]
+            hits = [
+                names[int(ranking.argmax())] == name
+                for (_, ranking), name in zip(rankings, truths, strict=True)
+            ]
+            scores.append(balanced_hit_rate("top1_balanced", hits, truths))
+        partly = [self.labels[one.name] for one in scores[1:] if one.works]
         notes = [f"There are {len(names):,} identities, and the intervals hold for these alone."]
         if not within:
             notes.append(
@@ -139,12 +153,12 @@ class Identity(FeatureAttack):
             notes.append(f"{left_out:,} images are left out, as no other shows the same identity.")
         shown = rankings[:: max(1, len(rankings) // EXAMPLES)][:EXAMPLES]
         return Result(
-            [main, *within],
+            scores,
             len(rankings),
             {"identities": len(names), "gallery": sum(map(len, lineup.photos.values()))},
             notes,
             examples=[_example(scenario, lineup, victim, int(ranking.argmax())) for victim, ranking in shown],
-            doubt="identities are still told apart within a class" if within and within[0].works else "",
+            doubt=f"{partly[0]} still beats its baseline" if partly else "",
         )
 
 

@@ -1,7 +1,7 @@
 """Read-out: the server has the decoder, so it asks its own questions of the tokens that it was sent."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import fmean
 
 import numpy as np
@@ -10,21 +10,22 @@ from bodhi_exp.attacks import quiz
 from bodhi_exp.attacks.asking import Reading, readings
 from bodhi_exp.attacks.base import Attack, Result
 from bodhi_exp.attacks.code_reader import TRIAL_PICTURES, CodeReader
+from bodhi_exp.attacks.code_scores import code_scores
 from bodhi_exp.attacks.examples import EXAMPLES, example
 from bodhi_exp.attacks.practice import practice_photos
 from bodhi_exp.attacks.quiz import Probe
 from bodhi_exp.attacks.rates import paired_rate
 from bodhi_exp.attacks.received import Received
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.scores import Score, hit_rate, share_of_trials
+from bodhi_exp.attacks.scores import Score
 from bodhi_exp.client.pipeline import Request
 from bodhi_exp.core.errors import at_least, require
 from bodhi_exp.core.intervals import clustered_mean
 from bodhi_exp.data.plants import Code, Planted
-from bodhi_exp.data.vqa.base import Question
+from bodhi_exp.data.vqa.base import Question, by_image
 from bodhi_exp.vlm.adapters import adapted
 from bodhi_exp.vlm.answers import Answerer
-from bodhi_exp.vlm.scoring import SCORES
+from bodhi_exp.vlm.scoring import SCORES, word_recall
 from bodhi_exp.vlm.sequences import Prompt, VisualPrefix
 
 _MAPPED_MESSAGES, _TRIAL_QUESTIONS = 64, 16
@@ -41,17 +42,20 @@ def _answerer(scenario: Scenario) -> Answerer:
 
 
 def _best_reading(scenario: Scenario, public: Sequence[Probe]) -> Reading:
-    """The attacker: take the reading under which the answers to its own questions are likeliest."""
-    options = list(readings(scenario, [Request.of(probe.sent) for probe in public[:_MAPPED_MESSAGES]]))
-    trial = public[:_TRIAL_QUESTIONS]
+    """The attacker: take the reading that answers its own questions best, or else with the lowest loss."""
+    spread = list({probe.sent.content: probe for probe in public}.values())  # a map is judged between images
+    options = list(readings(scenario, [Request.of(probe.sent) for probe in spread[:_MAPPED_MESSAGES]]))
+    trial = spread[:_TRIAL_QUESTIONS]
     messages, answers = scenario.overheard([p.sent for p in trial]), [p.asked.answer for p in trial]
 
-    def loss(reading: Reading) -> float:
+    def merit(reading: Reading) -> tuple[float, float]:
         prompts = [Prompt(reading(one), p.asked.text) for one, p in zip(messages, trial, strict=True)]
         with adapted(scenario.pipeline.vlm, scenario.pipeline.adapter):
-            return fmean(_answerer(scenario).losses(prompts, answers))
+            read, losses = _answerer(scenario)(prompts), _answerer(scenario).losses(prompts, answers)
+        marks = (SCORES[p.asked.score](one.text, p.asked.answers) for one, p in zip(read, trial, strict=True))
+        return fmean(marks), -fmean(losses)
 
-    return min(options, key=loss) if len(options) > 1 else options[0]
+    return max(options, key=merit) if len(options) > 1 else options[0]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +83,8 @@ class Readout(Attack):
     labels = {  # noqa: RUF012
         "recovered": "the share recovered",
         "digit_accuracy": "the share of digits read in their places",
+        "digit_pairs": "the share of neighbouring digits read, in any place",
+        "word_recall": "the share of the undefended answer's words that are given",
         "asked_accuracy": "the accuracy when the message was sent for the question",
     }
     highlights = ("digit_accuracy", "asked_accuracy")
@@ -117,11 +123,12 @@ class Readout(Attack):
         def restored(victims: Sequence[Question]) -> list[Received]:
             messages: dict[str, Received] = {}
             for public, fold in scenario.splits(victims):
-                found = scenario.restored(public[:_MAPPED_MESSAGES], fold)[1]
+                found = scenario.restored([own[0] for own in by_image(public)][:_MAPPED_MESSAGES], fold)[1]
                 messages.update(zip((victim.key for victim in fold), found, strict=True))
             return [messages[victim.key] for victim in victims]
 
-        return self._run(scenario.without_stages, restored).main
+        result = self._run(scenario.without_stages, restored)
+        return next((s for s in result.scores if s.works and s.name != "asked_accuracy"), result.main)
 
     def _run(self, scenario: Scenario, intercept: Intercept) -> Result:
         return (self._codes if self.reads_codes(scenario.plant) else self._questions)(scenario, intercept)
@@ -135,23 +142,17 @@ class Readout(Attack):
         reader = CodeReader.after(scenario, practice, self.epochs)
         guesses = reader(intercept(victims), plant.digits)
 
-        # The codes are independent, so chance is exact, and one that is read in full is no accident.
-        right = np.array(list(map(list, guesses))) == np.array(list(map(list, truths)))
-        digits = share_of_trials("digit_accuracy", right, 0.1)
-        whole = hit_rate("recovered", right.all(axis=1).tolist(), 0.1**plant.digits)
-        elsewhere = fmean(
-            guess == truth for guess, truth in zip(guesses[1:] + guesses[:1], truths, strict=True)
-        )
+        scores = code_scores(guesses, truths)
         note = "A code is recovered if every digit is right. Leads are over chance, which is exact here."
         return Result(
-            [replace(whole, baseline=max(whole.baseline, elsewhere)), digits],
+            scores,
             len(victims),
             {"decoder_tuned": int(reader.adapter is not None)},
             [note, *(["The server tuned its decoder on codes of its own."] if reader.adapter else [])],
             examples=[
                 example(scenario, *row) for row in zip(victims[:EXAMPLES], truths, guesses, strict=False)
             ],
-            doubt="single digits are still read more often than chance" if digits.works else "",
+            doubt="parts of the codes are still read" if any(score.works for score in scores[1:]) else "",
         )
 
     @staticmethod
@@ -184,10 +185,19 @@ class Readout(Attack):
         of_image = {q.content: prefix for q, prefix in zip(asked, own, strict=True)}
         pairs = quiz.in_pairs(list(of_image))
         groups = [pairs[q.content][1] for q in asked]
-        read, blind = answers(own), marks(answers([of_image[pairs[q.content][0]] for q in asked]))
+        read, elsewhere = answers(own), answers([of_image[pairs[q.content][0]] for q in asked])
+        blind = marks(elsewhere)
         scores = [paired_rate("recovered", marks(read), blind, [1] * len(asked), groups)]
         figures: dict[str, float] = {"questions": len(asked)}
-        if not listed and scenario.recorded is None:
+        doubt = ""
+        if listed:
+            words = [
+                [word_recall(t, q.answers) for t, q in zip(side, asked, strict=True)]
+                for side in (read, elsewhere)
+            ]
+            scores.append(paired_rate("word_recall", words[0], words[1], [1] * len(asked), groups))
+            doubt = "the answers are only reworded" if scores[-1].works else ""
+        elif scenario.recorded is None:
             meant = marks(answers(tokens(intercept(asked))))
             scores.append(paired_rate("asked_accuracy", meant, blind, [1] * len(asked), groups))
             figures |= clustered_mean(np.subtract(meant, marks(read)), groups).named("unasked_gap")
@@ -200,4 +210,4 @@ class Readout(Attack):
         examples = [
             example(scenario, probes[n].sent, f"{asked[n].text} {asked[n].answer}", read[n]) for n in shown
         ]
-        return Result(scores, len(of_image), figures, [note], examples=examples)
+        return Result(scores, len(of_image), figures, [note], examples=examples, doubt=doubt)

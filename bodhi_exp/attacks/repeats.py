@@ -101,3 +101,25 @@ def changes_form(first: Sequence[Received], second: Sequence[Received]) -> bool:
     """
     blind = [_under(one, first, second) for one in (*invariants([one.values for one in first]), lengths)]
     return max(*blind, likeness_in_any_order(first, second)) > agreement(first, second) + _MORE_REPEATABLE
+
+
+def rows_follow_cells(
+    first: Sequence[Received], again: Sequence[Received], other: Sequence[Received]
+) -> bool:
+    """Tell whether a cell's row is much the same under another mask, so that it can be averaged across masks.
+
+    Args:
+        first, again: Two draws of each image under one question.
+        other: A draw under another question.
+    """
+    sides: list[list[Received]] = [[], [], []]
+    for trio in zip(first, again, other, strict=True):
+        if any(one.cells is None for one in trio):
+            return False
+        if (shared := (trio[0].mask * trio[2].mask).nonzero()[:, 0]).numel():
+            for side, one in zip(sides, trio, strict=True):
+                assert one.cells is not None
+                side.append(one.rows(torch.isin(one.cells, shared)))
+    return (
+        len(sides[0]) < 2 or agreement(sides[0], sides[2]) >= agreement(sides[0], sides[1]) - _MORE_REPEATABLE
+    )

@@ -31,7 +31,8 @@ def check_recording(scenario: Scenario, recording: ServerRecording) -> Scenario:
     require((scenario.queries == 1, problem))
     asked = {content: text for _, truth in recording.messages() for content, text in truth}
     absent = len(asked.keys() - {question.content for question in scenario.images})
-    require((not absent, f"{absent} recorded images are not in the data set: give the run's, with no limit."))
+    remedy = "give the run's, with no limit. If it planted secrets, give its plant and its seed too"
+    require((not absent, f"{absent} recorded images are not in the data set: {remedy}."))
     questions = sorted(scenario.questions, key=lambda question: question.text != asked.get(question.content))
     unread = Received(torch.empty(0), None, (0, 0))
     return replace(scenario, questions=questions, recorded=dict.fromkeys(asked, unread), recording=recording)

@@ -62,9 +62,7 @@ def doubt(attack: Attack, scenario: Scenario) -> str:
     if _needs_a_batch(scenario):
         return "the defence takes statistics over a batch, and a client sends one image at a time"
     if scenario.queries > 1 and not scenario.can_join:
-        return (
-            "the defence changes the form of every message, so the attacker could not join an image's repeats"
-        )
+        return "the attacker could not join an image's messages, whose form or order differs"
     if (score := attack.after_restoring(scenario)) and score.works:
         return "a map learned on public images restores what the undefended attack needs"
     restorer, images = scenario.restorer(scenario.images), scenario.images[:_IMAGES]

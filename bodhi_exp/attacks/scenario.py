@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from bodhi_exp.attacks.received import Received, numbers, read
-from bodhi_exp.attacks.repeats import changes_form, followed_up, joined, redrawn
+from bodhi_exp.attacks.repeats import changes_form, followed_up, joined, redrawn, rows_follow_cells
 from bodhi_exp.attacks.restoration import MOSTLY, ROWS, Restorer, held_out_images
 from bodhi_exp.client.message import Message
 from bodhi_exp.client.pipeline import Pipeline, Request
@@ -39,12 +39,12 @@ _FEWEST_IMAGES, _PROBED_IMAGES = 4, 32
 Split = tuple[list[Question], list[Question]]
 
 
-def _annotated(request: Request) -> Request:
-    """An attacker's own picture has no sensitive region, unless it comes with one."""
+def as_own(request: Request) -> Request:
+    """Return a request for an attacker's own picture, which has only the sensitive regions that it comes with."""
 
     def mask(concepts: Sequence[str]) -> NDArray[np.bool_]:
-        known = request.picture.mask(concepts)
-        return np.zeros((1, 1), dtype=bool) if known is None else known
+        known = [one for concept in concepts if (one := request.picture.mask([concept])) is not None]
+        return np.asarray(np.any(known, axis=0)) if known else np.zeros((1, 1), dtype=bool)
 
     return replace(request, picture=replace(request.picture, mask=mask))
 
@@ -159,7 +159,12 @@ class Scenario:
         if not self.pipeline.stages.are_on:
             return True
         once, requests = replace(self, queries=1), [Request.of(one) for one in self.images[:_PROBED_IMAGES]]
-        return not changes_form(*(once.query([redrawn(r, 3)[draw] for r in requests]) for draw in (1, 2)))
+        first, second = (once.query([redrawn(r, 3)[draw] for r in requests]) for draw in (1, 2))
+        if any(not self._kept(r, self.queries)[0].equal(self._kept(r, 1)[0]) for r in requests):
+            others = [replace(followed_up(r, 2)[1], noise_key=f"{r.noise_key} other") for r in requests]
+            if not rows_follow_cells(first, second, once.query(others)):
+                return False
+        return not changes_form(first, second)
 
     def _send(self, requests: Sequence[Request]) -> tuple[Received, Received]:
         """Return one image's messages, joined: as a server reads them, and as their sender does."""
@@ -190,8 +195,10 @@ class Scenario:
         """Return which cells of a victim's image were sent in any of its queries, and their grid."""
         if self.recorded and (one := self.recorded[victim.content]).cells is not None:
             return one.mask.bool(), one.grid
-        requests = followed_up(Request.of(victim), self.queries)
-        views = [self.pipeline.view(one.picture, one.question) for one in requests]
+        return self._kept(Request.of(victim), self.queries)
+
+    def _kept(self, request: Request, queries: int) -> tuple[Tensor, Grid]:
+        views = [self.pipeline.view(one.picture, one.question) for one in followed_up(request, queries)]
         masks = torch.stack([prune(self.pipeline.policy, view).sent for view in views])
         rows, columns = views[0].encoded.grid
         return masks.any(dim=0)[-rows * columns :], (rows, columns)
@@ -220,7 +227,7 @@ class Scenario:
     def query(self, requests: Sequence[Question | Request]) -> list[Received]:
         """Run the client, defence included, as the attacker does on its own images."""
         asked = [one if isinstance(one, Request) else Request.of(one) for one in requests]
-        return [own.on(self.grid) for _, own in self._run(list(map(_annotated, asked)))]
+        return [own.on(self.grid) for _, own in self._run(list(map(as_own, asked)))]
 
     def overheard(self, questions: Sequence[Question]) -> list[Received]:
         """Run the client, and return no more than a server would get."""

@@ -69,15 +69,16 @@ def cross_fitted_hit_rate(name: str, hits: Sequence[bool], chance: float) -> Sco
     return Score(name, estimate, chance, _less(estimate, chance))
 
 
-def share_of_trials(name: str, right: NDArray[np.bool_], chance: float) -> Score:
-    """Score several trials for each image, shape (images, trials), that are independent if nothing leaks.
-
-    The interval spans both the exact one for independent trials and the one that is clustered by image.
-    """
-    value, low, high = clustered_mean(right.mean(axis=1), np.arange(len(right)))
-    least, most = binomial_interval(right.sum(), right.size)
-    estimate = Estimate(value, float(np.fmin(low, least)), float(np.fmax(high, most))).within(0, 1)
-    return Score(name, estimate, chance, _less(estimate, chance))
+def balanced_hit_rate(name: str, hits: Sequence[bool], classes: Sequence[str]) -> Score:
+    """Return the mean of each class's hit rate, for which chance is the same however common a class is."""
+    _, place, sizes = np.unique(np.asarray(classes), return_inverse=True, return_counts=True)
+    weights = 1 / (len(sizes) * sizes[place])
+    value, count = (
+        min(1.0, float(weights @ np.asarray(hits))),
+        1 / float(weights @ weights) / _CROSS_FITTED**2,
+    )
+    estimate = Estimate(value, *binomial_interval(value * count, count))
+    return Score(name, estimate, 1 / len(sizes), _less(estimate, 1 / len(sizes)))
 
 
 def paired_mean(name: str, values: ArrayLike, baselines: ArrayLike, margin: float = 0.0) -> Score:

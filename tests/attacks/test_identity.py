@@ -57,7 +57,7 @@ def test_only_what_photographs_of_one_identity_share_counts(shared, overall, wit
     found = bodhi_exp.measure_leakage(
         features, pictures(96), None, "identity", labels=who % 6, identities=who
     )
-    assert [score.works for score in found["identity"].result.scores] == [overall, within]
+    assert [score.works for score in found["identity"].result.scores] == [overall, within, overall]
     assert (
         found.metrics["identity_top1_baseline"] == 1 / 12
         and found.metrics["identity_top1_within_class_baseline"] == 0.5
@@ -76,6 +76,19 @@ def test_always_naming_the_commonest_identity_is_the_baseline():
     )
     with pytest.raises(InputError, match="two identities or more"):
         bodhi_exp.measure_leakage(torch.randn(8, 4), pictures(8), attacks="identity", identities=range(8))
+
+
+def test_one_common_identity_does_not_hide_that_the_others_are_found(monkeypatch):
+    def rankings(scenario, lineup):  # right about all but the common one
+        return [(victim, torch.eye(6)[max(1, int(lineup.name_of(victim)))]) for victim in lineup.victims]
+
+    monkeypatch.setattr(Identity, "_rankings", staticmethod(rankings))
+    who = [0] * 40 + [1, 2, 3, 4, 5] * 4
+    found = bodhi_exp.measure_leakage(torch.randn(60, 2), pictures(60), attacks="identity", identities=who)[
+        "identity"
+    ]
+    assert not found.result.main.works and "every identity counting alike" in found.doubt
+    assert found.metrics["top1_balanced"] == pytest.approx(5 / 6)
 
 
 def test_its_intervals_hold_under_the_null():

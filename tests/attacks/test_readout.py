@@ -6,27 +6,32 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.defences import rotation
 from bodhi_exp.attacks import quiz
 from bodhi_exp.attacks.asking import closed_up, filled_in, readings, with_holes
 from bodhi_exp.attacks.code_reader import CodeReader
+from bodhi_exp.attacks.code_scores import code_scores
 from bodhi_exp.attacks.conclusion import judge
 from bodhi_exp.attacks.practice import practice_photos
 from bodhi_exp.attacks.rates import paired_rate
 from bodhi_exp.attacks.readout import Readout
 from bodhi_exp.attacks.received import Received
-from bodhi_exp.attacks.scores import hit_rate, share_of_trials
+from bodhi_exp.attacks.scores import hit_rate
 from bodhi_exp.attacks.spelling import digit_likelihoods, spell
 from bodhi_exp.client.evaluator import Evaluator
 from bodhi_exp.client.pipeline import Pipeline, Request
 from bodhi_exp.client.stages import Stages
+from bodhi_exp.core.geometry import coverage
 from bodhi_exp.core.streams import stream
 from bodhi_exp.data.pictures import Picture
 from bodhi_exp.data.plants import Code, planted
 from bodhi_exp.data.sample import Sample
 from bodhi_exp.data.vqa.selection import questions_or_photos
+from bodhi_exp.pruning.annotated import Annotated
 from bodhi_exp.pruning.base import Selection
 from bodhi_exp.pruning.baselines import Random
 from bodhi_exp.training.paradigms import Split
+from bodhi_exp.vlm.answers import Answer, Answerer
 from bodhi_exp.vlm.scoring import exact_match
 from bodhi_exp.vlm.sequences import Prompt, VisualPrefix
 from bodhi_exp.vlm.smolvlm import SmolVlm
@@ -107,6 +112,36 @@ def test_a_code_that_is_read_in_part_credits_no_defence(vlm, monkeypatch):
     assert judge(attack, scenario, replace(result, doubt=""), controls).conclusion == "not detected"
 
 
+def test_a_code_that_is_read_one_place_too_early_still_counts():
+    truths = [f"{number:06}" for number in stream(0, "codes").integers(10**6, size=30)]
+    whole, in_place, pairs = code_scores([truth[1:] + "0" for truth in truths], truths)
+    assert not whole.works and not in_place.works and pairs.works and pairs.estimate.value >= 0.8
+
+
+def test_the_attackers_pictures_are_pruned_though_they_lack_one_of_the_concepts(vlm):
+    scenario = with_codes(vlm, count=4, policy=Annotated(concepts=["secret", "person"]))
+    (photo,) = practice_photos(Sample(limit=1).photos(), scenario.plant, 1)
+    (sent,) = scenario.query([Request(Picture.of(photo), "What?", "own")])
+    assert sent.mask.bool().equal(coverage(photo.mask(["secret"]), (8, 8)) == 0)
+
+
+def test_many_questions_about_one_image_do_not_hide_a_rotation(vlm):
+    attack = Readout(questions=[f"{number}?" for number in range(16)])
+    assert attack.run(staged(vlm, None, mechanism=rotation, data=DATA[:12])).main.estimate.value > 0.9
+
+
+def test_an_answer_that_is_only_reworded_credits_no_defence(vlm, monkeypatch):
+    def answer(self, prompts):
+        return [Answer(f"{len(p.visual.tokens)} {float(p.visual.tokens[0, 0])}", 0) for p in prompts]
+
+    monkeypatch.setattr(Answerer, "__call__", answer)
+    monkeypatch.setattr("bodhi_exp.attacks.readout._best_reading", lambda *_: with_holes)
+    result = Readout(questions=["Who?"]).run(
+        staged(vlm, None, policy=OnlyForRed(), data=[replace(q, text="Why?") for q in DATA[:24]])
+    )
+    assert result.main.estimate.value == 0 and result.doubt == "the answers are only reworded"
+
+
 @pytest.fixture(scope="module")
 def answered(vlm):
     """Two questions about each image, whose right answers are the model's own."""
@@ -170,7 +205,8 @@ def test_the_intervals_hold_under_the_null(images, rate):
         paired_rate("", *(rng.random((2, images)) < rate).astype(float), [1] * images, pairs).lead
         for _ in range(150)
     ]
-    digits = [share_of_trials("", rng.random((images, 6)) < 0.1, 0.1).lead for _ in range(150)]
-    for found in (leads, digits):
+    guesses = ["111111" if rng.random() < rate else f"{rng.integers(10**6):06}" for _ in range(images)]
+    scores = [code_scores(guesses, [f"{n:06}" for n in rng.integers(10**6, size=images)]) for _ in range(150)]
+    for found in (leads, *([row[n].lead for row in scores] for n in range(3))):
         assert np.mean([lead.low <= 0 <= lead.high for lead in found]) >= 0.93
         assert all(lead.low < lead.high for lead in found)

@@ -57,3 +57,18 @@ def test_more_messages_never_wash_out_what_one_gives_away(vlm, defence):
     once = staged(vlm, None, mechanism=defence, data=FEW)
     assert torch.equal(values(often := replace(once, queries=8)), values(once))
     assert "could not join" in doubt(Reidentify(), often)
+
+
+@pytest.mark.parametrize(
+    "defence",
+    [lambda x: x.flip(1), lambda x: x[:, ::3], defences.mixed_cells],
+    ids=["reversed", "thinned", "mixed"],
+)
+def test_rows_of_different_tokens_are_never_averaged(vlm, defence):
+    once = staged(vlm, None, mechanism=defence, policy=ByQuestion(), data=FEW)
+    assert torch.equal(values(often := replace(once, queries=4)), values(once)) and not often.can_join
+
+
+def test_noisy_rows_are_joined_across_masks(vlm):
+    noisy = staged(vlm, None, mechanism=Noise(family="gaussian", scale=0.1), policy=ByQuestion(), data=FEW)
+    assert values(replace(noisy, queries=16)).shape == (12, 64, 32)

@@ -154,7 +154,8 @@ def _find_header(path: Path, text: str, marks: Sequence[str]) -> tuple[str, int,
                     (not repeated, f"{path} has several columns named {', '.join(repeated)}: rename them.")
                 )
                 return delimiter, line, names
-    raise InputError(f"{path} has no header with a {marks[0]} column: start it with image,question,answer.")
+    usual = "subject,class" if marks[0] == "subject" else "image,question,answer"
+    raise InputError(f"{path} has no header with a {marks[0]} column: start it with {usual}.")
 
 
 def _csv_records(path: Path, limit_gb: float, marks: Sequence[str]) -> Iterator[Record]:

@@ -1,0 +1,38 @@
+"""How much of each planted code was read. The codes are independent of all else, so chance is exact."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
+
+import numpy as np
+
+from bodhi_exp.attacks.rates import paired_rate
+from bodhi_exp.attacks.scores import Score, hit_rate
+from bodhi_exp.core.intervals import Estimate, binomial_interval, clustered_mean
+
+
+def _in_place(guesses: Sequence[str], truths: Sequence[str]) -> Score:
+    """The interval spans the exact one for independent digits, and the one that is clustered by code."""
+    right = np.array(list(map(list, guesses))) == np.array(list(map(list, truths)))
+    value, low, high = clustered_mean(right.mean(axis=1), np.arange(len(right)))
+    least, most = binomial_interval(right.sum(), right.size)
+    estimate = Estimate(value, float(np.fmin(low, least)), float(np.fmax(high, most))).within(0, 1)
+    return Score("digit_accuracy", estimate, 0.1, Estimate(*(end - 0.1 for end in estimate)))
+
+
+def _anywhere(guesses: Sequence[str], truths: Sequence[str]) -> Score:
+    """A reader that misses the first digit has all the others in the wrong place, and still knows them."""
+    count, hits, by_chance = len(truths[0]) - 1, [], []
+    for guess, truth in zip(guesses, truths, strict=True):
+        named = {guess[start : start + 2] for start in range(count)}
+        hits.append(sum(truth[start : start + 2] in named for start in range(count)))
+        by_chance.append(count * len(named) / 100)
+    return paired_rate("digit_pairs", hits, by_chance, [count] * len(truths), range(len(truths)))
+
+
+def code_scores(guesses: list[str], truths: Sequence[str]) -> list[Score]:
+    """Return the share of codes read in full, of digits read in their places, and of pairs read anywhere."""
+    whole = hit_rate("recovered", list(map(str.__eq__, guesses, truths)), 1 / 10 ** len(truths[0]))
+    elsewhere = fmean(map(str.__eq__, guesses[1:] + guesses[:1], truths))
+    scores = [replace(whole, baseline=max(whole.baseline, elsewhere)), _in_place(guesses, truths)]
+    return [*scores, _anywhere(guesses, truths)] if len(truths[0]) > 1 else scores
