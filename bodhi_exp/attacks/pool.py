@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import cycle
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image, ImageEnhance, ImageOps
 from torch import Tensor
 
@@ -42,14 +44,22 @@ class Augmented(Photo):
     def original(self) -> Photo:
         return self.base.original
 
-    def load(self) -> Image.Image:
-        image, rng = self.base.load(), stream(0, "view", content_of(self.base), self.number)
+    def _cropped(self, image: Image.Image) -> tuple[Image.Image, np.random.Generator]:
+        rng = stream(0, "view", content_of(self.base), self.number)
         width, height = (max(1, round(side * rng.uniform(_SMALLEST_CROP, 1))) for side in image.size)
         left, top = int(rng.integers(image.width - width + 1)), int(rng.integers(image.height - height + 1))
         image = image.crop((left, top, left + width, top + height))
+        return ImageOps.mirror(image) if self.number % 2 else image, rng
+
+    def mask(self, concepts: Sequence[str]) -> NDArray[np.bool_] | None:
+        whole = self.base.mask(concepts)
+        return None if whole is None else np.array(self._cropped(Image.fromarray(whole))[0])
+
+    def load(self) -> Image.Image:
+        image, rng = self._cropped(self.base.load())
         for enhancer in (ImageEnhance.Brightness, ImageEnhance.Color):
             image = enhancer(image).enhance(1 + rng.uniform(-_COLOUR_CHANGE, _COLOUR_CHANGE))
-        return ImageOps.mirror(image) if self.number % 2 else image
+        return image
 
 
 def photos_in(root: str) -> list[Photo]:

@@ -28,7 +28,7 @@ def _scene(pictures: Sequence[Image.Image], number: int) -> Image.Image:
         return _view(pictures[turn % len(pictures)], _SIDE, stream(0, "practice", turn))
     rng, mosaic, half = stream(0, "mosaic", turn), Image.new("RGB", (_SIDE, _SIDE)), _SIDE // 2
     for corner in product((0, half), (0, half)):
-        mosaic.paste(_view(pictures[rng.integers(len(pictures))], half, rng), corner)
+        mosaic.paste(_view(pictures[int(rng.integers(len(pictures)))], half, rng), corner)
     return mosaic
 
 

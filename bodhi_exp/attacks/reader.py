@@ -195,7 +195,8 @@ class Reader:
     @staticmethod
     def _section_of(sent: Activations) -> Tensor:
         rows = torch.arange(len(sent.values))
-        return (rows >= sent.image.start).long() + (rows >= sent.image.stop)
+        sections: Tensor = (rows >= sent.image.start).long() + (rows >= sent.image.stop)
+        return sections
 
     def _fit_sections(self, lessons: Sequence[Lesson]) -> Callable[[Tensor], Tensor]:
         """Learn to tell rows before the image, of the image and after it apart."""

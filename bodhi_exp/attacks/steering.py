@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from bodhi_exp.attacks.critic import Critic
 from bodhi_exp.attacks.decoder import to_patches
+from bodhi_exp.attacks.scenario import as_own
 from bodhi_exp.client.message import Message
 from bodhi_exp.client.pipeline import Pipeline, Request, Sent
 from bodhi_exp.core.errors import require
@@ -33,7 +34,7 @@ class Pilot:
 
     def _send(self, questions: Sequence[Question], key: str) -> tuple[Tensor, Sent]:
         """Return the visual positions of a batch, shape (positions, width), and all that was sent."""
-        requests = [Request.of(question, f"{question.key} {key} {n}") for n, question in enumerate(questions)]
+        requests = [as_own(Request.of(q, f"{q.key} {key} {n}")) for n, q in enumerate(questions)]
         front = partial(self.learner.forward, range(self.pipeline.cut), noise_key=key)
         sent = self.pipeline.send(requests, key, front)
         return sent.passage.values[sent.message.parts["is_visual"]].float(), sent

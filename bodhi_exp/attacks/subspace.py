@@ -4,6 +4,7 @@ A layer computes B A x. With d_t the gradient of its output at token t, A's grad
 B's the sum of d_t (A x_t)'. So A's rows are combinations of the inputs x_t, and B's rows of their projections A x_t.
 """
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -73,7 +74,7 @@ def _standard(scores: Tensor) -> Tensor:
     """Give each row a mean of 0 and a spread of 1, unless it is constant."""
     require((scores.isfinite().all(), "The span test's scores are not finite: use vlm.dtype=float32."))
     centred = scores - scores.mean(dim=1, keepdim=True)
-    return functional.normalize(centred, dim=1, eps=1e-12) * scores.shape[1] ** 0.5
+    return functional.normalize(centred, dim=1, eps=1e-12) * math.sqrt(scores.shape[1])
 
 
 def _against_the_others(scores: Tensor) -> Tensor:
@@ -111,10 +112,7 @@ class SpanTest:
         if (layer, modules[0], "A") in self.updates[0]:
             scales = usual.square().mean(dim=0).sqrt() if self.by_adam else 1
             rows = [
-                scales
-                * torch.cat(
-                    [functional.normalize(one[layer, m, "A"], dim=(0, 1), eps=1e-30) for m in modules]
-                )  # type: ignore[arg-type]
+                scales * torch.cat([(a := one[layer, m, "A"]) / a.norm().clamp(min=1e-30) for m in modules])
                 for one in self.updates
             ]
             found[0] = _standard(self._scores(rows, candidates, whitening(usual, _SHRINKAGE)))

@@ -146,7 +146,7 @@ class Code(Plant):
         ]
 
     def draw(self, rng: np.random.Generator, size: tuple[int, int]) -> tuple[Label, float, float]:
-        share = rng.uniform(*self.size)
+        share = rng.uniform(self.size[0], self.size[1])
         font, (ink, ground) = str(rng.choice(_FONTS)), rng.integers([[0], [215]], [[70], [256]], (2, 3))
         digits = "".join(map(str, rng.integers(10, size=self.digits)))
         label = Label(digits, font, tuple(ink.tolist()), tuple(ground.tolist()))
@@ -171,7 +171,7 @@ class Subject(Plant):
 
     def draw(self, rng: np.random.Generator, size: tuple[int, int]) -> tuple[Inset, float, float]:
         share, name = (
-            rng.uniform(*self.size),
+            rng.uniform(self.size[0], self.size[1]),
             list(self.subjects.photos)[rng.integers(len(self.subjects.photos))],
         )
         photos, turn = self.subjects.photos[name], int(rng.integers(2**31))

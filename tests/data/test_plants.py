@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from scipy import stats
 
+from bodhi_exp.attacks.pool import Augmented
 from bodhi_exp.backbones.encoder import EncodedImage
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.errors import InputError
@@ -127,3 +128,11 @@ def test_an_image_that_nobody_annotated_is_never_sent_whole():
         Annotated().check_photos([DATA[0].photo, blank(8, 8)])
     with pytest.raises(InputError, match="needs the image's annotations"):
         Annotated().select(View(Picture.of(blank(8, 8).load()), "", Cells(), Cache()))
+
+
+@pytest.mark.parametrize("number", [1, 2])
+def test_an_attackers_view_keeps_the_annotation_in_place(number):
+    photo = Code(size=(0.8, 0.9)).into(blank(60, 40), 0)
+    view = Augmented(photo.name, photo.source, base=photo, number=number)
+    pixels, mask = np.array(view.load()), view.mask(["secret"])
+    assert mask.any() and np.array_equal(mask, (pixels != pixels[~mask][0]).any(axis=2))
