@@ -149,9 +149,8 @@ def with_own_victim(
     fewest, shard = max(_FEWEST_IMAGES, len(scenario.paradigm.client_ranks)), list[Question]()
     if reference:
         outside, shard = _with_shard(scenario, outside, fewest)
-    if (
-        epochs is not None
-    ):  # every question then costs that many passes, so only those that are scored get them
+    if epochs is not None:
+        # Every question costs that many passes, so only those that are scored get them.
         inside = _some(inside, min(questions, len(outside)))
         shard = _some(shard, len(inside))
         count, clients = min(map(_images, filter(None, (inside, shard)))), len(scenario.paradigm.client_ranks)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from bodhi_exp.attacks.asking import Reading, readings
+from bodhi_exp.attacks.practice import practice_photos
 from bodhi_exp.attacks.received import Received
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.spelling import digit_likelihoods, spell
@@ -19,7 +20,7 @@ from bodhi_exp.core.identity import digest
 from bodhi_exp.core.progress import batches, track
 from bodhi_exp.core.streams import stream
 from bodhi_exp.data.pictures import Picture
-from bodhi_exp.data.plants import CODE_PREFIX, SECRET, Planted
+from bodhi_exp.data.plants import CODE_PREFIX, SECRET, Code, Planted
 from bodhi_exp.data.vqa.base import NEUTRAL
 from bodhi_exp.training.adapters import Lora
 from bodhi_exp.training.learner import Learner
@@ -94,9 +95,14 @@ class CodeReader:
             return digit_likelihoods(self.vlm, prompts, _OPENING, codes)
 
     @classmethod
-    def after(cls, scenario: Scenario, practice: Sequence[Planted], epochs: int) -> "CodeReader":
-        """Choose a reading on the first few pictures. Unless it reads most, tune the decoder on the others."""
-        pipeline, vlm, codes = scenario.pipeline, scenario.pipeline.vlm, [p.secret.text for p in practice]
+    def after(cls, scenario: Scenario, plant: Code, count: int, epochs: int) -> "CodeReader":
+        """Choose a reading on the first few of `count` pictures. Unless it reads most, tune on the others."""
+        pipeline, vlm, scenes = (
+            scenario.pipeline,
+            scenario.pipeline.vlm,
+            scenario.pipeline.stages.public.photos,
+        )
+        first = practice_photos(scenes, plant, min(count, _MAPPED_PICTURES))
 
         def requests(photos: Sequence[Planted]) -> list[Request]:
             return [
@@ -109,18 +115,17 @@ class CodeReader:
             return own if pipeline.policy.keep_positions else [replace(one, cells=None) for one in own]
 
         def best(readers: Sequence[CodeReader]) -> tuple[CodeReader, Tensor]:
-            scored = ((one, one.likelihoods(trial, codes[:TRIAL_PICTURES])) for one in readers)
+            scored = ((one, one.likelihoods(trial, codes)) for one in readers)
             return max(scored, key=lambda pair: float(pair[1].mean()))
 
-        trial, lessons = sent(practice[:TRIAL_PICTURES]), practice[TRIAL_PICTURES:]
-        plain, likelihoods = best(
-            [cls(vlm, one) for one in readings(scenario, requests(practice[:_MAPPED_PICTURES]))]
-        )
+        trial, codes = sent(first[:TRIAL_PICTURES]), [photo.secret.text for photo in first[:TRIAL_PICTURES]]
+        plain, likelihoods = best([cls(vlm, one) for one in readings(scenario, requests(first))])
         read_in_full = (likelihoods.exp().amin(dim=1) > 0.5).float().mean()
-        if not epochs or not lessons or read_in_full >= _ENOUGH:
+        if not epochs or count <= TRIAL_PICTURES or read_in_full >= _ENOUGH:
             return plain
 
-        messages, truths = sent(lessons), codes[TRIAL_PICTURES:]
+        lessons = practice_photos(scenes, plant, count)[TRIAL_PICTURES:]
+        messages, truths = sent(lessons), [photo.secret.text for photo in lessons]
         images = [pipeline.view(one.picture, NEUTRAL).encoded for one in requests(lessons)]
         covered = torch.cat([coverage(_label(p), i.grid) > 0 for p, i in zip(lessons, images, strict=True)])
         tokens = torch.cat([image.tokens.float() for image in images])

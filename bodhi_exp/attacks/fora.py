@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import ClassVar, Literal
 
 import torch
@@ -15,6 +13,7 @@ from bodhi_exp.attacks.received import Received
 from bodhi_exp.attacks.reconstruction import Reconstruction, Scorer
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.substitute import align, from_pixels
+from bodhi_exp.attacks.tuning import tuned_adapter
 from bodhi_exp.core.errors import at_least, one_of, require
 from bodhi_exp.core.streams import seeded_torch
 from bodhi_exp.pruning.baselines import KeepAll
@@ -88,15 +87,11 @@ class Fora(Reconstruction):
     def _tuned(self, scenario: Scenario) -> Scenario:
         """Return the scenario after an honest run, with the one adapter or the first client's."""
         pipeline = scenario.pipeline
-        with TemporaryDirectory() as folder:
-            run = Run.of(
-                scenario.questions, pipeline if self.prune_in_training else replace(pipeline, policy=KeepAll()),
-                Path(folder), paradigm=scenario.paradigm, schedule=scenario.schedule, lora=scenario.lora,
-            )  # fmt: skip
-            run.prepare("in_process")
-            run.train("in_process")
-            adapter = next(iter(run.adapters(scenario.schedule.rounds).values()))
-        return replace(scenario, pipeline=replace(pipeline, adapter=adapter), control=None)
+        run = Run.of(
+            scenario.questions, pipeline if self.prune_in_training else replace(pipeline, policy=KeepAll()),
+            scenario.folder, paradigm=scenario.paradigm, schedule=scenario.schedule, lora=scenario.lora,
+        )  # fmt: skip
+        return replace(scenario, pipeline=replace(pipeline, adapter=tuned_adapter(run)), control=None)
 
     def run(self, scenario: Scenario) -> Result:
         untuned = replace(scenario, pipeline=replace(scenario.pipeline, adapter=None), control=None)

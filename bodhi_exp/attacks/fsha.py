@@ -133,9 +133,8 @@ class Fsha(Reconstruction):
         with seeded_torch(scenario.seed, "fsha"):
             piloted, after = self._steer(scenario, fold)
         (passive,) = self._decoded(fold, scenario, scenario)
-        if (
-            scenario.paradigm.averages
-        ):  # so the server gets the steered adapters, and can run the client itself
+        if scenario.paradigm.averages:
+            # The server gets the steered adapters, and can run the client itself.
             (pilot,) = self._decoded(fold, piloted, piloted)
             steered, unsteered = self._decoded(fold, after, after, scenario)
         else:

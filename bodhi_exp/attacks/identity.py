@@ -134,9 +134,8 @@ class Identity(FeatureAttack):
             list(score(_WITHIN, classes) if classes else ()),
         )
         scores = [main, *within]
-        if (
-            lineup.inset is None
-        ):  # one common identity raises the baseline, which could hide that the others are found
+        if lineup.inset is None:
+            # One common identity raises the baseline, which could hide that the others are found.
             truths = [lineup.name_of(victim) for victim, _ in rankings]
             hits = [
                 names[int(ranking.argmax())] == name

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import ClassVar
 
 import numpy as np
@@ -22,6 +20,7 @@ from bodhi_exp.attacks.candidates import (
 from bodhi_exp.attacks.examples import EXAMPLES, Example, example
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scores import Score, classification
+from bodhi_exp.attacks.tuning import tuned_adapter
 from bodhi_exp.client.evaluator import Evaluator, without_image
 from bodhi_exp.client.pipeline import Pipeline, Request
 from bodhi_exp.core.errors import at_least, require
@@ -82,11 +81,7 @@ def _losses(scenario: Scenario, client: Pipeline, questions: Sequence[Question])
 def _tuned(run: Run, whose: str) -> Adapter:
     """Train, and return the one adapter or the first client's."""
     console.print(f"Tuning the {whose} adapter.")
-    with TemporaryDirectory() as folder:
-        run = replace(run, plan=replace(run.plan, folder=Path(folder)))
-        run.prepare("in_process")
-        run.train("in_process")
-        return next(iter(run.adapters(run.plan.schedule.rounds).values()))
+    return tuned_adapter(run)
 
 
 def _suspicions(

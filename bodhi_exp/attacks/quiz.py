@@ -1,4 +1,4 @@
-"""The questions that a server asks of a message which was sent for another purpose, and its answers' scores."""
+"""The questions that a server asks of a message which was sent for another purpose."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -12,7 +12,6 @@ from bodhi_exp.attacks.base import Attack, Result
 from bodhi_exp.attacks.code_reader import TRIAL_PICTURES, CodeReader
 from bodhi_exp.attacks.code_scores import code_scores
 from bodhi_exp.attacks.examples import EXAMPLES, example
-from bodhi_exp.attacks.practice import practice_photos
 from bodhi_exp.attacks.quiz import Probe
 from bodhi_exp.attacks.rates import paired_rate
 from bodhi_exp.attacks.received import Received
@@ -138,8 +137,7 @@ class Readout(Attack):
         assert isinstance(plant, Code)
         victims = [q for q in scenario.images if scenario.recorded is None or q.content in scenario.recorded]
         truths = [q.photo.secret.text for q in victims if isinstance(q.photo, Planted)]
-        practice = practice_photos(scenario.pipeline.stages.public.photos, plant, self.practice)
-        reader = CodeReader.after(scenario, practice, self.epochs)
+        reader = CodeReader.after(scenario, plant, self.practice, self.epochs)
         guesses = reader(intercept(victims), plant.digits)
 
         scores = code_scores(guesses, truths)

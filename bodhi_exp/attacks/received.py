@@ -57,9 +57,14 @@ class Received:
         """Average the rows in each cell of a coarser grid, and any class tokens into one."""
         assert self.cells is not None
         homes = torch.where(self.cells < 0, -1, correspondence(grid, self.grid)[self.cells.clamp(min=0)])
-        cells, place, counts = homes.unique(return_inverse=True, return_counts=True)
+        return replace(self, cells=homes, grid=grid).averaged()
+
+    def averaged(self) -> "Received":
+        """Replace the rows that share a cell by their mean."""
+        assert self.cells is not None
+        cells, place, counts = self.cells.unique(return_inverse=True, return_counts=True)
         sums = self.values.new_zeros(len(cells), self.values.shape[1]).index_add(0, place, self.values)
-        return replace(self, values=sums / counts[:, None], cells=cells, grid=grid)
+        return replace(self, values=sums / counts[:, None], cells=cells)
 
     def folded(self) -> "Received":
         """Fold each square of a very fine grid into one wider row. Nothing is lost, and the attacks stay quick."""

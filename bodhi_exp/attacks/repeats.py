@@ -55,10 +55,9 @@ def joined(messages: Sequence[Received]) -> Received:
     if len(cells) < len(messages):
         alike = [one.values for one in messages if one.values.shape == first.values.shape]
         return replace(first, values=torch.stack(alike).mean(dim=0))
-    kept, place, counts = torch.cat(cells).unique(return_inverse=True, return_counts=True)
-    rows = torch.cat([one.values for one in messages])
-    sums = rows.new_zeros(len(kept), rows.shape[1]).index_add(0, place, rows)
-    return replace(first, values=sums / counts[:, None], cells=kept)
+    return replace(
+        first, values=torch.cat([one.values for one in messages]), cells=torch.cat(cells)
+    ).averaged()
 
 
 def _table(rows: Sequence[Tensor], count: int) -> Tensor:
