@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, Literal, Self, cast, get_args
 
 import torch
@@ -21,9 +21,10 @@ from bodhi_exp.core.geometry import Grid
 from bodhi_exp.core.hub import loading, locate, weights_digest
 from bodhi_exp.core.identity import attributes_of, describe, digest
 from bodhi_exp.data.pictures import Picture
-from bodhi_exp.vlm.generation import decode_greedily
+from bodhi_exp.vlm.generation import decode_greedily, decode_thinned
 from bodhi_exp.vlm.loading import load_weights
 from bodhi_exp.vlm.sequences import IGNORED, Batch, Prompt, Segment
+from bodhi_exp.vlm.thinning import run_decoder
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 
@@ -214,7 +215,8 @@ class Vlm(ABC):
         """Return the decoder's input. Answers, if given, follow their prompts and are its labels."""
         replies = [None] * len(prompts) if answers is None else answers
         pairs = zip(prompts, replies, strict=True)
-        return Batch.of([self._opening(prompt) + self._closing(prompt, reply) for prompt, reply in pairs])
+        (thinning,) = {prompt.thinning for prompt in prompts}
+        return Batch.of([self._opening(p) + self._closing(p, reply) for p, reply in pairs], thinning)
 
     def hidden_states(self, batch: Batch) -> Tensor:
         """Return the decoder's output, shape (batch, length, width)."""
@@ -235,14 +237,18 @@ class Vlm(ABC):
     def loss(self, prompts: Sequence[Prompt], answers: Sequence[str]) -> Tensor:
         """Return the differentiable loss of each answer, shape (batch,)."""
         batch = self.batch(prompts, answers)
-        return self.answer_loss(self.hidden_states(batch), batch.labels)
+        if batch.thinning is None:
+            return self.answer_loss(self.hidden_states(batch), batch.labels)
+        output = run_decoder(self.decoder, range(self.depth), batch)
+        return self.answer_loss(self.decoder.norm(output.embeddings), output.labels)
 
     @torch.no_grad()
     def generate(self, prompts: Sequence[Prompt]) -> list[str]:
         """Return the greedy answers to one batch of prompts."""
         if not prompts:
             return []
-        answers = decode_greedily(
+        (thinning,) = {prompt.thinning for prompt in prompts}
+        answers = (partial(decode_thinned, thinning) if thinning else decode_greedily)(
             self.decoder,
             self.logits,
             [self._opening(prompt) for prompt in prompts],

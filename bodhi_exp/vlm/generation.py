@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from bodhi_exp.core.errors import InputError
-from bodhi_exp.vlm.sequences import Batch, Segment
+from bodhi_exp.vlm.sequences import Batch, Segment, Thinning
+from bodhi_exp.vlm.thinning import run_decoder
 
 
 def _distinct(segments: Sequence[Segment]) -> tuple[list[Segment], list[int]]:
@@ -23,6 +24,12 @@ def _distinct(segments: Sequence[Segment]) -> tuple[list[Segment], list[int]]:
             distinct.append(segment)
         index.append(len(distinct) - 1)
     return distinct, index
+
+
+def _likeliest(logits: Tensor) -> Tensor:
+    if logits.isnan().any():
+        raise InputError("The model's logits are NaN: check its input, or use vlm.dtype=float32.")
+    return logits.argmax(dim=-1)
 
 
 @torch.no_grad()
@@ -67,10 +74,7 @@ def decode_greedily(
     stop_ids = torch.tensor(list(stop), device=device)
     answers: list[list[int]] = [[] for _ in questions]
     for remaining in reversed(range(max_new_tokens)):
-        logits = head(hidden)
-        if logits.isnan().any():
-            raise InputError("The model's logits are NaN: check its input, or use vlm.dtype=float32.")
-        tokens = logits.argmax(dim=-1)
+        tokens = _likeliest(head(hidden))
         going = (~torch.isin(tokens, stop_ids)).nonzero()[:, 0]
         if len(going) < len(rows):
             cache.batch_select_indices(going)
@@ -83,4 +87,35 @@ def decode_greedily(
         mask = nn.functional.pad(mask, (0, 1), value=1)
         embeddings = decoder.get_input_embeddings()(tokens)[:, None]
         hidden = advance(embeddings, mask, positions[:, None])[:, 0]
+    return answers
+
+
+@torch.no_grad()
+def decode_thinned(
+    thinning: Thinning,
+    decoder: Any,
+    head: Callable[[Tensor], Tensor],
+    openings: Sequence[Segment],
+    questions: Sequence[Segment],
+    *,
+    stop: Collection[int],
+    max_new_tokens: int,
+) -> list[list[int]]:
+    """The same with drops inside the decoder. Its layers then differ in length, so each step runs the whole text.
+
+    New tokens count as the answer's, so the prompt alone decides the drops.
+    """
+    going = dict(enumerate(opening + question for opening, question in zip(openings, questions, strict=True)))
+    answers: list[list[int]] = [[] for _ in questions]
+    for _ in range(max_new_tokens):
+        output = run_decoder(decoder, range(len(decoder.layers)), Batch.of(list(going.values()), thinning))
+        last = output.embeddings[torch.arange(len(going)), output.attention_mask.sum(dim=1) - 1]
+        for row, token in zip(list(going), _likeliest(head(decoder.norm(last)))[:, None], strict=True):
+            text = going.pop(row)
+            if int(token) not in stop:
+                answers[row].append(int(token))
+                embedded = decoder.get_input_embeddings()(token)
+                going[row] = text + Segment.of(embedded, text.positions[-1:] + 1, labels=token)
+        if not going:
+            break
     return answers

@@ -1,8 +1,6 @@
 """Loading and running only a range of a decoder's layers."""
 
-import copy
 from collections.abc import Collection
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,6 +9,7 @@ from torch import nn
 from bodhi_exp.vlm.base import Vlm
 from bodhi_exp.vlm.loading import load_weights
 from bodhi_exp.vlm.sequences import Batch
+from bodhi_exp.vlm.thinning import run_decoder
 
 
 def with_only(vlm: Vlm, layers: Collection[int], device: torch.device, *, front: bool, head: bool) -> Vlm:
@@ -49,11 +48,4 @@ def with_only(vlm: Vlm, layers: Collection[int], device: torch.device, *, front:
 
 def run_layers(vlm: Vlm, layers: range, batch: Batch) -> Batch:
     """Return a batch after some of the decoder's layers, without the final norm."""
-    if not layers:
-        return batch
-    stretch = copy.copy(vlm.decoder)
-    stretch._modules = stretch._modules | {
-        "layers": vlm.decoder.layers[layers.start : layers.stop],
-        "norm": nn.Identity(),
-    }
-    return replace(batch, embeddings=stretch(**batch.inputs()).last_hidden_state)
+    return run_decoder(vlm.decoder, layers, batch)

@@ -43,11 +43,37 @@ class VisualPrefix:
 
 
 @dataclass(frozen=True)
+class Thinning:
+    """Drops of visual tokens inside the decoder.
+
+    Args:
+        layers: The layers whose attention ranks the tokens, counted from 0. Each makes one drop.
+        share: Of the tokens that reach a drop, this share is kept.
+        after: Whether a layer still gets all the tokens that it ranks.
+        renumbers: Whether the positions close up.
+    """
+
+    layers: tuple[int, ...]
+    share: float
+    after: bool
+    renumbers: bool
+
+    def within(self, layers: range) -> list[int]:
+        return [index for index in self.layers if index in layers]
+
+    def mean_share(self, depth: int) -> float:
+        """Return the share of the visual tokens that a layer gets on average."""
+        drops = (sum(index + self.after <= layer for index in self.layers) for layer in range(depth))
+        return sum(self.share**count for count in drops) / depth
+
+
+@dataclass(frozen=True)
 class Prompt:
     """One question about one, possibly pruned, image."""
 
     visual: VisualPrefix
     question: str
+    thinning: Thinning | None = None
 
 
 @dataclass(frozen=True)
@@ -93,29 +119,53 @@ class Segment:
         )
 
 
+def _pad(rows: list[Tensor], value: int = 0) -> Tensor:
+    return pad_sequence(rows, batch_first=True, padding_value=value)
+
+
 @dataclass(frozen=True)
 class Batch:
-    """Segments padded on the right: every field is (batch, length, ...)."""
+    """Segments padded on the right: every tensor is (batch, length, ...).
+
+    Args:
+        thinning: The drops that the decoder makes.
+        origins: After a drop, the position id with which each place came into the decoder.
+    """
 
     embeddings: Tensor
     attention_mask: Tensor
     position_ids: Tensor
     is_visual: Tensor
     labels: Tensor
+    thinning: Thinning | None = None
+    origins: Tensor | None = None
 
     @classmethod
-    def of(cls, segments: Sequence[Segment]) -> Batch:
+    def of(cls, segments: Sequence[Segment], thinning: Thinning | None = None) -> Batch:
         """Pad segments to one length."""
-
-        def pad(rows: list[Tensor], value: int = 0) -> Tensor:
-            return pad_sequence(rows, batch_first=True, padding_value=value)
-
         return cls(
-            pad([segment.embeddings for segment in segments]),
-            pad([torch.ones_like(segment.positions) for segment in segments]),
-            pad([segment.positions for segment in segments]),
-            pad([segment.is_visual for segment in segments]),
-            pad([segment.labels for segment in segments], IGNORED),
+            _pad([segment.embeddings for segment in segments]),
+            _pad([torch.ones_like(segment.positions) for segment in segments]),
+            _pad([segment.positions for segment in segments]),
+            _pad([segment.is_visual for segment in segments]),
+            _pad([segment.labels for segment in segments], IGNORED),
+            thinning,
+        )
+
+    def keep(self, marked: Tensor) -> Batch:
+        """Return only the marked places, closed up and padded again."""
+
+        def kept(values: Tensor, padding: int = 0) -> Tensor:
+            return _pad(list(values[marked].split(marked.sum(dim=1).tolist())), padding)
+
+        return Batch(
+            kept(self.embeddings),
+            kept(self.attention_mask),
+            kept(self.position_ids),
+            kept(self.is_visual),
+            kept(self.labels, IGNORED),
+            self.thinning,
+            kept(self.position_ids if self.origins is None else self.origins),
         )
 
     def unpadded(self) -> Tensor:
