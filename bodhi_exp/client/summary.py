@@ -49,6 +49,14 @@ def against_baselines(
     return figures
 
 
+def against_shuffled(records: pd.DataFrame, shuffled: pd.DataFrame) -> dict[str, float]:
+    """Return what a policy gains by seeing the true question and not another image's."""
+    return {
+        "accuracy_shuffled_question": float(shuffled["score"].mean()),
+        **gain("lead_over_shuffled_question", records, shuffled),
+    }
+
+
 def comparison(groups: Sequence[Sequence[pd.DataFrame]], references: Sequence[pd.DataFrame]) -> pd.DataFrame:
     """Return one row per run, with the lead of its group's first policy over it.
 

@@ -107,14 +107,15 @@ class Trained(TrainedSettings, Policy):
     @abstractmethod
     def _count(self, view: View, member: int, logit: Tensor) -> int: ...
 
-    def select(self, view: View) -> Selection:
+    def select(self, view: View, count: int | None = None) -> Selection:
+        """Choose the tokens; `count` of them, if it is given."""
         member = self.trained.member_index(view.picture.origin)
         sensitivity = self.sensitivity(view)
         question = self.encoders(view.vlm.device).question(view.store, view.question)
         network = self.trained.members[member].network
         utility, logit = network(view.encoded.features[None], question[None], sensitivity[None])
         score = self.alpha * utility[0] - self.beta * sensitivity
-        count = self._count(view, member, logit[0])
+        count = count or self._count(view, member, logit[0])
         kept = diverse_top(score, view.encoded.tokens, count, self.diversity)
         return Selection(kept, signals=Signals(sensitivity, utility[0], score))
 

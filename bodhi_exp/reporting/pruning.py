@@ -41,6 +41,12 @@ def lead(metrics: Mapping[str, Any], model: str, stages: Sequence[str]) -> list[
         f"question-only baseline {_interval(metrics, 'lead_over_question_only', '+')}. Brackets are "
         "95% intervals, paired by question and clustered by image.",
     ]
+    if "lead_over_shuffled_question" in metrics:
+        sentences.append(
+            "Shown another image's question, at the same token counts, the policy scores "
+            f"{metrics['accuracy_shuffled_question']:.3f}, so the true question gains "
+            f"{_interval(metrics, 'lead_over_shuffled_question', '+')}."
+        )
     sentences += [f"The model is {model}, and a message takes {metrics['bytes']:,.0f} bytes.", *stages]
     if stages:
         sentences.append(
@@ -168,13 +174,16 @@ def latency_block(steps: Mapping[str, float], dtype: str, device: str) -> Table:
     )
 
 
-def record_blocks(groups: Sequence[Runs], references: Runs) -> list[Block]:
+def record_blocks(groups: Sequence[Runs], references: Runs, shuffled: Runs = ()) -> list[Block]:
     def with_policy_first(runs: Runs) -> pd.DataFrame:
         frame = pd.concat([run.assign(mean_tokens=run["tokens"].mean()) for run in runs])
         return frame[["policy", "mean_tokens", *frame.columns.drop(["policy", "mean_tokens"])]]
 
     everything = [*(run for group in groups for run in group), *references]
-    return [
+    blocks: list[Block] = [
         Table("records", "", groups[0][0].drop(columns="policy"), private=True),
         Table("records_compared", "", with_policy_first(everything[1:]), private=True),
     ]
+    if shuffled:
+        blocks.append(Table("records_shuffled_question", "", with_policy_first(shuffled), private=True))
+    return blocks

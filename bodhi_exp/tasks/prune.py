@@ -14,12 +14,14 @@ from bodhi_exp.client.stages import Stages
 from bodhi_exp.client.timing import step_milliseconds
 from bodhi_exp.core.concepts import concept_list
 from bodhi_exp.core.errors import at_least, require
+from bodhi_exp.data.pictures import Picture
 from bodhi_exp.data.plants import Plant, planted
 from bodhi_exp.data.vqa.base import QuestionSource
 from bodhi_exp.data.vqa.selection import data_counts, questions_of
 from bodhi_exp.pruning.base import Policy
 from bodhi_exp.pruning.baselines import Random
 from bodhi_exp.pruning.dtp import Fixed, Trained
+from bodhi_exp.pruning.shuffled import ShuffledQuestion, other_questions
 from bodhi_exp.reporting import pruning as report
 from bodhi_exp.reporting.page import Block, Page
 from bodhi_exp.reporting.pruning_pictures import mask_gallery
@@ -61,6 +63,7 @@ def prune(
     sensitivity_checkpoint: str | None = None,
     sensitive_images: int = 0,
     off_topic: bool = False,
+    shuffled_question: bool = True,
     batch_size: int = 32,
     timed_questions: int = 2,
     examples: int = 3,
@@ -108,14 +111,19 @@ def prune(
     sensitivity = trained[0].sensitivity if trained else None
     evaluator = Evaluator(questions, batch_size, concept_list(concepts), sensitivity)
     references = [evaluator.records(pipeline.undefended(), "unpruned"), *evaluator.question_only(pipeline)]
+    policies = [pruning, *map(pruning.keeping, budgets)]
     groups = [
         _at_equal_tokens(evaluator, replace(pipeline, policy=policy), peers, references[0]["tokens"].mean())
-        for policy in (pruning, *map(pruning.keeping, budgets))
+        for policy in policies
     ]
     records, random = groups[0][:2]
     metrics |= summary.against_baselines(records, random, references[0], references[1:])
+    shuffled = _with_other_questions(evaluator, pipeline, policies) if shuffled_question else []
+    if shuffled:
+        metrics |= summary.against_shuffled(records, shuffled[0])
 
-    blocks: list[Block] = [*report.comparison_blocks(groups, references)]
+    compared = [group + shuffled[at : at + 1] for at, group in enumerate(groups)]
+    blocks: list[Block] = [*report.comparison_blocks(compared, references)]
     if sensitive_images:
         chosen = probes.most_sensitive(records, sensitive_images)
         metrics["accuracy_sensitive"] = float(records["score"][chosen].mean())
@@ -132,7 +140,7 @@ def prune(
         blocks.append(report.latency_block(steps, vlm.dtype, context.device.type))
     if examples:
         blocks.append(mask_gallery(pipeline, questions, records, examples))
-    blocks += report.record_blocks(groups, references)
+    blocks += report.record_blocks(groups, references, shuffled)
     lead = report.lead(metrics, vlm.title, stages.sentences())
     return Outcome(metrics, Page(f"Pruning with {pruning.label}", lead, blocks), _HEADLINE)
 
@@ -150,6 +158,22 @@ def _at_equal_tokens(
             f"{name} (peer)" if name == policy.label else name,
         )
         for name, rival in [("random", random), *peers.items()]
+    ]
+
+
+def _with_other_questions(
+    evaluator: Evaluator, pipeline: Pipeline, policies: Sequence[Policy]
+) -> list[pd.DataFrame]:
+    """Run each policy on other images' questions; none, if they ignore questions or there are no others."""
+    questions, swaps = evaluator.questions, other_questions(evaluator.questions, pipeline.seed)
+    controls = [ShuffledQuestion.of(policy, swaps) for policy in policies]
+    views = (pipeline.view(Picture.of(question.photo), question.text) for question in questions)
+    if not swaps or not (isinstance(pipeline.policy, Trained) or any(map(controls[0].changes, views))):
+        return []
+    shown = [swaps[question.content, question.text] for question in questions]
+    return [
+        evaluator.records(replace(pipeline, policy=control)).assign(question_shown=shown)
+        for control in controls
     ]
 
 

@@ -16,6 +16,7 @@ task:
   sensitivity_checkpoint: null  # whose head gives the exclusion ratio; by default the policy's own
   sensitive_images: 0  # also report on this many of the most sensitive images
   off_topic: false  # also ask three off-topic questions of each image
+  shuffled_question: true  # if the policy reads the question, also show it another image's
   batch_size: 32
   timed_questions: 2  # how many are timed step by step, with no cache
   examples: 3  # images in the report
