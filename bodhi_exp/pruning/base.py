@@ -14,6 +14,7 @@ from bodhi_exp.core.errors import InputError, at_least, one_of, require
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.pictures import Picture
 from bodhi_exp.vlm.base import Vlm
+from bodhi_exp.vlm.sequences import Thinning
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,10 @@ class Policy(ABC):
 
     def check_photos(self, photos: Sequence[Photo]) -> None:  # noqa: B027
         """Raise if the policy cannot serve these photographs."""
+
+    def thinning(self, depth: int) -> Thinning | None:
+        """Return the drops that follow inside a decoder of so many layers, if any."""
+        return None
 
     @abstractmethod
     def select(self, view: View) -> Selection: ...

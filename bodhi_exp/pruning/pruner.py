@@ -78,7 +78,8 @@ def prune(policy: Policy, view: View, selection: Selection | None = None) -> Pru
     else:
         kept, sent = (selection.mixing @ tokens.float()).to(tokens.dtype), selection.mixing.any(dim=0)
     visual = VisualPrefix(kept, selection.kept, len(mask)) if policy.keep_positions else VisualPrefix.of(kept)
-    return Pruned(Prompt(visual, view.question), mask, sent, selection.signals)
+    thinning = policy.thinning(view.encoder.depth) if isinstance(view.encoder, Vlm) else None
+    return Pruned(Prompt(visual, view.question, thinning), mask, sent, selection.signals)
 
 
 @dataclass(frozen=True)
