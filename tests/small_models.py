@@ -109,6 +109,33 @@ def _yolo(architecture, folder):
     torch.save({"model": model}, folder / "weights.pt")
 
 
+def _mae(captions, file):
+    """Random tensors under the names that the authors' code gives them, at its smallest size."""
+    import argparse
+
+    import torch
+
+    width = 192
+    matrices = {"attn.qkv": (3, 1), "attn.proj": (1, 1), "mlp.fc1": (4, 1), "mlp.fc2": (1, 4)}
+    weights = {"patch_embed.proj": (width, 3, 16, 16), "norm": (width,), "decoder_embed": (8, width)}
+    for block in range(12):
+        weights |= {f"blocks.{block}.norm{number}": (width,) for number in (1, 2)}
+        weights |= {f"blocks.{block}.{name}": (a * width, b * width) for name, (a, b) in matrices.items()}
+    shapes = {f"{name}.weight": shape for name, shape in weights.items()}
+    shapes |= {f"{n}.bias": shape[:1] for n, shape in weights.items() if not (captions and "qkv" in n)}
+    shapes |= {"cls_token": (1, 1, width), "pos_embed": (1, 197, width)}
+    shapes |= {"mask_token": (1, 1, 8), "decoder_pos_embed": (1, 197, 8)}
+    if captions:
+        shapes |= {f"encoder_{kind}_type_embedding": (1, 1, width) for kind in ("image", "text")}
+        shapes |= {"text_pos_embed": (1, 4, width), "text_embedding_layer_SimVLM.weight": (4, 8)}
+        shapes |= {"mask_token_text": (1, 1, 8), "text_decoder_pos_embed": (1, 4, 8)}
+    state = {
+        name: 0.05 * torch.randn(shape) + ("norm" in name and "weight" in name)
+        for name, shape in shapes.items()
+    }
+    torch.save({"model": state, "epoch": 3, "args": argparse.Namespace(sigma=0.5)}, file)
+
+
 MAKERS = {
     "siglip": partial(_contrastive, "Siglip"),
     "clip": partial(_contrastive, "CLIP"),
@@ -124,6 +151,8 @@ MAKERS = {
     "swin": partial(
         _timm, "swin_tiny_patch4_window7_224", {"img_size": 64, "embed_dim": 24, "window_size": 2}
     ),
+    "vip": partial(_mae, False),
+    "dp_cap": partial(_mae, True),
     "yolov8": partial(_yolo, "yolov8n.yaml"),
     "yolov10": partial(_yolo, "yolov10n.yaml"),
 }

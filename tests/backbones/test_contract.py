@@ -10,6 +10,7 @@ from bodhi_exp.backbones.base import Backbone, Detector, TextSpace
 from bodhi_exp.backbones.contrastive import Clip, Siglip
 from bodhi_exp.backbones.detr import Detr
 from bodhi_exp.backbones.extractor import Extractor
+from bodhi_exp.backbones.mae import DpCap, Vip
 from bodhi_exp.backbones.timm_models import Timm
 from bodhi_exp.backbones.towers import Blip, Dinov2, Llava, SmolVlm
 from bodhi_exp.backbones.yolo import Yolo
@@ -33,6 +34,8 @@ CASES = {
     "cspdarknet": (Timm, {}, [(16, 64), (8, 128), (4, 256), (2, 512)]),
     "vit": (Timm, {}, [(4, 192)] * 2),  # 9 leading tokens and 16 patches would pass for a 5 x 5 grid
     "swin": (Timm, {}, [(16, 24), (8, 48), (4, 96), (2, 192)]),
+    "vip": (Vip, {}, [(14, 192)] * 12),
+    "dp_cap": (DpCap, {}, [(14, 192)] * 12),
     "yolov8": (Yolo, {"size": 64}, PYRAMID),
     "yolov10": (Yolo, {"size": 64}, PYRAMID),
 }

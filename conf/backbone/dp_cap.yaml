@@ -1,0 +1,4 @@
+_target_: bodhi_exp.backbones.mae.DpCap
+name: ???  # the authors' .pth file
+batch_size: 8
+device: ${device}
