@@ -48,17 +48,32 @@ class Signals:
 
 
 @dataclass(frozen=True)
+class Rows:
+    """Tokens that a policy has made itself, in its own order.
+
+    Args:
+        tokens: Shape (rows, width).
+        cells: The kept cell that each stands for, or -1 for a class token, shape (rows,).
+    """
+
+    tokens: Tensor
+    cells: Tensor
+
+
+@dataclass(frozen=True)
 class Selection:
     """A policy's choice.
 
     Args:
         kept: The tokens that stay, in ascending order, shape (kept,).
         mixing: If tokens are merged, each one's weight in each token that is sent, shape (kept, n).
+        rows: What is sent, if `kept` and `mixing` alone do not give it.
     """
 
     kept: Tensor
     mixing: Tensor | None = None
     signals: Signals | None = None
+    rows: Rows | None = None
 
 
 def kept_count(ratio: float, tokens: int, floor: int) -> int:
@@ -95,7 +110,16 @@ class Policy(ABC):
     @property
     def label(self) -> str:
         """Its name in a table."""
-        return type(self).__name__.lower()
+        return type(self).__name__.lower() + self.caveat
+
+    @property
+    def caveat(self) -> str:
+        """What follows any name of it in a table, such as " (adapted)"."""
+        return ""
+
+    def on(self, encoder: Encoder) -> Self:
+        """Return the policy with the settings that depend on the model filled in."""
+        return self
 
     def check(self, vlm: Vlm) -> None:  # noqa: B027
         """Raise if the policy cannot serve this model."""

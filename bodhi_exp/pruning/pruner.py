@@ -15,7 +15,7 @@ from bodhi_exp.core.geometry import Grid
 from bodhi_exp.data.images import load_image, upright_rgb
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.pictures import Picture
-from bodhi_exp.pruning.base import Policy, Selection, Signals, View
+from bodhi_exp.pruning.base import Policy, Rows, Selection, Signals, View
 from bodhi_exp.vlm.base import Vlm
 from bodhi_exp.vlm.sequences import Prompt, VisualPrefix
 
@@ -45,22 +45,31 @@ class Pruned:
     Args:
         mask: The cells whose tokens are kept, in raster order, shape (n,).
         sent: `mask`, and the cells that were merged into a kept token.
+        cells: The cell of each of the prompt's tokens, or -1 for a class token.
     """
 
     prompt: Prompt
     mask: Tensor
     sent: Tensor
     signals: Signals | None = None
+    cells: Tensor = field(kw_only=True)
 
 
 def check_policy(policy: Policy, encoder: Encoder) -> None:
     """Raise if a policy cannot serve an encoder."""
     if isinstance(encoder, Vlm):
         policy.check(encoder)
+    name = policy.label.removesuffix(policy.caveat)
     advice = "choose random, uniform or divprune, or leave backbone out"
-    require(
-        (isinstance(encoder, Vlm) or not policy.needs_vlm, f"pruning={policy.label} needs a VLM: {advice}.")
-    )
+    require((isinstance(encoder, Vlm) or not policy.needs_vlm, f"pruning={name} needs a VLM: {advice}."))
+
+
+def _rows(selection: Selection, tokens: Tensor) -> Rows:
+    if selection.rows is not None:
+        return selection.rows
+    if selection.mixing is None:
+        return Rows(tokens[selection.kept], selection.kept)
+    return Rows((selection.mixing @ tokens.float()).to(tokens.dtype), selection.kept)
 
 
 def prune(policy: Policy, view: View, selection: Selection | None = None) -> Pruned:
@@ -73,13 +82,15 @@ def prune(policy: Policy, view: View, selection: Selection | None = None) -> Pru
     require((mask.all() or len(tokens) == grid[0] * grid[1], problem))
     if policy.stage == "before" and not mask.all():
         tokens = replace(view, picture=Picture.of(blank(view.picture.load(), mask, grid))).encoded.tokens
-    if selection.mixing is None:
-        kept, sent = tokens[selection.kept], mask
+    rows, sent = _rows(selection, tokens), mask if selection.mixing is None else selection.mixing.any(dim=0)
+    if policy.keep_positions:
+        # A mask says nothing of the order. A class token comes first, one position before the first cell.
+        cells, order = rows.cells.sort()
+        visual = VisualPrefix(rows.tokens[order], cells, len(mask))
     else:
-        kept, sent = (selection.mixing @ tokens.float()).to(tokens.dtype), selection.mixing.any(dim=0)
-    visual = VisualPrefix(kept, selection.kept, len(mask)) if policy.keep_positions else VisualPrefix.of(kept)
+        cells, visual = rows.cells, VisualPrefix.of(rows.tokens)
     thinning = policy.thinning(view.encoder.depth) if isinstance(view.encoder, Vlm) else None
-    return Pruned(Prompt(visual, view.question, thinning), mask, sent, selection.signals)
+    return Pruned(Prompt(visual, view.question, thinning), mask, sent, selection.signals, cells=cells)
 
 
 @dataclass(frozen=True)

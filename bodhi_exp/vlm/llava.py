@@ -1,13 +1,25 @@
 """LLaVA-1.5, the paper's model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
+import torch
 from PIL import Image
 from torch import Tensor
 
+from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.geometry import Grid
+from bodhi_exp.core.identity import digest
+from bodhi_exp.data.pictures import Picture
 from bodhi_exp.vlm.base import Dtype, EncodedImage, Vlm, recorded_heads
+
+
+@dataclass(frozen=True)
+class ClipImage(EncodedImage):
+    """With CLIP's class token before the projector, shape (1, feature width). LLaVA itself leaves it out."""
+
+    class_feature: Tensor = field(kw_only=True)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -47,15 +59,40 @@ class Llava(Vlm):
         vision, depth = self.model.model.vision_tower, self.config.vision_feature_layer
         # Hidden state 0 is the embedding, so state d > 0 comes from layer d - 1.
         with recorded_heads(vision.encoder.layers[depth - (depth > 0)].self_attn) as heads:
-            patches = vision(pixels, output_hidden_states=True).hidden_states[depth][0, 1:]
-        queries, keys = heads
+            states = vision(pixels, output_hidden_states=True).hidden_states[depth][0]
+        (queries, keys), patches = heads, states[1:]
         from_cls = (queries[:, :1] @ keys.mT * keys.shape[-1] ** -0.5).softmax(dim=-1)
-        return EncodedImage(
+        return ClipImage(
             tokens=self.model.model.multi_modal_projector(patches),
             features=patches.clone(),
             attention=from_cls.mean(dim=0)[0, 1:],
             keys=keys.mean(dim=0)[1:],
+            class_feature=states[:1].clone(),
         )
+
+    @property
+    def gives_clip_features(self) -> bool:
+        """False for a subclass that encodes in its own way."""
+        return all(getattr(type(self), name) is getattr(Llava, name) for name in ("encode", "_encode"))
+
+    def encoded(self, picture: Picture, cache: Cache) -> EncodedImage:
+        """Return the same through the cache, with the class token from the same pass."""
+        if not self.gives_clip_features:
+            return super().encoded(picture, cache)
+
+        def compute() -> dict[str, Tensor]:
+            return {n: v for n, v in vars(self.encode(picture.load())).items() if isinstance(v, Tensor)}
+
+        key = digest(self.identity("encode"), picture.content)
+        entry: dict[str, Any] = cache.fetch("visual_tokens", key, compute)
+        return ClipImage(**entry, grid=self.grid)
+
+    @torch.no_grad()
+    def project(self, features: Tensor) -> Tensor:
+        """Return the decoder's input for rows of the vision encoder's output, on the CPU."""
+        tokens: Tensor = self.model.model.multi_modal_projector(features.to(self.device, self.model.dtype))
+        require((tokens.isfinite().all(), f"{self.name} overflows in {self.dtype}: use vlm.dtype=float32."))
+        return tokens.cpu()
 
     def _template(self, request: str) -> str:
         return f"USER: {self.processor.image_token}\n{request} ASSISTANT:"

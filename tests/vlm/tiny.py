@@ -97,6 +97,16 @@ def _clip():
     return hf.CLIPModel(config), tokenizer("<s> $A </s>")
 
 
+def _clip_of_deep():
+    """The CLIP that the deep LLaVA of the same seed has its vision encoder from."""
+    tower = MAKERS["deep"]()[0].model.vision_tower
+    text = _text(max_position_embeddings=24)
+    model = hf.CLIPModel(hf.CLIPConfig(text_config=text, vision_config=tower.config, projection_dim=24))
+    model.vision_model.load_state_dict(tower.state_dict())
+    model.vision_model.post_layernorm.weight.data.normal_()
+    return model, tokenizer("<s> $A </s>")
+
+
 def _dinov2():
     return (
         hf.Dinov2Model(
@@ -111,6 +121,7 @@ MAKERS = {
     "deep": partial(_llava, num_hidden_layers=4, initializer_range=0.1),  # with room for two cuts
     "coarse": _coarse,
     "clip": _clip,
+    "clip_of_deep": _clip_of_deep,
     "dinov2": _dinov2,
 }
 
