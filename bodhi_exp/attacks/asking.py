@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from bodhi_exp.attacks.received import Received
 from bodhi_exp.attacks.restoration import Restorer
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.client.pipeline import Request
+from bodhi_exp.client.pipeline import Pipeline, Request
 from bodhi_exp.core.geometry import squared_distances
+from bodhi_exp.mechanisms.noise import Noise
 from bodhi_exp.vlm.sequences import VisualPrefix
 
 Reading = Callable[[Received], VisualPrefix]
@@ -49,14 +51,19 @@ def readings(scenario: Scenario, public: Sequence[Request]) -> Iterator[Reading]
     pipeline, restorer = scenario.pipeline, restorer_of_tokens(scenario, public)
 
     @torch.no_grad()
-    def decoded(one: Received) -> Received:
-        values = pipeline.links.tokens.decode(one.values.to(pipeline.vlm.device), torch.float32)
+    def decoded(server: Pipeline, one: Received) -> Received:
+        values = server.links.tokens.decode(one.values.to(pipeline.vlm.device), torch.float32)
         return replace(one, values=values.cpu())
 
     own = scenario.query(public[:1])
     routes: list[Callable[[Received], Received]] = []
-    if not pipeline.cut and decoded(own[0]).values.shape[1] == pipeline.vlm.config.text_config.hidden_size:
-        routes.append(decoded)
+    width, stages = pipeline.vlm.config.text_config.hidden_size, pipeline.stages
+    if not pipeline.cut and decoded(pipeline, own[0]).values.shape[1] == width:
+        routes.append(partial(decoded, pipeline))
+        if isinstance(stages.mechanism, Noise):  # an attacker has a denoiser, whether or not the server does
+            routes.append(
+                partial(decoded, replace(pipeline, stages=replace(stages, denoise=not stages.denoise)))
+            )
     if restorer:
         routes.append(lambda one: restorer.restored(restorer.unordered(one)))
     has_holes = any(

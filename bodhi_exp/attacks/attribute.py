@@ -88,8 +88,7 @@ class Attribute(FeatureAttack):
             ),
         )
 
-    @property
-    def sees_one_image_alone(self) -> bool:
+    def sees_one_image_alone(self, scenario: Scenario) -> bool:
         return self.question is not None
 
     def _folds(self, scenario: Scenario) -> tuple[str, CrossFit]:

@@ -86,8 +86,7 @@ class Attack(ABC):
         """Return what it reads of `paradigm`, `schedule` and `lora`, given whether the victim has an adapter."""
         return "paradigm", "schedule", "lora"
 
-    @property
-    def sees_one_image_alone(self) -> bool:
+    def sees_one_image_alone(self, scenario: Scenario) -> bool:
         """Whether all that it knows of a victim is one message of its image, which a clip and noise then bound."""
         return False
 
@@ -111,8 +110,7 @@ class FeatureAttack(Attack):
 
     needs_vlm = False
 
-    @property
-    def sees_one_image_alone(self) -> bool:
+    def sees_one_image_alone(self, scenario: Scenario) -> bool:
         return True
 
     def training_settings(self, *, tuned: bool) -> Sequence[str]:

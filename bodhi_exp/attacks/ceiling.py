@@ -24,18 +24,14 @@ class Ceiling:
     def of(cls, scenario: Scenario) -> "Ceiling | None":
         """Return it if messages with a correct clip and noise are all that the image decides.
 
-        A pruner's mask, a varying number of tokens, the text at a cut and a recording's repeats are not covered.
+        A pruner's mask, unnoised tokens, a varying number of them, the text at a cut and a recording's repeats
+        are not covered.
         """
-        pipeline, noise = scenario.pipeline, scenario.pipeline.stages.mechanism
-        covered = (
-            isinstance(pipeline.policy, KeepAll) and pipeline.stages.noise_at == "tokens" and not pipeline.cut
-        )
-        if (
-            type(noise) is not Noise
-            or noise.clip_norm is None
-            or not covered
-            or scenario.recorded is not None
-        ):
+        pipeline, stages = scenario.pipeline, scenario.pipeline.stages
+        noises = [stages.codec.noise, stages.mechanism if stages.regions is None else None]
+        noise = next((one for one in noises if type(one) is Noise and one.clip_norm is not None), None)
+        covered = isinstance(pipeline.policy, KeepAll) and not pipeline.cut and scenario.recorded is None
+        if noise is None or noise.clip_norm is None or not covered:
             return None
         with torch.no_grad():
             counts = {len(pipeline.visual(Request.of(image)).passage.values) for image in scenario.images}
@@ -57,7 +53,7 @@ class Ceiling:
 
     def on(self, score: Score) -> float | None:
         """Return the most that a score can be expected to be, where that follows."""
-        if score.name in ("top1", "top1_region"):
+        if score.name in ("top1", "top1_region", "recovered"):
             return self.on_success(score.baseline)
         if score.name == "auc" and self.family == "gaussian":
             return float(special.ndtr(self.distance / math.sqrt(2)))

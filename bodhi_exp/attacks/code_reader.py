@@ -126,7 +126,7 @@ class CodeReader:
 
         lessons = practice_photos(scenes, plant, count)[TRIAL_PICTURES:]
         messages, truths = sent(lessons), [photo.secret.text for photo in lessons]
-        images = [pipeline.view(one.picture, NEUTRAL).encoded for one in requests(lessons)]
+        images = [pipeline.undefended().view(one.picture, NEUTRAL).encoded for one in requests(lessons)]
         covered = torch.cat([coverage(_label(p), i.grid) > 0 for p, i in zip(lessons, images, strict=True)])
         tokens = torch.cat([image.tokens.float() for image in images])
         usable = min(covered.sum(), (~covered).sum()) > 1

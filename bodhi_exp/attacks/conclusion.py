@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bodhi_exp.attacks.base import Attack, Result
 from bodhi_exp.attacks.ceiling import Ceiling
-from bodhi_exp.attacks.safeguards import doubt
+from bodhi_exp.attacks.safeguards import doubt, thinning_doubt
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scores import Score
 from bodhi_exp.core.intervals import Estimate
@@ -97,16 +97,15 @@ def main_scores(result: Result) -> dict[str, Score]:
 def judge(attack: Attack, scenario: Scenario, result: Result, controls: Mapping[str, Score]) -> Finding:
     """Return the finding. The safeguards run only where the stages would otherwise be credited."""
     nbytes = scenario.mean_bytes if scenario.paradigm.name != "federated" else None
-    ceiling = Ceiling.of(scenario) if attack.sees_one_image_alone else None
-    finding, restorer = (
-        Finding(attack, result, controls, nbytes, result.doubt, ceiling=ceiling),
-        scenario.restorer(scenario.images),
+    ceiling = Ceiling.of(scenario) if attack.sees_one_image_alone(scenario) else None
+    finding = Finding(
+        attack, result, controls, nbytes, result.doubt or thinning_doubt(scenario), ceiling=ceiling
     )
-    if restorer is None:
+    if (restorer := scenario.restorer(scenario.images)) is None:
         return finding
     credited = NOT_DETECTED in map(finding.conclusion_of, main_scores(result).values())
     return replace(
-        finding, doubt=doubt(attack, scenario) if credited else result.doubt, restored_share=restorer.share
+        finding, doubt=doubt(attack, scenario) if credited else finding.doubt, restored_share=restorer.share
     )
 
 

@@ -17,6 +17,9 @@ from bodhi_exp.pruning.base import Policy
 from bodhi_exp.pruning.baselines import KeepAll
 from bodhi_exp.pruning.checkpoint import Checkpoint
 from bodhi_exp.pruning.dtp import TrainedSettings
+from bodhi_exp.redaction.base import Redaction
+from bodhi_exp.training.paradigms import Paradigm
+from bodhi_exp.training.regularisers import Regulariser
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +40,10 @@ class Defence:
         noise: Standard deviations of the noise, as multiples of the visual tokens' spread.
         mechanism: In place of the run's. With `noise` it is a dataclass whose `scale` is set; without,
             it is applied as it is, and may be any stage, module or function.
-        codec: In place of the run's.
+        codec, redaction, paradigm: In place of the run's.
+        noise_regions: Confines the mechanism to the tokens under what it finds.
+        denoise: Give the server a denoiser.
+        tune: Fine-tune the model and the stages behind the defence first. A `regulariser` implies it.
     """
 
     pruning: Policy | Callable[..., Policy] = field(default_factory=KeepAll)
@@ -45,6 +51,12 @@ class Defence:
     noise: Sequence[float] = ()
     mechanism: Any = None
     codec: Codec | None = None
+    redaction: Redaction | None = None
+    noise_regions: Redaction | None = None
+    denoise: bool = False
+    paradigm: Paradigm | None = None
+    regulariser: Regulariser | None = None
+    tune: bool = False
 
     def __post_init__(self) -> None:
         require(
@@ -63,8 +75,13 @@ class Defence:
         return not isinstance(self.pruning, Policy)
 
     @property
+    def is_tuned(self) -> bool:
+        return self.tune or self.regulariser is not None
+
+    @property
     def needs_vlm(self) -> bool:
-        return not isinstance(self.pruning, Policy) or self.pruning.needs_vlm
+        trains = self.is_tuned or self.paradigm is not None
+        return trains or not isinstance(self.pruning, Policy) or self.pruning.needs_vlm
 
     def strengths(self, shared: SharedPruner) -> Iterator[tuple[str, Policy, float | None]]:
         """Yield a label, the policy and the noise of each."""
@@ -84,7 +101,10 @@ class Defence:
             reference = replace(reference, scale=deviation / math.sqrt(reference.law.variance))
             mechanism = replace(shared.mechanism if mechanism is None else mechanism, scale=reference.scale)
         codec = shared.codec if self.codec is None else self.codec
-        stages = replace(shared, mechanism=NoNoise() if mechanism is None else mechanism, codec=codec)
+        applied = NoNoise() if mechanism is None else mechanism
+        stages = replace(
+            shared, mechanism=applied, codec=codec, regions=self.noise_regions, denoise=self.denoise
+        )
         return stages, reference if is_mechanism(mechanism) else None
 
 
@@ -93,9 +113,14 @@ def _has_scale(mechanism: object) -> bool:
 
 
 def with_the_runs_own(
-    defences: Mapping[str, Defence | None], shared: Stages, reference: Noise | NoNoise, *, on_vlm: bool
+    defences: Mapping[str, Defence | None],
+    shared: Stages,
+    reference: Noise | NoNoise,
+    redaction: Redaction | None,
+    *,
+    on_vlm: bool,
 ) -> dict[str, Defence]:
-    """Check the listed defences, and add the run's codec, and its mechanism if that has no scale to set.
+    """Check the listed defences, and add the run's redaction, its codec, and its mechanism if that has no scale to set.
 
     Noise then comes from the reference. A defence that needs a VLM is left out for a backbone, with a warning.
     """
@@ -120,6 +145,9 @@ def with_the_runs_own(
         chosen[f"mechanism {name_of(shared.mechanism)}"] = Defence(mechanism=shared.mechanism)
     if shared.has_codec:
         chosen[f"codec {shared.codec.label}"] = Defence()
+    if redaction:
+        chosen[f"redaction {redaction.label}"] = Defence()
+        chosen = {name: replace(d, redaction=d.redaction or redaction) for name, d in chosen.items()}
     problem = "scales its noise, so it needs a mechanism with a scale, and a reference."
     require(
         *(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from PIL import Image
 
 from bodhi_exp.attacks.scenario import Scenario
+from bodhi_exp.data.pictures import Picture
 from bodhi_exp.data.vqa.base import Question
 from bodhi_exp.pruning.pruner import blank
 
@@ -17,7 +18,7 @@ class Example:
     """One victim, and what became of its secret.
 
     Args:
-        sent: The picture with the cells whose tokens were dropped in grey.
+        sent: The picture with what was blanked, and the cells whose tokens were dropped, in grey.
         truth, read: The secret and the server's guess, in words.
         found: A picture that the server picked, if its guess is one.
     """
@@ -39,4 +40,5 @@ def example(
 ) -> Example:
     """Return a victim as the report shows it."""
     picture = _small(victim.photo.load())
-    return Example(picture, blank(picture, *scenario.kept(victim)), truth, read, found and _small(found))
+    sent = _small(scenario.pipeline.view(Picture.of(victim.photo), victim.text).picture.load())
+    return Example(picture, blank(sent, *scenario.kept(victim)), truth, read, found and _small(found))

@@ -13,11 +13,11 @@ from bodhi_exp.attacks.received import Received
 from bodhi_exp.attacks.reconstruction import Reconstruction, Scorer
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.substitute import align, from_pixels
-from bodhi_exp.attacks.tuning import tuned_adapter
 from bodhi_exp.core.errors import at_least, one_of, require
 from bodhi_exp.core.streams import seeded_torch
 from bodhi_exp.pruning.baselines import KeepAll
 from bodhi_exp.training.run import Run
+from bodhi_exp.training.tuning import tuned_adapter
 
 
 def invert_substitute(

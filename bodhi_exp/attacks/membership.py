@@ -20,7 +20,6 @@ from bodhi_exp.attacks.candidates import (
 from bodhi_exp.attacks.examples import EXAMPLES, Example, example
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scores import Score, classification
-from bodhi_exp.attacks.tuning import tuned_adapter
 from bodhi_exp.client.evaluator import Evaluator, without_image
 from bodhi_exp.client.pipeline import Pipeline, Request
 from bodhi_exp.core.errors import at_least, require
@@ -28,6 +27,7 @@ from bodhi_exp.core.progress import console, warn
 from bodhi_exp.data.vqa.base import Question
 from bodhi_exp.training.run import Run
 from bodhi_exp.training.schedule import Schedule
+from bodhi_exp.training.tuning import tuned_adapter
 from bodhi_exp.vlm.adapters import Adapter
 
 Losses = Callable[[Sequence[Question]], Sequence[float]]

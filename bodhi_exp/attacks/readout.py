@@ -104,6 +104,9 @@ class Readout(Attack):
     def reads_codes(self, plant: object) -> bool:
         return self.questions == "code" or (self.questions == "auto" and isinstance(plant, Code))
 
+    def sees_one_image_alone(self, scenario: Scenario) -> bool:
+        return self.reads_codes(scenario.plant)
+
     def check(self, scenario: Scenario) -> None:
         super().check(scenario)
         if self.reads_codes(scenario.plant):

@@ -94,8 +94,13 @@ def read_cut(pipeline: Pipeline, message: Message, grids: list[Grid]) -> list[Re
     found, start = [], pipeline.vlm.image_start
     for segment, grid in zip(message.segments(numbers(pipeline, message)), grids, strict=True):
         cells = segment.positions[segment.is_visual] - start
-        known = pipeline.policy.keep_positions and bool((cells < grid[0] * grid[1]).all())
+        placed = pipeline.policy.keep_positions or (
+            pipeline.thinning is not None and not pipeline.thins_before_cut
+        )
+        known = placed and len(cells) > 0 and bool((cells < grid[0] * grid[1]).all())
         values, text = segment.embeddings[segment.is_visual], segment.embeddings[start + len(cells) :]
+        # With every visual token withdrawn, what is left of the image is in the text's positions.
+        values = values if len(cells) else text
         found.append(Received(values, cells if known else None, grid, text, message.nbytes // len(grids)))
     return found
 

@@ -28,9 +28,10 @@ _PRACTICE_IMAGES, _GREY = 64, 128
 
 @dataclass(frozen=True, kw_only=True)
 class Reidentify(FeatureAttack):
-    """The gallery's views keep `crop` of each side, at a random place."""
+    """The gallery's views keep `crop` of each side, at a random place. `regions` also matches the sensitive ones."""
 
     crop: float = 0.8
+    regions: bool = True
 
     title = "Re-identification"
     threat = (
@@ -109,7 +110,7 @@ class Reidentify(FeatureAttack):
 
         images, notes = scenario.images, []
         scores = [self._score("top1", scenario, images, self._matcher(scenario, images, regions=False))]
-        masks = ((image, scenario.region(image)) for image in images)
+        masks = ((image, scenario.region(image)) for image in images if self.regions)
         grid = scenario.undefended.grid
         with_region = [
             image for image, mask in masks if mask is not None and coverage(mask, grid).max() >= 0.5

@@ -57,6 +57,17 @@ def _needs_a_batch(scenario: Scenario) -> bool:
     )
 
 
+def thinning_doubt(scenario: Scenario) -> str:
+    """Return why no failure credits a client that drops tokens inside its own layers, or "" if it drops none."""
+    pipeline = scenario.pipeline
+    inside = pipeline.thins_before_cut or (pipeline.thinning and scenario.paradigm.name == "federated")
+    return (
+        "the text's positions have read the dropped tokens, and the attack makes little use of that"
+        if inside
+        else ""
+    )
+
+
 def doubt(attack: Attack, scenario: Scenario) -> str:
     """Return why this attack's failure must not credit the stages, or "" if no reason is found."""
     if _needs_a_batch(scenario):

@@ -26,8 +26,6 @@ from bodhi_exp.core.streams import stream
 from bodhi_exp.data.plants import Plant
 from bodhi_exp.data.recording import ServerRecording
 from bodhi_exp.data.vqa.base import Question, by_image
-from bodhi_exp.mechanisms.base import Site
-from bodhi_exp.pruning.baselines import KeepAll
 from bodhi_exp.pruning.pruner import prune
 from bodhi_exp.training.adapters import Lora
 from bodhi_exp.training.paradigms import Centralized, Paradigm
@@ -114,8 +112,8 @@ class Scenario:
 
     @cached_property
     def without_stages(self) -> "Scenario":
-        """The same client with its pruning, but no mechanism or codec."""
-        if isinstance(self.pipeline.policy, KeepAll):
+        """The same client with its redaction and its pruning, but no mechanism or codec."""
+        if not self.pipeline.removes:
             return self.undefended
         return replace(self, pipeline=self.pipeline.without_stages(), recorded=None, recording=None)
 
@@ -171,7 +169,7 @@ class Scenario:
         own, hidden = [], False
         for request in requests:
             seen = read(self.pipeline, sent := self.pipeline.send([request]))
-            cells = sent.visuals[0].pruned.mask.nonzero()[:, 0]
+            (cells,) = self.pipeline.cells(sent)
             hidden |= (unplaced := seen.cells is None and len(cells) == len(seen.values))
             own.append(replace(seen, cells=cells) if unplaced else seen)
         # Where positions are not sent, a server is still taken to know which rows are the same token.
@@ -266,12 +264,14 @@ class Scenario:
         for number in range(len(own) * (min(ROWS, 4 * width) - rows) // rows):
             example = first + number % (len(own) - first)
             request = one if isinstance(one := public[example], Request) else Request.of(one)
-            image, source = pipeline.view(request.picture, request.question).encoded, bare[example]
-            if source.grid != image.grid:  # it was moved or folded, so the stages would not know it
+            visual, source = pipeline.visual(as_own(request)), bare[example]
+            if source.grid != visual.grid:  # it was moved or folded, so the stages would not know it
                 return
             jitter = torch.from_numpy(rng.standard_normal(source.values.shape, dtype=np.float32))
-            tokens = (source.values + number % 2 * 0.5 * spread * jitter).to(image.tokens.dtype)
-            site = Site(self.seed, f"made up {number}", grid=image.grid, rank=image.rank)
+            tokens = (source.values + number % 2 * 0.5 * spread * jitter).to(
+                visual.pruned.prompt.visual.tokens.dtype
+            )
+            site = replace(visual.site, sample=f"made up {number}")
             sent = numbers(
                 pipeline, Message(pipeline.links.tokens(tokens.to(pipeline.encoder.device), site).parts)
             )

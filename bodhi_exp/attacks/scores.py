@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import special
 
-from bodhi_exp.core.intervals import Estimate, binomial_interval, clustered_mean
+from bodhi_exp.core.intervals import Estimate, binomial_interval, bounded_ratio, clustered_mean
 from bodhi_exp.core.streams import stream
 
 _RESAMPLES, _PERMUTATIONS = 1000, 199
@@ -26,6 +26,7 @@ class Score:
         lead: The score less the best baseline, paired by image.
         margin: A smaller lead is too slight to count.
         resamples: The score in each bootstrap sample of the images, if it has those.
+        outcomes: Each victim's own score, if the victims are independent.
     """
 
     name: str
@@ -34,6 +35,7 @@ class Score:
     lead: Estimate
     margin: float = 0.0
     resamples: NDArray[Any] | None = field(default=None, compare=False, repr=False)
+    outcomes: NDArray[Any] | None = field(default=None, compare=False, repr=False)
 
     @property
     def works(self) -> bool:
@@ -60,7 +62,7 @@ def accuracy(right: ArrayLike, clusters: ArrayLike) -> Estimate:
 
 def hit_rate(name: str, hits: Sequence[bool], chance: float) -> Score:
     estimate = Estimate(sum(hits) / len(hits), *binomial_interval(sum(hits), len(hits)))
-    return Score(name, estimate, chance, _less(estimate, chance))
+    return Score(name, estimate, chance, _less(estimate, chance), outcomes=np.asarray(hits, bool))
 
 
 def cross_fitted_hit_rate(name: str, hits: Sequence[bool], chance: float) -> Score:
@@ -92,6 +94,7 @@ def paired_mean(name: str, values: ArrayLike, baselines: ArrayLike, margin: floa
         float(theirs.mean()),
         lead._replace(high=max(lead.high, 0.0)),
         margin,
+        outcomes=ours,
     )
 
 
@@ -210,3 +213,17 @@ def beside_rival(score: Score, rival: Score) -> Score:
         return score
     paired = _widened(_percentiles(score.resamples - rival.resamples), _CROSS_FITTED)
     return replace(score, lead=Estimate(paired.value, min(paired.low, score.lead.low), paired.high))
+
+
+def change(score: Score, other: Score) -> Estimate:
+    """Return a score less the same one in another setting. Where the victims can be paired, it has an interval."""
+    if score.resamples is not None and other.resamples is not None:
+        paired = _widened(_percentiles(score.resamples - other.resamples), _CROSS_FITTED)
+        if paired.low < paired.high:  # two perfect scores leave resampling nothing to see
+            return paired
+    if score.outcomes is None or other.outcomes is None or score.outcomes.shape != other.outcomes.shape:
+        return Estimate(score.estimate.value - other.estimate.value, np.nan, np.nan)
+    differences, victims = score.outcomes.astype(float) - other.outcomes, len(score.outcomes)
+    if score.outcomes.dtype == bool:
+        return bounded_ratio(differences, np.ones(victims), -1)
+    return clustered_mean(differences, np.arange(victims))

@@ -12,6 +12,7 @@ from bodhi_exp.client.stages import Stages
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.errors import require
 from bodhi_exp.pruning.base import Policy
+from bodhi_exp.redaction.base import Redaction
 from bodhi_exp.training.paradigms import Centralized, Paradigm
 from bodhi_exp.vlm.base import Vlm
 
@@ -34,10 +35,13 @@ def victim_pipeline(
     cache: Cache,
     device: torch.device,
     seed: int,
+    redaction: Redaction | None = None,
 ) -> Pipeline:
     """Return the client of a VLM in a paradigm or, with no VLM, that of a backbone's layer."""
     if vlm is not None:
-        return paradigm.client(Pipeline(vlm.to(device), policy, stages, cache.with_memory(), seed))
+        return paradigm.client(
+            Pipeline(vlm.to(device), policy, stages, cache.with_memory(), seed, redaction=redaction)
+        )
     advice = (
         "leave backbone out, or choose attack=reidentify, inversion or attribute with paradigm=centralized"
     )
@@ -48,5 +52,5 @@ def victim_pipeline(
         )
     )
     encoder = BackboneLayer(as_backbone(backbone, device), layer, device)
-    (pipeline := Pipeline(encoder, policy, stages, cache.with_memory(), seed)).check()
+    (pipeline := Pipeline(encoder, policy, stages, cache.with_memory(), seed, redaction=redaction)).check()
     return pipeline

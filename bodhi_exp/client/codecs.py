@@ -9,6 +9,7 @@ from bodhi_exp.client.rounding import BITS, Quantiser
 from bodhi_exp.core.errors import at_least, one_of, require
 from bodhi_exp.core.linear import principal_axes
 from bodhi_exp.mechanisms.base import Site
+from bodhi_exp.mechanisms.noise import Noise
 from bodhi_exp.mechanisms.stage import Stage
 
 
@@ -26,6 +27,16 @@ class Codec:
         """Its name in a table."""
         name = [] if type(self) is Codec else [type(self).__name__.lower()]
         return " + ".join(name + [f"int{self.bits}"] * bool(self.bits)) or "none"
+
+    @property
+    def pools(self) -> bool:
+        """Whether a token's code depends on the other tokens."""
+        return False
+
+    @property
+    def noise(self) -> Noise | None:
+        """The clip and the noise that its projection ends in, if any."""
+        return None
 
     def projection(self) -> Stage | None:
         return None

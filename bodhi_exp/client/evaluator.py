@@ -39,7 +39,7 @@ def exclusion_ratio(sensitivity: Tensor, sent: Tensor) -> float:
 
 def without_image(pipeline: Pipeline) -> Pipeline:
     """Return the client that sends only its question."""
-    return replace(pipeline.without_stages(), policy=DropAll())
+    return replace(pipeline.undefended(), policy=DropAll())
 
 
 def _behaviour(pipeline: Pipeline) -> str:
@@ -147,6 +147,7 @@ class Evaluator:
         self, pipeline: Pipeline, question: Question, visual: Visual, answer: Answer
     ) -> dict[str, object]:
         (scores, annotated), pruned = self._sensitive(pipeline, question, visual.grid), visual.pruned
+        (tokens, nbytes), thinning = pipeline.size(Request.of(question), visual), pruned.prompt.thinning
         return {
             "question_id": question.id,
             "image": question.photo.name,
@@ -156,9 +157,12 @@ class Evaluator:
             "expected": question.answer,
             "prediction": answer.text,
             "score": SCORES[question.score](answer.text, question.answers),
-            "tokens": len(visual.passage.values),
-            "bytes": pipeline.size(Request.of(question), visual),
-            "answer_ms": 1000 * answer.seconds,
+            "tokens": tokens,
+            "decoder_tokens": len(visual.passage.values)
+            * (thinning.mean_share(pipeline.vlm.depth) if thinning else 1),
+            "bytes": nbytes,
+            # With drops inside the decoder, answers are written without a cache, so their time would mislead.
+            "answer_ms": math.nan if thinning else 1000 * answer.seconds,
             "max_sensitivity": math.nan if scores is None else float(scores.max()),
             "exclusion_ratio": math.nan if scores is None else exclusion_ratio(scores, pruned.sent),
             "annotated_tokens": math.nan if annotated is None else int(annotated.sum()),

@@ -1,7 +1,7 @@
 """The stages at one place, from the client's values to packed parts, and on the server back again."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -118,20 +118,25 @@ class _Step(nn.Module):
 
 
 class Link(nn.Module):
-    """A projection, a mechanism and a rounding, each of them optional."""
+    """A projection, a mechanism and a rounding, each of them optional.
+
+    Args:
+        denoiser: From what the public images bring to the mechanism, to the server's way back from it.
+    """
 
     def __init__(
         self,
         projection: Stage | None = None,
         mechanism: Stage | None = None,
         rounding: Quantiser | None = None,
+        denoiser: Callable[[Sequence[Tensor]], nn.Module] | None = None,
     ) -> None:
         super().__init__()
         stages = {"projection": projection, "mechanism": mechanism}
         self.steps = nn.ModuleDict(
             {name: _Step(stage) for name, stage in stages.items() if stage is not None}
         )
-        self.rounding = rounding
+        self.rounding, self._denoiser = rounding, denoiser
 
     @property
     def is_empty(self) -> bool:
@@ -145,7 +150,7 @@ class Link(nn.Module):
         loss = torch.zeros((), device=values.device)
         for name, step in zip(self.steps, self._steps(), strict=True):
             before = _real(values)
-            sent, values = step(before, site)
+            sent, values = step(before, site if name == "mechanism" else replace(site, sensitive=None))
             clean, noised = (before, values) if name == "mechanism" else (values, values)
             if torch.is_grad_enabled():
                 loss = loss + step.stage.loss(widened(before), widened(values))
@@ -187,19 +192,24 @@ class Link(nn.Module):
                     values = step(_real(values), site)[1]
                 yield _real(values), site
 
+        def images(steps: Sequence[_Step]) -> list[Tensor]:
+            return [values.float().cpu() for values, _ in reaching(steps)]
+
         steps = self._steps()
         for done, step in enumerate(steps):
             stage = step.stage
-            if type(stage).fit is not Stage.fit:
-                rows = torch.cat([values.float().cpu() for values, _ in reaching(steps[:done])])
+            if stage.needs_public:
+                examples = images(steps[:done])
                 with seeded_globally(stream(0, "fit")), torch.enable_grad():
-                    stage.fit(rows)
+                    stage.fit_images(examples)
             step.to(device)
             if decodes and not (isinstance(stage, MechanismStage) and isinstance(stage.mechanism[0], Noise)):
                 step.fit_inverse(partial(reaching, steps[:done]))
                 if at_cut or any(p.requires_grad for earlier in steps[:done] for p in earlier.parameters()):
                     step.fit_gradient(partial(reaching, steps[:done]))
                 step.to(device)
+        if self._denoiser is not None:
+            steps[-1].inverse = self._denoiser(images(steps[:-1]))
         if self.rounding is not None:
-            self.rounding.fit(torch.cat([values.float().cpu() for values, _ in reaching(steps)]))
+            self.rounding.fit(torch.cat(images(steps)))
         self.to(device)

@@ -1,7 +1,7 @@
 """The message: the one thing that is counted, recorded and attacked."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -17,7 +17,8 @@ class Message:
 
     `values` has a row for each token or position, as has `scales` after a rounding. An image's tokens come with
     `mask`, a bit for each cell, if some are dropped and the others keep their places. Activations at a cut come
-    with `lengths`, `positions`, `is_visual` and, for a server that has the head, `labels`.
+    with `lengths`, `positions`, `is_visual` and, for a server that has the head, `labels`. Any other server that
+    may drop tokens gets `answered`, the length of each answer, to find the end of the prompt.
     """
 
     parts: Tensors
@@ -34,7 +35,11 @@ class Message:
             "positions": batch.position_ids[real].int(),
             "is_visual": batch.is_visual[real],
         }
-        return cls(parts | layout | ({"labels": batch.labels[real].int()} if labels else {}))
+        if labels:
+            layout["labels"] = batch.labels[real].int()
+        elif batch.thinning:
+            layout["answered"] = (batch.labels != IGNORED).sum(dim=1).int()
+        return cls(parts | layout)
 
     @property
     def nbytes(self) -> int:
@@ -49,6 +54,19 @@ class Message:
         """Divide the unpacked or decoded values of a cut into their examples. Gradients reach `values`."""
         parts: Mapping[str, Tensor] = self.parts
         labels = parts.get("labels", torch.full_like(parts["positions"], IGNORED))
+        if "answered" in parts:
+            for end, count in zip(parts["lengths"].cumsum(dim=0), parts["answered"], strict=True):
+                labels[end - count : end] = 0  # it marks the answer, whose tokens are not sent
         fields = values, parts["positions"].long(), parts["is_visual"], labels.long()
         rows = (field.to(values.device).split(parts["lengths"].tolist()) for field in fields)
         return [Segment(*row) for row in zip(*rows, strict=True)]
+
+    def as_reply(self, values: Tensor, sent: Batch) -> Batch:
+        """Return a server's activations as the batch that was sent, less any visual tokens that it dropped."""
+        if "lengths" not in self.parts:
+            return sent.refilled(values)
+        labels = (own[real] for own, real in zip(sent.labels, sent.attention_mask.bool(), strict=True))
+        pairs = zip(self.segments(values), labels, strict=True)
+        return Batch.of(
+            [replace(part, labels=own[-len(part.labels) :]) for part, own in pairs], sent.thinning
+        )

@@ -1,6 +1,6 @@
 """The one client pipeline, which pruning, fine-tuning and the attacks all run.
 
-    image -> encoder -> pruning -> projection -> mechanism -> rounding -> message -> server's decoding
+    image -> redaction -> encoder -> pruning -> projection -> mechanism -> rounding -> message -> server's decoding
 
 With a cut, the client's decoder layers come before the projection, and the mechanism may come before those.
 """
@@ -22,16 +22,18 @@ from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.geometry import Grid
 from bodhi_exp.core.progress import track
+from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.pictures import Picture
 from bodhi_exp.data.vqa.base import NEUTRAL, Question
 from bodhi_exp.mechanisms.base import Site
 from bodhi_exp.pruning.base import Policy, View
 from bodhi_exp.pruning.baselines import KeepAll
 from bodhi_exp.pruning.pruner import Pruned, check_policy, prune
+from bodhi_exp.redaction.base import Redaction, painted
 from bodhi_exp.vlm.adapters import Adapter, assign
 from bodhi_exp.vlm.base import Vlm
 from bodhi_exp.vlm.layers import run_layers
-from bodhi_exp.vlm.sequences import Batch, Prompt, VisualPrefix
+from bodhi_exp.vlm.sequences import Batch, Prompt, Thinning, VisualPrefix
 
 
 @dataclass(frozen=True)
@@ -51,12 +53,18 @@ class Request:
 
 @dataclass(frozen=True)
 class Visual:
-    """One image's tokens after pruning and their link. `message` is what would leave if no layer followed."""
+    """One image's tokens after pruning and their link.
+
+    Args:
+        message: What would leave if no layer followed.
+        site: Where the link drew its noise, and for which of the tokens.
+    """
 
     pruned: Pruned
     passage: Passage
     message: Message
     grid: Grid
+    site: Site
 
 
 @dataclass(frozen=True)
@@ -92,12 +100,23 @@ class Pipeline:
     cut: int = 0
     sends_labels: bool = False
     adapter: Adapter | None = None
+    redaction: Redaction | None = None
 
     def check(self) -> None:
         """Raise if the parts do not go together. No model is loaded."""
         problem = "task.noise_at=cut needs a cut: use paradigm=split or u_shaped, or task.noise_at=tokens."
         require((self.cut or self.stages.noise_at == "tokens", problem))
+        problem = (
+            "At a cut, a code that pools would show each position the answer: set codec.clip_scope=vector."
+        )
+        require((not (self.cut and self.stages.codec.pools), problem))
         check_policy(self.policy, self.encoder)
+
+    def check_photos(self, photos: Sequence[Photo]) -> None:
+        """Raise if a part cannot serve these photographs."""
+        self.policy.check_photos(photos)
+        for finder in filter(None, (self.redaction, self.stages.regions)):
+            finder.check(photos)
 
     @property
     def vlm(self) -> Vlm:
@@ -106,7 +125,30 @@ class Pipeline:
 
     @property
     def is_defended(self) -> bool:
-        return self.stages.are_on or not isinstance(self.policy, KeepAll)
+        return self.stages.are_on or self.removes
+
+    @property
+    def removes(self) -> bool:
+        """Whether it takes pixels or tokens away before its stages."""
+        return self.redaction is not None or not isinstance(self.policy, KeepAll)
+
+    @property
+    def thinning(self) -> Thinning | None:
+        """The drops inside the decoder, on either side of any cut."""
+        return self.policy.thinning(self.encoder.depth) if isinstance(self.encoder, Vlm) else None
+
+    @property
+    def thins_before_cut(self) -> bool:
+        return bool(self.thinning and self.thinning.within(range(self.cut)))
+
+    def sentences(self) -> list[str]:
+        """Describe the redaction and the stages for a report."""
+        blanks = (
+            [f"The client blanks the boxes from {self.redaction.label} before the encoder."]
+            if self.redaction
+            else []
+        )
+        return blanks + self.stages.sentences()
 
     def without_stages(self) -> "Pipeline":
         return replace(
@@ -116,23 +158,44 @@ class Pipeline:
         )
 
     def undefended(self) -> "Pipeline":
-        return replace(self.without_stages(), policy=KeepAll())
+        return replace(self.without_stages(), policy=KeepAll(), redaction=None)
 
     def view(self, picture: Picture, question: str) -> View:
+        """Return what the encoder and the pruner get, which is the picture after any redaction."""
+        picture = self.redaction.applied(picture, self.cache) if self.redaction else picture
         return View(picture, question, self.encoder, self.cache, self.seed)
+
+    def _sensitive(self, view: View, pruned: Pruned) -> Tensor | None:
+        """Mark the kept tokens that the mechanism is confined to. A class token has seen every region."""
+        if self.stages.regions is None:
+            return None
+        problem = (
+            f"pruning={self.policy.label} merges tokens, so noise_regions cannot tell which are sensitive."
+        )
+        require((pruned.sent.equal(pruned.mask), problem))
+        cells = torch.from_numpy(
+            painted(self.stages.regions.boxes(view.picture, self.cache), view.encoded.grid)
+        )
+        return torch.cat([cells.any().expand(len(pruned.mask) - cells.numel()), cells.flatten()])[pruned.mask]
 
     def visual(self, request: Request) -> Visual:
         """Encode and prune an image, and pass its tokens through their link."""
         view = self.view(request.picture, request.question)
         pruned, grid = prune(self.policy, view), view.encoded.grid
-        site = Site(self.seed, request.noise_key, grid=grid, rank=view.encoded.rank)
+        site = Site(
+            self.seed,
+            request.noise_key,
+            grid=grid,
+            rank=view.encoded.rank,
+            sensitive=self._sensitive(view, pruned),
+        )
         tokens = pruned.prompt.visual.tokens
         passage = self.links.tokens(
             tokens if self.links.tokens.is_empty else tokens.to(self.encoder.device), site
         )
         placed = self.policy.keep_positions and len(passage.values) == len(tokens)
         return Visual(
-            pruned, passage, Message.of_tokens(passage.parts, pruned.mask if placed else None), grid
+            pruned, passage, Message.of_tokens(passage.parts, pruned.mask if placed else None), grid, site
         )
 
     def prompt(self, visual: Visual) -> Prompt:
@@ -175,6 +238,13 @@ class Pipeline:
         passage = self._cross(batch.unpadded(), noise_key or requests[0].noise_key)
         return Sent(Message.at_cut(passage.parts, batch, labels=self.sends_labels), passage, visuals, batch)
 
+    def cells(self, sent: Sent) -> list[Tensor]:
+        """Return the cell of each visual token that reached the last link, as only its sender knows them."""
+        if sent.batch is None or sent.batch.origins is None:
+            return [visual.pruned.mask.nonzero()[:, 0] for visual in sent.visuals]
+        pairs = zip(sent.batch.origins, sent.batch.is_visual, strict=True)
+        return [origins[visual].cpu() - self.vlm.image_start for origins, visual in pairs]
+
     def _cross(self, values: Tensor, noise_key: str) -> Passage:
         passage: Passage = self.links.cut(values, Site(self.seed, noise_key))
         problem = "At a cut every position must be sent: give a defence that keeps their number."
@@ -182,13 +252,14 @@ class Pipeline:
         return passage
 
     @torch.no_grad()
-    def size(self, request: Request, visual: Visual) -> int:
-        """Return the bytes of a request's message. The client's layers keep its shape, so they are not run."""
+    def size(self, request: Request, visual: Visual) -> tuple[int, int]:
+        """Return the visual tokens and the bytes in a request's message. Layers that keep its shape are not run."""
         if not self.cut:
-            return visual.message.nbytes
+            return len(visual.passage.values), visual.message.nbytes
         batch = self.batch([request], [visual])
+        batch = run_layers(self.vlm, range(self.cut), batch) if self.thins_before_cut else batch
         parts = self._cross(batch.unpadded(), request.noise_key).parts
-        return Message.at_cut(parts, batch, labels=self.sends_labels).nbytes
+        return int(batch.is_visual.sum()), Message.at_cut(parts, batch, labels=self.sends_labels).nbytes
 
     @contextmanager
     def crossing(self, noise_key: str) -> Iterator[None]:

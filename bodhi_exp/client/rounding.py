@@ -9,23 +9,31 @@ from torch.nn import functional
 from bodhi_exp.core.linear import moments
 from bodhi_exp.core.tensorfile import Tensors
 
-BITS = (1, 2, 4, 8)
+BITS = (1, 2, 3, 4, 8)
 # Each token's levels span the share of its largest value, among these, at which its error is least.
 _SPANS = (1.0, 0.85, 0.7, 0.55, 0.4, 0.3, 0.2)
 _OUTLIER_NORM = 10  # times the median: inside a decoder, the first position is far larger than all others
 
 
-def pack_bits(codes: Tensor, bits: int) -> Tensor:
-    """Pack whole numbers below 2**bits along the last axis, the first in the lowest bits of a byte."""
-    each = 8 // bits
-    groups = functional.pad(codes.to(torch.uint8), (0, -codes.shape[-1] % each)).unflatten(-1, (-1, each))
-    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=codes.device)
+def _bits(codes: Tensor, count: int) -> Tensor:
+    """Write out the `count` lowest bits of each number along the last axis, the lowest first."""
+    shifts = torch.arange(count, dtype=torch.uint8, device=codes.device)
+    return codes.to(torch.uint8)[..., None].bitwise_right_shift(shifts).bitwise_and(1).flatten(-2)
+
+
+def _numbers(bits: Tensor, count: int) -> Tensor:
+    groups = functional.pad(bits, (0, -bits.shape[-1] % count)).unflatten(-1, (-1, count))
+    shifts = torch.arange(count, dtype=torch.uint8, device=bits.device)
     return torch.bitwise_left_shift(groups, shifts).sum(-1, dtype=torch.uint8)
 
 
+def pack_bits(codes: Tensor, bits: int) -> Tensor:
+    """Pack whole numbers below 2**bits along the last axis, the first in the lowest bits of a byte."""
+    return _numbers(_bits(codes, bits), 8)
+
+
 def unpack_bits(packed: Tensor, bits: int, count: int) -> Tensor:
-    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=packed.device)
-    return packed[..., None].bitwise_right_shift(shifts).bitwise_and(2**bits - 1).flatten(-2)[..., :count]
+    return _numbers(_bits(packed, 8), bits)[..., :count]
 
 
 class Quantiser(nn.Module):

@@ -8,6 +8,7 @@ from typing import Any
 from bodhi_exp.client.pipeline import Pipeline
 from bodhi_exp.core.identity import describe, digest, name_of
 from bodhi_exp.mechanisms.stage import is_mechanism
+from bodhi_exp.redaction.base import Redaction
 
 _PLACES = (
     "name",
@@ -15,6 +16,7 @@ _PLACES = (
     "text_encoder",
     "patch_encoder",
     "root",
+    "device",
 )  # files may move; their content counts
 
 
@@ -31,6 +33,9 @@ def settings_of(**components: Any) -> dict[str, Any]:
         flat |= {
             f"{name}.{f}": getattr(part, f) for f in fields if f not in _PLACES and not f.startswith("_")
         }
+        for f in fields if isinstance(part, Redaction) else ():  # it may hold a model, or other redactions
+            if dataclasses.is_dataclass(inner := getattr(part, f)):
+                flat |= settings_of(**{f"{name}.{f}": inner})
         flat |= {f"{name}.content": part.fingerprint()} if hasattr(part, "fingerprint") else {}
     return dict(json.loads(json.dumps(flat, default=lambda value: type(value).__name__)))
 
@@ -39,8 +44,9 @@ def defence_settings(pipeline: Pipeline) -> dict[str, Any]:
     """Return all that decides a client's messages, but for its model and its seed."""
     stages = pipeline.stages
     flat = settings_of(
-        pruning=pipeline.policy, mechanism=stages.mechanism, noise_at=stages.noise_at, codec=stages.codec
-    )
+        redaction=pipeline.redaction, pruning=pipeline.policy, mechanism=stages.mechanism, noise_at=stages.noise_at,
+        noise_regions=stages.regions, denoise=stages.denoise, codec=stages.codec,
+    )  # fmt: skip
     if not is_mechanism(stages.mechanism):
         flat["mechanism.content"] = digest(describe(stages.mechanism, code=False))
     return flat | (settings_of(public_images=stages.public) if stages.may_use_public else {})

@@ -2,18 +2,20 @@
 
 import copy
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 from torch import nn
 
 from bodhi_exp.client.codecs import Codec
+from bodhi_exp.client.denoiser import Denoiser
 from bodhi_exp.client.link import Link
 from bodhi_exp.client.public import PublicImages
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.identity import name_of
 from bodhi_exp.mechanisms.noise import Noise, NoNoise
 from bodhi_exp.mechanisms.stage import as_stage
+from bodhi_exp.redaction.base import Redaction
 
 Place = Literal["tokens", "cut"]
 PREFIX = "stages."  # of their parameters' names, among the adapters
@@ -46,26 +48,46 @@ class Stages:
     Args:
         mechanism: A `Mechanism`, a `Stage`, or a plain module or function.
         noise_at: Where the mechanism acts. The codec always acts on what leaves the device.
+        regions: If given, the mechanism acts only on the tokens whose cells touch the boxes that it finds.
+        denoise: The server filters the noise out, as far as a linear estimate can.
     """
 
     mechanism: Any = field(default_factory=NoNoise)
     codec: Codec = field(default_factory=Codec)
     noise_at: Place = "tokens"
     public: PublicImages = field(default_factory=PublicImages)
+    regions: Redaction | None = None
+    denoise: bool = False
 
     def __post_init__(self) -> None:
         as_stage(self.mechanism)
         advice = "subclass bodhi_exp.client.codecs.Codec, or give it as the mechanism"
         require((isinstance(self.codec, Codec), f"The codec is a {name_of(self.codec)}: {advice}."))
+        require(
+            (
+                self.regions is None or (self.has_mechanism and self.noise_at == "tokens"),
+                "noise_regions needs a mechanism on the visual tokens: add mechanism=gaussian, and no task.noise_at.",
+            ),
+            (
+                not self.denoise or isinstance(self.mechanism, Noise),
+                "task.denoise needs noise of a known scale: add mechanism=gaussian or laplace.",
+            ),
+        )
         self.public.fingerprint()
 
     @classmethod
     def of(
-        cls, mechanism: Any, codec: Codec | None, public_images: str | None, noise_at: Place = "tokens"
+        cls,
+        mechanism: Any,
+        codec: Codec | None,
+        public_images: str | None,
+        noise_at: Place = "tokens",
+        regions: Redaction | None = None,
+        denoise: bool = False,
     ) -> "Stages":
         """Return the stages of a task's settings, any of which may be absent."""
         applied = NoNoise() if mechanism is None else mechanism
-        return cls(applied, Codec() if codec is None else codec, noise_at, PublicImages(public_images))
+        return cls(applied, codec or Codec(), noise_at, PublicImages(public_images), regions, denoise)
 
     @property
     def has_mechanism(self) -> bool:
@@ -81,7 +103,7 @@ class Stages:
 
     @property
     def may_use_public(self) -> bool:
-        return self.has_codec or not isinstance(self.mechanism, Noise | NoNoise)
+        return self.has_codec or self.denoise or not isinstance(self.mechanism, Noise | NoNoise)
 
     @cached_property
     def fitted(self) -> dict[int, Links]:
@@ -92,17 +114,26 @@ class Stages:
         stage = as_stage(self.mechanism, on_cpu=self.noise_at == "tokens") if self.has_mechanism else None
         if stage is not None and (stage is self.mechanism or stage.state_dict()):
             stage = copy.deepcopy(stage)  # fitting or running it may change it, and a sweep uses it again
-        inside = has_cut and self.noise_at == "tokens"
-        last = Link(self.codec.projection(), None if inside else stage, self.codec.rounding())
-        return Links(Link(mechanism=stage if inside else None), last) if has_cut else Links(last, Link())
+        selective, projection, rounding = (
+            self.regions is not None,
+            self.codec.projection(),
+            self.codec.rounding(),
+        )
+        denoiser = partial(Denoiser, noise=self.mechanism, selective=selective) if self.denoise else None
+        if has_cut and self.noise_at == "tokens":
+            return Links(Link(None, stage, None, denoiser), Link(projection, None, rounding))
+        last = Link(projection, stage, rounding, denoiser)
+        return Links(Link(), last) if has_cut else Links(last, Link())
 
     def sentences(self) -> list[str]:
         """Describe them for a report."""
         place, lines = "at the cut" if self.noise_at == "cut" else "to the tokens", []
+        place += f" under the regions from {self.regions.label}" if self.regions else ""
         if isinstance(noise := self.mechanism, Noise):
             lines.append(f"The client adds {noise.family} noise of scale {noise.noise_scale:.4g} {place}.")
         elif self.has_mechanism:
             lines.append(f"The client applies {name_of(self.mechanism)} {place}.")
+        lines += ["The server denoises."] * self.denoise
         if self.has_codec:
             source = "the built-in photographs" if self.public.root is None else "public_images"
             lines.append(f"The codec is {self.codec.label}, with statistics from {source}.")

@@ -27,6 +27,7 @@ def summarise(records: pd.DataFrame, unpruned: pd.DataFrame) -> dict[str, float]
     annotated = clustered_ratio(records["annotated_sent"], records["annotated_tokens"], images)
     return {
         "tokens": float(records["tokens"].mean()),
+        "decoder_tokens": float(records["decoder_tokens"].mean()),
         "kept_fraction": float(records["tokens"].sum() / unpruned["tokens"].sum()),
         "bytes": float(records["bytes"].mean()),
         "answer_ms": float(records["answer_ms"].mean()),

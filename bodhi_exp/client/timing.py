@@ -1,15 +1,16 @@
-"""What each step of pruning costs for one question, with no cache and no batch."""
+"""What the client's work costs for one question, with no cache and no batch."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from statistics import median
 
 import torch
 
-from bodhi_exp.client.pipeline import Pipeline
+from bodhi_exp.client.pipeline import Pipeline, Request
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.data.pictures import Picture
 from bodhi_exp.data.vqa.base import Question
@@ -34,7 +35,8 @@ def step_milliseconds(pipeline: Pipeline, questions: Sequence[Question]) -> dict
 
     vlm, policy = pipeline.vlm, pipeline.policy
     for question in [*questions[:1], *questions]:
-        view = replace(pipeline.view(Picture.of(question.photo), question.text), store=Cache())
+        with timed("redaction") if pipeline.redaction else nullcontext():
+            view = replace(pipeline, cache=Cache()).view(Picture.of(question.photo), question.text)
         with timed("vision_encoder"):
             tokens = view.encoded.tokens
         if isinstance(policy, Trained):
@@ -51,3 +53,15 @@ def step_milliseconds(pipeline: Pipeline, questions: Sequence[Question]) -> dict
         with timed("decoder_unpruned"):
             vlm.generate([Prompt(VisualPrefix.of(tokens), question.text)])
     return {step: median(values[1:]) for step, values in times.items()}
+
+
+@torch.no_grad()
+def client_seconds(pipeline: Pipeline, questions: Sequence[Question]) -> float:
+    """Return the median time from an image to its message: summed over the CPU's cores, or on a GPU by the clock."""
+    clock, times = time.process_time if pipeline.encoder.device.type == "cpu" else time.perf_counter, []
+    for question in [*questions[:1], *questions]:
+        (cold := replace(pipeline, cache=Cache())).links  # noqa: B018
+        start = clock()
+        cold.send([Request.of(question)]).message.parts["values"].cpu()
+        times.append(clock() - start)
+    return median(times[1:]) if questions else math.nan

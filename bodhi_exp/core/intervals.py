@@ -8,6 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
+from bodhi_exp.core.streams import stream
+
+_RESAMPLES = 4000
+
 
 class Estimate(NamedTuple):
     """A value and its interval."""
@@ -72,3 +76,21 @@ def clustered_rate(scores: ArrayLike, images: ArrayLike) -> Estimate:
     if estimate.value in (0, 1):
         return Estimate(estimate.value, *binomial_interval(round(count * estimate.value), count))
     return estimate
+
+
+def bounded_ratio(parts: ArrayLike, wholes: ArrayLike, least: float) -> Estimate:
+    """Return sum(parts) / sum(wholes) over independent clusters, whose own ratios lie from `least` to 1.
+
+    The interval is a Bayesian bootstrap with one more cluster at the worst or the best end, for what a small sample
+    may have missed. For equal clusters that are wholly right or wrong, that is the exact binomial interval.
+    """
+    above, below = np.asarray(parts, float), np.asarray(wholes, float)
+    if least == 0 and (below == below[0]).all() and np.isin(above, (0, below[0])).all():
+        right = int(np.count_nonzero(above))
+        return Estimate(right / len(above), *binomial_interval(right, len(above)))
+    draws = stream(0, "bounded ratio").standard_exponential((_RESAMPLES, len(above) + 1))
+    weights, unseen = draws[:, 1:], draws[:, 0] * below.mean()
+    low, high = ((weights @ above + end * unseen) / (weights @ below + unseen) for end in (least, 1))
+    return Estimate(
+        float(above.sum() / below.sum()), float(np.quantile(low, 0.025)), float(np.quantile(high, 0.975))
+    )

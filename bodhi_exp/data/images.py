@@ -96,3 +96,9 @@ def find_images(folder: Path) -> dict[str, Path]:
     paths = [path for path in walk_files(folder) if path.suffix.lower() in SUFFIXES]
     names = [unicodedata.normalize("NFC", path.relative_to(folder).as_posix()) for path in paths]
     return dict(sorted(zip(names, paths, strict=True)))
+
+
+def jpeg_bytes(image: Image.Image) -> int:
+    """Return what it would cost to send the picture itself, at quality 85."""
+    image.save(file := io.BytesIO(), "JPEG", quality=85)
+    return file.tell()

@@ -17,6 +17,8 @@ from bodhi_exp.core.streams import stream
 from bodhi_exp.data.images import MAX_PIXELS, UnreadableImageError, load_image, upright_size
 from bodhi_exp.data.regions import Annotation
 
+ADD_ANNOTATIONS = "add plant=code, give a data set that is annotated with them, or change concepts"
+
 
 @dataclass(frozen=True)
 class Photo:
@@ -54,6 +56,13 @@ class Photo:
                 f"{self.name} is {width} x {height} when upright, but is annotated as "
                 f"{self.annotation.width} x {self.annotation.height}: correct its size or its EXIF rotation."
             )
+
+
+def require_annotated(photos: Sequence[Photo], concepts: Sequence[str], setting: str) -> None:
+    """Raise unless every photograph was searched for all of the concepts."""
+    bare = {p.name for p in photos if not p.annotation or not set(concepts) <= set(p.annotation.labels)}
+    problem = f"{setting} needs the regions of {', '.join(concepts)}, and {len(bare)} images have none"
+    require((not bare, f"{problem}: {ADD_ANNOTATIONS}."))
 
 
 @dataclass(frozen=True, kw_only=True)

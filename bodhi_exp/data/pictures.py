@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from bodhi_exp.data.photos import Photo
+from bodhi_exp.core.errors import InputError
+from bodhi_exp.data.photos import ADD_ANNOTATIONS, Photo
 from bodhi_exp.data.vqa.content import content_of, pixel_digest
 
 Masks = Callable[[Sequence[str]], NDArray[np.bool_] | None]
@@ -23,7 +24,7 @@ class Picture:
 
     Args:
         mask: From concepts to their annotated pixels, or None where nobody looked for them.
-        scene: The digest before a secret was planted, if one was.
+        scene: The digest before a secret was planted or anything was blanked, if it differs.
     """
 
     content: str
@@ -35,6 +36,12 @@ class Picture:
     def origin(self) -> str:
         """The digest by which a trained pruner knows the photograph."""
         return self.scene or self.content
+
+    def annotated(self, concepts: Sequence[str], setting: str) -> NDArray[np.bool_]:
+        """Return the annotated pixels that a setting cannot do without."""
+        if (mask := self.mask(concepts)) is None:
+            raise InputError(f"{setting} needs the image's annotations: {ADD_ANNOTATIONS}.")
+        return mask
 
     @classmethod
     def of(cls, image: Photo | Image.Image) -> "Picture":

@@ -26,8 +26,9 @@ from bodhi_exp.data.vqa.base import Question
 
 
 def before_codecs(content: Content) -> Content:
-    """Upgrade a version 1 manifest of any of a run's files. Its clients had no codec."""
-    return content | {"settings": content["settings"] | {"codec": "Codec", "codec.bits": None}}
+    """Upgrade a version 1 manifest of any of a run's files. Its clients had only pruning and a mechanism."""
+    absent = dict.fromkeys(("codec.bits", "redaction", "noise_regions", "regulariser"))
+    return content | {"settings": content["settings"] | {"codec": "Codec", "denoise": False, **absent}}
 
 
 MANIFEST, FORMAT = "recording.json", Format("bodhi-exp recording", [before_codecs])

@@ -1,6 +1,6 @@
 """What a mechanism is."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
 import numpy as np
@@ -14,7 +14,8 @@ from bodhi_exp.core.streams import stream
 class Site:
     """Where noise is being added: to `layer` (counted from 0, of `layers`) of one sample.
 
-    `grid` and `rank` tell how the encoder shaped these rows, as in `EncodedImage`.
+    `grid` and `rank` tell how the encoder shaped these rows, as in `EncodedImage`. If `sensitive` marks some of
+    the rows, a client's mechanism gets only those.
     """
 
     seed: int
@@ -24,6 +25,7 @@ class Site:
     role: str = "mechanism"
     grid: Grid = (0, 0)
     rank: int = 3
+    sensitive: Tensor | None = field(default=None, compare=False)
 
     def stream(self) -> np.random.Generator:
         return stream(self.seed, self.role, self.sample, self.layer)

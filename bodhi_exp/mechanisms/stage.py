@@ -1,7 +1,7 @@
 """A step of the client after pruning, which may change the width or the type of the values, and may learn."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
@@ -32,6 +32,14 @@ class Stage(nn.Module):
 
     def fit(self, public: Tensor) -> None:
         """Take statistics from the tokens of public images, shape (n, width), before any use."""
+
+    def fit_images(self, public: Sequence[Tensor]) -> None:
+        """The same, for a stage that needs each image's tokens apart."""
+        self.fit(torch.cat(list(public)))
+
+    @property
+    def needs_public(self) -> bool:
+        return type(self).fit is not Stage.fit or type(self).fit_images is not Stage.fit_images
 
     def forward(self, values: Tensor, site: Site) -> Tensor:
         """Return what is passed on for `values` of shape (n, width). Global random generators are seeded."""
@@ -134,6 +142,16 @@ def _as_taken(stage: Stage, values: Tensor) -> Tensor:
 
 def run_stage(stage: Stage, values: Tensor, site: Site) -> Tensor:
     """Run a stage under the site's seed. What it returns is sent in the type that it has."""
+    if (rows := site.sensitive) is not None:
+        if not rows.any():
+            return values
+        chosen = values[rows := rows.to(values.device)]
+        changed = run_stage(stage, chosen, replace(site, sensitive=None))
+        usable = changed.shape == chosen.shape and changed.is_floating_point()
+        require(
+            (usable, "noise_regions needs a mechanism that keeps the tokens' number and width, in floats.")
+        )
+        return values.index_put((rows,), changed.to(values))
     with seeded_globally(site.stream()):
         output = as_output(stage(_as_taken(stage, values), site), name_of(stage))
     require(
@@ -157,7 +175,5 @@ def as_mechanism(component: Any) -> Mechanism:
         mechanism: Mechanism = component
         return mechanism
     stage = as_stage(component)
-    require(
-        (type(stage).fit is Stage.fit, f"{name_of(stage)} needs public images, which an audit does not have.")
-    )
+    require((not stage.needs_public, f"{name_of(stage)} needs public images, which an audit does not have."))
     return _Applied(stage)

@@ -8,12 +8,10 @@ import torch
 from torch.nn import functional
 
 from bodhi_exp.core.concepts import concept_list
-from bodhi_exp.core.errors import at_least, require
+from bodhi_exp.core.errors import at_least
 from bodhi_exp.core.geometry import coverage
-from bodhi_exp.data.photos import Photo
+from bodhi_exp.data.photos import Photo, require_annotated
 from bodhi_exp.pruning.base import Policy, Selection, View
-
-_ADVICE = "add plant=code, give a data set that is annotated with them, or change concepts"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,17 +35,13 @@ class Annotated(Policy):
         return "annotations"
 
     def check_photos(self, photos: Sequence[Photo]) -> None:
-        names = concept_list(self.concepts)
-        bare = {p.name for p in photos if not p.annotation or not set(names) <= set(p.annotation.labels)}
-        problem = (
-            f"pruning=annotations needs the regions of {', '.join(names)}, and {len(bare)} images have none"
-        )
-        require((not bare, f"{problem}: {_ADVICE}."))
+        require_annotated(photos, concept_list(self.concepts), "pruning=annotations")
 
     def select(self, view: View) -> Selection:
-        mask, grid = view.picture.mask(concept_list(self.concepts)), view.encoded.grid
-        require((mask is not None, f"pruning=annotations needs the image's annotations: {_ADVICE}."))
-        assert mask is not None
+        mask, grid = (
+            view.picture.annotated(concept_list(self.concepts), "pruning=annotations"),
+            view.encoded.grid,
+        )
         # Adaptive pooling counts a pixel in every cell that it lies partly in, however small its share.
         touched = functional.adaptive_max_pool2d(torch.from_numpy(mask)[None].float(), grid)
         near = functional.max_pool2d(touched, 2 * self.margin + 1, 1, self.margin).flatten()

@@ -110,13 +110,16 @@ def setting_of(scenario: Scenario) -> list[str]:
         f"The model is {pipeline.encoder.title}.",
         *([] if pipeline.is_defended else ["There is no defence."]),
     ]
-    if not isinstance(policy, KeepAll):
+    if pipeline.thinning:
+        side = "Some are dropped" if pipeline.thins_before_cut else "None is dropped"
+        lines.append(f"Pruning is {policy.label}, inside the decoder. {side} before the tokens are sent.")
+    elif not isinstance(policy, KeepAll):
         stage = "blanked before" if policy.stage == "before" else "dropped after"
         sent = (
             "positions and their count are" if policy.keep_positions else "count, but not their positions, is"
         )
         lines.append(f"Pruning is {policy.label}, {stage} the vision encoder. The kept tokens' {sent} sent.")
-    lines += pipeline.stages.sentences()
+    lines += pipeline.sentences()
     if scenario.queries > 1:
         lines.append(f"Each image is sent {scenario.queries} times, with fresh noise each time.")
     if scenario.recorded:

@@ -9,6 +9,7 @@ from matplotlib.ticker import MaxNLocator
 
 from bodhi_exp.reporting.figures import drawn, literal, panels
 from bodhi_exp.reporting.page import Block, Chart, Page, Table, Text
+from bodhi_exp.training.regularisers import Regulariser
 
 _SERVER_SEES = {
     "centralized": "There is no server: one party holds the data and the whole model.",
@@ -55,6 +56,13 @@ def _lead(metrics: Mapping[str, Any]) -> list[str]:
             f"The pruner was trained on the images of {seen:,} of these questions, which may flatter it."
         )
     return lead
+
+
+def regulariser_sentence(regulariser: Regulariser, metrics: Mapping[str, Any]) -> str:
+    return (
+        f"In the last round, the regulariser's {regulariser.statistic} was {metrics['regulariser_value']:.3f}, and "
+        f"{metrics['regulariser_baseline']:.3f} with the images mismatched. Only a fresh attack can tell what it hides."
+    )
 
 
 def finetune_page(

@@ -1,113 +1,65 @@
-"""The privacy-utility frontier: one table and one plot."""
+"""The privacy-utility frontier's page."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import pandas as pd
-from matplotlib.figure import Figure
 
-from bodhi_exp.attacks.base import Attack
-from bodhi_exp.attacks.scores import Score
-from bodhi_exp.reporting.attack import LIMITS, MARGIN, MEASURES, METHOD
-from bodhi_exp.reporting.figures import COLOURS, MARKERS, drawn, legend_below, literal, panels
-from bodhi_exp.reporting.page import Block, Chart, Page, Table, Text
+from bodhi_exp.reporting.attack import LIMITS, MARGIN, METHOD
+from bodhi_exp.reporting.frontier_charts import charts
+from bodhi_exp.reporting.page import Block, Page, Table, Text
+from bodhi_exp.reporting.tradeoffs import Leak, Usefulness, unbeaten
 
 
-@dataclass(frozen=True)
-class Leak:
-    """One measure of leakage: its attack, that attack's name in the table, and its score without any defence."""
-
-    name: str
-    attack: Attack
-    undefended: Score
-
-    @property
-    def column(self) -> str:
-        return f"{self.name}_{self.undefended.name}"
-
-    @property
-    def label(self) -> str:
-        measure, _, region = self.undefended.name.partition("_")
-        part = ", sensitive regions" if region else ""
-        title = "Same-photo region matching" if region and measure == "top1" else self.attack.title + part
-        return f"{title}: {MEASURES.get(measure, measure)}"
-
-    def doubted(self, table: pd.DataFrame) -> "pd.Series[bool]":
-        """Mark the settings at which a low score would mislead, as a safeguard has found."""
-        return table[f"{self.name}_doubt"].fillna("") != ""
-
-
-@dataclass(frozen=True)
-class Usefulness:
-    """What the accuracy is of, and what it would be with nothing sent. `target` is a probe's, in words."""
-
-    label: str
-    baseline_name: str
-    baseline: float
-    target: str = ""
-
-
-@drawn
-def _plot(
-    table: pd.DataFrame, column: str, label: str, baseline: float | None, usefulness: Usefulness
-) -> Figure:
-    figure, (axis,) = panels(height=2.5)
-    for index, (name, rows) in enumerate(table.groupby("defence", sort=False)):
-        style = {"color": COLOURS[(index - 1) % 6] if index not in (0, 7) else COLOURS[6 + bool(index)]}
-        style["marker"] = MARKERS[index % len(MARKERS)]
-        errors = [rows["accuracy"] - rows["accuracy_low"], rows["accuracy_high"] - rows["accuracy"]]
-        axis.errorbar(rows[column], rows["accuracy"], errors, fmt="none", color=style["color"], alpha=0.2)
-        words = literal(str(name).replace("_", " "))
-        axis.plot(rows[column], rows["accuracy"], label=words, zorder=3 + (not index), **style)
-    axis.axhline(usefulness.baseline, color="grey", linestyle=":", label=usefulness.baseline_name)
-    if baseline is not None:
-        axis.axvline(baseline, color="grey", linestyle="--", label="attack's baseline")
-    axis.set(xlabel=literal(label, 48), ylabel=usefulness.label)
-    legend_below(figure, *axis.get_legend_handles_labels())
-    return figure
-
-
-def _charts(table: pd.DataFrame, leaks: Sequence[Leak], usefulness: Usefulness) -> list[Block]:
-    """Return accuracy against each measure of leakage, and against bytes. The first is named `frontier`."""
-    measures = [
-        *((leak.column, leak.label, leak.undefended.baseline) for leak in leaks),
-        ("kB", "Sent: kB", None),
-    ]
-    hidden = {leak.column: table[leak.column].mask(leak.doubted(table)) for leak in leaks}
-    table = table.assign(kB=table["bytes"] / 1000, **hidden)
-    guide = "Up and to the left is better. A line joins a defence's strengths."
+def _cells(table: pd.DataFrame, name: str, form: str) -> list[str]:
+    triples = table.reindex(columns=[name, f"{name}_low", f"{name}_high"]).itertuples(index=False)
     return [
-        Chart(
-            f"frontier_{re.sub(r'[^A-Za-z0-9]', '_', column)}" if index else "frontier",
-            label,
-            _plot(table, column, label, baseline, usefulness),
-            guide,
-        )
-        for index, (column, label, baseline) in enumerate(measures)
+        "n/a"
+        if math.isnan(v)
+        else f"{v:{form}}" + ("" if math.isnan(low) else f" [{low:{form}}, {high:{form}}]")
+        for v, low, high in triples
     ]
 
 
 def _readable(table: pd.DataFrame, leaks: Sequence[Leak]) -> pd.DataFrame:
-    def cells(name: str, digits: int) -> list[str]:
-        triples = table[[name, f"{name}_low", f"{name}_high"]].itertuples(index=False)
-        return [
-            "n/a" if math.isnan(v) else f"{v:.{digits}f} [{low:.{digits}f}, {high:.{digits}f}]"
-            for v, low, high in triples
-        ]
-
-    columns = {"defence": table["defence"], "strength": table["strength"], "accuracy": cells("accuracy", 2)}
+    columns = {
+        "defence": table["defence"],
+        "strength": table["strength"],
+        "accuracy": _cells(table, "accuracy", ".2f"),
+    }
     columns |= {"tokens": table["tokens"].round(1), "bytes": table["bytes"].round().astype(int)}
+    columns |= {"client seconds": table["client_seconds"].round(2)}
     for leak in leaks:
-        scores = zip(cells(leak.column, 1 if "psnr" in leak.column else 2), leak.doubted(table), strict=True)
-        columns[leak.label] = [score + ", no conclusion" * doubted for score, doubted in scores]
+        scores = _cells(table, leak.column, ".1f" if "psnr" in leak.column else ".2f")
+        pairs = zip(scores, leak.doubted(table), strict=True)
+        columns[leak.label] = [score + ", no conclusion" * doubted for score, doubted in pairs]
         if (ceiling := f"{leak.column}_ceiling") in table:
             caps = ["" if math.isnan(most) else f", ceiling {most:.2f}" for most in table[ceiling]]
             columns[leak.label] = [text + cap for text, cap in zip(columns[leak.label], caps, strict=True)]
         if (by_mask := f"{leak.column}_mask_only") in table and leak.undefended.name == "top1_region":
-            columns["The same by the mask alone"] = cells(by_mask, 2)
-    return pd.DataFrame(columns | {"audit": table["verdict"]})
+            columns["The same by the mask alone"] = _cells(table, by_mask, ".2f")
+    return pd.DataFrame(
+        columns | {"audit": table["verdict"], "unbeaten": table["unbeaten"].map({True: "yes", False: ""})}
+    )
+
+
+def _differences(table: pd.DataFrame, leaks: Sequence[Leak]) -> Table:
+    rows = table[1:]
+    columns = {"defence": rows["defence"], "strength": rows["strength"]}
+    if "retained" in table:
+        columns["change in accuracy"] = _cells(rows, "accuracy_change", "+.2f")
+        columns["share of undefended"] = _cells(rows, "retained", ".0%")
+        columns["share of the image's contribution"] = _cells(rows, "contribution", ".0%")
+    for leak in leaks:
+        pairs = zip(_cells(rows, f"{leak.column}_change", "+.2f"), leak.doubted(rows), strict=True)
+        columns[f"Change in {leak.label}"] = [
+            change + ", no conclusion" * doubted for change, doubted in pairs
+        ]
+    caption = (
+        "Differences from no defence, paired by image. The image's contribution is the accuracy above that of the "
+        "question alone. A tuned server can also gain by learning the data set's usual answers."
+    )
+    return Table("frontier_differences", "Beside no defence", pd.DataFrame(columns), caption)
 
 
 def frontier_page(
@@ -118,6 +70,8 @@ def frontier_page(
     setting: Sequence[str],
 ) -> Page:
     working, measured = [leak for leak in leaks if leak.undefended.works], not math.isnan(usefulness.baseline)
+    costs = [table["bytes"], *(leak.credited(table) for leak in working)]
+    table = table.assign(unbeaten=unbeaten(table["accuracy"], costs))
     asked = f" and {facts['questions']:,} questions" if "accuracy_question_only" in facts else ""
     lead = [f"{len(table)} settings on {facts['images']:,} images{asked}.", *setting]
     if usefulness.target:
@@ -128,18 +82,24 @@ def frontier_page(
         )
     if doubted := sorted({name for leak in working for name in table["defence"][leak.doubted(table)]}):
         lead.append(
-            f"No conclusion on some settings of {', '.join(doubted)}, which may only encode the features. The plot "
-            "leaves those out."
+            f"No conclusion on some settings of {', '.join(doubted)}, where a low score may mislead. They get no "
+            "credit for it."
         )
     if failed := [leak.label for leak in leaks if leak not in working]:
         lead.append(f"No conclusion from {'; '.join(failed)}. What fails undefended credits no defence.")
+    if tuned := list(table["defence"][table["tuned"]].unique()):
+        count = facts["tuning_questions"]
+        lead.append(f"For {', '.join(tuned)}, the model was tuned on {count:,} questions about other images.")
     if seen := facts["questions_on_pruner_images"]:
         lead.append(
             f"The pruner was trained on the images of {seen:,} of the questions, which may flatter it."
         )
     baselines = "; ".join(f"{leak.label} {leak.undefended.baseline:.3g}" for leak in working) or "none"
     caption = (
-        f"Noise is a multiple of the tokens' spread ({facts['spread']:.3g}). Bytes are those of one message. "
+        f"Noise is a multiple of the tokens' spread ({facts['spread']:.3g}). Bytes are those of one message, and "
+        f"the picture as a JPEG takes {facts['jpeg_bytes']:,.0f}. On a CPU, the client's seconds are summed over its "
+        "cores. A setting is unbeaten if no other is as good in accuracy, bytes and every leak, and better in one. "
+        "That goes by the estimates, so compare the intervals too. "
         + f"The accuracy's baseline, {usefulness.baseline_name}, is {usefulness.baseline:.2f}. " * measured
         + f"The attacks' baselines: {baselines}."
     )
@@ -153,8 +113,9 @@ def frontier_page(
         )
     threats = {leak.attack.title: leak.attack.threat for leak in leaks}
     blocks: list[Block] = [
-        *(_charts(table, working, usefulness) if measured else []),
+        *(charts(table, working, usefulness, facts["jpeg_bytes"]) if measured else []),
         Table("frontier_table", "Every setting", _readable(table, working), f"{caption} {METHOD} {MARGIN}"),
+        _differences(table, working),
         Table("frontier", "", table),
         Text("Threat models", bullets=[f"{title}. {threat}" for title, threat in threats.items()]),
         Text("What this does not show", bullets=LIMITS),

@@ -17,6 +17,7 @@ _STEPS = {
     "sensitivity_encoder": "DINOv2, for sensitivity",
     "question_encoder": "The text tower, for the question",
     "selection": "Choosing the tokens, with any networks of the policy",
+    "redaction": "Redaction",
     "gathering": "Gathering them",
     "blanking_and_encoding": "Blanking, and the vision encoder again",
     "decoder": "The decoder",
@@ -41,6 +42,11 @@ def lead(metrics: Mapping[str, Any], model: str, stages: Sequence[str]) -> list[
         f"question-only baseline {_interval(metrics, 'lead_over_question_only', '+')}. Brackets are "
         "95% intervals, paired by question and clustered by image.",
     ]
+    if metrics["decoder_tokens"] < metrics["tokens"]:
+        sentences.append(
+            "This policy drops tokens inside the decoder, so all are sent. A layer gets "
+            f"{metrics['decoder_tokens']:.1f} on average, and the other policies are compared at that number."
+        )
     if "lead_over_shuffled_question" in metrics:
         sentences.append(
             "Shown another image's question, at the same token counts, the policy scores "
@@ -50,7 +56,7 @@ def lead(metrics: Mapping[str, Any], model: str, stages: Sequence[str]) -> list[
     sentences += [f"The model is {model}, and a message takes {metrics['bytes']:,.0f} bytes.", *stages]
     if stages:
         sentences.append(
-            "Every policy has those stages. The unpruned model, which is the reference, has none."
+            "Every policy has those steps. The unpruned model, which is the reference, has none."
         )
     if metrics["images"] < 30:
         sentences.append("With so few images the intervals are rough: draw no conclusion from them.")
@@ -68,7 +74,8 @@ def _readable(table: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(
         {
             "policy": row["policy"],
-            "tokens": f"{row['tokens']:.1f}",
+            "tokens": f"{row['tokens']:.1f}"
+            + (f", {row['decoder_tokens']:.1f} in a layer" if row["decoder_tokens"] < row["tokens"] else ""),
             "bytes": round(row["bytes"]),
             "accuracy": _interval(row, "accuracy"),
             "of unpruned": "n/a" if pd.isna(row["retained"]) else f"{row['retained']:.1%}",
@@ -102,6 +109,8 @@ def _exposure(name: str, heading: str, table: pd.DataFrame) -> list[Block]:
 def accuracy_chart(table: pd.DataFrame, references: int) -> Figure:
     """Draw accuracy against tokens. The table's last `references` rows become level lines."""
     figure, (axis,) = panels(height=2.4)
+    inside = (table["decoder_tokens"] < table["tokens"]).any()
+    table = table.assign(tokens=table["decoder_tokens"])
     pruned, levels = table.iloc[:-references], table.iloc[-references:]
     for index, (name, part) in enumerate(pruned.groupby("policy", sort=False)):
         part = part.sort_values("tokens")
@@ -115,7 +124,8 @@ def accuracy_chart(table: pd.DataFrame, references: int) -> Figure:
         axis.axhline(
             row["accuracy"], color="grey", linestyle=dashes, linewidth=1, label=row["policy"], zorder=0
         )
-    axis.set(xlabel="Visual tokens sent", ylabel="Accuracy", xlim=(0, 1.02 * table["tokens"].max()))
+    words = "Visual tokens in a decoder layer, on average" if inside else "Visual tokens sent"
+    axis.set(xlabel=words, ylabel="Accuracy", xlim=(0, 1.02 * table["tokens"].max()))
     legend_below(figure, *axis.get_legend_handles_labels())
     return figure
 

@@ -42,7 +42,9 @@ def mask_gallery(
     ]
     pictures, has_signals = [], False
     for group in sorted(by_image(questions), key=lambda group: len(group) < 2)[:count]:
-        (image := group[0].photo.load()).thumbnail((_SIDE, _SIDE))
+        (image := pipeline.view(Picture.of(group[0].photo), UNRELATED).picture.load()).thumbnail(
+            (_SIDE, _SIDE)
+        )
         for text in [*(question.text for question in group[:2]), UNRELATED]:
             view = pipeline.view(Picture.of(group[0].photo), text)
             selection, grid = pipeline.policy.select(view), view.encoded.grid

@@ -24,6 +24,8 @@ from bodhi_exp.data.recording import ServerRecording
 from bodhi_exp.data.vqa.base import QuestionSource
 from bodhi_exp.data.vqa.selection import questions_or_photos
 from bodhi_exp.pruning.base import Policy
+from bodhi_exp.redaction.base import Redaction
+from bodhi_exp.redaction.shares import REDACTION_HEADLINE, redaction_shares
 from bodhi_exp.reporting.attack import attack_page
 from bodhi_exp.tasks.base import Context, Outcome, ready
 from bodhi_exp.tasks.unused import Unused, because, of_stages
@@ -90,6 +92,9 @@ def attack(
     schedule: Schedule,
     lora: Lora,
     plant: Plant | None = None,
+    redaction: Redaction | None = None,
+    noise_regions: Redaction | None = None,
+    denoise: bool = False,
     codec: Codec | None = None,
     public_images: str | None = None,
     adapter: Adapter | str | None = None,
@@ -104,11 +109,11 @@ def attack(
     assert not isinstance(adapter, str) and not isinstance(recording, str)  # `prepare` has opened them
     pipeline = victim_pipeline(
         vlm, backbone, _layer(attack), paradigm, policy=pruning,
-        stages=Stages.of(mechanism, codec, public_images, noise_at),
+        stages=Stages.of(mechanism, codec, public_images, noise_at, noise_regions, denoise), redaction=redaction,
         cache=context.cache, device=context.device, seed=context.seed,
     )  # fmt: skip
     questions, names = planted(questions_or_photos(dataset), plant, context.seed), concept_list(concepts)
-    pruning.check_photos([question.photo for question in questions])
+    pipeline.check_photos(photos := [question.photo for question in questions])
     scenario = Scenario(
         replace(pipeline, adapter=adapter), questions, context.folder, names, folds,
         paradigm=paradigm, schedule=schedule, lora=lora, queries=queries, plant=plant,
@@ -130,7 +135,9 @@ def attack(
     )
     name = finding.result.main.name
     return Outcome(
-        finding.metrics | {"model": pipeline.encoder.title},
+        finding.metrics
+        | redaction_shares(redaction, photos, names, pipeline.cache)
+        | {"model": pipeline.encoder.title},
         attack_page(finding, scenario),
         [
             "conclusion",
@@ -141,6 +148,7 @@ def attack(
             f"{name}_region",
             *(other for other in attack.highlights if other != name),
             "bytes",
+            *REDACTION_HEADLINE,
         ],
         violation=fail_on_violation and finding.conclusion == LEAKS,
     )

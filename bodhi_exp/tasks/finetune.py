@@ -1,6 +1,6 @@
 """Tune LoRA adapters behind a frozen pruner, in one of four paradigms."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +10,7 @@ from bodhi_exp.client.codecs import Codec
 from bodhi_exp.client.evaluator import Evaluator
 from bodhi_exp.client.pipeline import Pipeline
 from bodhi_exp.client.stages import Place, Stages
+from bodhi_exp.core.concepts import concept_list
 from bodhi_exp.core.errors import at_least, positive, require
 from bodhi_exp.core.files import existing_folder
 from bodhi_exp.core.intervals import clustered_mean, clustered_rate
@@ -22,14 +23,18 @@ from bodhi_exp.data.vqa.selection import data_counts, questions_of
 from bodhi_exp.pruning.base import Policy
 from bodhi_exp.pruning.dtp import Trained
 from bodhi_exp.pruning.pruner import prune
-from bodhi_exp.reporting.finetune import finetune_page
+from bodhi_exp.redaction.base import Redaction
+from bodhi_exp.redaction.shares import REDACTION_HEADLINE, redaction_shares
+from bodhi_exp.reporting.finetune import finetune_page, regulariser_sentence
 from bodhi_exp.reporting.page import Page
 from bodhi_exp.tasks.base import Context, Metric, Outcome, ready
 from bodhi_exp.tasks.unused import Unused, because, of_stages
 from bodhi_exp.training.adapters import Lora
 from bodhi_exp.training.paradigms import Paradigm
+from bodhi_exp.training.regularisers import Regulariser
 from bodhi_exp.training.run import Run, Transport
 from bodhi_exp.training.schedule import Schedule, hold_out
+from bodhi_exp.training.tuning import pretrained
 from bodhi_exp.vlm.adapters import Adapter
 from bodhi_exp.vlm.base import Vlm
 from bodhi_exp.vlm.memory import memory_gb
@@ -55,7 +60,11 @@ _RECORD = (
 def unused(paradigm: Paradigm, channel: Transport, **arguments: Any) -> dict[str, Unused]:
     """Return the settings that these arguments leave unused."""
     alone = channel == "in_process" or not paradigm.has_server
-    return of_stages(**arguments) | {
+    stages, regulariser = of_stages(**arguments), arguments["regulariser"]
+    if regulariser and regulariser.pretrains:
+        stages.pop("public_images", None)
+    return stages | {
+        **because("nothing is redacted", "concepts", when=arguments["redaction"] is None),
         **because("no party has a process of its own", "task.timeout", when=alone),
         **because("there is only one party", "task.channel", when=not paradigm.has_server),
     }
@@ -73,6 +82,11 @@ def finetune(
     force: bool = False,
     *,
     plant: Plant | None = None,
+    redaction: Redaction | None = None,
+    noise_regions: Redaction | None = None,
+    denoise: bool = False,
+    regulariser: Regulariser | None = None,
+    concepts: str | Sequence[str] = ("person",),
     codec: Codec | None = None,
     public_images: str | None = None,
     channel: Transport = "processes",
@@ -98,11 +112,15 @@ def finetune(
     if {question.content for question in train} & {question.content for question in test}:
         train, test = hold_out(train)  # the user named one split or subset, so it has to serve for both
     train, test = (planted(side, plant, context.seed) for side in (train, test))
-    pruning.check_photos([question.photo for question in (*train, *test)])
-    stages = Stages.of(mechanism, codec, public_images, noise_at)
+    stages, cache = (
+        Stages.of(mechanism, codec, public_images, noise_at, noise_regions, denoise),
+        context.cache.with_memory(),
+    )
+    client = Pipeline(vlm.to(context.device), pruning, stages, cache, context.seed, redaction=redaction)
+    client.check_photos(photos := [question.photo for question in (*train, *test)])
     run = Run.of(
-        train, Pipeline(vlm.to(context.device), pruning, stages, context.cache.with_memory(), context.seed),
-        context.folder, paradigm=paradigm, schedule=schedule, lora=lora, record=record, control=shuffle_images,
+        train, client, context.folder, paradigm=paradigm, schedule=schedule, lora=lora,
+        record=record, control=shuffle_images, regulariser=regulariser,
     )  # fmt: skip
     pipeline = run.plan.pipeline
     metrics: dict[str, Metric] = {
@@ -123,7 +141,7 @@ def finetune(
     if torchrun_rank() is None:  # so that no client loads an encoder of its own
         for question in track(run.trained_on(), "Encoding and pruning"):
             prune(pruning, pipeline.view(Picture.of(question.photo), question.text))
-    run.train(channel, timeout, context.log)
+    pretrained(run).train(channel, timeout, context.log)
     if torchrun_rank():
         return Outcome({}, Page("This client has finished", ["Rank 0 scores the run."]))
 
@@ -142,9 +160,13 @@ def finetune(
     records = after.join(before[["prediction", "score", "loss"]].add_suffix("_before"))
     rounds.insert(0, "round", rounds.index + 1)
     metrics["stage_parameters"] = sum(values.numel() for values in pipeline.links.trainable().values())
-    setting = [f"The model is {vlm.title}.", *stages.sentences()]
+    setting = [f"The model is {vlm.title}.", *pipeline.sentences()]
+    metrics |= redaction_shares(redaction, photos, concept_list(concepts), cache)
+    if regulariser:
+        metrics |= {name: rounds[name].iloc[-1] for name in ("regulariser_value", "regulariser_baseline")}
+        setting.append(regulariser_sentence(regulariser, metrics))
     page = finetune_page(paradigm.name, metrics, rounds, records, setting, control=shuffle_images)
-    return Outcome(metrics, page, [*_HEADLINE, "adapter"], series)
+    return Outcome(metrics, page, [*_HEADLINE, *REDACTION_HEADLINE, "adapter"], series)
 
 
 def _records(

@@ -21,7 +21,10 @@ from bodhi_exp.data.vqa.selection import data_counts, questions_of
 from bodhi_exp.pruning.base import Policy
 from bodhi_exp.pruning.baselines import Random
 from bodhi_exp.pruning.dtp import Fixed, Trained
+from bodhi_exp.pruning.inside import InsideDecoder
 from bodhi_exp.pruning.shuffled import ShuffledQuestion, other_questions
+from bodhi_exp.redaction.base import Redaction
+from bodhi_exp.redaction.shares import REDACTION_HEADLINE, redaction_shares
 from bodhi_exp.reporting import pruning as report
 from bodhi_exp.reporting.page import Block, Page
 from bodhi_exp.reporting.pruning_pictures import mask_gallery
@@ -38,6 +41,7 @@ _HEADLINE = [
     "accuracy_question_only",
     "kept_fraction",
     "bytes",
+    *REDACTION_HEADLINE,
     "questions",
 ]
 
@@ -56,6 +60,9 @@ def prune(
     *,
     plant: Plant | None = None,
     mechanism: Any = None,
+    redaction: Redaction | None = None,
+    noise_regions: Redaction | None = None,
+    denoise: bool = False,
     codec: Codec | None = None,
     public_images: str | None = None,
     peers: Mapping[str, Policy] | None = None,
@@ -92,11 +99,13 @@ def prune(
             "task.sensitive_images needs a trained head: set task.sensitivity_checkpoint.",
         ),
     )
-    stages = Stages.of(mechanism, codec, public_images)
+    stages = Stages.of(mechanism, codec, public_images, "tokens", noise_regions, denoise)
+    pipeline = Pipeline(vlm, pruning, stages, context.cache.with_memory(), context.seed, redaction=redaction)
     questions = planted(questions_of(dataset, "test"), plant, context.seed)
+    photos = [question.photo for question in questions]
     for policy in (pruning, *peers.values(), *trained[:1]):
         policy.check(vlm.to(context.device))
-        policy.check_photos([question.photo for question in questions])
+        replace(pipeline, policy=policy).check_photos(photos)
     seen = sum(any(policy.trained.has_seen(question.origin) for policy in trained) for question in questions)
     metrics: dict[str, Metric] = {
         **data_counts(dataset, "test", questions),
@@ -107,7 +116,7 @@ def prune(
         names = [name for pair in encoders for name in (pair.text_name, pair.patch_name)]
         return ready(metrics, memory_gb(vlm, names))
 
-    pipeline = Pipeline(vlm, pruning, stages, context.cache.with_memory(), context.seed)
+    metrics |= redaction_shares(redaction, photos, concept_list(concepts), pipeline.cache)
     sensitivity = trained[0].sensitivity if trained else None
     evaluator = Evaluator(questions, batch_size, concept_list(concepts), sensitivity)
     references = [evaluator.records(pipeline.undefended(), "unpruned"), *evaluator.question_only(pipeline)]
@@ -141,20 +150,26 @@ def prune(
     if examples:
         blocks.append(mask_gallery(pipeline, questions, records, examples))
     blocks += report.record_blocks(groups, references, shuffled)
-    lead = report.lead(metrics, vlm.title, stages.sentences())
+    lead = report.lead(metrics, vlm.title, pipeline.sentences())
     return Outcome(metrics, Page(f"Pruning with {pruning.label}", lead, blocks), _HEADLINE)
 
 
 def _at_equal_tokens(
     evaluator: Evaluator, pipeline: Pipeline, peers: Mapping[str, Policy], all_tokens: float
 ) -> list[pd.DataFrame]:
-    """Run the pipeline's policy, then random pruning and the peers at its mean number of tokens."""
+    """Run the pipeline's policy, then random pruning and the peers at its mean number of tokens in a layer."""
     policy, records = pipeline.policy, evaluator.records(pipeline)
     share = float(records["kept"].str.split().map(len).mean() / all_tokens)
+    share *= pipeline.thinning.mean_share(pipeline.vlm.depth) if pipeline.thinning else 1
+
+    def matched(rival: Policy) -> Policy:
+        floor = rival.min_tokens if isinstance(rival, InsideDecoder) else max(1, policy.min_tokens)
+        return replace(rival, min_tokens=floor).keeping(share)
+
     random = Random(stage=policy.stage, keep_positions=policy.keep_positions)
     return [records] + [
         evaluator.records(
-            replace(pipeline, policy=replace(rival, min_tokens=policy.min_tokens).keeping(share)),
+            replace(pipeline, policy=matched(rival)),
             f"{name} (peer)" if name == policy.label else name,
         )
         for name, rival in [("random", random), *peers.items()]

@@ -50,9 +50,9 @@ def of_noise(name: str, noise: Any, *, explained: bool = False) -> dict[str, Unu
     return {f"{name}.{field}": why for field, why in unused.items()}
 
 
-def of_stages(mechanism: Any, codec: Any, public_images: str | None, **_: Any) -> dict[str, Unused]:
+def of_stages(mechanism: Any, codec: Any, denoise: bool, **_: Any) -> dict[str, Unused]:
     """Return the settings that a client with this mechanism and this codec does not use."""
-    stages = Stages.of(mechanism, codec, None)
+    stages = Stages.of(mechanism, codec, None, denoise=denoise)
     unused = because("no codec or stage takes statistics", "public_images", when=not stages.may_use_public)
     unused |= because("there is no mechanism", "task.noise_at", when=not stages.has_mechanism)
     if not stages.has_mechanism:

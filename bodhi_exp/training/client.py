@@ -1,6 +1,7 @@
 """A client: its own questions, its own layers, and the same step in every paradigm."""
 
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -8,15 +9,20 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from bodhi_exp.client.pipeline import Pipeline, Request
+from bodhi_exp.client.message import Message
+from bodhi_exp.client.pipeline import Pipeline, Request, Sent
 from bodhi_exp.core.errors import require
+from bodhi_exp.core.geometry import render
+from bodhi_exp.core.streams import seed_torch
 from bodhi_exp.core.tensorfile import Tensors
 from bodhi_exp.data.recording import ClientLog
 from bodhi_exp.data.vqa.base import Question
+from bodhi_exp.mechanisms.base import Site
 from bodhi_exp.training.channel import SERVER, Channel, party_name
 from bodhi_exp.training.checkpoints import Checkpoints, History
 from bodhi_exp.training.learner import Learner
 from bodhi_exp.training.plan import Plan
+from bodhi_exp.training.regularisers import SIDE, Exposure, Penalty
 from bodhi_exp.training.rounds import announce, greeting, summary_of
 from bodhi_exp.training.schedule import example
 from bodhi_exp.vlm.adapters import assign
@@ -54,7 +60,23 @@ class Client:
         )
         if plan.recomputes:
             learner.recompute()
+        if plan.start:
+            learner.start_from(plan.start)
         return learner
+
+    @cached_property
+    def penalty(self) -> Penalty | None:
+        if self.plan.regulariser is None:
+            return None
+        probe = torch.ones(2, self.pipeline.vlm.config.text_config.hidden_size, device=self.device)
+        width = self.pipeline.links.cut(probe, Site(0, "width")).values.shape[1]
+        seed_torch(self.plan.seed, "regulariser", self.rank)
+        return self.plan.regulariser.penalty(width, self.device)
+
+    @cached_property
+    def _statistics(self) -> dict[str, float]:
+        """The regulariser's, summed over the examples of the round so far."""
+        return defaultdict(float)
 
     @cached_property
     def _log(self) -> ClientLog | None:
@@ -72,7 +94,8 @@ class Client:
             done = int(channel.receive(SERVER, "hello")["done"])
         if done:
             state, history = checkpoints.state(done)
-            learner.restore(state)
+            for part in filter(None, (learner, self.penalty)):
+                part.restore(state)
         for index in range(done, plan.schedule.rounds):
             start, report = time.perf_counter(), self.train_round(channel, index)
             if plan.paradigm.has_server:
@@ -81,7 +104,8 @@ class Client:
                 history.append(summary_of([report], channel, time.perf_counter() - start))
                 announce(history, plan)
             own = None if plan.paradigm.averages else learner.weights()
-            checkpoints.save(index + 1, learner.state(), history, own)
+            state = learner.state() | (self.penalty.state() if self.penalty else {})
+            checkpoints.save(index + 1, state, history, own)
 
     def train_round(self, channel: Channel, index: int) -> Tensors:
         """Take this client's steps of one round, and return its report."""
@@ -93,7 +117,8 @@ class Client:
             channel.send(SERVER, "norm", {"squared": own})
             return own + channel.receive(SERVER, "norm")["squared"]
 
-        totals = torch.zeros(3, dtype=torch.float64)
+        totals, regulariser = torch.zeros(3, dtype=torch.float64), self.plan.regulariser
+        self._statistics.clear()
         for step in range(steps):
             for turn in range(step * schedule.accumulation, (step + 1) * schedule.accumulation):
                 loss, batch = self.accumulate(channel, index, turn)
@@ -104,9 +129,10 @@ class Client:
                 )
                 totals += torch.tensor(figures, dtype=torch.float64)
             self._check_buffers()
-            self.learner.step(schedule.rate(index, step, steps), with_server)
+            rate = schedule.rate(index, step, steps) * (regulariser.client_rate if regulariser else 1)
+            self.learner.step(rate, with_server)
         counts = {"examples": self.plan.examples_of(self.rank), "samples": len(self.shard)}
-        sums = dict(zip(("loss", "tokens", "positions"), totals.tolist(), strict=True))
+        sums = dict(zip(("loss", "tokens", "positions"), totals.tolist(), strict=True)) | self._statistics
         return {name: torch.tensor(value, dtype=torch.float64) for name, value in (counts | sums).items()}
 
     def _check_buffers(self) -> None:
@@ -147,15 +173,36 @@ class Client:
             return learner.backward(batch), batch
 
         assert sent.batch
+        self._regularise(requests, sent, first // size)
         channel.send(SERVER, "activations", sent.message.parts)
         if not layout.server_has_head:
-            middle = channel.receive(SERVER, "activations")["values"].to(self.device).requires_grad_()
-            loss = learner.backward(learner.forward(layout.tail, sent.batch.refilled(middle), noise_key))
+            returned = Message(channel.receive(SERVER, "activations"))
+            middle = returned.parts["values"].to(self.device).requires_grad_()
+            loss = learner.backward(
+                learner.forward(layout.tail, returned.as_reply(middle, sent.batch), noise_key)
+            )
             assert middle.grad is not None
             channel.send(SERVER, "gradients", {"values": middle.grad})
         reply = channel.receive(SERVER, "gradients")
         sent.passage.values.backward(reply["values"].to(sent.passage.values))
         return reply["loss"] if layout.server_has_head else loss, sent.batch
+
+    def _regularise(self, requests: Sequence[Request], sent: Sent, number: int) -> None:
+        if self.penalty is None:
+            return
+        images = (
+            torch.stack([render(one.picture.load(), (SIDE, SIDE)) for one in requests]).to(self.device) / 255
+        )
+        rows = [
+            part.embeddings[part.is_visual] for part in sent.message.segments(sent.passage.values.float())
+        ]
+        cells = [own.to(self.device) for own in self.pipeline.cells(sent)]
+        same = list(map(len, rows)) == list(map(len, cells))
+        require((same, "A regulariser needs a mechanism that keeps the number of tokens."))
+        loss, *figures = self.penalty(Exposure(images, rows, cells, [v.grid for v in sent.visuals]), number)
+        self.learner.add_loss(loss, keep_graph=True)
+        for name, figure in zip(("regulariser_value", "regulariser_baseline"), figures, strict=True):
+            self._statistics[name] += figure.item() * len(requests)
 
     def _end_round(self, channel: Channel, report: Tensors) -> None:
         channel.send(SERVER, "report", report)

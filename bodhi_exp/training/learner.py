@@ -13,8 +13,9 @@ from bodhi_exp.core.errors import require
 from bodhi_exp.core.streams import seed_torch
 from bodhi_exp.core.tensorfile import Tensors
 from bodhi_exp.training.adapters import initialise
+from bodhi_exp.training.optimiser import restore_state, saved_state
 from bodhi_exp.training.schedule import Schedule
-from bodhi_exp.vlm.adapters import assign, attach
+from bodhi_exp.vlm.adapters import Adapter, assign, attach
 from bodhi_exp.vlm.base import Vlm
 from bodhi_exp.vlm.layers import run_layers
 from bodhi_exp.vlm.sequences import Batch
@@ -96,17 +97,12 @@ class Learner:
         return {name: parameter.detach().cpu().clone() for name, parameter in self._own.items()}
 
     def state(self) -> Tensors:
-        moments = {
-            f"{slot}/{name}": values.cpu()
-            for name, parameter in self.trained.items()
-            for slot, values in self._optimiser.state[parameter].items()
-        }
-        return self.weights() | moments
+        return saved_state(self._own, self._optimiser)
 
     def restore(self, state: Tensors) -> None:
-        assign(self._own, {name: state[name] for name in self._own})
-        for name, parameter in self.trained.items():
-            slots = [slot for slot in ("step", "exp_avg", "exp_avg_sq") if f"{slot}/{name}" in state]
-            self._optimiser.state[parameter] = {
-                s: state[f"{s}/{name}"].to(parameter.device, copy=True) for s in slots
-            }
+        restore_state(self._own, self._optimiser, state)
+
+    def start_from(self, adapter: Adapter) -> None:
+        """Take this party's share of an adapter and of its stages."""
+        weights = adapter.weights | adapter.stages
+        assign(self._own, {name: weights[name] for name in self._own})

@@ -10,7 +10,9 @@ from bodhi_exp.client.pipeline import Pipeline
 from bodhi_exp.core.errors import require
 from bodhi_exp.training.adapters import Lora
 from bodhi_exp.training.paradigms import Layout, Paradigm
+from bodhi_exp.training.regularisers import Regulariser
 from bodhi_exp.training.schedule import Schedule
+from bodhi_exp.vlm.adapters import Adapter
 
 _MANY_EXAMPLES = 16
 
@@ -23,6 +25,7 @@ class Plan:
         pipeline: What every client runs, already cut as the paradigm says.
         folder: Where each party keeps its checkpoints and recordings.
         settings: All that decides the result. A checkpoint or a party with others is refused.
+        start: The weights that every party starts from, if not new ones.
     """
 
     pipeline: Pipeline
@@ -32,6 +35,8 @@ class Plan:
     folder: Path
     settings: Mapping[str, Any]
     record: bool = False
+    regulariser: Regulariser | None = None
+    start: Adapter | None = None
 
     def __post_init__(self) -> None:
         clients, steps = len(self.paradigm.client_ranks), self.schedule.steps
@@ -41,6 +46,18 @@ class Plan:
                 f"schedule.steps={steps} are shared among {clients} clients: give {clients} or more.",
             )
         )
+        if self.regulariser:
+            fewest, size = self.regulariser.fewest_in_batch, self.schedule.batch_size
+            require(
+                (
+                    self.pipeline.cut,
+                    "A regulariser acts on what crosses a cut: use paradigm=split or u_shaped.",
+                ),
+                (
+                    size >= fewest,
+                    f"schedule.batch_size={size} is too few for this regulariser: give {fewest} or more.",
+                ),
+            )
 
     @property
     def seed(self) -> int:

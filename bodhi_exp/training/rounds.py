@@ -34,7 +34,11 @@ def last_common_round(plan: Plan, own: Sequence[int], greetings: Mapping[int, Te
 def summary_of(reports: Sequence[Tensors], channel: Channel, seconds: float) -> dict[str, float]:
     """Return a round's figures from the clients' reports and the server's counts, which start again."""
     total = {name: sum(float(report[name]) for report in reports) for name in reports[0]}
-    row = {name: total[name] / total["examples"] for name in ("loss", "tokens", "positions")}
+    row = {
+        name: value / total["examples"]
+        for name, value in total.items()
+        if name not in ("examples", "samples")
+    }
     for way, counts in (("up", channel.received), ("down", channel.sent)):
         row[f"bytes_{way}"] = counts.total()
         row[f"cut_bytes_{way}"] = counts["activations"] + counts["gradients"]

@@ -31,6 +31,7 @@ from bodhi_exp.training.in_process import Party, run_in_process
 from bodhi_exp.training.paradigms import Paradigm
 from bodhi_exp.training.plan import Plan
 from bodhi_exp.training.processes import PartyProcess, own_gpu, run_in_processes
+from bodhi_exp.training.regularisers import Regulariser
 from bodhi_exp.training.schedule import Schedule, deal, example, with_other_images
 from bodhi_exp.training.server import Server
 from bodhi_exp.vlm.adapters import Adapter
@@ -57,14 +58,19 @@ class Run:
         lora: Lora,
         record: bool = False,
         control: bool = False,
+        regulariser: Regulariser | None = None,
     ) -> "Run":
         """Deal the questions out and check the settings, without loading a model."""
         pipeline, seed = paradigm.client(pipeline), pipeline.seed
         shards = deal(questions, len(paradigm.client_ranks), paradigm.dirichlet, seed)
         shards = [with_other_images(shard, seed) for shard in shards] if control else shards
         shared: dict[str, Any] = {"paradigm": paradigm, "schedule": schedule, "lora": lora, "record": record}
+        shared["regulariser"] = regulariser
         settings = settings_of(vlm=pipeline.vlm, **shared, seed=seed, shuffle_images=control)
         settings |= defence_settings(pipeline)
+        settings |= (
+            settings_of(public_images=pipeline.stages.public) if regulariser and regulariser.pretrains else {}
+        )
         settings["dataset.content"] = digest(
             [[(q.content, q.text, q.answer) for q in shard] for shard in shards]
         )
@@ -195,15 +201,14 @@ class Run:
     def history(self) -> History:
         return Checkpoints(self.plan.folder, self.ranks[0]).state(self.plan.schedule.rounds)[1]
 
+    def adapter_of(self, weights: Tensors) -> Adapter:
+        stages = {name: values for name, values in weights.items() if name.startswith(PREFIX)}
+        lora = {name: values for name, values in weights.items() if name not in stages}
+        return Adapter(self.plan.lora.config(self.plan.pipeline.vlm.name), lora, stages=stages)
+
     def adapters(self, round_number: int) -> Mapping[str, Adapter]:
         """Return the adapter after a round under "", or each client's own under its name."""
-        plan = self.plan
-
-        def adapter(weights: Tensors) -> Adapter:
-            stages = {name: values for name, values in weights.items() if name.startswith(PREFIX)}
-            lora = {name: values for name, values in weights.items() if name not in stages}
-            return Adapter(plan.lora.config(plan.pipeline.vlm.name), lora, stages=stages)
-
+        plan, adapter = self.plan, self.adapter_of
         first = Checkpoints(plan.folder, self.ranks[0]).adapters(round_number)
         if plan.paradigm.averages or not plan.paradigm.has_server:
             return {"": adapter(first)}

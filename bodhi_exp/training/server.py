@@ -40,7 +40,7 @@ class Server:
         vlm = with_only(
             plan.pipeline.vlm, layout.middle, self.device, front=False, head=layout.server_has_head
         )
-        return Learner(
+        learner = Learner(
             vlm,
             plan.lora.config(vlm.name),
             plan.schedule,
@@ -48,6 +48,9 @@ class Server:
             frozen_a=plan.paradigm.exact,
             stages=self._links.trained_by(server=True),
         )
+        if plan.start:
+            learner.start_from(plan.start)
+        return learner
 
     def __call__(self, channel: Channel) -> None:
         plan, learner, checkpoints = self.plan, self.learner, Checkpoints(self.plan.folder, SERVER)
@@ -96,12 +99,16 @@ class Server:
         link, dtype = self._links.cut, self.learner.vlm.model.dtype
         values = link.unpack(message.parts).to(self.device)
         values = (values if values.is_floating_point() else values.float()).requires_grad_()
-        batch = Batch.of(message.segments(link.decode(values, dtype)))
+        batch = Batch.of(message.segments(link.decode(values, dtype)), self.plan.pipeline.thinning)
         output = self.learner.forward(self.plan.layout.middle, batch, noise_key)
         if self.plan.layout.server_has_head:
             reply["loss"] = self.learner.backward(output)
         else:
-            channel.send(rank, "activations", {"values": (returned := output.unpadded())})
+            parts = {"values": (returned := output.unpadded())}
+            thinned = output.origins is not None  # so the client no longer knows the layout
+            channel.send(
+                rank, "activations", Message.at_cut(parts, output, labels=False).parts if thinned else parts
+            )
             returned.backward(channel.receive(rank, "gradients")["values"].to(returned))
         assert values.grad is not None
         channel.send(rank, "gradients", reply | {"values": values.grad.to(dtype)})

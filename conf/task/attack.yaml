@@ -2,8 +2,10 @@
 defaults:
   - /vlm: smolvlm
   - /plant: none
+  - /redaction: none
   - /pruning: none
   - /codec: none
+  - /noise_regions: none  # confines the mechanism to the tokens under them
   - /paradigm: centralized  # unless the attack needs another
   - /schedule: small  # the victim's, where an attack has it train
   - /lora: paper
@@ -19,5 +21,6 @@ recording: null  # a run of task=finetune task.record=true: attack what its serv
 task:
   _target_: bodhi_exp.tasks.attack.attack
   noise_at: tokens  # or cut
+  denoise: false  # the server filters the mechanism's noise out, with statistics from public_images
   folds: 2  # each fold's images are the victims in turn, and the others are public
   queries: 1  # how often each image is sent, with another question and fresh noise; the attacker joins the messages

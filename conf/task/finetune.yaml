@@ -2,8 +2,11 @@
 defaults:
   - /vlm: smolvlm
   - /plant: none
+  - /redaction: none
   - /pruning: none
   - /codec: none
+  - /noise_regions: none  # confines the mechanism to the tokens under them
+  - /regulariser: none
   - /paradigm: centralized
   - /schedule: small
   - /lora: paper
@@ -16,6 +19,7 @@ task:
   _target_: bodhi_exp.tasks.finetune.finetune
   channel: processes  # or in_process, which starts faster and gives the same numbers
   noise_at: tokens  # the visual tokens before the decoder; or cut, for every position there
+  denoise: false  # the server filters the mechanism's noise out, with statistics from public_images
   record: false  # keep what the server saw, and apart from it each client's values before the noise
   resume: null  # an earlier run's folder; the same hydra.run.dir resumes by itself
   shuffle_images: false  # the control: train each question on another image

@@ -1,9 +1,13 @@
 # @package _global_
 defaults:
   - /vlm: smolvlm
+  - /plant: none
   - /paradigm: centralized  # where the attacks look
   - /sensitivity_data: coco
   - /codec: none  # for every defence that has none of its own, and as a defence itself
+  - /redaction: none  # likewise
+  - /schedule: small  # for the defences that are tuned
+  - /lora: paper
   - override /backbone: auto  # choose one to attack it in place of the vlm
   - override /dataset: vqa_sample
   - override /mechanism: gaussian  # each defence's noise sets its scale; one with no scale is a defence itself
@@ -26,6 +30,8 @@ task:
   target: auto  # of a backbone's linear probe: object, concepts, answer, folder or the data set's own attribute
   folds: 2
   batch_size: 32
+  tuning_share: 0.5  # if a defence is tuned, this share of the images is kept for that, and no setting is scored on it
+  timed_questions: 1  # on which each client is timed, with no cache
 
   attacks:  # null leaves one out
     reidentify:

@@ -2,8 +2,10 @@
 defaults:
   - /vlm: smolvlm
   - /plant: none
+  - /redaction: none
   - /pruning: divprune
   - /codec: none
+  - /noise_regions: none  # confines the mechanism to the tokens under them
   - override /dataset: vqa_sample
   - override /mechanism: none
 
@@ -17,6 +19,7 @@ task:
   sensitive_images: 0  # also report on this many of the most sensitive images
   off_topic: false  # also ask three off-topic questions of each image
   shuffled_question: true  # if the policy reads the question, also show it another image's
+  denoise: false  # the server filters the mechanism's noise out, with statistics from public_images
   batch_size: 32
   timed_questions: 2  # how many are timed step by step, with no cache
   examples: 3  # images in the report

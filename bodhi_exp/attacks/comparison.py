@@ -1,0 +1,191 @@
+"""The frontier's rows: what each setting costs and gives away, beside the undefended client."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import fmean
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from bodhi_exp.attacks.base import Attack
+from bodhi_exp.attacks.conclusion import Finding, judge, main_scores, measure
+from bodhi_exp.attacks.scenario import Scenario
+from bodhi_exp.attacks.scores import change
+from bodhi_exp.attacks.utility import probe
+from bodhi_exp.audit.features import verdict_on
+from bodhi_exp.client.evaluator import Evaluator
+from bodhi_exp.client.pipeline import Pipeline, Request
+from bodhi_exp.client.summary import gain
+from bodhi_exp.client.timing import client_seconds
+from bodhi_exp.core.cache import Entry
+from bodhi_exp.core.code import code_digest
+from bodhi_exp.core.identity import describe, digest
+from bodhi_exp.core.intervals import Estimate, clustered_rate, clustered_ratio
+from bodhi_exp.core.tensorfile import tensor_digest
+from bodhi_exp.data.vqa.base import Question
+from bodhi_exp.mechanisms.noise import Noise, NoNoise
+from bodhi_exp.redaction.shares import redaction_shares
+from bodhi_exp.vlm.base import Vlm
+
+Row = dict[str, Any]
+
+
+@torch.no_grad()
+def around_mechanism(pipeline: Pipeline, images: Sequence[Question]) -> tuple[Tensor, Tensor]:
+    """Return the tokens that the mechanism is given, and what it makes of them."""
+    visuals = [pipeline.visual(Request.of(image)) for image in images]
+    rows = [slice(None) if one.site.sensitive is None else one.site.sensitive for one in visuals]
+    pairs = [
+        (one.passage.clean.cpu()[own], one.passage.noised.cpu()[own])
+        for one, own in zip(visuals, rows, strict=True)
+    ]
+    clean, noised = map(torch.cat, zip(*pairs, strict=True))
+    return clean, noised
+
+
+def _verdict(scenario: Scenario, declared: Noise | NoNoise | None) -> str:
+    """Audit the very tokens that the attacks saw, if the mechanism claims to be noise."""
+    stages = scenario.pipeline.stages
+    if not stages.has_mechanism:
+        return "not audited" if stages.codec.noise else "no noise"
+    clean, noised = around_mechanism(scenario.pipeline, scenario.images)
+    if declared is None or clean.shape != noised.shape or not len(clean):
+        return "not audited"
+    return verdict_on(clean, noised, declared if isinstance(declared, Noise) else None, scenario.seed)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Measures settings against one undefended scenario.
+
+    Args:
+        target: What a backbone's linear probe predicts.
+        timed: On how many questions the client's work is timed.
+    """
+
+    plain: Scenario
+    attacks: Mapping[str, Attack]
+    evaluator: Evaluator
+    target: str | None
+    timed: int
+
+    @cached_property
+    def controls(self) -> dict[str, Finding]:
+        return {name: measure(attack, self.plain) for name, attack in self.attacks.items()}
+
+    @cached_property
+    def blind(self) -> pd.DataFrame:
+        """The answers of the better baseline that has only the question."""
+        return max(self.evaluator.question_only(self.plain.pipeline), key=lambda run: run["score"].mean())
+
+    @cached_property
+    def _answers(self) -> pd.DataFrame:
+        return self.evaluator.records(self.plain.pipeline)
+
+    def undefended(self) -> Row:
+        return {"verdict": "no noise"} | self._costs(self.plain) | self._leaks(self.controls)
+
+    def row(self, scenario: Scenario, declared: Noise | NoNoise | None) -> Row:
+        """Attack a setting with all that worked undefended. The row is cached, so a stopped frontier resumes."""
+
+        def compute() -> Entry:
+            findings = {
+                name: judge(
+                    control.attack, scenario, control.attack.run(scenario), main_scores(control.result)
+                )
+                for name, control in self.controls.items()
+                if any(score.works for score in control.controls.values())
+            }
+            row = {"verdict": _verdict(scenario, declared)} | self._costs(scenario) | self._leaks(findings)
+            return {"row": torch.tensor(list(json.dumps(row, default=float).encode()), dtype=torch.uint8)}
+
+        stored = scenario.pipeline.cache.fetch("frontier", self._key(scenario, declared), compute)
+        return dict(json.loads(bytes(stored["row"].tolist())))
+
+    @torch.no_grad()
+    def _key(self, scenario: Scenario, declared: Noise | NoNoise | None) -> str:
+        """Two messages count too, since a user's defence may keep its settings anywhere."""
+        pipeline = scenario.pipeline
+        sent = [pipeline.send([Request.of(image)]).message.parts for image in scenario.images[:2]]
+        questions = [
+            (
+                q.key,
+                q.answers,
+                q.score,
+                dict(q.attributes),
+                q.photo.annotation and repr(q.photo.annotation.regions),
+            )
+            for q in scenario.questions
+        ]
+        client = [
+            pipeline.encoder,
+            pipeline.redaction,
+            pipeline.policy,
+            pipeline.stages,
+            scenario.paradigm,
+            declared,
+        ]
+        terms = [
+            dict(self.attacks),
+            scenario.plant,
+            scenario.concepts,
+            scenario.folds,
+            self.target,
+            self.timed,
+        ]
+        tuned = pipeline.adapter and pipeline.adapter.fingerprint()
+        machine = pipeline.seed, pipeline.encoder.device.type, torch.__version__, self.evaluator.batch_size
+        behaviour = [tensor_digest(**parts) for parts in sent]
+        return digest(
+            describe([client, terms]), questions, tuned, behaviour, machine, code_digest(Comparison)
+        )
+
+    def _costs(self, scenario: Scenario) -> Row:
+        pipeline = scenario.pipeline
+        photos = [image.photo for image in scenario.images]
+        row: Row = {"client_seconds": client_seconds(pipeline, scenario.images[: self.timed])}
+        row |= redaction_shares(pipeline.redaction, photos, scenario.concepts, pipeline.cache)
+        if not isinstance(pipeline.encoder, Vlm):
+            accuracy = probe(scenario, self.target).accuracy if self.target else Estimate(*[math.nan] * 3)
+            return (
+                accuracy.named("accuracy")
+                | {"tokens": scenario.mean_tokens, "bytes": scenario.mean_bytes}
+                | row
+            )
+        records, plain, blind = self.evaluator.records(pipeline), self._answers["score"], self.blind["score"]
+        scores, images = records["score"], records["image_digest"]
+        contribution = clustered_ratio(scores - blind, plain - blind, images)
+        return {
+            **clustered_rate(scores, images).named("accuracy"),
+            **gain("accuracy_change", records, self._answers),
+            **clustered_ratio(scores, plain, images).within(0, None).named("retained"),
+            # A share of nothing means nothing.
+            **(contribution if plain.mean() > blind.mean() else Estimate(*[math.nan] * 3)).named(
+                "contribution"
+            ),
+            **{name: fmean(records[name]) for name in ("tokens", "bytes")},
+            **row,
+        }
+
+    def _leaks(self, findings: Mapping[str, Finding]) -> Row:
+        row: Row = {}
+        for name, finding in findings.items():
+            figures = {key: value for key, value in finding.result.metrics().items() if "_lead" not in key}
+            for key, score in main_scores(finding.result).items():
+                if finding is not self.controls[name] and key in finding.controls:
+                    figures |= change(score, finding.controls[key]).named(f"{key}_change")
+            figures |= {f"{key}_ceiling": value for key, value in finding.ceilings.items()}
+            words = {"conclusion": finding.conclusion, "doubt": finding.doubt}
+            row |= {f"{name}_{key}": value for key, value in {**figures, **words}.items()}
+            row |= {f"ceiling_{finding.ceiling.name}": finding.ceiling.distance} if finding.ceiling else {}
+        return row
+
+    def scenario_of(self, pipeline: Pipeline, **changes: Any) -> Scenario:
+        """The undefended messages are shared only with a client that has the same cut and the same weights."""
+        alike = pipeline.cut == self.plain.pipeline.cut and not (pipeline.cut and pipeline.adapter)
+        return replace(self.plain, pipeline=pipeline, control=self.plain if alike else None, **changes)

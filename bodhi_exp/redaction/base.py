@@ -1,0 +1,106 @@
+"""What a redaction is. It blanks boxes, since a mask would leave the outline of what it hides."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+
+from bodhi_exp.core.cache import Cache
+from bodhi_exp.core.errors import require
+from bodhi_exp.core.identity import name_of
+from bodhi_exp.data.photos import Photo
+from bodhi_exp.data.pictures import Picture
+from bodhi_exp.data.vqa.content import pixel_digest
+
+_GREY = 128
+
+
+def painted(boxes: Tensor, size: tuple[int, int]) -> NDArray[np.bool_]:
+    """Mark every place of a grid of `size` (rows, columns) that lies even partly in a box."""
+    marked = np.zeros(size, dtype=bool)
+    for left, top, right, bottom in (boxes.double().clamp(0, 1) * torch.tensor(size[::-1] * 2)).tolist():
+        marked[math.floor(top) : math.ceil(bottom), math.floor(left) : math.ceil(right)] = True
+    return marked
+
+
+@dataclass(frozen=True, kw_only=True)
+class Redaction(ABC):
+    """Finds boxes and paints them grey. A subclass gives `find`.
+
+    Args:
+        margin: Each box grows by this share of the image's side, in every direction.
+    """
+
+    margin: float = 0.01
+
+    def __post_init__(self) -> None:
+        require(*self.conditions())
+
+    def conditions(self) -> list[tuple[object, str]]:
+        """Return the checks of the settings, for `require`."""
+        problem = f"redaction.margin={self.margin} is a share of the image's side: give 0 to 1, such as 0.01."
+        return [(0 <= self.margin <= 1, problem)]
+
+    @property
+    def label(self) -> str:
+        """Its name in a table."""
+        return type(self).__name__.lower()
+
+    def check(self, photos: Sequence[Photo]) -> None:  # noqa: B027
+        """Raise if it cannot serve these photographs. No model is loaded."""
+
+    @abstractmethod
+    def find(self, picture: Picture, cache: Cache) -> Tensor:
+        """Return the left, top, right and bottom of each box, as shares of the image's sides: shape (n, 4)."""
+
+    def boxes(self, picture: Picture, cache: Cache) -> Tensor:
+        """Return what is found, with its margin."""
+        found = torch.as_tensor(self.find(picture, cache), dtype=torch.float64).reshape(-1, 4).cpu()
+        # Boxes in pixels would otherwise fall outside the image, and leave it whole without a word.
+        usable = ((found >= -1) & (found <= 2)).all() and (found[:, 2:] >= found[:, :2]).all()
+        require((usable, f"{name_of(self)} must find left, top, right and bottom, as shares from 0 to 1."))
+        return found + self.margin * torch.tensor([-1, -1, 1, 1])
+
+    @cached_property
+    def _digests(self) -> dict[tuple[str, bytes], str]:
+        return {}
+
+    def applied(self, picture: Picture, cache: Cache) -> Picture:
+        """Return the picture that the encoder gets. It is known by its new pixels, so no draw follows the old ones."""
+        boxes = self.boxes(picture, cache)
+
+        def load() -> Image.Image:
+            pixels = np.array(picture.load())
+            pixels[painted(boxes, (pixels.shape[0], pixels.shape[1]))] = _GREY
+            return Image.fromarray(pixels)
+
+        if (key := (picture.content, boxes.numpy().tobytes())) not in self._digests:
+            self._digests[key] = pixel_digest(load())
+        return replace(picture, content=self._digests[key], load=load, scene=picture.origin)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Several(Redaction):
+    """Blanks what any of its parts would, each with its own margin."""
+
+    first: Redaction
+    second: Redaction
+    margin: float = 0.0
+
+    @property
+    def label(self) -> str:
+        return f"{self.first.label} + {self.second.label}"
+
+    def check(self, photos: Sequence[Photo]) -> None:
+        self.first.check(photos)
+        self.second.check(photos)
+
+    def find(self, picture: Picture, cache: Cache) -> Tensor:
+        return torch.cat([self.first.boxes(picture, cache), self.second.boxes(picture, cache)])

@@ -1,0 +1,27 @@
+"""Saving some parameters together with their Adam moments."""
+
+from collections.abc import Mapping
+
+from torch import nn
+from torch.optim import Optimizer
+
+from bodhi_exp.core.tensorfile import Tensors
+from bodhi_exp.vlm.adapters import assign
+
+
+def saved_state(parameters: Mapping[str, nn.Parameter], optimiser: Optimizer) -> Tensors:
+    moments = {
+        f"{slot}/{name}": values.cpu()
+        for name, parameter in parameters.items()
+        for slot, values in optimiser.state.get(parameter, {}).items()
+    }
+    return {name: parameter.detach().cpu().clone() for name, parameter in parameters.items()} | moments
+
+
+def restore_state(parameters: Mapping[str, nn.Parameter], optimiser: Optimizer, state: Tensors) -> None:
+    assign(parameters, {name: state[name] for name in parameters})
+    for name, parameter in parameters.items():
+        if slots := [slot for slot in ("step", "exp_avg", "exp_avg_sq") if f"{slot}/{name}" in state]:
+            optimiser.state[parameter] = {
+                s: state[f"{s}/{name}"].to(parameter.device, copy=True) for s in slots
+            }

@@ -1,0 +1,216 @@
+"""Defences in training: a client's own loss on what it sends across a cut."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
+
+from bodhi_exp.core.errors import at_least, require
+from bodhi_exp.core.geometry import Grid
+from bodhi_exp.core.tensorfile import Tensors
+from bodhi_exp.training.optimiser import restore_state, saved_state
+
+SIDE = 32  # pixels; both papers work at this size
+_PATCH, _HIDDEN, _INVERTER_RATE, _WINDOW = 4, 256, 1e-3, 7
+
+
+@dataclass(frozen=True)
+class Exposure:
+    """One micro-batch's images, and the visual positions that were sent of each.
+
+    Args:
+        images: From 0 to 1, shape (batch, 3, SIDE, SIDE).
+        rows: Each of shape (n, width), with their gradient.
+        cells: Where each row lies on its image's grid, each of shape (n,); negative for a class token.
+    """
+
+    images: Tensor
+    rows: Sequence[Tensor]
+    cells: Sequence[Tensor]
+    grids: Sequence[Grid]
+
+
+class Penalty(ABC):
+    """One client's regulariser, with anything that it learns."""
+
+    @abstractmethod
+    def __call__(self, exposure: Exposure, turn: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the loss, the statistic that it lowers, and that statistic with the images mismatched."""
+
+    def state(self) -> Tensors:
+        return {}
+
+    def restore(self, state: Tensors) -> None:  # noqa: B027
+        """Take its own entries from a client's saved state."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Regulariser(ABC):
+    """`weight` multiplies its term in the loss."""
+
+    weight: float
+
+    fewest_in_batch: ClassVar[int] = 1
+    statistic: ClassVar[str]
+
+    def __post_init__(self) -> None:
+        require(*self.conditions())
+
+    def conditions(self) -> list[tuple[object, str]]:
+        return [(0 <= self.weight < math.inf, f"regulariser.weight={self.weight} must be 0 or more.")]
+
+    @property
+    def client_rate(self) -> float:
+        """The client's learning rate over the server's."""
+        return 1.0
+
+    @property
+    def pretrains(self) -> bool:
+        """Whether the run starts from a client that was trained on public images."""
+        return False
+
+    @abstractmethod
+    def penalty(self, width: int, device: torch.device) -> Penalty:
+        """Return a new one, for rows of this width."""
+
+
+def distance_correlation(first: Tensor, second: Tensor) -> Tensor:
+    """Return Szekely's distance correlation between the rows of two tables."""
+
+    def centred(rows: Tensor) -> Tensor:
+        distances = torch.cdist(rows, rows, compute_mode="donot_use_mm_for_euclid_dist")
+        return distances - distances.mean(dim=0) - distances.mean(dim=1, keepdim=True) + distances.mean()
+
+    a, b = centred(first.double()), centred(second.double())
+    squared = (a * b).mean() / (a.square().mean() * b.square().mean()).clamp(min=1e-60).sqrt()
+    return squared.clamp(min=1e-12).sqrt().float()
+
+
+@dataclass(frozen=True)
+class _Correlation(Penalty):
+    weight: float
+
+    def __call__(self, exposure: Exposure, turn: int) -> tuple[Tensor, Tensor, Tensor]:
+        sent, pixels = (
+            pad_sequence(list(exposure.rows), batch_first=True).flatten(1),
+            exposure.images.flatten(1),
+        )
+        value = distance_correlation(pixels, sent)
+        return self.weight * value, value, distance_correlation(pixels.roll(1, dims=0), sent)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NoPeek(Regulariser):
+    """Lowers the distance correlation between a micro-batch's images and their activations (Vepakomma et al.)."""
+
+    weight: float = 0.5
+
+    fewest_in_batch = 3  # two points always have a correlation of 1
+    statistic = "distance correlation"
+
+    def penalty(self, width: int, device: torch.device) -> Penalty:
+        return _Correlation(self.weight)
+
+
+def ssim(first: Tensor, second: Tensor) -> Tensor:
+    """Return the mean structural similarity of two batches of images from 0 to 1, differentiably."""
+
+    def local(images: Tensor) -> Tensor:
+        return functional.avg_pool2d(images, _WINDOW, stride=1)
+
+    a, b, unbiased = local(first), local(second), _WINDOW**2 / (_WINDOW**2 - 1)
+    shared = unbiased * (local(first * second) - a * b)
+    spread = unbiased * (local(first.square() + second.square()) - a.square() - b.square())
+    brightness = (2 * a * b + 0.01**2) / (a.square() + b.square() + 0.01**2)
+    return (brightness * (2 * shared + 0.03**2) / (spread + 0.03**2)).mean()
+
+
+class _SimulatedInversion(Penalty):
+    """A small inverter, which draws each cell's patch from its row. A cell that was not sent is grey."""
+
+    def __init__(self, settings: "ResSfl", width: int, device: torch.device) -> None:
+        layers = nn.LayerNorm(width), nn.Linear(width, _HIDDEN), nn.GELU(), nn.Linear(_HIDDEN, 3 * _PATCH**2)
+        self._settings, self._network = settings, nn.Sequential(*layers, nn.Sigmoid()).to(device)
+        self._parameters = dict(self._network.named_parameters(prefix="inverter"))
+        self._optimiser = torch.optim.Adam(self._parameters.values(), _INVERTER_RATE, fused=True)
+
+    def _drawn(self, rows: Tensor, cells: Tensor, grid: Grid) -> Tensor:
+        patches = rows.new_full((grid[0] * grid[1], 3 * _PATCH**2), 0.5)
+        patches = patches.index_copy(0, cells[cells >= 0], self._network(rows[cells >= 0]))
+        small = functional.fold(patches.T[None], (grid[0] * _PATCH, grid[1] * _PATCH), _PATCH, stride=_PATCH)
+        return functional.interpolate(small, (SIDE, SIDE), mode="bilinear", antialias=True)
+
+    def __call__(self, exposure: Exposure, turn: int) -> tuple[Tensor, Tensor, Tensor]:
+        settings, images = self._settings, exposure.images
+        if turn % settings.every == 0:
+            guesses = torch.cat(
+                list(map(self._drawn, map(Tensor.detach, exposure.rows), exposure.cells, exposure.grids))
+            )
+            self._optimiser.zero_grad()
+            (-ssim(guesses, images)).backward()
+            self._optimiser.step()
+        guesses = torch.cat(list(map(self._drawn, exposure.rows, exposure.cells, exposure.grids)))
+        value = ssim(guesses, images)
+        return (
+            settings.weight * (value - settings.threshold).relu(),
+            value,
+            ssim(guesses, images.roll(1, dims=0)),
+        )
+
+    def state(self) -> Tensors:
+        return saved_state(self._parameters, self._optimiser)
+
+    def restore(self, state: Tensors) -> None:
+        restore_state(self._parameters, self._optimiser, state)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResSfl(Regulariser):
+    """Trains the client against a simulated inverter, first on public images and then in the run (Li et al.).
+
+    Args:
+        threshold: The inverter's SSIM is penalised only above this.
+        every: The inverter learns from one micro-batch in so many.
+        rate: The client's learning rate over the server's.
+        pretraining_steps, pretraining_weight: On public images, at the full rate and with `every` at 1.
+    """
+
+    weight: float = 0.3
+    threshold: float = 0.5
+    every: int = 5
+    rate: float = 0.1
+    pretraining_steps: int = 50
+    pretraining_weight: float = 0.6
+
+    fewest_in_batch = 2  # for the mismatched images
+    statistic = "simulated inverter's SSIM"
+
+    def conditions(self) -> list[tuple[object, str]]:
+        shares = {"threshold": self.threshold, "rate": self.rate}
+        return [
+            *super().conditions(),
+            *(
+                (0 <= value <= 1, f"regulariser.{name}={value} must be from 0 to 1.")
+                for name, value in shares.items()
+            ),
+            at_least("regulariser.every", self.every, 1),
+            at_least("regulariser.pretraining_steps", self.pretraining_steps, 0),
+            (0 <= self.pretraining_weight < math.inf, "regulariser.pretraining_weight must be 0 or more."),
+        ]
+
+    @property
+    def client_rate(self) -> float:
+        return self.rate
+
+    @property
+    def pretrains(self) -> bool:
+        return self.pretraining_steps > 0
+
+    def penalty(self, width: int, device: torch.device) -> Penalty:
+        return _SimulatedInversion(self, width, device)

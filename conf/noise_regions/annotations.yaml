@@ -1,0 +1,2 @@
+defaults:
+  - /redaction@_here_: annotations
