@@ -24,8 +24,10 @@ task:
       _target_: bodhi_exp.pruning.peers.DivPrune
     cdpruner:
       _target_: bodhi_exp.pruning.peers.CdPruner
+      text_encoder: null  # see conf/pruning/cdpruner.yaml
     visionzip:
       _target_: bodhi_exp.pruning.peers.VisionZip
+      adapted: null
 
 summary:
   title: "QPriv-VL: accuracy and tokens with DTP"

@@ -19,7 +19,7 @@ Reading = Callable[[Received], VisualPrefix]
 
 def with_holes(one: Received) -> VisualPrefix:
     """Leave each token at its cell, if that is known."""
-    if one.cells is None or (one.cells < 0).any():
+    if one.cells is None or (one.cells < -1).any():
         return closed_up(one)
     order = one.cells.argsort()
     return VisualPrefix(one.values[order], one.cells[order], len(one.mask))
@@ -31,11 +31,14 @@ def closed_up(one: Received) -> VisualPrefix:
 
 def filled_in(one: Received) -> VisualPrefix:
     """Give each empty cell the mean of the tokens around it."""
-    prefix = with_holes(one)
+    whole = with_holes(one)
+    prefix, leading = whole.keep(whole.positions >= 0), whole.tokens[whole.positions < 0]
     if len(prefix.tokens) in (0, prefix.span):
-        return prefix
+        return whole
     tokens = (-squared_distances(one.grid)[:, prefix.positions]).softmax(dim=1) @ prefix.tokens.float()
-    return VisualPrefix.of(tokens.index_copy(0, prefix.positions, prefix.tokens.float()))
+    return VisualPrefix.of(
+        torch.cat([leading, tokens.index_copy(0, prefix.positions, prefix.tokens.float())])
+    )
 
 
 def restorer_of_tokens(scenario: Scenario, public: Sequence[Request]) -> Restorer | None:

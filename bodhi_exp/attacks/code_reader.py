@@ -96,12 +96,13 @@ class CodeReader:
 
     @classmethod
     def after(cls, scenario: Scenario, plant: Code, count: int, epochs: int) -> "CodeReader":
-        """Choose a reading on the first few of `count` pictures. Unless it reads most, tune on the others."""
-        pipeline, vlm, scenes = (
-            scenario.pipeline,
-            scenario.pipeline.vlm,
-            scenario.pipeline.stages.public.photos,
-        )
+        """Choose a reading on the first few of `count` pictures. Unless it reads most, tune on the others.
+
+        It practises without any redaction: a blanked code teaches nothing, and it is after those that are missed.
+        """
+        pipeline = replace(scenario.pipeline, redaction=None)
+        scenario = replace(scenario, pipeline=pipeline) if scenario.pipeline.redaction else scenario
+        vlm, scenes = pipeline.vlm, pipeline.stages.public.photos
         first = practice_photos(scenes, plant, min(count, _MAPPED_PICTURES))
 
         def requests(photos: Sequence[Planted]) -> list[Request]:

@@ -84,18 +84,19 @@ class Prior:
     """How public tokens vary together, over channels and over cells. Fitting then starts with the broad outline."""
 
     def __init__(self, public: Sequence[Received]) -> None:
-        tokens, masks = torch.cat([one.values for one in public]), torch.stack([one.mask for one in public])
-        # A token carries its position, so each cell has a mean of its own.
-        cells = torch.cat([one.mask.nonzero()[:, 0] for one in public])
+        # A token carries its position, so each cell has a mean of its own. The last is a class token's, at -1.
+        size = len(public[0].mask) + 1
+        places = [one.cells % size for one in public if one.cells is not None]
+        masks = torch.stack([torch.zeros(size).index_fill(0, own, 1) for own in places])
+        tokens, cells = torch.cat([one.values for one in public]), torch.cat(places)
         sums = tokens.mean(dim=0).repeat(masks.shape[1], 1).index_add(0, cells, tokens)
         self._means = sums / (masks.sum(dim=0)[:, None] + 1)
         residuals, products = tokens - self._means[cells], torch.eye(masks.shape[1])
         self._channels, self.spread = _root(residuals.T @ residuals / len(tokens)), moments(residuals)[1]
-        for one, standard in zip(
-            public, (residuals / self.spread).split(masks.sum(dim=1).long().tolist()), strict=True
+        for own, standard in zip(
+            places, (residuals / self.spread).split(list(map(len, places))), strict=True
         ):
-            own = one.mask.nonzero()
-            products[own, own.T] += standard @ standard.T / len(self.spread)
+            products[own[:, None], own] += standard @ standard.T / len(self.spread)
         self._cells = products / (masks.T @ masks + 1)
 
     def usual(self, cells: Tensor) -> Tensor:
@@ -151,7 +152,7 @@ def _inputs_of(scenario: Scenario, question: Question) -> tuple[Prompt, list[Rec
     varies = len(requests) > 1 and pipeline.stages.are_on and scenario.can_join
     for request in requests if varies else requests[:1]:
         visual = pipeline.visual(request)
-        prompt, cells = pipeline.prompt(visual), visual.pruned.mask.nonzero()[:, 0]
+        prompt, cells = pipeline.prompt(visual), visual.pruned.cells
         tokens = prompt.visual.tokens
         require((len(cells) == len(tokens), "iDLG needs a defence that keeps the number of tokens."))
         draws.append(Received(tokens.float().cpu(), cells, visual.grid))
@@ -226,7 +227,8 @@ class Idlg(Reconstruction):
         for victim in track(victims, "Matching gradients"):
             prompt, draws = _inputs_of(scenario, victim)
             truth = draws[0]
-            blank = prior.usual(cells := correspondence(grid, truth.grid)[truth.cells])
+            moved = functional.pad(correspondence(grid, truth.grid), (0, 1), value=-1)
+            blank = prior.usual(cells := moved[truth.cells])
             model = partial(
                 gradient_of, learner, replace(prompt, visual=replace(prompt.visual, tokens=blank))
             )

@@ -112,7 +112,9 @@ def read(pipeline: Pipeline, sent: Sent) -> Received:
     if pipeline.cut:
         return read_cut(pipeline, message, [grid])[0]
     values, cells = numbers(pipeline, message), message.kept(tokens)
-    if cells is None and (len(values) == tokens or visual.pruned.mask.all()):
+    if cells is not None:  # a row that the mask does not mark is a class token, and comes first
+        cells = functional.pad(cells, (len(values) - len(cells), 0), value=-1)
+    elif len(values) == tokens or visual.pruned.mask.all():
         grid = grid if len(values) == tokens else square_grid(len(values))
         cells = torch.arange(grid[0] * grid[1] - len(values), grid[0] * grid[1])
     return Received(values, cells, grid, nbytes=message.nbytes)

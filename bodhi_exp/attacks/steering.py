@@ -45,10 +45,11 @@ class Pilot:
         for step in track(range(steps), "Training the pilot"):
             rows = stream(self.pipeline.seed, "pilot", step).integers(len(public), size=_BATCH_SIZE).tolist()
             tokens, sent = self._send([public[row] for row in rows], f"pilot {step}")
-            patches = [
-                to_patches(changes[row][None], visual.grid, _PATCH_SIDE)[0, visual.pruned.mask]
-                for row, visual in zip(rows, sent.visuals, strict=True)
-            ]
+            patches = []
+            for row, visual in zip(rows, sent.visuals, strict=True):
+                own = to_patches(changes[row][None], visual.grid, _PATCH_SIDE)[0]
+                # A class token, at -1, is to give the mean patch.
+                patches.append(torch.cat([own, own.mean(dim=0, keepdim=True)])[visual.pruned.cells])
             targets = torch.cat(patches).to(tokens)
             require((len(targets) == len(tokens), "FSHA needs a defence that keeps the number of tokens."))
             if decoder is None:

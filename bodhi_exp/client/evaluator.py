@@ -167,5 +167,5 @@ class Evaluator:
             "exclusion_ratio": math.nan if scores is None else exclusion_ratio(scores, pruned.sent),
             "annotated_tokens": math.nan if annotated is None else int(annotated.sum()),
             "annotated_sent": math.nan if annotated is None else int((annotated & pruned.sent).sum()),
-            "kept": " ".join(map(str, pruned.mask.nonzero()[:, 0].tolist())),
+            "kept": " ".join(map(str, pruned.cells.tolist())),
         }

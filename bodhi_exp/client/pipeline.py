@@ -102,6 +102,9 @@ class Pipeline:
     adapter: Adapter | None = None
     redaction: Redaction | None = None
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "policy", self.policy.on(self.encoder))
+
     def check(self) -> None:
         """Raise if the parts do not go together. No model is loaded."""
         problem = "task.noise_at=cut needs a cut: use paradigm=split or u_shaped, or task.noise_at=tokens."
@@ -176,7 +179,8 @@ class Pipeline:
         cells = torch.from_numpy(
             painted(self.stages.regions.boxes(view.picture, self.cache), view.encoded.grid)
         )
-        return torch.cat([cells.any().expand(len(pruned.mask) - cells.numel()), cells.flatten()])[pruned.mask]
+        leading = cells.any().expand(len(pruned.mask) - cells.numel())
+        return torch.cat([leading, cells.flatten(), cells.any()[None]])[pruned.cells]
 
     def visual(self, request: Request) -> Visual:
         """Encode and prune an image, and pass its tokens through their link."""
@@ -241,7 +245,7 @@ class Pipeline:
     def cells(self, sent: Sent) -> list[Tensor]:
         """Return the cell of each visual token that reached the last link, as only its sender knows them."""
         if sent.batch is None or sent.batch.origins is None:
-            return [visual.pruned.mask.nonzero()[:, 0] for visual in sent.visuals]
+            return [visual.pruned.cells for visual in sent.visuals]
         pairs = zip(sent.batch.origins, sent.batch.is_visual, strict=True)
         return [origins[visual].cpu() - self.vlm.image_start for origins, visual in pairs]
 

@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from bodhi_exp.reporting.figures import COLOURS, COLUMN, drawn, legend_below, literal, panels, series_style
-from bodhi_exp.reporting.page import Block, Chart
+from bodhi_exp.reporting.page import Chart
 from bodhi_exp.reporting.tradeoffs import Leak, Usefulness, unbeaten
 
 _BLUE, _BLACK, _GREY = COLOURS[0], COLOURS[6], COLOURS[7]
@@ -84,7 +84,7 @@ def _plot(table: pd.DataFrame, column: str, label: str, baseline: float, usefuln
 
 def charts(
     table: pd.DataFrame, leaks: Sequence[Leak], usefulness: Usefulness, jpeg_bytes: float
-) -> list[Block]:
+) -> list[Chart]:
     """Return all settings side by side, then accuracy against each leak and against bytes, the first as `frontier`."""
     table = table.assign(kB=table["bytes"] / 1000)
     overview = Chart(

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from bodhi_exp.attacks.base import Attack, FeatureAttack
-from bodhi_exp.attacks.comparison import Comparison, around_mechanism
+from bodhi_exp.attacks.comparison import Comparison, Row, around_mechanism
 from bodhi_exp.attacks.defences import Defence, SharedPruner, with_the_runs_own
 from bodhi_exp.attacks.labels import in_words
 from bodhi_exp.attacks.readout import Readout
@@ -202,16 +202,15 @@ def frontier(
         }
 
     leaks = [Leak(name, f.attack, s) for name, f in comparison.controls.items() for s in f.controls.values()]
-    rows = [{"defence": "none", "strength": "", "tuned": False} | comparison.undefended()]
+    rows: list[Row] = [{"defence": "none", "strength": "", "tuned": False} | comparison.undefended()]
     for name, defence, label, policy, ratio in settings:
         console.print(f"Setting {len(rows)} of {len(settings)}: {name} {label}")
         pipeline, own, declared, run = built(defence, policy, ratio and ratio * facts["spread"])
         scenario = comparison.scenario_of(
-            replace(pipeline, adapter=run and cached_adapter(run)), paradigm=own
+            replace(pipeline, adapter=cached_adapter(run) if run else None), paradigm=own
         )
-        rows.append(
-            {"defence": name, "strength": label, "tuned": bool(run)} | comparison.row(scenario, declared)
-        )
+        named = {"defence": name + pipeline.policy.caveat, "strength": label, "tuned": bool(run)}
+        rows.append(named | comparison.row(scenario, declared))
     working = {leak.name for leak in leaks if leak.undefended.works}
     metrics: dict[str, Metric] = {**facts, "settings": len(rows), "working_attacks": len(working)}
     metrics |= {name: rows[0][name] for name in ("accuracy", "bytes", *(leak.column for leak in leaks))}

@@ -79,7 +79,7 @@ def prune(
 
     `conf/task/prune.yaml` explains the options.
     """
-    peers = dict(peers or {})
+    pruning, peers = pruning.on(vlm), {name: peer.on(vlm) for name, peer in (peers or {}).items()}
     scorer = Fixed(checkpoint=sensitivity_checkpoint) if sensitivity_checkpoint else None
     trained = [policy for policy in (scorer, pruning, *peers.values()) if isinstance(policy, Trained)]
     optional = {
@@ -170,7 +170,7 @@ def _at_equal_tokens(
     return [records] + [
         evaluator.records(
             replace(pipeline, policy=matched(rival)),
-            f"{name} (peer)" if name == policy.label else name,
+            name + rival.caveat + " (peer)" * (name + rival.caveat == policy.label),
         )
         for name, rival in [("random", random), *peers.items()]
     ]

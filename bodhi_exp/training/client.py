@@ -94,8 +94,9 @@ class Client:
             done = int(channel.receive(SERVER, "hello")["done"])
         if done:
             state, history = checkpoints.state(done)
-            for part in filter(None, (learner, self.penalty)):
-                part.restore(state)
+            learner.restore(state)
+            if self.penalty:
+                self.penalty.restore(state)
         for index in range(done, plan.schedule.rounds):
             start, report = time.perf_counter(), self.train_round(channel, index)
             if plan.paradigm.has_server:

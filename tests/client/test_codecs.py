@@ -87,8 +87,8 @@ def test_the_server_decodes_a_defence_that_changes_the_width_or_gives_integers(v
 
 
 def test_settings_that_cannot_work_are_refused(vlm):
-    with pytest.raises(InputError, match="choose from 1, 2, 4, 8"):
-        Codec(bits=3)
+    with pytest.raises(InputError, match="choose from 1, 2, 3, 4, 8"):
+        Codec(bits=5)
     with pytest.raises(InputError, match="give at most 32"):
         Pipeline(vlm, stages=Stages(codec=Pca(components=33))).send([REQUEST])
     with pytest.raises(InputError, match="every position must be sent"):

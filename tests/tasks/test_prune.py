@@ -53,7 +53,7 @@ def test_peers_get_the_policys_token_count(outcome):
     rows = table(outcome, "comparison")
     count = round(outcome.metrics["tokens"])
     assert rows["tokens"].round().tolist()[1:] == [count] * 4 + [16] * 5 + [64, 0, 0]
-    assert rows["policy"].tolist()[:4] == ["dtp", "random", "divprune", "visionzip"]
+    assert rows["policy"].tolist()[:4] == ["dtp", "random", "divprune", "visionzip (adapted)"]
     assert outcome.metrics["kept_fraction"] == pytest.approx(table(outcome, "records")["tokens"].mean() / 64)
 
 
