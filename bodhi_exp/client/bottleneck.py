@@ -12,7 +12,7 @@ from bodhi_exp.mechanisms.base import Site
 from bodhi_exp.mechanisms.noise import Noise
 from bodhi_exp.mechanisms.stage import Stage
 
-_BATCH, _RATE = 8, 3e-3
+_BATCH, _RATE = 8, 2e-2
 
 
 class _Mixing(nn.Module):

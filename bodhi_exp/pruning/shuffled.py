@@ -17,7 +17,7 @@ Swaps = Mapping[tuple[str, str], str]
 
 
 def other_questions(questions: Sequence[Question], seed: int) -> Swaps:
-    """Draw for each (image content, question) a question that is asked only of other images.
+    """Draw for each (image origin, question) a question that is asked only of other images.
 
     The result is empty if some image has no such question.
     """
@@ -32,7 +32,7 @@ def other_questions(questions: Sequence[Question], seed: int) -> Swaps:
             random = stream(seed, LABEL, question.key)
             while (drawn := pool[random.integers(len(pool))])[0] in own:
                 pass
-            swaps[question.content, question.text] = drawn[1]
+            swaps[question.origin, question.text] = drawn[1]
     return swaps
 
 
@@ -67,4 +67,4 @@ class ShuffledQuestion(Policy):
         return not torch.equal(self.policy.select(view).kept, self.policy.select(self._other(view)).kept)
 
     def _other(self, view: View) -> View:
-        return replace(view, question=self.swaps[view.picture.content, view.question])
+        return replace(view, question=self.swaps[view.picture.origin, view.question])

@@ -185,7 +185,7 @@ def _with_other_questions(
     views = (pipeline.view(Picture.of(question.photo), question.text) for question in questions)
     if not swaps or not (isinstance(pipeline.policy, Trained) or any(map(controls[0].changes, views))):
         return []
-    shown = [swaps[question.content, question.text] for question in questions]
+    shown = [swaps[question.origin, question.text] for question in questions]
     return [
         evaluator.records(replace(pipeline, policy=control)).assign(question_shown=shown)
         for control in controls

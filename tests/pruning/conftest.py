@@ -1,7 +1,7 @@
 import pytest
 
 from tests.pruning.small_run import trained
-from tests.vlm.tiny import tiny_vlm
+from tests.vlm.tiny import deep_vlm, tiny_vlm  # noqa: F401
 
 
 @pytest.fixture(scope="session")

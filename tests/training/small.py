@@ -44,7 +44,17 @@ def questions(count, each=1):
 
 
 def small_run(
-    vlm, folder, paradigm, *, policy=None, stages=None, dropout=0.0, data=None, record=False, **schedule
+    vlm,
+    folder,
+    paradigm,
+    *,
+    policy=None,
+    stages=None,
+    dropout=0.0,
+    data=None,
+    record=False,
+    regulariser=None,
+    **schedule,
 ):
     settings = {
         "rounds": 2,
@@ -62,6 +72,7 @@ def small_run(
         schedule=Schedule(**settings),
         lora=Lora(rank=4, alpha=8, dropout=dropout),
         record=record,
+        regulariser=regulariser,
     )
 
 

@@ -1,0 +1,1 @@
+from tests.vlm.tiny import deep_vlm as vlm  # noqa: F401

@@ -1,0 +1,133 @@
+import io
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image, ImageDraw, ImageFont
+
+from bodhi_exp.backbones.detr import Detr
+from bodhi_exp.client.codecs import Codec
+from bodhi_exp.client.pipeline import Pipeline, Request
+from bodhi_exp.client.stages import Stages
+from bodhi_exp.core.cache import Cache
+from bodhi_exp.core.errors import InputError
+from bodhi_exp.data.photos import Photo
+from bodhi_exp.data.pictures import Picture
+from bodhi_exp.data.plants import SECRET, Code
+from bodhi_exp.data.regions import Annotation, Region
+from bodhi_exp.data.sample import Sample
+from bodhi_exp.data.vqa.base import Question
+from bodhi_exp.pruning.baselines import Random
+from bodhi_exp.pruning.peers import DivPrune
+from bodhi_exp.redaction.annotations import Annotations
+from bodhi_exp.redaction.base import Redaction, Several, painted
+from bodhi_exp.redaction.detector import Detector
+from bodhi_exp.redaction.ocr import Ocr
+from bodhi_exp.redaction.shares import redaction_shares
+from tests.vlm.tiny import noise_image
+
+
+@dataclass(frozen=True, kw_only=True)
+class Given(Redaction):
+    found: tuple = ()
+
+    def find(self, picture, cache):
+        return torch.tensor(self.found)
+
+
+def photo_of(pixels, *boxes):
+    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+    regions = [Region("person", box) for box in boxes]
+    return Photo("a.png", file.getvalue(), Annotation(*pixels.shape[1::-1], ["person"], regions))
+
+
+@pytest.mark.parametrize(("policy", "cut"), [(Random(), 0), (DivPrune(), 0), (Random(), 2)])
+@torch.no_grad()
+def test_given_the_regions_the_message_does_not_depend_on_their_pixels(vlm, policy, cut):
+    first, box = np.array(noise_image(0, (101, 75))), (13, 21, 40, 30)
+    second = first.copy()
+    second[21:51, 13:53] = np.array(noise_image(1, (40, 30)))
+
+    def sent(redaction):
+        pipeline = Pipeline(vlm, policy, Stages(codec=Codec(bits=3)), cut=cut, redaction=redaction)
+        asked = [Question("q", photo_of(pixels, box), "Who?", ("a",)) for pixels in (first, second)]
+        parts = [pipeline.send([Request.of(question)]).message.parts for question in asked]
+        return [{name: values.tolist() for name, values in one.items()} for one in parts]
+
+    (one, other), (bare, other_bare) = sent(Annotations(margin=0)), sent(None)
+    assert one == other and bare != other_bare
+
+
+@given(st.lists(st.integers(0, 40), min_size=4, max_size=4), st.integers(1, 9), st.integers(1, 9))
+def test_a_box_marks_exactly_the_places_that_it_touches(edges, rows, columns):
+    (left, right), (top, bottom) = (sorted([a + 0.25, b + 0.5]) for a, b in (edges[:2], edges[2:]))
+    marked = painted(torch.tensor([[left, top, right, bottom]]) / 41, (rows, columns))
+    for (row, column), found in np.ndenumerate(marked):
+        across = left / 41 < (column + 1) / columns and right / 41 > column / columns
+        assert found == (across and top / 41 < (row + 1) / rows and bottom / 41 > row / rows)
+
+
+def test_an_annotation_leaves_no_outline_and_nothing_else_is_touched():
+    pixels = np.array(noise_image(0, (100, 50)))
+    photo = photo_of(pixels, (10, 10, 30, 5), (10, 10, 5, 20))  # an L
+    found = np.array(Annotations(margin=0.021).applied(Picture.of(photo), Cache()).load())
+    pixels[8:32, 7:43] = 128
+    assert np.array_equal(found, pixels)
+
+
+def test_the_shares_count_pixels_and_the_images_that_are_missed():
+    photos = [
+        photo_of(np.array(noise_image(n, (40, 40))), (left, 0, 20, 10)) for n, left in enumerate([0, 15])
+    ]
+    half = Several(first=Given(found=(0, 0, 0.5, 1), margin=0), second=Given())
+    shares = redaction_shares(half, photos, ["person"], Cache())
+    assert shares["redacted_share"] == 0.5 and shares["annotated_missed_share"] == 0.5
+    assert shares["annotated_left_share"] == pytest.approx(15 / 40)
+
+
+def test_boxes_in_pixels_are_refused():
+    with pytest.raises(InputError, match="as shares from 0 to 1"):
+        Given(found=(10, 10, 30, 30)).applied(Picture.of(noise_image(0)), Cache())
+
+
+def test_a_detector_blanks_the_stock_models_boxes(model_folder):
+    from transformers import DetrForObjectDetection
+
+    model, image, seen = Detr(name=str(model_folder("detr"))), noise_image(0, (90, 60)), []
+    hook = torch.nn.modules.module.register_module_forward_hook(
+        lambda module, _, output: seen.append(output) if isinstance(module, DetrForObjectDetection) else None
+    )
+    with hook:
+        model.encode([image])
+    chances, (x, y, width, height) = seen[0].logits[0].softmax(dim=1)[:, 1], seen[0].pred_boxes[0].T
+    threshold = float(chances.min()) - 1e-4
+    expected = torch.stack([x - width / 2, y - height / 2, x + width / 2, y + height / 2], dim=1)
+    detector = Detector(model=model, threshold=threshold)
+    torch.testing.assert_close(detector.find(Picture.of(image), Cache()), expected)
+    assert not len(replace(detector, threshold=float(chances.max()) + 1e-4).find(Picture.of(image), Cache()))
+    with pytest.raises(InputError, match=r"Set redaction\.concepts"):
+        replace(detector, concepts=[SECRET]).check([])
+
+
+def test_ocr_blanks_the_lines_that_match_and_no_others():
+    image, cache = Image.new("RGB", (400, 300), "white"), Cache()
+    for row, line in enumerate(["Open daily", "Call 555 0142", "ann@example.org"]):
+        ImageDraw.Draw(image).text((20, 30 + 100 * row), line, "black", ImageFont.load_default(36))
+
+    def lines_left(redaction):
+        pixels = np.array(redaction.applied(Picture.of(image), cache).load())
+        return [bool((part < 100).any()) for part in np.split(pixels, 3)]
+
+    assert lines_left(Ocr()) == [True, False, False]
+    assert lines_left(Ocr(patterns=["OPEN"])) == [False, True, True]
+    with pytest.raises(InputError, match="no regular expression"):
+        Ocr(patterns=["("])
+
+
+def test_ocr_covers_a_planted_code():
+    photo = Code().into(Sample().photos()[0], 0)
+    shares = redaction_shares(Ocr(), [photo], [SECRET], Cache())
+    assert shares["annotated_left_share"] < 0.1 and shares["redacted_share"] < 0.06

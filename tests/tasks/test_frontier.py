@@ -1,0 +1,106 @@
+"""The frontier on planted secrets, and the recommended defence."""
+
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bodhi_exp.attacks.reidentify import Reidentify
+from bodhi_exp.reporting.tradeoffs import unbeaten
+from tests.training.small import on_disk
+
+QUICK = [
+    "task.attacks.readout.practice=16", "task.attacks.inversion=null", "schedule.rounds=1", "schedule.steps=2",
+    "lora.rank=2", "task.timed_questions=0",
+]  # fmt: skip
+
+
+@given(st.lists(st.tuples(*[st.integers(0, 3)] * 3), min_size=1, max_size=8))
+def test_a_setting_is_unbeaten_unless_another_is_as_good_everywhere_and_differs(points):
+    table = pd.DataFrame(points)
+    beaten = [any(o != p and o[0] >= p[0] and o[1] <= p[1] and o[2] <= p[2] for o in points) for p in points]
+    assert (~unbeaten(table[0], [table[1], table[2]])).tolist() == beaten
+
+
+def test_the_preset_compares_every_kind_of_defence_and_resumes(bodhi, tmp_path_factory, monkeypatch):
+    fewer = [
+        "dtp",
+        "divprune",
+        "cdpruner",
+        "int2",
+        "ocr",
+        "recommended",
+        "split",
+        "split_fastv",
+        "split_tuned",
+    ]
+    command = [
+        "experiment=frontier_secrets", *on_disk(tmp_path_factory, 20), *QUICK,
+        *(f"task.defences.{name}=null" for name in fewer),
+        "task.defences.noise.noise=[8]", "task.defences.bottleneck.codec.steps=2",
+        "task.defences.split_withdrawal.paradigm.cut=3", "task.defences.split_withdrawal.pruning.layer=3",
+        "task.defences.split_ressfl.regulariser.pretraining_steps=1",
+    ]  # fmt: skip
+    first = bodhi(*command)
+    assert (first.metrics["images"], first.metrics["questions"], first.metrics["tuning_questions"]) == (
+        10,
+        20,
+        20,
+    )
+    table = pd.read_csv(first.folder / "frontier.csv").set_index("defence")
+    assert list(table.index[table["tuned"]]) == ["bottleneck", "split_nopeek", "split_ressfl"]
+    assert table["tokens"][["none", "random", "split_pyramiddrop", "split_withdrawal"]].tolist() == [
+        64,
+        26,
+        32,
+        0,
+    ]
+    assert table["bytes"]["bottleneck"] == 64 * 16 * 4
+    assert table["reidentify_top1_ceiling"].dropna().to_dict() == {
+        "bottleneck": pytest.approx(0.888, abs=1e-3)
+    }
+    assert table["reidentify_conclusion"]["split_withdrawal"] != "not detected"
+    change = table["reidentify_top1"] - table["reidentify_top1"]["none"]
+    assert table["reidentify_top1_change"][1:].tolist() == pytest.approx(change[1:].tolist())
+
+    run, attacked = Reidentify.run, []
+    monkeypatch.setattr(Reidentify, "run", lambda self, one: attacked.append(one.pipeline) or run(self, one))
+    second = bodhi(*command, "task.defences.random.keep=[0.4,0.5]")
+    assert [pipeline.policy.label for pipeline in attacked] == ["none", "random"]
+    again = pd.read_csv(second.folder / "frontier.csv").set_index("defence")
+    assert again.drop(index="random", columns="unbeaten").equals(
+        table.drop(index="random", columns="unbeaten")
+    )
+
+
+@pytest.mark.parametrize("task", ["prune", "attack", "finetune"])
+def test_the_recommended_defence_is_the_frontiers_row_in_every_task(compose, task):
+    own = compose(["experiment=recommended", f"task={task}"])
+    row = compose(["experiment=frontier_secrets"]).task.defences.recommended
+    assert own.task._target_.endswith(task)
+    assert all(own[part] == row[part] for part in ("redaction", "pruning", "codec"))
+
+
+def test_a_detector_and_selective_noise_from_the_command_line(bodhi, tmp_path_factory, model_folder):
+    detector = [
+        "redaction=detector",
+        f"redaction.model.name={model_folder('detr')}",
+        "redaction.concepts=[car]",
+    ]
+    noise = ["plant=code", "mechanism=gaussian", "noise_regions=annotations", "task.denoise=true"]
+    options = [*on_disk(tmp_path_factory), *detector, "redaction.threshold=0.01", *noise]
+    pruned = bodhi("task=prune", *options, "task.timed_questions=1", "task.examples=1")
+    assert pruned.metrics["redacted_share"] > 0 and pruned.metrics["redaction_ms"] > 0
+    short = [
+        "paradigm=split",
+        "paradigm.clients=1",
+        "schedule.rounds=1",
+        "schedule.steps=1",
+        "task.round_questions=0",
+    ]
+    tuned = bodhi(
+        "task=finetune", *options, *short, "task.channel=in_process", "task.record=true", "regulariser=nopeek"
+    )
+    assert 0 < tuned.metrics["regulariser_value"] <= 1
+    replay = ["task=attack", *options, f"recording='{tuned.folder}'", "attack.regions=false"]
+    assert "redaction.margin=0.01 (now 0.1)" in bodhi(*replay, "redaction.margin=0.1").output
