@@ -33,7 +33,7 @@ OF_NO_CONSEQUENCE = ("workdir", "cache_limit_gb", "force", "dry_run", "summary",
 _READ_BY_PATH = ("public_images", "sensitivity_checkpoint")  # inputs that no component stands for
 _LIBRARIES = (
     "bodhi-exp", "torch", "transformers", "timm", "numpy", "scipy", "scikit-learn", "scikit-image", "pillow",
-    "pycocotools", "dp-accounting", "hydra-core", "mlflow", "peft", "ultralytics",
+    "pycocotools", "dp-accounting", "hydra-core", "mlflow", "peft", "ultralytics", "rapidocr", "onnxruntime",
 )  # fmt: skip
 
 

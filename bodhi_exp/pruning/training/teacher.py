@@ -7,13 +7,13 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from bodhi_exp.core.cache import Cache
+from bodhi_exp.core.cache import Cache, Entry
 from bodhi_exp.core.code import code_digest
 from bodhi_exp.core.identity import digest
 from bodhi_exp.core.progress import batches
 from bodhi_exp.vlm.answers import prompt_key
 from bodhi_exp.vlm.base import Vlm
-from bodhi_exp.vlm.sequences import IGNORED, Batch, Prompt
+from bodhi_exp.vlm.sequences import IGNORED, Batch, Prompt, VisualPrefix
 
 Teacher = Literal["attention", "gradient"]
 
@@ -34,11 +34,16 @@ def _eager(vlm: Vlm) -> Iterator[None]:
         vlm.decoder.set_attn_implementation(before)
 
 
+def _late(layers: Sequence[Tensor]) -> Tensor:
+    """Sum the late layers' attention over layers and heads: shape (batch, queries, keys)."""
+    late = layers[int(_LATE_LAYERS_FROM * len(layers)) :]
+    return torch.stack([weights.float().sum(dim=1) for weights in late]).sum(dim=0)
+
+
 @torch.no_grad()
 def _attention(vlm: Vlm, batch: Batch) -> Tensor:
     """Return the late layers' attention to each position from those that predict the answer."""
-    layers = vlm.decoder(**batch.inputs(), output_attentions=True).attentions
-    late = sum(weights.float().sum(dim=1) for weights in layers[int(_LATE_LAYERS_FROM * len(layers)) :])
+    late = _late(vlm.decoder(**batch.inputs(), output_attentions=True).attentions)
     predicts = (batch.labels != IGNORED).roll(-1, dims=1)
     # The last two places predict the full stop and the end, which need no image.
     place = predicts.cumsum(dim=1)
@@ -81,6 +86,31 @@ def importance(
         for index, row in zip(indices, weights.split(batch.is_visual.sum(dim=1).tolist()), strict=True):
             found[index] = cache.put("teacher", keys[index], {"shares": row / row.sum()})
     return [found[index]["shares"] for index in range(len(keys))]
+
+
+@torch.no_grad()
+def glances(vlm: Vlm, cache: Cache, visual: VisualPrefix, questions: Sequence[str]) -> Tensor:
+    """Return each visual token's share of the attention as each answer starts, shape (questions, n).
+
+    No answer is written and the image is read once, so this costs a fraction of `importance`.
+    """
+    prompts = [Prompt(visual, question) for question in questions]
+
+    def compute() -> Entry:
+        batch, end = vlm.batch(prompts), vlm.image_start + len(visual.tokens)
+        with _eager(vlm):
+            past = vlm.decoder(inputs_embeds=batch.embeddings[:1, :end], use_cache=True).past_key_values
+            past.batch_repeat_interleave(len(prompts))
+            layers = vlm.decoder(
+                inputs_embeds=batch.embeddings[:, end:], attention_mask=batch.attention_mask,
+                past_key_values=past, output_attentions=True,
+            ).attentions  # fmt: skip
+        last = batch.attention_mask[:, end:].sum(dim=1) - 1
+        weights = _late(layers)[torch.arange(len(prompts)), last, vlm.image_start : end].cpu() + 1e-20
+        return {"shares": weights / weights.sum(dim=1, keepdim=True)}
+
+    key = digest(code_digest(glances), [prompt_key(vlm, prompt, "loss") for prompt in prompts])
+    return cache.fetch("teacher", key, compute)["shares"]
 
 
 def teacher_targets(shares: Tensor) -> tuple[Tensor, Tensor]:
