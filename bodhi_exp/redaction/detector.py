@@ -29,7 +29,8 @@ class Detector(Redaction):
 
     model: Any = field(default_factory=Detr)
     concepts: str | Sequence[str] = ("person",)
-    threshold: float = 0.3
+    threshold: float = 0.1
+    margin: float = 0.03
 
     def conditions(self) -> list[tuple[object, str]]:
         problem = f"redaction.model is a {name_of(self.model)}, which detects nothing: give detr or yolo."

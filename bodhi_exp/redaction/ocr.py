@@ -47,12 +47,20 @@ def _engine() -> Any:
     )
 
 
-def _read(image: Image.Image) -> Entry:
-    """Return a box around each line of text, and the lines as UTF-8."""
-    found = _engine()(image)
+def _lines(image: Image.Image) -> tuple[Sequence[str], Tensor]:
+    found = _engine()(image, use_cls=False)
     lines = getattr(found, "txts", None) or ()
-    corners = torch.as_tensor(found.boxes if lines else []).reshape(-1, 4, 2) / torch.tensor(image.size)
-    text = torch.tensor(list("\n".join(lines).encode()), dtype=torch.uint8)
+    return lines, torch.as_tensor(found.boxes if lines else []).reshape(-1, 4, 2) / torch.tensor(image.size)
+
+
+def _read(image: Image.Image) -> Entry:
+    """Return a box around each line of text, and the lines as UTF-8.
+
+    It reads both ways up, since RapidOCR's own guess sometimes turns a legible line over.
+    """
+    (lines, corners), (turned_lines, turned) = _lines(image), _lines(image.rotate(180))
+    corners = torch.cat([corners, 1 - turned])
+    text = torch.tensor(list("\n".join([*lines, *turned_lines]).encode()), dtype=torch.uint8)
     return {"boxes": torch.cat([corners.amin(dim=1), corners.amax(dim=1)], dim=1), "text": text}
 
 

@@ -4,5 +4,5 @@ defaults:
 
 _target_: bodhi_exp.redaction.detector.Detector
 concepts: ${concepts}
-threshold: 0.3  # the least confidence that counts
-margin: 0.01  # each box grows by this share of the image's side
+threshold: 0.1  # the least confidence that counts
+margin: 0.03  # each box grows by this share of the image's side

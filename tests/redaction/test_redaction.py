@@ -112,13 +112,14 @@ def test_a_detector_blanks_the_stock_models_boxes(model_folder):
         replace(detector, concepts=[SECRET]).check([])
 
 
-def test_ocr_blanks_the_lines_that_match_and_no_others():
+@pytest.mark.parametrize("angle", [0, 180])
+def test_ocr_blanks_the_lines_that_match_and_no_others(angle):
     image, cache = Image.new("RGB", (400, 300), "white"), Cache()
     for row, line in enumerate(["Open daily", "Call 555 0142", "ann@example.org"]):
         ImageDraw.Draw(image).text((20, 30 + 100 * row), line, "black", ImageFont.load_default(36))
 
     def lines_left(redaction):
-        pixels = np.array(redaction.applied(Picture.of(image), cache).load())
+        pixels = np.array(redaction.applied(Picture.of(image.rotate(angle)), cache).load().rotate(angle))
         return [bool((part < 100).any()) for part in np.split(pixels, 3)]
 
     assert lines_left(Ocr()) == [True, False, False]

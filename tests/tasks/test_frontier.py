@@ -103,4 +103,4 @@ def test_a_detector_and_selective_noise_from_the_command_line(bodhi, tmp_path_fa
     )
     assert 0 < tuned.metrics["regulariser_value"] <= 1
     replay = ["task=attack", *options, f"recording='{tuned.folder}'", "attack.regions=false"]
-    assert "redaction.margin=0.01 (now 0.1)" in bodhi(*replay, "redaction.margin=0.1").output
+    assert "redaction.margin=0.03 (now 0.1)" in bodhi(*replay, "redaction.margin=0.1").output
