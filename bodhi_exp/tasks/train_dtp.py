@@ -41,6 +41,8 @@ def train_dtp(
     batch_size: int = 32,
     learning_rate: float = 3e-4,
     validation: float = 0.15,
+    borrowed_questions: int = 0,
+    off_topic: bool = False,
 ) -> Outcome:
     """Encode, ask the teacher and the oracle, then train a head and a student on all images and per fold.
 
@@ -50,6 +52,7 @@ def train_dtp(
     caps = {"max_questions": max_questions, "oracle_questions": oracle_questions}
     require(
         *(at_least(f"task.{name}", value, 1) for name, value in (counts | caps).items() if value is not None),
+        at_least("task.borrowed_questions", borrowed_questions, 0),
         positive("task.learning_rate", learning_rate),
         (
             oracle_ratios and all(0 < r < 1 for r in oracle_ratios),
@@ -81,6 +84,7 @@ def train_dtp(
     widths = trainer.encode(questions)
     examples = trainer.examples(labelled, masks=head_masks)
     guidance = trainer.guide(questions, teacher, oracle_ratios, oracle_questions)
+    guidance = trainer.lend(guidance, borrowed_questions) if borrowed_questions else guidance
     schedule = StudentSchedule(epochs, batch_size, learning_rate, validation)
     members, curves = [], []
     for fold in track(parts, "Training", len(parts)):
@@ -90,7 +94,9 @@ def train_dtp(
         watch = context.log if fold is None else unwatched
         head, head_curves = trainer.head(outside, widths.patch, head_epochs, head_pooling, watch)
         rows = [row for row, question in enumerate(questions) if fold_of(question.content, folds) != fold]
-        member, student_curves = trainer.student(guidance.rows(rows), head, widths, schedule, watch)
+        member, student_curves = trainer.student(
+            guidance.rows(rows), head, widths, schedule, watch, off_topic=off_topic
+        )
         members.append(member)
         curves.append(head_curves | student_curves)
 
@@ -106,6 +112,8 @@ def train_dtp(
             "questions": len(questions),
             "teacher": teacher,
             "head_masks": head_masks,
+            "borrowed_questions": borrowed_questions,
+            "off_topic": off_topic,
             "seed": context.seed,
             **vars(schedule),
         },

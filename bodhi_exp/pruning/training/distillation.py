@@ -21,6 +21,8 @@ class Examples:
 
     Args:
         features: Returns a row's image features, shape (n, width). All of them would not fit in memory.
+        teacher_utility: NaN where a row teaches the ratio alone.
+        teacher_ratio: NaN where a row teaches the mask alone.
         oracle_ratio: NaN where the oracle was not asked.
     """
 
@@ -53,19 +55,21 @@ def _predict(network: ThresholdPredictor, examples: Examples, rows: Tensor) -> t
     return utility, logits
 
 
+def _mean_error(error: Callable[..., Tensor], predicted: Tensor, target: Tensor) -> Tensor:
+    """Average over the targets that are known. With none, it is 0."""
+    known = ~target.isnan()
+    return error(predicted[known], target[known], reduction="sum") / known.sum().clamp(min=1)
+
+
 def distillation_losses(network: ThresholdPredictor, examples: Examples, rows: Tensor) -> Tensor:
     """Return the BCE to the teacher's soft mask, and the mean of the two MSEs of the ratio."""
     utility, logits = _predict(network, examples, rows)
-    sensitivity, teacher, oracle = (
-        examples.sensitivity[rows],
-        examples.teacher_ratio[rows],
-        examples.oracle_ratio[rows],
-    )
+    sensitivity, ratios = examples.sensitivity[rows], (examples.teacher_ratio, examples.oracle_ratio)
     target = soft_mask(examples.teacher_utility[rows] - sensitivity, INITIAL_SHARPNESS)
-    mask_loss = functional.binary_cross_entropy(soft_mask(utility - sensitivity, network.sharpness), target)
-    ratio, asked = logits.sigmoid(), ~oracle.isnan()
-    to_oracle = (ratio[asked] - oracle[asked]).square().sum() / asked.sum().clamp(min=1)
-    return torch.stack([mask_loss, (functional.mse_loss(ratio, teacher) + to_oracle) / 2])
+    mask = soft_mask(utility - sensitivity, network.sharpness)
+    to_teacher, to_oracle = (_mean_error(functional.mse_loss, logits.sigmoid(), r[rows]) for r in ratios)
+    mask_loss = _mean_error(functional.binary_cross_entropy, mask, target)
+    return torch.stack([mask_loss, (to_teacher + to_oracle) / 2])
 
 
 @torch.no_grad()
@@ -80,7 +84,7 @@ def _start(network: ThresholdPredictor, examples: Examples, rows: Tensor, seed: 
     network.feature_mean.copy_(moments[0])
     network.feature_scale.copy_((moments[1] - moments[0] ** 2).clamp(min=1e-8).sqrt())
     usual = torch.stack(
-        [examples.teacher_ratio[rows].mean(), examples.oracle_ratio[rows].nanmean()]
+        [examples.teacher_ratio[rows].nanmean(), examples.oracle_ratio[rows].nanmean()]
     ).nanmean()
     last = network.ratio[-1]
     assert isinstance(last, nn.Linear)

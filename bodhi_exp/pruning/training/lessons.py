@@ -1,13 +1,18 @@
-"""Further questions for the student, which need no answers: borrowed ones, and off-topic ones."""
+"""What the student learns from: each image's own questions, borrowed ones, and off-topic ones."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import islice
 
 import torch
 from torch import Tensor
 
+from bodhi_exp.core.streams import stream
 from bodhi_exp.data.vqa.base import Question
+from bodhi_exp.pruning.network import MAX_RATIO
 from bodhi_exp.pruning.selection import cosines
+from bodhi_exp.pruning.training.teacher import teacher_targets
 
 # None is among the probe's questions, by which the result is measured.
 OFF_TOPIC = (
@@ -29,6 +34,47 @@ OFF_TOPIC = (
 )  # fmt: skip
 
 
+@dataclass(frozen=True)
+class Loan:
+    """The question `lent`, asked of the image of `host`, and each token's share of the teacher's glance."""
+
+    host: Question
+    lent: Question
+    shares: Tensor
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """The targets for `text`, asked of the image of `host`. NaN stands where there is none."""
+
+    host: Question
+    text: str
+    utility: Tensor
+    ratio: float = math.nan
+    oracle: float = math.nan
+
+
+def own_lessons(questions: Sequence[Question], shares: Tensor, oracle: Tensor) -> list[Lesson]:
+    utilities, ratios = teacher_targets(shares)
+    rows = zip(questions, utilities, ratios.tolist(), oracle.tolist(), strict=True)
+    return [Lesson(question, question.text, *targets) for question, *targets in rows]
+
+
+def borrowed_lessons(loans: Sequence[Loan]) -> list[Lesson]:
+    """These teach no ratio, since nobody knows whether the image answers them."""
+    utilities = teacher_targets(torch.stack([loan.shares for loan in loans]))[0] if loans else []
+    return [Lesson(loan.host, loan.lent.text, u) for loan, u in zip(loans, utilities, strict=True)]
+
+
+def off_topic_lessons(questions: Sequence[Question], tokens: int, seed: int) -> list[Lesson]:
+    """Return one for each image, at the highest ratio, and with no mask."""
+    hosts = {question.content: question for question in questions}.values()
+    order, unknown = stream(seed, "off topic").permutation(len(OFF_TOPIC)), torch.full((tokens,), math.nan)
+    return [
+        Lesson(host, OFF_TOPIC[order[i % len(order)]], unknown, MAX_RATIO) for i, host in enumerate(hosts)
+    ]
+
+
 def borrowed(images: Sequence[Sequence[Question]], looks: Tensor, count: int) -> list[list[Question]]:
     """Return for each image up to `count` questions about the images that look most like it.
 
@@ -41,6 +87,8 @@ def borrowed(images: Sequence[Sequence[Question]], looks: Tensor, count: int) ->
     centred, found = looks - looks.mean(dim=0), []
     for own, likeness in zip(images, cosines(centred), strict=True):
         asked, nearest = {q.text for q in own}, torch.argsort(-likeness, stable=True).tolist()
-        others = (q for index in nearest for q in images[index][:2] if not (q.text in asked or asked.add(q.text)))
+        others = (
+            q for index in nearest for q in images[index][:2] if not (q.text in asked or asked.add(q.text))
+        )
         found.append(list(islice(others, count)))
     return found

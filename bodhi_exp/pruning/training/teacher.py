@@ -103,7 +103,7 @@ def glances(vlm: Vlm, cache: Cache, visual: VisualPrefix, questions: Sequence[st
             past.batch_repeat_interleave(len(prompts))
             layers = vlm.decoder(
                 inputs_embeds=batch.embeddings[:, end:], attention_mask=batch.attention_mask,
-                past_key_values=past, output_attentions=True,
+                cache=past, output_attentions=True,
             ).attentions  # fmt: skip
         last = batch.attention_mask[:, end:].sum(dim=1) - 1
         weights = _late(layers)[torch.arange(len(prompts)), last, vlm.image_start : end].cpu() + 1e-20

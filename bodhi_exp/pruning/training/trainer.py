@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -24,8 +24,15 @@ from bodhi_exp.pruning.checkpoint import Member
 from bodhi_exp.pruning.network import ThresholdPredictor, Widths, token_sensitivity
 from bodhi_exp.pruning.side_encoders import SideEncoders
 from bodhi_exp.pruning.training.distillation import Examples, StudentSchedule, distil
+from bodhi_exp.pruning.training.lessons import (
+    Loan,
+    borrowed,
+    borrowed_lessons,
+    off_topic_lessons,
+    own_lessons,
+)
 from bodhi_exp.pruning.training.oracle import Trial, oracle_ratios
-from bodhi_exp.pruning.training.teacher import Teacher, importance, teacher_targets
+from bodhi_exp.pruning.training.teacher import Teacher, glances, importance
 from bodhi_exp.sensitivity.head import HeadExample, SensitivityHead, patch_auroc, train_head
 from bodhi_exp.sensitivity.head_data import Labelled
 from bodhi_exp.vlm.answers import WINDOW, Answerer
@@ -43,17 +50,27 @@ class Guidance:
         shares: The teacher's importance of each token, shape (questions, n).
         oracle: The oracle's ratio, or NaN where it was not asked, shape (questions,).
         grid: The images' commonest, on which `shares` lie and the student learns. It then serves any grid.
+        loans: Questions that were asked of other images than their own.
     """
 
     questions: Sequence[Question]
     shares: Tensor
     oracle: Tensor
     grid: Grid
+    loans: Sequence[Loan] = ()
 
     def rows(self, rows: Sequence[int]) -> "Guidance":
-        return Guidance(
-            [self.questions[row] for row in rows], self.shares[list(rows)], self.oracle[list(rows)], self.grid
-        )
+        """Keep these questions. An image that is left out neither borrows nor lends."""
+        questions = [self.questions[row] for row in rows]
+        images = {question.content for question in questions}
+        loans = [loan for loan in self.loans if {loan.host.content, loan.lent.content} <= images]
+        return Guidance(questions, self.shares[list(rows)], self.oracle[list(rows)], self.grid, loans)
+
+
+def _moved(shares: Tensor, source: Grid, grid: Grid) -> Tensor:
+    return (
+        shares if source == grid else functional.normalize(shares[correspondence(source, grid)], p=1, dim=0)
+    )
 
 
 def _with_curves(state: dict[str, Tensor], curves: Curves) -> Entry:
@@ -117,11 +134,28 @@ class Trainer:
                 oracle_ratios(list(trials.values()), answerer, ratios, Policy.min_tokens)
             )
         grid = Counter(grids).most_common(1)[0][0]
-        moved = [
-            own if source == grid else functional.normalize(own[correspondence(source, grid)], p=1, dim=0)
-            for own, source in zip(shares, grids, strict=True)
-        ]
+        moved = [_moved(own, source, grid) for own, source in zip(shares, grids, strict=True)]
         return Guidance(questions, torch.stack(moved), oracle, grid)
+
+    def lend(self, guidance: Guidance, count: int) -> Guidance:
+        """Ask the teacher `count` other images' questions about each image."""
+        groups: dict[str, list[Question]] = {}
+        for question in guidance.questions:
+            groups.setdefault(question.content, []).append(question)
+        hosts, loans = [own[0] for own in groups.values()], []
+        looks = [
+            self.vlm.encoded(Picture.of(h.photo), self.cache).features.float().mean(dim=0) for h in hosts
+        ]
+        pairs = zip(hosts, borrowed(list(groups.values()), torch.stack(looks), count), strict=True)
+        for host, lent in track(pairs, "Borrowed questions", len(hosts)):
+            if lent:
+                image = self.vlm.encoded(Picture.of(host.photo), self.cache)
+                shares = glances(self.vlm, self.cache, VisualPrefix.of(image.tokens), [q.text for q in lent])
+                loans += [
+                    Loan(host, q, _moved(row, image.grid, guidance.grid))
+                    for q, row in zip(lent, shares, strict=True)
+                ]
+        return replace(guidance, loans=loans)
 
     def examples(self, images: Sequence[Labelled], *, masks: bool) -> dict[str, HeadExample]:
         """Return what the head learns from, by image content."""
@@ -166,8 +200,18 @@ class Trainer:
         widths: Widths,
         schedule: StudentSchedule,
         watch: Watch = unwatched,
+        *,
+        off_topic: bool = False,
     ) -> tuple[Member, Curves]:
-        pictures = [Picture.of(question.photo) for question in guidance.questions]
+        lessons = own_lessons(guidance.questions, guidance.shares, guidance.oracle)
+        lessons += borrowed_lessons(guidance.loans)
+        if off_topic:
+            lessons += off_topic_lessons(guidance.questions, guidance.shares.shape[1], self.seed)
+        pictures = [Picture.of(lesson.host.photo) for lesson in lessons]
+        sensitivity = {
+            content: token_sensitivity(head, self.encoders.patches(self.cache, picture), guidance.grid)
+            for content, picture in {picture.content: picture for picture in pictures}.items()
+        }
 
         def features(row: int) -> Tensor:
             image = self.vlm.encoded(pictures[row], self.cache)
@@ -176,17 +220,11 @@ class Trainer:
         examples = Examples(
             [picture.content for picture in pictures],
             features,
-            torch.stack(
-                [self.encoders.question(self.cache, question.text) for question in guidance.questions]
-            ),
-            torch.stack(
-                [
-                    token_sensitivity(head, self.encoders.patches(self.cache, p), guidance.grid)
-                    for p in pictures
-                ]
-            ),
-            *teacher_targets(guidance.shares),
-            guidance.oracle,
+            torch.stack([self.encoders.question(self.cache, lesson.text) for lesson in lessons]),
+            torch.stack([sensitivity[picture.content] for picture in pictures]),
+            torch.stack([lesson.utility for lesson in lessons]),
+            torch.tensor([lesson.ratio for lesson in lessons]),
+            torch.tensor([lesson.oracle for lesson in lessons]),
         )
         network = ThresholdPredictor(widths)
         network.head = head
@@ -199,7 +237,7 @@ class Trainer:
         causes = self.vlm.identity("encode"), examples.images, tensor_digest(**tensors, **head.state_dict())
         key = digest(causes, code_digest(distil), vars(schedule), self.seed)
         state, curves = _without_curves(self.cache.fetch("students", key, train))
-        logits = state.pop("ratio_logits")
+        logits = state.pop("ratio_logits")[: len(guidance.questions)]  # a budget is for real questions
         network.load_state_dict(state)
         return Member(network.eval().requires_grad_(False), logits), curves
 
