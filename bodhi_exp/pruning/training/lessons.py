@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
 
 import torch
 from torch import Tensor
@@ -62,7 +61,9 @@ def own_lessons(questions: Sequence[Question], shares: Tensor, oracle: Tensor) -
 
 def borrowed_lessons(loans: Sequence[Loan]) -> list[Lesson]:
     """These teach no ratio, since nobody knows whether the image answers them."""
-    utilities = teacher_targets(torch.stack([loan.shares for loan in loans]))[0] if loans else []
+    if not loans:
+        return []
+    utilities, _ = teacher_targets(torch.stack([loan.shares for loan in loans]))
     return [Lesson(loan.host, loan.lent.text, u) for loan, u in zip(loans, utilities, strict=True)]
 
 
@@ -86,9 +87,11 @@ def borrowed(images: Sequence[Sequence[Question]], looks: Tensor, count: int) ->
     """
     centred, found = looks - looks.mean(dim=0), []
     for own, likeness in zip(images, cosines(centred), strict=True):
-        asked, nearest = {q.text for q in own}, torch.argsort(-likeness, stable=True).tolist()
-        others = (
-            q for index in nearest for q in images[index][:2] if not (q.text in asked or asked.add(q.text))
-        )
-        found.append(list(islice(others, count)))
+        asked, lent = {q.text for q in own}, dict[str, Question]()
+        for question in (q for at in torch.argsort(-likeness, stable=True).tolist() for q in images[at][:2]):
+            if len(lent) == count:
+                break
+            if question.text not in asked:
+                lent.setdefault(question.text, question)
+        found.append(list(lent.values()))
     return found
