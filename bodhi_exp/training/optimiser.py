@@ -21,6 +21,7 @@ def saved_state(parameters: Mapping[str, nn.Parameter], optimiser: Optimizer) ->
 def restore_state(parameters: Mapping[str, nn.Parameter], optimiser: Optimizer, state: Tensors) -> None:
     assign(parameters, {name: state[name] for name in parameters})
     for name, parameter in parameters.items():
+        optimiser.state.pop(parameter, None)  # a state from before the first step has no moments
         if slots := [slot for slot in ("step", "exp_avg", "exp_avg_sq") if f"{slot}/{name}" in state]:
             optimiser.state[parameter] = {
                 s: state[f"{s}/{name}"].to(parameter.device, copy=True) for s in slots
