@@ -19,6 +19,7 @@ defaults:
   - /pruning@task.defences.split_withdrawal.pruning: fastv
   - /regulariser@task.defences.split_nopeek.regulariser: nopeek
   - /regulariser@task.defences.split_ressfl.regulariser: ressfl
+  - /codec@task.defences.split_ressfl.codec: pca
   - override /task: frontier
   - override /dataset: vqav2
   - override /plant: code
@@ -64,4 +65,4 @@ task:
       pruning: {layer: 26, ratio: 1}
     split_tuned: {<<: *split, tune: true}
     split_nopeek: *split
-    split_ressfl: *split
+    split_ressfl: {<<: *split, codec: {trainable: true}}

@@ -24,17 +24,18 @@ class Ceiling:
     def of(cls, scenario: Scenario) -> "Ceiling | None":
         """Return it if messages with a correct clip and noise are all that the image decides.
 
-        A pruner's mask, unnoised tokens, a varying number of them, the text at a cut and a recording's repeats
-        are not covered.
+        A pruner's mask, the choice of the tokens to noise, a varying number of them, the text at a cut and
+        a recording's repeats are not covered.
         """
         pipeline, stages = scenario.pipeline, scenario.pipeline.stages
-        noises = [stages.codec.noise, stages.mechanism if stages.regions is None else None]
+        noises = [stages.codec.noise, stages.mechanism]
         noise = next((one for one in noises if type(one) is Noise and one.clip_norm is not None), None)
         covered = isinstance(pipeline.policy, KeepAll) and not pipeline.cut and scenario.recorded is None
-        if noise is None or noise.clip_norm is None or not covered:
+        if noise is None or noise.clip_norm is None or not covered or stages.regions is not None:
             return None
         with torch.no_grad():
-            counts = {len(pipeline.visual(Request.of(image)).passage.values) for image in scenario.images}
+            # As many as are noised: a later stage that pools them also averages their noise.
+            counts = {len(pipeline.visual(Request.of(image)).pruned.cells) for image in scenario.images}
         if len(counts) > 1:
             return None
         parts = 1 if noise.clip_scope == "image" else counts.pop()

@@ -95,9 +95,7 @@ class Comparison:
 
         def compute() -> Entry:
             findings = {
-                name: judge(
-                    control.attack, scenario, control.attack.run(scenario), main_scores(control.result)
-                )
+                name: self._finding(name, scenario)
                 for name, control in self.controls.items()
                 if any(score.works for score in control.controls.values())
             }
@@ -106,6 +104,26 @@ class Comparison:
 
         stored = scenario.pipeline.cache.fetch("frontier", self._key(scenario, declared), compute)
         return dict(json.loads(bytes(stored["row"].tolist())))
+
+    @cached_property
+    def _at_cuts(self) -> dict[tuple[str, int], set[str]]:
+        """The scores that work with no defence, by attack and cut."""
+        return {}
+
+    def _finding(self, name: str, scenario: Scenario) -> Finding:
+        """An attack that fails at another cut even with no defence credits nothing there."""
+        control, pipeline = self.controls[name], scenario.pipeline
+        finding = judge(control.attack, scenario, control.attack.run(scenario), main_scores(control.result))
+        working = {key for key, score in control.controls.items() if score.works}
+        failed = working - {key for key, score in main_scores(finding.result).items() if score.works}
+        if finding.doubt or not failed or pipeline.cut == self.plain.pipeline.cut:
+            return finding
+        if (place := (name, pipeline.cut)) not in self._at_cuts:
+            bare = self.scenario_of(replace(pipeline.undefended(), adapter=None), paradigm=scenario.paradigm)
+            scores = main_scores(control.attack.run(bare))
+            self._at_cuts[place] = {key for key, score in scores.items() if score.works}
+        doubt = "" if failed <= self._at_cuts[place] else "the attack fails at this cut with no defence"
+        return replace(finding, doubt=doubt)
 
     @torch.no_grad()
     def _key(self, scenario: Scenario, declared: Noise | NoNoise | None) -> str:
@@ -132,6 +150,7 @@ class Comparison:
         ]
         terms = [
             dict(self.attacks),
+            self.plain.paradigm,
             scenario.plant,
             scenario.concepts,
             scenario.folds,

@@ -157,7 +157,7 @@ class Identity(FeatureAttack):
             {"identities": len(names), "gallery": sum(map(len, lineup.photos.values()))},
             notes,
             examples=[_example(scenario, lineup, victim, int(ranking.argmax())) for victim, ranking in shown],
-            doubt=f"{partly[0]} still beats its baseline" if partly else "",
+            doubt=f"{partly[0]} still beats its baseline" if partly and not scores[0].works else "",
         )
 
 

@@ -145,6 +145,7 @@ class Readout(Attack):
 
         scores = code_scores(guesses, truths)
         note = "A code is recovered if every digit is right. Leads are over chance, which is exact here."
+        partly = not scores[0].works and any(score.works for score in scores[1:])
         return Result(
             scores,
             len(victims),
@@ -153,7 +154,7 @@ class Readout(Attack):
             examples=[
                 example(scenario, *row) for row in zip(victims[:EXAMPLES], truths, guesses, strict=False)
             ],
-            doubt="parts of the codes are still read" if any(score.works for score in scores[1:]) else "",
+            doubt="parts of the codes are still read" if partly else "",
         )
 
     @staticmethod
@@ -197,7 +198,7 @@ class Readout(Attack):
                 for side in (read, elsewhere)
             ]
             scores.append(paired_rate("word_recall", words[0], words[1], [1] * len(asked), groups))
-            doubt = "the answers are only reworded" if scores[-1].works else ""
+            doubt = "the answers are only reworded" if scores[-1].works and not scores[0].works else ""
         elif scenario.recorded is None:
             meant = marks(answers(tokens(intercept(asked))))
             scores.append(paired_rate("asked_accuracy", meant, blind, [1] * len(asked), groups))

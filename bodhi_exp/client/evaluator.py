@@ -117,7 +117,7 @@ class Evaluator:
         with adapted(pipeline.vlm, adapter):
             for questions in batches(track(self.questions, description, len(self.questions)), size):
                 visuals = [pipeline.visual(Request.of(question)) for question in questions]
-                key = "" if link.is_empty else questions[0].key
+                key = "" if link.is_empty else visuals[0].site.sample
                 yield _Chunk(
                     questions,
                     visuals,

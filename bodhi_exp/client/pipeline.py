@@ -113,6 +113,10 @@ class Pipeline:
             "At a cut, a code that pools would show each position the answer: set codec.clip_scope=vector."
         )
         require((not (self.cut and self.stages.codec.pools), problem))
+        problem = (
+            "Behind a cut the server has no noisy tokens to filter: task.denoise needs task.noise_at=cut."
+        )
+        require((not (self.cut and self.stages.denoise and self.stages.noise_at == "tokens"), problem))
         check_policy(self.policy, self.encoder)
 
     def check_photos(self, photos: Sequence[Photo]) -> None:
@@ -168,6 +172,11 @@ class Pipeline:
         picture = self.redaction.applied(picture, self.cache) if self.redaction else picture
         return View(picture, question, self.encoder, self.cache, self.seed)
 
+    def noise_key(self, request: Request) -> str:
+        """Return the name of a request's draws, which must not follow pixels that were blanked."""
+        seen = self.view(request.picture, request.question).picture
+        return request.noise_key.replace(request.picture.content, seen.content)
+
     def _sensitive(self, view: View, pruned: Pruned) -> Tensor | None:
         """Mark the kept tokens that the mechanism is confined to. A class token has seen every region."""
         if self.stages.regions is None:
@@ -188,7 +197,7 @@ class Pipeline:
         pruned, grid = prune(self.policy, view), view.encoded.grid
         site = Site(
             self.seed,
-            request.noise_key,
+            self.noise_key(request),
             grid=grid,
             rank=view.encoded.rank,
             sensitive=self._sensitive(view, pruned),
@@ -239,7 +248,7 @@ class Pipeline:
             (visual,) = visuals
             return Sent(visual.message, visual.passage, visuals)
         batch = (front or partial(run_layers, self.vlm, range(self.cut)))(self.batch(requests, visuals))
-        passage = self._cross(batch.unpadded(), noise_key or requests[0].noise_key)
+        passage = self._cross(batch.unpadded(), noise_key or self.noise_key(requests[0]))
         return Sent(Message.at_cut(passage.parts, batch, labels=self.sends_labels), passage, visuals, batch)
 
     def cells(self, sent: Sent) -> list[Tensor]:
@@ -262,7 +271,7 @@ class Pipeline:
             return len(visual.passage.values), visual.message.nbytes
         batch = self.batch([request], [visual])
         batch = run_layers(self.vlm, range(self.cut), batch) if self.thins_before_cut else batch
-        parts = self._cross(batch.unpadded(), request.noise_key).parts
+        parts = self._cross(batch.unpadded(), visual.site.sample).parts
         return int(batch.is_visual.sum()), Message.at_cut(parts, batch, labels=self.sends_labels).nbytes
 
     @contextmanager

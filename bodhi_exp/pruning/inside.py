@@ -55,6 +55,11 @@ class InsideDecoder(Policy):
 
         if self.budget is None:
             return self._drops(depth, 1 - self.ratio)
+        least = self._drops(depth, 0).mean_share(depth)
+        problem = f"pruning={self.label} keeps {least:.1%} of the tokens before its first drop"
+        require(
+            (least <= self.budget + 1e-9, f"{problem}, more than {self.budget:.1%}: choose earlier layers.")
+        )
         return self._drops(depth, 0.0 if surplus(0) >= 0 else brentq(surplus, 0, 1))
 
     def check(self, vlm: Vlm) -> None:

@@ -71,7 +71,10 @@ class Client:
         probe = torch.ones(2, self.pipeline.vlm.config.text_config.hidden_size, device=self.device)
         width = self.pipeline.links.cut(probe, Site(0, "width")).values.shape[1]
         seed_torch(self.plan.seed, "regulariser", self.rank)
-        return self.plan.regulariser.penalty(width, self.device)
+        penalty = self.plan.regulariser.penalty(width, self.device)
+        if self.plan.penalty_start:
+            penalty.restore(self.plan.penalty_start)
+        return penalty
 
     @cached_property
     def _statistics(self) -> dict[str, float]:
@@ -191,9 +194,8 @@ class Client:
     def _regularise(self, requests: Sequence[Request], sent: Sent, number: int) -> None:
         if self.penalty is None:
             return
-        images = (
-            torch.stack([render(one.picture.load(), (SIDE, SIDE)) for one in requests]).to(self.device) / 255
-        )
+        seen = (self.pipeline.view(one.picture, one.question).picture for one in requests)
+        images = torch.stack([render(picture.load(), (SIDE, SIDE)) for picture in seen]).to(self.device) / 255
         rows = [
             part.embeddings[part.is_visual] for part in sent.message.segments(sent.passage.values.float())
         ]

@@ -8,6 +8,7 @@ from typing import Any
 
 from bodhi_exp.client.pipeline import Pipeline
 from bodhi_exp.core.errors import require
+from bodhi_exp.core.tensorfile import Tensors
 from bodhi_exp.training.adapters import Lora
 from bodhi_exp.training.paradigms import Layout, Paradigm
 from bodhi_exp.training.regularisers import Regulariser
@@ -26,6 +27,7 @@ class Plan:
         folder: Where each party keeps its checkpoints and recordings.
         settings: All that decides the result. A checkpoint or a party with others is refused.
         start: The weights that every party starts from, if not new ones.
+        penalty_start: A pretrained client's state, from which each client's regulariser takes its own part.
     """
 
     pipeline: Pipeline
@@ -36,6 +38,7 @@ class Plan:
     settings: Mapping[str, Any]
     record: bool = False
     regulariser: Regulariser | None = None
+    penalty_start: Tensors | None = None
     start: Adapter | None = None
 
     def __post_init__(self) -> None:

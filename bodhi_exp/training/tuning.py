@@ -10,6 +10,7 @@ from bodhi_exp.core.identity import describe, digest
 from bodhi_exp.core.tensorfile import Tensors
 from bodhi_exp.data.vqa.base import NEUTRAL, Question
 from bodhi_exp.pruning.baselines import KeepAll
+from bodhi_exp.training.checkpoints import Checkpoints
 from bodhi_exp.training.regularisers import ResSfl
 from bodhi_exp.training.run import Run
 from bodhi_exp.vlm.adapters import Adapter
@@ -18,13 +19,20 @@ from bodhi_exp.vlm.answers import Answerer
 _PUBLIC_QUESTIONS = (NEUTRAL, "What is the main color?", "How many people are there?", "Is this indoors?")
 
 
-def tuned_adapter(run: Run) -> Adapter:
-    """Train in this process. Return the one adapter, or the first client's."""
+def _trained(run: Run) -> tuple[Adapter, Tensors]:
+    """Return the one adapter, or the first client's, and that client's state."""
     with TemporaryDirectory() as folder:
         run = pretrained(replace(run, plan=replace(run.plan, folder=Path(folder))))
         run.prepare("in_process")
         run.train("in_process")
-        return next(iter(run.adapters(run.plan.schedule.rounds).values()))
+        rounds, rank = run.plan.schedule.rounds, run.plan.paradigm.client_ranks[0]
+        state, _ = Checkpoints(run.plan.folder, rank).state(rounds)
+        return next(iter(run.adapters(rounds).values())), state
+
+
+def tuned_adapter(run: Run) -> Adapter:
+    """Train in this process. Return the one adapter, or the first client's."""
+    return _trained(run)[0]
 
 
 def _public_questions(pipeline: Pipeline) -> list[Question]:
@@ -53,7 +61,8 @@ def pretrained(run: Run) -> Run:
             settings, weight=settings.pretraining_weight, every=1, rate=1.0, pretraining_steps=0
         ),
     )
-    return replace(run, plan=replace(plan, start=tuned_adapter(first)))
+    adapter, state = _trained(first)
+    return replace(run, plan=replace(plan, start=adapter, penalty_start=state))
 
 
 def cached_adapter(run: Run) -> Adapter:

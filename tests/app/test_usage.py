@@ -193,7 +193,9 @@ def test_no_preset_sets_what_its_cells_leave_unused(name, compose, job_of):
     if job := job_of(cells[-1]):
         assert not warnings_of(job)
     else:  # it needs the user's files
-        assert name.startswith(("pruning", "attack", "finetune", "train", "tenfold", "components"))
+        assert name.startswith(
+            ("pruning", "attack", "finetune", "train", "tenfold", "components", "frontier_secrets")
+        )
 
 
 def test_hydras_settings_for_the_other_mode_are_named(bodhi, capsys, tmp_path):

@@ -210,3 +210,10 @@ def test_the_intervals_hold_under_the_null(images, rate):
     for found in (leads, *([row[n].lead for row in scores] for n in range(3))):
         assert np.mean([lead.low <= 0 <= lead.high for lead in found]) >= 0.93
         assert all(lead.low < lead.high for lead in found)
+
+
+def test_a_code_that_is_read_in_full_is_in_no_doubt(vlm, monkeypatch):
+    scenario = with_codes(vlm, digits=3)
+    monkeypatch.setattr(CodeReader, "__call__", lambda *_: [q.photo.secret.text for q in scenario.images])
+    result = Readout(practice=16).run(scenario)
+    assert result.main.estimate.value == 1 and not result.doubt

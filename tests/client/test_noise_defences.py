@@ -46,6 +46,8 @@ def test_selective_noise_gets_no_ceiling_and_refuses_merged_tokens(vlm):
     selective = Pipeline(vlm, stages=replace(stages, regions=Annotations()))
     assert Ceiling.of(Scenario(Pipeline(vlm, stages=stages), questions(4)))
     assert Ceiling.of(Scenario(selective, questions(4))) is None
+    coded = replace(selective.stages, codec=Bottleneck(width=4, steps=1))
+    assert Ceiling.of(Scenario(replace(selective, stages=coded), questions(4))) is None
     with pytest.raises(InputError, match="merges tokens"):
         replace(selective, policy=VisionZip()).visual(Request.of(questions(1)[0]))
 
@@ -102,3 +104,14 @@ def test_a_bottleneck_learns_to_give_the_tokens_back(vlm):
         return (pipeline.prompt(visual).visual.tokens - visual.pruned.prompt.visual.tokens).norm()
 
     assert error(Bottleneck(mu=None, steps=100)) < 0.6 * error(Bottleneck(mu=None, steps=1))
+
+
+def test_pooling_after_the_bottleneck_does_not_lower_its_ceiling(vlm):
+    codec = Bottleneck(width=4, mu=4, clip_scope="vector", steps=1)
+    pooled = Stages(lambda tokens: tokens.mean(dim=1, keepdim=True), codec)
+    assert Ceiling.of(Scenario(Pipeline(vlm, stages=pooled), questions(4))) == Ceiling("gaussian", 32)
+
+
+def test_a_denoiser_is_refused_where_the_client_would_have_to_run_it(vlm):
+    with pytest.raises(InputError, match="noise_at=cut"):
+        Pipeline(vlm, stages=Stages(GAUSSIAN, denoise=True), cut=1).check()

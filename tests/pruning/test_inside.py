@@ -75,6 +75,9 @@ def test_the_default_layers_and_a_budget():
     assert PyramidDrop().thinning(32).layers == (8, 16, 24)
     assert PyramidDrop().thinning(32).mean_share(32) == (1 + 1 / 2 + 1 / 4 + 1 / 8) / 4
     assert FastV().keeping(0.4).thinning(30).share == pytest.approx((0.4 * 30 - 2) / 28)
+    assert PyramidDrop().keeping(0.25).thinning(32).share == 0
+    with pytest.raises(InputError, match=r"26\.7% of the tokens before its first drop"):
+        PyramidDrop().keeping(0.25).thinning(30)
 
 
 def test_a_drop_after_the_last_layer_is_refused(deep_vlm):

@@ -20,6 +20,7 @@ from bodhi_exp.data.plants import SECRET, Code
 from bodhi_exp.data.regions import Annotation, Region
 from bodhi_exp.data.sample import Sample
 from bodhi_exp.data.vqa.base import Question
+from bodhi_exp.mechanisms.noise import Noise
 from bodhi_exp.pruning.baselines import Random
 from bodhi_exp.pruning.peers import DivPrune
 from bodhi_exp.redaction.annotations import Annotations
@@ -45,14 +46,16 @@ def photo_of(pixels, *boxes):
 
 
 @pytest.mark.parametrize(("policy", "cut"), [(Random(), 0), (DivPrune(), 0), (Random(), 2)])
+@pytest.mark.parametrize("noise", [None, Noise(family="gaussian", scale=1.0)])
 @torch.no_grad()
-def test_given_the_regions_the_message_does_not_depend_on_their_pixels(vlm, policy, cut):
+def test_given_the_regions_the_message_does_not_depend_on_their_pixels(vlm, policy, cut, noise):
     first, box = np.array(noise_image(0, (101, 75))), (13, 21, 40, 30)
     second = first.copy()
     second[21:51, 13:53] = np.array(noise_image(1, (40, 30)))
 
     def sent(redaction):
-        pipeline = Pipeline(vlm, policy, Stages(codec=Codec(bits=3)), cut=cut, redaction=redaction)
+        stages = Stages.of(noise, Codec(bits=3), None, "cut" if cut else "tokens")
+        pipeline = Pipeline(vlm, policy, stages, cut=cut, redaction=redaction)
         asked = [Question("q", photo_of(pixels, box), "Who?", ("a",)) for pixels in (first, second)]
         parts = [pipeline.send([Request.of(question)]).message.parts for question in asked]
         return [{name: values.tolist() for name, values in one.items()} for one in parts]

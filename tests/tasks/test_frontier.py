@@ -1,13 +1,22 @@
 """The frontier on planted secrets, and the recommended defence."""
 
+from dataclasses import replace
+
 import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bodhi_exp.attacks.comparison import Comparison
 from bodhi_exp.attacks.reidentify import Reidentify
+from bodhi_exp.attacks.scenario import Scenario
+from bodhi_exp.attacks.scores import hit_rate
+from bodhi_exp.client.evaluator import Evaluator
+from bodhi_exp.client.pipeline import Pipeline
 from bodhi_exp.reporting.tradeoffs import unbeaten
-from tests.training.small import on_disk
+from bodhi_exp.training.paradigms import Split
+from tests.training.small import on_disk, questions
+from tests.vlm.tiny import tiny_vlm
 
 QUICK = [
     "task.attacks.readout.practice=16", "task.attacks.inversion=null", "schedule.rounds=1", "schedule.steps=2",
@@ -87,9 +96,9 @@ def test_a_detector_and_selective_noise_from_the_command_line(bodhi, tmp_path_fa
         f"redaction.model.name={model_folder('detr')}",
         "redaction.concepts=[car]",
     ]
-    noise = ["plant=code", "mechanism=gaussian", "noise_regions=annotations", "task.denoise=true"]
+    noise = ["plant=code", "mechanism=gaussian", "noise_regions=annotations"]
     options = [*on_disk(tmp_path_factory), *detector, "redaction.threshold=0.01", *noise]
-    pruned = bodhi("task=prune", *options, "task.timed_questions=1", "task.examples=1")
+    pruned = bodhi("task=prune", *options, "task.denoise=true", "task.timed_questions=1", "task.examples=1")
     assert pruned.metrics["redacted_share"] > 0 and pruned.metrics["redaction_ms"] > 0
     short = [
         "paradigm=split",
@@ -104,3 +113,27 @@ def test_a_detector_and_selective_noise_from_the_command_line(bodhi, tmp_path_fa
     assert 0 < tuned.metrics["regulariser_value"] <= 1
     replay = ["task=attack", *options, f"recording='{tuned.folder}'", "attack.regions=false"]
     assert "redaction.margin=0.03 (now 0.1)" in bodhi(*replay, "redaction.margin=0.1").output
+
+
+def test_an_attack_that_fails_at_a_cut_with_no_defence_credits_nothing_there(
+    tmp_path_factory, tmp_path, monkeypatch
+):
+    plain, run = (
+        Scenario(Pipeline(tiny_vlm(tmp_path_factory, "coarse")), questions(24), tmp_path),
+        Reidentify.run,
+    )
+
+    def blind_at_a_cut(self, scenario):
+        result = run(self, scenario)
+        return (
+            replace(result, scores=[hit_rate("top1", [False] * 24, 1 / 24)])
+            if scenario.pipeline.cut
+            else result
+        )
+
+    monkeypatch.setattr(Reidentify, "run", blind_at_a_cut)
+    comparison = Comparison(plain, {"found": Reidentify(regions=False)}, Evaluator(plain.questions), None, 0)
+    split = Split(clients=1)
+    row = comparison.row(comparison.scenario_of(split.client(plain.pipeline), paradigm=split), None)
+    assert comparison.undefended()["found_conclusion"] == "leaks"
+    assert row["found_conclusion"] == "no conclusion" and "at this cut" in row["found_doubt"]

@@ -8,7 +8,10 @@ from hypothesis import strategies as st
 from skimage.metrics import structural_similarity
 
 from bodhi_exp.core.errors import InputError
+from bodhi_exp.redaction.base import Redaction
+from bodhi_exp.training import client
 from bodhi_exp.training.checkpoints import Checkpoints
+from bodhi_exp.training.client import Client
 from bodhi_exp.training.paradigms import Federated, Split, UShaped
 from bodhi_exp.training.regularisers import Exposure, NoPeek, ResSfl, distance_correlation, ssim
 from bodhi_exp.training.tuning import pretrained
@@ -90,3 +93,24 @@ def test_a_regulariser_needs_a_cut_and_a_batch(vlm, tmp_path):
         small_run(vlm, tmp_path, Federated(clients=1), regulariser=NoPeek(), **SHORT)
     with pytest.raises(InputError, match="batch_size"):
         small_run(vlm, tmp_path, Split(clients=1), regulariser=NoPeek())
+
+
+def test_ressfl_keeps_the_inverter_that_it_pretrained(vlm, tmp_path):
+    run = pretrained(
+        small_run(vlm, tmp_path, Split(clients=1), regulariser=ResSfl(pretraining_steps=3), **SHORT)
+    )
+    state = Client(run.plan, 1, run.shards[0], vlm.device).penalty.state()
+    assert {int(values) for name, values in state.items() if name.startswith("step/")} == {3}
+
+
+def test_a_regulariser_sees_nothing_that_was_blanked(vlm, tmp_path, monkeypatch):
+    class Everything(Redaction):
+        def find(self, picture, cache):
+            return torch.tensor([[0.0, 0, 1, 1]])
+
+    seen, run = [], small_run(vlm, tmp_path, Split(clients=1), regulariser=NoPeek(), rounds=1, **SHORT)
+    run = replace(run, plan=replace(run.plan, pipeline=replace(run.plan.pipeline, redaction=Everything())))
+    monkeypatch.setattr(client, "Exposure", lambda *parts: seen.append(parts[0]) or Exposure(*parts))
+    run.prepare("in_process")
+    run.train("in_process")
+    assert torch.cat(seen).unique().tolist() == [pytest.approx(128 / 255)]
