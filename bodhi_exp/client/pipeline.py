@@ -58,6 +58,7 @@ class Visual:
     Args:
         message: What would leave if no layer followed.
         site: Where the link drew its noise, and for which of the tokens.
+        picture: What the encoder got, after any redaction.
     """
 
     pruned: Pruned
@@ -65,6 +66,7 @@ class Visual:
     message: Message
     grid: Grid
     site: Site
+    picture: Picture
 
 
 @dataclass(frozen=True)
@@ -172,11 +174,6 @@ class Pipeline:
         picture = self.redaction.applied(picture, self.cache) if self.redaction else picture
         return View(picture, question, self.encoder, self.cache, self.seed)
 
-    def noise_key(self, request: Request) -> str:
-        """Return the name of a request's draws, which must not follow pixels that were blanked."""
-        seen = self.view(request.picture, request.question).picture
-        return request.noise_key.replace(request.picture.content, seen.content)
-
     def _sensitive(self, view: View, pruned: Pruned) -> Tensor | None:
         """Mark the kept tokens that the mechanism is confined to. A class token has seen every region."""
         if self.stages.regions is None:
@@ -195,21 +192,18 @@ class Pipeline:
         """Encode and prune an image, and pass its tokens through their link."""
         view = self.view(request.picture, request.question)
         pruned, grid = prune(self.policy, view), view.encoded.grid
+        # The draws must not follow pixels that were blanked.
+        key = request.noise_key.replace(request.picture.content, view.picture.content)
         site = Site(
-            self.seed,
-            self.noise_key(request),
-            grid=grid,
-            rank=view.encoded.rank,
-            sensitive=self._sensitive(view, pruned),
+            self.seed, key, grid=grid, rank=view.encoded.rank, sensitive=self._sensitive(view, pruned)
         )
         tokens = pruned.prompt.visual.tokens
         passage = self.links.tokens(
             tokens if self.links.tokens.is_empty else tokens.to(self.encoder.device), site
         )
         placed = self.policy.keep_positions and len(passage.values) == len(tokens)
-        return Visual(
-            pruned, passage, Message.of_tokens(passage.parts, pruned.mask if placed else None), grid, site
-        )
+        message = Message.of_tokens(passage.parts, pruned.mask if placed else None)
+        return Visual(pruned, passage, message, grid, site, view.picture)
 
     def prompt(self, visual: Visual) -> Prompt:
         """Return the decoder's input: the server's decoding of an image's tokens."""
@@ -248,7 +242,7 @@ class Pipeline:
             (visual,) = visuals
             return Sent(visual.message, visual.passage, visuals)
         batch = (front or partial(run_layers, self.vlm, range(self.cut)))(self.batch(requests, visuals))
-        passage = self._cross(batch.unpadded(), noise_key or self.noise_key(requests[0]))
+        passage = self._cross(batch.unpadded(), noise_key or visuals[0].site.sample)
         return Sent(Message.at_cut(passage.parts, batch, labels=self.sends_labels), passage, visuals, batch)
 
     def cells(self, sent: Sent) -> list[Tensor]:

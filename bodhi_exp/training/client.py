@@ -177,7 +177,7 @@ class Client:
             return learner.backward(batch), batch
 
         assert sent.batch
-        self._regularise(requests, sent, first // size)
+        self._regularise(sent, first // size)
         channel.send(SERVER, "activations", sent.message.parts)
         if not layout.server_has_head:
             returned = Message(channel.receive(SERVER, "activations"))
@@ -191,11 +191,11 @@ class Client:
         sent.passage.values.backward(reply["values"].to(sent.passage.values))
         return reply["loss"] if layout.server_has_head else loss, sent.batch
 
-    def _regularise(self, requests: Sequence[Request], sent: Sent, number: int) -> None:
+    def _regularise(self, sent: Sent, number: int) -> None:
         if self.penalty is None:
             return
-        seen = (self.pipeline.view(one.picture, one.question).picture for one in requests)
-        images = torch.stack([render(picture.load(), (SIDE, SIDE)) for picture in seen]).to(self.device) / 255
+        seen = [render(visual.picture.load(), (SIDE, SIDE)) for visual in sent.visuals]
+        images = torch.stack(seen).to(self.device) / 255
         rows = [
             part.embeddings[part.is_visual] for part in sent.message.segments(sent.passage.values.float())
         ]
@@ -205,7 +205,7 @@ class Client:
         loss, *figures = self.penalty(Exposure(images, rows, cells, [v.grid for v in sent.visuals]), number)
         self.learner.add_loss(loss, keep_graph=True)
         for name, figure in zip(("regulariser_value", "regulariser_baseline"), figures, strict=True):
-            self._statistics[name] += figure.item() * len(requests)
+            self._statistics[name] += figure.item() * len(seen)
 
     def _end_round(self, channel: Channel, report: Tensors) -> None:
         channel.send(SERVER, "report", report)
