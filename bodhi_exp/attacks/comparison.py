@@ -15,7 +15,7 @@ from torch import Tensor
 from bodhi_exp.attacks.base import Attack
 from bodhi_exp.attacks.conclusion import Finding, judge, main_scores, measure
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.scores import change
+from bodhi_exp.attacks.scores import Score, change
 from bodhi_exp.attacks.utility import probe
 from bodhi_exp.audit.features import verdict_on
 from bodhi_exp.client.evaluator import Evaluator
@@ -59,6 +59,10 @@ def _verdict(scenario: Scenario, declared: Noise | NoNoise | None) -> str:
     return verdict_on(clean, noised, declared if isinstance(declared, Noise) else None, scenario.seed)
 
 
+def _working(scores: Mapping[str, Score]) -> set[str]:
+    return {name for name, score in scores.items() if score.works}
+
+
 @dataclass(frozen=True)
 class Comparison:
     """Measures settings against one undefended scenario.
@@ -97,7 +101,7 @@ class Comparison:
             findings = {
                 name: self._finding(name, scenario)
                 for name, control in self.controls.items()
-                if any(score.works for score in control.controls.values())
+                if _working(control.controls)
             }
             row = {"verdict": _verdict(scenario, declared)} | self._costs(scenario) | self._leaks(findings)
             return {"row": torch.tensor(list(json.dumps(row, default=float).encode()), dtype=torch.uint8)}
@@ -114,14 +118,12 @@ class Comparison:
         """An attack that fails at another cut even with no defence credits nothing there."""
         control, pipeline = self.controls[name], scenario.pipeline
         finding = judge(control.attack, scenario, control.attack.run(scenario), main_scores(control.result))
-        working = {key for key, score in control.controls.items() if score.works}
-        failed = working - {key for key, score in main_scores(finding.result).items() if score.works}
+        failed = _working(control.controls) - _working(main_scores(finding.result))
         if finding.doubt or not failed or pipeline.cut == self.plain.pipeline.cut:
             return finding
         if (place := (name, pipeline.cut)) not in self._at_cuts:
             bare = self.scenario_of(replace(pipeline.undefended(), adapter=None), paradigm=scenario.paradigm)
-            scores = main_scores(control.attack.run(bare))
-            self._at_cuts[place] = {key for key, score in scores.items() if score.works}
+            self._at_cuts[place] = _working(main_scores(control.attack.run(bare)))
         doubt = "" if failed <= self._at_cuts[place] else "the attack fails at this cut with no defence"
         return replace(finding, doubt=doubt)
 

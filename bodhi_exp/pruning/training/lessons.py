@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bodhi_exp.core.streams import stream
-from bodhi_exp.data.vqa.base import Question
+from bodhi_exp.data.vqa.base import Question, by_image
 from bodhi_exp.pruning.network import MAX_RATIO
 from bodhi_exp.pruning.selection import cosines
 from bodhi_exp.pruning.training.teacher import teacher_targets
@@ -69,7 +69,7 @@ def borrowed_lessons(loans: Sequence[Loan]) -> list[Lesson]:
 
 def off_topic_lessons(questions: Sequence[Question], tokens: int, seed: int) -> list[Lesson]:
     """Return one for each image, at the highest ratio, and with no mask."""
-    hosts = {question.content: question for question in questions}.values()
+    hosts = [own[0] for own in by_image(questions)]
     order, unknown = stream(seed, "off topic").permutation(len(OFF_TOPIC)), torch.full((tokens,), math.nan)
     return [
         Lesson(host, OFF_TOPIC[order[i % len(order)]], unknown, MAX_RATIO) for i, host in enumerate(hosts)

@@ -16,7 +16,7 @@ from bodhi_exp.core.identity import digest
 from bodhi_exp.core.progress import Watch, batches, track, unwatched
 from bodhi_exp.core.tensorfile import tensor_digest
 from bodhi_exp.data.pictures import Picture
-from bodhi_exp.data.vqa.base import Question
+from bodhi_exp.data.vqa.base import Question, by_image
 from bodhi_exp.data.vqa.content import content_of
 from bodhi_exp.data.vqa.selection import at_most
 from bodhi_exp.pruning.base import Policy
@@ -139,14 +139,12 @@ class Trainer:
 
     def lend(self, guidance: Guidance, count: int) -> Guidance:
         """Ask the teacher `count` other images' questions about each image."""
-        groups: dict[str, list[Question]] = {}
-        for question in guidance.questions:
-            groups.setdefault(question.content, []).append(question)
-        hosts, loans = [own[0] for own in groups.values()], []
+        groups = by_image(guidance.questions)
+        hosts, loans = [own[0] for own in groups], []
         looks = [
             self.vlm.encoded(Picture.of(h.photo), self.cache).features.float().mean(dim=0) for h in hosts
         ]
-        pairs = zip(hosts, borrowed(list(groups.values()), torch.stack(looks), count), strict=True)
+        pairs = zip(hosts, borrowed(groups, torch.stack(looks), count), strict=True)
         for host, lent in track(pairs, "Borrowed questions", len(hosts)):
             if lent:
                 image = self.vlm.encoded(Picture.of(host.photo), self.cache)
