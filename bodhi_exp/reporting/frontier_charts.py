@@ -4,7 +4,9 @@ import re
 from collections.abc import Sequence
 
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter, LogLocator
 
 from bodhi_exp.reporting.figures import COLOURS, COLUMN, drawn, legend_below, literal, panels, series_style
 from bodhi_exp.reporting.page import Chart
@@ -12,6 +14,15 @@ from bodhi_exp.reporting.tradeoffs import Leak, Usefulness, unbeaten
 
 _BLUE, _BLACK, _GREY = COLOURS[0], COLOURS[6], COLOURS[7]
 _MOST_IN_LEGEND = 8
+
+
+def _set_x(axis: Axes, column: str, label: str) -> None:
+    axis.set_xlabel(label)
+    if column == "kB":
+        axis.set_xscale("log")
+        # Over a narrow range, Matplotlib's own labels run into each other.
+        axis.xaxis.set(major_formatter="{x:g}", minor_locator=LogLocator(subs=(2, 5)))
+        axis.xaxis.set_minor_formatter(LogFormatter(minor_thresholds=(2, 2)))
 
 
 def _errors(rows: pd.DataFrame, column: str) -> list["pd.Series[float]"] | None:
@@ -44,7 +55,7 @@ def _overview(table: pd.DataFrame, leaks: Sequence[Leak], usefulness: Usefulness
             style = {"color": _BLUE if best else _GREY, "markerfacecolor": "white" if unsure else None}
             axis.errorbar(rows[column], rows.index, xerr=_errors(rows, column), fmt="o", **style)
         axis.axvline(baseline, color="grey", linestyle=":")
-        axis.set(xlabel=literal(label, 18), xscale="log" if column == "kB" else "linear")
+        _set_x(axis, column, literal(label, 18))
         axis.grid(axis="y", color="0.92", linewidth=0.5)
     axes[0].set_yticks(table.index, _names(table))
     axes[0].set_ylim(len(table) - 0.5, -0.5)
@@ -77,7 +88,8 @@ def _plot(table: pd.DataFrame, column: str, label: str, baseline: float, usefuln
     axis.axvline(
         baseline, color="grey", linestyle="--", label="the JPEG" if column == "kB" else "attack's baseline"
     )
-    axis.set(xlabel=literal(label, 48), ylabel=usefulness.label, xscale="log" if column == "kB" else "linear")
+    _set_x(axis, column, literal(label, 48))
+    axis.set_ylabel(usefulness.label)
     legend_below(figure, *axis.get_legend_handles_labels())
     return figure
 
