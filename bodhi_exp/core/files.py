@@ -1,6 +1,5 @@
 """Reading text however it was saved, and writing files whole or not at all."""
 
-import codecs
 import json
 import os
 import uuid
@@ -9,7 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
+
 from bodhi_exp.core.errors import InputError
+from bodhi_exp.core.progress import warn_once
 
 WORKDIR_MARK = ".bodhi-workdir"
 
@@ -58,24 +60,39 @@ def set_aside(folder: Path, names: Iterable[str], *, anew: bool = False) -> Path
     return place
 
 
-def read_text(path: Path) -> str:
-    """Return a file's text, whether it is UTF-8 or UTF-16 (with or without a mark) or Windows-1252."""
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """Return a file's text. If it is not UTF-8 and no `encoding` is given, one is guessed and named."""
     try:
         content = path.read_bytes()
+        return content.decode(encoding or "utf-8").removeprefix("\ufeff")
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return content.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")
+    except LookupError:
+        raise InputError(f"dataset.encoding={encoding} is not known: give one such as cp1252.") from None
+    except UnicodeError:
+        guess = None if encoding else charset_normalizer.from_bytes(content).best()
+    advice = "save it as UTF-8, or set dataset.encoding"
+    if guess is None:
+        raise InputError(f"{path} is not text in {encoding or 'any known encoding'}: {advice}.")
+    warn_once(f"{path} is not UTF-8, and is read as {guess.encoding}. If that is wrong, {advice}.")
+    return str(guess)
 
 
-def read_json(path: Path) -> Any:
+def parse_json(text: str, place: object) -> Any:
+    """Return the value of some JSON. `place` names it in an error."""
     try:
-        return json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path} is not valid JSON ({error}). Download or export it again.") from None
+        return json.loads(text)
+    except RecursionError:
+        raise InputError(
+            f"{place} is nested too deeply to be data: check that it is the right file."
+        ) from None
+    except ValueError as error:  # also a number of thousands of digits
+        raise InputError(f"{place} is not valid JSON ({error}). Download or export it again.") from None
+
+
+def read_json(path: Path, encoding: str | None = None) -> Any:
+    """Return the value of a JSON file."""
+    return parse_json(read_text(path, encoding), path)
 
 
 def existing_folder(value: str | Path, setting: str) -> Path:

@@ -1,6 +1,7 @@
 """Progress bars, warnings, and curves that are watched as they grow."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from itertools import islice
 from typing import TypeVar
 
@@ -21,6 +22,12 @@ def unwatched(curves: Mapping[str, Sequence[float]]) -> None:
 
 def warn(message: str) -> None:
     console.print(f"Warning: {message}")
+
+
+@cache
+def warn_once(message: str) -> None:
+    """Warn of something that a process meets many times, such as a file that it reads again."""
+    warn(message)
 
 
 def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:
