@@ -42,6 +42,7 @@ min_group_coverage: 0.0  # flag the run if a smaller share of the sensitive grou
 fail_on_violation: false  # exit with status 1 unless the verdict is consistent, or if an attack finds a leak
 
 # The run
+vqa_split: auto      # or official: the default of dataset.split, for every VQA data set
 seed: 0
 device: auto
 workdir: outputs

@@ -5,6 +5,7 @@ defaults:
   - override /attack: idlg
   - _self_
 
+vqa_split: official
 dataset:
   limit: ${sized:100,null}
 attack:

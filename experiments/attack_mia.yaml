@@ -5,6 +5,7 @@ defaults:
   - override /attack: attribute
   - _self_
 
+vqa_split: official
 dataset:
   limit: ${sized:60,null}
 attack:

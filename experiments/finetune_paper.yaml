@@ -7,6 +7,7 @@ defaults:
   - override /schedule: paper
   - _self_
 
+vqa_split: official
 vlm:
   dtype: bfloat16
 task:

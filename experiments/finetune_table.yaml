@@ -5,6 +5,7 @@ defaults:
   - override /task: finetune
   - _self_
 
+vqa_split: official
 vlm:
   instruction: ""  # the bare question; with its usual instruction SmolVLM has next to nothing to learn on VQA-RAD
 schedule:

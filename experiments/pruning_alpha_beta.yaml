@@ -5,6 +5,7 @@ defaults:
   - override /pruning: dtp
   - _self_
 
+vqa_split: official
 dataset:
   limit: ${sized:400,null}
 task:

@@ -6,6 +6,7 @@ defaults:
   - override /pruning: fixed
   - _self_
 
+vqa_split: official
 pruning:
   beta: 0.0
   diversity: 0.0

@@ -6,6 +6,7 @@ defaults:
   - override /pruning: dtp
   - _self_
 
+vqa_split: official
 dataset:
   limit: ${sized:80,null}
 task:

@@ -13,31 +13,37 @@ dataset:
       _target_: bodhi_exp.data.vqa.coco_vqa.Vqav2
       root: ???
       subset: null
+      split: official
       limit: ${sized:20,3000}
     okvqa:
       _target_: bodhi_exp.data.vqa.coco_vqa.OkVqa
       root: ???
       subset: null
+      split: official
       limit: ${sized:20,3000}
     gqa:
       _target_: bodhi_exp.data.vqa.gqa.Gqa
       root: ???
       subset: null
+      split: official
       limit: ${sized:20,3000}
     vqa_rad:
       _target_: bodhi_exp.data.vqa.medical.VqaRad
       root: ???
       subset: null
+      split: official
       limit: ${sized:20,3000}
     slake:
       _target_: bodhi_exp.data.vqa.medical.Slake
       root: ???
       subset: null
+      split: official
       limit: ${sized:20,3000}
     pathvqa:
       _target_: bodhi_exp.data.vqa.medical.PathVqa
       root: ???
       subset: null
+      split: official
       limit: ${sized:20,3000}
 task:
   text_encoder: ${sized:google/siglip-base-patch16-224,openai/clip-vit-large-patch14-336}

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 from bodhi_exp.core.errors import InputError
+from bodhi_exp.data.vqa.stems import stem_of
 
 _PUNCTUATION = ';/[]"{}()=+\\_-><@`,?!'
 _THOUSANDS = re.compile(r"\d,\d")
@@ -33,6 +35,7 @@ _RESPELLED = {
 _AGREEMENT = 3
 
 
+@lru_cache(maxsize=65536)
 def normalise_answer(answer: str) -> str:
     """Return an answer as the VQA benchmark compares it.
 
@@ -49,12 +52,21 @@ def normalise_answer(answer: str) -> str:
     return " ".join(content or words) or raw.rstrip(".")
 
 
+def _agreement(prediction: str, answers: Sequence[str]) -> list[bool]:
+    """Tell which answers agree. A prediction that someone wrote stands for that answer's stem too."""
+    predicted = normalise_answer(prediction)
+    stems = [normalise_answer(stem_of(answer)) for answer in answers]
+    meant = {predicted, *(s for s, a in zip(stems, answers, strict=True) if normalise_answer(a) == predicted)}
+    return [stem in meant for stem in stems]
+
+
 def vqa_accuracy(prediction: str, answers: Sequence[str]) -> float:
     """Return the VQA benchmark's soft accuracy of one prediction.
 
     It is min(1, agreeing answers / 3), averaged over the ways to leave one answer out: with ten
     answers, 0, 0.3, 0.6, 0.9 or 1. Fewer than four answers could never give 1, so a match with
-    any of them does.
+    any of them does. Both sides are always normalised, whereas the official script skips that
+    when all the answers agree, so it can reject a prediction that counts here.
     """
     if not isinstance(prediction, str):
         raise InputError(f"prediction={prediction!r} is not text: give a string, such as 'yes'.")
@@ -62,15 +74,14 @@ def vqa_accuracy(prediction: str, answers: Sequence[str]) -> float:
         raise InputError(f"answers={answers!r} is not a list of answers: give strings, such as ['yes'] * 10.")
     if len(answers) <= _AGREEMENT:
         return exact_match(prediction, answers)
-    predicted = normalise_answer(prediction)
-    agrees = [normalise_answer(answer) == predicted for answer in answers]
+    agrees = _agreement(prediction, answers)
     votes = sum(min(_AGREEMENT, sum(agrees) - left_out) for left_out in agrees)
     return votes / (_AGREEMENT * len(answers))
 
 
 def exact_match(prediction: str, answers: Sequence[str]) -> float:
     """Return 1 if the prediction is one of the answers, else 0."""
-    return float(normalise_answer(prediction) in map(normalise_answer, answers))
+    return float(any(_agreement(prediction, answers)))
 
 
 def word_recall(prediction: str, answers: Sequence[str]) -> float:

@@ -1,8 +1,9 @@
 _target_: bodhi_exp.data.vqa.medical.VqaRad
 root: ???  # a folder, or hf:flaviagiammarino/vqa-rad
 subset: null  # an official part, such as test
-split: auto  # train, test or all: our own division by image
+split: ${oc.select:vqa_split,auto}  # official; or train, test or all: our own division by image
 limit: null  # images
 skip_unreadable: false
 max_pixels: 80000000
 max_file_gb: 2.0
+encoding: null  # of the text files, such as gbk; null is UTF-8, or a guess that the run names

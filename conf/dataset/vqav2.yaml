@@ -2,8 +2,9 @@ _target_: bodhi_exp.data.vqa.coco_vqa.Vqav2
 root: ???  # a folder, or hf:lmms-lab/VQAv2
 subset: null  # an official part, such as val2014
 masks: null  # a COCO folder, joined by image id
-split: auto  # train, test or all: our own division by image
+split: ${oc.select:vqa_split,auto}  # official; or train, test or all: our own division by image
 limit: null  # images
 skip_unreadable: false
 max_pixels: 80000000
 max_file_gb: 2.0
+encoding: null  # of the text files, such as gbk; null is UTF-8, or a guess that the run names

@@ -22,6 +22,7 @@ from bodhi_exp.app.config.paths import anchored
 from bodhi_exp.app.config.schema import Settings
 from bodhi_exp.app.config.sources import CONF, GROUP, preset_named, read_config
 from bodhi_exp.app.config.usage import Usage, complaints, references
+from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.code import code_digest
 from bodhi_exp.core.errors import InputError, nearest, require
 from bodhi_exp.core.identity import describe, digest, file_digest
@@ -277,6 +278,11 @@ def build_job(
         idle = {name: replace(why, misleads=False) if why.of_control else why for name, why in idle.items()}
     taken = {*wanted, *labels, *_taken_by_app(function, hydra)}
     taken |= {"size"} if "${sized" in str(preset) else set()
+    taken |= {"vqa_split"} & set(preset)  # a preset asks for official parts of whichever data set has some
+    if "vqa_split" not in taken:
+        idle["vqa_split"] = Unused("the data set has no official parts, or dataset.split is set")
+    if hasattr(dataset := components.get("dataset"), "keep_in"):  # it is read before the task starts
+        dataset.keep_in(Cache(workdir_of(settings.workdir, origin) / "cache", settings.cache_limit_gb))
     usage = Usage.of(raw, taken, idle, choices.get("task", "this"))
     require(*((False, error) for error in (complaints(given, [usage])[0] if judge else ())))
     return Job(raw, resolved, choices, settings, task, components, usage, given, origin, environment)

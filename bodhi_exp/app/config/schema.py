@@ -75,6 +75,7 @@ class Settings:
     tolerance: float | Sequence[float]
     min_group_coverage: float
     fail_on_violation: bool
+    vqa_split: Literal["auto", "official"]
     seed: int
     device: str
     workdir: str

@@ -1,20 +1,21 @@
 """VQAv2 and OK-VQA, which share a layout and COCO's images."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property
 from pathlib import Path
 from typing import ClassVar
 
-from bodhi_exp.core.errors import require
+from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.files import existing_folder
 from bodhi_exp.data.coco import Coco
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.regions import Annotation
-from bodhi_exp.data.vqa.base import Question, Subsets
-from bodhi_exp.data.vqa.records import Record, json_records
+from bodhi_exp.data.vqa.base import Listing, Question, Subsets
+from bodhi_exp.data.vqa.records import Record
 from bodhi_exp.data.vqa.releases import Benchmark, answers_of, photo_at
+from bodhi_exp.data.vqa.stems import Stemmed
 
 
 def _image_id(name: str) -> str:
@@ -33,37 +34,58 @@ class Vqav2(Benchmark):
     masks: str | None = None
 
     prefix: ClassVar[str] = "v2_"
+    train_names = ("train2014", "train")
+    test_names: ClassVar[Sequence[str]] = (
+        "val2014",
+        "validation",
+        "val",
+    )  # the answers of test2015 are withheld
+    unwanted: ClassVar[Sequence[str]] = ("test*", "*/test*")
 
     def expected(self) -> str:
         return f"{self.prefix}mscoco_SUBSET_annotations.json"
 
     def official(self) -> Subsets:
         files = sorted(self.folder.glob(self.expected().replace("SUBSET", "*")))
-        return {file.stem.split("_")[-2]: partial(self._read, file) for file in files}
+        return {file.stem.split("_")[-2]: self._reader(file) for file in files}
 
-    def _read(self, file: Path) -> Iterator[Question]:
+    def _reader(self, file: Path) -> Callable[[], Listing]:
         subset = file.stem.split("_")[-2]
         asked = self.folder / f"{self.prefix}OpenEnded_mscoco_{subset}_questions.json"
-        annotations = {r.text("question_id"): r for r in json_records(file, self.max_file_gb, "annotations")}
         images = self.folder / subset if (self.folder / subset).is_dir() else self.folder / "images" / subset
-        for record in json_records(asked, self.max_file_gb, "questions"):
+        return self.reader(self._read, file, asked, images, subset)
+
+    def _read(self, file: Path, asked: Path, images: Path, subset: str) -> Iterator[Question]:
+        annotations = {r.text("question_id"): r for r in self.records(file, "annotations")}
+        photo_of = cache(lambda number: photo_at(f"COCO_{subset}_{number:0>12}.jpg", images, self.max_pixels))
+        for record in self.records(asked, "questions"):
             number, image_id = record.text("question_id"), record.text("image_id")
-            annotation = annotations.get(number, Record("", {}))
-            belongs = annotation.values and annotation.optional("image_id") in ("", image_id)
-            require(
-                (belongs, f"{file} has no answers to question {number}: use the two files of one release.")
-            )
-            photo = photo_at(f"COCO_{subset}_{image_id:0>12}.jpg", images, self.max_pixels)
-            yield self.question(Record(record.place, {**annotation.values, **record.values}), photo, number)
+            annotation = annotations.get(number)
+            if annotation is None or annotation.optional("image_id") not in ("", image_id):
+                raise InputError(
+                    f"{file} has no answers to question {number}: use the two files of one release."
+                )
+            joined = Record(record.place, {**annotation.values, **record.values})
+            yield self.question(joined, photo_of(image_id), number)
 
     def question(self, record: Record, photo: Photo, number: str) -> Question:
-        number = record.optional("question_id") or number
-        if self.masks is not None:
-            # A question's id is its image's followed by a counter, and some releases give only that.
-            image_id = record.optional("image_id") or self._image_of(record.text("question_id"))
-            photo = replace(photo, annotation=self._annotations.get(_image_id(image_id)))
-        kind = record.label("answer_type") or "all"
-        return Question(number, photo, record.text("question"), answers_of(record), "soft", kind)
+        own, kind = record.optional("question_id"), record.label("answer_type") or "all"
+        # A question's id is its image's followed by a counter, and some releases give only that.
+        image_id = record.optional("image_id") or self._image_of(own)
+        text = record.text("question")
+        return Question(own or number, photo, text, answers_of(record), "soft", kind, image_id=image_id)
+
+    def completed(self, questions: list[Question]) -> list[Question]:
+        """Join the image's masks."""
+        if self.masks is None:
+            return questions
+        problem = f"Question {questions[0].id} has no image_id or question_id by which to join dataset.masks."
+        require((all(question.image_id for question in questions), problem))
+        photos = {
+            q.image_id: replace(q.photo, annotation=self._annotations.get(_image_id(q.image_id)))
+            for q in questions
+        }
+        return [replace(question, photo=photos[question.image_id]) for question in questions]
 
     def _image_of(self, question_id: str) -> str:
         return question_id[:-3]
@@ -83,9 +105,17 @@ class Vqav2(Benchmark):
 
 @dataclass(frozen=True, kw_only=True)
 class OkVqa(Vqav2):
-    """Like VQAv2, with file names that lack the `v2_`."""
+    """Like VQAv2, with file names that lack the `v2_`, and answers that come with their stems."""
 
     prefix = ""
+    test_names = ("val2014", "test", "validation", "val")
+    unwanted = ()
+
+    def caveats(self, questions: Sequence[Question]) -> list[str]:
+        if any(isinstance(question.answers[0], Stemmed) for question in questions):
+            return []
+        problem = 'This release of OK-VQA has no raw_answer, so "racing" scores 0 against its stem "race"'
+        return [f"{problem} and accuracy is too low: use the authors' JSON files."]
 
     def _image_of(self, question_id: str) -> str:
         return question_id[:-1]

@@ -3,20 +3,24 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.files import read_json
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.vqa.base import Question, Subsets
-from bodhi_exp.data.vqa.records import Record, checked, read_records
+from bodhi_exp.data.vqa.records import Record, read_records
 from bodhi_exp.data.vqa.releases import Benchmark, answers_of, photo_at
 
 
 @dataclass(frozen=True, kw_only=True)
 class Gqa(Benchmark):
     """Reads `SUBSET_questions.json` and `images/`, or `SUBSET_instructions/` and `SUBSET_images/`."""
+
+    train_names = ("train_balanced", "train")
+    test_names = ("testdev_balanced", "testdev")
+    # The "all" subsets are not pooled, and the others have no answers.
+    unwanted = ("*_all_*", "challenge_*", "submission_*", "test_*")
 
     def expected(self) -> str:
         return "SUBSET_balanced_questions.json"
@@ -30,15 +34,18 @@ class Gqa(Benchmark):
             [*self.folder.glob("*_questions.json"), *self.folder.glob("questions*/*_questions.json")]
         )
         named = {file.stem.removesuffix("_questions"): file for file in files}
-        return {name: partial(self._read, file) for name, file in named.items() if self._wanted(name)}
+        images = self.folder / "images"
+        return {
+            name: self.reader(self._read, file, images) for name, file in named.items() if self._wanted(name)
+        }
 
-    def _read(self, file: Path) -> Iterator[Question]:
-        document = read_json(checked(file, self.max_file_gb))
+    def _read(self, file: Path, images: Path) -> Iterator[Question]:
+        document = read_json(file, self.encoding)
         require((isinstance(document, dict), f"{file} does not map ids to questions, as GQA's files do."))
         records = {number: Record.of(f"{file}, question {number}", item) for number, item in document.items()}
         if any(record.answers() for record in records.values()):
             for number, record in records.items():
-                photo = photo_at(f"{record.text('imageId')}.jpg", self.folder / "images", self.max_pixels)
+                photo = photo_at(f"{record.text('imageId')}.jpg", images, self.max_pixels)
                 yield self.question(record, photo, number)
 
     def released(self, files: Sequence[Path]) -> Subsets:
@@ -47,14 +54,14 @@ class Gqa(Benchmark):
             subset, _, role = file.parent.name.rpartition("_")
             parts[subset][role].append(file)
         return {
-            subset: partial(self._join, roles["instructions"], roles["images"])
+            subset: self.reader(self._join, roles["instructions"], roles["images"], self.folder)
             for subset, roles in parts.items()
             if roles["instructions"] and self._wanted(subset)
         } or super().released(
             [file for file in files if not file.parent.name.endswith(("_instructions", "_images"))]
         )
 
-    def _join(self, instructions: Sequence[Path], images: Sequence[Path]) -> Iterator[Question]:
+    def _join(self, instructions: Sequence[Path], images: Sequence[Path], folder: Path) -> Iterator[Question]:
         cells = {
             r.text("id"): r.raw("image") for file in images for r in read_records(file, self.max_file_gb)
         }
@@ -66,7 +73,7 @@ class Gqa(Benchmark):
                     f"{record.place}: image {image_id} is in no *_images file. Download them all.",
                 )
             )
-            yield self.question(record, photo_at(cells[image_id], self.folder, self.max_pixels), "")
+            yield self.question(record, photo_at(cells[image_id], folder, self.max_pixels), "")
 
     def question(self, record: Record, photo: Photo, number: str) -> Question:
         kind = Record.of(record.place, record.raw("types") or {}).optional("structural") or "all"

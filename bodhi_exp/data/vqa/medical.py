@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from bodhi_exp.core.errors import require
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.vqa.base import Question, Subsets
-from bodhi_exp.data.vqa.records import Record, json_records
+from bodhi_exp.data.vqa.records import Record
 from bodhi_exp.data.vqa.releases import Benchmark, photo_at
 
 
@@ -54,12 +53,12 @@ class VqaRad(Medical):
 
     def official(self) -> Subsets:
         file = next(self.folder.glob("VQA_RAD?Dataset?Public.json"), None)
-        return {name: partial(self._read, file, name) for name in ("train", "test")} if file else {}
-
-    def _read(self, file: Path, subset: str) -> Iterator[Question]:
-        records = json_records(file, self.max_file_gb)
-        chosen = [r for r in records if _given(r, "phrase_type").startswith("test") == (subset == "test")]
         images = next(self.folder.glob("VQA_RAD?Image?Folder"), self.folder / "images")
+        return {name: self.reader(self._read, file, images, name) for name in ("train", "test") if file}
+
+    def _read(self, file: Path, images: Path, subset: str) -> Iterator[Question]:
+        records = self.records(file)
+        chosen = [r for r in records if _given(r, "phrase_type").startswith("test") == (subset == "test")]
         return self._questions(chosen, images)
 
 
@@ -72,11 +71,13 @@ class Slake(Medical):
 
     def official(self) -> Subsets:
         files = [self.folder / f"{name}.json" for name in ("train", "validate", "validation", "test")]
-        return {file.stem: partial(self._read, file) for file in files if file.is_file()}
+        return {
+            file.stem: self.reader(self._read, file, self.folder / "imgs") for file in files if file.is_file()
+        }
 
-    def _read(self, file: Path) -> Iterator[Question]:
-        english = [r for r in json_records(file, self.max_file_gb) if _given(r, "q_lang") in ("en", "")]
-        return self._questions(english, self.folder / "imgs")
+    def _read(self, file: Path, images: Path) -> Iterator[Question]:
+        english = [r for r in self.records(file) if _given(r, "q_lang") in ("en", "")]
+        return self._questions(english, images)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,11 +89,9 @@ class PathVqa(Medical):
 
     def official(self) -> Subsets:
         return {
-            file.parent.name: partial(self._read, file)
+            file.parent.name: self.reader(self._read, file, self.folder / "images" / file.parent.name)
             for file in sorted(self.folder.glob("qas/*/*_qa.json"))
         }
 
-    def _read(self, file: Path) -> Iterator[Question]:
-        return self._questions(
-            json_records(file, self.max_file_gb), self.folder / "images" / file.parent.name, ".jpg"
-        )
+    def _read(self, file: Path, images: Path) -> Iterator[Question]:
+        return self._questions(self.records(file), images, ".jpg")

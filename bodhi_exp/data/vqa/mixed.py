@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.identity import digest
 from bodhi_exp.data.vqa.base import Question, Split, VqaSource, by_image
@@ -20,13 +21,22 @@ class Mixed:
         are_vqa = self.parts and all(isinstance(part, VqaSource) for part in self.parts.values())
         require((are_vqa, f"dataset.parts must hold VQA data sets: add each like {example}."))
 
+    def keep_in(self, cache: Cache) -> None:
+        """Keep each part's parsed questions and its images' digests for later runs."""
+        for part in self.parts.values():
+            part.keep_in(cache)
+
     def questions(self, purpose: Split = "all") -> list[Question]:
+        # One data set's official test images can be another's training images, as with VQAv2 and GQA.
+        official = [part for part in self.parts.values() if purpose == "train" and part.is_official]
+        held = {question.content for part in official for question in part.questions("test")}
         named = (
             replace(
                 q, id=f"{name}/{q.id}", kind=f"{name}/{q.kind}", attributes={**q.attributes, "dataset": name}
             )
             for name, part in self.parts.items()
             for q in part.questions(purpose)
+            if q.content not in held
         )
         return [question for group in by_image(named) for question in group]
 

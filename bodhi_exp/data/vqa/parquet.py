@@ -25,10 +25,19 @@ class Cell:
     digest: str
 
 
+def is_parquet(file: Path) -> bool:
+    """Tell by its name whether a file is Parquet."""
+    return file.suffix.lower() in (".parquet", ".pq")
+
+
+def _is_image(value: Any) -> bool:
+    return isinstance(value, dict) and "bytes" in value
+
+
 def _content(value: Any) -> Any:
     """Hugging Face stores an image as {"bytes": ..., "path": ...}, with either left empty."""
-    is_image = isinstance(value, dict) and "bytes" in value
-    return (value["bytes"] or value.get("path")) if is_image else value
+    value = value[0] if isinstance(value, list) and len(value) == 1 and _is_image(value[0]) else value
+    return (value["bytes"] or value.get("path")) if _is_image(value) else value
 
 
 @lru_cache(maxsize=2)

@@ -4,17 +4,21 @@ from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from fnmatch import fnmatchcase
+from functools import cached_property
 from pathlib import Path
+from typing import Any, ClassVar
 
 from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.files import existing_folder, walk_files
 from bodhi_exp.data.photos import Photo
-from bodhi_exp.data.vqa.base import Question, Subsets, VqaSource
+from bodhi_exp.data.vqa.base import Question, Subsets
 from bodhi_exp.data.vqa.parquet import Cell, EmbeddedPhoto
-from bodhi_exp.data.vqa.records import Record, as_text, read_records
+from bodhi_exp.data.vqa.records import Record, as_text, json_records, read_records
+from bodhi_exp.data.vqa.stored import StoredSource
 
 HUB_PREFIX = "hf:"
+_SYNONYMS = (("train2014", "train"), ("val2014", "validation", "validate", "val"))  # among releases
 
 
 def photo_at(value: object, folder: Path, max_pixels: int) -> Photo:
@@ -25,27 +29,28 @@ def photo_at(value: object, folder: Path, max_pixels: int) -> Photo:
     return Photo(name, folder / Path(name).expanduser(), max_pixels=max_pixels)
 
 
-def _download(name: str, subset: str | None) -> Path:
+def _download(name: str, wanted: Sequence[str], unwanted: Sequence[str]) -> Path:
     from huggingface_hub import snapshot_download
 
+    patterns: dict[str, Any] = {"allow_patterns": list(wanted), "ignore_patterns": list(unwanted)}
     try:
-        return Path(snapshot_download(name, repo_type="dataset", allow_patterns=f"*{subset or ''}*.parquet"))
+        return Path(snapshot_download(name, repo_type="dataset", **patterns))
     except Exception as error:  # the Hub client's errors share no base class
-        advice = "Check the name and your connection, or give a folder."
+        advice = "Check the name, dataset.subset and your connection, or give a folder."
         raise InputError(f"Cannot get the data set {name} ({type(error).__name__}). {advice}") from None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Benchmark(VqaSource):
+class Benchmark(StoredSource):
     """A public data set.
 
     Args:
         root: A folder, or `hf:OWNER/NAME` for a Parquet release on the Hugging Face Hub.
-        max_file_gb: Refuse a larger JSON file.
     """
 
     root: str
-    max_file_gb: float = 2.0
+
+    unwanted: ClassVar[Sequence[str]] = ()  # files on the Hub that are fetched only if `subset` names them
 
     @abstractmethod
     def official(self) -> Subsets:
@@ -59,27 +64,53 @@ class Benchmark(VqaSource):
     def question(self, record: Record, photo: Photo, number: str) -> Question:
         """Return a record's question. `number` identifies one that has no id of its own."""
 
+    @property
+    def spellings(self) -> Sequence[str]:
+        return [*super().spellings, *(name for names in _SYNONYMS if self.subset in names for name in names)]
+
+    @property
+    def _patterns(self) -> tuple[Sequence[str], Sequence[str]]:
+        """The files to take from the Hub, and those to leave."""
+        if self.subset is None or self.subsets_share_images:
+            return ["*.parquet"], self.unwanted
+        return [f"*{name}*.parquet" for name in dict.fromkeys(self.spellings)], ()
+
     @cached_property
     def folder(self) -> Path:
         if self.root.startswith(HUB_PREFIX):
-            return _download(
-                self.root.removeprefix(HUB_PREFIX), None if self.subsets_share_images else self.subset
-            )
+            return _download(self.root.removeprefix(HUB_PREFIX), *self._patterns)
         return existing_folder(self.root, "dataset.root")
 
+    def _shards(self) -> list[Path]:
+        files = [file for file in walk_files(self.folder) if file.suffix == ".parquet"]
+        if not self.root.startswith(HUB_PREFIX):
+            return files
+
+        def matches(file: Path, patterns: Sequence[str]) -> bool:
+            return any(fnmatchcase(file.relative_to(self.folder).as_posix(), one) for one in patterns)
+
+        wanted, unwanted = self._patterns  # the folder also holds whatever other runs have fetched
+        return [file for file in files if matches(file, wanted) and not matches(file, unwanted)]
+
     def subsets(self) -> Subsets:
-        found = self.official() or self.released(
-            [f for f in walk_files(self.folder) if f.suffix == ".parquet"]
-        )
-        require((found, f"dataset.root={self.root} holds neither {self.expected()} nor Parquet files."))
+        found = self.official() or self.released(self._shards())
+        of_part = f" of dataset.subset={self.subset}" if self.subset else ""
+        problem = f"dataset.root={self.root} holds neither {self.expected()} nor Parquet files{of_part}."
+        require((found, problem))
         return found
+
+    def records(self, file: Path, key: str | None = None) -> list[Record]:
+        """Return the records of a JSON list, which may stand under `key`."""
+        return json_records(file, self.max_file_gb, key, self.encoding)
 
     def released(self, files: Sequence[Path]) -> Subsets:
         """Return the subsets of a release whose files are named like train-00000-of-00002.parquet."""
         shards = defaultdict(list)
         for file in files:
             shards[file.parent.name if file.stem.isdecimal() else file.stem.split("-")[0]].append(file)
-        return {name: partial(self._read_shards, name, files) for name, files in shards.items()}
+        return {
+            name: self.reader(self._read_shards, name, files, self.folder) for name, files in shards.items()
+        }
 
     def answered(self, files: Sequence[Path]) -> Iterator[Record]:
         """Yield the records of all files but those of a test set whose answers are withheld."""
@@ -88,16 +119,17 @@ class Benchmark(VqaSource):
             if any(record.answers() for record in records):
                 yield from records
 
-    def _read_shards(self, subset: str, files: Sequence[Path]) -> Iterator[Question]:
+    def _read_shards(self, subset: str, files: Sequence[Path], folder: Path) -> Iterator[Question]:
         for number, record in enumerate(self.answered(files)):
             require(
                 (record.raw("image"), f"{record.place} has no image: use a release that embeds its images.")
             )
-            photo = photo_at(record.raw("image"), self.folder, self.max_pixels)
+            photo = photo_at(record.raw("image"), folder, self.max_pixels)
             yield self.question(record, photo, f"{subset}-{number}")
 
 
-def answers_of(record: Record) -> tuple[str, ...]:
-    answers = record.answers()
-    require((answers, f"{record.place} has no answer: fill it in, or remove the record."))
+def answers_of(record: Record, column: str | None = None, advice: str = "") -> tuple[str, ...]:
+    """Return a record's answers, of which there must be one."""
+    if not (answers := record.answers(column)):
+        raise InputError(f"{record.place} has no answer: fill it in, or remove the record{advice}.")
     return answers

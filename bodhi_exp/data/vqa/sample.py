@@ -1,10 +1,9 @@
 """Model-labelled questions on the built-in photographs. They show how a run works; no more."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from bodhi_exp.data.sample import Sample
-from bodhi_exp.data.vqa.base import Question, Subsets, VqaSource
+from bodhi_exp.data.vqa.base import Division, Question, Subsets, VqaSource
 
 _QUESTIONS: dict[str, list[tuple[str, ...]]] = {
     "astronaut.png": [
@@ -36,7 +35,7 @@ _QUESTIONS: dict[str, list[tuple[str, ...]]] = {
 class VqaSample(VqaSource):
     """Eighteen questions on eight photographs: too few to split, so all are used by default."""
 
-    split: Literal["auto", "train", "test", "all"] = "all"
+    split: Division = "all"
 
     def subsets(self) -> Subsets:
         questions = [

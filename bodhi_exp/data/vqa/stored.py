@@ -1,0 +1,126 @@
+"""Questions that are parsed once, and then taken from the cache one image at a time."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import charset_normalizer
+import torch
+
+from bodhi_exp.core.cache import Entry
+from bodhi_exp.core.code import code_digest
+from bodhi_exp.core.files import read_text
+from bodhi_exp.core.identity import digest, file_digest
+from bodhi_exp.data.photos import Photo
+from bodhi_exp.data.vqa.base import Listed, Listing, Question, VqaSource
+from bodhi_exp.data.vqa.content import packed, unpacked
+from bodhi_exp.data.vqa.parquet import Cell, EmbeddedPhoto, is_parquet
+from bodhi_exp.data.vqa.records import checked
+from bodhi_exp.data.vqa.stems import Stemmed, spelled_out
+
+# They choose among the questions that were parsed, so one entry serves all their values.
+_CHOOSING = ("subset", "split", "limit", "skip_unreadable", "max_pixels", "masks")
+
+
+def _encoded(questions: Sequence[Question]) -> bytes:
+    photo = questions[0].photo
+    cell = list(vars(photo.cell).values()) if isinstance(photo, EmbeddedPhoto) else None
+    rows = [
+        (q.id, q.text, [*map(spelled_out, q.answers)], q.score, q.kind, dict(q.attributes), q.image_id)
+        for q in questions
+    ]
+    return json.dumps([photo.source, cell, rows], default=str, separators=(",", ":")).encode()
+
+
+class _Files(Mapping[str, Sequence[Question]]):
+    """The questions about each image file, which are decoded only when they are asked for."""
+
+    def __init__(
+        self, names: Sequence[str], text: torch.Tensor, edges: torch.Tensor, max_pixels: int
+    ) -> None:
+        self._numbers = {name: number for number, name in enumerate(names)}
+        self._text, self._edges, self._max_pixels = text.numpy(), edges.numpy(), max_pixels
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._numbers)
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __getitem__(self, name: str) -> list[Question]:
+        start, end = self._edges[(number := self._numbers[name]) : number + 2]
+        source, cell, rows = json.loads(self._text[start:end].tobytes())
+        kind = partial(EmbeddedPhoto, cell=Cell(Path(cell[0]), *cell[1:])) if cell else Photo
+        photo = kind(name, Path(source), max_pixels=self._max_pixels)
+        return [
+            Question(
+                id, photo, text, tuple(a if isinstance(a, str) else Stemmed.of(*a) for a in answers), *rest
+            )
+            for id, text, answers, *rest in rows
+        ]
+
+
+def _is_utf8(file: Path) -> bool:
+    try:
+        file.read_bytes().decode()
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+def _entry(parts: Mapping[str, Iterable[Listed]], texts: Sequence[Path]) -> Entry:
+    entry, index = {}, {}
+    for number, (name, listed) in enumerate(parts.items()):
+        listing = Listing.of(listed)
+        chunks = [_encoded(questions) for questions in listing.files.values()]
+        # The space is there because a tensor cannot be made of no bytes.
+        entry[f"text{number}"] = torch.frombuffer(bytearray().join([*chunks, b" "]), dtype=torch.uint8)
+        entry[f"edges{number}"] = torch.tensor([0, *accumulate(map(len, chunks))])
+        index[name] = list(listing.files), listing.left_out
+    return entry | {"index": packed(index), "foreign": packed([str(f) for f in texts if not _is_utf8(f)])}
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredSource(VqaSource):
+    """A data set whose questions lie in files.
+
+    Args:
+        max_file_gb: Refuse a larger text file.
+        encoding: That of the text files. By default UTF-8, or a guess that the run names.
+    """
+
+    max_file_gb: float = 2.0
+    encoding: str | None = None
+
+    def parts(
+        self, parse: Callable[[], Mapping[str, Iterable[Listed]]], files: Sequence[Path], *causes: object
+    ) -> dict[str, Listing]:
+        """Return what `parse` lists, through the cache. It may depend only on the settings and the arguments."""
+        texts = [checked(file, self.max_file_gb) for file in files if not is_parquet(file)]
+        settings = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in _CHOOSING}
+        contents = [(file, file_digest(file)) for file in files]
+        key = digest(
+            code_digest(type(self)), settings, contents, causes, Path.home(), charset_normalizer.__version__
+        )
+        with self._cache.locked(key):
+            entry = self._cache.fetch("questions", key, lambda: _entry(parse(), texts))
+        for file in unpacked(entry["foreign"]):
+            read_text(Path(file), self.encoding)  # so that every run names the encoding that it takes
+        return {
+            name: Listing(_Files(names, entry[f"text{n}"], entry[f"edges{n}"], self.max_pixels), left_out)
+            for n, (name, (names, left_out)) in enumerate(unpacked(entry["index"]).items())
+        }
+
+    def reader(self, read: Callable[..., Iterable[Listed]], *arguments: Any) -> Callable[[], Listing]:
+        """Return a reader of one subset. Its arguments must name, alone or in lists, every file that it opens."""
+
+        def listing() -> Listing:
+            named = (one for given in arguments for one in (given if isinstance(given, list) else [given]))
+            files = [path for path in named if isinstance(path, Path) and path.is_file()]
+            return self.parts(lambda: {"": read(*arguments)}, files, read.__name__, arguments)[""]
+
+        return listing
