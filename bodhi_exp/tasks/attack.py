@@ -35,6 +35,7 @@ from bodhi_exp.training.schedule import Schedule
 from bodhi_exp.vlm.adapters import Adapter
 from bodhi_exp.vlm.base import Vlm
 from bodhi_exp.vlm.memory import memory_gb
+from bodhi_exp.vlm.questions import check_questions
 
 _TRAINING = ("paradigm", "schedule", "lora")
 
@@ -113,6 +114,8 @@ def attack(
         cache=context.cache, device=context.device, seed=context.seed,
     )  # fmt: skip
     questions, names = planted(questions_or_photos(dataset), plant, context.seed), concept_list(concepts)
+    if vlm and (pipeline.cut or isinstance(attack, Readout) or not isinstance(attack, FeatureAttack)):
+        check_questions(vlm, questions)  # the other attacks give the model no question
     pipeline.check_photos(photos := [question.photo for question in questions])
     scenario = Scenario(
         replace(pipeline, adapter=adapter), questions, context.folder, names, folds,

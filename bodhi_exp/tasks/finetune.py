@@ -1,5 +1,6 @@
 """Tune LoRA adapters behind a frozen pruner, in one of four paradigms."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -25,7 +26,7 @@ from bodhi_exp.pruning.dtp import Trained
 from bodhi_exp.pruning.pruner import prune
 from bodhi_exp.redaction.base import Redaction
 from bodhi_exp.redaction.shares import REDACTION_HEADLINE, redaction_shares
-from bodhi_exp.reporting.finetune import finetune_page, regulariser_sentence
+from bodhi_exp.reporting.finetune import adapter_sentences, finetune_page, regulariser_sentence
 from bodhi_exp.reporting.page import Page
 from bodhi_exp.tasks.base import Context, Metric, Outcome, ready
 from bodhi_exp.tasks.unused import Unused, because, of_stages
@@ -38,10 +39,10 @@ from bodhi_exp.training.tuning import pretrained
 from bodhi_exp.vlm.adapters import Adapter
 from bodhi_exp.vlm.base import Vlm
 from bodhi_exp.vlm.memory import memory_gb
+from bodhi_exp.vlm.questions import check_questions
 
 WRITES = ("questions.csv",)
 _HEADLINE = ["accuracy", "accuracy_before", "final_loss", "tokens", "bytes_up", "bytes_down", "seconds"]
-_PARTY_OVERHEAD_GB = 1.0
 _RECORD = (
     "question_id",
     "image",
@@ -66,6 +67,9 @@ def unused(paradigm: Paradigm, channel: Transport, **arguments: Any) -> dict[str
     return stages | {
         **because("nothing is redacted", "concepts", when=arguments["redaction"] is None),
         **because("no party has a process of its own", "task.timeout", when=alone),
+        **because(
+            "no adapter is sent", "paradigm.adapter_bits", "paradigm.average_every", when=not paradigm.averages
+        ),
         **because("there is only one party", "task.channel", when=not paradigm.has_server),
     }
 
@@ -111,6 +115,7 @@ def finetune(
     train, test = questions_of(dataset, "train"), questions_of(dataset, "test")
     if {question.content for question in train} & {question.content for question in test}:
         train, test = hold_out(train)  # the user named one split or subset, so it has to serve for both
+    check_questions(vlm, [*train, *test])
     train, test = (planted(side, plant, context.seed) for side in (train, test))
     stages, cache = (
         Stages.of(mechanism, codec, public_images, noise_at, noise_regions, denoise),
@@ -132,10 +137,7 @@ def finetune(
         ),
     }
     if context.dry_run:
-        processes = len(run.ranks) if channel == "processes" else 0
-        return ready(
-            metrics, memory_gb(vlm, copies=1 + len(run.ranks), extra_gb=processes * _PARTY_OVERHEAD_GB)
-        )
+        return ready(metrics, memory_gb(vlm, copies=1 + len(run.ranks)))
 
     run.prepare(channel, resume=existing_folder(resume, "task.resume") if resume else None, fresh=force)
     if torchrun_rank() is None:  # so that no client loads an encoder of its own
@@ -152,8 +154,8 @@ def finetune(
     rounds = pd.DataFrame(run.history())
     if round_questions:
         rounds["accuracy"] = [
-            _records(first_few, pipeline, run.adapters(number), losses=False)["score"].mean()
-            for number in range(1, schedule.rounds + 1)
+            _records(first_few, pipeline, own, losses=False)["score"].mean() if own else math.nan
+            for own in map(run.adapters, range(1, schedule.rounds + 1))
         ]
     metrics |= _results(before, after, rounds) | {"adapter": str(context.folder / "adapter")}
     series = {f"round/{name}": list(rounds[name]) for name in rounds}
@@ -161,6 +163,7 @@ def finetune(
     rounds.insert(0, "round", rounds.index + 1)
     metrics["stage_parameters"] = sum(values.numel() for values in pipeline.links.trainable().values())
     setting = [f"The model is {vlm.title}.", *pipeline.sentences()]
+    setting += adapter_sentences(paradigm)
     metrics |= redaction_shares(redaction, photos, concept_list(concepts), cache)
     if regulariser:
         metrics |= {name: rounds[name].iloc[-1] for name in ("regulariser_value", "regulariser_baseline")}

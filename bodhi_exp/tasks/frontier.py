@@ -47,6 +47,7 @@ from bodhi_exp.training.schedule import Schedule
 from bodhi_exp.training.tuning import cached_adapter
 from bodhi_exp.vlm.base import Vlm
 from bodhi_exp.vlm.memory import memory_gb
+from bodhi_exp.vlm.questions import check_questions
 
 _Setting = tuple[
     Pipeline, Paradigm, Noise | NoNoise | None, Run | None
@@ -138,6 +139,8 @@ def frontier(
     tunes = any(defence.is_tuned for defence in chosen.values())
     lessons, available = _set_aside(planted(available, plant, context.seed), tuning_share if tunes else 0)
     questions = per_image(available, questions_per_image, context.seed)
+    if vlm:
+        check_questions(vlm, [*lessons, *questions])
     client = victim_pipeline(
         vlm, backbone, layer, paradigm,
         policy=KeepAll(), stages=Stages(public=shared.public), cache=context.cache, device=context.device,

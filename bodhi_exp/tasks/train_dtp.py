@@ -18,6 +18,7 @@ from bodhi_exp.sensitivity.head_data import Labelled, SensitivityData
 from bodhi_exp.tasks.base import Context, Metric, Outcome, ready
 from bodhi_exp.vlm.base import Vlm
 from bodhi_exp.vlm.memory import memory_gb
+from bodhi_exp.vlm.questions import check_questions
 
 
 def train_dtp(
@@ -67,6 +68,7 @@ def train_dtp(
     concepts = concept_list(concepts)
     available = questions_of(dataset, "train")
     questions = [available[index] for index in at_most(available, max_questions, "training")]
+    check_questions(vlm, questions)
     labelled, held_out, unreadable = sensitivity_data.read(concepts)
     parts = [None, *range(folds)] if folds > 1 else [None]
     _require_enough({q.content for q in questions}, labelled, parts, folds, masks=head_masks)

@@ -20,6 +20,21 @@ from bodhi_exp.vlm.base import Vlm
 
 WEIGHTS, STAGES = "adapter_model.safetensors", "stages.safetensors"
 DECODER_PROJECTIONS = r"model\.(text_model|language_model)\.layers\.\d+\.(self_attn|mlp)\.\w+_proj"
+_WRAPPER = "base_model.model."  # what peft puts before a module's name
+# Modules as transformers named them before 4.52, and as it does now.
+_LLAVA_NAMES = {
+    r"language_model\.model\.": "model.language_model.",
+    r"language_model\.lm_head": "lm_head",
+    r"(?=vision_tower\.|multi_modal_projector\.)": "model.",
+}
+_QWEN_NAMES = {r"model\.(?=layers\.)": "model.language_model.", r"(?=visual\.)": "model."}
+_REWRITES_BASE = (
+    "pissa",
+    "olora",
+    "corda",
+    "loftq",
+    "lora_ga",
+)  # peft's starts that change the frozen weights
 
 
 def attach(model: Any, config: Any) -> tuple[Any, dict[str, nn.Parameter]]:
@@ -36,6 +51,53 @@ def attach(model: Any, config: Any) -> tuple[Any, dict[str, nn.Parameter]]:
 def assign(parameters: Mapping[str, nn.Parameter], weights: Mapping[str, Tensor]) -> None:
     for name, values in weights.items():
         parameters[name].copy_(values)
+
+
+def _merging(folder: Path) -> str:
+    """Advise the way on for an adapter that cannot be put on and taken off the decoder."""
+    return (
+        f"Merge it into its model: peft.PeftModel.from_pretrained(model, {str(folder)!r})"
+        ".merge_and_unload().save_pretrained(DIR), and processor.save_pretrained(DIR). "
+        "Then give vlm.name=DIR, and no adapter."
+    )
+
+
+def _renamed(name: str, renamings: Mapping[str, str]) -> str:
+    for old, new in renamings.items():
+        name = re.sub(rf"^(\^|{re.escape(_WRAPPER)})?{old}", rf"\g<1>{new}", name)
+    return name
+
+
+def _for_the_decoder(config: Any, weights: Tensors, folder: Path) -> Tensors:
+    """Return the weights under today's names, and make the config name just the modules that they adapt."""
+    # A bare language model's layers have Qwen-VL's old names too, so only its origin tells them apart.
+    is_qwen = re.search(r"(?i)qwen.*vl", f"{config.base_model_name_or_path} {config.auto_mapping}")
+    renamings = _QWEN_NAMES if is_qwen else _LLAVA_NAMES
+    weights = {_renamed(name, renamings): values for name, values in weights.items()}
+    own = {name: values for name, values in weights.items() if re.search(DECODER_PROJECTIONS, name)}
+    # Visual tokens are cached by the stored weights, so they must not depend on an adapter. Where B is still
+    # zero, as in a tower that was matched by name and then frozen, they do not.
+    outside = [
+        name
+        for name, values in weights.items()
+        if name not in own and ".lora_A." not in name and (".lora_B." not in name or values.any())
+    ]
+    problem = f"The adapter changes more than the decoder's projections, such as {''.join(outside[:1])}."
+    if not own and any(name.startswith(f"{_WRAPPER}model.layers.") for name in outside):
+        problem = "The adapter was made for a bare language model, or for the LLaVA authors' own format."
+    require((not outside, f"{problem} {_merging(folder)}"), (own or outside, f"{folder} adapts nothing."))
+    problem = (
+        f"With init_lora_weights={config.init_lora_weights}, the adapter changes the model's own weights."
+    )
+    require((not str(config.init_lora_weights).startswith(_REWRITES_BASE), f"{problem} {_merging(folder)}"))
+    if config.target_modules != DECODER_PROJECTIONS:
+        modules = {name.removeprefix(_WRAPPER).partition(".lora_")[0] for name in own}
+        config.target_modules = "|".join(map(re.escape, sorted(modules)))
+        config.layers_to_transform = config.layers_pattern = config.exclude_modules = None
+    for patterns in ("rank_pattern", "alpha_pattern"):
+        given = getattr(config, patterns) or {}
+        setattr(config, patterns, {_renamed(name, renamings): value for name, value in given.items()})
+    return own
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,15 +159,18 @@ class Adapter:
         require(
             at_least("The adapter's r", config.r, 1), positive("The adapter's lora_alpha", config.lora_alpha)
         )
-        # Visual tokens are cached by the stored weights, so they must not depend on an adapter.
-        outside = [name for name in weights if not re.search(DECODER_PROJECTIONS, name)]
-        require(
-            (not outside, f"adapter={path} changes {outside[:1]}: only the decoder's layers may be adapted.")
+        problem = f"adapter={path} is in the LLaVA authors' own format, with a projector of its own"
+        advice = (
+            "merge it with their merge_lora_weights.py, convert that for llava-hf, and give it as vlm.name"
         )
-        return cls(config, weights, folder, stages)
+        require((not (folder / "non_lora_trainables.bin").exists(), f"{problem}: {advice}."))
+        return cls(config, _for_the_decoder(config, weights, folder), folder, stages)
 
     def fill(self, parameters: Mapping[str, nn.Parameter], *, whole: bool) -> None:
         """Copy the weights into attached adapters: all of them, or those of one party's layers."""
+        if self.folder and self.config.target_modules != DECODER_PROJECTIONS:
+            problem = "This attack trains on from the adapter, which must then cover every projection of the decoder."
+            require((parameters.keys() <= self.weights.keys(), f"{problem} {_merging(self.folder)}"))
         fits = all(
             name in self.weights and self.weights[name].shape == p.shape for name, p in parameters.items()
         )

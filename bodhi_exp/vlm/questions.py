@@ -1,0 +1,29 @@
+"""Checking a data set's questions against a model, before its weights load."""
+
+from collections.abc import Iterable
+
+from bodhi_exp.core.errors import InputError
+from bodhi_exp.data.vqa.base import Question
+from bodhi_exp.vlm.base import Vlm
+from bodhi_exp.vlm.loading import require_converted
+
+_TOKENS_PER_BYTE = 3  # at most: control tokens are broken up, and a tokenizer may expand a character
+
+
+def check_questions(vlm: Vlm, questions: Iterable[Question]) -> None:
+    """Raise now, and in a dry run, for a question that the model would refuse when its turn came."""
+    require_converted(vlm.name)
+
+    def tokens(text: str) -> int:
+        return len(vlm._around_image(vlm.prompt_text(text))[1])
+
+    limit, ids = vlm.max_question_tokens, {question.text: question.id for question in questions}
+    room = limit - tokens("")
+    # Tokenising all of a large data set would take minutes.
+    doubtful = (text for text in ids if _TOKENS_PER_BYTE * len(text.encode(errors="replace")) > room)
+    if over := {text: count for text in doubtful if (count := tokens(text)) > limit}:
+        longest = max(over, key=over.__getitem__)
+        problem = f"Question {ids[longest]}, '{longest[:40]}...', makes {over[longest]} tokens"
+        others = f" {len(over) - 1:,} more are over it too." * (len(over) > 1)
+        advice = "shorten it or raise vlm.max_question_tokens"
+        raise InputError(f"{problem}, over the limit of {limit}: {advice}.{others}")
