@@ -84,6 +84,13 @@ def _create_database(path: Path, artifacts: Path) -> None:
             SqlAlchemyStore(_sqlite_uri(temporary), artifacts.as_uri()).engine.dispose()
 
 
+def _check_name(uri: str, name: str) -> None:
+    """No path is chosen for the user, since one such as /Shared would show the runs to the whole workspace."""
+    if uri.startswith("databricks") and not name.startswith("/"):
+        problem = f"Databricks names an experiment by its path in the workspace, and '{name}' is not one"
+        raise InputError(f"{problem}: set MLFLOW_EXPERIMENT_NAME=/Users/YOUR_LOGIN/{name}.")
+
+
 def safe_key(name: str) -> str:
     """One key with a character that MLflow refuses would lose its whole batch."""
     return re.sub(r"[^\w\-. /]|\.\.|^[./]|/$|(?<=/)[./]", "_", name)[:250]
@@ -93,6 +100,7 @@ class Store:
     """Opening it marks this host's dead runs as killed, unless it is opened only to `look`."""
 
     def __init__(self, uri: str, workdir: Path, *, look: bool = False) -> None:
+        _check_name(uri, name := os.environ.get("MLFLOW_EXPERIMENT_NAME", EXPERIMENT))
         _configure()
         from mlflow import MlflowClient  # takes two seconds
 
@@ -111,7 +119,7 @@ class Store:
                 if uri == local_uri(workdir):
                     relocate(workdir)
                 self.client = MlflowClient(uri)
-                self.experiment = self._experiment(None if served else (workdir / "artifacts").as_uri())
+                self.experiment = self._experiment(name, None if served else (workdir / "artifacts").as_uri())
             running = f"attributes.status = 'RUNNING' and tags.`bodhi.host` = '{socket.gethostname()}'"
             for run in [] if look else self.search(running):
                 if not is_alive(run.data.tags.get("bodhi.process", "")):
@@ -121,10 +129,9 @@ class Store:
         except Exception as error:  # MLflow passes on its drivers' own errors
             raise StoreError.of(uri, error) from None
 
-    def _experiment(self, artifacts: str | None) -> str:
+    def _experiment(self, name: str, artifacts: str | None) -> str:
         from mlflow.exceptions import MlflowException
 
-        name = os.environ.get("MLFLOW_EXPERIMENT_NAME", EXPERIMENT)
         if (found := self.client.get_experiment_by_name(name)) is None:
             try:
                 kind = {"mlflow.experimentKind": "custom_model_development"}  # opens on runs, not on traces
