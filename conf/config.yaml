@@ -77,6 +77,7 @@ hydra:
         bodhi-exp task=audit_mechanism clip_norm=1 delta=0 epsilon=1   test a mechanism as a black box
         bodhi-exp -m epsilon=0.1,0.01 K=2,4 seed=0,1,2   sweep; run it again to resume
         bodhi-exp experiment=ablation_grid               run a preset
+        bodhi-exp task=extract dataset=folder dataset.root=DIR   fill the cache for later runs
         bodhi-exp task=train_dtp                         train a token pruner
         bodhi-exp task=prune pruning=dtp pruning.checkpoint=DIR
         bodhi-exp task=finetune paradigm=split           tune LoRA between a server and five clients

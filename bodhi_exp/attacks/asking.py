@@ -10,6 +10,7 @@ from bodhi_exp.attacks.received import Received
 from bodhi_exp.attacks.restoration import Restorer
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.client.pipeline import Pipeline, Request
+from bodhi_exp.core.errors import require
 from bodhi_exp.core.geometry import squared_distances
 from bodhi_exp.mechanisms.noise import Noise
 from bodhi_exp.vlm.sequences import VisualPrefix
@@ -19,26 +20,28 @@ Reading = Callable[[Received], VisualPrefix]
 
 def with_holes(one: Received) -> VisualPrefix:
     """Leave each token at its cell, if that is known."""
-    if one.cells is None or (one.cells < -1).any():
+    one = one.on(one.own_grid or one.grid)
+    if one.cells is None or ((one.cells < -1).any() and not one.mask.all()):
         return closed_up(one)
     order = one.cells.argsort()
-    return VisualPrefix(one.values[order], one.cells[order], len(one.mask))
+    return VisualPrefix(one.values[order], one.cells[order], len(one.mask), one.grid)
 
 
 def closed_up(one: Received) -> VisualPrefix:
-    return VisualPrefix.of(one.values)
+    return VisualPrefix.of(one.on(one.own_grid or one.grid).values)
 
 
 def filled_in(one: Received) -> VisualPrefix:
     """Give each empty cell the mean of the tokens around it."""
     whole = with_holes(one)
     prefix, leading = whole.keep(whole.positions >= 0), whole.tokens[whole.positions < 0]
-    if len(prefix.tokens) in (0, prefix.span):
+    if whole.grid is None or len(prefix.tokens) in (0, prefix.span):
         return whole
-    tokens = (-squared_distances(one.grid)[:, prefix.positions]).softmax(dim=1) @ prefix.tokens.float()
-    return VisualPrefix.of(
+    tokens = (-squared_distances(whole.grid)[:, prefix.positions]).softmax(dim=1) @ prefix.tokens.float()
+    filled = VisualPrefix.of(
         torch.cat([leading, tokens.index_copy(0, prefix.positions, prefix.tokens.float())])
     )
+    return filled if len(leading) else replace(filled, grid=whole.grid)
 
 
 def restorer_of_tokens(scenario: Scenario, public: Sequence[Request]) -> Restorer | None:
@@ -51,6 +54,8 @@ def restorer_of_tokens(scenario: Scenario, public: Sequence[Request]) -> Restore
 
 def readings(scenario: Scenario, public: Sequence[Request]) -> Iterator[Reading]:
     """Yield every way to undo the defence with every way to treat the holes. `public` is to learn from."""
+    problem = f"The images have up to {scenario.finest_grid} tokens a side, and this attack reads up to 32"
+    require((scenario.grid == scenario.finest_grid, f"{problem}: lower vlm.max_tokens or vlm.tiles."))
     pipeline, restorer = scenario.pipeline, restorer_of_tokens(scenario, public)
 
     @torch.no_grad()
@@ -60,7 +65,7 @@ def readings(scenario: Scenario, public: Sequence[Request]) -> Iterator[Reading]
 
     own = scenario.query(public[:1])
     routes: list[Callable[[Received], Received]] = []
-    width, stages = pipeline.vlm.config.text_config.hidden_size, pipeline.stages
+    width, stages = pipeline.vlm.width_at(0), pipeline.stages
     if not pipeline.cut and decoded(pipeline, own[0]).values.shape[1] == width:
         routes.append(partial(decoded, pipeline))
         if isinstance(stages.mechanism, Noise):  # an attacker has a denoiser, whether or not the server does

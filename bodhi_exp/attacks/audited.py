@@ -66,7 +66,8 @@ def _objects(image: Question, concepts: Sequence[str], grid: Grid) -> dict[str, 
     """Return the share of each patch that each kind of object covers, but for the concepts and the smallest."""
     if (annotation := image.photo.annotation) is None:
         return {}
-    labels = sorted({region.label for region in annotation.regions} - set(map(plain, concepts)))
+    hidden = set(map(plain, concepts))
+    labels = sorted({region.label for region in annotation.regions if not region.is_any(hidden)})
     shares = {
         label: coverage(mask, grid) for label in labels if (mask := annotation.mask([label])) is not None
     }

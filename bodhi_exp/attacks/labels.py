@@ -17,7 +17,7 @@ def given_attributes(scenario: Scenario) -> list[str]:
 def _largest_object(image: Question, concepts: Sequence[str]) -> str:
     areas: Counter[str] = Counter()
     for region in image.photo.annotation.regions if image.photo.annotation else ():
-        areas[region.label] += 0 if region.label in concepts else round(region.box[2] * region.box[3])
+        areas[region.label] += 0 if region.is_any(concepts) else round(region.box[2] * region.box[3])
     return max(+areas, key=areas.__getitem__, default="")
 
 

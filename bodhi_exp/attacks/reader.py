@@ -13,7 +13,7 @@ from bodhi_exp.attacks.regression import Regression, whitening
 from bodhi_exp.attacks.words import Vocabulary, Wording
 from bodhi_exp.core.linear import moments
 from bodhi_exp.vlm.layers import run_layers
-from bodhi_exp.vlm.sequences import Batch, Prompt, VisualPrefix
+from bodhi_exp.vlm.sequences import Batch, Prompt, padded_to
 
 _PASSES = 3  # each checks the candidates behind the tokens that the last one chose
 _GAP = 15.0  # a token whose log-probability is this far below the best is not worth a forward pass
@@ -93,7 +93,7 @@ class Reader:
     ) -> None:
         self._vocabulary, self._cut, self._shortlist = vocabulary, cut, shortlist
         vlm, table = vocabulary.vlm, _unit(vocabulary.embeddings)
-        self._opening = vlm.batch([Prompt(VisualPrefix.of(table[:0]), "")]).embeddings[0, : vlm.image_start]
+        self._opening = vlm.batch([Prompt(vocabulary.no_image, "")]).embeddings[0, : vlm.image_start]
         self._moments = moments(_unit(torch.cat([one.sent.text for one in lessons]).double()))
         rows = torch.cat([self._rows(one.sent.text) for one in lessons])
         ids = torch.cat([one.wording.ids for one in lessons])
@@ -125,14 +125,15 @@ class Reader:
         """
         vlm, table, start = self._vocabulary.vlm, self._vocabulary.embeddings, sent.image.stop
         text = text[: int(places.max())]
-        context = torch.cat([self._opening.float().cpu(), self._visual(sent.values[sent.image]), table[text]])
+        image, width = self._visual(sent.values[sent.image]), vlm.width_at(0)
+        context = torch.cat([self._opening.float().cpu(), image, padded_to(width, table[text])])
         found = []
         for at, tokens in zip(places.split(_AT_ONCE), candidates.split(_AT_ONCE), strict=True):
             order = torch.cat([torch.arange(len(context)), start + at])
             rows = torch.arange(len(order))
             seen = ((rows < order[:, None]) & (rows < len(context))) | (rows == rows[:, None])
             mask = torch.where(seen, 0.0, -torch.inf)[None, None].to(self._opening)
-            inputs = torch.cat([context, table[tokens]])[None].to(self._opening)
+            inputs = torch.cat([context, padded_to(width, table[tokens])])[None].to(self._opening)
             positions = sent.positions[order][None].to(vlm.device)
             batch = Batch(inputs, mask, positions, torch.empty(0), torch.empty(0))
             found.append(run_layers(vlm, range(self._cut), batch).embeddings[0, len(context) :].float().cpu())

@@ -23,6 +23,7 @@ class Received:
         cells: Each row's cell of `grid`, shape (n,); negative for a class token. None where that is not sent.
         text: At a cut, the positions after the image, shape (m, width).
         nbytes: The size of the message.
+        own_grid: The image's own grid, if the message has been moved to another.
     """
 
     values: Tensor
@@ -30,6 +31,7 @@ class Received:
     grid: Grid
     text: Tensor | None = None
     nbytes: int = 0
+    own_grid: Grid | None = None
 
     @property
     def mask(self) -> Tensor:
@@ -51,7 +53,8 @@ class Received:
         rows = row_at[correspondence(self.grid, grid)]
         cells = (rows >= 0).nonzero()[:, 0]
         values = self.values[torch.cat([leading, rows[cells]])]
-        return replace(self, values=values, cells=torch.cat([self.cells[leading], cells]), grid=grid)
+        cells = torch.cat([self.cells[leading], cells])
+        return replace(self, values=values, cells=cells, grid=grid, own_grid=self.own_grid or self.grid)
 
     def pooled(self, grid: Grid) -> "Received":
         """Average the rows in each cell of a coarser grid, and any class tokens into one."""
@@ -93,12 +96,13 @@ def read_cut(pipeline: Pipeline, message: Message, grids: list[Grid]) -> list[Re
     """Return each example in a message of activations."""
     found, start = [], pipeline.vlm.image_start
     for segment, grid in zip(message.segments(numbers(pipeline, message)), grids, strict=True):
-        cells = segment.positions[segment.is_visual] - start
+        positions = segment.positions[segment.is_visual]
         placed = pipeline.policy.keep_positions or (
             pipeline.thinning is not None and not pipeline.thins_before_cut
         )
+        cells = pipeline.vlm.cells_at(positions, grid if placed else None)
         known = placed and len(cells) > 0 and bool((cells < grid[0] * grid[1]).all())
-        values, text = segment.embeddings[segment.is_visual], segment.embeddings[start + len(cells) :]
+        values, text = segment.embeddings[segment.is_visual], segment.embeddings[~segment.is_visual][start:]
         # With every visual token withdrawn, what is left of the image is in the text's positions.
         values = values if len(cells) else text
         found.append(Received(values, cells if known else None, grid, text, message.nbytes // len(grids)))
@@ -115,6 +119,7 @@ def read(pipeline: Pipeline, sent: Sent) -> Received:
     if cells is not None:  # a row that the mask does not mark is a class token, and comes first
         cells = functional.pad(cells, (len(values) - len(cells), 0), value=-1)
     elif len(values) == tokens or visual.pruned.mask.all():
-        grid = grid if len(values) == tokens else square_grid(len(values))
+        as_encoded = len(values) in (tokens, len(visual.pruned.cells))
+        grid = grid if as_encoded else square_grid(len(values))
         cells = torch.arange(grid[0] * grid[1] - len(values), grid[0] * grid[1])
     return Received(values, cells, grid, nbytes=message.nbytes)

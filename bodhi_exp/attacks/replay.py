@@ -51,5 +51,5 @@ def replaying(scenario: Scenario, recording: ServerRecording) -> Scenario:
     # Rows that a defence has shuffled would average to nothing, so there the last message counts.
     restorer = scenario.restorer(scenario.images)
     count = 1 if (restorer and restorer.displaced) or not scenario.can_join else None
-    recorded = {c: replace(_latest(own[::-1][:count]), text=None).folded() for c, own in messages.items()}
+    recorded = {c: replace(_latest(own[::-1][:count]), text=None) for c, own in messages.items()}
     return replace(scenario, recorded=recorded)

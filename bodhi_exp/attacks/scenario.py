@@ -174,7 +174,7 @@ class Scenario:
             own.append(replace(seen, cells=cells) if unplaced else seen)
         # Where positions are not sent, a server is still taken to know which rows are the same token.
         whole = joined(own) if len(own) > 1 else own[0]
-        return (replace(whole, cells=None) if hidden else whole).folded(), whole.folded()
+        return replace(whole, cells=None) if hidden else whole, whole
 
     @torch.no_grad()
     def _run(self, requests: Sequence[Request]) -> list[tuple[Received, Received]]:
@@ -184,6 +184,7 @@ class Scenario:
         if missing := {key: request for key, request in zip(keys, requests, strict=True) if key not in known}:
             pipeline.links  # noqa: B018  (they are fitted on the untuned model)
             count = self.queries if self.queries > 1 and pipeline.is_defended and self.can_join else 1
+            pipeline.encode_ahead(missing.values())
             with adapted(pipeline.vlm, pipeline.adapter) if pipeline.cut else nullcontext():
                 for key, request in track(missing.items(), "Running the client", len(missing)):
                     known[key] = self._send(followed_up(request, count))
@@ -202,12 +203,21 @@ class Scenario:
         return masks.any(dim=0)[-rows * columns :], (rows, columns)
 
     @cached_property
-    def grid(self) -> Grid:
-        """Images may differ in their grids, so attackers move every message to one that is as fine as any."""
+    def finest_grid(self) -> Grid:
+        """Images may differ in their grids. This one is as fine as any of them."""
         rows, columns = zip(
             *(own.grid for _, own in self._run(list(map(Request.of, self.images)))), strict=True
         )
         return max(rows), max(columns)
+
+    @cached_property
+    def grid(self) -> Grid:
+        """The grid to which attackers move every message: the finest, folded if it is very fine."""
+        ((_, own),) = self._run([Request.of(self.images[0])])
+        return own.on(self.finest_grid).folded().grid
+
+    def _on_grid(self, one: Received) -> Received:
+        return one.on(self.finest_grid).folded().on(self.grid)
 
     @property
     def mean_bytes(self) -> float:
@@ -225,17 +235,17 @@ class Scenario:
     def query(self, requests: Sequence[Question | Request]) -> list[Received]:
         """Run the client, defence included, as the attacker does on its own images."""
         asked = [one if isinstance(one, Request) else Request.of(one) for one in requests]
-        return [own.on(self.grid) for _, own in self._run(list(map(as_own, asked)))]
+        return [self._on_grid(own) for _, own in self._run(list(map(as_own, asked)))]
 
     def overheard(self, questions: Sequence[Question]) -> list[Received]:
         """Run the client, and return no more than a server would get."""
-        return [seen.on(self.grid) for seen, _ in self._run(list(map(Request.of, questions)))]
+        return [self._on_grid(seen) for seen, _ in self._run(list(map(Request.of, questions)))]
 
     def intercept(self, victims: Sequence[Question]) -> list[Received]:
         """Return what the server gets of the victims."""
         if self.recorded is None:
             return self.overheard(victims)
-        return [self.recorded[victim.content].on(self.grid) for victim in victims]
+        return [self._on_grid(self.recorded[victim.content]) for victim in victims]
 
     @cached_property
     def _restorers(self) -> dict[tuple[str, ...], Restorer]:

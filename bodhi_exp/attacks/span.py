@@ -14,7 +14,7 @@ from bodhi_exp.attacks.rates import paired_rate
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scores import Score
 from bodhi_exp.attacks.subspace import Lora, SpanTest, by_module, change_in_a_round
-from bodhi_exp.attacks.updates import FederatedVictim, Observed, examples_in, plan_of
+from bodhi_exp.attacks.updates import FederatedVictim, Observed, examples_in, plan_of, rounds_in
 from bodhi_exp.attacks.words import Prior, Vocabulary
 from bodhi_exp.client.pipeline import Pipeline, Request
 from bodhi_exp.core.errors import at_least, one_of, require
@@ -154,7 +154,7 @@ class Span(Attack):
             (answered, "attack=span needs questions with answers: choose a VQA data set."),
             (self.round <= rounds, f"attack.round={self.round} is after the last: schedule.rounds={rounds}."),
         )
-        (_, gallery, shards), size = self._deal(scenario), examples_in(self.sees, scenario)
+        (_, gallery, shards), size = self._deal(scenario), examples_in(self.sees, scenario, self.round)
         require(
             (
                 len(shards) >= 2,
@@ -166,16 +166,20 @@ class Span(Attack):
 
     def training_settings(self, *, tuned: bool) -> Sequence[str]:
         always = "paradigm.exact", "lora.dropout", *(() if tuned else ("lora.rank", "lora.alpha"))
-        if self.sees == "round" or self.round > 1:
+        if self.sees == "round":
+            return *always, "paradigm.clients", "paradigm.adapter_bits", "paradigm.average_every", "schedule"
+        if self.round > 1:
             return *always, "paradigm.clients", "schedule"
         return *always, *(("schedule.batch_size", "schedule.accumulation") if self.sees == "step" else ())
 
     def _deal(self, scenario: Scenario) -> tuple[list[Question], list[Question], list[_Shard]]:
         """Return the images of earlier rounds, the gallery, which has none of those, and its division into updates."""
         images = [image for _, fold in scenario.splits(scenario.images) for image in fold]
-        spent = min((self.round - 1) * plan_of(scenario).examples_of(1), len(images) // 4)
+        spent = min(
+            rounds_in(self.sees, scenario, self.round)[0] * plan_of(scenario).examples_of(1), len(images) // 4
+        )
         earlier, gallery = images[:spent], images[spent:][: self.images]
-        size, shards = examples_in(self.sees, scenario), []
+        size, shards = examples_in(self.sees, scenario, self.round), []
         for _, victims in scenario.splits(gallery):
             hidden = {scenario.cluster(victim) for victim in victims}
             public = [q for q in scenario.questions if scenario.cluster(q) not in hidden][:_PUBLIC_COUNTED]
@@ -196,9 +200,10 @@ class Span(Attack):
         return by_module({name: values.float() for name, values in sent.items()}, scenario.pipeline.vlm.depth)
 
     def _note(self, scenario: Scenario, updates: Sequence[Lora], gallery: int) -> str:
-        size = examples_in(self.sees, scenario)
+        size = examples_in(self.sees, scenario, self.round)
         kind = "updates after" if self.sees == "round" else "gradients at the start of"
-        seen = f"The server saw {len(updates)} {kind} round {self.round}, each on {size} of {gallery} images."
+        last = rounds_in(self.sees, scenario, self.round).stop
+        seen = f"The server saw {len(updates)} {kind} round {last}, each on {size} of {gallery} images."
         if any(values.any() for (_, _, part), values in updates[0].items() if part == "A"):
             return seen
         cause = "is frozen" if scenario.paradigm.exact else "has no gradient while B is 0"

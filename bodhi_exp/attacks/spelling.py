@@ -50,7 +50,7 @@ def spell(vlm: Vlm, votes: Sequence[Sequence[Prompt]], opening: str, length: int
     images, questions = [], []
     for prompt in prompts:
         # A digit and the stop token close this answer, so that the opening is cut into tokens as it will be.
-        batch, end = vlm.batch([prompt], [f"{opening} 0"]), vlm.image_start + len(prompt.visual.tokens)
+        batch, end = vlm.batch([prompt], [f"{opening} 0"]), vlm.image_end(prompt.visual)
         images.append(_stretch(batch, 0, end))
         questions.append(_stretch(batch, end, -2))
     rows = decode_greedily(vlm.decoder, head, images, questions, stop=[-1], max_new_tokens=length)

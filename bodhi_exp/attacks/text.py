@@ -202,6 +202,8 @@ class Text(Attack):
         super().check(scenario)
         answered = all(question.answers for question in scenario.questions)
         require((answered, "attack=text needs questions with answers: choose a VQA data set."))
+        problem = "attack=text cannot tell the marks between an image's tiles from the text: use vlm.tiles=1."
+        require((getattr(scenario.pipeline.encoder, "tiles", 1) == 1, problem))
 
     def training_settings(self, *, tuned: bool) -> Sequence[str]:
         return ()

@@ -15,6 +15,7 @@ from bodhi_exp.core.tensorfile import Tensors
 from bodhi_exp.data.vqa.base import Question
 from bodhi_exp.training.channel import Channel
 from bodhi_exp.training.client import Client
+from bodhi_exp.training.common import CommonWeights
 from bodhi_exp.training.learner import Learner
 from bodhi_exp.training.plan import Plan
 from bodhi_exp.vlm.adapters import Adapter
@@ -62,11 +63,17 @@ def plan_of(scenario: Scenario) -> Plan:
     )  # fmt: skip
 
 
-def examples_in(observed: Observed, scenario: Scenario) -> int:
+def rounds_in(observed: Observed, scenario: Scenario, round_number: int) -> range:
+    """Return the rounds, counted from 0, behind what is seen of a round. An update may span several."""
+    index = round_number - 1
+    return plan_of(scenario).interval(index) if observed == "round" else range(index, index + 1)
+
+
+def examples_in(observed: Observed, scenario: Scenario, round_number: int) -> int:
     """Return how many examples go into one gradient or update."""
     schedule = scenario.schedule
     if observed == "round":
-        return plan_of(scenario).examples_of(_RANK)
+        return plan_of(scenario).examples_of(_RANK) * len(rounds_in(observed, scenario, round_number))
     return 1 if observed == "example" else schedule.batch_size * schedule.accumulation
 
 
@@ -81,28 +88,29 @@ class FederatedVictim:
         self, scenario: Scenario, observed: Observed, round_number: int, earlier: Sequence[Question]
     ) -> None:
         self._plan = plan_of(scenario)
-        self._observed, self._index, self._draws = observed, round_number - 1, 0
+        self._observed, self._rounds, self._draws = observed, rounds_in(observed, scenario, round_number), 0
         scenario.pipeline.links  # noqa: B018  (they are fitted on the untuned model)
         self._client = Client(self._plan, _RANK, earlier, scenario.pipeline.vlm.device)
         learner = self._client.learner
         if adapter := scenario.pipeline.adapter:
             adapter.fill(learner.adapters, whole=True)
-        for index in range(self._index):
+        for index in range(self._rounds[0]):
             self._client.train_round(_Unconnected(), index)
         self._state = {name: values.clone() for name, values in learner.state().items()}
+        self._common = CommonWeights(learner.trained, scenario.paradigm.adapter_bits)
         weights = learner.weights()
         stages = {name: weights.pop(name) for name in list(weights) if name.startswith(PREFIX)}
         self.start = Adapter(self._plan.lora.config(learner.vlm.name), weights, stages=stages)
 
     @property
     def decay(self) -> float:
-        """The factor by which a round's weight decay shrinks every weight. The server knows the schedule."""
+        """The factor by which an update's weight decay shrinks every weight. The server knows the schedule."""
         schedule, steps = self._plan.schedule, self._plan.steps_of(_RANK)
-        rates = torch.tensor([schedule.rate(self._index, step, steps) for step in range(steps)]).double()
-        return float((1 - rates * schedule.weight_decay).prod())
+        rates = [schedule.rate(index, step, steps) for index in self._rounds for step in range(steps)]
+        return float((1 - torch.tensor(rates).double() * schedule.weight_decay).prod())
 
     def send(self, questions: Sequence[Question]) -> Tensors:
-        """Return the trained parameters after a round on these questions, or else their gradient.
+        """Return the trained parameters as the server reads them from an update on these questions, or their gradient.
 
         Every call has its own noise and dropout.
         """
@@ -111,14 +119,17 @@ class FederatedVictim:
             plan = replace(plan, schedule=replace(plan.schedule, batch_size=1, accumulation=1))
         self._draws += 1
         turns = plan.steps_of(_RANK) * plan.schedule.accumulation
-        client = _Twin(plan, _RANK, questions, self._client.device, self._client, self._draws * turns)
+        # So many rounds are skipped that the update is one whole pass over the questions.
+        skipped = self._draws * len(self._rounds) + -self._rounds[0] % len(self._rounds)
+        client = _Twin(plan, _RANK, questions, self._client.device, self._client, skipped * turns)
         if self._observed == "round":
-            client.train_round(_Unconnected(), self._index)
-            sent = {name: p.detach().cpu().clone() for name, p in learner.trained.items()}
+            for index in self._rounds:
+                client.train_round(_Unconnected(), index)
+            message = {name: part.clone() for name, part in self._common.pack(learner.trained).items()}
             learner.restore(self._state)
-            return sent
+            return self._common.unpack(message)
         for turn in range(plan.schedule.accumulation):
-            client.accumulate(_Unconnected(), self._index, turn)
+            client.accumulate(_Unconnected(), self._rounds[0], turn)
         sent = {name: p.grad.cpu() for name, p in learner.trained.items() if p.grad is not None}
         for parameter in learner.trained.values():
             parameter.grad = None

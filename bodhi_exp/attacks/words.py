@@ -55,6 +55,10 @@ class Vocabulary:
         table: Tensor = self.vlm.model.get_input_embeddings().weight
         return table.detach().float().cpu()
 
+    @property
+    def no_image(self) -> VisualPrefix:
+        return VisualPrefix.of(torch.empty(0, self.vlm.width_at(0)))
+
     @cached_property
     def frequencies(self) -> Tensor:
         """A rough probability for each token: tokenizers number the common ones first (Zipf's law)."""
@@ -91,7 +95,7 @@ class Vocabulary:
     def wording(self, question: str, answer: str) -> Wording:
         """Return the tokens of a training example, as a client makes them."""
         asked, (before, after) = self._asked(question), self.template
-        no_image = Prompt(VisualPrefix.of(self.embeddings[:0]), question)
+        no_image = Prompt(self.no_image, question)
         labels = self.vlm.batch([no_image], [self.vlm.styled(answer)]).labels[0].cpu()
         ids = torch.cat([torch.tensor(asked), labels[labels != IGNORED]])
         end = len(asked) - _shared_start(asked[::-1], after[::-1])

@@ -1,12 +1,13 @@
 """The first step of a client: from an image to tokens. A VLM is an encoder, and so is a layer of a backbone."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from bodhi_exp.backbones.base import Backbone
@@ -15,9 +16,13 @@ from bodhi_exp.backbones.plain import LEADING, RANK, PlainBackbone
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.code import code_digest
 from bodhi_exp.core.errors import one_of, require
+from bodhi_exp.core.filling import Filler
 from bodhi_exp.core.geometry import Grid
 from bodhi_exp.core.identity import digest, name_of
+from bodhi_exp.core.layers import Features
 from bodhi_exp.data.pictures import Picture
+
+BATCH_SIZE = 8
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,8 @@ class EncodedImage:
         keys: Its attention keys, averaged over heads, shape (n, head width).
         grid: How this image's tokens divide it. A VLM that leaves it out gets its usual one.
         rank: 4 if the encoder itself gave (B, C, h, w), 3 for (B, tokens, dim) and 2 for (B, dim).
+        overview: Further tokens that show the whole image again, shape (m, width). A VLM's decoder gets them
+            only if no cell is dropped, as they would give the dropped ones away.
     """
 
     tokens: Tensor
@@ -39,6 +46,7 @@ class EncodedImage:
     keys: Tensor
     grid: Grid = (0, 0)
     rank: int = 3
+    overview: Tensor = field(default_factory=lambda: torch.empty(0))
 
     @classmethod
     def of(cls, tokens: Tensor, grid: Grid, rank: int = 3) -> "EncodedImage":
@@ -56,6 +64,15 @@ class Encoder(Protocol):
 
     def encoded(self, picture: Picture, cache: Cache) -> EncodedImage:
         """Return an image's tokens on the CPU, computing them at most once."""
+
+    def filler(self, cache: Cache, batch_size: int) -> Filler[Picture, Any]:
+        """Return what encodes many images into the cache, from which `encoded` then reads them."""
+
+
+def encode_ahead(encoder: Encoder, pictures: Iterable[Picture], cache: Cache) -> None:
+    """On a GPU, encode the pictures that are about to be used in batches. A CPU gains nothing by that."""
+    if encoder.device.type != "cpu":
+        encoder.filler(cache, BATCH_SIZE).fill(pictures)
 
 
 def model_title(model: object) -> str:
@@ -87,12 +104,21 @@ class BackboneLayer:
         )
 
     def encoded(self, picture: Picture, cache: Cache) -> EncodedImage:
-        entry = cache.fetch("layers", digest(self._identity, picture.content), lambda: self._compute(picture))
+        (entry,) = self.filler(cache, 1).entries([picture])
         rows, columns, rank = entry["form"].tolist()
         return EncodedImage.of(entry["tokens"], (rows, columns), rank)
 
-    def _compute(self, picture: Picture) -> Mapping[str, Tensor]:
-        (features,) = self.backbone.encode([picture.load()])
+    def filler(self, cache: Cache, batch_size: int) -> Filler[Picture, Any]:
+        return Filler[Picture, Image.Image](
+            cache,
+            "layers",
+            key=lambda picture: digest(self._identity, picture.content),
+            read=lambda picture: picture.load(),
+            compute=lambda images: [self._entry(features) for features in self.backbone.encode(images)],
+            batch_size=batch_size,
+        )
+
+    def _entry(self, features: Features) -> Mapping[str, Tensor]:
         layers = {layer.name: layer for layer in features.layers}
         layers.setdefault("middle", features.layers[len(features.layers) // 2])
         require(one_of("layer", self.layer or "middle", layers))

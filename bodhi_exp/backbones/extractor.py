@@ -3,12 +3,14 @@
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
+from PIL import Image
+
 from bodhi_exp.backbones.base import Backbone
-from bodhi_exp.core.cache import Cache
+from bodhi_exp.core.cache import Cache, Entry
 from bodhi_exp.core.code import code_digest
+from bodhi_exp.core.filling import Filler
 from bodhi_exp.core.identity import describe, digest
 from bodhi_exp.core.layers import Features
-from bodhi_exp.core.progress import batches
 from bodhi_exp.data.photos import Photo
 
 
@@ -39,23 +41,15 @@ class Extractor:
         return digest(self.identity, photo.digest)
 
     def features(self, photos: Iterable[Photo]) -> Iterator[Features]:
-        """Yield each photograph's features in order, holding one batch at a time."""
-        for batch in batches(photos, self.batch_size):
-            yield from self._batch(batch)
+        """Yield each photograph's features in order, holding two batches at a time."""
+        return map(Features.from_tensors, self.filler().entries(photos))
 
-    def _stored(self, photos: Iterable[Photo]) -> dict[str, Features]:
-        entries = {photo.digest: self.cache.get("features", self.key(photo)) for photo in photos}
-        return {content: Features.from_tensors(entry) for content, entry in entries.items() if entry}
+    def filler(self) -> Filler[Photo, Image.Image]:
+        """Return what encodes photographs into the cache."""
+        return Filler(
+            self.cache, "features", self.key, lambda photo: photo.load(), self._encode, self.batch_size
+        )
 
-    def _batch(self, photos: Sequence[Photo]) -> list[Features]:
-        found = self._stored(photos)
-        if missing := {photo.digest: photo for photo in photos if photo.digest not in found}:
-            with self.cache.locked(self.key(photos[0])):
-                found |= self._stored(missing.values())  # another process may have held the lock
-                pending = [photo for content, photo in missing.items() if content not in found]
-                encoded = self.backbone.encode([photo.load() for photo in pending]) if pending else []
-                for photo, features in zip(pending, encoded, strict=True):
-                    entry = self.cache.put("features", self.key(photo), features.to_tensors())
-                    found[photo.digest] = Features.from_tensors(entry)
-                self.encoded += len(pending)
-        return [found[photo.digest] for photo in photos]
+    def _encode(self, images: Sequence[Image.Image]) -> list[Entry]:
+        self.encoded += len(images)
+        return [features.to_tensors() for features in self.backbone.encode(images)]

@@ -45,7 +45,7 @@ def without_image(pipeline: Pipeline) -> Pipeline:
 def _behaviour(pipeline: Pipeline) -> str:
     """Return a digest of what the link at the cut does to fixed values, as its settings may be kept anywhere."""
     vlm, link = pipeline.vlm, pipeline.links.cut
-    values = torch.from_numpy(stream(0, "probe").standard_normal((16, vlm.config.text_config.hidden_size)))
+    values = torch.from_numpy(stream(0, "probe").standard_normal((16, vlm.width_at(pipeline.cut))))
     values = values.to(vlm.device, getattr(torch, vlm.dtype))
     return tensor_digest(values=link.decode(link(values, Site(0, "probe")).values, values.dtype))
 
@@ -116,6 +116,7 @@ class Evaluator:
         size = WINDOW * self.batch_size if link.is_empty else 1
         with adapted(pipeline.vlm, adapter):
             for questions in batches(track(self.questions, description, len(self.questions)), size):
+                pipeline.encode_ahead(map(Request.of, questions))
                 visuals = [pipeline.visual(Request.of(question)) for question in questions]
                 key = "" if link.is_empty else visuals[0].site.sample
                 yield _Chunk(

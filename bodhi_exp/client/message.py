@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from bodhi_exp.client.rounding import pack_bits, unpack_bits
+from bodhi_exp.core.geometry import Grid
 from bodhi_exp.core.tensorfile import Tensors
 from bodhi_exp.vlm.sequences import IGNORED, Batch, Segment
 
@@ -16,15 +17,17 @@ class Message:
     """What leaves the device, as named tensors.
 
     `values` has a row for each token or position, as has `scales` after a rounding. An image's tokens come with
-    `mask`, a bit for each cell, if some are dropped and the others keep their places. Activations at a cut come
-    with `lengths`, `positions`, `is_visual` and, for a server that has the head, `labels`. Any other server that
-    may drop tokens gets `answered`, the length of each answer, to find the end of the prompt.
+    `mask`, a bit for each cell, if some are dropped and the others keep their places, and with `grid` if the
+    decoder needs its rows and columns to place them. Activations at a cut come with `lengths`, `positions`,
+    `is_visual` and, for a server that has the head, `labels`. Any other server that may drop tokens gets
+    `answered`, the length of each answer, to find the end of the prompt.
     """
 
     parts: Tensors
 
     @classmethod
-    def of_tokens(cls, parts: Tensors, mask: Tensor | None) -> "Message":
+    def of_tokens(cls, parts: Tensors, mask: Tensor | None, grid: Grid | None = None) -> "Message":
+        parts = parts if grid is None else parts | {"grid": torch.tensor(grid, dtype=torch.int16)}
         return cls(parts if mask is None or mask.all() else parts | {"mask": pack_bits(mask, 1)})
 
     @classmethod
@@ -53,7 +56,7 @@ class Message:
     def segments(self, values: Tensor) -> list[Segment]:
         """Divide the unpacked or decoded values of a cut into their examples. Gradients reach `values`."""
         parts: Mapping[str, Tensor] = self.parts
-        labels = parts.get("labels", torch.full_like(parts["positions"], IGNORED))
+        labels = parts.get("labels", torch.full_like(parts["is_visual"], IGNORED, dtype=torch.int))
         if "answered" in parts:
             for end, count in zip(parts["lengths"].cumsum(dim=0), parts["answered"], strict=True):
                 labels[end - count : end] = 0  # it marks the answer, whose tokens are not sent

@@ -5,7 +5,7 @@
 With a cut, the client's decoder layers come before the projection, and the mechanism may come before those.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
@@ -14,7 +14,7 @@ from itertools import count
 import torch
 from torch import Tensor, nn
 
-from bodhi_exp.backbones.encoder import Encoder
+from bodhi_exp.backbones.encoder import Encoder, encode_ahead
 from bodhi_exp.client.link import Examples, Link, Passage
 from bodhi_exp.client.message import Message
 from bodhi_exp.client.stages import Links, Stages
@@ -59,6 +59,7 @@ class Visual:
         message: What would leave if no layer followed.
         site: Where the link drew its noise, and for which of the tokens.
         picture: What the encoder got, after any redaction.
+        placed_on: The grid, if the tokens go on at their cells' positions.
     """
 
     pruned: Pruned
@@ -67,6 +68,7 @@ class Visual:
     grid: Grid
     site: Site
     picture: Picture
+    placed_on: Grid | None
 
 
 @dataclass(frozen=True)
@@ -174,6 +176,11 @@ class Pipeline:
         picture = self.redaction.applied(picture, self.cache) if self.redaction else picture
         return View(picture, question, self.encoder, self.cache, self.seed)
 
+    def encode_ahead(self, requests: Iterable[Request]) -> None:
+        """Let the encoder work in batches on the images that are about to be sent."""
+        pictures = (self.view(one.picture, one.question).picture for one in requests)
+        encode_ahead(self.encoder, pictures, self.cache)
+
     def _sensitive(self, view: View, pruned: Pruned) -> Tensor | None:
         """Mark the kept tokens that the mechanism is confined to. A class token has seen every region."""
         if self.stages.regions is None:
@@ -186,7 +193,7 @@ class Pipeline:
             painted(self.stages.regions.boxes(view.picture, self.cache), view.encoded.grid)
         )
         leading = cells.any().expand(len(pruned.mask) - cells.numel())
-        return torch.cat([leading, cells.flatten(), cells.any()[None]])[pruned.cells]
+        return torch.cat([leading, cells.flatten(), cells.any()[None]])[pruned.cells.clamp(min=-1)]
 
     def visual(self, request: Request) -> Visual:
         """Encode and prune an image, and pass its tokens through their link."""
@@ -201,9 +208,12 @@ class Pipeline:
         passage = self.links.tokens(
             tokens if self.links.tokens.is_empty else tokens.to(self.encoder.device), site
         )
-        placed = self.policy.keep_positions and len(passage.values) == len(tokens)
-        message = Message.of_tokens(passage.parts, pruned.mask if placed else None)
-        return Visual(pruned, passage, message, grid, site, view.picture)
+        placed = pruned.prompt.visual.grid is not None and len(passage.values) == len(tokens)
+        laid_out = placed and isinstance(self.encoder, Vlm) and self.encoder.layout(grid) is not None
+        message = Message.of_tokens(
+            passage.parts, pruned.mask if placed else None, grid if laid_out else None
+        )
+        return Visual(pruned, passage, message, grid, site, view.picture, grid if placed else None)
 
     def prompt(self, visual: Visual) -> Prompt:
         """Return the decoder's input: the server's decoding of an image's tokens."""
@@ -237,6 +247,7 @@ class Pipeline:
             noise_key: For the link at the cut; by default the first request's.
             front: Runs the client's layers, where training needs its own dropout.
         """
+        self.encode_ahead(requests)
         visuals = [self.visual(request) for request in requests]
         if not self.cut:
             (visual,) = visuals
@@ -247,10 +258,15 @@ class Pipeline:
 
     def cells(self, sent: Sent) -> list[Tensor]:
         """Return the cell of each visual token that reached the last link, as only its sender knows them."""
-        if sent.batch is None or sent.batch.origins is None:
+        if sent.batch is None:
             return [visual.pruned.cells for visual in sent.visuals]
-        pairs = zip(sent.batch.origins, sent.batch.is_visual, strict=True)
-        return [origins[visual].cpu() - self.vlm.image_start for origins, visual in pairs]
+        origins = sent.batch.position_ids if sent.batch.origins is None else sent.batch.origins
+        found = []
+        for own, is_visual, visual in zip(origins, sent.batch.is_visual, sent.visuals, strict=True):
+            grid = visual.placed_on
+            known = grid is not None or sent.batch.origins is not None
+            found.append(self.vlm.cells_at(own[is_visual], grid) if known else visual.pruned.cells)
+        return found
 
     def _cross(self, values: Tensor, noise_key: str) -> Passage:
         passage: Passage = self.links.cut(values, Site(self.seed, noise_key))
@@ -305,6 +321,7 @@ class Pipeline:
         pictures = cache(self.stages.public.pictures)
 
         def tokens() -> Examples:
+            encode_ahead(self.encoder, pictures(), self.cache)
             for number, picture in enumerate(track(pictures(), "Reading public images", len(pictures()))):
                 image = self.encoder.encoded(picture, self.cache)
                 yield image.tokens, Site(self.seed, f"public {number}", grid=image.grid, rank=image.rank)
@@ -322,5 +339,6 @@ class Pipeline:
         return links
 
     def _front(self, link: Link, tokens: Tensor, site: Site) -> Tensor:
-        prompt = Prompt(VisualPrefix.of(link.decode(link(tokens, site).values, tokens.dtype)), NEUTRAL)
+        prefix = VisualPrefix.of(link.decode(link(tokens, site).values, tokens.dtype))
+        prompt = Prompt(replace(prefix, grid=site.grid) if prefix.span == len(tokens) else prefix, NEUTRAL)
         return run_layers(self.vlm, range(self.cut), self.vlm.batch([prompt])).unpadded()

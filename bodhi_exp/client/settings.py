@@ -54,7 +54,7 @@ def defence_settings(pipeline: Pipeline) -> dict[str, Any]:
 
 def differences(stored: Mapping[str, Any], current: Mapping[str, Any]) -> str:
     """Name the settings that differ. One that only a later release knows is no difference."""
-    stored = {"pruning.adapted": True, **stored}  # a release without this setting had only the adaptations
+    stored = {"pruning.adapted": True, "vlm.tiles": 1, **stored}  # as a release without these settings ran
     changed = [name for name in stored if name in current and stored[name] != current[name]]
     if current.get("mechanism.scale") is not None:  # the noise is then the same under either calibration
         changed = [name for name in changed if name != "mechanism.calibration"]

@@ -14,9 +14,9 @@ from bodhi_exp.client.pipeline import Pipeline, Request
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.data.pictures import Picture
 from bodhi_exp.data.vqa.base import Question
+from bodhi_exp.pruning.baselines import KeepAll
 from bodhi_exp.pruning.dtp import Trained
 from bodhi_exp.pruning.pruner import prune
-from bodhi_exp.vlm.sequences import Prompt, VisualPrefix
 
 
 @torch.no_grad()
@@ -38,7 +38,7 @@ def step_milliseconds(pipeline: Pipeline, questions: Sequence[Question]) -> dict
         with timed("redaction") if pipeline.redaction else nullcontext():
             view = replace(pipeline, cache=Cache()).view(Picture.of(question.photo), question.text)
         with timed("vision_encoder"):
-            tokens = view.encoded.tokens
+            view.encoded  # noqa: B018
         if isinstance(policy, Trained):
             with timed("sensitivity_encoder"):
                 policy.encoders(vlm.device).patches(view.store, view.picture)
@@ -51,7 +51,7 @@ def step_milliseconds(pipeline: Pipeline, questions: Sequence[Question]) -> dict
         with timed("decoder"):
             vlm.generate([prompt])
         with timed("decoder_unpruned"):
-            vlm.generate([Prompt(VisualPrefix.of(tokens), question.text)])
+            vlm.generate([prune(KeepAll(), view).prompt])
     return {step: median(values[1:]) for step, values in times.items()}
 
 

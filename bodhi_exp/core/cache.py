@@ -2,6 +2,8 @@
 
 import os
 import re
+import sys
+import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
@@ -46,27 +48,33 @@ class Cache:
     """
 
     def __init__(self, folder: Path | None = None, limit_gb: float = 20.0, memory: bool = False) -> None:
-        self.folder, self._limit_gb, self._memory = folder, limit_gb, memory or folder is None
+        self.folder, self.limit_gb, self._memory = folder, limit_gb, memory or folder is None
         self._used: int | None = None
         self._recent: OrderedDict[tuple[str, str], Entry] = OrderedDict()
-        self._held = 0
+        self._held, self._recent_lock = 0, threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Cache, (
             self.folder,
-            self._limit_gb,
+            self.limit_gb,
             self._memory,
         )  # another process starts with an empty memory
 
     def with_memory(self) -> "Cache":
         """Return a cache on the same folder, for work that reads an entry many times."""
-        return self if self._memory else Cache(self.folder, self._limit_gb, memory=True)
+        return self if self._memory else Cache(self.folder, self.limit_gb, memory=True)
+
+    def holds(self, kind: str, key: str) -> bool:
+        """Tell, without reading it, whether an entry seems to be there."""
+        on_disk = self.folder is not None and (self.folder / kind / f"{key}.safetensors").is_file()
+        return on_disk or (kind, key) in self._recent
 
     def get(self, kind: str, key: str) -> Entry | None:
         """Return an entry in the order it was stored, or None if it is missing, damaged or outdated."""
-        if (kind, key) in self._recent:
-            self._recent.move_to_end((kind, key))
-            return self._recent[kind, key]
+        with self._recent_lock:
+            if (kind, key) in self._recent:
+                self._recent.move_to_end((kind, key))
+                return self._recent[kind, key]
         if self.folder is None:
             return None
         try:
@@ -100,20 +108,22 @@ class Cache:
         return self.put(kind, key, compute()) if found is None else found
 
     def _remember(self, kind: str, key: str, entry: Entry) -> Entry:
-        self._held += _size(entry) - _size(self._recent.pop((kind, key), {}))
-        self._recent[kind, key] = entry
-        while self._held > _MEMORY_BYTES:
-            self._held -= _size(self._recent.popitem(last=False)[1])
+        with self._recent_lock:
+            self._held += _size(entry) - _size(self._recent.pop((kind, key), {}))
+            self._recent[kind, key] = entry
+            while self._held > _MEMORY_BYTES:
+                self._held -= _size(self._recent.popitem(last=False)[1])
         return entry
 
     @contextmanager
     def locked(self, key: str) -> Iterator[None]:
-        """Make other processes wait for this key, so that costly work is done once. Do not nest."""
+        """Make other processes wait for this key, so that costly work is done once. Any thread may end it."""
         if self.folder is None:
             yield
             return
         (folder := self.folder / ".locks").mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / f"{key[:2]}.lock"):
+        # Without a timeout, filelock takes waiting for another of our threads for a deadlock.
+        with FileLock(folder / f"{key[:2]}.lock", timeout=sys.maxsize, thread_local=False):
             yield
 
     def _files(self) -> Iterator[tuple[Path, os.stat_result]]:
@@ -143,7 +153,7 @@ class Cache:
                 self._used -= status.st_size
 
     def _make_room(self, size: int) -> None:
-        limit = self._limit_gb * 1e9
+        limit = self.limit_gb * 1e9
         if self._used is None:
             self.shrink(limit)
         if (self._used or 0) + size > limit:

@@ -120,7 +120,7 @@ class CdPruner(Adaptable):
             relevance = self._clip(self.text_encoder, view.vlm).relevance(view)
         else:
             question = view.vlm.embed_text(view.question).detach().float().mean(dim=0).cpu()
-            relevance = functional.cosine_similarity(tokens, question[None])
+            relevance = functional.cosine_similarity(tokens[:, : len(question)], question[None])
         relevance = (relevance - relevance.min() + 1e-6) / (relevance.max() - relevance.min() + 1e-6)
         return Selection(greedy_volume(functional.normalize(tokens), relevance.log(), self.count(view)))
 

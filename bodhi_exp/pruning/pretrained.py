@@ -8,6 +8,7 @@ from bodhi_exp.core.errors import one_of, require
 from bodhi_exp.pruning.dtp import Dtp
 from bodhi_exp.pruning.pruner import Pruner
 from bodhi_exp.vlm.llava import Llava
+from bodhi_exp.vlm.qwen_vl import QwenVl
 from bodhi_exp.vlm.smolvlm import SmolVlm
 
 
@@ -34,7 +35,7 @@ def load_pruner(
     """
     policy = Dtp(checkpoint=str(checkpoint), budget=budget, alpha=alpha, beta=beta, stage=stage)
     made = policy.trained.description
-    kinds = {kind.model_type: kind for kind in (SmolVlm, Llava)}
+    kinds = {kind.model_type: kind for kind in (SmolVlm, Llava, QwenVl)}
     require(one_of("The pruner's model type", made.vlm_type, kinds))
     if model is None or isinstance(model, str | Path):
         return Pruner(

@@ -45,7 +45,7 @@ class Pruned:
     Args:
         mask: The cells whose tokens are kept, in raster order, shape (n,).
         sent: `mask`, and the cells that were merged into a kept token.
-        cells: The cell of each of the prompt's tokens, or -1 for a class token.
+        cells: The cell of each of the prompt's tokens, negative for a class token or an overview's.
     """
 
     prompt: Prompt
@@ -83,10 +83,13 @@ def prune(policy: Policy, view: View, selection: Selection | None = None) -> Pru
     if policy.stage == "before" and not mask.all():
         tokens = replace(view, picture=Picture.of(blank(view.picture.load(), mask, grid))).encoded.tokens
     rows, sent = _rows(selection, tokens), mask if selection.mixing is None else selection.mixing.any(dim=0)
-    if policy.keep_positions:
+    is_whole = bool(mask.all()) and selection.rows is None
+    if is_whole and len(overview := view.encoded.overview):
+        rows = Rows(torch.cat([overview, rows.tokens]), torch.arange(-len(overview), len(mask)))
+    if policy.keep_positions or is_whole:
         # A mask says nothing of the order. A class token comes first, one position before the first cell.
         cells, order = rows.cells.sort()
-        visual = VisualPrefix(rows.tokens[order], cells, len(mask))
+        visual = VisualPrefix(rows.tokens[order], cells, len(mask), grid)
     else:
         cells, visual = rows.cells, VisualPrefix.of(rows.tokens)
     thinning = policy.thinning(view.encoder.depth) if isinstance(view.encoder, Vlm) else None

@@ -121,9 +121,9 @@ def prune(
     evaluator = Evaluator(questions, batch_size, concept_list(concepts), sensitivity)
     references = [evaluator.records(pipeline.undefended(), "unpruned"), *evaluator.question_only(pipeline)]
     policies = [pruning, *map(pruning.keeping, budgets)]
+    cells = references[0]["kept"].str.count(r"(?<!\S)\d").mean()  # an overview's tokens are negative
     groups = [
-        _at_equal_tokens(evaluator, replace(pipeline, policy=policy), peers, references[0]["tokens"].mean())
-        for policy in policies
+        _at_equal_tokens(evaluator, replace(pipeline, policy=policy), peers, cells) for policy in policies
     ]
     records, random = groups[0][:2]
     metrics |= summary.against_baselines(records, random, references[0], references[1:])
@@ -155,11 +155,11 @@ def prune(
 
 
 def _at_equal_tokens(
-    evaluator: Evaluator, pipeline: Pipeline, peers: Mapping[str, Policy], all_tokens: float
+    evaluator: Evaluator, pipeline: Pipeline, peers: Mapping[str, Policy], cells: float
 ) -> list[pd.DataFrame]:
     """Run the pipeline's policy, then random pruning and the peers at its mean number of tokens in a layer."""
     policy, records = pipeline.policy, evaluator.records(pipeline)
-    share = float(records["kept"].str.split().map(len).mean() / all_tokens)
+    share = min(1.0, float(records["kept"].str.split().map(len).mean() / cells))
     share *= pipeline.thinning.mean_share(pipeline.vlm.depth) if pipeline.thinning else 1
 
     def matched(rival: Policy) -> Policy:

@@ -29,7 +29,15 @@ def prompt_key(vlm: Vlm, prompt: Prompt, method: str) -> str:
     """Return a fingerprint of what a method of the model gives for a prompt."""
     visual, text = prompt.visual, vlm.prompt_text(prompt.question)
     tokens = tensor_digest(tokens=visual.tokens, positions=visual.positions)
-    return digest(vlm.identity(method), vlm.max_new_tokens, text, tokens, visual.span, repr(prompt.thinning))
+    return digest(
+        vlm.identity(method),
+        vlm.max_new_tokens,
+        text,
+        tokens,
+        visual.span,
+        visual.grid,
+        repr(prompt.thinning),
+    )
 
 
 def _unpacked(entry: Entry) -> Answer:

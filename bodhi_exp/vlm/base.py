@@ -1,9 +1,9 @@
 """What every vision-language model offers: encode an image, then answer from any of its tokens."""
 
 import copy
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
 from typing import Any, ClassVar, Literal, Self, cast, get_args
@@ -14,33 +14,23 @@ from torch import Tensor, nn
 
 from bodhi_exp.backbones.encoder import EncodedImage as EncodedImage
 from bodhi_exp.backbones.encoder import model_title
-from bodhi_exp.core.cache import Cache
+from bodhi_exp.core.cache import Cache, Entry
 from bodhi_exp.core.code import code_digest, is_ours
-from bodhi_exp.core.errors import at_least, one_of, require
+from bodhi_exp.core.errors import InputError, at_least, one_of, require
+from bodhi_exp.core.filling import Filler
 from bodhi_exp.core.geometry import Grid
 from bodhi_exp.core.hub import loading, locate, weights_digest
 from bodhi_exp.core.identity import attributes_of, describe, digest
 from bodhi_exp.data.pictures import Picture
 from bodhi_exp.vlm.generation import decode_greedily, decode_thinned
+from bodhi_exp.vlm.layout import VISUAL, Layout
 from bodhi_exp.vlm.loading import load_weights
-from bodhi_exp.vlm.sequences import IGNORED, Batch, Prompt, Segment
+from bodhi_exp.vlm.sequences import IGNORED, Batch, Prompt, Segment, VisualPrefix, padded_to
 from bodhi_exp.vlm.thinning import run_decoder
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 
-
-@contextmanager
-def recorded_heads(attention: Any) -> Iterator[list[Tensor]]:
-    """Yield a list that receives an attention layer's queries and keys, each (heads, n, head width)."""
-    found = [torch.empty(0), torch.empty(0)]
-
-    def record(projection: nn.Module, _: object, output: Tensor) -> None:
-        found[projection is attention.k_proj] = (
-            output[0].float().unflatten(-1, (attention.num_heads, -1)).transpose(0, 1)
-        )
-
-    with attention.q_proj.register_forward_hook(record), attention.k_proj.register_forward_hook(record):
-        yield found
+_LOADING = threading.Lock()  # images are read on several threads, and the first of them loads the processor
 
 
 @dataclass(kw_only=True, eq=False)
@@ -59,7 +49,9 @@ class Vlm(ABC):
     max_new_tokens: int = 16
     max_question_tokens: int = 512
 
-    model_type: ClassVar[str]
+    model_type: ClassVar[str]  # as in the model's config.json
+    later_types: ClassVar[tuple[str, ...]] = ()  # others that the same code serves
+    position_axes: ClassVar[int] = 1
 
     def __post_init__(self) -> None:
         require(
@@ -70,20 +62,33 @@ class Vlm(ABC):
         self._device = torch.device("cpu")
 
     @property
-    @abstractmethod
     def grid(self) -> Grid:
         """How the visual tokens divide an image for which `_encode` gives no grid of its own."""
+        raise InputError(f"{self.title} has no one grid of tokens: take each image's from `encode`.")
 
     @abstractmethod
     def pixels(self, image: Image.Image) -> Tensor:
-        """Return the vision encoder's input for the whole image, shape (1, 3, rows, columns)."""
+        """Return the vision encoder's input for the whole image, such as one of shape (1, 3, rows, columns)."""
 
     @abstractmethod
-    def _encode(self, pixels: Tensor) -> EncodedImage: ...
+    def _encode(self, pixels: Tensor) -> EncodedImage:
+        """Run the vision encoder and its projector on what `pixels` gave."""
 
     @abstractmethod
     def _template(self, request: str) -> str:
         """Return the prompt, with one image token where the visual tokens belong."""
+
+    def _encode_batch(self, pixels: Sequence[Tensor]) -> list[EncodedImage]:
+        """Do as `_encode` does for several images, in one pass if the model can."""
+        return [self._encode(one) for one in pixels]
+
+    def layout(self, grid: Grid) -> Layout | None:
+        """Return where an image's tokens go in the prompt, or None if they are numbered row by row."""
+        return None
+
+    def width_at(self, cut: int) -> int:
+        """Return the channels of a position after so many decoder layers. With 0, those of a visual token."""
+        return int(self.config.text_config.hidden_size)
 
     @classmethod
     def around(cls, model: Any) -> Self:
@@ -126,10 +131,11 @@ class Vlm(ABC):
 
         with loading(self.name):
             config = AutoConfig.from_pretrained(locate(self.name))
+        kinds = self.model_type, *self.later_types
         problem = (
-            f"vlm.name={self.name} is a {config.model_type} model, and this vlm takes {self.model_type}."
+            f"vlm.name={self.name} is a {config.model_type} model, and this vlm takes {' or '.join(kinds)}."
         )
-        require((config.model_type == self.model_type, f"{problem} Change vlm or vlm.name."))
+        require((config.model_type in kinds, f"{problem} Change vlm or vlm.name."))
         return config
 
     @cached_property
@@ -162,31 +168,58 @@ class Vlm(ABC):
     def token_count(self) -> int:
         return self.grid[0] * self.grid[1]
 
-    @torch.no_grad()
     def encode(self, image: Image.Image) -> EncodedImage:
         """Return an RGB image's visual tokens, on the CPU."""
-        dtype = (
-            self.model.dtype
-        )  # first, so that a model of another kind is refused before its processor runs
-        encoded = self._encode(self.pixels(image).to(self._device, dtype))
-        finite = encoded.tokens.isfinite().all()
+        self.config  # noqa: B018  (a model of another kind is refused before its processor runs)
+        return self._encode_all([self.pixels(image)])[0]
+
+    @torch.no_grad()
+    def _encode_all(self, pixels: Sequence[Tensor]) -> list[EncodedImage]:
+        placed = [one.to(self._device, self.model.dtype) for one in pixels]
+        # A user's `_encode` must run, even where the class that it extends can encode a batch.
+        encoded = self._encode_batch(placed) if self._inherits("_encode") else map(self._encode, placed)
+        return [self._on_cpu(one) for one in encoded]
+
+    def _inherits(self, method: str) -> bool:
+        return is_ours(getattr(type(self), method).__module__)
+
+    def _on_cpu(self, encoded: EncodedImage) -> EncodedImage:
+        finite = encoded.tokens.isfinite().all() and encoded.overview.isfinite().all()
         require((finite, f"{self.name} overflows in {self.dtype}: use vlm.dtype=float32."))
         tensors: dict[str, Any] = {
-            name: v.cpu() for name, v in vars(encoded).items() if isinstance(v, Tensor)
+            name: v.to("cpu", copy=True) for name, v in vars(encoded).items() if isinstance(v, Tensor)
         }
         return replace(encoded, **tensors, grid=encoded.grid if all(encoded.grid) else self.grid)
 
     def encoded(self, picture: Picture, cache: Cache) -> EncodedImage:
-        """Return the same through the cache."""
+        """Return the same as `encode`, through the cache."""
+        (entry,) = self.filler(cache, 1).entries([picture])
+        return self._from_entry(entry)
 
-        def compute() -> dict[str, Tensor]:
-            return {name: torch.as_tensor(value) for name, value in vars(self.encode(picture.load())).items()}
+    def filler(self, cache: Cache, batch_size: int) -> Filler[Picture, Any]:
+        """Return what encodes many images into the cache, from which `encoded` then reads them."""
+        identity, in_steps = self.identity("encode"), self._inherits("encode")
 
-        entry = cache.fetch("visual_tokens", digest(self.identity("encode"), picture.content), compute)
+        def key(picture: Picture) -> str:
+            return digest(identity, picture.content)
+
+        def read(picture: Picture) -> Any:
+            with _LOADING:
+                self.config, self.processor  # noqa: B018
+            return self.pixels(picture.load()) if in_steps else picture.load()
+
+        def compute(inputs: list[Any]) -> list[Entry]:
+            images = self._encode_all(inputs) if in_steps else map(self.encode, inputs)
+            return [{name: torch.as_tensor(value) for name, value in vars(one).items()} for one in images]
+
+        return Filler(cache, "visual_tokens", key, read, compute, batch_size)
+
+    def _from_entry(self, entry: Entry) -> EncodedImage:
         rows, columns = entry["grid"].tolist()
-        return EncodedImage(
-            entry["tokens"], entry["features"], entry["attention"], entry["keys"], (rows, columns)
+        tokens, features, attention, keys = (
+            entry[name] for name in ("tokens", "features", "attention", "keys")
         )
+        return EncodedImage(tokens, features, attention, keys, (rows, columns), overview=entry["overview"])
 
     def identity(self, method: str) -> str:
         """Return a fingerprint of what, beside its input, decides a method's result."""
@@ -195,7 +228,7 @@ class Vlm(ABC):
             added = {
                 f.name: getattr(self, f.name) for f in fields(self) if f.name not in Vlm.__dataclass_fields__
             }
-            own = None if is_ours(kind.__module__) else describe([kind, added, attributes_of(self)])
+            own = added if is_ours(kind.__module__) else describe([kind, added, attributes_of(self)])
             self._code[method] = digest(code_digest(kind, methods=(method,)), own)
         return digest(self._code[method], self.fingerprint(), self.dtype, self._device.type)
 
@@ -264,8 +297,18 @@ class Vlm(ABC):
 
     @property
     def image_start(self) -> int:
-        """The position of the first visual token."""
+        """The position at which the image's slot in the prompt starts."""
         return len(self._before_image)
+
+    def image_end(self, visual: VisualPrefix) -> int:
+        """Return how many places of a prompt come before the text that follows the image."""
+        layout = self._layout_of(visual)
+        return self.image_start + len(visual.tokens) + (int((layout.ids != VISUAL).sum()) if layout else 0)
+
+    def cells_at(self, positions: Tensor, grid: Grid | None) -> Tensor:
+        """Return the `VisualPrefix.positions` of the visual tokens that have these position ids, on the CPU."""
+        offsets, layout = positions.cpu() - self.image_start, self.layout(grid) if grid else None
+        return layout.cells_at(offsets) if layout else offsets if offsets.ndim == 1 else offsets[:, 0]
 
     def prompt_text(self, question: str) -> str:
         """Return the prompt for a question, with one image token for the whole image."""
@@ -280,6 +323,14 @@ class Vlm(ABC):
     @cached_property
     def _control_tokens(self) -> list[str]:
         return [token for token in self.processor.tokenizer.added_tokens_encoder if len(token.strip()) > 1]
+
+    def _chat(self, request: str) -> str:
+        """Return the prompt that the model's own chat template makes of one image and a request."""
+        content = [{"type": "image"}, {"type": "text", "text": request}]
+        text: str = self.processor.apply_chat_template(
+            [{"role": "user", "content": content}], add_generation_prompt=True
+        )
+        return text
 
     def _as_text(self, text: str) -> str:
         """Break up control tokens, so that "<image>" in a question is only text."""
@@ -301,10 +352,36 @@ class Vlm(ABC):
         embeddings: Tensor = self.model.get_input_embeddings()(tokens)
         return embeddings
 
+    @cached_property
+    def _layouts(self) -> dict[Grid, Layout | None]:
+        return {}
+
+    def _layout_of(self, visual: VisualPrefix) -> Layout | None:
+        if visual.grid and visual.grid not in self._layouts:
+            self._layouts[visual.grid] = self.layout(visual.grid)
+        return self._layouts[visual.grid] if visual.grid else None
+
+    def _on_axes(self, positions: Tensor) -> Tensor:
+        """What has no place in the image has the same position on every axis."""
+        is_plain = positions.ndim == 1 and self.position_axes > 1
+        return positions[:, None].expand(-1, self.position_axes) if is_plain else positions
+
+    def _text(self, ids: Sequence[int], positions: Tensor, labels: Tensor | None = None) -> Segment:
+        return Segment.of(
+            padded_to(self.width_at(0), self._embed(ids)), self._on_axes(positions), labels=labels
+        )
+
     def _opening(self, prompt: Prompt) -> Segment:
-        text = self._embed(self._before_image)
-        visual = Segment.of(prompt.visual.tokens.to(text), len(text) + prompt.visual.positions, visual=True)
-        return Segment.of(text, torch.arange(len(text))) + visual
+        visual, start = prompt.visual, self.image_start
+        text = self._text(self._before_image, torch.arange(start))
+        tokens = visual.tokens.to(text.embeddings)
+        if (layout := self._layout_of(visual)) is None:
+            return text + Segment.of(tokens, self._on_axes(start + visual.positions), visual=True)
+        rows, marks, positions = layout.rows(visual.positions), layout.ids != VISUAL, start + layout.offsets
+        kept = rows >= 0
+        slot = Segment.of(tokens[rows[kept]], positions[kept], visual=True)
+        slot += self._text(layout.ids[marks].tolist(), positions[marks])
+        return text + slot[torch.cat([kept.nonzero(), marks.nonzero()])[:, 0].argsort()]
 
     def _closing(self, prompt: Prompt, answer: str | None) -> Segment:
         text = self.prompt_text(prompt.question)
@@ -314,8 +391,9 @@ class Vlm(ABC):
         limit = self.max_question_tokens
         require((asked <= limit, f"{too_long} {limit}: shorten it or raise vlm.max_question_tokens."))
         if answer is not None:
-            answered = self._around_image(f"{text} {self._as_text(answer)}".rstrip())[1]
+            gap = "" if text[-1].isspace() else " "
+            answered = self._around_image(f"{text}{gap}{self._as_text(answer)}".rstrip())[1]
             ids = [*ids, *answered[asked:], self._stop_tokens[0]]
         labels = torch.tensor([IGNORED] * asked + ids[asked:], device=self._device)
-        start = len(self._before_image) + prompt.visual.span
-        return Segment.of(self._embed(ids), start + torch.arange(len(ids)), labels=labels)
+        start = self.image_start + (self._layout_of(prompt.visual) or prompt.visual).span
+        return self._text(ids, start + torch.arange(len(ids)), labels)

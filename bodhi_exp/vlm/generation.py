@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from bodhi_exp.core.errors import InputError
-from bodhi_exp.vlm.sequences import Batch, Segment, Thinning
+from bodhi_exp.vlm.sequences import Batch, Segment, Thinning, axes_first, padded_to
 from bodhi_exp.vlm.thinning import run_decoder
 
 
@@ -55,7 +55,7 @@ def decode_greedily(
         return decoder(
             inputs_embeds=embeddings,
             attention_mask=mask,
-            position_ids=positions,
+            position_ids=axes_first(positions),
             cache=cache,
             use_cache=True,
         ).last_hidden_state
@@ -85,7 +85,7 @@ def decode_greedily(
             break
         positions = positions + 1
         mask = nn.functional.pad(mask, (0, 1), value=1)
-        embeddings = decoder.get_input_embeddings()(tokens)[:, None]
+        embeddings = padded_to(shared.embeddings.shape[-1], decoder.get_input_embeddings()(tokens))[:, None]
         hidden = advance(embeddings, mask, positions[:, None])[:, 0]
     return answers
 
@@ -114,7 +114,7 @@ def decode_thinned(
             text = going.pop(row)
             if int(token) not in stop:
                 answers[row].append(int(token))
-                embedded = decoder.get_input_embeddings()(token)
+                embedded = padded_to(text.embeddings.shape[-1], decoder.get_input_embeddings()(token))
                 going[row] = text + Segment.of(embedded, text.positions[-1:] + 1, labels=token)
         if not going:
             break

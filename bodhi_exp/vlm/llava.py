@@ -1,18 +1,17 @@
 """LLaVA-1.5, the paper's model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from PIL import Image
 from torch import Tensor
 
-from bodhi_exp.core.cache import Cache
+from bodhi_exp.core.cache import Entry
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.geometry import Grid
-from bodhi_exp.core.identity import digest
-from bodhi_exp.data.pictures import Picture
-from bodhi_exp.vlm.base import Dtype, EncodedImage, Vlm, recorded_heads
+from bodhi_exp.vlm.base import Dtype, EncodedImage, Vlm
+from bodhi_exp.vlm.heads import recorded_heads
 
 
 @dataclass(frozen=True)
@@ -56,36 +55,33 @@ class Llava(Vlm):
         return pixels
 
     def _encode(self, pixels: Tensor) -> EncodedImage:
+        return self._encode_batch([pixels])[0]
+
+    def _encode_batch(self, pixels: Sequence[Tensor]) -> list[EncodedImage]:
         vision, depth = self.model.model.vision_tower, self.config.vision_feature_layer
         # Hidden state 0 is the embedding, so state d > 0 comes from layer d - 1.
         with recorded_heads(vision.encoder.layers[depth - (depth > 0)].self_attn) as heads:
-            states = vision(pixels, output_hidden_states=True).hidden_states[depth][0]
-        (queries, keys), patches = heads, states[1:]
-        from_cls = (queries[:, :1] @ keys.mT * keys.shape[-1] ** -0.5).softmax(dim=-1)
-        return ClipImage(
-            tokens=self.model.model.multi_modal_projector(patches),
-            features=patches.clone(),
-            attention=from_cls.mean(dim=0)[0, 1:],
-            keys=keys.mean(dim=0)[1:],
-            class_feature=states[:1].clone(),
-        )
+            states = vision(torch.cat(list(pixels)), output_hidden_states=True).hidden_states[depth]
+        (queries, keys), patches = heads, states[:, 1:]
+        from_cls = (queries[:, :, :1] @ keys.mT * keys.shape[-1] ** -0.5).softmax(dim=-1)
+        tokens = self.model.model.multi_modal_projector(patches)
+        parts = tokens, patches, from_cls.mean(dim=1)[:, 0, 1:], keys.mean(dim=1)[:, 1:]
+        return [
+            ClipImage(*own, class_feature=first) for first, *own in zip(states[:, :1], *parts, strict=True)
+        ]
 
     @property
     def gives_clip_features(self) -> bool:
         """False for a subclass that encodes in its own way."""
         return all(getattr(type(self), name) is getattr(Llava, name) for name in ("encode", "_encode"))
 
-    def encoded(self, picture: Picture, cache: Cache) -> EncodedImage:
-        """Return the same through the cache, with the class token from the same pass."""
-        if not self.gives_clip_features:
-            return super().encoded(picture, cache)
-
-        def compute() -> dict[str, Tensor]:
-            return {n: v for n, v in vars(self.encode(picture.load())).items() if isinstance(v, Tensor)}
-
-        key = digest(self.identity("encode"), picture.content)
-        entry: dict[str, Any] = cache.fetch("visual_tokens", key, compute)
-        return ClipImage(**entry, grid=self.grid)
+    def _from_entry(self, entry: Entry) -> EncodedImage:
+        image = super()._from_entry(entry)
+        return (
+            ClipImage(**vars(image), class_feature=entry["class_feature"])
+            if self.gives_clip_features
+            else image
+        )
 
     @torch.no_grad()
     def project(self, features: Tensor) -> Tensor:

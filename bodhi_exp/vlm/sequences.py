@@ -7,7 +7,11 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
+
+from bodhi_exp.backbones.encoder import EncodedImage
+from bodhi_exp.core.geometry import Grid
 
 IGNORED = -100
 
@@ -18,13 +22,20 @@ class VisualPrefix:
 
     Args:
         tokens: The visual tokens that remain, shape (kept, width).
-        positions: Each token's offset within the image's slot in the prompt, shape (kept,).
-        span: The length of that slot: the text after the image starts at this offset.
+        positions: Each token's place in raster order, shape (kept,). Those that come before the cells are negative.
+        span: The number of places. Unless the model has a `layout`, the text after the image starts at this offset.
+        grid: How the places divide the image. Without it they are numbered as text is.
     """
 
     tokens: Tensor
     positions: Tensor
     span: int
+    grid: Grid | None = None
+
+    @classmethod
+    def of_cells(cls, image: EncodedImage) -> VisualPrefix:
+        """Return the prefix of an image's whole grid, without any overview."""
+        return replace(cls.of(image.tokens), grid=image.grid)
 
     @classmethod
     def of(cls, tokens: Tensor) -> VisualPrefix:
@@ -82,7 +93,7 @@ class Segment:
 
     Args:
         embeddings: Shape (length, width).
-        positions: Position ids, shape (length,).
+        positions: Position ids, shape (length,), or (length, axes) for a model with several axes.
         is_visual: Shape (length,).
         labels: The token at each place if it belongs to the answer, else IGNORED; shape (length,).
     """
@@ -102,12 +113,15 @@ class Segment:
         labels: Tensor | None = None,
     ) -> Segment:
         """Return a stretch that is all text or all image."""
-        positions = positions.to(embeddings.device)
+        ignored = torch.full((len(embeddings),), IGNORED, device=embeddings.device)
+        is_visual = torch.full_like(ignored, visual, dtype=torch.bool)
         return cls(
-            embeddings,
-            positions,
-            torch.full_like(positions, visual, dtype=torch.bool),
-            torch.full_like(positions, IGNORED) if labels is None else labels,
+            embeddings, positions.to(embeddings.device), is_visual, ignored if labels is None else labels
+        )
+
+    def __getitem__(self, places: Tensor | slice) -> Segment:
+        return Segment(
+            self.embeddings[places], self.positions[places], self.is_visual[places], self.labels[places]
         )
 
     def __add__(self, other: Segment) -> Segment:
@@ -117,6 +131,16 @@ class Segment:
             torch.cat([self.is_visual, other.is_visual]),
             torch.cat([self.labels, other.labels]),
         )
+
+
+def axes_first(positions: Tensor) -> Tensor:
+    """Return position ids of shape (batch, length) or (batch, length, axes) as transformers takes them."""
+    return positions.movedim(2, 0) if positions.ndim == 3 else positions
+
+
+def padded_to(width: int, embeddings: Tensor) -> Tensor:
+    """Return text's embeddings with zeros in the further channels that a model's visual tokens may have."""
+    return functional.pad(embeddings, (0, width - embeddings.shape[-1]))
 
 
 def _pad(rows: list[Tensor], value: int = 0) -> Tensor:
@@ -145,7 +169,7 @@ class Batch:
         """Pad segments to one length."""
         return cls(
             _pad([segment.embeddings for segment in segments]),
-            _pad([torch.ones_like(segment.positions) for segment in segments]),
+            _pad([torch.ones_like(segment.labels) for segment in segments]),
             _pad([segment.positions for segment in segments]),
             _pad([segment.is_visual for segment in segments]),
             _pad([segment.labels for segment in segments], IGNORED),
@@ -174,7 +198,8 @@ class Batch:
 
     def refilled(self, values: Tensor) -> Batch:
         """Return the batch with other values at those positions."""
-        padded = values.new_zeros(self.embeddings.shape).index_put((self.attention_mask.bool(),), values)
+        padded = values.new_zeros(*self.attention_mask.shape, values.shape[1])
+        padded = padded.index_put((self.attention_mask.bool(),), values)
         return replace(self, embeddings=padded)
 
     def inputs(self) -> dict[str, Tensor | bool]:
@@ -183,6 +208,6 @@ class Batch:
             "inputs_embeds": self.embeddings,
             # Without a mask, transformers would read the gaps in the positions as packed sequences.
             "attention_mask": self.attention_mask,
-            "position_ids": self.position_ids,
+            "position_ids": axes_first(self.position_ids),
             "use_cache": False,
         }

@@ -1,66 +1,133 @@
-"""SmolVLM, and other models of the Idefics3 family."""
+"""SmolVLM, SmolVLM2 and other models of the Idefics3 family."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import torch
 from PIL import Image
 from torch import Tensor
 
+from bodhi_exp.core.errors import require
 from bodhi_exp.core.geometry import Grid
-from bodhi_exp.vlm.base import EncodedImage, Vlm, recorded_heads
+from bodhi_exp.core.hub import loading, locate
+from bodhi_exp.vlm.base import EncodedImage, Vlm
+from bodhi_exp.vlm.heads import received_attention, recorded_heads
+from bodhi_exp.vlm.layout import VISUAL, Layout
+
+_MOST_TILES = 6  # the vocabulary has no marks for further rows or columns
 
 
 @dataclass(kw_only=True, eq=False)
 class SmolVlm(Vlm):
-    """Sees the image as one tile, without splitting. Each visual token joins a square of patches."""
+    """Each visual token joins a square of patches.
+
+    Args:
+        tiles: Split an image into this many tiles along its longer side, and add an overview of the whole.
+            With 1 the whole image is stretched over one tile.
+    """
 
     name: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
     instruction: str = "\nGive a very brief answer."
+    tiles: int = 1
 
     model_type = "idefics3"
+    later_types = ("smolvlm",)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require((1 <= self.tiles <= _MOST_TILES, f"vlm.tiles={self.tiles} must be 1 to {_MOST_TILES}."))
+
+    @cached_property
+    def processor(self) -> Any:
+        # SmolVLM2's own class adds only video, for which it needs a further library.
+        from transformers import Idefics3Processor
+
+        with loading(self.name):
+            return Idefics3Processor.from_pretrained(locate(self.name))
+
+    @property
+    def _side(self) -> int:
+        """The number of tokens along a tile's side."""
+        vision = self.config.vision_config
+        return int(vision.image_size // vision.patch_size // self.config.scale_factor)
 
     @property
     def grid(self) -> Grid:
-        vision = self.config.vision_config
-        side = vision.image_size // vision.patch_size // self.config.scale_factor
-        return side, side
+        return self._side, self._side
+
+    def _raster(self, tiles: Tensor, columns: int) -> Tensor:
+        """Turn values of shape (tiles, a tile's tokens, ...) into one row for each cell of the whole grid."""
+        squares = tiles.unflatten(1, (self._side, self._side)).unflatten(0, (-1, columns))
+        return squares.transpose(1, 2).flatten(0, 3)
+
+    def layout(self, grid: Grid) -> Layout | None:
+        if self.tiles == 1:
+            return None
+        rows, columns, each = grid[0] // self._side, grid[1] // self._side, self._side**2
+        text = self.processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)
+        # The template has the first and the last mark.
+        ids = torch.tensor(self.processor.tokenizer(text, add_special_tokens=False).input_ids[1:-1])
+        visual = ids == self.config.image_token_id
+        by_tile = self._raster(torch.arange(rows * columns * each).view(-1, each), columns).argsort()
+        cells = torch.zeros_like(ids).masked_scatter(visual, torch.cat([by_tile, torch.arange(-each, 0)]))
+        return Layout(cells, torch.arange(len(ids)), ids.masked_fill(visual, VISUAL))
 
     def pixels(self, image: Image.Image) -> Tensor:
-        # Without splitting, the stock processor stretches the whole image to a square.
-        inputs = self.processor.image_processor(
-            images=[[image]], do_image_splitting=False, return_tensors="pt"
+        """With tiles, the shape is (rows + 1, columns, 3, side, side), and the last row repeats the overview."""
+        processor = self.processor.image_processor
+        if self.tiles == 1:  # the stock processor then stretches the whole image to a square
+            inputs = processor(images=[[image]], do_image_splitting=False, return_tensors="pt")
+            whole: Tensor = inputs.pixel_values[0]
+            return whole
+        size = {"longest_edge": self.tiles * self.config.vision_config.image_size}
+        inputs = processor(
+            images=[[image]],
+            do_image_splitting=True,
+            size=size,
+            return_row_col_info=True,
+            return_tensors="pt",
         )
-        pixels: Tensor = inputs.pixel_values[0]
-        return pixels
+        tiles, columns = inputs.pixel_values[0], int(inputs["cols"][0][0])
+        return torch.cat([tiles, tiles[-1:].expand(columns - 1, -1, -1, -1)]).unflatten(0, (-1, columns))
 
     def _encode(self, pixels: Tensor) -> EncodedImage:
+        return self._encode_batch([pixels])[0]
+
+    def _encode_batch(self, pixels: Sequence[Tensor]) -> list[EncodedImage]:
+        if self.tiles > 1:  # an image's tiles are a batch already
+            return [self._encode_split(one) for one in pixels]
+        return [
+            EncodedImage(*parts) for parts in zip(*self._encode_tiles(torch.cat(list(pixels))), strict=True)
+        ]
+
+    def _encode_split(self, pixels: Tensor) -> EncodedImage:
+        rows, columns = len(pixels) - 1, pixels.shape[1]
+        parts = self._encode_tiles(pixels.flatten(0, 1)[: rows * columns + 1])
+        tokens, features, attention, keys = (self._raster(part[:-1], columns) for part in parts)
+        image = EncodedImage(tokens, features, attention, keys, (rows * self._side, columns * self._side))
+        return replace(image, overview=parts[0][-1])
+
+    def _encode_tiles(self, tiles: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Return the tokens, the features, the attention and the keys, each (tiles, a tile's tokens, ...)."""
         vision = self.model.model.vision_model
         with recorded_heads(vision.encoder.layers[-1].self_attn) as heads:
-            patches = vision(pixels).last_hidden_state
+            patches = vision(tiles).last_hidden_state
         queries, keys = heads
-        # There is no CLS token, so a patch counts by the attention that all patches pay it.
-        received = [
-            (query @ key.T * query.shape[-1] ** -0.5).softmax(dim=-1).mean(dim=0)
-            for query, key in zip(queries, keys, strict=True)
-        ]
-        return EncodedImage(
-            tokens=self.model.model.connector(patches)[0],
-            features=self._per_token(patches[0]),
-            attention=self._per_token(torch.stack(received).mean(dim=0))[:, 0],
-            keys=self._per_token(keys.mean(dim=0)),
-        )
+        received = torch.stack(list(map(received_attention, queries, keys)))
+        features, attention, keys = map(self._per_token, (patches, received, keys.mean(dim=1)))
+        return self.model.model.connector(patches), features, attention[..., 0], keys
 
     def _per_token(self, patches: Tensor) -> Tensor:
-        (rows, columns), side = self.grid, self.config.scale_factor
-        return patches.float().reshape(rows, side, columns, side, -1).mean(dim=(1, 3)).flatten(0, 1)
+        side, factor = self._side, self.config.scale_factor
+        squares = patches.float().reshape(len(patches), side, factor, side, factor, -1)
+        return squares.mean(dim=(2, 4)).flatten(1, 2)
 
     def styled(self, answer: str) -> str:
         return super().styled(answer).removesuffix(".") + "."
 
     def _template(self, request: str) -> str:
-        content = [{"type": "image"}, {"type": "text", "text": request}]
-        text: str = self.processor.apply_chat_template(
-            [{"role": "user", "content": content}], add_generation_prompt=True
-        )
         image, edge = self.processor.image_token, self.processor.fake_image_token
-        return text.replace(image, f"{edge}{self.processor.global_image_tag}{image}{edge}")
+        tag = self.processor.global_image_tag if self.tiles == 1 else ""
+        return self._chat(request).replace(image, f"{edge}{tag}{image}{edge}")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bodhi_exp.vlm.sequences import IGNORED, Batch, Thinning
+from bodhi_exp.vlm.sequences import IGNORED, Batch, Thinning, axes_first
 
 
 def _run(decoder: Any, layers: range, batch: Batch) -> Batch:
@@ -27,17 +27,16 @@ def _attention(decoder: Any, index: int, batch: Batch) -> Tensor:
     """Return the attention that each prompt's last token would pay in a layer, averaged over heads: (batch, length)."""
     from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-    attention, hidden = (
-        decoder.layers[index].self_attn,
-        decoder.layers[index].input_layernorm(batch.embeddings),
-    )
-    queries, keys = apply_rotary_pos_emb(
-        *(
-            p(hidden).unflatten(-1, (-1, attention.head_dim)).transpose(1, 2)
-            for p in (attention.q_proj, attention.k_proj)
-        ),
-        *decoder.rotary_emb(hidden, batch.position_ids),
-    )
+    layer, attention = decoder.layers[index], decoder.layers[index].self_attn
+    hidden = layer.input_layernorm(batch.embeddings[..., : decoder.config.hidden_size])
+
+    def heads(name: str) -> Tensor:
+        values = getattr(attention, f"{name}_proj")(hidden).unflatten(-1, (-1, attention.head_dim))
+        normed: Tensor = getattr(attention, f"{name}_norm", nn.Identity())(values)
+        return normed.transpose(1, 2)
+
+    turns = decoder.rotary_emb(hidden, axes_first(batch.position_ids))
+    queries, keys = apply_rotary_pos_emb(heads("q"), heads("k"), *turns)
     asked = batch.attention_mask.bool() & (batch.labels == IGNORED)
     query = queries[torch.arange(len(asked)), :, asked.sum(dim=1) - 1].float()
     keys = keys.float().repeat_interleave(queries.shape[1] // keys.shape[1], dim=1)

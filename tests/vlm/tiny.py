@@ -14,6 +14,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from bodhi_exp.vlm.base import EncodedImage
 from bodhi_exp.vlm.llava import Llava
+from bodhi_exp.vlm.qwen_vl import QwenVl
 from bodhi_exp.vlm.smolvlm import SmolVlm
 
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -29,8 +30,15 @@ SPECIAL = [
 CHAT = "<s>User:<image>{{ messages[0]['content'][1]['text'] }}<end_of_utterance>\nAssistant:"
 
 
-def tokenizer(template="$A"):
-    vocabulary = [*SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+QWEN_SPECIAL = [*SPECIAL[:3], "<|image_pad|>", "<|vision_start|>", "<|vision_end|>", "<|video_pad|>"]
+QWEN_CHAT = (
+    "<s>user\n<|vision_start|><|image_pad|><|vision_end|>{{ messages[0]['content'][1]['text'] }}"
+    "\n<s>assistant{{ '\\n' }}"
+)
+
+
+def tokenizer(template="$A", special=SPECIAL):
+    vocabulary = [*special, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     core = Tokenizer(models.BPE({token: index for index, token in enumerate(vocabulary)}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     core.post_processor = processors.TemplateProcessing(template, special_tokens=[("<s>", 1), ("</s>", 2)])
@@ -39,7 +47,7 @@ def tokenizer(template="$A"):
         pad_token="<pad>",
         bos_token="<s>",
         eos_token="</s>",
-        extra_special_tokens=SPECIAL[3:],
+        extra_special_tokens=special[3:],
     )
 
 
@@ -52,15 +60,15 @@ def _decoder(**options):
     return hf.LlamaConfig(**_text(num_key_value_heads=2, **{"initializer_range": 0.3, **options}))
 
 
-def _smolvlm():
+def _smolvlm(family="Idefics3"):
     vision = {**SIZES, "image_size": 64, "patch_size": 4, "initializer_range": 0.3}
-    config = hf.Idefics3Config(
+    config = getattr(hf, f"{family}Config")(
         vision_config=vision, text_config=_decoder(), scale_factor=2, image_token_id=3, pad_token_id=0
     )
-    images = hf.Idefics3ImageProcessor(
+    images = getattr(hf, f"{family}ImageProcessor")(
         size={"longest_edge": 128}, max_image_size={"longest_edge": 64}, do_image_splitting=False
     )
-    return hf.Idefics3ForConditionalGeneration(config), hf.Idefics3Processor(
+    return getattr(hf, f"{family}ForConditionalGeneration")(config), hf.Idefics3Processor(
         images, tokenizer(), image_seq_len=64, chat_template=CHAT
     )
 
@@ -82,6 +90,28 @@ def _llava(patch=8, **options):
         num_additional_image_tokens=1,
     )
     return hf.LlavaForConditionalGeneration(config), processor
+
+
+def _qwen(family, **vision):
+    """An image of 64 pixels a side gives 8 by 8 tokens."""
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
+    text = _text(
+        num_hidden_layers=4, num_key_value_heads=2, head_dim=8, initializer_range=0.2, rope_parameters=rope
+    )
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_heads": 2, "out_hidden_size": 32}
+    config = getattr(hf, f"{family}Config")(
+        text_config=text,
+        vision_config={**sizes, "depth": 3, "patch_size": 4, "initializer_range": 0.2, **vision},
+        **{
+            f"{name}_token_id": 3 + n
+            for n, name in enumerate(("image", "vision_start", "vision_end", "video"))
+        },
+    )
+    images = hf.Qwen2VLImageProcessor(patch_size=4, size={"shortest_edge": 256, "longest_edge": 128 * 128})
+    videos = hf.Qwen3VLVideoProcessor() if family == "Qwen3VL" else hf.Qwen2VLVideoProcessor()
+    return getattr(hf, f"{family}ForConditionalGeneration")(config), getattr(hf, f"{family}Processor")(
+        images, tokenizer(special=QWEN_SPECIAL), videos, chat_template=QWEN_CHAT
+    )
 
 
 def _coarse():
@@ -117,6 +147,9 @@ def _dinov2():
 
 MAKERS = {
     "smolvlm": _smolvlm,
+    "smolvlm2": partial(_smolvlm, "SmolVLM"),
+    "qwen2_5": partial(_qwen, "Qwen2_5_VL", window_size=24, fullatt_block_indexes=[2]),
+    "qwen3": partial(_qwen, "Qwen3VL", deepstack_visual_indexes=[0, 1], num_position_embeddings=36),
     "llava": _llava,
     "deep": partial(_llava, num_hidden_layers=4, initializer_range=0.1),  # with room for two cuts
     "coarse": _coarse,
@@ -141,9 +174,8 @@ def tiny_folder(tmp_path_factory, kind, seed=0):
 
 def tiny_vlm(tmp_path_factory, kind="llava", seed=0, **options):
     settings = {"instruction": "", "dtype": "float32", "max_new_tokens": 4, **options}
-    return (SmolVlm if kind == "smolvlm" else Llava)(
-        name=tiny_folder(tmp_path_factory, kind, seed), **settings
-    )
+    wrapper = {"smol": SmolVlm, "qwen": QwenVl}.get(kind[:4], Llava)
+    return wrapper(name=tiny_folder(tmp_path_factory, kind, seed), **settings)
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,7 @@ from bodhi_exp.core.identity import digest
 from bodhi_exp.core.progress import batches
 from bodhi_exp.vlm.answers import prompt_key
 from bodhi_exp.vlm.base import Vlm
-from bodhi_exp.vlm.sequences import IGNORED, Batch, Prompt, VisualPrefix
+from bodhi_exp.vlm.sequences import IGNORED, Batch, Prompt, VisualPrefix, axes_first
 
 Teacher = Literal["attention", "gradient"]
 
@@ -69,6 +69,13 @@ def _gradient(vlm: Vlm, batch: Batch) -> Tensor:
 _TEACHERS: dict[str, Callable[[Vlm, Batch], Tensor]] = {"attention": _attention, "gradient": _gradient}
 
 
+def _shares(vlm: Vlm, batch: Batch, row: int, visual: VisualPrefix, weights: Tensor) -> Tensor:
+    """Turn weights over one row's places into shares of its visual tokens, in the order of their cells."""
+    order = vlm.cells_at(batch.position_ids[row, batch.is_visual[row]], visual.grid).argsort()
+    own = weights[..., batch.is_visual[row]].cpu()[..., order] + 1e-20
+    return own / own.sum(dim=-1, keepdim=True)
+
+
 def importance(
     vlm: Vlm, cache: Cache, prompts: Sequence[Prompt], answers: Sequence[str], teacher: Teacher
 ) -> list[Tensor]:
@@ -82,9 +89,10 @@ def importance(
     for indices in batches(missing, _BATCH):
         batch = vlm.batch([prompts[i] for i in indices], [answers[i] for i in indices])
         with _eager(vlm):
-            weights = _TEACHERS[teacher](vlm, batch)[batch.is_visual].cpu() + 1e-20
-        for index, row in zip(indices, weights.split(batch.is_visual.sum(dim=1).tolist()), strict=True):
-            found[index] = cache.put("teacher", keys[index], {"shares": row / row.sum()})
+            weights = _TEACHERS[teacher](vlm, batch)
+        for row, index in enumerate(indices):
+            shares = _shares(vlm, batch, row, prompts[index].visual, weights[row])
+            found[index] = cache.put("teacher", keys[index], {"shares": shares})
     return [found[index]["shares"] for index in range(len(keys))]
 
 
@@ -97,17 +105,19 @@ def glances(vlm: Vlm, cache: Cache, visual: VisualPrefix, questions: Sequence[st
     prompts = [Prompt(visual, question) for question in questions]
 
     def compute() -> Entry:
-        batch, end = vlm.batch(prompts), vlm.image_start + len(visual.tokens)
+        batch, end = vlm.batch(prompts), vlm.image_end(visual)
         with _eager(vlm):
-            past = vlm.decoder(inputs_embeds=batch.embeddings[:1, :end], use_cache=True).past_key_values
+            past = vlm.decoder(
+                inputs_embeds=batch.embeddings[:1, :end], attention_mask=batch.attention_mask[:1, :end],
+                position_ids=axes_first(batch.position_ids[:1, :end]), use_cache=True,
+            ).past_key_values  # fmt: skip
             past.batch_repeat_interleave(len(prompts))
             layers = vlm.decoder(
                 inputs_embeds=batch.embeddings[:, end:], attention_mask=batch.attention_mask,
-                cache=past, output_attentions=True,
+                position_ids=axes_first(batch.position_ids[:, end:]), cache=past, output_attentions=True,
             ).attentions  # fmt: skip
         last = batch.attention_mask[:, end:].sum(dim=1) - 1
-        weights = _late(layers)[torch.arange(len(prompts)), last, vlm.image_start : end].cpu() + 1e-20
-        return {"shares": weights / weights.sum(dim=1, keepdim=True)}
+        return {"shares": _shares(vlm, batch, 0, visual, _late(layers)[torch.arange(len(prompts)), last])}
 
     key = digest(code_digest(glances), [prompt_key(vlm, prompt, "loss") for prompt in prompts])
     return cache.fetch("teacher", key, compute)["shares"]

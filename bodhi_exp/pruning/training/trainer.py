@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from bodhi_exp.backbones.encoder import encode_ahead
 from bodhi_exp.core.cache import Cache, Entry
 from bodhi_exp.core.code import code_digest
 from bodhi_exp.core.geometry import Grid, correspondence, coverage
@@ -96,6 +97,7 @@ class Trainer:
 
     def encode(self, questions: Sequence[Question]) -> Widths:
         """Run the three encoders on everything."""
+        encode_ahead(self.vlm, (Picture.of(question.photo) for question in questions), self.cache)
         for question in track(questions, "Encoding", len(questions)):
             picture = Picture.of(question.photo)
             widths = Widths(
@@ -119,8 +121,7 @@ class Trainer:
         for rows in track(parts, "Teacher and oracle", len(parts)):
             images = [self.vlm.encoded(Picture.of(questions[row].photo), self.cache) for row in rows]
             prompts = [
-                Prompt(VisualPrefix.of(i.tokens), questions[r].text)
-                for i, r in zip(images, rows, strict=True)
+                Prompt(VisualPrefix.of_cells(i), questions[r].text) for i, r in zip(images, rows, strict=True)
             ]
             answers = [answer.text for answer in answerer(prompts)]
             shares += importance(self.vlm, self.cache, prompts, answers, teacher)
@@ -148,7 +149,7 @@ class Trainer:
         for host, lent in track(pairs, "Borrowed questions", len(hosts)):
             if lent:
                 image = self.vlm.encoded(Picture.of(host.photo), self.cache)
-                shares = glances(self.vlm, self.cache, VisualPrefix.of(image.tokens), [q.text for q in lent])
+                shares = glances(self.vlm, self.cache, VisualPrefix.of_cells(image), [q.text for q in lent])
                 loans += [
                     Loan(host, q, _moved(row, image.grid, guidance.grid))
                     for q, row in zip(lent, shares, strict=True)

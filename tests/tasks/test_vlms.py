@@ -1,0 +1,93 @@
+"""Every task on the models whose tokens vary in number, place or width."""
+
+import pandas as pd
+import pytest
+import torch
+
+from bodhi_exp.client.evaluator import Evaluator
+from bodhi_exp.client.pipeline import Pipeline, Request
+from bodhi_exp.client.stages import Stages
+from bodhi_exp.pruning.baselines import Random
+from bodhi_exp.training.paradigms import Centralized, Split, UShaped
+from tests.training.small import final_weights, questions, trained
+from tests.vlm.tiny import tiny_folder, tiny_vlm
+
+SIZES = [(64, 64), (88, 40), (32, 72)]
+# The settings, each size's cells, and a token's channels.
+MODELS = {
+    "qwen2_5": (["vlm=qwen_vl"], [64, 55, 36], 32),
+    "qwen3": (["vlm=qwen_vl"], [64, 55, 36], 96),
+    "smolvlm": (["vlm=smolvlm", "vlm.tiles=2"], [256, 128, 128], 32),
+}
+TUNING = ["task=finetune", "schedule.rounds=1", "schedule.steps=4", "lora.rank=2", "paradigm.clients=1"]
+
+
+@pytest.fixture
+def options(kind, tmp_path, tmp_path_factory):
+    rows = ["image,question,answer"]
+    for number, question in enumerate(questions(12)):
+        question.photo.load().resize(SIZES[number % 3]).save(tmp_path / f"{number}.png")
+        rows.append(f"{number}.png,Is it red?,{question.answer}")
+    (tmp_path / "table.csv").write_text("\n".join(rows))
+    model = [f"vlm.name={tiny_folder(tmp_path_factory, kind)}", "vlm.dtype=float32", "vlm.max_new_tokens=2"]
+    data = ["dataset=vqa_table", f"dataset.root={tmp_path / 'table.csv'}"]
+    return [*MODELS[kind][0], *model, "vlm.instruction=''", *data]
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_pruning_counts_every_channel_the_mask_and_the_grid(bodhi, kind, options):
+    _, cells, width = MODELS[kind]
+    run = bodhi("task=prune", *options, "dataset.split=all", "pruning.ratio=0.5", "task.timed_questions=1")
+    records, kept = pd.read_csv(run.folder / "records.csv"), [round(count / 2) for count in cells]
+    assert records["tokens"].tolist() == kept * 4
+    assert (
+        records["bytes"].tolist()
+        == [4 * width * k + -(-n // 8) + 4 for k, n in zip(kept, cells, strict=True)] * 4
+    )
+    table = pd.read_csv(run.folder / "policies.csv").set_index("policy")
+    assert table.loc["random", "tokens"] == pytest.approx(records["tokens"].mean(), abs=0.5)
+
+
+@pytest.mark.parametrize("kind", ["qwen2_5", "qwen3"])
+def test_training_across_a_cut_learns_what_unsplit_training_does(kind, tmp_path, tmp_path_factory):
+    vlm, paradigms = (
+        tiny_vlm(tmp_path_factory, kind),
+        [Centralized(), Split(clients=1, cut=1), UShaped(clients=1)],
+    )
+    whole, *split = (
+        final_weights(trained(vlm, tmp_path / str(n), paradigm, policy=Random(), rounds=1))
+        for n, paradigm in enumerate(paradigms)
+    )
+    assert all(weights.any() for weights in whole.values())
+    for found in split:
+        torch.testing.assert_close(found, whole, rtol=1e-2, atol=1e-5)
+
+
+@pytest.mark.parametrize("cut", [1, 2])
+def test_a_defence_at_the_cut_covers_the_features_that_later_layers_take(cut, tmp_path_factory):
+    vlm, (one, other) = tiny_vlm(tmp_path_factory, "qwen3"), questions(2)
+    pipeline = Pipeline(vlm, stages=Stages(torch.zeros_like, noise_at="cut"), cut=cut)
+    with torch.no_grad():
+        values = pipeline.send([Request.of(one)]).message.parts["values"]
+    assert values.shape[1] == 32 * (3 - cut) and not values.any()
+    same_words = [one, type(other)("1", other.photo, one.text, one.answers)]
+    first, second = Evaluator(same_words).losses(pipeline)
+    assert first == second
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "smolvlm"])
+def test_messages_and_a_recording_are_attacked(bodhi, kind, options):
+    options += ["pruning=random", "pruning.ratio=0.25"]
+    tuned = bodhi(*TUNING, *options, "paradigm=split", "paradigm.cut=1", "task.record=true")
+    attack = ["task=attack", *options, "dataset.split=all"]
+    assert bodhi(*attack, "attack=reidentify").metrics["conclusion"] == "leaks"
+    assert bodhi(*attack, "attack=reidentify", f"recording='{tuned.folder}'").metrics["conclusion"] == "leaks"
+
+
+@pytest.mark.parametrize("kind", ["qwen3"])
+def test_the_text_is_read_behind_a_cut_that_deepstack_features_cross(bodhi, kind, options):
+    cut = ["paradigm=u_shaped", "paradigm.cut=1", "dataset.split=all"]
+    assert (
+        bodhi("task=attack", *options, *cut, "attack=text", "attack.strings=8").metrics["token_accuracy"]
+        > 0.9
+    )
