@@ -11,6 +11,7 @@ NAMES = [
     "audit",
     "scaling",
     "startup",
+    "vqa",
     "sweep",
     "statistics",
     "blackbox",
