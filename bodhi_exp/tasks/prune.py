@@ -32,6 +32,7 @@ from bodhi_exp.tasks.base import Context, Metric, Outcome, ready
 from bodhi_exp.tasks.unused import Unused, of_stages
 from bodhi_exp.vlm.base import Vlm
 from bodhi_exp.vlm.memory import memory_gb
+from bodhi_exp.vlm.questions import check_questions
 
 WRITES = ("questions.csv",)
 _HEADLINE = [
@@ -102,6 +103,7 @@ def prune(
     stages = Stages.of(mechanism, codec, public_images, "tokens", noise_regions, denoise)
     pipeline = Pipeline(vlm, pruning, stages, context.cache.with_memory(), context.seed, redaction=redaction)
     questions = planted(questions_of(dataset, "test"), plant, context.seed)
+    check_questions(vlm, questions)
     photos = [question.photo for question in questions]
     for policy in (pruning, *peers.values(), *trained[:1]):
         policy.check(vlm.to(context.device))

@@ -12,6 +12,7 @@ from bodhi_exp.core.errors import require
 from bodhi_exp.core.geometry import Grid
 from bodhi_exp.vlm.base import Dtype, EncodedImage, Vlm
 from bodhi_exp.vlm.heads import recorded_heads
+from bodhi_exp.vlm.loading import require_converted
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,10 @@ class Llava(Vlm):
     dtype: Dtype = "float16"
 
     model_type = "llava"
+
+    def fingerprint(self) -> str:
+        require_converted(self.name)  # before its weights are downloaded
+        return super().fingerprint()
 
     @property
     def grid(self) -> Grid:

@@ -281,8 +281,8 @@ def build_job(
     taken |= {"vqa_split"} & set(preset)  # a preset asks for official parts of whichever data set has some
     if "vqa_split" not in taken:
         idle["vqa_split"] = Unused("the data set has no official parts, or dataset.split is set")
-    if hasattr(dataset := components.get("dataset"), "keep_in"):  # it is read before the task starts
-        dataset.keep_in(Cache(workdir_of(settings.workdir, origin) / "cache", settings.cache_limit_gb))
+    if keep_in := getattr(components.get("dataset"), "keep_in", None):  # it is read before the task starts
+        keep_in(Cache(workdir_of(settings.workdir, origin) / "cache", settings.cache_limit_gb))
     usage = Usage.of(raw, taken, idle, choices.get("task", "this"))
     require(*((False, error) for error in (complaints(given, [usage])[0] if judge else ())))
     return Job(raw, resolved, choices, settings, task, components, usage, given, origin, environment)
