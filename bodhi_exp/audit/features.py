@@ -113,7 +113,7 @@ def audit_features(
         ),
         seed,
     )
-    pairs = pair_layers(clean, observed, sensitive)
+    pairs = pair_layers(clean, observed, sensitive, rounded_to)
     for observation in observations(pairs, NoNoise(), seed):
         auditor.add(observation)
     assumed = epsilon is None and scale is None

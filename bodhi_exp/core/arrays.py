@@ -25,8 +25,31 @@ def library(values: Array) -> Any:
     return np if isinstance(values, np.ndarray) else torch
 
 
-def as_tensor(values: Any, name: str) -> Tensor:
-    """Return real numbers as a tensor of their own precision, sharing memory where that is possible."""
+def _from_bits(array: Array, name: str, precision: str | None) -> Tensor:
+    """NumPy saves a format that it does not know as plain bytes, without its name."""
+    fitting = [
+        key for key, kind in PRECISIONS.items() if kind.itemsize == array.itemsize and key != "float16"
+    ]
+    advice = " or ".join(f"precision={key}" for key in fitting)
+    require(
+        (
+            precision in fitting,
+            f"{name} holds raw {8 * array.itemsize}-bit values: give {advice} to read them.",
+        )
+    )
+    return as_tensor(array.view(f"i{array.itemsize}"), name).view(PRECISIONS[str(precision)])
+
+
+def as_tensor(values: Any, name: str, precision: str | None = None) -> Tensor:
+    """Return real numbers as a tensor of their own precision, sharing memory where that is possible.
+
+    Args:
+        precision: The format of an array of raw bits.
+    """
+    if isinstance(values, list | tuple) and values and all(isinstance(row, Tensor) for row in values):
+        same = len({row.shape for row in values}) == 1
+        require((same, f"{name} has rows of different lengths: give a rectangular array."))
+        values = torch.stack(list(values))
     if isinstance(values, Tensor):
         require((not values.is_complex(), f"{name} is complex: give real numbers."))
         return values.detach()
@@ -36,6 +59,8 @@ def as_tensor(values: Any, name: str) -> Tensor:
         raise InputError(f"{name} has rows of different lengths: give a rectangular array.") from None
     if array.dtype.name == "bfloat16":  # as JAX gives it
         return torch.from_numpy(array.astype(np.float32)).bfloat16()
+    if array.dtype.kind == "V" and array.dtype.names is None and array.itemsize in (1, 2):
+        return _from_bits(array, name, precision)
     require((array.dtype.kind in "fiub", f"{name} has the type {array.dtype}: give real numbers."))
     native = array.dtype.newbyteorder("=") if array.dtype.itemsize <= 8 else np.dtype(np.float64)
     if array.dtype != native or any(stride < 0 for stride in array.strides):

@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from numbers import Integral, Real
 
 
@@ -38,6 +38,12 @@ def fraction(name: str, value: object, example: float) -> tuple[bool, str]:
 def one_of(name: str, value: object, options: Iterable[object]) -> tuple[bool, str]:
     choices = list(options)
     return value in choices, f"{name}={value} is not known: choose from {', '.join(map(str, choices))}."
+
+
+def some(names: Sequence[object], count: int = 5) -> str:
+    """Return the first few names and the number of the others, for a message."""
+    others = f" and {len(names) - count:,} more" if len(names) > count else ""
+    return ", ".join(map(str, names[:count])) + others
 
 
 def nearest(name: str, known: Iterable[str], count: int = 3) -> str:

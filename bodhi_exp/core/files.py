@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -112,10 +113,20 @@ def is_junk(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 
 
+def natural_order(name: str) -> list[tuple[int, str]]:
+    """Return a sorting key under which "layer2" comes before "layer10"."""
+    return [(int(part), "") if part.isdecimal() else (-1, part) for part in re.split(r"(\d+)", name)]
+
+
+def _warn_of_folder(error: OSError) -> None:
+    if not isinstance(error, FileNotFoundError):
+        warn_once(f"The folder {error.filename} is left out: {error.strerror}.")
+
+
 def walk_files(folder: Path) -> Iterator[Path]:
     """Yield every file below a folder but junk and our own output, following each linked folder once."""
     visited = set[Path]()
-    for parent, folders, names in os.walk(folder, followlinks=True):
+    for parent, folders, names in os.walk(folder, onerror=_warn_of_folder, followlinks=True):
         if (real := Path(parent).resolve()) in visited or (visited and WORKDIR_MARK in names):
             folders.clear()
             continue

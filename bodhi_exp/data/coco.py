@@ -1,122 +1,146 @@
-"""COCO instances, in the official layout."""
+"""COCO instances, in the official layout or as an annotation tool exports them."""
 
-import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from bodhi_exp.core.concepts import plain, require_known
-from bodhi_exp.core.errors import InputError, require
-from bodhi_exp.core.files import check_size, existing_folder, read_json
-from bodhi_exp.data.photos import Photo, PhotoSource
-from bodhi_exp.data.regions import Annotation, Region
+from bodhi_exp.core.concepts import plain
+from bodhi_exp.core.errors import InputError, require, some
+from bodhi_exp.core.files import check_size, is_junk, read_json
+from bodhi_exp.core.progress import warn_once
+from bodhi_exp.data.annotated import AnnotatedSource
+from bodhi_exp.data.coco_objects import Categories, identifier, read_region
+from bodhi_exp.data.images import UnreadableImageError, size_if_readable
+from bodhi_exp.data.photos import Photo
+from bodhi_exp.data.regions import Annotation
 
-
-def _numbers(values: Sequence[Any]) -> list[float]:
-    numbers = [float(value) for value in values]
-    if not all(map(math.isfinite, numbers)):
-        raise ValueError("a coordinate is not finite")
-    return numbers
-
-
-def _outline(segmentation: Any, height: int, width: int) -> list[list[float]] | dict[str, Any] | None:
-    """Return the RLE or the polygons that enclose an area, or None if only the box is usable."""
-    if not segmentation:
-        return None
-    if isinstance(segmentation, dict):
-        counts = segmentation["counts"]
-        if not counts:
-            return None
-        size = [int(side) for side in segmentation["size"]]
-        if size != [height, width] or (isinstance(counts, list) and sum(counts) != height * width):
-            raise ValueError(f"its RLE mask does not fill its image, which is {width} x {height}")
-        return {"size": size, "counts": counts}
-    polygons = segmentation if isinstance(segmentation[0], list) else [segmentation]
-    return [_numbers(polygon) for polygon in polygons if len(polygon) >= 6] or None
-
-
-def _identifier(value: Any) -> str:
-    """Exporters write the same id as 7, 7.0 or "7"."""
-    return str(value).strip().removesuffix(".0")
+# The first that matches a file is the layout.
+_LAYOUTS = (
+    "annotations/instances_*.json",  # the official one, and CVAT
+    "*/_annotations.coco.json",  # Roboflow
+    "_annotations.coco.json",
+    "result.json",  # Label Studio
+    "labels.json",  # FiftyOne
+    "*/labels.json",
+    "annotations/*.json",
+    "*.json",
+    "*/annotations.json",
+)
+_PROBES = 20  # images that are looked for, to tell where they all are
 
 
 @dataclass(frozen=True, kw_only=True)
-class Coco(PhotoSource):
-    """Reads `root/SPLIT/` and `root/annotations/instances_SPLIT.json`.
+class Coco(AnnotatedSource):
+    """Reads a COCO file and its images. `annotations` names the file, and `images` their folder."""
 
-    Args:
-        regions: Take "masks" or "boxes" as the ground truth, or "none" to ignore the annotations.
-        max_file_gb: Refuse a larger annotation file.
-    """
-
-    root: str
-    split: str = "val2017"
-    regions: Literal["masks", "boxes", "none"] = "masks"
-    max_file_gb: float = 2.0
+    def splits(self) -> dict[str, Path]:
+        for layout in _LAYOUTS:
+            paths = sorted(self._root.glob(layout))
+            if files := [p for p in paths if not any(map(is_junk, p.relative_to(self._root).parts))]:
+                by_folder = layout.startswith("*/")
+                return {f.parent.name if by_folder else f.stem.removeprefix("instances_"): f for f in files}
+        return {}
 
     def listing(self) -> list[Photo]:
         return self._contents[0]
 
-    def check_concepts(self, concepts: Sequence[str]) -> None:
-        if self.regions != "none":
-            remedy = " To audit it without ground truth, set dataset.regions=none."
-            require_known(concepts, self._contents[1], "This COCO data set", remedy)
+    def photos(self) -> list[Photo]:
+        try:
+            return super().photos()
+        except UnreadableImageError as error:
+            if any(isinstance(p.source, Path) and p.source.exists() for p in self.listing()[:_PROBES]):
+                raise
+            raise InputError(f"{error} If the images are in another folder, set dataset.images.") from None
 
-    def counts(self) -> dict[str, int]:
-        regions = [
-            region for photo in self.photos() if photo.annotation for region in photo.annotation.regions
-        ]
-        boxes = sum(region.outline is None for region in regions) if self.regions == "masks" else 0
-        return {**super().counts(), "box_fallbacks": boxes}
+    def check_concepts(self, concepts: Sequence[str]) -> None:
+        super().check_concepts(concepts)
+        for concept in map(plain, concepts if self.regions != "none" else ()):
+            if children := [name for name, line in self._contents[1].ancestors.items() if concept in line]:
+                warn_once(
+                    f"'{concept}' is a supercategory in this data set, so it covers {some(children, 12)}."
+                )
+
+    def _concepts(self) -> Collection[str]:
+        return self._contents[1].labels | self._contents[1].parents
 
     @cached_property
-    def _contents(self) -> tuple[list[Photo], frozenset[str]]:
-        root = existing_folder(self.root, "dataset.root")
-        file = root / "annotations" / f"instances_{self.split}.json"
-        splits = [
-            path.stem.removeprefix("instances_") for path in sorted(file.parent.glob("instances_*.json"))
-        ]
-        advice = f"Set dataset.split to {' or '.join(splits)}." if splits else "Check dataset.root."
-        require((file.is_file(), f"{file} does not exist. {advice}"))
+    def _contents(self) -> tuple[list[Photo], Categories]:
+        if self.annotations is not None:
+            file = self._located("annotations", self.annotations, "file")
+            split = self.split or file.stem.removeprefix("instances_")
+        else:
+            splits, advice = self.splits(), "Check dataset.root, or name the file in dataset.annotations."
+            require(
+                (splits, f"{self._root} has no COCO file, such as annotations/instances_*.json. {advice}")
+            )
+            file = splits[split := self._chosen(splits)]
         check_size(file, self.max_file_gb, "dataset.max_file_gb")
-        document = read_json(file)
-        folder = root / self.split if (root / self.split).is_dir() else root / "images" / self.split
+        document = read_json(file, self.encoding)
         try:
-            return self._parse(document, folder)
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            if not isinstance(document, dict):
+                raise ValueError("it has no images and categories, so export it in the COCO format")
+            return self._parse(document, self._folders(file, split))
+        except InputError:
+            raise
+        except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
             cause = f"a record lacks {error}" if isinstance(error, KeyError) else error
             raise InputError(f"{file} is not a valid COCO instances file: {cause}.") from None
 
-    def _parse(self, document: Any, folder: Path) -> tuple[list[Photo], frozenset[str]]:
-        names = {_identifier(category["id"]): plain(category["name"]) for category in document["categories"]}
-        labels = frozenset(names.values())
-        images = {_identifier(image["id"]): image for image in document["images"]}
-        if any(images[_identifier(image["id"])] != image for image in document["images"]):
+    def _folders(self, file: Path, split: str) -> list[Path]:
+        """Return the folders that may hold the images, the likeliest first."""
+        if self.images is not None:
+            return [self._located("images", self.images, "folder")]
+        beside = [place / name for place in (file.parent, self._root) for name in ("", "images", "data")]
+        return [
+            path for path in (self._root / split, self._root / "images" / split, *beside) if path.is_dir()
+        ]
+
+    def _parse(self, document: Any, folders: Sequence[Path]) -> tuple[list[Photo], Categories]:
+        categories = Categories.of(document)
+        images = {identifier(image["id"]): image for image in document["images"]}
+        if any(images[identifier(image["id"])] != image for image in document["images"]):
             raise ValueError("two different images share an id")
-        regions = defaultdict(list)
+        records = defaultdict(list)  # subsets often keep the annotations of all images
         for record in document.get("annotations") or []:
-            if (image_id := _identifier(record["image_id"])) in images:  # subsets often keep all annotations
-                regions[image_id].append(self._region(record, images[image_id], names))
+            records[identifier(record["image_id"])].append(record)
+        if records and images and not records.keys() & images.keys():
+            warn_once("None of the COCO file's annotations has the id of one of its images.")
         # Test splits list images and no annotations, which does not mean that they show nobody.
         annotated = self.regions != "none" and "annotations" in document
-        photos = []
-        for image_id, image in sorted(images.items(), key=lambda item: item[1]["file_name"]):
-            annotation = Annotation(int(image["width"]), int(image["height"]), labels, regions[image_id])
-            name = image["file_name"].replace("\\", "/")
-            photos.append(Photo(name, folder / name, annotation if annotated else None, self.max_pixels))
-        return photos, labels
+        ordered = sorted(images, key=lambda key: images[key]["file_name"])
+        folder, names = _find([images[key]["file_name"].replace("\\", "/") for key in ordered], folders)
+        photos, outlines = [], self.regions == "masks"
+        for key, name in zip(ordered, names, strict=True):
+            path, annotation = folder / name, None
+            if annotated:
+                width, height = (int(float(images[key].get(side) or 0)) for side in ("width", "height"))
+                size = (width, height) if width and height else size_if_readable(path, self.max_pixels)
+                regions = [
+                    read_region(r, size, categories, outlines=outlines and all(size)) for r in records[key]
+                ]
+                annotation = Annotation(*size, categories.labels, regions, categories.parents)
+            photos.append(Photo(name, path, annotation, self.max_pixels))
+        _require_pixels(photos)
+        return photos, categories
 
-    def _region(self, record: Any, image: Any, names: dict[str, str]) -> Region:
-        try:
-            if (category := _identifier(record["category_id"])) not in names:
-                raise ValueError(f"its category {category} is not listed")
-            segmentation = record.get("segmentation") if self.regions == "masks" else None
-            outline = _outline(segmentation, int(image["height"]), int(image["width"]))
-            box = (record.get("bbox") or [0, 0, 0, 0]) if outline else record["bbox"]
-            left, top, width, height = _numbers(box)
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"annotation {record.get('id')} is unusable ({error})") from None
-        return Region(names[category], (left, top, width, height), outline)
+
+def _find(names: list[str], folders: Sequence[Path]) -> tuple[Path, list[str]]:
+    """Return the folder that holds the images, and their names in it.
+
+    Label Studio writes the paths that they had on its server, so a name's last part is tried too.
+    """
+    last_parts = [name.rpartition("/")[2] for name in names]
+    spellings = [names, last_parts] if len(set(last_parts)) == len(set(names)) else [names]
+    places = [(folder, spelling) for spelling in spellings for folder in folders]
+    step = len(names) // _PROBES + 1
+    return max(places, key=lambda place: sum((place[0] / name).is_file() for name in place[1][::step]))
+
+
+def _require_pixels(photos: Sequence[Photo]) -> None:
+    """Boxes that are shares of the image would silently mark nothing."""
+    boxes = [r.box for p in photos if p.annotation for r in p.annotation.regions if any(r.box[2:])]
+    if boxes and all(max(box) <= 1 for box in boxes) and any(0 < box[2] < 1 for box in boxes):
+        raise ValueError("every box is within one pixel, so give pixels and not shares of the image")

@@ -1,20 +1,33 @@
 """A folder of the user's own pictures."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.files import existing_folder
-from bodhi_exp.data.images import SUFFIXES, find_images
+from bodhi_exp.data.images import SUFFIXES, Page, pages_of, scan_images
 from bodhi_exp.data.photos import Photo, PhotoSource
 
 
 @dataclass(frozen=True, kw_only=True)
 class Folder(PhotoSource):
-    """Every picture below `root`, subfolders included."""
+    """Every picture below `root`, subfolders included. Each page of a stack is one, named like "scan.tif#2"."""
 
     root: str
 
+    @cached_property
+    def _scan(self) -> tuple[dict[str, Path], int]:
+        return scan_images(existing_folder(self.root, "dataset.root"))
+
     def listing(self) -> list[Photo]:
-        found = find_images(existing_folder(self.root, "dataset.root"))
+        found = self._scan[0]
         require((found, f"dataset.root={self.root} holds no picture ({', '.join(sorted(SUFFIXES))})."))
-        return [Photo(name, path, max_pixels=self.max_pixels) for name, path in found.items()]
+        return [
+            Photo(f"{name}#{number}" if isinstance(page, Page) else name, page, max_pixels=self.max_pixels)
+            for name, path in found.items()
+            for number, page in enumerate(pages_of(path), start=1)
+        ]
+
+    def counts(self) -> dict[str, int]:
+        return {**super().counts(), "files_left_out": self._scan[1]}

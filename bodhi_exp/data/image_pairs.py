@@ -1,7 +1,9 @@
 """Pictures before and after the user's own pipeline perturbed them."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -10,10 +12,13 @@ from PIL import Image
 
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.files import existing_folder
-from bodhi_exp.core.identity import digest, file_digest
+from bodhi_exp.core.identity import digest
 from bodhi_exp.data.folder import Folder
-from bodhi_exp.data.images import find_images, load_image, upright_size
-from bodhi_exp.data.photos import Photo
+from bodhi_exp.data.images import Page, find_images, load_image, pages_of, upright_size
+from bodhi_exp.data.masks import marked_pixels
+from bodhi_exp.data.photos import Photo, source_digest
+
+Partners = dict[str, list[Path | Page]]  # by the name of a clean picture
 
 
 def _stem(name: str) -> str:
@@ -26,46 +31,65 @@ class ImagePairs(Folder):
 
     Args:
         observed: The folder of perturbed pictures. Save them losslessly.
-        masks: A folder of pictures that are bright where noise is declared. Without it, every pixel is.
+        masks: A folder of pictures that mark where noise is declared. Without it, every pixel is.
+        mask_background: The value, palette index or colour of a mask's unmarked pixels, if it is not 0.
     """
 
     observed: str
     masks: str | None = None
+    mask_background: int | Sequence[int] | None = None
 
-    @cached_property
-    def _partners(self) -> dict[tuple[str, str], Path]:
-        partners = {}
-        for role, folder in (("observed", self.observed), ("masks", self.masks)):
-            if folder is None:
-                continue
-            found: dict[str, list[Path]] = {}
-            for name, path in find_images(existing_folder(folder, f"dataset.{role}")).items():
-                found.setdefault(_stem(name), []).append(path)
-            for photo in self.photos():
-                paths = found.get(_stem(photo.name), [])
-                require(
-                    (
-                        len(paths) == 1,
-                        f"dataset.{role} has {len(paths)} pictures for {photo.name}: give it one.",
-                    )
-                )
-                same_size = upright_size(paths[0], self.max_pixels) == upright_size(
-                    photo.source, self.max_pixels
-                )
-                require((same_size, f"{paths[0]} is not the size of {photo.name}: give it without resizing."))
-                partners[role, photo.name] = paths[0]
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require((self.masks or self.mask_background is None, "dataset.mask_background needs dataset.masks."))
+
+    def _partners(self, role: str, folder: str) -> Partners:
+        found, partners, pages = defaultdict(list), Partners(), cache(pages_of)
+        for name, path in find_images(existing_folder(folder, f"dataset.{role}")).items():
+            found[_stem(name)].append(path)
+        for photo in self.photos():
+            paths = found[
+                _stem(photo.name.rpartition("#")[0] if isinstance(photo.source, Page) else photo.name)
+            ]
+            require(
+                (len(paths) == 1, f"dataset.{role} has {len(paths)} pictures for {photo.name}: give it one.")
+            )
+            own = pages(photo.source.path) if isinstance(photo.source, Page) else [photo.source]
+            theirs = pages(paths[0])
+            # A mask may have a page for each object, or one page for a whole stack.
+            fits = len(theirs) == len(own) or (role == "masks" and 1 in (len(theirs), len(own)))
+            require(
+                (fits, f"{paths[0]} has {len(theirs)} pages and its clean picture {len(own)}: give as many.")
+            )
+            theirs = [theirs[list(own).index(photo.source)]] if len(theirs) == len(own) else theirs
+            sizes = {upright_size(source, self.max_pixels) for source in (photo.source, *theirs)}
+            require(
+                (len(sizes) == 1, f"{paths[0]} is not the size of {photo.name}: give it without resizing.")
+            )
+            partners[photo.name] = theirs
         return partners
 
+    @cached_property
+    def _observed(self) -> Partners:
+        return self._partners("observed", self.observed)
+
+    @cached_property
+    def _masks(self) -> Partners:
+        return {} if self.masks is None else self._partners("masks", self.masks)
+
     def fingerprint(self) -> str:
-        return digest(super().fingerprint(), [file_digest(path) for path in self._partners.values()])
+        partners = [*self._observed.values(), *self._masks.values()]
+        return digest(super().fingerprint(), [list(map(source_digest, pages)) for pages in partners])
 
     def perturbed(self, photo: Photo) -> Image.Image:
-        return load_image(self._partners["observed", photo.name], max_pixels=self.max_pixels)
+        """Return the picture after the user's pipeline."""
+        return load_image(self._observed[photo.name][0], max_pixels=self.max_pixels)
 
     def declared(self, photo: Photo) -> NDArray[np.bool_]:
+        """Return the pixels that are said to have noise."""
         if self.masks is None:
             return np.ones(upright_size(photo.source, self.max_pixels)[::-1], dtype=bool)
-        levels = np.asarray(load_image(self._partners["masks", photo.name], max_pixels=self.max_pixels)).max(
-            axis=2
-        )
-        return np.asarray(levels > levels.max() / 2)  # masks come as 0 and 255, or as 0 and 1
+        marks = [
+            marked_pixels(page, self.max_pixels, self.mask_background) for page in self._masks[photo.name]
+        ]
+        return np.asarray(np.any(marks, axis=0))

@@ -4,59 +4,130 @@ import io
 import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps
+from numpy.typing import NDArray
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
-from bodhi_exp.core.errors import InputError
+from bodhi_exp.core.errors import InputError, some
 from bodhi_exp.core.files import walk_files
+from bodhi_exp.core.progress import warn_once
+from bodhi_exp.data.decoders import (
+    DICOM_SUFFIXES,
+    HEAD_BYTES,
+    TIFF_SUFFIXES,
+    Opened,
+    Samples,
+    has_picture_signature,
+    opened_page,
+)
 
 MAX_PIXELS = 80_000_000
-SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+_SINGLE_SUFFIXES = {
+    ".apng", ".avif", ".bmp", ".dib", ".gif", ".heic", ".heif", ".hif", ".j2k", ".jfif", ".jp2", ".jpe", ".jpeg",
+    ".jpg", ".mpo", ".pbm", ".pcx", ".pgm", ".png", ".pnm", ".ppm", ".qoi", ".tga", ".webp",
+}  # fmt: skip
+SUFFIXES = {*_SINGLE_SUFFIXES, *TIFF_SUFFIXES, *DICOM_SUFFIXES}
+# Notes and labels that lie beside pictures. Any other file may be a picture that we cannot read.
+_COMPANION_SUFFIXES = {
+    ".aae", ".cache", ".csv", ".data", ".db", ".html", ".ini", ".ipynb", ".json", ".jsonl", ".labels", ".log", ".md",
+    ".names", ".py", ".sh", ".tsv", ".txt", ".xlsx", ".xml", ".xmp", ".yaml", ".yml",
+}  # fmt: skip
+_COMPANION_NAMES = {"dicomdir", "licence", "license", "readme"}
 
 
 class UnreadableImageError(InputError):
     """A picture that is missing or damaged."""
 
 
+@dataclass(frozen=True)
+class Page:
+    """One of the pictures in a file that holds several."""
+
+    path: Path
+    index: int
+
+
+Source = Path | Page | bytes
+
+
+def name_of_picture(source: str | Source) -> str:
+    """Return what a message calls a picture."""
+    if isinstance(source, bytes):
+        return "an embedded image"
+    return str(source.path if isinstance(source, Page) else source)
+
+
 @contextmanager
-def _opened(source: str | Path | bytes, max_pixels: int) -> Iterator[Image.Image]:
-    name = "an embedded image" if isinstance(source, bytes) else source
+def _reading(source: str | Source) -> Iterator[Opened]:
+    content, index = (source.path, source.index) if isinstance(source, Page) else (source, 0)
+    try:
+        with (
+            io.BytesIO(content) if isinstance(content, bytes) else Path(content).open("rb") as file,
+            opened_page(file, name_of_picture(source), index) as opened,
+        ):
+            yield opened
+    except (InputError, MemoryError, Image.DecompressionBombError):
+        raise
+    except Exception as error:  # each decoder has errors of its own
+        unknown = isinstance(error, UnidentifiedImageError)
+        cause = "its format is not known" if unknown else getattr(error, "strerror", None) or error
+        advice = "Replace it, or set dataset.skip_unreadable=true."
+        raise UnreadableImageError(
+            f"Cannot read the image {name_of_picture(source)}: {' '.join(str(cause).split()).rstrip('.')}. {advice}"
+        ) from None
+
+
+@contextmanager
+def open_picture(source: str | Source, max_pixels: int) -> Iterator[Opened]:
+    """Open a picture that is within the limit. Whatever fails while it is open is an error that names it."""
+    name = name_of_picture(source)
     too_large = f"{name} is over the limit of {max_pixels:,} pixels: shrink it or raise dataset.max_pixels."
     if Image.MAX_IMAGE_PIXELS is not None:
         Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, max_pixels)
     try:
-        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as image:
-            if image.width * image.height > max_pixels:
+        with _reading(source) as opened:
+            if opened.pixels > max_pixels:
                 raise InputError(too_large)
-            yield image
+            if not isinstance(source, Page) and (count := len(opened.pages())) > 1:
+                warn_once(f"{name} has {count} pages or frames, and only the first is read.")
+            yield opened
     except Image.DecompressionBombError:
         raise InputError(too_large) from None
-    except InputError:
-        raise
-    except (OSError, SyntaxError, ValueError, EOFError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise UnreadableImageError(
-            f"Cannot read the image {name}: {cause}. Replace it, or set dataset.skip_unreadable=true."
-        ) from None
 
 
-def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """Rescale deep greyscale by the bit depth in use: medical files often fill only 12 of 16 bits."""
-    values = np.nan_to_num(np.asarray(image, dtype=np.float64), posinf=0, neginf=0)
+def _to_eight_bits(values: NDArray[Any], window: tuple[float, float] | None = None) -> NDArray[np.uint8]:
+    """Rescale by the bit depth in use: instruments often fill only 12 of 16 bits."""
+    is_float, values = values.dtype.kind == "f", np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0)
     low, peak = min(values.min(), 0), values.max()
-    if image.mode == "F" and low == 0 and peak <= 1:
-        peak = 1
+    if window:
+        low, peak = window
+    elif is_float and low == 0 and peak < 16 and (peak <= 1 or (values % 1).any()):
+        peak = max(peak, 1)  # on a scale of 0 to 1, which processing may overshoot
     elif low == 0 and peak <= 65535:
         widened = not (values % 257).any() or not (values % 256).any()
         peak = 65535 if widened else 2 ** max(8, int(peak).bit_length()) - 1
-    return Image.fromarray(np.rint(255 * (values - low) / ((peak - low) or 1)).astype(np.uint8))
+    return np.asarray(np.rint(255 * (values - low) / ((peak - low) or 1)).clip(0, 255), dtype=np.uint8)
+
+
+def _shown(samples: Samples, name: str) -> Image.Image:
+    if (count := samples.bands.shape[2]) not in (1, 3):
+        warn_once(f"{name} has {count} bands, and the first {min(count, 3)} are read as its colours.")
+    levels = _to_eight_bits(samples.bands[..., :3], samples.window)
+    levels = 255 - levels if samples.inverted else levels
+    colours = levels[..., 0] if count == 1 else np.pad(levels, [(0, 0), (0, 0), (0, 3 - levels.shape[2])])
+    image = Image.fromarray(colours)
+    if samples.alpha is not None:
+        image.putalpha(Image.fromarray(_to_eight_bits(samples.alpha)))
+    return image
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):
-        image = _to_eight_bits(image)
+        image = Image.fromarray(_to_eight_bits(np.asarray(image)))
     elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         with suppress(ImageCms.PyCMSError):  # converters often leave an RGB profile behind
             source, target = io.BytesIO(profile), ImageCms.createProfile("sRGB")
@@ -66,36 +137,81 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def load_image(path: str | Path | bytes, *, max_pixels: int = MAX_PIXELS) -> Image.Image:
+def load_image(path: str | Source, *, max_pixels: int = MAX_PIXELS) -> Image.Image:
     """Return a picture upright and in 8-bit RGB, with any transparency shown over white."""
-    with _opened(path, max_pixels) as image:
-        return _to_rgb(ImageOps.exif_transpose(image))
+    with open_picture(path, max_pixels) as opened:
+        decoded = opened.decode()
+        return _to_rgb(_shown(decoded, name_of_picture(path)) if isinstance(decoded, Samples) else decoded)
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:
     """Return a picture that is already open as `load_image` would return its file."""
     image = ImageOps.exif_transpose(image)
-    if image.mode == "RGB":
-        return image
-    # By way of a lossless file, so that 16-bit and transparent images are read as their files are.
-    file = io.BytesIO()
-    image.save(file, "PNG" if image.mode in ("P", "L") else "TIFF")
-    return load_image(file.getvalue())
+    return image if image.mode == "RGB" else _to_rgb(image)
 
 
-def upright_size(source: Path | bytes, max_pixels: int = MAX_PIXELS) -> tuple[int, int]:
+def upright_size(source: Source, max_pixels: int = MAX_PIXELS) -> tuple[int, int]:
     """Return the width and height that `load_image` would give, from the header where possible."""
-    with _opened(source, max_pixels) as image:
-        # Pillow already gives a TIFF's size upright.
-        sideways = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        return (image.height, image.width) if sideways else image.size
+    with open_picture(source, max_pixels) as opened:
+        return opened.size()
+
+
+def size_if_readable(source: Source, max_pixels: int) -> tuple[int, int]:
+    """Return the upright size, or (0, 0) for a picture that will be reported or skipped once it is selected."""
+    with suppress(UnreadableImageError):
+        return upright_size(source, max_pixels)
+    return 0, 0
+
+
+def page_count(source: Source) -> int:
+    """Return the number of pages or frames that a source stands for."""
+    if isinstance(source, Page):
+        return 1
+    with _reading(source) as opened:
+        return len(opened.pages())
+
+
+def pages_of(path: Path) -> list[Path | Page]:
+    """Return each page of a TIFF or DICOM stack, or else the file itself."""
+    if path.suffix.lower() not in _SINGLE_SUFFIXES:
+        with suppress(UnreadableImageError, Image.DecompressionBombError), _reading(path) as opened:
+            if (indices := opened.pages()) != [0]:
+                return [Page(path, index) for index in indices]
+    return [path]
+
+
+def _is_picture(path: Path) -> bool:
+    if path.suffix.lower() in SUFFIXES:
+        return True
+    with suppress(OSError):  # scanners and browsers save pictures without a suffix
+        if path.is_file():
+            with path.open("rb") as file:
+                return has_picture_signature(file.read(HEAD_BYTES))
+    return False
+
+
+def scan_images(folder: Path) -> tuple[dict[str, Path], int]:
+    """Return what `find_images` does, and the number of files that it warned of."""
+    found, left_out = dict[str, Path](), list[str]()
+    for path in walk_files(folder):
+        name = path.relative_to(folder).as_posix()
+        if path.suffix.lower() in _COMPANION_SUFFIXES or path.name.lower() in _COMPANION_NAMES:
+            continue
+        if not _is_picture(path):
+            left_out.append(name)
+            continue
+        composed = unicodedata.normalize("NFC", name)
+        has_twin = composed != name and (twin := folder / composed).exists() and not twin.samefile(path)
+        found[name if has_twin else composed] = path
+    if left_out:
+        advice = "Convert any that are pictures to PNG or JPEG."
+        warn_once(f"In {folder}, files of other formats are left out: {some(left_out)}. {advice}")
+    return dict(sorted(found.items())), len(left_out)
 
 
 def find_images(folder: Path) -> dict[str, Path]:
     """Return the pictures below a folder by relative name, in an order that is the same on every system."""
-    paths = [path for path in walk_files(folder) if path.suffix.lower() in SUFFIXES]
-    names = [unicodedata.normalize("NFC", path.relative_to(folder).as_posix()) for path in paths]
-    return dict(sorted(zip(names, paths, strict=True)))
+    return scan_images(folder)[0]
 
 
 def jpeg_bytes(image: Image.Image) -> int:

@@ -1,123 +1,165 @@
-"""MOT17 and MOT20 sequences, in the official layout."""
+"""MOT sequences: MOT17 and MOT20 in the official layout, or as an annotation tool exports them."""
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from bodhi_exp.core.concepts import require_known
+from bodhi_exp.core.concepts import plain, require_known
 from bodhi_exp.core.errors import InputError, require
-from bodhi_exp.core.files import check_size, existing_folder, read_text
-from bodhi_exp.data.images import UnreadableImageError, find_images, upright_size
+from bodhi_exp.core.files import check_size, existing_folder, is_junk, read_json, read_text
+from bodhi_exp.core.progress import warn_once
+from bodhi_exp.data.frames import numbered_frames
+from bodhi_exp.data.images import scan_images, size_if_readable
+from bodhi_exp.data.label_files import class_names, number_rows
 from bodhi_exp.data.photos import Photo, PhotoSource
 from bodhi_exp.data.regions import Annotation, Region
 
 # Riders (2), static people (7) and crowds (13) are not scored by the benchmark, but they are people.
 CLASSES = {1: "person", 2: "person", 7: "person", 13: "person", 3: "car", 4: "bicycle", 5: "motorcycle"}
 LABELS = frozenset(CLASSES.values())
+# Tools that convert the benchmark write its own names for those classes.
+_PARENTS = {
+    **dict.fromkeys(("pedestrian", "person on vehicle", "static person", "crowd"), "person"),
+    "motorbike": "motorcycle",
+}
+_COLUMNS = (
+    "frame, id, left, top, width, height, flag, class and visibility, as many numbers as on the other lines"
+)
 
 
-def _fields(line: str) -> list[str]:
-    line = line.replace("\u2212", "-")
-    separator = next((mark for mark in ";\t," if mark in line.strip()), r"\s+")
-    fields = [field.strip(" \t\"'\u00a0").replace(",", ".") for field in re.split(separator, line.strip())]
-    while fields and not fields[-1]:
-        fields.pop()
-    return fields
-
-
-def _rows(path: Path) -> list[list[float]]:
+def _rows(path: Path, encoding: str | None) -> list[list[float]]:
     rows: list[list[float]] = []
-    for number, line in enumerate(read_text(path).splitlines(), start=1):
-        fields = _fields(line)
-        if not fields or line.startswith("#") or (not rows and not re.match(r"[\d+-]", fields[0])):
-            continue  # blank lines, comments and headings
-        if ";" in line and (grouped := re.search(r"(?<![^;])[ \"]*-?[1-9]\.\d{3}(?!\d)", line)):
-            raise InputError(
-                f"{path}, line {number}: {grouped[0]} may be in thousands. Save it with commas between fields."
-            )
-        try:
-            row = [float(field) for field in fields]
-        except ValueError:
-            row = []
-        if not 6 <= len(row) <= 10 or (rows and len(row) != len(rows[0])) or not math.isfinite(sum(row)):
-            raise InputError(
-                f"{path}, line {number}: expected frame, id, left, top, width, height, flag, class and "
-                f"visibility, as many numbers as on the other lines, but found '{line[:80]}'."
-            )
+    for problem, row in number_rows(path, encoding, _COLUMNS):
+        if not 6 <= len(row) <= 10 or (rows and len(row) != len(rows[0])):
+            raise InputError(problem)
         rows.append(row)
     require((rows, f"{path} has no rows: export it again, or remove it to audit without ground truth."))
     return rows
 
 
-def read_ground_truth(path: Path) -> dict[int, list[Region]]:
-    """Return the boxes of each frame in a `gt.txt`."""
-    rows = _rows(path)
+def _labels(path: Path, rows: Sequence[Sequence[float]], names: Sequence[str] | None) -> list[str | None]:
+    """Return each row's label: by the data set's own names, or else by the benchmark's numbers."""
+    known = range(1, 14) if names is None else range(len(names) + 1)
     # In the ten-column layout of MOT15, the eighth is a world coordinate and every row is a pedestrian.
-    has_classes = all(8 <= len(row) <= 9 or (len(row) == 10 and row[7] in range(1, 14)) for row in rows)
-    frames = defaultdict(list)
-    for row in rows:
+    has_classes = all(8 <= len(row) <= 9 or (len(row) == 10 and row[7] in known) for row in rows)
+    classes = [row[7] if has_classes else -1 for row in rows]
+    if names is None:
+        table: dict[int, str | None] = {-1: "person", **dict.fromkeys(known), **CLASSES}
+        advice = "which MOT does not have: name your classes in labels.txt beside it, one on each line"
+    else:
+        table = dict(enumerate(names, start=0 if 0 in classes else 1))
+        if len(names) == 1 or names[0] == "pedestrian":
+            table[-1] = names[0]
+        if 0 in classes:
+            warn_once(
+                f"{path} has a class 0, so its class names are counted from 0 and not, as in MOT, from 1."
+            )
+        advice = f"and labels.txt names {len(names)} classes: give every row one of those"
+    unknown = sorted(set(classes) - table.keys())
+    require(*((False, f"{path} has the class {number:g}, {advice}.") for number in unknown[:1]))
+    return [table[int(number)] for number in classes]
+
+
+def read_ground_truth(
+    path: Path, names: Sequence[str] | None = None, encoding: str | None = None
+) -> dict[int, list[Region]]:
+    """Return the boxes of each frame that a `gt.txt` mentions."""
+    rows, frames = _rows(path, encoding), defaultdict[int, list[Region]](list)
+    for row, label in zip(rows, _labels(path, rows, names), strict=True):
         frame, _, left, top, width, height = row[:6]
-        if label := CLASSES.get(int(row[7]) if has_classes and row[7] != -1 else 1):
-            frames[int(frame)].append(Region(label, (left - 1, top - 1, width, height)))  # counted from 1
+        regions = frames[int(frame)]
+        if label:
+            parents = (_PARENTS[label],) if label in _PARENTS else ()
+            regions.append(Region(label, (left - 1, top - 1, width, height), None, parents))  # counted from 1
     return dict(frames)
+
+
+def _first(folder: Path, *names: str) -> Path | None:
+    return next((folder / name for name in names if (folder / name).exists()), None)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Mot(PhotoSource):
-    """Reads the sequences in `root/SPLIT/`, or the one in `root`. `limit` samples frames uniformly."""
+    """Reads the sequences in `root/SPLIT/`, or the one in `root`. `limit` samples frames uniformly.
+
+    Args:
+        first_frame: The number that `gt.txt` gives to each sequence's first picture, if names do not tell.
+        encoding: That of the annotations' text, if it is not UTF-8.
+    """
 
     root: str
     split: str = "train"
+    first_frame: int | None = None
+    encoding: str | None = None
     max_file_gb: float = 2.0
 
     def listing(self) -> list[Photo]:
-        root = existing_folder(self.root, "dataset.root")
-        folders = sorted(root.glob("img1")) or sorted((root / self.split).glob("*/img1"))
-        require((folders, f"{root / self.split} has no SEQUENCE/img1: check dataset.root and dataset.split."))
-        # MOT17 ships each video three times, once per detector.
-        videos = {re.sub(r"-(DPM|FRCNN|SDP)$", "", f.parent.name): f.parent for f in reversed(folders)}
-        return [photo for _, sequence in sorted(videos.items()) for photo in self._frames(sequence)]
+        return [photo for photos, _ in self._sequences for photo in photos]
 
     def check_concepts(self, concepts: Sequence[str]) -> None:
-        if any(photo.annotation for photo in self.photos()):
-            require_known(concepts, LABELS, "MOT", " To audit it without ground truth, use dataset=folder.")
+        annotations = [photo.annotation for photo in self.photos() if photo.annotation]
+        if known := {name for one in annotations for name in (*one.labels, *one.parents)}:
+            require_known(concepts, known, "MOT", " To audit it without ground truth, use dataset=folder.")
 
-    def _limited(self, photos: Sequence[Photo]) -> Sequence[Photo]:
-        count = min(self.limit or len(photos), len(photos))
-        return [photos[index] for index in np.linspace(0, len(photos) - 1, count).round().astype(int)]
+    def counts(self) -> dict[str, int]:
+        return {**super().counts(), "files_left_out": sum(count for _, count in self._sequences)}
 
-    def _frames(self, sequence: Path) -> list[Photo]:
-        files = list(find_images(sequence / "img1").values())
-        require(*((p.stem.isdecimal(), f"{p} is not named by frame number, like 000001.jpg.") for p in files))
-        frames = {int(path.stem): path for path in files}
-        truth = None
-        if (file := sequence / "gt" / "gt.txt").is_file() and files:
+    def _limited(self, indices: Sequence[int]) -> Sequence[int]:
+        count = min(self.limit or len(indices), len(indices))
+        return [indices[place] for place in np.linspace(0, len(indices) - 1, count).round().astype(int)]
+
+    @cached_property
+    def _sequences(self) -> list[tuple[list[Photo], int]]:
+        root = existing_folder(self.root, "dataset.root")
+        parent = root if self.split == "train" and not (root / self.split).is_dir() else root / self.split
+        places = [root] if self._frames_folder(root) else sorted(parent.glob("*/"), reverse=True)
+        # MOT17 ships each video three times, once per detector.
+        videos = {
+            re.sub(r"-(DPM|FRCNN|SDP)$", "", place.name): (place, folder)
+            for place in places
+            if (place == root or not is_junk(place.name)) and (folder := self._frames_folder(place))
+        }
+        require((videos, f"{root / self.split} has no SEQUENCE/img1: check dataset.root and dataset.split."))
+        return [self._frames(*videos[name]) for name in sorted(videos)]
+
+    def _frames_folder(self, sequence: Path) -> Path | None:
+        info = read_text(file, self.encoding) if (file := _first(sequence, "seqinfo.ini")) else ""
+        named = re.findall(r"(?im)^imDir\s*=\s*(\S.*?)\s*$", info)
+        others = ("img", "images", "frames") if _first(sequence, "gt", "gt.txt") else ()
+        return _first(sequence, "img1", *named, *others)
+
+    def _names(self, sequence: Path) -> list[str] | None:
+        if file := _first(sequence, "gt/labels.txt", "labels.txt"):
+            return class_names(file, self.encoding)
+        if not (file := _first(sequence, "dataset_meta.json")):  # as Datumaro may save them
+            return None
+        meta = read_json(file, self.encoding)
+        names = meta.get("labels") if isinstance(meta, dict) else None
+        if not names or not isinstance(names, list):
+            raise InputError(f"{file} lists no labels: name the classes in gt/labels.txt, one on each line.")
+        return [plain(str(name)) for name in names]
+
+    def _frames(self, sequence: Path, folder: Path) -> tuple[list[Photo], int]:
+        found, left_out = scan_images(folder)
+        files, truth, names = list(found.values()), None, None
+        if (file := _first(sequence, "gt/gt.txt", "gt.txt")) and files:
             check_size(file, self.max_file_gb, "dataset.max_file_gb")
-            truth = read_ground_truth(file)
-            # Listing an absent frame makes it an error, or a counted skip.
-            frames = {
-                n: files[0].with_stem(f"{n:06}") for n in truth if min(frames) < n < max(frames)
-            } | frames
-        width, height = self._frame_size(files)
-        return [
+            truth = read_ground_truth(file, names := self._names(sequence), self.encoding)
+        labels = LABELS if names is None else frozenset(names)
+        parents = frozenset(_PARENTS[name] for name in labels if name in _PARENTS) - labels
+        size = next(filter(all, (size_if_readable(path, self.max_pixels) for path in files)), (0, 0))
+        photos = [
             Photo(
-                f"{sequence.name}/{path.name}",
+                f"{sequence.name}/{path.relative_to(folder).as_posix()}",
                 path,
-                None if truth is None else Annotation(width, height, LABELS, truth.get(number, [])),
+                None if truth is None else Annotation(*size, labels, truth.get(number, []), parents),
                 self.max_pixels,
             )
-            for number, path in sorted(frames.items())
+            for number, path in numbered_frames(folder, files, truth or (), self.first_frame).items()
         ]
-
-    def _frame_size(self, files: Sequence[Path]) -> tuple[int, int]:
-        for path in files:
-            try:
-                return upright_size(path, self.max_pixels)
-            except UnreadableImageError:
-                continue  # reported, or skipped, when the frame is selected
-        return 0, 0
+        return photos, left_out

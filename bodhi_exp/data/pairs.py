@@ -11,6 +11,7 @@ from bodhi_exp.core.arrays import all_finite, as_tensor, widened
 from bodhi_exp.core.errors import InputError, require
 
 _BLOCK_VALUES = 1 << 21
+_BITS = (torch.int16, torch.uint16)  # torch's users pass bfloat16 to NumPy as these
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,13 @@ class LayerPair:
         return values
 
 
-def _named(layers: Any, axes: int, role: str) -> dict[str, Any]:
+def _named(layers: Any, axes: int, role: str, precision: str | None) -> dict[str, Any]:
     """Return layers by name. A list is one layer if its items have fewer than `axes` axes, so are its rows."""
     if isinstance(layers, Mapping):
         return {str(name): layer for name, layer in layers.items()}
-    if isinstance(layers, list | tuple) and all(x is None or as_tensor(x, role).ndim >= axes for x in layers):
+    if isinstance(layers, list | tuple) and all(
+        x is None or as_tensor(x, role, precision).ndim >= axes for x in layers
+    ):
         return {str(index): layer for index, layer in enumerate(layers)}
     return {"0": layers}
 
@@ -82,9 +85,13 @@ def _mask(values: Any, name: str, shape: tuple[int, ...]) -> Tensor:
     return mask.bool()
 
 
-def _pair(name: str, clean: Any, observed: Any, sensitive: Any) -> LayerPair:
-    clean = as_tensor(clean, f"Layer {name} of clean")
-    observed = None if observed is None else as_tensor(observed, f"Layer {name} of observed")
+def _pair(name: str, clean: Any, observed: Any, sensitive: Any, precision: str | None) -> LayerPair:
+    clean = as_tensor(clean, f"Layer {name} of clean", precision)
+    observed = None if observed is None else as_tensor(observed, f"Layer {name} of observed", precision)
+    if precision == "bfloat16" and observed is not None and observed.dtype in _BITS:
+        clean, observed = (
+            one.view(torch.bfloat16) if one.dtype in _BITS else one for one in (clean, observed)
+        )
     shape, other = tuple(clean.shape), tuple((clean if observed is None else observed).shape)
     require(
         (
@@ -103,13 +110,17 @@ def _pair(name: str, clean: Any, observed: Any, sensitive: Any) -> LayerPair:
     return LayerPair(name, clean.flatten(2).mT, None if observed is None else observed.flatten(2).mT, mask)
 
 
-def pair_layers(clean: Any, observed: Any, sensitive: Any) -> list[LayerPair]:
-    """Pair arrays, lists of them (by position) or mappings of them (by name), refusing any mismatch."""
-    layers = _named(clean, 2, "clean")
+def pair_layers(clean: Any, observed: Any, sensitive: Any, precision: str | None = None) -> list[LayerPair]:
+    """Pair arrays, lists of them (by position) or mappings of them (by name), refusing any mismatch.
+
+    Args:
+        precision: The format of features that are given as raw bits.
+    """
+    layers = _named(clean, 2, "clean", precision)
     require((layers, "clean has no layers: give at least one array."))
     partners = []
     for role, given, axes in (("observed", observed, 2), ("sensitive", sensitive, 1)):
-        named = dict.fromkeys(layers) if given is None else _named(given, axes, role)
+        named = dict.fromkeys(layers) if given is None else _named(given, axes, role, precision)
         if len(layers) == len(named) == 1 and not (isinstance(clean, Mapping) and isinstance(given, Mapping)):
             named = dict(zip(layers, named.values(), strict=True))
         if named.keys() != layers.keys():
@@ -124,4 +135,6 @@ def pair_layers(clean: Any, observed: Any, sensitive: Any) -> list[LayerPair]:
             )
         )
         partners.append(named)
-    return [_pair(name, layer, partners[0][name], partners[1][name]) for name, layer in layers.items()]
+    return [
+        _pair(name, layer, partners[0][name], partners[1][name], precision) for name, layer in layers.items()
+    ]

@@ -1,31 +1,48 @@
 """Photographs, and the options that every source of them shares."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 from PIL import Image
 
-from bodhi_exp.core.errors import InputError, at_least, require
+from bodhi_exp.core.errors import InputError, at_least, require, some
 from bodhi_exp.core.identity import digest, file_digest
+from bodhi_exp.core.progress import warn_once
 from bodhi_exp.core.streams import stream
-from bodhi_exp.data.images import MAX_PIXELS, UnreadableImageError, load_image, upright_size
+from bodhi_exp.data.images import (
+    MAX_PIXELS,
+    Page,
+    Source,
+    UnreadableImageError,
+    load_image,
+    page_count,
+    upright_size,
+)
 from bodhi_exp.data.regions import Annotation
 
 ADD_ANNOTATIONS = "add plant=code, give a data set that is annotated with them, or change concepts"
 
 
+def source_digest(source: Source) -> str:
+    """Return a fingerprint of a picture's file and, in a stack, of its place."""
+    if isinstance(source, Page):
+        return digest(file_digest(source.path), source.index)
+    return xxhash.xxh3_128_hexdigest(source) if isinstance(source, bytes) else file_digest(source)
+
+
 @dataclass(frozen=True)
 class Photo:
-    """A picture that is read on demand, from a file or from the bytes of one."""
+    """A picture that is read on demand, from a file, a page of one or the bytes of one."""
 
     name: str
-    source: Path | bytes
+    source: Source
     annotation: Annotation | None = None
     max_pixels: int = MAX_PIXELS
 
@@ -44,9 +61,7 @@ class Photo:
     @cached_property
     def digest(self) -> str:
         """A fingerprint of the file's content."""
-        if isinstance(self.source, bytes):
-            return xxhash.xxh3_128_hexdigest(self.source)
-        return file_digest(self.source)
+        return source_digest(self.source)
 
     def check_header(self) -> None:
         """Raise if the file is missing, too large, or not the size that its annotation describes."""
@@ -58,9 +73,24 @@ class Photo:
             )
 
 
+@dataclass(frozen=True)
+class LazyPhotos(Sequence[Photo]):
+    """A listing that makes each photograph from its name, only when it is taken."""
+
+    names: Sequence[str]
+    make: Callable[[str], Photo]
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __getitem__(self, index: Any) -> Any:
+        names = self.names[index]
+        return LazyPhotos(names, self.make) if isinstance(index, slice) else self.make(names)
+
+
 def require_annotated(photos: Sequence[Photo], concepts: Sequence[str], setting: str) -> None:
     """Raise unless every photograph was searched for all of the concepts."""
-    bare = {p.name for p in photos if not p.annotation or not set(concepts) <= set(p.annotation.labels)}
+    bare = {p.name for p in photos if not p.annotation or not p.annotation.covers(concepts)}
     problem = f"{setting} needs the regions of {', '.join(concepts)}, and {len(bare)} images have none"
     require((not bare, f"{problem}: {ADD_ANNOTATIONS}."))
 
@@ -100,7 +130,9 @@ class PhotoSource(ABC):
 
     def counts(self) -> dict[str, int]:
         """Return what was skipped or repaired, for the run's metrics."""
-        return {"images_skipped": self._selection[1]}
+        files = [photo.source for photo in self.photos() if isinstance(photo.source, Path)]
+        unread = sum(page_count(file) - 1 for file in files if file.suffix.lower() not in (".jpg", ".jpeg"))
+        return {"images_skipped": self._selection[1], "pages_left_out": unread}
 
     def photos(self) -> list[Photo]:
         return self._selection[0]
@@ -108,16 +140,15 @@ class PhotoSource(ABC):
     def fingerprint(self) -> str:
         return self._fingerprint
 
-    def _limited(self, photos: Sequence[Photo]) -> Sequence[Photo]:
-        return photos[: self.limit]
+    def _limited(self, indices: Sequence[int]) -> Sequence[int]:
+        return indices[: self.limit]
 
     @cached_property
     def _selection(self) -> tuple[list[Photo], int]:
         listed = self.listing()
         dealt = stream(0, "folds").permutation(len(listed))[self.fold :: self.folds]
-        chosen = self._limited([listed[index] for index in sorted(dealt)])
-        readable = []
-        for photo in chosen:
+        readable, skipped = [], []
+        for photo in (listed[index] for index in self._limited(sorted(dealt))):
             try:
                 photo.check_header()
                 if self.skip_unreadable:
@@ -126,8 +157,11 @@ class PhotoSource(ABC):
             except UnreadableImageError:
                 if not self.skip_unreadable:
                     raise
+                skipped.append(photo.name)
         require((readable, "The data set has no readable image: check dataset.root and dataset.folds."))
-        return readable, len(chosen) - len(readable)
+        if skipped:
+            warn_once(f"Unreadable images are skipped: {some(skipped)}.")
+        return readable, len(skipped)
 
     @cached_property
     def _fingerprint(self) -> str:

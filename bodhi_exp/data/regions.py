@@ -15,32 +15,56 @@ from bodhi_exp.core.concepts import plain
 Box = tuple[float, float, float, float]  # left, top, width, height, in pixels
 
 
+def enclosing_box(points: Sequence[float]) -> Box:
+    """Return the box around some points, which are given as x, y pairs."""
+    across, down = points[::2], points[1::2]
+    return min(across), min(down), max(across) - min(across), max(down) - min(down)
+
+
 @dataclass(frozen=True)
 class Region:
-    """One object: its label, its box, and its outline (COCO polygons or RLE) if it has one."""
+    """One object: its label, its box, and its outline (COCO polygons or RLE) if it has one.
+
+    Args:
+        parents: The wider categories that it also belongs to, as a worker is a person.
+    """
 
     label: str
     box: Box
     outline: Sequence[Sequence[float]] | dict[str, Any] | None = None
+    parents: tuple[str, ...] = ()
+
+    def is_any(self, concepts: Collection[str]) -> bool:
+        """Tell whether it is one of the concepts, by its own label or by a parent's."""
+        return self.label in concepts or any(parent in concepts for parent in self.parents)
 
 
 @dataclass(frozen=True)
 class Annotation:
-    """Every object in a picture whose label is among `labels`. Other labels were not looked for."""
+    """Every object in a picture whose label is among `labels`. Other labels were not looked for.
+
+    Args:
+        parents: The categories that own no object, and stand for their children.
+    """
 
     width: int
     height: int
     labels: Collection[str]
     regions: Sequence[Region]
+    parents: Collection[str] = ()
+
+    def covers(self, concepts: Collection[str]) -> bool:
+        """Tell whether all of the concepts were looked for."""
+        return all(concept in self.labels or concept in self.parents for concept in concepts)
 
     def mask(self, concepts: Sequence[str]) -> NDArray[np.bool_] | None:
         """Return the pixels of any of the concepts, or None if one of them was not looked for."""
         wanted = {plain(concept) for concept in concepts}
-        if not wanted <= set(self.labels):
+        if not self.covers(wanted):
             return None
         mask = np.zeros((self.height, self.width), dtype=bool)
         for region in self.regions:
-            if region.label in wanted:
+            if region.is_any(wanted):
                 self._paint(mask, region)
         return mask
 

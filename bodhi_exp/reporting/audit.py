@@ -23,6 +23,13 @@ _VERDICTS: dict[str, tuple[str, Any]] = {
     "mismatch": ("Mismatch: the noise is not of the declared kind", "bad"),
     "inconclusive": ("Inconclusive: too little evidence to confirm the noise", "unsure"),
 }
+_DATA_COUNTS = {
+    "images_skipped": "unreadable images were skipped",
+    "files_left_out": "files of other formats were left out",
+    "pages_left_out": "pages or frames after a file's first were left out",
+    "images_without_labels": "images had no file of labels, and were taken to show none of the classes",
+    "box_fallbacks": "annotations had no usable outline, so their boxes were used",
+}
 _LOCALISERS = {
     "": "as grouped",
     "_own": "own scores",
@@ -90,12 +97,7 @@ def _meaning(result: AuditResult, alpha: float) -> list[str]:
         points.append(
             f"The noise is {format_value(float(f'{ratio:.3g}'))} times the spread of the sensitive features.{swamped}"
         )
-    if figures.get("images_skipped"):
-        points.append(f"{figures['images_skipped']} unreadable images were skipped.")
-    if figures.get("box_fallbacks"):
-        points.append(
-            f"{figures['box_fallbacks']} annotations had no usable outline, so their boxes were used."
-        )
+    points += [f"{figures[name]} {words}." for name, words in _DATA_COUNTS.items() if figures.get(name)]
     if result.verdict == "mismatch":
         points.append("To test a pipeline that is more than a clip and noise, use audit_mechanism.")
     return [*points, *result.notes]

@@ -15,9 +15,8 @@ from bodhi_exp.sensitivity.base import Subject
 
 def annotated_mask(photo: Photo, concepts: Sequence[str], setting: str) -> NDArray[np.bool_]:
     if (mask := photo.mask(concepts)) is None:
-        raise InputError(
-            f"{setting} needs {photo.name} to be annotated for {', '.join(concepts)}: use dataset=coco or mot."
-        )
+        advice = "use dataset=coco, yolo or mot"
+        raise InputError(f"{setting} needs {photo.name} to be annotated for {', '.join(concepts)}: {advice}.")
     return mask
 
 

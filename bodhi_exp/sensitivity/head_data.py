@@ -4,16 +4,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
 
 from bodhi_exp.core.concepts import plain, require_known
 from bodhi_exp.core.errors import InputError, at_least, require
 from bodhi_exp.core.identity import digest
 from bodhi_exp.core.streams import stream
+from bodhi_exp.data.annotated import AnnotatedSource
 from bodhi_exp.data.coco import Coco
 from bodhi_exp.data.folder import Folder
 from bodhi_exp.data.images import MAX_PIXELS, UnreadableImageError
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.sample import Sample
+from bodhi_exp.data.yolo import Yolo
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ def _own_settings() -> Iterator[None]:
 
 def _from_annotations(photos: Sequence[Photo], concepts: Sequence[str]) -> list[Labelled]:
     return [
-        Labelled(photo, any(region.label in concepts for region in photo.annotation.regions))
+        Labelled(photo, any(region.is_any(concepts) for region in photo.annotation.regions))
         for photo in photos
         if photo.annotation
     ]
@@ -97,7 +101,14 @@ class CocoLabels(SensitivityData):
     root: str | None = None
     split: str = "train2017"
     validation: str | None = "val2017"
+    encoding: str | None = None
     max_file_gb: float = 2.0
+
+    reader: ClassVar[type[AnnotatedSource]] = Coco
+
+    def _source(self, root: str, split: str) -> AnnotatedSource:
+        limits: dict[str, Any] = {"max_pixels": self.max_pixels, "max_file_gb": self.max_file_gb}
+        return self.reader(root=root, split=split, encoding=self.encoding, **limits)
 
     def _training(self, concepts: Sequence[str]) -> list[Labelled]:
         if self.root is None:
@@ -115,7 +126,7 @@ class CocoLabels(SensitivityData):
             raise InputError(str(error).replace("dataset.split", "dataset.validation") + remedy) from None
 
     def _split(self, root: str, split: str, concepts: Sequence[str]) -> list[Labelled]:
-        source = Coco(root=root, split=split, max_pixels=self.max_pixels, max_file_gb=self.max_file_gb)
+        source = self._source(root, split)
         source.check_concepts(concepts)
         # An image with no annotation at all may never have been labelled.
         return _from_annotations(
@@ -125,14 +136,20 @@ class CocoLabels(SensitivityData):
     def fingerprint(self) -> str:
         splits = [split for split in (self.split, self.validation) if split and self.root]
         with _own_settings():
-            photos = [
-                p
-                for s in splits
-                for p in Coco(root=self.root or "", split=s, max_file_gb=self.max_file_gb).listing()
-            ]
+            photos = [photo for split in splits for photo in self._source(self.root or "", split).listing()]
         return digest(
             [(_stamp(photo), photo.annotation and repr(photo.annotation.regions)) for photo in photos]
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class YoloLabels(CocoLabels):
+    """The same, from YOLO labels."""
+
+    split: str = "train"
+    validation: str | None = "val"
+
+    reader = Yolo
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,5 +176,5 @@ class FolderLabels(SensitivityData):
 
 
 def _stamp(photo: Photo) -> tuple[str, str | None]:
-    present = isinstance(photo.source, bytes) or photo.source.is_file()
+    present = not isinstance(photo.source, Path) or photo.source.is_file()
     return photo.name, photo.digest if present else None

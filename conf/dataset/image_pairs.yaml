@@ -1,7 +1,8 @@
 _target_: bodhi_exp.data.image_pairs.ImagePairs
 root: ???      # the clean pictures
 observed: ???  # the perturbed ones, under the same names
-masks: null    # bright where noise is declared; null means everywhere
+masks: null    # marked where noise is declared; null means everywhere
+mask_background: null  # the value or [red, green, blue] of unmarked pixels, if it is not 0
 limit: null
 folds: 1
 fold: 0

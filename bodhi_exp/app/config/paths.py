@@ -10,7 +10,7 @@ from bodhi_exp.core.identity import digest
 _PATHS = {
     "root", "clean", "observed", "sensitive", "masks", "images", "name", "checkpoint", "sensitivity_checkpoint",
     "text_encoder", "patch_encoder", "adapter", "recording", "resume", "public_images", "folder",
-    "classes", "coco", "mot", "vqav2", "vqa_rad",
+    "annotations", "classes", "coco", "mot", "vqav2", "vqa_rad",
 }  # fmt: skip
 _HUB_MODEL = re.compile(r"\w[\w.-]*/[\w.-]+")
 

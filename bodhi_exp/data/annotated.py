@@ -1,0 +1,79 @@
+"""What the COCO and YOLO readers share: a split, its images, and the objects that are outlined in them."""
+
+import re
+from abc import abstractmethod
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from bodhi_exp.core.concepts import require_known
+from bodhi_exp.core.errors import InputError, require, some
+from bodhi_exp.core.files import existing_folder
+from bodhi_exp.data.photos import PhotoSource
+
+_USUAL_SPLITS = ("val2017", r"val(id|idation)?", ".*")  # in order of preference
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnnotatedSource(PhotoSource):
+    """A data set below `root`, in one of the layouts that annotation tools export.
+
+    Args:
+        split: By default the validation split, or the only one.
+        annotations, images: Where they are, if they are not found. A relative path may start at `root`.
+        regions: Take "masks" or "boxes" as the ground truth, or "none" to ignore the annotations.
+        encoding: That of the annotations' text, if it is not UTF-8.
+        max_file_gb: Refuse a larger annotation file.
+    """
+
+    root: str
+    split: str | None = None
+    annotations: str | None = None
+    images: str | None = None
+    regions: Literal["masks", "boxes", "none"] = "masks"
+    encoding: str | None = None
+    max_file_gb: float = 2.0
+
+    @abstractmethod
+    def splits(self) -> Collection[str]:
+        """Return the names of the splits below `root`."""
+
+    @abstractmethod
+    def _concepts(self) -> Collection[str]:
+        """Return every name that can be a concept."""
+
+    def check_concepts(self, concepts: Sequence[str]) -> None:
+        if self.regions != "none":
+            remedy = " To audit it without ground truth, set dataset.regions=none."
+            require_known(concepts, self._concepts(), f"This {type(self).__name__.upper()} data set", remedy)
+
+    def counts(self) -> dict[str, int]:
+        regions = [
+            region for photo in self.photos() if photo.annotation for region in photo.annotation.regions
+        ]
+        boxes = sum(region.outline is None for region in regions) if self.regions == "masks" else 0
+        return {**super().counts(), "box_fallbacks": boxes}
+
+    @cached_property
+    def _root(self) -> Path:
+        return existing_folder(self.root, "dataset.root")
+
+    def _located(self, setting: str, value: str, kind: Literal["file", "folder"]) -> Path:
+        for path in (Path(value).expanduser(), self._root / value):
+            if path.is_file() if kind == "file" else path.is_dir():
+                return path
+        raise InputError(
+            f"dataset.{setting}={value} is not a {kind}, here or in {self._root}: check the path."
+        )
+
+    def _chosen(self, splits: Collection[str]) -> str:
+        advice = f"Set dataset.split to {some(sorted(splits), 12).replace(', ', ' or ')}."
+        if self.split is not None:
+            require((self.split in splits, f"{self._root} has no split '{self.split}'. {advice}"))
+            return self.split
+        for pattern in _USUAL_SPLITS:
+            if len(matches := [name for name in splits if re.fullmatch(pattern, name, re.IGNORECASE)]) == 1:
+                return matches[0]
+        raise InputError(f"{self._root} has several splits. {advice}")

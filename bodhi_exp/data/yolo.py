@@ -1,0 +1,152 @@
+"""YOLO labels: for each image, a text file with a box, a polygon or an oriented box on each line."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from bodhi_exp.core.errors import InputError, require, some
+from bodhi_exp.core.files import check_size
+from bodhi_exp.core.progress import warn_once
+from bodhi_exp.data.annotated import AnnotatedSource
+from bodhi_exp.data.coco import Coco
+from bodhi_exp.data.images import scan_images, size_if_readable
+from bodhi_exp.data.label_files import number_rows
+from bodhi_exp.data.photos import LazyPhotos, Photo
+from bodhi_exp.data.regions import Annotation, Region, enclosing_box
+from bodhi_exp.data.yolo_layouts import Description, description_files, images_of, label_places, split_folders
+
+_COLUMNS = (
+    "a class, then a box's centre and size or a polygon's points, as shares of the image's sides "
+    "(keypoints need kpt_shape in data.yaml)"
+)
+
+
+def read_labels(
+    path: Path, size: tuple[int, int], description: Description, encoding: str | None, *, outlines: bool
+) -> list[Region]:
+    """Return the objects in an image of some width and height, by their boxes unless `outlines` are wanted."""
+    rows, regions = list(number_rows(path, encoding, _COLUMNS)), []
+    # A tracker adds a confidence and an id to each box, which is then as long as a triangle.
+    tracked = all(len(row) == 7 and row[6] >= 1 and row[6].is_integer() for _, row in rows)
+    for problem, (number, *values) in rows:
+        is_box = len(values) < 6 or tracked or description.has_keypoints
+        shares = values[: 4 if is_box else len(values) // 2 * 2]
+        is_score_or_id = len(values) != 5 or 0 <= values[4] <= 1 or values[4].is_integer()
+        if len(shares) < 4 or not all(-0.5 <= share <= 1.5 for share in shares) or not is_score_or_id:
+            raise InputError(problem)
+        if not number.is_integer() or (name := description.names.get(int(number))) is None:
+            advice = f"only {len(description.names)} classes are named, counted from 0: check dataset.classes"
+            raise InputError(f"{path} has the class {number:g}, and {advice}.")
+        points = [share * size[place % 2] for place, share in enumerate(shares)]
+        if is_box:
+            x, y, width, height = points
+            points = [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
+        regions.append(Region(name, enclosing_box(points), [points] if outlines and not is_box else None))
+    return regions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Yolo(AnnotatedSource):
+    """Reads images and their YOLO labels. `images` and `annotations` name their two folders.
+
+    Args:
+        classes: The file that names the classes, if it is not a `data.yaml`, `classes.txt` or `obj.names`.
+    """
+
+    classes: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require((None in (self.split, self.images), "dataset.images replaces dataset.split: give only one."))
+
+    def splits(self) -> dict[str, list[str]]:
+        return self._description.splits or split_folders(self._root)
+
+    def listing(self) -> Sequence[Photo]:
+        names = list(self._images[0])
+        if self.regions != "none" and not any(map(self._label_file, names)):
+            advice = "name their folder in dataset.annotations, or set dataset.regions=none"
+            raise InputError(f"No image in {self._root} has a .txt file of labels: {advice}.")
+        return LazyPhotos(names, self._photo)  # each needs its image's size, and `limit` may want a few
+
+    def counts(self) -> dict[str, int]:
+        bare = (
+            [] if self.regions == "none" else [p.name for p in self.photos() if not self._label_file(p.name)]
+        )
+        if bare:
+            warn_once(f"Images without a file of labels are taken to show none of the classes: {some(bare)}.")
+        return {**super().counts(), "files_left_out": self._images[1], "images_without_labels": len(bare)}
+
+    def _concepts(self) -> Collection[str]:
+        return self._labels
+
+    @cached_property
+    def _labels(self) -> frozenset[str]:
+        return frozenset(self._description.names.values())
+
+    @cached_property
+    def _description(self) -> Description:
+        if self.classes is not None:
+            return Description.read(self._located("classes", self.classes, "file"), self.encoding)
+        files, advice = description_files(self._root, self.encoding), "name the right file in dataset.classes"
+        if not files and self.regions == "none":
+            return Description({}, {})
+        require((files, f"{self._root} has no data.yaml, classes.txt or obj.names: {advice}."))
+        first, *others = (Description.read(file, self.encoding) for file in files)
+        require((all(other == first for other in others), f"{some(files)} disagree: {advice}."))
+        return first
+
+    @cached_property
+    def _images(self) -> tuple[dict[str, Path], int]:
+        if self.images is not None:
+            parts = {"": scan_images(self._located("images", self.images, "folder"))}
+        else:
+            entries, base = (splits := self.splits())[self._chosen(splits)], self._description.base
+            parts = {entry: images_of(entry, self._root, base, self.encoding) for entry in entries}
+        images = {
+            name if len(parts) == 1 else f"{entry}/{name}": path
+            for entry, (found, _) in parts.items()
+            for name, path in found.items()
+        }
+        require(
+            (
+                images,
+                f"{self._root} has no picture in this split: check dataset.split, or set dataset.images.",
+            )
+        )
+        return dict(sorted(images.items())), sum(left_out for _, left_out in parts.values())
+
+    @cached_property
+    def _label_folder(self) -> Path | None:
+        return None if self.annotations is None else self._located("annotations", self.annotations, "folder")
+
+    def _label_file(self, name: str) -> Path | None:
+        if self._label_folder is None:
+            places = list(label_places(self._images[0][name]))
+        else:  # an image from a list is named by its whole path
+            parts = Path(name).with_suffix(".txt").parts
+            places = [self._label_folder.joinpath(*parts[start:]) for start in range(len(parts))]
+        return next((place for place in places if place.is_file()), None)
+
+    def _photo(self, name: str) -> Photo:
+        path, annotation = self._images[0][name], None
+        if self.regions != "none":
+            size, regions = size_if_readable(path, self.max_pixels), []
+            if file := self._label_file(name):
+                check_size(file, self.max_file_gb, "dataset.max_file_gb")
+                regions = read_labels(
+                    file, size, self._description, self.encoding, outlines=self.regions == "masks"
+                )
+            annotation = Annotation(*size, self._labels, regions)
+        return Photo(name, path, annotation, self.max_pixels)
+
+
+def coco_or_yolo(root: str, split: str | None, *, max_pixels: int, max_file_gb: float) -> AnnotatedSource:
+    """Return the reader of a folder that may hold either kind of annotations."""
+    coco = Coco(root=root, split=split, max_pixels=max_pixels, max_file_gb=max_file_gb)
+    # Label Studio leaves a notes.json beside YOLO labels, and Ultralytics' COCO holds both kinds.
+    is_coco = any(file.name.startswith("instances_") for file in coco.splits().values())
+    if is_coco or not description_files(Path(root).expanduser(), None):
+        return coco
+    return Yolo(root=root, split=split, max_pixels=max_pixels, max_file_gb=max_file_gb)

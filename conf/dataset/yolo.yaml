@@ -1,0 +1,14 @@
+_target_: bodhi_exp.data.yolo.Yolo
+root: ???
+split: null  # the validation split, or the only one
+images: null  # their folder, in place of a split
+annotations: null  # the folder of .txt files, if it is not found
+classes: null  # the file that names the classes, likewise
+regions: masks  # or boxes, or none
+encoding: null  # of a file that is not UTF-8
+max_file_gb: 2.0
+limit: null
+folds: 1
+fold: 0
+skip_unreadable: false
+max_pixels: 80000000
