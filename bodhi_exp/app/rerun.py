@@ -89,7 +89,10 @@ def _differences(stored: Mapping[str, Any], config: Any, pinned: Sequence[str]) 
             del config[name]
         elif isinstance(node, dict) and OmegaConf.is_dict(config.get(name)):
             # Its file has gained these since, or the run removed them. The class's defaults held.
-            yield from (f"~{name}.{key}" for key in config[name] if key not in node)
+            gained = (f"{name}.{key}" for key in config[name] if key not in node)
+            yield from (
+                f"~{key}" for key in gained if _value(config, key) is not None
+            )  # Hydra deletes no null
     for name, value in sorted(
         leaves(stored), key=lambda item: (item[0].count("."), "mechanism" not in item[0])
     ):
