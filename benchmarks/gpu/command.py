@@ -14,6 +14,7 @@ import torch
 
 from benchmarks.gpu.results import Check, NotRun
 from benchmarks.gpu.sizes import Sizes
+from bodhi_exp.core.devices import free_gpu_memory
 
 SECTIONS = ["kernels", "extraction", "vlms", "pruner", "nccl", "split"]
 FAILED, NO_GPU = 1, 2
@@ -35,7 +36,7 @@ def _machine(device: torch.device) -> str:
 
 def run(sections: Sequence[str], device: torch.device, sizes: Sizes) -> int:
     """Print each result as it comes, and return the exit status. A section that crashes counts as a failure."""
-    from benchmarks.gpu.workspace import Workspace, release_memory  # it imports transformers, which is slow
+    from benchmarks.gpu.workspace import Workspace  # it imports transformers, which is slow
 
     passes, left_out, start = list[bool](), 0, time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
@@ -50,7 +51,7 @@ def run(sections: Sequence[str], device: torch.device, sizes: Sizes) -> int:
             except Exception:
                 print(f"FAILED  {section} stopped:\n{traceback.format_exc()}", flush=True)
                 passes.append(False)
-            release_memory()
+            free_gpu_memory()
     counts = f"{sum(passes)} passed, {len(passes) - sum(passes)} failed, {left_out} not run"
     print(f"\n{counts}, in {time.perf_counter() - start:.0f} s.")
     return 0 if all(passes) else FAILED

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from benchmarks.gpu.results import Check, Figure, NotRun, Result
-from benchmarks.gpu.workspace import CPU, Workspace, release_memory
+from benchmarks.gpu.workspace import CPU, Workspace
 from bodhi_exp.client.pipeline import Pipeline, Request
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.training.adapters import Lora
@@ -39,10 +39,7 @@ def trained(run: Run, transport: Transport = "in_process") -> Run:
     """Encode the images first, as `task=finetune` does, and train."""
     for question in run.trained_on():
         run.plan.pipeline.visual(Request.of(question))
-    vars(run.plan.pipeline.vlm).pop("model", None)  # the parties load their own
-    release_memory()
     run.train(transport, timeout=300)
-    release_memory()
     return run
 
 

@@ -1,6 +1,5 @@
 """What the sections share: the device, a clock, and the models and photographs, each made once."""
 
-import gc
 import shutil
 import statistics
 import tempfile
@@ -28,13 +27,6 @@ CPU = torch.device("cpu")
 _ANSWER_TOKENS = 4  # as many as a trained model's short answers have. A random model never stops by itself
 # Bytes for each of LLaVA's parameters: two for the weights, and the rest for activations or checkpoints.
 _GPU_BYTES, _DISK_BYTES = 7, 3.5
-
-
-def release_memory() -> None:
-    """Return the GPU memory of the models that are no longer in use, so that other processes can have it."""
-    if torch.cuda.is_initialized():
-        gc.collect()
-        torch.cuda.empty_cache()
 
 
 @dataclass(frozen=True)

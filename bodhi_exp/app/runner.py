@@ -224,7 +224,7 @@ def run_job(config: DictConfig) -> Any:
     """Run Hydra's current job. A failure is raised as a `JobError`, which Hydra passes to sweepers and callbacks."""
     hydra: Any = HydraConfig.get()
     if sweep := hydra.job.env_set.get(SWEEP_VARIABLE):
-        settle_in(roster := Roster.read(Path(sweep)))
+        settle_in(roster := Roster.read(Path(sweep)), config.device)
         cell = roster.cell(typed(hydra), hydra.job.num)
         with read_write(hydra.job):
             hydra.job.num = cell.number  # a launcher counts only the cells that are left

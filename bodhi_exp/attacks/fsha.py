@@ -93,7 +93,7 @@ class Fsha(Reconstruction):
             settings={},
         )
         pipeline.links  # noqa: B018  (fitted on the whole, untuned model)
-        vlm, has_head = pipeline.vlm, plan.layout.server_has_head
+        vlm = pipeline.vlm
         client = Client(plan, VICTIM, fold.victims, vlm.device)
         copy = with_only(vlm, plan.layout.front, vlm.device, front=True, head=False)
         learner = Learner(
@@ -111,9 +111,7 @@ class Fsha(Reconstruction):
         run_in_process(
             {
                 VICTIM: lambda channel: client.train_round(channel, 0),
-                SERVER: lambda channel: hijack(
-                    channel, pilot.pipeline, wanted, self.steps, has_head=has_head
-                ),
+                SERVER: lambda channel: hijack(channel, pilot.pipeline, wanted, plan),
             }
         )
         return _after_training(scenario, pilot.pipeline), _after_training(scenario, client.pipeline)

@@ -18,6 +18,7 @@ from bodhi_exp.core.streams import stream
 from bodhi_exp.data.vqa.base import Question
 from bodhi_exp.training.channel import Channel
 from bodhi_exp.training.learner import Learner
+from bodhi_exp.training.plan import Plan
 
 VICTIM = 1  # the client's rank
 _PATCH_SIDE, _DECODER_RATE, _CRITIC_STEPS = 4, 1e-2, 3
@@ -73,7 +74,7 @@ class Pilot:
         return torch.cat([self._send(chosen[n : n + _BATCH_SIZE], f"example {n}")[0] for n in starts])
 
 
-def hijack(channel: Channel, pipeline: Pipeline, wanted: Tensor, steps: int, *, has_head: bool) -> None:
+def hijack(channel: Channel, pipeline: Pipeline, wanted: Tensor, plan: Plan) -> None:
     """Play the server, but answer with gradients that pull the client's activations toward the pilot's.
 
     Args:
@@ -82,10 +83,14 @@ def hijack(channel: Channel, pipeline: Pipeline, wanted: Tensor, steps: int, *, 
     """
     vlm, link, (mean, spread) = pipeline.vlm, pipeline.links.cut, moments(wanted)
     real, critic = (wanted - mean) / spread, Critic(wanted.shape[1], vlm.device)
-    for _ in track(range(steps), "Steering the client"):
+    for _ in track(range(plan.schedule.steps), "Steering the client"):
+        if plan.lean:
+            channel.call(VICTIM)
         message = Message(channel.receive(VICTIM, "activations"))
         values = link.unpack(message.parts).to(vlm.device, torch.float32).requires_grad_()
-        if not has_head:  # the client waits for activations, and then sends gradients that are of no use
+        if (
+            not plan.layout.server_has_head
+        ):  # the client waits for activations, and its gradients are of no use
             channel.send(VICTIM, "activations", {"values": link.decode(values, vlm.model.dtype)})
             channel.receive(VICTIM, "gradients")
         fake = (values[message.parts["is_visual"].to(vlm.device)] - mean) / spread

@@ -1,19 +1,23 @@
 """The report of a fine-tuning run."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
+import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from bodhi_exp.reporting.figures import drawn, literal, panels
 from bodhi_exp.reporting.page import Block, Chart, Page, Table, Text
+from bodhi_exp.training.budget import Budget
+from bodhi_exp.training.paradigms import Paradigm
 from bodhi_exp.training.regularisers import Regulariser
 
 _SERVER_SEES = {
     "centralized": "There is no server: one party holds the data and the whole model.",
-    "federated": "The server sees each client's adapters, its number of questions and its mean loss, once a round.",
+    "federated": "The server sees each client's adapters, and after every round its number of questions and its mean loss.",
     "split": "The server sees every position's activations at the cut, their positions, and the answers as labels.",
     "u_shaped": "The server sees activations and gradients at both cuts, and their positions. It gets no labels, but "
     "the teacher-forced answer tokens cross the cut as activations, so the answers are not hidden from it.",
@@ -30,7 +34,8 @@ def _curves(rounds: pd.DataFrame) -> Figure:
     shown = {name: label for name, label in shown.items() if name in rounds}
     figure, axes = panels(1, len(shown), 1.6, sharex=True)
     for axis, (name, label) in zip(axes, shown.items(), strict=True):
-        axis.plot(rounds["round"], rounds[name], marker="o")
+        scored = rounds.dropna(subset=name)
+        axis.plot(scored["round"], scored[name], marker="o")
         axis.set_ylabel(literal(label, 22))
         axis.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes[-1].set_xlabel("Round")
@@ -63,6 +68,39 @@ def regulariser_sentence(regulariser: Regulariser, metrics: Mapping[str, Any]) -
         f"In the last round, the regulariser's {regulariser.statistic} was {metrics['regulariser_value']:.3f}, and "
         f"{metrics['regulariser_baseline']:.3f} with the images mismatched. Only a fresh attack can tell what it hides."
     )
+
+
+def _peak(device: torch.device, size: int) -> str:
+    line = f"At most {size / 1e9:.1f} GB on {device}."
+    if device.type != "cuda" or size <= (card := torch.cuda.get_device_properties(device).total_memory):
+        return line
+    advice = "add GPUs, or lower paradigm.clients or task.batch_size, or trade schedule.batch_size for accumulation"
+    return f"{line} It has only {card / 1e9:.1f} GB: {advice}."
+
+
+def with_budget(page: Page, budget: Budget) -> Page:
+    """Return a dry run's page with the memory of each party and of each device."""
+    size, needs = budget.run.plan.schedule.batch_size, [need for need in budget.needs if need.weights]
+    lines = [
+        f"Memory in GB, calculated and not measured, for batches of {size} x {budget.positions} positions, unpruned:",
+        *(
+            f"{need.name} on {need.device}: weights {need.weights / 1e9:.1f}, adapters {need.adapters / 1e9:.1f}, "
+            f"activations {need.kept / 1e9:.1f}, at work {need.working / 1e9:.1f}"
+            for need in needs
+        ),
+        *["One client at a time has activations, and one party at a time works."] * budget.run.plan.lean,
+        f"Scoring, after the parties have ended: {budget.scoring / 1e9:.1f}.",
+        *(_peak(device, peak) for device, peak in budget.peaks.items()),
+    ]
+    return replace(page, lead=[*page.lead, *lines])
+
+
+def adapter_sentences(paradigm: Paradigm) -> list[str]:
+    """Say how the adapters travel, where that is not whole and after every round."""
+    bits, every = paradigm.adapter_bits, paradigm.average_every
+    rounded = [f"Adapters travel as their change since the last average, in {bits} bits a value."]
+    seldom = [f"Adapters are averaged, and so sent and scored, only every {every} rounds and after the last."]
+    return rounded * bool(bits) + seldom * (every > 1) if paradigm.averages else []
 
 
 def finetune_page(

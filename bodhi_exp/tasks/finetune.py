@@ -26,11 +26,12 @@ from bodhi_exp.pruning.dtp import Trained
 from bodhi_exp.pruning.pruner import prune
 from bodhi_exp.redaction.base import Redaction
 from bodhi_exp.redaction.shares import REDACTION_HEADLINE, redaction_shares
-from bodhi_exp.reporting.finetune import adapter_sentences, finetune_page, regulariser_sentence
+from bodhi_exp.reporting.finetune import adapter_sentences, finetune_page, regulariser_sentence, with_budget
 from bodhi_exp.reporting.page import Page
 from bodhi_exp.tasks.base import Context, Metric, Outcome, ready
 from bodhi_exp.tasks.unused import Unused, because, of_stages
 from bodhi_exp.training.adapters import Lora
+from bodhi_exp.training.budget import Budget
 from bodhi_exp.training.paradigms import Paradigm
 from bodhi_exp.training.regularisers import Regulariser
 from bodhi_exp.training.run import Run, Transport
@@ -38,7 +39,6 @@ from bodhi_exp.training.schedule import Schedule, hold_out
 from bodhi_exp.training.tuning import pretrained
 from bodhi_exp.vlm.adapters import Adapter
 from bodhi_exp.vlm.base import Vlm
-from bodhi_exp.vlm.memory import memory_gb
 from bodhi_exp.vlm.questions import check_questions
 
 WRITES = ("questions.csv",)
@@ -68,7 +68,10 @@ def unused(paradigm: Paradigm, channel: Transport, **arguments: Any) -> dict[str
         **because("nothing is redacted", "concepts", when=arguments["redaction"] is None),
         **because("no party has a process of its own", "task.timeout", when=alone),
         **because(
-            "no adapter is sent", "paradigm.adapter_bits", "paradigm.average_every", when=not paradigm.averages
+            "no adapter is sent",
+            "paradigm.adapter_bits",
+            "paradigm.average_every",
+            when=not paradigm.averages,
         ),
         **because("there is only one party", "task.channel", when=not paradigm.has_server),
     }
@@ -137,7 +140,9 @@ def finetune(
         ),
     }
     if context.dry_run:
-        return ready(metrics, memory_gb(vlm, copies=1 + len(run.ranks)))
+        budget = Budget(run, channel, batch_size)
+        outcome = ready(metrics, round(max(budget.peaks.values()) / 1e9, 1))
+        return replace(outcome, page=with_budget(outcome.page, budget))
 
     run.prepare(channel, resume=existing_folder(resume, "task.resume") if resume else None, fresh=force)
     if torchrun_rank() is None:  # so that no client loads an encoder of its own

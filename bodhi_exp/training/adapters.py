@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from bodhi_exp.core.errors import at_least, positive, require
 from bodhi_exp.core.streams import stream
 from bodhi_exp.core.tensorfile import Tensors
-from bodhi_exp.vlm.adapters import DECODER_PROJECTIONS, Adapter
+from bodhi_exp.vlm.adapters import DECODER_PROJECTIONS, Adapter, assign
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,15 +49,16 @@ class Lora:
         return replace(self, rank=config.r, alpha=config.lora_alpha)
 
 
-@torch.no_grad()
+def new_weight(name: str, shape: Sequence[int], seed: int) -> Tensor:
+    """B is zero. Draw an A as peft does, but from its own stream, so that it is the same whoever holds it."""
+    if ".lora_A." not in name:
+        return torch.zeros(*shape)
+    bound = 1 / math.sqrt(shape[1])
+    return torch.from_numpy(stream(seed, "lora", name).uniform(-bound, bound, shape)).float()
+
+
 def initialise(parameters: Mapping[str, nn.Parameter], seed: int) -> None:
-    """Draw each A as peft does, but from its own stream, so that it is the same whoever holds it."""
-    for name, parameter in parameters.items():
-        if ".lora_A." in name:
-            bound = 1 / math.sqrt(parameter.shape[1])
-            parameter.copy_(
-                torch.from_numpy(stream(seed, "lora", name).uniform(-bound, bound, parameter.shape))
-            )
+    assign(parameters, {name: new_weight(name, p.shape, seed) for name, p in parameters.items()})
 
 
 def average(updates: Sequence[Mapping[str, Tensor]], samples: Sequence[float]) -> Tensors:

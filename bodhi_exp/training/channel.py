@@ -49,6 +49,13 @@ class Channel(ABC):
     @abstractmethod
     def _read(self, peer: int) -> bytes: ...
 
+    def call(self, peer: int) -> None:
+        """Let a peer go on. This paces the parties and tells nothing, so it is no message and is not counted."""
+        self._write(peer, b"\0")
+
+    def wait_for_call(self, peer: int) -> None:
+        self._read(peer)
+
     def send(self, peer: int, kind: str, message: Mapping[str, Tensor]) -> None:
         payload = payload_of(kind, message)
         self._write(peer, payload)
@@ -69,13 +76,18 @@ class Channel(ABC):
 
 
 class DistributedChannel(Channel):
-    """Over torch.distributed: on the CPU in the default group, or on the party's GPU in a NCCL `group`."""
+    """Over torch.distributed: on the CPU in the default group, or on the party's GPU in a NCCL `group`.
 
-    def __init__(self, device: torch.device, group: Any = None) -> None:
+    A party that `shares_gpu` gives its spare memory back before it waits. PyTorch would keep each party's peak.
+    """
+
+    def __init__(self, device: torch.device, group: Any = None, *, shares_gpu: bool = False) -> None:
         super().__init__()
         self._device, self._group = device, group
+        self._make_way = torch.cuda.empty_cache if shares_gpu else lambda: None
 
     def _write(self, peer: int, payload: bytes) -> None:
+        self._make_way()
         content = torch.frombuffer(bytearray(payload), dtype=torch.uint8).to(self._device)
         try:
             dist.send(torch.tensor([len(payload)], device=self._device), peer, self._group)
@@ -84,6 +96,7 @@ class DistributedChannel(Channel):
             raise PeerLostError(peer) from error
 
     def _read(self, peer: int) -> bytes:
+        self._make_way()
         length = torch.zeros(1, dtype=torch.int64, device=self._device)
         try:
             dist.recv(length, peer, self._group)

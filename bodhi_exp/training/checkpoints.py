@@ -10,13 +10,21 @@ from typing import Any
 
 from bodhi_exp.client.settings import differences
 from bodhi_exp.core.errors import InputError, require
-from bodhi_exp.core.manifest import Format
+from bodhi_exp.core.manifest import Content, Format
 from bodhi_exp.core.progress import Watch
 from bodhi_exp.core.tensorfile import TensorFileError, Tensors, read_header, read_tensors, write_tensors
 from bodhi_exp.data.recording import before_codecs
 from bodhi_exp.training.channel import party_name
 
-FORMAT = Format("bodhi-exp finetune checkpoint", [before_codecs])
+
+def _before_rounded_adapters(content: Content) -> Content:
+    """Upgrade version 2, whose clients sent their adapters whole, after every round."""
+    return content | {
+        "settings": {"paradigm.adapter_bits": None, "paradigm.average_every": 1} | content["settings"]
+    }
+
+
+FORMAT = Format("bodhi-exp finetune checkpoint", [before_codecs, _before_rounded_adapters])
 _GLANCE_SECONDS = 0.5
 
 History = list[dict[str, float]]

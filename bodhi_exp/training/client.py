@@ -20,6 +20,7 @@ from bodhi_exp.data.vqa.base import Question
 from bodhi_exp.mechanisms.base import Site
 from bodhi_exp.training.channel import SERVER, Channel, party_name
 from bodhi_exp.training.checkpoints import Checkpoints, History
+from bodhi_exp.training.common import CommonWeights
 from bodhi_exp.training.learner import Learner
 from bodhi_exp.training.plan import Plan
 from bodhi_exp.training.regularisers import SIDE, Exposure, Penalty
@@ -68,7 +69,7 @@ class Client:
     def penalty(self) -> Penalty | None:
         if self.plan.regulariser is None:
             return None
-        probe = torch.ones(2, self.pipeline.vlm.config.text_config.hidden_size, device=self.device)
+        probe = torch.ones(2, self.pipeline.vlm.width_at(self.pipeline.cut), device=self.device)
         width = self.pipeline.links.cut(probe, Site(0, "width")).values.shape[1]
         seed_torch(self.plan.seed, "regulariser", self.rank)
         penalty = self.plan.regulariser.penalty(width, self.device)
@@ -88,27 +89,25 @@ class Client:
     def __call__(self, channel: Channel) -> None:
         plan, checkpoints = self.plan, Checkpoints(self.plan.folder, self.rank)
         learner, history, done = self.learner, History(), max(rounds := checkpoints.rounds())
+        common = CommonWeights(learner.trained if plan.paradigm.averages else {}, plan.paradigm.adapter_bits)
         if plan.paradigm.has_server:
-            frozen = {name: p for name, p in learner.adapters.items() if name not in learner.trained}
-            shared = (
-                frozen if self.rank == 1 and plan.paradigm.averages else {}
-            )  # for the server's adapter file
-            channel.send(SERVER, "hello", greeting(plan, rounds) | shared)
+            channel.send(SERVER, "hello", greeting(plan, rounds, learner.adapters))
             done = int(channel.receive(SERVER, "hello")["done"])
         if done:
             state, history = checkpoints.state(done)
             learner.restore(state)
+            common.restore(state)
             if self.penalty:
                 self.penalty.restore(state)
         for index in range(done, plan.schedule.rounds):
             start, report = time.perf_counter(), self.train_round(channel, index)
             if plan.paradigm.has_server:
-                self._end_round(channel, report)
+                self._end_round(channel, report, common if plan.averages_after(index) else None)
             else:
                 history.append(summary_of([report], channel, time.perf_counter() - start))
                 announce(history, plan)
             own = None if plan.paradigm.averages else learner.weights()
-            state = learner.state() | (self.penalty.state() if self.penalty else {})
+            state = learner.state() | common.state() | (self.penalty.state() if self.penalty else {})
             checkpoints.save(index + 1, state, history, own)
 
     def train_round(self, channel: Channel, index: int) -> Tensors:
@@ -124,6 +123,8 @@ class Client:
         totals, regulariser = torch.zeros(3, dtype=torch.float64), self.plan.regulariser
         self._statistics.clear()
         for step in range(steps):
+            if self.plan.lean:
+                channel.wait_for_call(SERVER)
             for turn in range(step * schedule.accumulation, (step + 1) * schedule.accumulation):
                 loss, batch = self.accumulate(channel, index, turn)
                 figures = (
@@ -132,6 +133,7 @@ class Client:
                     int(batch.attention_mask.sum()),
                 )
                 totals += torch.tensor(figures, dtype=torch.float64)
+                del batch  # and what its graph still holds
             self._check_buffers()
             rate = schedule.rate(index, step, steps) * (regulariser.client_rate if regulariser else 1)
             self.learner.step(rate, with_server)
@@ -207,10 +209,10 @@ class Client:
         for name, figure in zip(("regulariser_value", "regulariser_baseline"), figures, strict=True):
             self._statistics[name] += figure.item() * len(seen)
 
-    def _end_round(self, channel: Channel, report: Tensors) -> None:
+    def _end_round(self, channel: Channel, report: Tensors, common: CommonWeights | None) -> None:
         channel.send(SERVER, "report", report)
-        if self.plan.paradigm.averages:
-            channel.send(SERVER, "adapters", self.learner.trained)
-            assign(self.learner.trained, channel.receive(SERVER, "adapters"))
+        if common:
+            channel.send(SERVER, "adapters", common.pack(self.learner.trained))
+            assign(self.learner.trained, common.agree(channel.receive(SERVER, "adapters")))
         else:
             channel.receive(SERVER, "report")

@@ -5,6 +5,8 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+import torch
+
 from bodhi_exp.training.channel import Channel, PeerLostError
 
 Party = Callable[[Channel], object]
@@ -35,15 +37,21 @@ class LocalChannel(Channel):
         return queue.popleft()
 
 
-def run_in_process(parties: Mapping[int, Party]) -> None:
-    """Run each party with its end of a channel, and raise the first error of any."""
+def run_in_process(parties: Mapping[int, Party], devices: Mapping[int, torch.device] | None = None) -> None:
+    """Run each party with its end of a channel, and raise the first error of any.
+
+    A new thread starts on GPU 0, so each is given the party's own among `devices`, or else the caller's.
+    """
     exchange = _Exchange()
+    callers = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
+    gpus = {rank: device.index for rank, device in (devices or {}).items() if device.type == "cuda"}
 
     def run(rank: int) -> None:
         with exchange.turn:
             try:
                 if not exchange.errors:
-                    parties[rank](LocalChannel(exchange, rank))
+                    with torch.cuda.device(gpus.get(rank, callers)):
+                        parties[rank](LocalChannel(exchange, rank))
             except BaseException as error:
                 exchange.errors.append(error)
             finally:

@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from bodhi_exp.client.pipeline import Pipeline
-from bodhi_exp.core.errors import at_least, positive, require
+from bodhi_exp.client.rounding import BITS
+from bodhi_exp.core.errors import at_least, one_of, positive, require
 
 
 @dataclass(frozen=True)
@@ -38,11 +39,15 @@ class Paradigm:
     Args:
         dirichlet: Skew the clients' shares of each kind of image; smaller is more skewed. None is IID.
         exact: Freeze LoRA's A, which all clients share, so that the mean of B is the mean update.
+        adapter_bits: Send the adapters' changes in so many bits a value, both ways. None sends float32 weights.
+        average_every: Rounds from one average to the next. The last round always ends in one.
     """
 
     clients: int = 5
     dirichlet: float | None = None
     exact: bool = False
+    adapter_bits: int | None = None
+    average_every: int = 1
 
     name: ClassVar[str]
     has_server: ClassVar[bool] = True
@@ -51,6 +56,10 @@ class Paradigm:
         require(
             at_least("paradigm.clients", self.clients, 1),
             positive("paradigm.dirichlet", 1 if self.dirichlet is None else self.dirichlet),
+            one_of(
+                "paradigm.adapter_bits", BITS[0] if self.adapter_bits is None else self.adapter_bits, BITS
+            ),
+            at_least("paradigm.average_every", self.average_every, 1),
         )
 
     @property
@@ -59,7 +68,7 @@ class Paradigm:
 
     @property
     def averages(self) -> bool:
-        """Whether the clients' adapters become one after each round."""
+        """Whether the clients' adapters are sent, and become one."""
         return self.has_server
 
     def layout(self, depth: int) -> Layout:

@@ -15,7 +15,7 @@ from bodhi_exp.training.regularisers import Regulariser
 from bodhi_exp.training.schedule import Schedule
 from bodhi_exp.vlm.adapters import Adapter
 
-_MANY_EXAMPLES = 16
+_MANY_EXAMPLES, _LARGE_BATCH = 16, 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +74,19 @@ class Plan:
     def recomputes(self) -> bool:
         """With many examples in flight, activations outgrow the weights, so clients trade time for memory."""
         return len(self.paradigm.client_ranks) * self.schedule.batch_size >= _MANY_EXAMPLES
+
+    @property
+    def lean(self) -> bool:
+        """With large batches the server at a cut recomputes too, and a client computes only when it is called."""
+        return bool(self.layout.cuts) and self.recomputes and self.schedule.batch_size >= _LARGE_BATCH
+
+    def interval(self, index: int) -> range:
+        """Return the rounds, counted from 0, whose training goes into the same average as this one's."""
+        first = index - index % self.paradigm.average_every
+        return range(first, min(first + self.paradigm.average_every, self.schedule.rounds))
+
+    def averages_after(self, index: int) -> bool:
+        return self.paradigm.averages and index == self.interval(index)[-1]
 
     def steps_of(self, rank: int) -> int:
         return self.schedule.steps_of(rank, len(self.paradigm.client_ranks))

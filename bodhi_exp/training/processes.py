@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,46 +18,47 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
+from bodhi_exp.core.devices import take_gpus
 from bodhi_exp.core.errors import InputError, RunError
 from bodhi_exp.training.channel import DistributedChannel, party_name
 from bodhi_exp.training.child import LOST_PEER, MISTAKE
 from bodhi_exp.training.in_process import Party
 
 
+def _address(device: torch.device) -> int:
+    """Return a number for a GPU, whatever the host and the index under which a process sees it."""
+    if device.type != "cuda":
+        return 0
+    return zlib.crc32(str(torch.cuda.get_device_properties(device).uuid).encode())
+
+
 @dataclass(frozen=True)
 class PartyProcess:
-    """A party's place in the group. Calling it joins the group and plays the part.
-
-    Args:
-        gpu: The party's own GPU, for NCCL. Without one for every party, they use gloo.
-    """
+    """A party's place in the group. Calling it joins the group and plays the part."""
 
     party: Party
     rank: int
     size: int
     rendezvous: str
     timeout: float
-    gpu: torch.device | None = None
+    device: torch.device
 
     def __call__(self) -> None:
         timeout = timedelta(seconds=self.timeout)
         dist.init_process_group("gloo", self.rendezvous, timeout, self.size, self.rank)
-        dist.all_reduce(gpus := torch.tensor(int(self.gpu is not None)))
-        if self.gpu is not None:
-            torch.cuda.set_device(self.gpu)
-        if self.gpu is not None and gpus == self.size:
-            self.party(DistributedChannel(self.gpu, dist.new_group(timeout=timeout, backend="nccl")))
+        if on_gpu := self.device.type == "cuda":
+            take_gpus([self.device.index or 0])
+        own = torch.tensor([_address(self.device), on_gpu and dist.is_nccl_available()])
+        dist.all_gather(everyone := [own.clone() for _ in range(self.size)], own)
+        addresses, able = torch.stack(everyone).T.tolist()
+        if all(able) and len(set(addresses)) == self.size:  # NCCL refuses two parties on one GPU
+            self.party(DistributedChannel(self.device, dist.new_group(timeout=timeout, backend="nccl")))
         else:
-            self.party(DistributedChannel(torch.device("cpu")))
+            shares = on_gpu and addresses.count(addresses[self.rank]) > 1
+            self.party(DistributedChannel(torch.device("cpu"), shares_gpu=shares))
         with suppress(RuntimeError):  # a party that failed has its own error to report
             dist.barrier()  # so that every last checkpoint is on disk before it is read
         dist.destroy_process_group()
-
-
-def own_gpu(device: torch.device, local_rank: int, local_parties: int) -> torch.device | None:
-    """Return a party's GPU, if this host has one for each of its parties and the user named none."""
-    enough = device.type == "cuda" and device.index is None and torch.cuda.device_count() >= local_parties
-    return torch.device("cuda", local_rank) if enough and dist.is_nccl_available() else None
 
 
 def _environment(threads: int) -> dict[str, str]:
@@ -94,7 +96,7 @@ def _watch(children: Mapping[int, "subprocess.Popen[bytes]"], folder: Path) -> N
 
 
 def run_in_processes(
-    parties: Mapping[int, Party], gpus: Mapping[int, torch.device | None], threads: int, timeout: float
+    parties: Mapping[int, Party], devices: Mapping[int, torch.device], threads: int, timeout: float
 ) -> None:
     """Start one process per party. If any fails, stop the others and say which it was."""
     children: dict[int, subprocess.Popen[bytes]] = {}
@@ -116,7 +118,7 @@ def run_in_processes(
                 )
             for rank, child in children.items():
                 process = PartyProcess(
-                    parties[rank], rank, len(parties), f"file://{folder / 'group'}", timeout, gpus[rank]
+                    parties[rank], rank, len(parties), f"file://{folder / 'group'}", timeout, devices[rank]
                 )
                 orders = cloudpickle.dumps(process)
                 assert child.stdin

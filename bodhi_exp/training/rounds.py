@@ -4,19 +4,34 @@ import json
 from collections.abc import Mapping, Sequence
 
 import torch
+from torch import Tensor
 
 from bodhi_exp.client.settings import differences
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.progress import console
-from bodhi_exp.core.tensorfile import Tensors
+from bodhi_exp.core.tensorfile import Tensors, stored
+from bodhi_exp.training.adapters import new_weight
 from bodhi_exp.training.channel import Channel, party_name
 from bodhi_exp.training.checkpoints import History
 from bodhi_exp.training.plan import Plan
 
+_SHAPE = "shape/"
 
-def greeting(plan: Plan, rounds: Sequence[int]) -> Tensors:
-    settings = list(json.dumps(plan.settings).encode())
-    return {"settings": torch.tensor(settings, dtype=torch.uint8), "rounds": torch.tensor(rounds)}
+
+def greeting(plan: Plan, rounds: Sequence[int], adapters: Mapping[str, Tensor]) -> Tensors:
+    """Return a client's first message. From the adapters' shapes the server draws their start itself."""
+    settings = torch.tensor(list(json.dumps(plan.settings).encode()), dtype=torch.uint8)
+    shapes = {_SHAPE + name: torch.tensor(values.shape) for name, values in adapters.items()}
+    return {"settings": settings, "rounds": torch.tensor(rounds), **shapes}
+
+
+def start_of(plan: Plan, hello: Tensors) -> Tensors:
+    """Return the weights with which the client that sent a greeting began the run."""
+    shapes = {name.removeprefix(_SHAPE): v.tolist() for name, v in hello.items() if name.startswith(_SHAPE)}
+    weights = {name: new_weight(name, shape, plan.seed) for name, shape in shapes.items()}
+    weights |= stored(plan.pipeline.links.trained_by(server=False))
+    given = plan.start.weights | plan.start.stages if plan.start else {}
+    return {name: given.get(name, values) for name, values in weights.items()}
 
 
 def last_common_round(plan: Plan, own: Sequence[int], greetings: Mapping[int, Tensors]) -> int:

@@ -13,6 +13,7 @@ import torch
 from bodhi_exp.client.pipeline import Pipeline
 from bodhi_exp.client.settings import defence_settings, settings_of
 from bodhi_exp.client.stages import PREFIX
+from bodhi_exp.core.devices import free_gpu_memory, spread
 from bodhi_exp.core.errors import RunError, require
 from bodhi_exp.core.files import set_aside
 from bodhi_exp.core.identity import digest
@@ -30,11 +31,12 @@ from bodhi_exp.training.client import Client
 from bodhi_exp.training.in_process import Party, run_in_process
 from bodhi_exp.training.paradigms import Paradigm
 from bodhi_exp.training.plan import Plan
-from bodhi_exp.training.processes import PartyProcess, own_gpu, run_in_processes
+from bodhi_exp.training.processes import PartyProcess, run_in_processes
 from bodhi_exp.training.regularisers import Regulariser
 from bodhi_exp.training.schedule import Schedule, deal, example, with_other_images
 from bodhi_exp.training.server import Server
 from bodhi_exp.vlm.adapters import Adapter
+from bodhi_exp.vlm.memory import unload
 
 Transport = Literal["processes", "in_process"]
 
@@ -167,7 +169,10 @@ class Run:
 
     def train(self, transport: Transport, timeout: float = 3600, watch: Watch = unwatched) -> None:
         """Train from the last round that all parties have saved. `watch` gets the figures of each round."""
-        self.plan.pipeline.links  # noqa: B018  (fitted once, here, since the server has no encoder)
+        pipeline = self.plan.pipeline
+        pipeline.links  # noqa: B018  (fitted once, here, since the server has no encoder)
+        pipeline.stages.fitted[pipeline.cut].cpu()  # or every party's process would open this one's GPU
+        unload(pipeline.vlm)  # the parties load their own layers
         try:
             with (
                 seeded_torch(self.plan.seed, "training"),
@@ -179,24 +184,28 @@ class Run:
             raise RunError(
                 f"{error}\nEvery finished round is saved. To go on, add 'task.resume={path}'."
             ) from None
+        free_gpu_memory()
+
+    @property
+    def devices(self) -> dict[int, torch.device]:
+        """Where each party works."""
+        return dict(zip(self.ranks, spread(self.plan.pipeline.vlm.device, len(self.ranks)), strict=True))
 
     def _start(self, transport: Transport, timeout: float) -> None:
-        ranks, pipeline = self.ranks, self.plan.pipeline
-        device = pipeline.vlm.device
+        ranks, pipeline, devices = self.ranks, self.plan.pipeline, self.devices
         if len(ranks) == 1 or transport == "in_process":
-            run_in_process({rank: self._party(rank, device) for rank in ranks})
+            run_in_process({rank: self._party(rank, devices[rank]) for rank in ranks}, devices)
         elif (rank := torchrun_rank()) is not None:
-            gpu = own_gpu(device, int(os.getenv("LOCAL_RANK", "0")), int(os.getenv("LOCAL_WORLD_SIZE", "1")))
-            PartyProcess(self._party(rank, gpu or device), rank, len(ranks), "env://", timeout, gpu)()
+            own = devices[rank]  # torchrun's process has only one
+            PartyProcess(self._party(rank, own), rank, len(ranks), "env://", timeout, own)()
         else:
-            gpus = {rank: own_gpu(device, rank, len(ranks)) for rank in ranks}
             unloaded = replace(
                 self, plan=replace(self.plan, pipeline=replace(pipeline, policy=replace(pipeline.policy)))
             )
             # Across a cut a client waits for the server, so that only about two parties work at a time.
             busy = min(self.plan.paradigm.clients, 2) if self.plan.layout.cuts else self.plan.paradigm.clients
-            parties = {rank: unloaded._party(rank, gpus[rank] or device) for rank in ranks}
-            run_in_processes(parties, gpus, max(1, torch.get_num_threads() // busy), timeout)
+            parties = {rank: unloaded._party(rank, devices[rank]) for rank in ranks}
+            run_in_processes(parties, devices, max(1, torch.get_num_threads() // busy), timeout)
 
     def history(self) -> History:
         return Checkpoints(self.plan.folder, self.ranks[0]).state(self.plan.schedule.rounds)[1]
@@ -207,8 +216,13 @@ class Run:
         return Adapter(self.plan.lora.config(self.plan.pipeline.vlm.name), lora, stages=stages)
 
     def adapters(self, round_number: int) -> Mapping[str, Adapter]:
-        """Return the adapter after a round under "", or each client's own under its name."""
+        """Return the adapter after a round under "", or each client's own under its name.
+
+        Between two averages there is none.
+        """
         plan, adapter = self.plan, self.adapter_of
+        if plan.paradigm.averages and not plan.averages_after(round_number - 1):
+            return {}
         first = Checkpoints(plan.folder, self.ranks[0]).adapters(round_number)
         if plan.paradigm.averages or not plan.paradigm.has_server:
             return {"": adapter(first)}

@@ -14,9 +14,10 @@ from bodhi_exp.data.recording import ServerLog
 from bodhi_exp.training.adapters import average
 from bodhi_exp.training.channel import SERVER, Channel
 from bodhi_exp.training.checkpoints import Checkpoints, History
+from bodhi_exp.training.common import CommonWeights
 from bodhi_exp.training.learner import Learner
 from bodhi_exp.training.plan import Plan
-from bodhi_exp.training.rounds import announce, last_common_round, summary_of
+from bodhi_exp.training.rounds import announce, last_common_round, start_of, summary_of
 from bodhi_exp.vlm.layers import with_only
 from bodhi_exp.vlm.sequences import Batch
 
@@ -48,6 +49,8 @@ class Server:
             frozen_a=plan.paradigm.exact,
             stages=self._links.trained_by(server=True),
         )
+        if plan.lean:
+            learner.recompute()
         if plan.start:
             learner.start_from(plan.start)
         return learner
@@ -56,23 +59,28 @@ class Server:
         plan, learner, checkpoints = self.plan, self.learner, Checkpoints(self.plan.folder, SERVER)
         greetings = {rank: channel.receive(rank, "hello") for rank in plan.paradigm.client_ranks}
         done, history = last_common_round(plan, checkpoints.rounds(), greetings), History()
-        frozen = {name: values for name, values in greetings[1].items() if ".lora_A." in name}
+        weights = start_of(plan, greetings[1]) if plan.paradigm.averages else {}
+        frozen = {
+            name: weights.pop(name) for name in list(weights) if plan.paradigm.exact and ".lora_A." in name
+        }
+        common = CommonWeights(weights, plan.paradigm.adapter_bits)
         for rank in greetings:
             channel.send(rank, "hello", {"done": torch.tensor(done)})
         channel.sent.clear()
         channel.received.clear()
         if done:
             state, history = checkpoints.state(done)
+            common.restore(state)
             if learner:
                 learner.restore(state)
         for index in range(done, plan.schedule.rounds):
             start = time.perf_counter()
             channel.witness = ServerLog(plan.folder, index + 1) if plan.record else None
             self.serve_round(channel, index)
-            reports, averaged = self._end_round(channel)
+            reports, averaged = self._end_round(channel, common if plan.averages_after(index) else None)
             history.append(summary_of(reports, channel, time.perf_counter() - start))
             state, own = (learner.state(), learner.weights()) if learner else ({}, {})
-            checkpoints.save(index + 1, state, history, frozen | averaged | own)
+            checkpoints.save(index + 1, state | common.state(), history, frozen | averaged | own)
             announce(history, plan)
 
     def serve_round(self, channel: Channel, index: int) -> None:
@@ -88,6 +96,8 @@ class Server:
                 channel.send(rank, "norm", {"squared": own})
                 return theirs + own
 
+            if plan.lean:
+                channel.call(rank)
             for turn in range(step * schedule.accumulation, (step + 1) * schedule.accumulation):
                 self.accumulate(channel, rank, f"{rank} {index} {turn}")
             self.learner.step(schedule.rate(index, step, plan.steps_of(rank)), with_client)
@@ -113,15 +123,16 @@ class Server:
         assert values.grad is not None
         channel.send(rank, "gradients", reply | {"values": values.grad.to(dtype)})
 
-    def _end_round(self, channel: Channel) -> tuple[list[Tensors], Tensors]:
-        ranks, averages = self.plan.paradigm.client_ranks, self.plan.paradigm.averages
+    def _end_round(self, channel: Channel, common: CommonWeights | None) -> tuple[list[Tensors], Tensors]:
+        """Return the clients' reports and, given the weights that they have in common, their new average."""
+        ranks = self.plan.paradigm.client_ranks
         reports = [channel.receive(rank, "report") for rank in ranks]
-        averaged = Tensors()
-        if averages:
-            updates = [channel.receive(rank, "adapters") for rank in ranks]
-            averaged = average(updates, [float(report["samples"]) for report in reports])
+        if common is None:
+            for rank in ranks:
+                channel.send(rank, "report", {"seen": torch.tensor(True)})
+            return reports, {}
+        updates = [common.unpack(channel.receive(rank, "adapters")) for rank in ranks]
+        message = common.pack(average(updates, [float(report["samples"]) for report in reports]))
         for rank in ranks:
-            channel.send(
-                rank, *(("adapters", averaged) if averages else ("report", {"seen": torch.tensor(True)}))
-            )
-        return reports, averaged
+            channel.send(rank, "adapters", message)
+        return reports, common.agree(message)

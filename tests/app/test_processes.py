@@ -194,13 +194,11 @@ def test_a_frozen_server_loses_no_result_and_gets_it_later(bodhi, server, tmp_pa
         assert runs[0].data.metrics["scale_ratio"] == result.metrics["scale_ratio"]
 
 
-def test_workers_divide_the_threads_and_the_gpus(tmp_path, monkeypatch):
+def test_workers_divide_the_threads_and_each_take_a_slot(tmp_path, monkeypatch):
     from bodhi_exp.app.sweeps.workers import _take_share
 
-    threads, devices = [], []
+    threads = []
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(12), raising=False)
     monkeypatch.setattr(torch, "set_num_threads", threads.append)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(torch.cuda, "set_device", devices.append)
     held = [_take_share.__wrapped__(tmp_path, 3) for _ in range(3)]
-    assert all(held) and threads == [4, 4, 4] and devices == [0, 1, 0]
+    assert [slot for slot, _ in held] == [0, 1, 2] and threads == [4, 4, 4]

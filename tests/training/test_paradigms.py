@@ -289,7 +289,8 @@ def test_a_clients_own_adapter_has_only_its_own_members(vlm, tmp_path):
 def test_recomputing_activations_changes_no_weight(vlm, tmp_path, monkeypatch):
     options = {"dropout": 0.2, "batch_size": 8, "rounds": 1, "steps": 4, "accumulation": 1}
     lean = trained(vlm, tmp_path / "lean", UShaped(clients=2), **options)
-    assert lean.plan.recomputes
+    assert lean.plan.lean
     monkeypatch.setattr("bodhi_exp.training.plan._MANY_EXAMPLES", 99)
     plain = trained(vlm, tmp_path / "plain", UShaped(clients=2), **options)
     torch.testing.assert_close(final_weights(lean), final_weights(plain), rtol=0, atol=1e-7)
+    assert lean.history()[0]["bytes_down"] == plain.history()[0]["bytes_down"]

@@ -28,9 +28,9 @@ RUN = Path(__file__).parents[2] / "run.py"
 
 def test_processes_equal_the_in_process_channel(vlm, tmp_path):
     stages = Stages(Noise(scale=0.01, clip_norm=50), Pca(bits=8, trainable=True), "cut")
-    options = {"dropout": 0.2, "policy": Random(), "stages": stages}
+    options = {"dropout": 0.2, "policy": Random(), "stages": stages, "batch_size": 8, "accumulation": 1}
     apart, together = (
-        trained(vlm, tmp_path / transport, UShaped(clients=2), transport=transport, **options)
+        trained(vlm, tmp_path / transport, UShaped(clients=2, adapter_bits=8), transport=transport, **options)
         for transport in ("processes", "in_process")
     )
     torch.testing.assert_close(final_weights(apart), final_weights(together), rtol=0, atol=1e-6)
@@ -44,7 +44,7 @@ def test_a_partys_own_error_is_the_one_reported():
 
     parties = {0: lambda channel: channel.receive(1, "hello"), 1: mistaken}
     with pytest.raises(InputError, match="the client's own words"):
-        run_in_processes(parties, dict.fromkeys(parties), 1, 60)
+        run_in_processes(parties, dict.fromkeys(parties, torch.device("cpu")), 1, 60)
 
 
 @pytest.mark.parametrize("victim", ["client-1", "the parent"])

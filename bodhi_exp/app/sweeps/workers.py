@@ -17,6 +17,7 @@ from hydra.core.utils import JobReturn, JobStatus
 from bodhi_exp.app.config.sources import allow_imports
 from bodhi_exp.app.failures import CRASH, JobError
 from bodhi_exp.app.sweeps.cells import Roster
+from bodhi_exp.core.devices import take_gpus
 
 DIED = "Its process ended without a result. It may have been killed for lack of memory or of time."
 
@@ -34,8 +35,8 @@ def _die_with(owner: int) -> None:
 
 
 @lru_cache(maxsize=1)
-def _take_share(folder: Path, workers: int) -> FileLock | None:
-    """Give this worker its share of the threads, and the GPU of the first free slot."""
+def _take_share(folder: Path, workers: int) -> tuple[int, FileLock | None]:
+    """Give this worker its share of the threads, and return the first free slot with its lock."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count() or 1
     torch.set_num_threads(max(1, cores // workers))
     for slot in range(workers):
@@ -44,18 +45,23 @@ def _take_share(folder: Path, workers: int) -> FileLock | None:
             lock.acquire()
         except Timeout:
             continue
-        if gpus := torch.cuda.device_count():
-            torch.cuda.set_device(slot % gpus)
-        return lock  # held for as long as it is cached
-    return None
+        return slot, lock  # held for as long as it is cached
+    return 0, None
 
 
-def settle_in(roster: Roster) -> None:
-    """Make this process ready for a sweep's jobs."""
+def _gpus_of(slot: int, workers: int, device: str) -> range:
+    """With fewer GPUs than workers, each has one. With more, each has several, for the parties of its run."""
+    gpus = torch.cuda.device_count() if device in ("auto", "cuda") else 0
+    return range(slot % max(gpus, 1), gpus, workers)
+
+
+def settle_in(roster: Roster, device: str) -> None:
+    """Make this process ready for a sweep's job, which has this `device` setting."""
     allow_imports(roster.origin, roster.config_dir)
     if roster.workers and os.getppid() == roster.owner:
         _die_with(roster.owner)
-        _take_share(roster.folder, roster.workers)
+        slot, _ = _take_share(roster.folder, roster.workers)
+        take_gpus(_gpus_of(slot, roster.workers, device))
 
 
 @contextmanager

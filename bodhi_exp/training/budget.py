@@ -1,0 +1,173 @@
+"""A run's memory, calculated from the model's shapes. Nothing is loaded, and nothing is measured."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+
+from bodhi_exp.training.channel import SERVER, party_name
+from bodhi_exp.training.run import Run, Transport
+from bodhi_exp.vlm.memory import tokens_for, weightless
+
+PROCESS_BYTES = (
+    750_000_000  # an allowance for a CUDA context and its workspaces, or for the libraries on the CPU
+)
+_FLOAT = 4  # adapters compute in float32, whatever the model's precision
+_IMAGES_TRIED, _TEXTS_TRIED = 8, 64
+
+
+def _count(*modules: nn.Module) -> int:
+    """Tied weights count once."""
+    return sum(parameter.numel() for parameter in nn.ModuleList(modules).parameters())
+
+
+@dataclass(frozen=True)
+class LayerCost:
+    """The bytes that one position costs in an adapted decoder layer of Llama's kind.
+
+    Args:
+        input: The layer's input.
+        saved: All that the layer keeps for the backward pass, unless it is recomputed.
+        passing: The most that it holds beside that, for a moment, in either pass.
+    """
+
+    input: int
+    saved: int
+    passing: int
+
+
+@dataclass(frozen=True)
+class Need:
+    """One party's bytes.
+
+    Args:
+        adapters: With their gradients and Adam's two moments.
+        kept: The activations that wait for the backward pass.
+        working: The most that a pass adds to those.
+    """
+
+    name: str
+    device: torch.device
+    weights: int = 0
+    adapters: int = 0
+    kept: int = 0
+    working: int = 0
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What a run needs if no token is pruned, and every batch holds the longest example.
+
+    Args:
+        scoring_batch: How many questions the parent answers at once, after the parties have ended.
+    """
+
+    run: Run
+    transport: Transport
+    scoring_batch: int
+
+    @cached_property
+    def _model(self) -> Any:
+        return weightless(self.run.plan.pipeline.vlm)
+
+    @cached_property
+    def _projections(self) -> dict[str, nn.Linear]:
+        modules = self._model.get_decoder().layers[0].named_modules()
+        return {name.rpartition(".")[2]: module for name, module in modules if name.endswith("_proj")}
+
+    @property
+    def _value_bytes(self) -> int:
+        return int(getattr(torch, self.run.plan.pipeline.vlm.dtype).itemsize)
+
+    @cached_property
+    def positions(self) -> int:
+        """The length of the longest texts, with the most tokens that a few of the images give."""
+        vlm, questions = self.run.plan.pipeline.vlm, [q for shard in self.run.shards for q in shard]
+        longest = sorted(questions, key=lambda q: len(q.text) + len(q.answer))[-_TEXTS_TRIED:]
+        texts = vlm.processor.tokenizer(
+            [f"{vlm.prompt_text(q.text)} {vlm.styled(q.answer)}" for q in longest]
+        )
+        some = questions[:: -(-len(questions) // _IMAGES_TRIED)]
+        return max(map(len, texts.input_ids)) + max(tokens_for(vlm, q.photo.load()) for q in some)
+
+    def layer(self, device: torch.device) -> LayerCost:
+        """Return what a position costs in one layer."""
+        lora, value, linears = self.run.plan.lora, self._value_bytes, self._projections
+        width, heads, mlp = (linears[f"{name}_proj"].in_features for name in ("q", "o", "down"))
+        # Each adapter saves its own float32 copy of its input. Dropout's mask has a byte a value only on CUDA.
+        mask = 0 if not lora.dropout else 1 if device.type == "cuda" else _FLOAT
+        adapters = sum((_FLOAT + mask) * one.in_features + _FLOAT * lora.rank for one in linears.values())
+        norms = 2 * _FLOAT * width
+        attention = value * (
+            4 * heads + self.positions
+        )  # queries, keys, values, output and mask, in a fused kernel
+        # At its fullest, an adapted projection of the MLP has its output three times over in float32.
+        passing = (3 * _FLOAT + 2 * value) * mlp + (2 * _FLOAT + 3 * value) * width
+        return LayerCost(value * width, adapters + norms + attention + 3 * value * mlp, passing)
+
+    def _weights(self, layers: Sequence[int], *, front: bool, head: bool) -> int:
+        model, decoder = self._model, self._model.get_decoder()
+        embeddings, output = decoder.embed_tokens, model.lm_head
+        held = [decoder.layers[index] for index in layers]
+        held += [part for part in model.model.children() if front and part is not decoder]
+        held += [embeddings] * (front or output.weight is embeddings.weight) + [decoder.norm, output] * head
+        return _count(*held) * self._value_bytes
+
+    def _need(self, rank: int, device: torch.device) -> Need:
+        plan, layout, serves = self.run.plan, self.run.plan.layout, rank == SERVER
+        if serves and not layout.cuts:
+            return Need(party_name(rank), device)
+        layers = layout.middle if serves else [*layout.front, *layout.tail]
+        weights = self._weights(layers, front=not serves, head=serves == layout.server_has_head)
+        values = (
+            sum(one.in_features + one.out_features for one in self._projections.values()) * plan.lora.rank
+        )
+        cost, places = self.layer(device), plan.schedule.batch_size * self.positions
+        # Beside the layers' own, the activations and their gradient lie at each cut, padded and packed.
+        recomputes = plan.lean if serves else plan.recomputes
+        kept = (
+            len(layers) * (cost.input if recomputes else cost.saved) + 3 * (1 + len(layout.cuts)) * cost.input
+        )
+        working = cost.passing + cost.saved * recomputes
+        counts = 4 * _FLOAT * values * len(layers), places * kept, places * working
+        return Need(party_name(rank), device, weights, *counts)
+
+    @cached_property
+    def needs(self) -> list[Need]:
+        return [self._need(rank, device) for rank, device in self.run.devices.items()]
+
+    @cached_property
+    def scoring(self) -> int:
+        """The parent's bytes: the whole model, an adapter, and a batch with its keys and values."""
+        vlm, linears = self.run.plan.pipeline.vlm, self._projections
+        adapter = (
+            _FLOAT * self.run.plan.lora.rank * sum(p.in_features + p.out_features for p in linears.values())
+        )
+        cached = 2 * self._value_bytes * linears["k_proj"].out_features * vlm.depth
+        batch = (
+            self.scoring_batch
+            * (self.positions + vlm.max_new_tokens)
+            * (cached + self.layer(vlm.device).passing)
+        )
+        return _count(self._model) * self._value_bytes + adapter * vlm.depth + batch + PROCESS_BYTES
+
+    def training(self, device: torch.device) -> int:
+        """Return the most that the parties on a device need at one time."""
+        needs, lean = [need for need in self.needs if need.device == device], self.run.plan.lean
+        apart = self.transport == "processes" and len(self.needs) > 1
+        server = sum(need.kept for need in needs if need.name == party_name(SERVER))
+        clients = [0, *(need.kept for need in needs if need.name != party_name(SERVER))]
+        kept = server + (max(clients) if lean else sum(clients))
+        working = [need.working for need in needs]
+        processes = len(needs) + (device == self.needs[0].device) if apart else 1
+        activations = kept + (sum(working) if apart and not lean else max(working))
+        return sum(need.weights + need.adapters for need in needs) + activations + processes * PROCESS_BYTES
+
+    @cached_property
+    def peaks(self) -> dict[torch.device, int]:
+        """The most that each device holds. The first is also the parent's."""
+        peaks = {device: self.training(device) for device in dict.fromkeys(self.run.devices.values())}
+        return peaks | {(first := self.needs[0].device): max(peaks[first], self.scoring)}
