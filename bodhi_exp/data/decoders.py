@@ -4,7 +4,6 @@ Pillow keeps only the high byte of deep colour, so those files go to tifffile an
 """
 
 import math
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -104,7 +103,7 @@ def _by_pillow(file: IO[bytes], head: bytes, index: int) -> Iterator[Opened]:
         yield Opened(
             image.width * image.height,
             lambda: (image.height, image.width) if _orientation(image) in _SIDEWAYS else image.size,
-            partial(_deep_png, file, image) if deep_colour else partial(ImageOps.exif_transpose, image),
+            lambda: _deep_png(file, image) if deep_colour else ImageOps.exif_transpose(image),
             lambda: list(range(getattr(image, "n_frames", 1) if paged else 1)),
             image.format in ("JPEG", "MPO", "AVIF", "HEIF")
             or (image.format == "WEBP" and b"VP8L" not in head),
@@ -181,16 +180,17 @@ def _by_pydicom(file: IO[bytes], name: str, index: int) -> Iterator[Opened]:
             dicom.file_meta.TransferSyntaxUID = pydicom.uid.ImplicitVRLittleEndian
         return dicom
 
-    def decode() -> Samples:
-        with warnings.catch_warnings(action="ignore"):  # about departures from the standard that it repairs
-            return _dicom_frame(read(), pydicom.pixels, index)
-
     header = read(stop_before_pixels=True)
     frames = int(header.get("NumberOfFrames") or 1)
     if not header.get("Rows") or not header.get("Columns") or not 0 < frames <= file.seek(0, 2):
         raise ValueError("it is not a DICOM file with a picture")
     size = header.Columns, header.Rows
-    yield Opened(math.prod(size), lambda: size, decode, lambda: list(range(frames)))
+    yield Opened(
+        math.prod(size),
+        lambda: size,
+        lambda: _dicom_frame(read(), pydicom.pixels, index),
+        lambda: list(range(frames)),
+    )
 
 
 @contextmanager

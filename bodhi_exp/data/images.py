@@ -70,7 +70,7 @@ def _reading(source: str | Source) -> Iterator[Opened]:
             opened_page(file, name_of_picture(source), index) as opened,
         ):
             yield opened
-    except (InputError, MemoryError, Image.DecompressionBombError):
+    except (InputError, ImportError, MemoryError, Image.DecompressionBombError):
         raise
     except Exception as error:  # each decoder has errors of its own
         unknown = isinstance(error, UnidentifiedImageError)

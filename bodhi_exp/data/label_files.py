@@ -28,9 +28,8 @@ def number_rows(path: Path, encoding: str | None, expected: str) -> Iterator[tup
     started = False
     for number, line in enumerate(read_text(path, encoding).splitlines(), start=1):
         fields = _fields(line)
-        is_heading = not started and not any(
-            re.match(r"[+-]?\.?\d", field) for field in fields[:1] + fields[3:]
-        )
+        numeric = [bool(re.match(r"[+-]?\.?\d", field)) for field in fields]
+        is_heading = not started and not any(numeric[:1]) and sum(numeric) < 4
         if not fields or line.lstrip().startswith("#") or is_heading:
             continue
         if ";" in line and (grouped := re.search(r"(?<![^;])[ \"]*-?[1-9]\.\d{3}(?!\d)", line)):

@@ -18,6 +18,7 @@ from bodhi_exp.data.images import Source, name_of_picture, open_picture
 
 Background = int | Sequence[int] | None
 _RIPPLE = 4  # levels that lossy compression moves a flat area by
+_BLEED = 12  # pixels that it spreads a colour by
 
 
 def _has_labels(image: Image.Image) -> bool:
@@ -51,7 +52,8 @@ def _by_transparency(bands: NDArray[Any], alpha: NDArray[Any] | None) -> NDArray
 def _through_compression(levels: NDArray[Any], name: str) -> NDArray[np.bool_]:
     """Drop the ripples that lossy compression leaves around a mask of two levels."""
     marked = levels > max(levels.max() / 2, _RIPPLE)
-    faint_areas = ndimage.binary_erosion((levels > _RIPPLE) & ~marked, np.ones((5, 5)))
+    ripple = np.where(ndimage.maximum_filter(marked, 2 * _BLEED + 1), levels.max() / 6, _RIPPLE)
+    faint_areas = ndimage.binary_erosion((levels > ripple) & ~marked, np.ones((5, 5)))
     problem = f"{name} has faint marks, which its lossy compression blurs: save the mask as PNG."
     require((not faint_areas.any() and not 0 < levels.max() < 8 * _RIPPLE, problem))
     return np.asarray(marked)

@@ -70,13 +70,18 @@ class Yolo(AnnotatedSource):
             raise InputError(f"No image in {self._root} has a .txt file of labels: {advice}.")
         return LazyPhotos(names, self._photo)  # each needs its image's size, and `limit` may want a few
 
+    def photos(self) -> list[Photo]:
+        if self._without_labels:
+            warn_once(f"These images have no file of labels, so show no class: {some(self._without_labels)}.")
+        return super().photos()
+
     def counts(self) -> dict[str, int]:
-        bare = (
-            [] if self.regions == "none" else [p.name for p in self.photos() if not self._label_file(p.name)]
-        )
-        if bare:
-            warn_once(f"Images without a file of labels are taken to show none of the classes: {some(bare)}.")
-        return {**super().counts(), "files_left_out": self._images[1], "images_without_labels": len(bare)}
+        own = {"files_left_out": self._images[1], "images_without_labels": len(self._without_labels)}
+        return super().counts() | own
+
+    @cached_property
+    def _without_labels(self) -> list[str]:
+        return [p.name for p in self._selection[0] if p.annotation and not self._label_file(p.name)]
 
     def _concepts(self) -> Collection[str]:
         return self._labels

@@ -67,9 +67,7 @@ def _entries(value: Any) -> list[str]:
 def description_files(root: Path, encoding: str | None) -> list[Path]:
     """Return the files that name a data set's classes: those of the first kind that is there."""
     files = [path for path in sorted(root.glob("*.y*ml")) if not is_junk(path.name)]
-    files = [
-        path for path in files if re.search(r"""(?m)(^|["'{ ])names["']?\s*:""", read_text(path, encoding))
-    ]
+    files = [path for path in files if re.search(r"""\bnames["']?\s*:""", read_text(path, encoding))]
     if files:
         return [path for path in files if path.stem in ("data", "dataset")][:1] or files
     for pattern in (prefix + name for prefix in ("", "*/", "*/*/") for name in _NAME_FILES):

@@ -51,6 +51,7 @@ MASKS = {
         np.dstack([np.indices(LABELS.shape)[1]] * 3 + [255 * MARKED]).astype("u1")
     ),
     "two levels.jpg": Image.fromarray(painted(0, 255, 255)),
+    "red.jpg": Image.fromarray(painted(BLACK, (255, 0, 0), (255, 0, 0))),
     "two levels.webp": Image.fromarray(painted(0, 255, 255)),
 }
 
@@ -58,7 +59,8 @@ MASKS = {
 @pytest.mark.parametrize("name", MASKS)
 def test_every_marked_pixel_is_found(tmp_path, name):
     MASKS[name].save(tmp_path / name)
-    assert (marked_pixels(tmp_path / name, 10**6) == MARKED).all()
+    wrong = marked_pixels(tmp_path / name, 10**6) ^ MARKED
+    assert wrong.sum() <= (20 if name == "red.jpg" else 0)  # JPEG stores colour at half the resolution
 
 
 @given(st.lists(st.tuples(*[st.integers(0, 65535)] * 3).filter(any), min_size=2, max_size=2))
