@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor
 from bodhi_exp.attacks.base import FeatureAttack, Result
 from bodhi_exp.attacks.examples import EXAMPLES, Example, example
 from bodhi_exp.attacks.lineup import Lineup
-from bodhi_exp.attacks.matcher import Matcher
+from bodhi_exp.attacks.matcher import Matcher, one_of_each_form
 from bodhi_exp.attacks.matching import combine
 from bodhi_exp.attacks.prototypes import Prototypes
 from bodhi_exp.attacks.received import Received
@@ -104,12 +105,13 @@ class Identity(FeatureAttack):
         # Every identity is on both sides, since the attacker knows them all.
         for public, victims in replace(scenario, identities={}).splits(lineup.victims, lineup.name_of):
             public = public[:: -(-len(public) // _PRACTICE_IMAGES)]
-            own, sent = scenario.overheard(public), scenario.intercept(victims)
-            matcher = Matcher(plain, defended, scenario.restorer(public), outlines, [*own, *sent])
+            own = scenario.overheard(public)
+            forms = one_of_each_form(chain(own, scenario.each_intercepted(victims)))
+            matcher = Matcher(plain, defended, scenario.restorer(public), outlines, forms)
             rules = _rules(matcher, own)
             practice, scores = (
                 torch.stack(list(map(rules, messages, map(lineup.allowed, images))))
-                for images, messages in ((public, own), (victims, sent))
+                for images, messages in ((public, own), (victims, scenario.each_intercepted(victims)))
             )
             answers = [names.index(lineup.name_of(image)) for image in public]
             yield from zip(victims, combine(scores, practice, answers), strict=True)

@@ -1,6 +1,6 @@
 """An attacker that holds a gallery: every way in which it reads a message, whatever the defence."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -29,6 +29,16 @@ def _text(one: Received) -> Received:
     """At a cut, the positions after the image have attended to it."""
     assert one.text is not None
     return Received(one.text, None, (1, 1))
+
+
+def one_of_each_form(messages: Iterable[Received]) -> list[Received]:
+    """Return as many of some messages as a `Matcher` needs for its `examples`."""
+    forms: dict[object, Received] = {}
+    for one in messages:
+        # Two shapes show that shapes vary, and all others show no more.
+        is_usual = not forms or one.values.shape == next(iter(forms.values())).values.shape
+        forms.setdefault((is_usual, one.cells is not None and one.grid, one.text is None), one)
+    return list(forms.values())
 
 
 @dataclass(frozen=True)
@@ -98,8 +108,15 @@ class Matcher:
         ]
         return torch.stack([torch.zeros(len(self.plain)), *scores, *(-score for score in scores)])
 
+    def _by_shape(self, message: Received) -> Tensor:
+        """Where the grid follows the image's shape, that alone narrows the gallery, whatever the values are."""
+        grids = torch.tensor([one.own_grid or one.grid for one in (message, *self.plain)]).log()
+        if (grids[1:] == grids[1]).all():
+            return torch.empty(0, len(self.plain))
+        apart = grids[1:] - grids[0]
+        return -torch.stack([(apart[:, 0] - apart[:, 1]).abs(), apart.abs().sum(dim=1)])
+
     def __call__(self, message: Received) -> Tensor:
         """Return each candidate's score under every rule, shape (rules, candidates)."""
-        return torch.cat(
-            [self.by_mask(message), *(g.likeness(reading(message)) for reading, g in self._galleries)]
-        )
+        by_values = (gallery.likeness(reading(message)) for reading, gallery in self._galleries)
+        return torch.cat([self.by_mask(message), self._by_shape(message), *by_values])

@@ -46,8 +46,10 @@ class Received:
 
     def on(self, grid: Grid) -> "Received":
         """Move to another grid, where each cell takes the row that lies over its centre."""
-        if self.cells is None or grid == self.grid:
-            return replace(self, grid=grid)
+        if grid == self.grid:
+            return self
+        if self.cells is None:
+            return replace(self, grid=grid, own_grid=self.own_grid or self.grid)
         placed, leading = (self.cells >= 0).nonzero()[:, 0], (self.cells < 0).nonzero()[:, 0]
         row_at = torch.full((len(self.mask),), -1).index_copy(0, self.cells[placed], placed)
         rows = row_at[correspondence(self.grid, grid)]

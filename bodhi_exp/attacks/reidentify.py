@@ -1,6 +1,6 @@
 """Re-identification: which picture of a gallery was sent?"""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,11 +13,13 @@ from bodhi_exp.attacks.base import FeatureAttack, Result
 from bodhi_exp.attacks.matcher import Matcher
 from bodhi_exp.attacks.matching import identify
 from bodhi_exp.attacks.received import Received
+from bodhi_exp.attacks.restoration import Restorer
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.scores import Score, hit_rate
+from bodhi_exp.attacks.scores import hit_rate
 from bodhi_exp.client.pipeline import Request
-from bodhi_exp.core.errors import fraction, require
+from bodhi_exp.core.errors import at_least, fraction, require
 from bodhi_exp.core.geometry import coverage
+from bodhi_exp.core.progress import batches
 from bodhi_exp.core.streams import stream
 from bodhi_exp.data.pictures import Picture
 from bodhi_exp.data.vqa.base import NEUTRAL, Question
@@ -28,10 +30,17 @@ _PRACTICE_IMAGES, _GREY = 64, 128
 
 @dataclass(frozen=True, kw_only=True)
 class Reidentify(FeatureAttack):
-    """The gallery's views keep `crop` of each side, at a random place. `regions` also matches the sensitive ones."""
+    """Matches each message against other views of the images.
+
+    Args:
+        crop: The share of each side that a view keeps, at a random place.
+        regions: Also match the sensitive regions alone.
+        gallery: Match each message against this many candidates, and not against all the images.
+    """
 
     crop: float = 0.8
     regions: bool = True
+    gallery: int | None = None
 
     title = "Re-identification"
     threat = (
@@ -41,7 +50,19 @@ class Reidentify(FeatureAttack):
     )
 
     def __post_init__(self) -> None:
-        require(fraction("attack.crop", self.crop, 0.8))
+        sizes = [] if self.gallery is None else [at_least("attack.gallery", self.gallery, 4)]
+        require(fraction("attack.crop", self.crop, 0.8), *sizes)
+
+    def _galleries(
+        self, scenario: Scenario, images: Sequence[Question]
+    ) -> Iterator[tuple[Sequence[Question], set[str]]]:
+        """Yield each gallery's candidates, and which of them it scores. The last is filled up with earlier ones."""
+        if self.gallery is None or len(images) <= self.gallery:
+            yield images, {image.content for image in images}
+            return
+        drawn = sorted(images, key=lambda image: stream(scenario.seed, "gallery", image.content).random())
+        for group in batches(drawn, self.gallery):
+            yield [*group, *drawn[: self.gallery - len(group)]], {image.content for image in group}
 
     def _cropped(self, values: NDArray[np.generic], image: Question, seed: int) -> NDArray[np.generic]:
         rng, window = stream(seed, "view", image.content), []
@@ -66,7 +87,9 @@ class Reidentify(FeatureAttack):
         content = pixel_digest(load())
         return Request(Picture(content, load, annotated), NEUTRAL, f"view {content}")
 
-    def _matcher(self, scenario: Scenario, images: Sequence[Question], *, regions: bool) -> Matcher:
+    def _matcher(
+        self, scenario: Scenario, images: Sequence[Question], restorer: Restorer | None, *, regions: bool
+    ) -> Matcher:
         views = [self._view(scenario, image, region=regions) for image in images]
         plain = scenario.undefended.query(views)
         outlines = torch.ones(len(views), len(plain[0].mask), dtype=torch.bool)
@@ -75,8 +98,6 @@ class Reidentify(FeatureAttack):
             shares = coverage(mask.astype(bool), plain[0].grid)
             outlines[row] = shares >= min(0.25, float(shares.max()))
         defended = scenario.query(views) if scenario.pipeline.is_defended else None
-        whole = [self._view(scenario, image) for image in scenario.images] if regions else views
-        restorer = scenario.restorer(whole)
         return Matcher(plain, defended, restorer, outlines, self._messages(scenario, images))
 
     @staticmethod
@@ -87,40 +108,49 @@ class Reidentify(FeatureAttack):
         ]
 
     @staticmethod
-    def _score(
-        name: str, scenario: Scenario, images: Sequence[Question], rules: Callable[[Received], Tensor]
-    ) -> Score:
-        place, hits = {image.content: number for number, image in enumerate(images)}, []
-        live = dict(zip(place, map(rules, scenario.overheard(images)), strict=True))
+    def _hits(
+        scenario: Scenario, images: Sequence[Question], scored: set[str], rules: Callable[[Received], Tensor]
+    ) -> Iterator[bool]:
+        place = {image.content: number for number, image in enumerate(images)}
+        live = dict(zip(place, map(rules, scenario.each_overheard(images)), strict=True))
         for public, victims in scenario.splits(images):
             public = public[:_PRACTICE_IMAGES]
             found = (
-                map(rules, scenario.intercept(victims))
+                map(rules, scenario.each_intercepted(victims))
                 if scenario.recorded
                 else (live[v.content] for v in victims)
             )
             practice = torch.stack([live[image.content] for image in public])
             guesses = identify(torch.stack(list(found)), practice, [place[image.content] for image in public])
-            hits += [guess == place[victim.content] for guess, victim in zip(guesses, victims, strict=True)]
-        return hit_rate(name, hits, 1 / len(images))
+            for guess, victim in zip(guesses, victims, strict=True):
+                if victim.content in scored:
+                    yield guess == place[victim.content]
 
     def run(self, scenario: Scenario) -> Result:
-        def victims(images: Sequence[Question]) -> int:
-            return sum(len(fold) for _, fold in scenario.splits(images))
-
         images, notes = scenario.images, []
-        scores = [self._score("top1", scenario, images, self._matcher(scenario, images, regions=False))]
         masks = ((image, scenario.region(image)) for image in images if self.regions)
         grid = scenario.undefended.grid
         with_region = [
             image for image, mask in masks if mask is not None and coverage(mask, grid).max() >= 0.5
         ]
-        if count := victims(with_region):
-            matcher = self._matcher(scenario, with_region, regions=True)
-            scores.append(self._score("top1_region", scenario, with_region, matcher))
-            scores.append(self._score("top1_region_mask_only", scenario, with_region, matcher.by_mask))
+        learned_on = next(self._galleries(scenario, images))[0] if scenario.pipeline.stages.are_on else []
+        restorer = scenario.restorer([self._view(scenario, image) for image in learned_on])
+        whole, by_region, by_mask = list[bool](), list[bool](), list[bool]()
+        for candidates, scored in self._galleries(scenario, images):
+            matcher = self._matcher(scenario, candidates, restorer, regions=False)
+            whole += self._hits(scenario, candidates, scored, matcher)
+        for candidates, scored in self._galleries(scenario, with_region):
+            if any(scenario.splits(candidates)):
+                matcher = self._matcher(scenario, candidates, restorer, regions=True)
+                by_region += self._hits(scenario, candidates, scored, matcher)
+                by_mask += self._hits(scenario, candidates, scored, matcher.by_mask)
+        size, size_with_region = (min(len(own), self.gallery or len(own)) for own in (images, with_region))
+        scores = [hit_rate("top1", whole, 1 / size)]
+        if by_region:
+            scores.append(hit_rate("top1_region", by_region, 1 / size_with_region))
+            scores.append(hit_rate("top1_region_mask_only", by_mask, 1 / size_with_region))
             notes.append(
                 "Same-photo region matching finds the victim's own photograph from a crop in which all but the "
                 "sensitive regions is grey. Position and outline help, so it does not measure identity."
             )
-        return Result(scores, victims(images), {"gallery": len(images), "images_with_region": count}, notes)
+        return Result(scores, len(whole), {"gallery": size, "images_with_region": len(by_region)}, notes)

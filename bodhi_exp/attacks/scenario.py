@@ -16,12 +16,13 @@ from torch import Tensor
 from bodhi_exp.attacks.received import Received, numbers, read
 from bodhi_exp.attacks.repeats import changes_form, followed_up, joined, redrawn, rows_follow_cells
 from bodhi_exp.attacks.restoration import MOSTLY, ROWS, Restorer, held_out_images
+from bodhi_exp.attacks.spool import Spool
 from bodhi_exp.client.message import Message
 from bodhi_exp.client.pipeline import Pipeline, Request
 from bodhi_exp.core.errors import at_least, require
 from bodhi_exp.core.geometry import Grid
 from bodhi_exp.core.linear import moments
-from bodhi_exp.core.progress import track
+from bodhi_exp.core.progress import batches, track
 from bodhi_exp.core.streams import stream
 from bodhi_exp.data.plants import Plant
 from bodhi_exp.data.recording import ServerRecording
@@ -144,8 +145,8 @@ class Scenario:
                 yield public, victims
 
     @cached_property
-    def _messages(self) -> dict[tuple[str, str | None], tuple[Received, Received]]:
-        return {}
+    def _messages(self) -> Spool:
+        return Spool()
 
     def redrawn(self, request: Request) -> list[Request]:
         """Return a request for each of `queries`, with the same words and noise of its own."""
@@ -177,7 +178,7 @@ class Scenario:
         return replace(whole, cells=None) if hidden else whole, whole
 
     @torch.no_grad()
-    def _run(self, requests: Sequence[Request]) -> list[tuple[Received, Received]]:
+    def _run(self, requests: Sequence[Request]) -> Iterator[tuple[Received, Received]]:
         """Return each message as a server reads it, and as its sender does, who knows which cells it kept."""
         pipeline, known = self.pipeline, self._messages
         keys = [(one.noise_key, one.answer if pipeline.cut else None) for one in requests]
@@ -188,7 +189,7 @@ class Scenario:
             with adapted(pipeline.vlm, pipeline.adapter) if pipeline.cut else nullcontext():
                 for key, request in track(missing.items(), "Running the client", len(missing)):
                     known[key] = self._send(followed_up(request, count))
-        return [known[key] for key in keys]
+        return (known[key] for key in keys)
 
     def kept(self, victim: Question) -> tuple[Tensor, Grid]:
         """Return which cells of a victim's image were sent in any of its queries, and their grid."""
@@ -222,9 +223,8 @@ class Scenario:
     @property
     def mean_bytes(self) -> float:
         """The mean size of a victim's message."""
-        mean = fmean(
-            one.nbytes for one in (self.recorded.values() if self.recorded else self.overheard(self.images))
-        )
+        messages = self.recorded.values() if self.recorded else self.each_overheard(self.images)
+        mean = fmean(one.nbytes for one in messages)
         return int(mean) if mean.is_integer() else mean
 
     @property
@@ -239,13 +239,21 @@ class Scenario:
 
     def overheard(self, questions: Sequence[Question]) -> list[Received]:
         """Run the client, and return no more than a server would get."""
-        return [self._on_grid(seen) for seen, _ in self._run(list(map(Request.of, questions)))]
+        return list(self.each_overheard(questions))
+
+    def each_overheard(self, questions: Sequence[Question]) -> Iterator[Received]:
+        """Do the same, holding one message at a time."""
+        return (self._on_grid(seen) for seen, _ in self._run(list(map(Request.of, questions))))
 
     def intercept(self, victims: Sequence[Question]) -> list[Received]:
         """Return what the server gets of the victims."""
-        if self.recorded is None:
-            return self.overheard(victims)
-        return [self._on_grid(self.recorded[victim.content]) for victim in victims]
+        return list(self.each_intercepted(victims))
+
+    def each_intercepted(self, victims: Sequence[Question]) -> Iterator[Received]:
+        """Do the same, holding one message at a time."""
+        if (recorded := self.recorded) is None:
+            return self.each_overheard(victims)
+        return (self._on_grid(recorded[victim.content]) for victim in victims)
 
     @cached_property
     def _restorers(self) -> dict[tuple[str, ...], Restorer]:
@@ -257,7 +265,11 @@ class Scenario:
             return None
         key = tuple(one.noise_key if isinstance(one, Request) else one.key for one in public)
         if key not in self._restorers:
-            own, bare = self.query(public), self.without_stages.query(public)
+            own, bare = list[Received](), list[Received]()
+            for some in batches(public, _PROBED_IMAGES):
+                own, bare = own + self.query(some), bare + self.without_stages.query(some)
+                if sum(len(one.values) for one in own) >= 2 * ROWS:  # it would learn from no more
+                    break
             self._restorers[key] = Restorer(own, bare, list(self._made_up(public, own, bare)))
         return self._restorers[key]
 

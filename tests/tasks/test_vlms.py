@@ -1,14 +1,19 @@
 """Every task on the models whose tokens vary in number, place or width."""
 
+from dataclasses import replace
+
 import pandas as pd
 import pytest
 import torch
 
+from bodhi_exp.attacks.reidentify import Reidentify
 from bodhi_exp.client.evaluator import Evaluator
 from bodhi_exp.client.pipeline import Pipeline, Request
 from bodhi_exp.client.stages import Stages
+from bodhi_exp.data.photos import Photo
 from bodhi_exp.pruning.baselines import Random
 from bodhi_exp.training.paradigms import Centralized, Split, UShaped
+from tests.attacks.test_controls import PureNoise, staged
 from tests.training.small import final_weights, questions, trained
 from tests.vlm.tiny import tiny_folder, tiny_vlm
 
@@ -44,7 +49,7 @@ def test_pruning_counts_every_channel_the_mask_and_the_grid(bodhi, kind, options
         records["bytes"].tolist()
         == [4 * width * k + -(-n // 8) + 4 for k, n in zip(kept, cells, strict=True)] * 4
     )
-    table = pd.read_csv(run.folder / "policies.csv").set_index("policy")
+    table = pd.read_csv(run.folder / "comparison.csv").set_index("policy")
     assert table.loc["random", "tokens"] == pytest.approx(records["tokens"].mean(), abs=0.5)
 
 
@@ -70,7 +75,7 @@ def test_a_defence_at_the_cut_covers_the_features_that_later_layers_take(cut, tm
     with torch.no_grad():
         values = pipeline.send([Request.of(one)]).message.parts["values"]
     assert values.shape[1] == 32 * (3 - cut) and not values.any()
-    same_words = [one, type(other)("1", other.photo, one.text, one.answers)]
+    same_words = [one, replace(one, id="1", photo=other.photo)]
     first, second = Evaluator(same_words).losses(pipeline)
     assert first == second
 
@@ -91,3 +96,14 @@ def test_the_text_is_read_behind_a_cut_that_deepstack_features_cross(bodhi, kind
         bodhi("task=attack", *options, *cut, "attack=text", "attack.strings=8").metrics["token_accuracy"]
         > 0.9
     )
+
+
+def test_the_shape_of_an_image_gives_it_away_behind_pure_noise(tmp_path, tmp_path_factory):
+    data = []
+    for number, question in enumerate(questions(16)):
+        question.photo.load().resize([(16, 120), (120, 16), (40, 40), (80, 32)][number % 4]).save(
+            tmp_path / f"{number}.png"
+        )
+        data.append(replace(question, photo=Photo(f"{number}.png", tmp_path / f"{number}.png")))
+    scenario = staged(tiny_vlm(tmp_path_factory, "qwen2_5"), tmp_path, mechanism=PureNoise(), data=data)
+    assert Reidentify().run(scenario).main.estimate.value >= 3 / 16  # one in four, where chance is one in 16
