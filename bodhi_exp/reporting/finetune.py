@@ -17,7 +17,7 @@ from bodhi_exp.training.regularisers import Regulariser
 
 _SERVER_SEES = {
     "centralized": "There is no server: one party holds the data and the whole model.",
-    "federated": "The server sees each client's adapters, and after every round its number of questions and its mean loss.",
+    "federated": "The server sees each client's adapters, and each round its number of questions and mean loss.",
     "split": "The server sees every position's activations at the cut, their positions, and the answers as labels.",
     "u_shaped": "The server sees activations and gradients at both cuts, and their positions. It gets no labels, but "
     "the teacher-forced answer tokens cross the cut as activations, so the answers are not hidden from it.",

@@ -1,0 +1,175 @@
+"""Every task on the simulated device. `test_tasks.py` runs this file in a process of its own.
+
+To add a case, add a line to CASES. To run one: pytest tests/simulated/cases.py -k finetune
+"""
+
+import gc
+import os
+import shlex
+from itertools import islice
+
+import pytest
+import torch
+
+import bodhi_exp
+from bodhi_exp.app.config.sources import CONF
+from bodhi_exp.tasks import calibration
+from bodhi_exp.vlm.base import Vlm
+from tests.simulated.device import NAME, Placed, PlacementError, register
+from tests.training.small import on_disk, scene, subjects_on_disk
+from tests.vlm.tiny import tiny_folder
+
+TUNING = "schedule.rounds=1 schedule.steps=1 schedule.batch_size=2 lora.rank=2"
+FINETUNE = f"task=finetune task.channel=in_process task.round_questions=0 {TUNING} {{table}}"
+ATTACK = "task=attack vlm=llava {coarse} {table}"
+PRUNE = "task=prune {table} dataset.limit=2 task.timed_questions=1 task.examples=0"
+NOISE = "mechanism=gaussian scale=0.1 clip_norm=5"
+UNTRIED = ("fixed", "dtp", "dtp_blanked", "dtp_noise", "divprune", "random")
+
+# A name in braces stands for the overrides that the fixture `parts` gives it.
+CASES = {
+    "audit": "task=audit {siglip} {photos} replicates=0 assessor=all assessor.members.empa.max_iter=2",
+    "calibration": "task=calibration {siglip} {photos} alpha=0.4 replicates=4 task.trials=4 assessor=empa "
+    "assessor.max_iter=1",
+    "audit_mechanism": "task=audit_mechanism ~mechanism +mechanism._target_=torch.nn.PReLU task.trials=1000 "
+    "task.shape=[2]",
+    "extract-backbone": "task=extract {siglip} {photos}",
+    "extract-qwen": "task=extract vlm=qwen_vl {qwen2_5} {photos}",
+    "train_dtp": "task=train_dtp vlm=llava {llava} {table} {teachers} task.epochs=1 task.head_epochs=1 "
+    "task.oracle_questions=2",
+    "prune-dtp": f"{PRUNE} vlm=llava {{llava}} {{dtp}} {NOISE} {{public}} codec=pca codec.bits=4 task.denoise=true",
+    "prune-smolvlm": f"{PRUNE} vlm=smolvlm {{smolvlm}} pruning=visionzip {{public}} codec=bottleneck codec.steps=1",
+    "prune-qwen": f"{PRUNE} vlm=qwen_vl {{qwen3}} pruning=fastv",
+    "finetune-federated": f"{FINETUNE} vlm=llava {{coarse}} vlm.dtype=float16 paradigm=federated paradigm.clients=1 "
+    "paradigm.adapter_bits=4 {public} codec=pca codec.trainable=true",
+    "finetune-split": f"{FINETUNE} vlm=qwen_vl {{qwen3}} paradigm=split paradigm.clients=1 paradigm.cut=1 "
+    "regulariser=nopeek schedule.batch_size=16 pruning=random",
+    "finetune-u_shaped": f"{FINETUNE} vlm=llava {{deep}} paradigm=u_shaped paradigm.clients=1 {NOISE} {{public}} "
+    "task.noise_at=cut codec=int8 task.record=true task.test_loss=false regulariser=ressfl "
+    "regulariser.pretraining_steps=0 pruning=pyramiddrop",
+    "attribute": f"{ATTACK} attack=attribute attack.attribute=yes_no attack.question=null",
+    "fora": f"{ATTACK} attack=fora attack.steps=1 attack.side=16",
+    "fsha": f"{ATTACK} attack=fsha attack.steps=1 attack.side=16 paradigm=u_shaped lora.rank=2",
+    "identity": "task=attack attack=identity vlm=llava {coarse} {subjects}",
+    "idlg": f"{ATTACK} attack=idlg attack.steps=1 attack.images=1 attack.candidates=1 attack.side=16 lora.rank=2",
+    "inversion": f"{ATTACK} attack=inversion attack.side=16 {NOISE}",
+    "membership": f"{ATTACK} attack=membership attack.canaries=16 attack.epochs=null {TUNING}",
+    "readout": f"{ATTACK} attack=readout plant=code attack.practice=16",
+    "reidentify": "task=attack attack=reidentify {siglip} {table} {public} codec=int4",
+    "span": f"{ATTACK} attack=span attack.sees=round attack.images=4 attack.round=1 paradigm.clients=1 {TUNING}",
+    "text": f"{ATTACK} attack=text attack.questions=2 attack.strings=2 attack.shortlist=2",
+    "frontier": "task=frontier vlm=llava {coarse} {table} task.attacks.inversion=null task.attacks.attribute=null "
+    "task.defences.noise.noise=[1] " + " ".join(f"task.defences.{name}=null" for name in UNTRIED),
+}
+HOUSEKEEPING = {"cache", "report", "reproduce", "ui", "upload"}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def device():
+    register()
+    gc.set_threshold(100_000)  # as the command does
+
+
+if "BODHI_TEST_DATABASE" in os.environ:  # to make another takes seconds
+
+    @pytest.fixture(scope="session")
+    def empty_database():
+        return os.environ["BODHI_TEST_DATABASE"]
+
+
+@pytest.fixture(autouse=True)
+def fewer_conditions(monkeypatch):
+    """The calibration's faults differ only in their noise, which is drawn on the CPU."""
+    every = calibration.conditions
+    monkeypatch.setattr(calibration, "conditions", lambda noise: dict(islice(every(noise).items(), 2)))
+    monkeypatch.setattr(calibration, "other_correct", lambda *_: ())
+
+
+@pytest.fixture
+def parts(bodhi, tmp_path_factory, model_folder, pruner_options):
+    """Return a function from a name in braces to its overrides. Any other name is a kind of tiny VLM."""
+    pruner, subjects = tmp_path_factory.getbasetemp() / "train_dtp", subjects_on_disk(tmp_path_factory)
+
+    def dtp():
+        if not pruner.exists():  # that case was left out
+            bodhi(*command("train_dtp"), "device=cpu", folder=pruner)
+        return ["pruning=dtp", f"pruning.checkpoint={pruner / 'checkpoint'}"]
+
+    def vlm(kind):
+        folder = tiny_folder(tmp_path_factory, kind)
+        return [f"vlm.name={folder}", "vlm.dtype=float32", "vlm.instruction=''", "vlm.max_new_tokens=1"]
+
+    known = {
+        "photos": lambda: ["dataset=folder", f"dataset.root={subjects / 's0'}"],
+        "public": lambda: [f"public_images={subjects / 's1'}"],
+        "table": lambda: [*on_disk(tmp_path_factory, 8)[-2:], "dataset.split=all"],
+        "subjects": lambda: ["dataset=folder", f"dataset.root={subjects}"],
+        "siglip": lambda: [f"backbone.name={model_folder('siglip')}"],
+        "teachers": lambda: pruner_options("task"),
+        "dtp": dtp,
+    }
+
+    def expanded(word):
+        name = word.strip("{}")
+        return [word] if name == word else known[name]() if name in known else vlm(name)
+
+    def command(case):
+        return [override for word in shlex.split(CASES[case]) for override in expanded(word)]
+
+    return command
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_task_runs_on_the_device(bodhi, parts, tmp_path_factory, case):
+    command, before = parts(case), Placed.operations
+    result = bodhi(*command, f"device={NAME}", folder=tmp_path_factory.getbasetemp() / case)
+    assert result.status == 0, result.output
+    assert Placed.operations > before
+
+
+@pytest.mark.parametrize(("group", "left_out"), [("task", HOUSEKEEPING), ("attack", set())])
+def test_every_option_has_a_case(group, left_out):
+    words = {word for case in CASES.values() for word in case.split()}
+    options = {path.stem for path in (CONF / group).glob("*.yaml")} - left_out
+    assert {f"{group}={option}" for option in options} <= words
+
+
+def test_measure_leakage_runs_on_the_device():
+    seen = set()
+
+    def defence(features):
+        seen.add(features.device.type)
+        return features + 0.1 * torch.randn_like(features)
+
+    images, classes = [scene(seed)[0] for seed in range(12)], [0, 1] * 6
+    options = {"labels": classes, "targets": classes, "identities": [0, 1, 2, 3] * 3, "size": 16}
+    result = bodhi_exp.measure_leakage(torch.nn.Conv2d(3, 4, 8, 8), images, defence, **options, device=NAME)
+    assert len(result.table) == 4 and seen == {NAME}
+
+
+def test_a_missing_move_is_caught_here_and_not_on_the_cpu(bodhi, parts, monkeypatch):
+    def embed(vlm, ids):  # as the product's, but the tokens stay where they were made
+        return vlm.model.get_input_embeddings()(torch.tensor(ids, dtype=torch.long))
+
+    monkeypatch.setattr(Vlm, "_embed", embed)
+    command = [*parts("attribute"), "paradigm=split"]
+    assert bodhi(*command, "device=cpu").status == 0
+    with pytest.raises(PlacementError, match="embedding"):
+        bodhi(*command, f"device={NAME}")
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda there, here: there + here,
+        lambda there, here: torch.cat([here, there]),
+        lambda there, here: here[there.long()],
+        lambda there, here: here.sum().add_(there.sum()),
+        lambda there, here: there.numpy(),
+    ],
+)
+def test_the_device_refuses_what_cuda_does_and_allows_what_it_does(mistake):
+    there, here = torch.ones(2, device=NAME), torch.ones(2)
+    with pytest.raises(PlacementError):
+        mistake(there, here)
+    assert (there[here.long()] * here.sum()).cpu().numpy().tolist() == [2, 2]

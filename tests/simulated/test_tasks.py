@@ -1,0 +1,11 @@
+import subprocess
+import sys
+from pathlib import Path
+
+
+def test_every_task_runs_on_a_device_that_refuses_mixed_placement(tmp_path, empty_database, monkeypatch):
+    monkeypatch.setenv("BODHI_TEST_DATABASE", str(empty_database))
+    options = ["-q", "--tb=short", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'cases'}"]
+    command = [sys.executable, "-m", "pytest", Path(__file__).with_name("cases.py"), *options]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
