@@ -28,12 +28,12 @@ def measure() -> Iterator[Row]:
         extractor = Extractor(backbone, Cache(Path(folder)))
         extractor.key(photos[0])  # reads the weights, which is part of loading the model
         forward(backbone.prepare([photos[0].load()]))
-        for batch in batches(photos, backbone.batch_size):  # in turn, so that a slow spell hits both
-            pixels = backbone.prepare([photo.load() for photo in batch])
-            bare += seconds(lambda: forward(pixels))  # noqa: B023
-            extraction += seconds(lambda: deque(extractor.features(batch), 0))  # noqa: B023
+        for some in batches(photos, 4 * backbone.batch_size):  # in turn, so that a slow spell hits both
+            pixels = backbone.prepare([photo.load() for photo in some]).split(backbone.batch_size)
+            bare += seconds(lambda: list(map(forward, pixels)))  # noqa: B023
+            extraction += seconds(lambda: deque(extractor.features(some), 0))  # noqa: B023
     detail = f"{extraction:.1f} s, {bare:.1f} s"
-    yield Row("Extraction, share of the bare throughput", bare / extraction, 0.85, True, detail)
+    yield Row("Extraction, share of the bare throughput", bare / extraction, 0.95, True, detail)
     with tempfile.TemporaryDirectory() as folder:
         cold, _ = command(
             Path(folder),
@@ -43,4 +43,4 @@ def measure() -> Iterator[Row]:
             "dataset.limit=130",
         )
     detail = f"{cold:.1f} s for the whole process, with a new store"
-    yield Row(f"Cold audit of {len(photos)} images, times the bare pass", cold / bare, 2, False, detail)
+    yield Row(f"Cold audit of {len(photos)} images, times the bare pass", cold / bare, 1.45, False, detail)

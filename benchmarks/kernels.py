@@ -50,7 +50,7 @@ def _mixtures(iterations: int) -> Row:
     return Row(
         f"100 mixture fits of {iterations} iterations, times as fast as scikit-learn",
         slow / fast,
-        5,
+        8,
         True,
         detail,
     )

@@ -37,20 +37,22 @@ class Filler(Generic[Item, Input]):
     batch_size: int
 
     def entries(self, items: Iterable[Item]) -> Iterator[Entry]:
-        """Yield each item's entry, in order. All are in the cache by the time that the last is yielded."""
+        """Yield each item's entry in order, once it is in the cache."""
         with ThreadPoolExecutor(_READERS) as readers, ThreadPoolExecutor(1) as writer:
             started = (self._start(batch, readers) for batch in batches(items, self.batch_size))
-            unwritten, writing = dict[str, Entry](), None
-            for (keyed, inputs), (following, _) in pairwise(chain(started, [([], {})])):
+            waiting, unwritten, writing = list[Entry](), dict[str, Entry](), None
+            # Taking them in pairs starts the next batch's reading.
+            for (keyed, inputs), _ in pairwise(chain(started, [([], {})])):
                 with ExitStack() as lock:
-                    found, new = self._batch(dict(keyed), inputs, unwritten, lock)
+                    found, unwritten = self._batch(dict(keyed), inputs, unwritten, lock)
                     if writing:
                         writing.result()
-                    writing = writer.submit(self._write, new, lock.pop_all()) if new else None
-                unwritten = new
-                if writing and not following:
-                    writing.result()
-                yield from (found[key] for key, _ in keyed)
+                    writing = writer.submit(self._write, unwritten, lock.pop_all()) if unwritten else None
+                yield from waiting
+                waiting = [found[key] for key, _ in keyed]
+            if writing:
+                writing.result()
+        yield from waiting
 
     def fill(self, items: Iterable[Item]) -> int:
         """Put the items that it lacks into the cache, and return their number. The others are not even read."""

@@ -15,7 +15,7 @@ from bodhi_exp.core.errors import at_least, require
 from bodhi_exp.core.parallel import map_on_cores
 from bodhi_exp.core.streams import stream
 from bodhi_exp.mixture.covariances import DIAGONAL, Covariance
-from bodhi_exp.mixture.products import Statistics
+from bodhi_exp.mixture.products import Statistics, is_compiled, statistics_of
 
 VARIANCE_FLOOR = 1e-8  # of each dimension's variance in the data
 # Above this mean^2 / variance, float32 cannot hold the difference E[x^2] - E[x]^2.
@@ -111,6 +111,7 @@ class Em:
         """Fit each set in x, shape (fits, n, dim), from `start` or from its own seeded start."""
         x = x if self.covariance is DIAGONAL else x.double()
         terms = 2 * x.shape[2] if self.covariance is DIAGONAL else 2 * x.shape[2] ** 2
+        terms = x.shape[2] if is_compiled(_for_speed(x), self.covariance) else terms
         budget = _CPU_CHUNK_VALUES if x.is_cpu else _GPU_CHUNK_VALUES
         step = max(1, budget // (x.shape[1] * terms))
 
@@ -131,15 +132,12 @@ class Em:
         centred, centre, scale = _centred(x)
         widest = xp.amax(scale, axis=2, keepdims=True)
         scale = xp.where(scale > 0, scale, widest + (widest == 0))
-        statistics, units = (
-            Statistics(self.covariance.statistics(centred, scale)),
-            self.covariance.units(scale),
-        )
+        statistics, units = statistics_of(centred, scale, self.covariance), self.covariance.units(scale)
         if start:
             initial = start[0], (start[1] - centre) / scale, start[2] / units
         else:
-            partition = _seeded_partition(torch.as_tensor(centred), self.components, seed)
-            initial = self._maximise(xp.asarray(partition), statistics, x.shape[2])
+            partition = xp.asarray(_seeded_partition(torch.as_tensor(centred), self.components, seed))
+            initial = self._maximise(partition.sum(axis=2), statistics.weigh(partition), *x.shape[1:])
         fit, imprecise = self._iterate(statistics, initial)
         result = replace(
             fit,
@@ -155,25 +153,9 @@ class Em:
                 part[imprecise] = xp.asarray(better, dtype=part.dtype)
         return result
 
-    def _maximise(self, responsibilities: Array, statistics: Statistics, dim: int) -> Start:
-        counts = responsibilities.sum(axis=2) + 1e-15
-        moments = statistics.weigh(responsibilities) / counts[..., None]
-        return counts / responsibilities.shape[2], *self.covariance.update(moments, dim, VARIANCE_FLOOR)
-
-    def _expect(
-        self, statistics: Statistics, weights: Array, means: Array, spreads: Array
-    ) -> tuple[Array, Array]:
-        xp = library(weights)
-        coefficients, offsets = self.covariance.natural(means, spreads)
-        logits = statistics.score(coefficients)
-        logits += (offsets + xp.log(weights))[..., None]
-        peaks = xp.amax(logits, axis=1, keepdims=True)
-        logits -= peaks
-        # Subnormal numbers are a hundred times slower.
-        densities = xp.exp(xp.clip(logits, -50, None, out=logits), out=logits)
-        totals = densities.sum(axis=1, keepdims=True)
-        densities /= totals
-        return densities, (xp.log(totals) + peaks).sum(axis=(1, 2)) / logits.shape[2]
+    def _maximise(self, counts: Array, sums: Array, n: int, dim: int) -> Start:
+        counts = counts + 1e-15
+        return counts / n, *self.covariance.update(sums / counts[..., None], dim, VARIANCE_FLOOR)
 
     def _iterate(self, statistics: Statistics, state: Start) -> tuple[Mixture, Array]:
         """Run EM, and also return which fits need double precision."""
@@ -183,7 +165,8 @@ class Em:
         running, previous = index >= 0, xp.full_like(state[0][:, 0], math.inf)
         results = [xp.empty_like(part) for part in (*state, previous, index, running, running)]
         for step in range(self.max_iter + 1):
-            responsibilities, likelihood = self._expect(statistics, *state)
+            coefficients, offsets = self.covariance.natural(*state[1:])
+            counts, sums, likelihood = statistics.expect(coefficients, offsets + xp.log(state[0]))
             converged = abs(likelihood - previous) < self.tol * abs(likelihood)
             imprecise = xp.amax(state[1] * state[1] / self.covariance.diagonal(state[2]), axis=(1, 2)) > limit
             stopping = running if step == self.max_iter else running & (converged | imprecise)
@@ -195,9 +178,9 @@ class Em:
                 if not running.any():
                     break
                 if running.sum() <= 0.6 * len(running):  # copying costs about one iteration
-                    statistics, responsibilities = statistics.select(running), responsibilities[running]
+                    statistics, counts, sums = statistics.select(running), counts[running], sums[running]
                     likelihood, index, running = likelihood[running], index[running], running[running]
-            state, previous = self._maximise(responsibilities, statistics, state[1].shape[2]), likelihood
+            state, previous = self._maximise(counts, sums, n, state[1].shape[2]), likelihood
         *parts, needs_double = results
         return Mixture(*[*parts, (parts[0] * n < 1.5).any(axis=1)]), needs_double
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from bodhi_exp.core.arrays import Array
+from bodhi_exp.core.arrays import Array, library
+from bodhi_exp.mixture.covariances import DIAGONAL, Covariance
 
 # Up to this many multiplications, NumPy's BLAS can skip repacking its operands, which is three times faster.
 _SMALL_PRODUCT = 800_000
@@ -22,20 +23,12 @@ def _kernels() -> Any:
         return None
 
 
-def _in_pairs(kernel: Any, values: Array, components: Array) -> Array:
-    count = components.shape[1]
-    padded = np.pad(components, ((0, 0), (0, 1), (0, 0))) if count % 2 else components
-    return kernel(values, np.ascontiguousarray(padded, np.float32))[:, :count]
-
-
 class Statistics:
-    """Holds T(x) for several fits, shape (fits, n, terms). In float32 that is always [x, x^2]."""
+    """Holds T(x) for several fits, shape (fits, n, terms)."""
 
     def __init__(self, values: Array, transposed: Array | None = None) -> None:
         self.values = values
         self._in_numpy = isinstance(values, np.ndarray)
-        wide = self._in_numpy and values.shape[2] >= _NARROW and values.dtype == np.float32
-        self._kernels = _kernels() if wide else None
         narrow = self._in_numpy and values.shape[2] < _NARROW and values.shape[1] <= _SHORT
         self._transposed = np.ascontiguousarray(values.mT) if narrow and transposed is None else transposed
 
@@ -52,12 +45,26 @@ class Statistics:
         end = rows.shape[1] // step * step
         return rows[:, :end].reshape(len(rows), -1, step, rows.shape[2]), rows[:, end:]
 
-    def score(self, coefficients: Array) -> Array:
+    def expect(self, coefficients: Array, offsets: Array) -> tuple[Array, Array, Array]:
+        """Take the E step, given each component's log-density as coefficients (fits, K, terms) and an offset.
+
+        Return each component's count (fits, K) and its sum of the statistics, and the mean log-likelihood (fits,).
+        """
+        xp, logits = library(offsets), self._score(coefficients)
+        logits += offsets[..., None]
+        peaks = xp.amax(logits, axis=1, keepdims=True)
+        logits -= peaks
+        # Subnormal numbers are a hundred times slower.
+        densities = xp.exp(xp.clip(logits, -50, None, out=logits), out=logits)
+        totals = densities.sum(axis=1, keepdims=True)
+        densities /= totals
+        likelihood = (xp.log(totals) + peaks).sum(axis=(1, 2)) / logits.shape[2]
+        return densities.sum(axis=2), self.weigh(densities), likelihood
+
+    def _score(self, coefficients: Array) -> Array:
         """Return coefficients (fits, K, terms) times every vector's statistics, shape (fits, K, n)."""
         if not self._in_numpy:
             return coefficients @ self.values.mT
-        if self._kernels:
-            return _in_pairs(self._kernels.score, self.values, coefficients)
         if self._transposed is not None:
             return coefficients @ self._transposed
         whole, rest = self._split(self.values, coefficients.shape[1])
@@ -70,11 +77,40 @@ class Statistics:
         """Return the statistics summed with weights (fits, K, n), shape (fits, K, terms)."""
         if not self._in_numpy:
             return responsibilities @ self.values
-        if self._kernels:
-            return _in_pairs(self._kernels.weigh, self.values, responsibilities)
         components = responsibilities.shape[1]
         (whole, rest), (weights, rest_weights) = (
             self._split(x, components) for x in (self.values, responsibilities.mT)
         )
         total = (weights.mT @ whole).sum(axis=1)
         return total + rest_weights.mT @ rest if rest.size else total
+
+
+class CompiledStatistics(Statistics):
+    """Holds only x, for the diagonal statistics [x, x^2] in float32."""
+
+    def __init__(self, values: Array) -> None:
+        self.values = values
+
+    def select(self, fits: Array) -> "CompiledStatistics":
+        return CompiledStatistics(self.values[fits])
+
+    def expect(self, coefficients: Array, offsets: Array) -> tuple[Array, Array, Array]:
+        paired = np.pad(coefficients, ((0, 0), (0, 1), (0, 0))) if offsets.shape[1] % 2 else coefficients
+        counts, sums, likelihood = _kernels().step(self.values, np.ascontiguousarray(paired), offsets)
+        return counts, sums, likelihood
+
+    def weigh(self, responsibilities: Array) -> Array:
+        return np.concatenate([responsibilities @ x for x in (self.values, np.square(self.values))], axis=2)
+
+
+def is_compiled(x: Array, covariance: Covariance) -> bool:
+    """Tell whether the compiled step serves these vectors."""
+    is_single = isinstance(x, np.ndarray) and x.dtype == np.float32
+    return is_single and covariance is DIAGONAL and 2 * x.shape[2] >= _NARROW and _kernels() is not None
+
+
+def statistics_of(centred: Array, scale: Array, covariance: Covariance) -> Statistics:
+    """Return the statistics of centred / scale, in the form that is fastest for them."""
+    if is_compiled(centred, covariance):
+        return CompiledStatistics(np.multiply(centred, 1 / scale, order="C"))
+    return Statistics(covariance.statistics(centred, scale))

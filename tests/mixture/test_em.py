@@ -11,7 +11,7 @@ from sklearn.mixture import GaussianMixture
 import bodhi_exp
 from bodhi_exp.mixture.covariances import COVARIANCES
 from bodhi_exp.mixture.em import Em
-from bodhi_exp.mixture.products import Statistics
+from bodhi_exp.mixture.products import CompiledStatistics
 
 
 def blobs(seed, n=300, dim=5, distance=2):
@@ -96,12 +96,28 @@ def test_a_gpu_gives_the_same_fit(kind):
     torch.testing.assert_close(em.fit(x.cuda()).means.cpu(), em.fit(x).means)
 
 
-@given(st.integers(1, 9), st.integers(1, 23), st.integers(64, 75))
-def test_the_compiled_products_are_matrix_products(components, n, dim):
+@given(st.integers(1, 9), st.integers(1, 43), st.integers(64, 75), st.sampled_from([0.1, 3.0]))
+def test_the_compiled_step_is_the_textbook_one(components, n, dim, spread):
     rng = np.random.default_rng(n)
-    values, coefficients, weights = (
-        rng.random(shape, np.float32) for shape in [(2, n, dim), (2, components, 2 * dim), (2, components, n)]
+    x, coefficients, offsets = (
+        rng.standard_normal(shape, np.float32)
+        for shape in [(2, n, dim), (2, components, 2 * dim), (2, components)]
     )
-    values = np.concatenate([values, values**2], axis=2)
-    np.testing.assert_allclose(Statistics(values).score(coefficients), coefficients @ values.mT, rtol=1e-5)
-    np.testing.assert_allclose(Statistics(values).weigh(weights), weights @ values, rtol=1e-5)
+    statistics = np.concatenate([x, x**2], axis=2).astype(np.float64)
+    logits = spread * coefficients @ statistics.mT + offsets[..., None]
+    weights = special.softmax(logits, axis=1)
+    expected = weights.sum(axis=2), weights @ statistics, special.logsumexp(logits, axis=1).mean(axis=1)
+    for found, right in zip(
+        CompiledStatistics(x).expect(spread * coefficients, offsets), expected, strict=True
+    ):
+        np.testing.assert_allclose(found, right, rtol=1e-4, atol=1e-4 * spread / 0.1)
+
+
+@pytest.mark.parametrize("components", [1, 3, 4])
+def test_wide_fits_in_single_precision_are_those_in_double(components):
+    x = np.stack([blobs(seed, 203, 70, 0.5) for seed in range(3)])
+    single, double = (
+        bodhi_exp.fit_mixture(x.astype(kind), components, 15, 0) for kind in (np.float32, np.float64)
+    )
+    for found, expected in zip(single.parts()[:4], double.parts(), strict=False):
+        np.testing.assert_allclose(found, expected, atol=2e-3)
