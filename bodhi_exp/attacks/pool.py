@@ -51,6 +51,9 @@ class Augmented(Photo):
         image = image.crop((left, top, left + width, top + height))
         return ImageOps.mirror(image) if self.number % 2 else image, rng
 
+    def upright_size(self) -> tuple[int, int]:
+        return self.load().size
+
     def mask(self, concepts: Sequence[str]) -> NDArray[np.bool_] | None:
         whole = self.base.mask(concepts)
         return None if whole is None else np.array(self._cropped(Image.fromarray(whole))[0])

@@ -11,7 +11,7 @@ from torch import Tensor
 from bodhi_exp.backbones.base import IMAGENET_MEAN, IMAGENET_STD, Network, Pretrained
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.files import read_json
-from bodhi_exp.core.hub import locate, weight_files, weights_digest
+from bodhi_exp.core.hub import locate, require_converted, weight_files, weights_digest
 
 CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 HALVES = (0.5, 0.5, 0.5)
@@ -106,6 +106,14 @@ class Llava(Tower):
     name: str = "llava-hf/llava-1.5-7b-hf"
     kinds = ("llava", "llava_next")
     part = "vision_tower"
+
+    def fingerprint(self) -> str:
+        require_converted(self.name)  # before its weights are downloaded
+        return super().fingerprint()
+
+    def load(self) -> Network:
+        require_converted(self.name)
+        return super().load()
 
 
 @dataclass(frozen=True, kw_only=True)

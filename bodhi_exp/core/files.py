@@ -9,12 +9,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
-
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.progress import warn_once
 
 WORKDIR_MARK = ".bodhi-workdir"
+# Plain ASCII, such as a COCO mask, can happen to be valid in these two.
+_DETECTION: dict[str, Any] = {"compat_names": False, "exclude_encodings": ("utf-7", "hz")}
 
 
 @contextmanager
@@ -61,22 +61,34 @@ def set_aside(folder: Path, names: Iterable[str], *, anew: bool = False) -> Path
     return place
 
 
-def read_text(path: Path, encoding: str | None = None) -> str:
-    """Return a file's text. If it is not UTF-8 and no `encoding` is given, one is guessed and named."""
+def text_and_warning(path: Path, encoding: str | None = None) -> tuple[str, str]:
+    """Return a file's text and, if its encoding was guessed and is not UTF-8, a warning that names it."""
+    import chardet
+
+    advice = "save it as UTF-8, or set dataset.encoding"
     try:
         content = path.read_bytes()
-        return content.decode(encoding or "utf-8").removeprefix("\ufeff")
+        used = encoding or chardet.detect(content, max_bytes=len(content) + 1, **_DETECTION)["encoding"]
+        if used is None:
+            raise InputError(f"{path} is not text in any known encoding: {advice}.")
+        text = content.decode(used).removeprefix("\ufeff")
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except LookupError:
         raise InputError(f"dataset.encoding={encoding} is not known: give one such as cp1252.") from None
     except UnicodeError:
-        guess = None if encoding else charset_normalizer.from_bytes(content).best()
-    advice = "save it as UTF-8, or set dataset.encoding"
-    if guess is None:
-        raise InputError(f"{path} is not text in {encoding or 'any known encoding'}: {advice}.")
-    warn_once(f"{path} is not UTF-8, and is read as {guess.encoding}. If that is wrong, {advice}.")
-    return str(guess)
+        raise InputError(f"{path} is not text in {used}: {advice}.") from None
+    if encoding or used.startswith(("ascii", "utf-8")):
+        return text, ""
+    return text, f"{path} is not UTF-8, and is read as {used}. If that is wrong, {advice}."
+
+
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """Return a file's text. Without an `encoding` it is detected, and any but UTF-8 is named."""
+    text, warning = text_and_warning(path, encoding)
+    if warning:
+        warn_once(warning)
+    return text
 
 
 def parse_json(text: str, place: object) -> Any:

@@ -11,7 +11,8 @@ from typing import Literal
 from bodhi_exp.core.concepts import require_known
 from bodhi_exp.core.errors import InputError, require, some
 from bodhi_exp.core.files import existing_folder
-from bodhi_exp.data.photos import PhotoSource
+from bodhi_exp.core.progress import warn_once
+from bodhi_exp.data.photos import Photo, PhotoSource
 
 _USUAL_SPLITS = ("val2017", r"val(id|idation)?", ".*")  # in order of preference
 
@@ -44,6 +45,20 @@ class AnnotatedSource(PhotoSource):
     def _concepts(self) -> Collection[str]:
         """Return every name that can be a concept."""
 
+    @abstractmethod
+    def _find_unlisted(self) -> list[str]:
+        """Return the pictures that lie among the split's own, and are no part of it."""
+
+    @cached_property
+    def _unlisted(self) -> list[str]:
+        return self._find_unlisted()
+
+    def photos(self) -> list[Photo]:
+        photos = super().photos()
+        if self._unlisted:  # never an error: a file may describe a subset on purpose
+            warn_once(f"Pictures that this split does not list are left out: {some(self._unlisted, 3)}.")
+        return photos
+
     def check_concepts(self, concepts: Sequence[str]) -> None:
         if self.regions != "none":
             remedy = " To audit it without ground truth, set dataset.regions=none."
@@ -54,7 +69,7 @@ class AnnotatedSource(PhotoSource):
             region for photo in self.photos() if photo.annotation for region in photo.annotation.regions
         ]
         boxes = sum(region.outline is None for region in regions) if self.regions == "masks" else 0
-        return {**super().counts(), "box_fallbacks": boxes}
+        return {**super().counts(), "images_unlisted": len(self._unlisted), "box_fallbacks": boxes}
 
     @cached_property
     def _root(self) -> Path:

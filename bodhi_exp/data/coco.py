@@ -13,7 +13,7 @@ from bodhi_exp.core.files import check_size, is_junk, read_json
 from bodhi_exp.core.progress import warn_once
 from bodhi_exp.data.annotated import AnnotatedSource
 from bodhi_exp.data.coco_objects import Categories, identifier, read_region
-from bodhi_exp.data.images import UnreadableImageError, size_if_readable
+from bodhi_exp.data.images import UnreadableImageError, size_if_readable, unlisted_images
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.regions import Annotation
 
@@ -63,11 +63,18 @@ class Coco(AnnotatedSource):
                     f"'{concept}' is a supercategory in this data set, so it covers {some(children, 12)}."
                 )
 
+    def _find_unlisted(self) -> list[str]:
+        photos, _, folder = self._contents
+        tops = {photo.name.partition("/")[0] if "/" in photo.name else "" for photo in photos} - {".."}
+        # The root also holds other splits, and previews with the objects drawn in.
+        folders = [folder / top for top in tops] if folder == self._root else [folder]
+        return unlisted_images(folders, (folder / photo.name for photo in photos))
+
     def _concepts(self) -> Collection[str]:
         return self._contents[1].labels | self._contents[1].parents
 
     @cached_property
-    def _contents(self) -> tuple[list[Photo], Categories]:
+    def _contents(self) -> tuple[list[Photo], Categories, Path]:
         if self.annotations is not None:
             file = self._located("annotations", self.annotations, "file")
             split = self.split or file.stem.removeprefix("instances_")
@@ -98,7 +105,7 @@ class Coco(AnnotatedSource):
             path for path in (self._root / split, self._root / "images" / split, *beside) if path.is_dir()
         ]
 
-    def _parse(self, document: Any, folders: Sequence[Path]) -> tuple[list[Photo], Categories]:
+    def _parse(self, document: Any, folders: Sequence[Path]) -> tuple[list[Photo], Categories, Path]:
         categories = Categories.of(document)
         images = {identifier(image["id"]): image for image in document["images"]}
         if any(images[identifier(image["id"])] != image for image in document["images"]):
@@ -124,7 +131,7 @@ class Coco(AnnotatedSource):
                 annotation = Annotation(*size, categories.labels, regions, categories.parents)
             photos.append(Photo(name, path, annotation, self.max_pixels))
         _require_pixels(photos)
-        return photos, categories
+        return photos, categories, folder
 
 
 def _find(names: list[str], folders: Sequence[Path]) -> tuple[Path, list[str]]:

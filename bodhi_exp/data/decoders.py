@@ -34,12 +34,14 @@ class Samples:
         alpha: Shape (height, width).
         window: The values that are shown as black and as white, if the file says.
         inverted: The file shows its lowest values as white.
+        measured: The values before a DICOM file's window, in its own units. Shaped as `bands`.
     """
 
     bands: NDArray[Any]
     alpha: NDArray[Any] | None = None
     window: tuple[float, float] | None = None
     inverted: bool = False
+    measured: NDArray[Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Opened:
         size: Returns its width and height when upright.
         pages: Returns the indices of all the file's pages, without thumbnails.
         lossy: Whether compression has changed its values.
+        deep: Whether its values have to be rescaled to 8 bits.
     """
 
     pixels: int
@@ -58,6 +61,13 @@ class Opened:
     decode: Callable[[], Image.Image | Samples]
     pages: Callable[[], list[int]]
     lossy: bool = False
+    deep: bool = False
+
+
+def as_samples(decoded: Image.Image | Samples) -> Image.Image | Samples:
+    """Return a deep picture's values, and any other picture as it is."""
+    is_deep = isinstance(decoded, Image.Image) and decoded.mode.startswith(("I", "F"))
+    return Samples(np.asarray(decoded)[..., None]) if is_deep else decoded
 
 
 def _is_dicom(head: bytes) -> bool:
@@ -107,6 +117,7 @@ def _by_pillow(file: IO[bytes], head: bytes, index: int) -> Iterator[Opened]:
             lambda: list(range(getattr(image, "n_frames", 1) if paged else 1)),
             image.format in ("JPEG", "MPO", "AVIF", "HEIF")
             or (image.format == "WEBP" and b"VP8L" not in head),
+            deep_colour or image.mode.startswith(("I", "F")),
         )
 
 
@@ -119,7 +130,10 @@ def _tiff_page(file: IO[bytes], page: Any, index: int, orientation: int) -> Imag
     if ordinary or page.photometric not in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB):
         with Image.open(file) as image:
             image.seek(index)
-            return ImageOps.exif_transpose(image)
+            shown = ImageOps.exif_transpose(image)
+        if page.photometric != _WHITE_IS_ZERO:
+            return shown
+        return Samples(255 - np.asarray(shown.convert("L"))[..., None], inverted=True)  # a mask needs to know
     if page.imagedepth > 1:
         raise ValueError("it is a volume in one page, so save each slice as a page")
     planes = page.asarray(squeeze=False)  # (planes, depth, height, width, samples)
@@ -148,6 +162,7 @@ def _by_tifffile(file: IO[bytes], index: int) -> Iterator[Opened]:
             partial(_tiff_page, file, page, index, orientation),
             pages,
             page.compression in (tifffile.COMPRESSION.JPEG, tifffile.COMPRESSION.OJPEG),
+            page.bitspersample > 8 or page.sampleformat != 1,
         )
 
 
@@ -158,15 +173,15 @@ def _dicom_frame(dicom: Any, pixels: Any, index: int) -> Samples:
         values = pixels.apply_color_lut(values, dicom)
     if values.ndim == 3:
         return Samples(values[..., :3])
-    window = None
+    window, measured = None, pixels.apply_modality_lut(values, dicom)
     if dicom.get("VOILUTSequence") or dicom.get("WindowWidth"):
-        values = pixels.apply_modality_lut(values, dicom)
         values = pixels.apply_voi_lut(
-            values.round().astype(int) if "VOILUTSequence" in dicom else values, dicom
+            measured.round().astype(int) if "VOILUTSequence" in dicom else measured, dicom
         )
         low, high = pixels.apply_voi_lut(np.array([-(2**31), 2**31]), dicom)
         window = float(low), float(high)
-    return Samples(values[..., None], None, window, dicom.PhotometricInterpretation == "MONOCHROME1")
+    inverted = dicom.PhotometricInterpretation == "MONOCHROME1"
+    return Samples(values[..., None], None, window, inverted, measured[..., None])
 
 
 @contextmanager
@@ -190,6 +205,7 @@ def _by_pydicom(file: IO[bytes], name: str, index: int) -> Iterator[Opened]:
         lambda: size,
         lambda: _dicom_frame(read(), pydicom.pixels, index),
         lambda: list(range(frames)),
+        deep=True,
     )
 
 

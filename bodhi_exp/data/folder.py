@@ -6,7 +6,7 @@ from pathlib import Path
 
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.files import existing_folder
-from bodhi_exp.data.images import SUFFIXES, Page, pages_of, scan_images
+from bodhi_exp.data.images import SUFFIXES, Page, Source, pages_of, scan_images
 from bodhi_exp.data.photos import Photo, PhotoSource
 
 
@@ -24,10 +24,13 @@ class Folder(PhotoSource):
         found = self._scan[0]
         require((found, f"dataset.root={self.root} holds no picture ({', '.join(sorted(SUFFIXES))})."))
         return [
-            Photo(f"{name}#{number}" if isinstance(page, Page) else name, page, max_pixels=self.max_pixels)
+            self._photo(f"{name}#{number}" if isinstance(page, Page) else name, page)
             for name, path in found.items()
             for number, page in enumerate(pages_of(path), start=1)
         ]
+
+    def _photo(self, name: str, source: Source) -> Photo:
+        return Photo(name, source, max_pixels=self.max_pixels)
 
     def counts(self) -> dict[str, int]:
         return {**super().counts(), "files_left_out": self._scan[1]}

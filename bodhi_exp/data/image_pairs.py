@@ -10,19 +10,46 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from bodhi_exp.core.errors import require
+from bodhi_exp.core.errors import require, some
 from bodhi_exp.core.files import existing_folder
 from bodhi_exp.core.identity import digest
+from bodhi_exp.core.progress import warn_once
+from bodhi_exp.data.decoders import Opened
 from bodhi_exp.data.folder import Folder
-from bodhi_exp.data.images import Page, find_images, load_image, pages_of, upright_size
+from bodhi_exp.data.images import (
+    Page,
+    Source,
+    find_images,
+    has_own_range,
+    load_image,
+    name_of_picture,
+    open_picture,
+    pages_of,
+    upright_size,
+)
 from bodhi_exp.data.masks import marked_pixels
 from bodhi_exp.data.photos import Photo, source_digest
 
 Partners = dict[str, list[Path | Page]]  # by the name of a clean picture
+_RANGE = "set dataset.value_range to the values of black and white, such as [0,4095], [0,65535] or [0,1]"
 
 
 def _stem(name: str) -> str:
     return str(PurePosixPath(name).with_suffix(""))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Ranged(Photo):
+    """A picture whose values of black and white are stated."""
+
+    value_range: tuple[float, float]
+
+    def load(self) -> Image.Image:
+        return load_image(self.source, max_pixels=self.max_pixels, value_range=self.value_range)
+
+    @cached_property
+    def digest(self) -> str:
+        return digest(source_digest(self.source), self.value_range)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,15 +60,58 @@ class ImagePairs(Folder):
         observed: The folder of perturbed pictures. Save them losslessly.
         masks: A folder of pictures that mark where noise is declared. Without it, every pixel is.
         mask_background: The value, palette index or colour of a mask's unmarked pixels, if it is not 0.
+        value_range: The values of black and white in all pictures of more than 8 bits, clean or perturbed.
     """
 
     observed: str
     masks: str | None = None
     mask_background: int | Sequence[int] | None = None
+    value_range: Sequence[float] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require((self.masks or self.mask_background is None, "dataset.mask_background needs dataset.masks."))
+        ends = (0, 1) if self.value_range is None else self.value_range
+        require(
+            (self.masks or self.mask_background is None, "dataset.mask_background needs dataset.masks."),
+            (
+                len(ends) == 2 and ends[0] < ends[1],
+                f"dataset.value_range={list(ends)} is not a range: {_RANGE}.",
+            ),
+        )
+
+    def _photo(self, name: str, source: Source) -> Photo:
+        if self.value_range is None:
+            return super()._photo(name, source)
+        low, high = map(float, self.value_range)
+        return _Ranged(name, source, max_pixels=self.max_pixels, value_range=(low, high))
+
+    def counts(self) -> dict[str, int]:
+        return {**super().counts(), "images_unlisted": len(self._unpaired)}
+
+    @cached_property
+    def _unpaired(self) -> list[str]:
+        stems = set(map(_stem, self._scan[0]))
+        return [
+            name
+            for name in find_images(existing_folder(self.observed, "dataset.observed"))
+            if _stem(name) not in stems
+        ]
+
+    def _check_ranges(self, sources: Sequence[Source]) -> None:
+        """Noise is measured as a share of the range, and would itself change a range that is judged by the picture."""
+        if self.value_range is None:
+            own = next((source for source in sources if has_own_range(source, self.max_pixels)), None)
+            problem = f"{name_of_picture(own or '')} does not say which range the noise's scale is a share of"
+            require((own is None, f"{problem}: {_RANGE}."))
+        else:
+            problem = (
+                "dataset.value_range is for pictures of more than 8 bits, and there are none: remove it."
+            )
+            require((any(self._header(source).deep for source in sources), problem))
+
+    def _header(self, source: Source) -> Opened:
+        with open_picture(source, self.max_pixels) as opened:
+            return opened
 
     def _partners(self, role: str, folder: str) -> Partners:
         found, partners, pages = defaultdict(list), Partners(), cache(pages_of)
@@ -71,7 +141,18 @@ class ImagePairs(Folder):
 
     @cached_property
     def _observed(self) -> Partners:
-        return self._partners("observed", self.observed)
+        partners = self._partners("observed", self.observed)
+        sources = [pages[0] for pages in partners.values()]
+        self._check_ranges([*(photo.source for photo in self.photos()), *sources])
+        if lossy := [name_of_picture(source) for source in sources if self._header(source).lossy]:
+            warn_once(
+                f"Lossy compression has changed the noise in {some(lossy)}, and may sway the verdict: use PNG."
+            )
+        if self._unpaired:
+            warn_once(
+                f"Pictures in dataset.observed without a clean one are left out: {some(self._unpaired)}."
+            )
+        return partners
 
     @cached_property
     def _masks(self) -> Partners:
@@ -83,12 +164,12 @@ class ImagePairs(Folder):
 
     def perturbed(self, photo: Photo) -> Image.Image:
         """Return the picture after the user's pipeline."""
-        return load_image(self._observed[photo.name][0], max_pixels=self.max_pixels)
+        return self._photo(photo.name, self._observed[photo.name][0]).load()
 
     def declared(self, photo: Photo) -> NDArray[np.bool_]:
         """Return the pixels that are said to have noise."""
         if self.masks is None:
-            return np.ones(upright_size(photo.source, self.max_pixels)[::-1], dtype=bool)
+            return np.ones(photo.upright_size()[::-1], dtype=bool)
         marks = [
             marked_pixels(page, self.max_pixels, self.mask_background) for page in self._masks[photo.name]
         ]

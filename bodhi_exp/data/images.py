@@ -2,10 +2,11 @@
 
 import io
 import unicodedata
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from bodhi_exp.data.decoders import (
     TIFF_SUFFIXES,
     Opened,
     Samples,
+    as_samples,
     has_picture_signature,
     opened_page,
 )
@@ -37,6 +39,8 @@ _COMPANION_SUFFIXES = {
     ".names", ".py", ".sh", ".tsv", ".txt", ".xlsx", ".xml", ".xmp", ".yaml", ".yml",
 }  # fmt: skip
 _COMPANION_NAMES = {"dicomdir", "licence", "license", "readme"}
+# Opening a file may import and register a plugin, which another thread can see half done. Decoding needs no lock.
+_OPENING = Lock()
 
 
 class UnreadableImageError(InputError):
@@ -62,13 +66,17 @@ def name_of_picture(source: str | Source) -> str:
 
 
 @contextmanager
-def _reading(source: str | Source) -> Iterator[Opened]:
+def _reading(source: str | Source, max_pixels: int = 0) -> Iterator[Opened]:
     content, index = (source.path, source.index) if isinstance(source, Page) else (source, 0)
     try:
         with (
             io.BytesIO(content) if isinstance(content, bytes) else Path(content).open("rb") as file,
-            opened_page(file, name_of_picture(source), index) as opened,
+            ExitStack() as stack,
         ):
+            with _OPENING:
+                if Image.MAX_IMAGE_PIXELS is not None:
+                    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, max_pixels)
+                opened = stack.enter_context(opened_page(file, name_of_picture(source), index))
             yield opened
     except (InputError, ImportError, MemoryError, Image.DecompressionBombError):
         raise
@@ -86,10 +94,8 @@ def open_picture(source: str | Source, max_pixels: int) -> Iterator[Opened]:
     """Open a picture that is within the limit. Whatever fails while it is open is an error that names it."""
     name = name_of_picture(source)
     too_large = f"{name} is over the limit of {max_pixels:,} pixels: shrink it or raise dataset.max_pixels."
-    if Image.MAX_IMAGE_PIXELS is not None:
-        Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, max_pixels)
     try:
-        with _reading(source) as opened:
+        with _reading(source, max_pixels) as opened:
             if opened.pixels > max_pixels:
                 raise InputError(too_large)
             if not isinstance(source, Page) and (count := len(opened.pages())) > 1:
@@ -99,18 +105,26 @@ def open_picture(source: str | Source, max_pixels: int) -> Iterator[Opened]:
         raise InputError(too_large) from None
 
 
-def _to_eight_bits(values: NDArray[Any], window: tuple[float, float] | None = None) -> NDArray[np.uint8]:
-    """Rescale by the bit depth in use: instruments often fill only 12 of 16 bits."""
-    is_float, values = values.dtype.kind == "f", np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0)
+def _finite(values: NDArray[Any]) -> NDArray[np.float64]:
+    return np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0)
+
+
+def _range_in_use(values: NDArray[Any]) -> tuple[float, float]:
+    """Return the values of black and white by the bit depth in use: instruments often fill only 12 of 16 bits."""
+    is_float, values = values.dtype.kind == "f", _finite(values)
     low, peak = min(values.min(), 0), values.max()
-    if window:
-        low, peak = window
-    elif is_float and low == 0 and peak < 16 and (peak <= 1 or (values % 1).any()):
+    if is_float and low == 0 and peak < 16 and (peak <= 1 or (values % 1).any()):
         peak = max(peak, 1)  # on a scale of 0 to 1, which processing may overshoot
     elif low == 0 and peak <= 65535:
         widened = not (values % 257).any() or not (values % 256).any()
         peak = 65535 if widened else 2 ** max(8, int(peak).bit_length()) - 1
-    return np.asarray(np.rint(255 * (values - low) / ((peak - low) or 1)).clip(0, 255), dtype=np.uint8)
+    return low, peak
+
+
+def _to_eight_bits(values: NDArray[Any], window: tuple[float, float] | None = None) -> NDArray[np.uint8]:
+    low, peak = window or _range_in_use(values)
+    levels = 255 * (_finite(values) - low) / ((peak - low) or 1)
+    return np.asarray(np.rint(levels).clip(0, 255), dtype=np.uint8)
 
 
 def _shown(samples: Samples, name: str) -> Image.Image:
@@ -137,11 +151,32 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def load_image(path: str | Source, *, max_pixels: int = MAX_PIXELS) -> Image.Image:
-    """Return a picture upright and in 8-bit RGB, with any transparency shown over white."""
+def load_image(
+    path: str | Source, *, max_pixels: int = MAX_PIXELS, value_range: tuple[float, float] | None = None
+) -> Image.Image:
+    """Return a picture upright and in 8-bit RGB, with any transparency shown over white.
+
+    Args:
+        value_range: The values of black and white in a deep picture. By default they are judged from the picture.
+    """
     with open_picture(path, max_pixels) as opened:
-        decoded = opened.decode()
-        return _to_rgb(_shown(decoded, name_of_picture(path)) if isinstance(decoded, Samples) else decoded)
+        decoded = as_samples(opened.decode())
+        if not isinstance(decoded, Samples):
+            return _to_rgb(decoded)
+        if value_range and opened.deep:
+            bands = decoded.bands if decoded.measured is None else decoded.measured
+            decoded = replace(decoded, bands=bands, window=value_range)
+        return _to_rgb(_shown(decoded, name_of_picture(path)))
+
+
+def has_own_range(source: Source, max_pixels: int) -> bool:
+    """Tell whether `load_image` shows a picture by any range but the whole of its type's, or 0 to 1 for floats."""
+    with open_picture(source, max_pixels) as opened:
+        if not opened.deep or not isinstance(decoded := as_samples(opened.decode()), Samples):
+            return False
+    bands = decoded.bands[..., :3]
+    whole = 1 if bands.dtype.kind == "f" else 255 if bands.dtype == np.uint8 else 65535
+    return decoded.window is not None or (bool(bands.any()) and _range_in_use(bands) != (0, whole))
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:
@@ -207,6 +242,18 @@ def scan_images(folder: Path) -> tuple[dict[str, Path], int]:
         advice = "Convert any that are pictures to PNG or JPEG."
         warn_once(f"In {folder}, files of other formats are left out: {some(left_out)}. {advice}")
     return dict(sorted(found.items())), len(left_out)
+
+
+def files_below(folders: Iterable[Path], suffixes: Collection[str]) -> set[str]:
+    """Return the absolute paths of the files of some kinds. None is opened, as there may be 100,000."""
+    paths = (str(path) for folder in folders for path in walk_files(folder.absolute()))
+    return {path for path in paths if path[path.rfind(".") :].lower() in suffixes}
+
+
+def unlisted_images(folders: Iterable[Path], listed: Iterable[Path]) -> list[str]:
+    """Return the pictures below some folders that are not among those listed."""
+    known = {unicodedata.normalize("NFC", str(path.absolute())) for path in listed}
+    return sorted(p for p in files_below(folders, SUFFIXES) if unicodedata.normalize("NFC", p) not in known)
 
 
 def find_images(folder: Path) -> dict[str, Path]:

@@ -13,7 +13,7 @@ from scipy import ndimage
 
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.progress import warn_once
-from bodhi_exp.data.decoders import Samples
+from bodhi_exp.data.decoders import Samples, as_samples
 from bodhi_exp.data.images import Source, name_of_picture, open_picture
 
 Background = int | Sequence[int] | None
@@ -29,8 +29,6 @@ def _has_labels(image: Image.Image) -> bool:
 
 
 def _samples(image: Image.Image, background: Background) -> Samples:
-    if image.mode.startswith(("I", "F")):
-        return Samples(np.asarray(image)[..., None])
     colours = np.asarray(image.convert("RGBA"))
     by_index = image.mode == "P" and (
         _has_labels(image) if background is None else isinstance(background, int)
@@ -53,6 +51,9 @@ def _through_compression(levels: NDArray[Any], name: str) -> NDArray[np.bool_]:
     """Drop the ripples that lossy compression leaves around a mask of two levels."""
     marked = levels > max(levels.max() / 2, _RIPPLE)
     ripple = np.where(ndimage.maximum_filter(marked, 2 * _BLEED + 1), levels.max() / 6, _RIPPLE)
+    # Far from any edge the ground is flat, so even one level above it is a label, as beside a void of 255.
+    if (far := ~ndimage.maximum_filter(marked, 4 * _BLEED + 1)).any():
+        ripple[far] = min(levels[far].min(), _RIPPLE)
     faint_areas = ndimage.binary_erosion((levels > ripple) & ~marked, np.ones((5, 5)))
     problem = f"{name} has faint marks, which its lossy compression blurs: save the mask as PNG."
     require((not faint_areas.any() and not 0 < levels.max() < 8 * _RIPPLE, problem))
@@ -66,8 +67,13 @@ def marked_pixels(source: Source, max_pixels: int, background: Background = None
         background: Its value, palette index or colour. By default it is transparent, or else 0.
     """
     with open_picture(source, max_pixels) as opened:
-        decoded, name = opened.decode(), name_of_picture(source)
+        decoded, name = as_samples(opened.decode()), name_of_picture(source)
         samples = decoded if isinstance(decoded, Samples) else _samples(decoded, background)
+    # tifffile saves True as black, and paint programs save white as 0, in files that look the same.
+    advice = (
+        "set dataset.mask_background=0 if what is stored as True or above 0 is marked, or else save it as PNG"
+    )
+    require((not samples.inverted or background is not None, f"{name} shows 0 as white: {advice}."))
     if background is None and (marked := _by_transparency(samples.bands, samples.alpha)) is not None:
         return marked
     ground = np.atleast_1d(background or 0)

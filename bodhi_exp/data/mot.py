@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from bodhi_exp.core.concepts import plain, require_known
-from bodhi_exp.core.errors import InputError, require
+from bodhi_exp.core.errors import InputError, require, some
 from bodhi_exp.core.files import check_size, existing_folder, is_junk, read_json, read_text
 from bodhi_exp.core.progress import warn_once
 from bodhi_exp.data.frames import numbered_frames
-from bodhi_exp.data.images import scan_images, size_if_readable
+from bodhi_exp.data.images import scan_images, size_if_readable, unlisted_images
 from bodhi_exp.data.label_files import class_names, number_rows
 from bodhi_exp.data.photos import Photo, PhotoSource
 from bodhi_exp.data.regions import Annotation, Region
@@ -107,24 +107,44 @@ class Mot(PhotoSource):
             require_known(concepts, known, "MOT", " To audit it without ground truth, use dataset=folder.")
 
     def counts(self) -> dict[str, int]:
-        return {**super().counts(), "files_left_out": sum(count for _, count in self._sequences)}
+        left_out = sum(count for _, count in self._sequences)
+        return {**super().counts(), "files_left_out": left_out, "images_unlisted": len(self._unlisted)}
 
     def _limited(self, indices: Sequence[int]) -> Sequence[int]:
         count = min(self.limit or len(indices), len(indices))
         return [indices[place] for place in np.linspace(0, len(indices) - 1, count).round().astype(int)]
 
     @cached_property
-    def _sequences(self) -> list[tuple[list[Photo], int]]:
+    def _places(self) -> dict[Path, Path | None]:
+        """Each folder that may be a sequence, and the folder of its frames."""
         root = existing_folder(self.root, "dataset.root")
         parent = root if self.split == "train" and not (root / self.split).is_dir() else root / self.split
         places = [root] if self._frames_folder(root) else sorted(parent.glob("*/"), reverse=True)
+        found = {
+            place: self._frames_folder(place) for place in places if place == root or not is_junk(place.name)
+        }
+        require(
+            (
+                any(found.values()),
+                f"{root / self.split} has no SEQUENCE/img1: check dataset.root and dataset.split.",
+            )
+        )
+        return found
+
+    @cached_property
+    def _unlisted(self) -> list[str]:
+        return unlisted_images((place for place, frames in self._places.items() if not frames), ())
+
+    @cached_property
+    def _sequences(self) -> list[tuple[list[Photo], int]]:
+        if self._unlisted:
+            warn_once(f"Pictures in folders that have no img1 are left out: {some(self._unlisted, 3)}.")
         # MOT17 ships each video three times, once per detector.
         videos = {
             re.sub(r"-(DPM|FRCNN|SDP)$", "", place.name): (place, folder)
-            for place in places
-            if (place == root or not is_junk(place.name)) and (folder := self._frames_folder(place))
+            for place, folder in self._places.items()
+            if folder
         }
-        require((videos, f"{root / self.split} has no SEQUENCE/img1: check dataset.root and dataset.split."))
         return [self._frames(*videos[name]) for name in sorted(videos)]
 
     def _frames_folder(self, sequence: Path) -> Path | None:

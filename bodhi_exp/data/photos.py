@@ -49,6 +49,10 @@ class Photo:
     def load(self) -> Image.Image:
         return load_image(self.source, max_pixels=self.max_pixels)
 
+    def upright_size(self) -> tuple[int, int]:
+        """Return the width and height that `load` would give, from the header where possible."""
+        return upright_size(self.source, self.max_pixels)
+
     @property
     def original(self) -> "Photo":
         """The photograph before anything was planted in it."""
@@ -65,7 +69,7 @@ class Photo:
 
     def check_header(self) -> None:
         """Raise if the file is missing, too large, or not the size that its annotation describes."""
-        width, height = upright_size(self.source, self.max_pixels)
+        width, height = self.upright_size()
         if self.annotation and (width, height) != (self.annotation.width, self.annotation.height):
             raise InputError(
                 f"{self.name} is {width} x {height} when upright, but is annotated as "

@@ -13,7 +13,6 @@ from PIL import Image, ImageDraw, ImageFont
 from bodhi_exp.core.errors import at_least, require
 from bodhi_exp.core.identity import digest
 from bodhi_exp.core.streams import stream
-from bodhi_exp.data.images import upright_size
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.regions import Annotation, Region
 from bodhi_exp.data.subjects import Subjects
@@ -77,6 +76,9 @@ class Planted(Photo):
     def original(self) -> Photo:
         return self.scene
 
+    def upright_size(self) -> tuple[int, int]:
+        return self.scene.upright_size()
+
     def load(self) -> Image.Image:
         picture = self.scene.load()
         picture.paste(self.secret.load().resize(self.box[2:], Image.Resampling.LANCZOS), self.box[:2])
@@ -113,7 +115,7 @@ class Plant(ABC):
 
     def into(self, photo: Photo, seed: int) -> Planted:
         """Return the photograph with its secret. Its other annotations stay as they were."""
-        rng, size = stream(seed, "plant", content_of(photo)), upright_size(photo.source, photo.max_pixels)
+        rng, size = stream(seed, "plant", content_of(photo)), photo.upright_size()
         secret, *extent = self.draw(rng, size)
         shrink = min(1, *(side / length for side, length in zip(size, extent, strict=True)))
         width, height = (max(1, round(shrink * length)) for length in extent)

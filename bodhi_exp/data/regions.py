@@ -1,7 +1,6 @@
 """Annotated regions of a picture."""
 
 import math
-import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -80,5 +79,4 @@ class Annotation:
             encoded = coco_mask.merge(coco_mask.frPyObjects(encoded, self.height, self.width))
         elif isinstance(encoded["counts"], list):
             encoded = coco_mask.frPyObjects(encoded, self.height, self.width)
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # NumPy 2 in pycocotools
-            mask |= coco_mask.decode(encoded).astype(bool)
+        mask |= coco_mask.decode(encoded).astype(bool)

@@ -1,5 +1,6 @@
 """YOLO labels: for each image, a text file with a box, a polygon or an oriented box on each line."""
 
+import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,11 +11,18 @@ from bodhi_exp.core.files import check_size
 from bodhi_exp.core.progress import warn_once
 from bodhi_exp.data.annotated import AnnotatedSource
 from bodhi_exp.data.coco import Coco
-from bodhi_exp.data.images import scan_images, size_if_readable
+from bodhi_exp.data.images import files_below, scan_images, size_if_readable, unlisted_images
 from bodhi_exp.data.label_files import number_rows
 from bodhi_exp.data.photos import LazyPhotos, Photo
 from bodhi_exp.data.regions import Annotation, Region, enclosing_box
-from bodhi_exp.data.yolo_layouts import Description, description_files, images_of, label_places, split_folders
+from bodhi_exp.data.yolo_layouts import (
+    Description,
+    description_files,
+    images_of,
+    is_note,
+    label_folders,
+    split_folders,
+)
 
 _COLUMNS = (
     "a class, then a box's centre and size or a polygon's points, as shares of the image's sides "
@@ -73,15 +81,40 @@ class Yolo(AnnotatedSource):
     def photos(self) -> list[Photo]:
         if self._without_labels:
             warn_once(f"These images have no file of labels, so show no class: {some(self._without_labels)}.")
+        if orphans := self._without_images:
+            warn_once(f"Files of labels that have no picture are left out: {some(orphans, 3)}.")
         return super().photos()
 
     def counts(self) -> dict[str, int]:
         own = {"files_left_out": self._images[1], "images_without_labels": len(self._without_labels)}
-        return super().counts() | own
+        return super().counts() | own | {"labels_without_image": len(self._without_images)}
 
     @cached_property
     def _without_labels(self) -> list[str]:
         return [p.name for p in self._selection[0] if p.annotation and not self._label_file(p.name)]
+
+    @cached_property
+    def _without_images(self) -> list[str]:
+        if self.regions == "none":
+            return []
+        places = {
+            str(images.absolute()): [one.absolute() for one in where]
+            for images, where in self._label_folders.items()
+        }
+        pictures = [*(str(path.absolute()) for path in self._images[0].values()), *self._unlisted]
+        wanted = {  # as text, which is many times faster than paths
+            f"{labels}{os.sep}{name.rpartition('.')[0] or name}.txt"
+            for folder, name in map(os.path.split, pictures)
+            for labels in places.get(folder, ())
+        }
+        found = files_below({one for where in places.values() for one in where}, [".txt"])
+        return sorted(path for path in found - wanted if not is_note(path))
+
+    def _find_unlisted(self) -> list[str]:
+        entries = [] if self.images else self.splits()[self._chosen(self.splits())]
+        if not any(entry.lower().endswith(".txt") for entry in entries):  # a folder is taken whole
+            return []
+        return unlisted_images(self._label_folders, self._images[0].values())
 
     def _concepts(self) -> Collection[str]:
         return self._labels
@@ -123,15 +156,28 @@ class Yolo(AnnotatedSource):
         return dict(sorted(images.items())), sum(left_out for _, left_out in parts.values())
 
     @cached_property
-    def _label_folder(self) -> Path | None:
-        return None if self.annotations is None else self._located("annotations", self.annotations, "folder")
+    def _label_folders(self) -> dict[Path, list[Path]]:
+        """Where the labels of each folder of images may be."""
+        names = {path.parent: name for name, path in self._images[0].items()}
+        if self.annotations is None:
+            return {folder: list(label_folders(folder)) for folder in names}
+        top, found = self._located("annotations", self.annotations, "folder"), {}
+        for folder, name in names.items():  # an image from a list is named by its whole path
+            parts = Path(name.lstrip("/")).parts[:-1]
+            tails = [top.joinpath(*parts[start:]) for start in range(len(parts) + 1)]
+            found[folder] = [next(tail for tail in tails if tail.is_dir())]
+        owners = dict[tuple[Path, str], Path]()
+        for path in self._images[0].values():
+            other = owners.setdefault((labels := found[path.parent][0], path.stem), path)
+            if other.parent != path.parent and (labels / f"{path.stem}.txt").is_file():
+                raise InputError(
+                    f"{path.stem}.txt in {labels} may be for {other} or {path}: give the labels the images' subfolders."
+                )
+        return found
 
     def _label_file(self, name: str) -> Path | None:
-        if self._label_folder is None:
-            places = list(label_places(self._images[0][name]))
-        else:  # an image from a list is named by its whole path
-            parts = Path(name).with_suffix(".txt").parts
-            places = [self._label_folder.joinpath(*parts[start:]) for start in range(len(parts))]
+        image = self._images[0][name]
+        places = (folder / f"{image.stem}.txt" for folder in self._label_folders[image.parent])
         return next((place for place in places if place.is_file()), None)
 
     def _photo(self, name: str) -> Photo:

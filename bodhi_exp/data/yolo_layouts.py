@@ -113,11 +113,22 @@ def images_of(entry: str, root: Path, base: str, encoding: str | None) -> tuple[
     return {(p.relative_to(root) if p.is_relative_to(root) else p).as_posix(): p for p in paths}, 0
 
 
-def label_places(image: Path) -> Iterator[Path]:
-    """Yield where an image's labels may be: in the folder `labels` that mirrors `images`, or beside it."""
-    parts = image.absolute().with_suffix(".txt").parts
-    for depth in reversed(range(len(parts) - 1)):
+def label_folders(images: Path) -> Iterator[Path]:
+    """Yield where the labels of a folder of images may be: in `labels`, which mirrors `images`, or beside them."""
+    parts = images.absolute().parts
+    for depth in reversed(range(len(parts))):
         if parts[depth].lower() in ("images", "jpegimages"):
             yield from (Path(*parts[:depth], name, *parts[depth + 1 :]) for name in ("labels", "Labels"))
             break
-    yield image.with_suffix(".txt")
+    yield images
+
+
+def is_note(path: str) -> bool:
+    """Tell by its name whether a text file among the labels is a list or a note."""
+    return bool(
+        re.search(
+            rf"[/\\](classes|labels|images|notes|licen[cs]e|readme[^/\\]*|{_SPLIT})\.txt$",
+            path,
+            re.IGNORECASE,
+        )
+    )

@@ -7,7 +7,6 @@ import numpy as np
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.intervals import Estimate, binomial_interval, bounded_ratio
 from bodhi_exp.core.progress import track
-from bodhi_exp.data.images import upright_size
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.pictures import Picture
 from bodhi_exp.data.vqa.content import content_of
@@ -28,7 +27,7 @@ def redaction_shares(
     blanked, annotated, left = [], [], []
     distinct = list({content_of(photo): photo for photo in photos}.values())
     for photo in track(distinct, "Redacting", len(distinct)):
-        width, height = upright_size(photo.source, photo.max_pixels)
+        width, height = photo.upright_size()
         blanked.append((grey := painted(redaction.boxes(Picture.of(photo), cache), (height, width))).mean())
         if (mask := photo.mask(concepts)) is not None and mask.any():
             annotated.append(mask.mean())

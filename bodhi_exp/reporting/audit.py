@@ -27,6 +27,8 @@ _DATA_COUNTS = {
     "images_skipped": "unreadable images were skipped",
     "files_left_out": "files of other formats were left out",
     "pages_left_out": "pages or frames after a file's first were left out",
+    "images_unlisted": "pictures lay beside the data set without being a part of it, and were left out",
+    "labels_without_image": "files of labels had no picture, and were left out",
     "images_without_labels": "images had no file of labels, and were taken to show none of the classes",
     "box_fallbacks": "annotations had no usable outline, so their boxes were used",
 }

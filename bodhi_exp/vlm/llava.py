@@ -10,9 +10,9 @@ from torch import Tensor
 from bodhi_exp.core.cache import Entry
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.geometry import Grid
+from bodhi_exp.core.hub import require_converted
 from bodhi_exp.vlm.base import Dtype, EncodedImage, Vlm
 from bodhi_exp.vlm.heads import recorded_heads
-from bodhi_exp.vlm.loading import require_converted
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from bodhi_exp.core.errors import InputError
+from bodhi_exp.core.hub import require_converted
 from bodhi_exp.data.vqa.base import Question
 from bodhi_exp.vlm.base import Vlm
-from bodhi_exp.vlm.loading import require_converted
 
 _TOKENS_PER_BYTE = 3  # at most: control tokens are broken up, and a tokenizer may expand a character
 

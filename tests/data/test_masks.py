@@ -9,6 +9,7 @@ from PIL import Image
 
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.data.image_pairs import ImagePairs
+from bodhi_exp.data.images import load_image
 from bodhi_exp.data.masks import marked_pixels
 
 LABELS = np.zeros((40, 60), dtype=np.uint8)
@@ -89,6 +90,27 @@ def test_labels_that_jpeg_has_blurred_are_refused(tmp_path, levels):
     Image.fromarray(painted(*levels)).save(tmp_path / "a.jpg", quality=95)
     with pytest.raises(InputError, match=r"a\.jpg.*PNG"):
         marked_pixels(tmp_path / "a.jpg", 10**6)
+
+
+def test_a_faint_label_beside_a_bright_one_in_a_jpeg_is_refused(tmp_path):
+    labels = np.zeros((64, 160), dtype=np.uint8)
+    labels[10:50, 5:40] = 255
+    for quality in (30, 75, 95):
+        Image.fromarray(labels).save(tmp_path / "a.jpg", quality=quality)
+        assert np.array_equal(marked_pixels(tmp_path / "a.jpg", 10**6), labels > 0)
+    labels[10:50, 100:150] = 1
+    Image.fromarray(labels).save(tmp_path / "a.jpg")
+    with pytest.raises(InputError, match="PNG"):
+        marked_pixels(tmp_path / "a.jpg", 10**6)
+
+
+def test_a_boolean_tiff_is_never_read_as_its_inverse(tmp_path):
+    tifffile.imwrite(path := tmp_path / "a.tif", MARKED)  # which shows True as black
+    with pytest.raises(InputError, match="mask_background=0"):
+        marked_pixels(path, 10**6)
+    assert np.array_equal(marked_pixels(path, 10**6, 0), MARKED)
+    with Image.open(path) as shown:
+        assert load_image(path).tobytes() == shown.convert("RGB").tobytes()
 
 
 def test_a_mask_without_a_zero_is_all_declared_until_its_background_is_given(tmp_path, warned):

@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from bodhi_exp.backbones import towers
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.training.adapters import Lora
 from bodhi_exp.vlm.adapters import WEIGHTS, Adapter, adapted, attach
@@ -90,8 +91,9 @@ def test_training_on_from_an_adapter_of_some_projections_is_refused_for_that_rea
         Adapter.load(tmp_path).fill(parameters, whole=True)
 
 
+@pytest.mark.parametrize("kind", [Llava, towers.Llava])
 @pytest.mark.parametrize("name", ["folder", "owner/llava-v1.5-13b"])
-def test_the_llava_authors_format_is_refused_from_its_config(tmp_path, monkeypatch, name):
+def test_the_llava_authors_format_is_refused_from_its_config(tmp_path, monkeypatch, name, kind):
     def download(name, allow_patterns, **_):
         assert allow_patterns == ["config.json"]
         return tmp_path
@@ -104,4 +106,4 @@ def test_the_llava_authors_format_is_refused_from_its_config(tmp_path, monkeypat
     Path(tmp_path, "config.json").write_text(json.dumps(config))
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     with pytest.raises(InputError, match=r"authors' own format.*llava-hf/llava-1\.5-13b-hf"):
-        Llava(name=str(tmp_path) if name == "folder" else name).fingerprint()
+        kind(name=str(tmp_path) if name == "folder" else name).fingerprint()

@@ -3,24 +3,28 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import ClassVar
 
 from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.files import existing_folder
-from bodhi_exp.data.coco import Coco
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.regions import Annotation
 from bodhi_exp.data.vqa.base import Listing, Question, Subsets
 from bodhi_exp.data.vqa.records import Record
 from bodhi_exp.data.vqa.releases import Benchmark, answers_of, photo_at
 from bodhi_exp.data.vqa.stems import Stemmed
+from bodhi_exp.data.yolo import coco_or_yolo
 
 
-def _image_id(name: str) -> str:
-    """Return the id in "COCO_train2014_000000000025.jpg", "000000000025.jpg" or "25"."""
-    return re.split(r"\D", Path(name).stem)[-1].lstrip("0")
+def _image_id(name: str) -> int | None:
+    """Return the id in "COCO_train2014_000000000025.jpg", "000000000025.jpg" or "25".
+
+    Roboflow's "25_jpg.rf.9f31.jpg" has none: it ends in a hash, and may be a resized or mirrored copy.
+    """
+    found = re.fullmatch(r"[^.]*?(\d{1,18})", Path(name).stem)
+    return int(found[1]) if found else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +32,7 @@ class Vqav2(Benchmark):
     """Reads the questions and annotations files in `root`, and the images in `root/SUBSET/`.
 
     Args:
-        masks: A COCO folder whose instance masks are joined by image id. Other images have none.
+        masks: A A COCO or YOLO folder whose masks are joined by image id. Other images have none.
     """
 
     masks: str | None = None
@@ -91,16 +95,20 @@ class Vqav2(Benchmark):
         return question_id[:-3]
 
     @cached_property
-    def _annotations(self) -> dict[str, Annotation | None]:
+    def _annotations(self) -> dict[int | None, Annotation | None]:
         root = existing_folder(self.masks or "", "dataset.masks")
-        splits = [
-            file.stem.removeprefix("instances_") for file in sorted(root.glob("annotations/instances_*.json"))
-        ]
+        reader = partial(coco_or_yolo, str(root), max_pixels=self.max_pixels, max_file_gb=self.max_file_gb)
+        sources = [reader(split) for split in reader(None).splits()]
+        require((sources, f"dataset.masks={self.masks} has no annotations: give a COCO or YOLO folder."))
+        found = {_image_id(photo.name): photo.annotation for source in sources for photo in source.listing()}
+        found.pop(None, None)
         require(
-            (splits, f"dataset.masks={self.masks} has no annotations/instances_*.json: give a COCO folder.")
+            (
+                found,
+                f"No image in dataset.masks={self.masks} is named by its COCO id, as 000000000025.jpg is.",
+            )
         )
-        sources = [Coco(root=str(root), split=split, max_file_gb=self.max_file_gb) for split in splits]
-        return {_image_id(photo.name): photo.annotation for source in sources for photo in source.listing()}
+        return found
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,9 +1,11 @@
 """Parquet files whose images stay on disk until they are needed."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import xxhash
@@ -12,6 +14,8 @@ from PIL import Image
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.data.images import UnreadableImageError
 from bodhi_exp.data.photos import Photo
+
+_READING = Lock()  # or each thread would read its own copy of a row group, which can be gigabytes
 
 
 @dataclass(frozen=True)
@@ -52,25 +56,23 @@ def _column(file: Path, group: int, column: str, _modified: int) -> Any:
 class EmbeddedPhoto(Photo):
     cell: Cell
 
-    def _unpacked(self) -> Photo:
+    @contextmanager
+    def _unpacked(self) -> Iterator[Photo]:
         cell = self.cell
-        column = _column(cell.file, cell.group, cell.column, cell.file.stat().st_mtime_ns)
-        return Photo(self.name, _content(column[cell.row].as_py()), self.annotation, self.max_pixels)
-
-    def _named(self, error: UnreadableImageError) -> UnreadableImageError:
-        return UnreadableImageError(f"{self.cell.file}, image {self.name}: {error}")
+        with _READING:
+            column = _column(cell.file, cell.group, cell.column, cell.file.stat().st_mtime_ns)
+        try:
+            yield Photo(self.name, _content(column[cell.row].as_py()), max_pixels=self.max_pixels)
+        except UnreadableImageError as error:
+            raise UnreadableImageError(f"{cell.file}, image {self.name}: {error}") from None
 
     def load(self) -> Image.Image:
-        try:
-            return self._unpacked().load()
-        except UnreadableImageError as error:
-            raise self._named(error) from None
+        with self._unpacked() as photo:
+            return photo.load()
 
-    def check_header(self) -> None:
-        try:
-            self._unpacked().check_header()
-        except UnreadableImageError as error:
-            raise self._named(error) from None
+    def upright_size(self) -> tuple[int, int]:
+        with self._unpacked() as photo:
+            return photo.upright_size()
 
     @cached_property
     def digest(self) -> str:

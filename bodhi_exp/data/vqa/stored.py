@@ -4,17 +4,18 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
+from importlib.metadata import version
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
 import torch
 
 from bodhi_exp.core.cache import Entry
 from bodhi_exp.core.code import code_digest
-from bodhi_exp.core.files import read_text
+from bodhi_exp.core.files import text_and_warning
 from bodhi_exp.core.identity import digest, file_digest
+from bodhi_exp.core.progress import warn_once
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.vqa.base import Listed, Listing, Question, VqaSource
 from bodhi_exp.data.vqa.content import packed, unpacked
@@ -64,15 +65,7 @@ class _Files(Mapping[str, Sequence[Question]]):
         ]
 
 
-def _is_utf8(file: Path) -> bool:
-    try:
-        file.read_bytes().decode()
-    except UnicodeDecodeError:
-        return False
-    return True
-
-
-def _entry(parts: Mapping[str, Iterable[Listed]], texts: Sequence[Path]) -> Entry:
+def _entry(parts: Mapping[str, Iterable[Listed]], warnings: Iterable[str]) -> Entry:
     entry, index = {}, {}
     for number, (name, listed) in enumerate(parts.items()):
         listing = Listing.of(listed)
@@ -81,7 +74,7 @@ def _entry(parts: Mapping[str, Iterable[Listed]], texts: Sequence[Path]) -> Entr
         entry[f"text{number}"] = torch.frombuffer(bytearray().join([*chunks, b" "]), dtype=torch.uint8)
         entry[f"edges{number}"] = torch.tensor([0, *accumulate(map(len, chunks))])
         index[name] = list(listing.files), listing.left_out
-    return entry | {"index": packed(index), "foreign": packed([str(f) for f in texts if not _is_utf8(f)])}
+    return entry | {"index": packed(index), "warnings": packed(list(filter(None, warnings)))}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,13 +96,12 @@ class StoredSource(VqaSource):
         texts = [checked(file, self.max_file_gb) for file in files if not is_parquet(file)]
         settings = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in _CHOOSING}
         contents = [(file, file_digest(file)) for file in files]
-        key = digest(
-            code_digest(type(self)), settings, contents, causes, Path.home(), charset_normalizer.__version__
-        )
+        key = digest(code_digest(type(self)), settings, contents, causes, Path.home(), version("chardet"))
+        guesses = (text_and_warning(file, self.encoding)[1] for file in texts)
         with self._cache.locked(key):
-            entry = self._cache.fetch("questions", key, lambda: _entry(parse(), texts))
-        for file in unpacked(entry["foreign"]):
-            read_text(Path(file), self.encoding)  # so that every run names the encoding that it takes
+            entry = self._cache.fetch("questions", key, lambda: _entry(parse(), guesses))
+        for warning in unpacked(entry["warnings"]):  # every run names the encoding that it takes
+            warn_once(warning)
         return {
             name: Listing(_Files(names, entry[f"text{n}"], entry[f"edges{n}"], self.max_pixels), left_out)
             for n, (name, (names, left_out)) in enumerate(unpacked(entry["index"]).items())

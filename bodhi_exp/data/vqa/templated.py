@@ -1,16 +1,17 @@
-"""Questions made from COCO's annotations, about objects other than the sensitive ones."""
+"""Questions made from COCO or YOLO annotations, about objects other than the sensitive ones."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 from bodhi_exp.core.concepts import concept_list
+from bodhi_exp.core.errors import one_of, require
 from bodhi_exp.core.streams import stream
-from bodhi_exp.data.coco import Coco
+from bodhi_exp.data.annotated import AnnotatedSource
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.vqa.base import Question, Subsets, VqaSource
+from bodhi_exp.data.yolo import coco_or_yolo
 
 
 def _is_there(photo: Photo, label: str, answer: str) -> Question:
@@ -32,17 +33,17 @@ class CocoQuestions(VqaSource):
     max_file_gb: float = 2.0
 
     def subsets(self) -> Subsets:
-        files = sorted(Path(self.root).expanduser().glob("annotations/instances_*.json"))
-        present = [file.stem.removeprefix("instances_") for file in files] or ["val2017"]
-        return {name: partial(self._read, name) for name in ([self.subset] if self.subset else present)}
+        present = list(self._source(None).splits())
+        require((present, f"dataset.root={self.root} has no annotations: give a COCO or YOLO folder."))
+        require(one_of("dataset.subset", self.subset or present[0], present))
+        names = [self.subset] if self.subset else present
+        return {name: partial(self._read, name) for name in names}
+
+    def _source(self, split: str | None) -> AnnotatedSource:
+        return coco_or_yolo(self.root, split, max_pixels=self.max_pixels, max_file_gb=self.max_file_gb)
 
     def _read(self, split: str) -> Iterator[Question]:
-        source = Coco(
-            root=self.root,
-            split=split,
-            max_pixels=self.max_pixels,
-            max_file_gb=self.max_file_gb,
-        )
+        source = self._source(split)
         avoided = set(concept_list(self.avoid))
         source.check_concepts(sorted(avoided))
         for photo in source.listing():
@@ -51,7 +52,9 @@ class CocoQuestions(VqaSource):
             areas: Counter[str] = Counter()
             for region in photo.annotation.regions:
                 areas[region.label] += round(region.box[2] * region.box[3])
-            present = [label for label, _ in areas.most_common() if label not in avoided]
+            hidden = {region.label for region in photo.annotation.regions if region.is_any(avoided)}
+            present = [label for label, _ in areas.most_common() if label not in hidden]
             yield from (_is_there(photo, label, "yes") for label in present[:2])
-            if absent := sorted(set(photo.annotation.labels) - set(areas) - avoided):
+            shown = {*areas, *(parent for region in photo.annotation.regions for parent in region.parents)}
+            if absent := sorted(set(photo.annotation.labels) - shown - avoided):
                 yield _is_there(photo, absent[stream(0, "absent", photo.name).integers(len(absent))], "no")

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.errors import InputError
+from bodhi_exp.core.files import read_text
 from bodhi_exp.core.progress import warn_once
 from bodhi_exp.data.vqa.table import VqaTable
 from tests.data.vqa.test_benchmarks import release
@@ -147,8 +148,19 @@ def test_a_quoted_tsv_cell_may_hold_a_line_break_or_a_tab(tmp_path):
 SENTENCES = {
     "gbk": [("图片里的动物是什么颜色的？", "黑色和白色"), ("这个人在做什么运动？", "他在打网球")],  # noqa: RUF001
     "shift_jis": [("この写真の動物は何色ですか", "黒と白です"), ("この人は何をしていますか", "テニスをしています")],
+    "cp1252": [("Is the café open?", "naïve")],
     "cp1251": [("Какого цвета животное на фотографии?", "чёрное и белое"), ("Что делает человек?", "играет в теннис")],
 }  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["Größe\nÅÄÖ", "µm\n±5°", "5\n≥3", "a+AGEAYgBj-b c+ZeVnLIqe- x", "", "a," * 150_000 + "é"],
+    ids=range(6),
+)
+def test_utf8_is_never_taken_for_another_encoding(tmp_path, warned, text):
+    (tmp_path / "t.txt").write_bytes(text.encode())
+    assert read_text(tmp_path / "t.txt") == text and not warned()
 
 
 @pytest.mark.parametrize("encoding", SENTENCES)
