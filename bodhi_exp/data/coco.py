@@ -15,7 +15,7 @@ from bodhi_exp.data.annotated import AnnotatedSource
 from bodhi_exp.data.coco_objects import Categories, identifier, read_region
 from bodhi_exp.data.images import UnreadableImageError, size_if_readable, unlisted_images
 from bodhi_exp.data.photos import Photo
-from bodhi_exp.data.regions import Annotation
+from bodhi_exp.data.regions import Annotation, are_shares
 
 # The first that matches a file is the layout.
 _LAYOUTS = (
@@ -116,8 +116,12 @@ class Coco(AnnotatedSource):
         if records and images and not records.keys() & images.keys():
             warn_once("None of the COCO file's annotations has the id of one of its images.")
         # Test splits list images and no annotations, which does not mean that they show nobody.
-        annotated = self.regions != "none" and "annotations" in document
-        ordered = sorted(images, key=lambda key: images[key]["file_name"])
+        annotated = self.regions != "none" and document.get("annotations") is not None
+        firsts = dict[str, str]()  # a picture is listed once for each annotator or merged task
+        for key, image in images.items():
+            if (first := firsts.setdefault(image["file_name"], key)) != key:
+                records[first] += records[key]
+        ordered = [firsts[name] for name in sorted(firsts)]
         folder, names = _find([images[key]["file_name"].replace("\\", "/") for key in ordered], folders)
         photos, outlines = [], self.regions == "masks"
         for key, name in zip(ordered, names, strict=True):
@@ -130,7 +134,8 @@ class Coco(AnnotatedSource):
                 ]
                 annotation = Annotation(*size, categories.labels, regions, categories.parents)
             photos.append(Photo(name, path, annotation, self.max_pixels))
-        _require_pixels(photos)
+        if are_shares([r.box for p in photos if p.annotation for r in p.annotation.regions]):
+            raise ValueError("every box is within one pixel, so give pixels and not shares of the image")
         return photos, categories, folder
 
 
@@ -144,10 +149,3 @@ def _find(names: list[str], folders: Sequence[Path]) -> tuple[Path, list[str]]:
     places = [(folder, spelling) for spelling in spellings for folder in folders]
     step = len(names) // _PROBES + 1
     return max(places, key=lambda place: sum((place[0] / name).is_file() for name in place[1][::step]))
-
-
-def _require_pixels(photos: Sequence[Photo]) -> None:
-    """Boxes that are shares of the image would silently mark nothing."""
-    boxes = [r.box for p in photos if p.annotation for r in p.annotation.regions if any(r.box[2:])]
-    if boxes and all(max(box) <= 1 for box in boxes) and any(0 < box[2] < 1 for box in boxes):
-        raise ValueError("every box is within one pixel, so give pixels and not shares of the image")

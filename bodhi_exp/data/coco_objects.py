@@ -1,10 +1,13 @@
 """The categories and objects in a COCO file, as annotation tools write them."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from pycocotools import mask as coco_mask
 
 from bodhi_exp.core.concepts import plain
 from bodhi_exp.data.regions import Box, Region, enclosing_box
@@ -71,9 +74,20 @@ def _outline(segmentation: Any, height: int, width: int) -> list[list[float]] | 
         size = [int(side) for side in segmentation["size"]]
         if size != [height, width] or (isinstance(counts, list) and sum(counts) != height * width):
             raise ValueError(f"its RLE mask does not fill its image, which is {width} x {height}")
+        if isinstance(counts, str) and not re.fullmatch("[0-o]+", counts):
+            raise ValueError("its RLE counts are not COCO's: save them with decode(), not with str()")
         return {"size": size, "counts": counts}
     polygons = segmentation if isinstance(segmentation[0], list) else [segmentation]
     return [_numbers(polygon) for polygon in polygons if len(polygon) >= 6] or None
+
+
+def _is_empty(outline: Any) -> bool:
+    """Tell whether an outline marks nothing, as a placeholder of zeros or points in shares of the image do."""
+    if isinstance(outline, list):
+        return not any(max(polygon) > 1 and all(enclosing_box(polygon)[2:]) for polygon in outline)
+    return not (
+        any(outline["counts"][1::2]) if isinstance(outline["counts"], list) else coco_mask.area(outline)
+    )
 
 
 def _box(values: Sequence[Any]) -> Box:
@@ -113,6 +127,8 @@ def read_region(record: Any, size: tuple[int, int], categories: Categories, *, o
             raise ValueError(f"its category {category} is not listed")
         segmentation = record.get("segmentation")
         outline = _outline(segmentation, size[1], size[0]) if outlines else None
+        if outline and record.get("bbox") and _is_empty(outline):
+            outline = None
         box = _box((record.get("bbox") or [0, 0, 0, 0])[:4] if outline else record["bbox"])
         # A rotated ellipse keeps its angle too, but its mask and its box already show it.
         if (degrees := _rotation(record)) and (not segmentation or _only_repeats(segmentation, box)):

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from bodhi_exp.core.extras import extra_module
 
@@ -93,12 +93,33 @@ def _orientation(image: Image.Image) -> int:
     return int(image.getexif().get(ExifTags.Base.Orientation) or 1)
 
 
-def _deep_png(file: IO[bytes], image: Image.Image) -> Samples:
+def _content(file: IO[bytes]) -> bytes:
+    file.seek(0)
+    return file.read()
+
+
+def _is_deep_colour(file: IO[bytes], head: bytes, image: ImageFile.ImageFile) -> bool:
+    """Pillow's mode does not tell, so this reads each format's own header."""
+    if image.format == "JPEG2000" and image.mode in ("RGB", "RGBA"):
+        stream = _content(file).partition(b"\xff\x4f\xff\x51")[2]
+        return stream[38] & 0x7F >= 8  # the first component's bits, less one
+    if image.format == "PPM" and image.mode == "RGB":
+        tile: Any = image.tile[0]
+        return bool(tile.codec_name == "ppm" and tile.args[1] > 255)
+    return image.format == "PNG" and head[24] == 16 and head[25] != 0
+
+
+def _deep_colour(file: IO[bytes], image: ImageFile.ImageFile) -> Samples:
     import imagecodecs
 
+    if image.format == "PPM":
+        tile: Any = image.tile[0]
+        values = np.frombuffer(_content(file), ">u2", 3 * image.width * image.height, tile.offset)
+        window = (0, tile.args[1]) if tile.args[1] < 65535 else None
+        return Samples(values.reshape(image.height, image.width, 3), None, window)
     orientation = _orientation(image)
-    file.seek(0)
-    values = _upright(imagecodecs.png_decode(file.read()), orientation)
+    decode: Any = imagecodecs.png_decode if image.format == "PNG" else imagecodecs.jpeg2k_decode
+    values = _upright(decode(_content(file)), orientation)
     return Samples(values) if values.shape[2] == 3 else Samples(values[..., :-1], values[..., -1])
 
 
@@ -107,16 +128,16 @@ def _by_pillow(file: IO[bytes], head: bytes, index: int) -> Iterator[Opened]:
     with Image.open(file) as image:
         if index:
             image.seek(index)
-        deep_colour = image.format == "PNG" and head[24] == 16 and head[25] != 0
+        deep_colour = _is_deep_colour(file, head, image)
         # A phone's JPEG holds previews and depth maps, and a PSD layers, beside the picture itself.
         paged = image.format not in ("MPO", "PSD")
         yield Opened(
             image.width * image.height,
             lambda: (image.height, image.width) if _orientation(image) in _SIDEWAYS else image.size,
-            lambda: _deep_png(file, image) if deep_colour else ImageOps.exif_transpose(image),
+            lambda: _deep_colour(file, image) if deep_colour else ImageOps.exif_transpose(image),
             lambda: list(range(getattr(image, "n_frames", 1) if paged else 1)),
             image.format in ("JPEG", "MPO", "AVIF", "HEIF")
-            or (image.format == "WEBP" and b"VP8L" not in head),
+            or (image.format == "WEBP" and b"VP8L" not in _content(file)),
             deep_colour or image.mode.startswith(("I", "F")),
         )
 

@@ -125,7 +125,7 @@ class ImagePairs(Folder):
                 (len(paths) == 1, f"dataset.{role} has {len(paths)} pictures for {photo.name}: give it one.")
             )
             own = pages(photo.source.path) if isinstance(photo.source, Page) else [photo.source]
-            theirs = pages(paths[0])
+            theirs = pages(paths[0], animations=role == "masks")
             # A mask may have a page for each object, or one page for a whole stack.
             fits = len(theirs) == len(own) or (role == "masks" and 1 in (len(theirs), len(own)))
             require(

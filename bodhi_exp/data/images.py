@@ -206,9 +206,9 @@ def page_count(source: Source) -> int:
         return len(opened.pages())
 
 
-def pages_of(path: Path) -> list[Path | Page]:
-    """Return each page of a TIFF or DICOM stack, or else the file itself."""
-    if path.suffix.lower() not in _SINGLE_SUFFIXES:
+def pages_of(path: Path, *, animations: bool = False) -> list[Path | Page]:
+    """Return each page of a TIFF or DICOM stack, and on request each frame of an animation, or else the file."""
+    if animations or path.suffix.lower() not in _SINGLE_SUFFIXES:
         with suppress(UnreadableImageError, Image.DecompressionBombError), _reading(path) as opened:
             if (indices := opened.pages()) != [0]:
                 return [Page(path, index) for index in indices]

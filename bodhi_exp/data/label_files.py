@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 
 from bodhi_exp.core.concepts import plain
@@ -30,6 +31,12 @@ def number_rows(path: Path, encoding: str | None, expected: str) -> Iterator[tup
         fields = _fields(line)
         numeric = [bool(re.match(r"[+-]?\.?\d", field)) for field in fields]
         is_heading = not started and not any(numeric[:1]) and sum(numeric) < 4
+        if (
+            is_heading
+            and not line.lstrip().startswith("#")
+            and {"x2", "xmax", "x_max"} & set(map(str.lower, fields))
+        ):
+            raise InputError(f"{path} has boxes by their corners: give {expected}.")
         if not fields or line.lstrip().startswith("#") or is_heading:
             continue
         if ";" in line and (grouped := re.search(r"(?<![^;])[ \"]*-?[1-9]\.\d{3}(?!\d)", line)):
@@ -48,7 +55,16 @@ def number_rows(path: Path, encoding: str | None, expected: str) -> Iterator[tup
 
 def class_names(path: Path, encoding: str | None) -> list[str]:
     """Return the names in a file that has one on each line."""
-    names = [plain(line.strip(_PADDING + ",;")) for line in read_text(path, encoding).splitlines()]
-    names = [name for name in names if name and not name.startswith("# ")]
-    require((names, f"{path} names no class: write one name on each line."))
-    return names
+    lines = [plain(line.strip(_PADDING + ",;")) for line in read_text(path, encoding).splitlines()]
+    names = {
+        place: name for place, name in enumerate(one for one in lines if not one.startswith("# ")) if name
+    }
+    steps = {later - earlier for earlier, later in pairwise(names)}  # all 2 where line ends were doubled
+    require(
+        (names, f"{path} names no class: write one name on each line."),
+        (
+            len(steps) < 2,
+            f"{path} has an empty line, which may or may not be a class: fill it in, or remove it.",
+        ),
+    )
+    return list(names.values())

@@ -17,7 +17,7 @@ from bodhi_exp.data.frames import numbered_frames
 from bodhi_exp.data.images import scan_images, size_if_readable, unlisted_images
 from bodhi_exp.data.label_files import class_names, number_rows
 from bodhi_exp.data.photos import Photo, PhotoSource
-from bodhi_exp.data.regions import Annotation, Region
+from bodhi_exp.data.regions import Annotation, Region, are_shares
 
 # Riders (2), static people (7) and crowds (13) are not scored by the benchmark, but they are people.
 CLASSES = {1: "person", 2: "person", 7: "person", 13: "person", 3: "car", 4: "bicycle", 5: "motorcycle"}
@@ -39,6 +39,9 @@ def _rows(path: Path, encoding: str | None) -> list[list[float]]:
             raise InputError(problem)
         rows.append(row)
     require((rows, f"{path} has no rows: export it again, or remove it to audit without ground truth."))
+    require(
+        (not are_shares([row[2:6] for row in rows]), f"{path} has boxes in shares of the image: give pixels.")
+    )
     return rows
 
 

@@ -20,6 +20,11 @@ def enclosing_box(points: Sequence[float]) -> Box:
     return min(across), min(down), max(across) - min(across), max(down) - min(down)
 
 
+def are_shares(boxes: Sequence[Sequence[float]]) -> bool:
+    """Tell whether some boxes are in shares of the image. As pixels, they would silently mark nothing."""
+    return all(max(box) <= 1 for box in boxes if any(box[2:])) and any(0 < box[2] < 1 for box in boxes)
+
+
 @dataclass(frozen=True)
 class Region:
     """One object: its label, its box, and its outline (COCO polygons or RLE) if it has one.

@@ -330,3 +330,50 @@ def test_mot_sequences_are_found_without_a_split_and_by_their_seqinfo(tmp_path):
     }
     root = write(tmp_path, files | {"a/dataset_meta.json": {"labels": ["van", "person"]}})
     assert np.array_equal(people(Mot(root=root)), [BOX])
+
+
+@pytest.mark.parametrize(
+    "segmentation",
+    [
+        [[0] * 8],
+        [[0.2, 0.2, 0.5, 0.2, 0.5, 0.6]],
+        [[4, 2, 7, 2, 10, 2]],
+        *({"size": [10, 20], "counts": c} for c in ([200], "X6")),
+    ],
+)
+def test_an_outline_that_marks_nothing_gives_way_to_its_box(tmp_path, segmentation):
+    dataset = Coco(
+        root=write(tmp_path, {"result.json": coco(objects=[{"segmentation": segmentation}]), "a.jpg": None})
+    )
+    assert np.array_equal(people(dataset), [BOX]) and dataset.counts()["box_fallbacks"] == 1
+
+
+def test_a_picture_that_is_listed_twice_has_all_its_objects(tmp_path):
+    document = coco(objects=[{"bbox": [4, 2, 3, 4]}, {"image_id": 1, "bbox": [7, 2, 3, 4]}])
+    document["images"].append({**document["images"][0], "id": 1})
+    assert np.array_equal(people(Coco(root=write(tmp_path, {"result.json": document, "a.jpg": None}))), [BOX])
+
+
+def test_null_annotations_do_not_say_that_nobody_is_there(tmp_path):
+    assert people(
+        Coco(root=write(tmp_path, {"result.json": coco() | {"annotations": None}, "a.jpg": None}))
+    ) == [None]
+
+
+def test_rle_that_was_saved_as_the_text_of_bytes_is_refused(tmp_path):
+    document = coco(objects=[{"segmentation": {"size": [10, 20], "counts": "b'Z14j4'"}}])
+    with pytest.raises(InputError, match=r"decode\(\)"):
+        Coco(root=write(tmp_path, {"result.json": document, "a.jpg": None})).photos()
+
+
+@pytest.mark.parametrize(
+    ("rows", "labels", "message"),
+    [
+        ("1,1,.2,.2,.3,.4,1,1,1", None, "shares"),
+        ("frame,id,x1,y1,x2,y2\n1,1,5,3,11,7", None, "corners"),
+        ("1,1,5,3,6,4,1,3,1", "car\n\nperson\nbus", "empty line"),
+    ],
+)
+def test_rows_and_names_that_would_be_misread_are_refused(tmp_path, rows, labels, message):
+    with pytest.raises(InputError, match=message):
+        mot(tmp_path, rows, labels).photos()

@@ -182,3 +182,15 @@ def test_the_limit_is_checked_before_damage_is_found(tmp_path, name):
 def test_the_bytes_of_a_file_are_read_as_the_file_is():
     write_dicom(file := io.BytesIO(), deep(GREY, 12))
     assert error(load_image(file.getvalue()), GREY).max() == 0
+
+
+@pytest.mark.parametrize("name", ["ppm", "declared ppm", "jp2", "8-bit jp2"])
+def test_deep_colour_is_rescaled_in_other_formats_too(name):
+    values = deep(COLOUR, 12)
+    content = {
+        "ppm": b"P6 48 32 65535\n" + values.astype(">u2").tobytes(),
+        "declared ppm": b"P6 48 32 4095\n" + values.astype(">u2").tobytes(),
+        "jp2": imagecodecs.jpeg2k_encode(values, level=0),
+        "8-bit jp2": imagecodecs.jpeg2k_encode(COLOUR, level=0),
+    }[name]
+    assert error(load_image(bytes(content)), COLOUR).max() == 0

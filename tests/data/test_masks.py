@@ -152,3 +152,14 @@ def test_a_person_left_clean_in_a_label_map_is_caught(tmp_path, bodhi, model_fol
     model = f"backbone.name={model_folder('siglip')}"
     result = bodhi("dataset=image_pairs", *settings, model, "scale=0.05")
     assert result.metrics["verdict"] == "under_noised"
+
+
+def test_a_faint_label_survives_a_colour_profile_and_an_animation(tmp_path):
+    places = folders(tmp_path)
+    for name in ("root/a.png", "root/b.png", "observed/a.png", "observed/b.png"):
+        Image.fromarray(LABELS).save(tmp_path / name)
+    Image.fromarray(painted(0, 1, 255)).save(tmp_path / "masks/a.webp", lossless=True, icc_profile=bytes(500))
+    first, second = (Image.fromarray((n == LABELS).astype("u1")) for n in (1, 2))
+    first.save(tmp_path / "masks/b.png", save_all=True, append_images=[second])
+    pairs = ImagePairs(**places)
+    assert np.array_equal([pairs.declared(photo) for photo in pairs.photos()], [MARKED, MARKED])

@@ -20,7 +20,7 @@ from bodhi_exp.data.vqa.stems import Stemmed
 
 _HEADER_WITHIN = 30
 _NUMBERED = re.compile(r"answer\d+")
-_TEXTS = re.compile(r"""\[\s*(['"{].*['"}]\s*,?\s*)?\]""", re.DOTALL)
+_TEXTS = re.compile(r"""\[\s*(['"{].*['"}]\s*,?\s*)?\]|\('.*['"],.*\)""", re.DOTALL)
 
 
 @lru_cache(maxsize=1024)
@@ -105,14 +105,14 @@ class Record:
 
 def _listed(cell: str, place: str, *, plural: bool) -> Any:
     """Return the list that a cell spells, or the cell. As a single answer, "[1, 2]" or "[blank]" is only text."""
-    if not (cell.startswith("[") if plural else _TEXTS.fullmatch(cell)):
+    if not ((plural and cell.startswith("[")) or _TEXTS.fullmatch(cell)):
         return cell
     with suppress(InputError):
         return parse_json(cell, place)
     # pandas writes lists in Python's notation; NumPy's, without commas, would be joined into one.
     if not re.search(r"""[^,\s\[]['"]\s+['"]""", cell):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return ast.literal_eval(cell)
+            return list(ast.literal_eval(cell))
     raise InputError(f'{place}: cannot read the answers {cell[:60]}. Write them as ["yes", "no"].')
 
 

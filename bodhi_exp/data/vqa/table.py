@@ -34,6 +34,17 @@ _SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
 _COCO_NAME = re.compile(r"(?:COCO_[a-z]+\d{4}_)?(\d{12})")
 
 
+def _choices(record: Record) -> list[str]:
+    """Return a multiple-choice question's options: a list, or the columns A, B and so on."""
+    given = record.raw("choices", "options")
+    if isinstance(given, str):
+        return re.findall(r"[^\[\]'\",;|\s][^\[\]'\",;|]*", given)  # as a text cell spells a list
+    if given is None and record.raw("a") and record.raw("b"):
+        given = [record.raw(letter) for letter in "abcdefgh"]
+    given = list(given.values()) if isinstance(given, dict) else given
+    return list(filter(None, map(as_text, given))) if isinstance(given, list) else []
+
+
 @dataclass(frozen=True, kw_only=True)
 class VqaTable(StoredSource):
     """A CSV, JSON, JSON Lines or Parquet file with the columns image, question and answer.
@@ -116,10 +127,17 @@ class VqaTable(StoredSource):
         if not named and not record.answers():  # as in A-OKVQA and ChartQA
             named = "label" if record.raw("query") else "direct_answers"
         advice = ", or name its column with dataset.columns.answer=NAME"
-        answers, choices = answers_of(record, named, advice), record.raw("choices", "options")
-        if isinstance(choices, list) and isinstance(record.raw(named or "answer"), int):
-            problem = f"{record.place} answers with the number of a choice: give that choice's words."
-            require((answers[0] in map(as_text, choices), problem))
+        answers = answers_of(record, named, advice)
+        if named != "direct_answers" and len(answers) == 1 and re.fullmatch(r"\d+|\(?[A-H]\)?", answers[0]):
+            # The model is shown only the question, so it could not know what such an answer stands for.
+            choices = _choices(record)
+            shown = not answers[0].isdecimal() and all(
+                c in record.text(*self._names("question")) for c in choices
+            )
+            problem = (
+                f"{record.place} answers with the number or letter of a choice: give that choice's words."
+            )
+            require((not choices or answers[0] in choices or shown, problem))
         return answers
 
     def _question(self, record: Record, number: int) -> Listed:

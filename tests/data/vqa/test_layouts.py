@@ -145,6 +145,21 @@ def test_a_quoted_tsv_cell_may_hold_a_line_break_or_a_tab(tmp_path):
     assert cells(read(tmp_path / "t.tsv", text)) == [["a.png", 'One "two"', "x y"]]
 
 
+@pytest.mark.parametrize(
+    ("row", "answers"),
+    [
+        ("Q?,,\"('cat', 'kitten')\"", ("cat", "kitten")),
+        ('Q?,,"(1, 2)"', ("(1, 2)",)),
+        ("How many?,\"['2', '3']\",3", ("3",)),
+        ("A cat or B dog?,\"['cat', 'dog']\",B", ("B",)),
+    ],
+)
+def test_answers_that_only_look_like_text_or_like_a_choice(tmp_path, save_image, row, answers):
+    save_image("a.png", 0)
+    (path := tmp_path / "t.csv").write_text(f"image,question,choices,answer\na.png,{row}")
+    assert VqaTable(root=str(path)).questions()[0].answers == answers
+
+
 SENTENCES = {
     "gbk": [("图片里的动物是什么颜色的？", "黑色和白色"), ("这个人在做什么运动？", "他在打网球")],  # noqa: RUF001
     "shift_jis": [("この写真の動物は何色ですか", "黒と白です"), ("この人は何をしていますか", "テニスをしています")],
@@ -184,6 +199,9 @@ def test_another_encoding_is_named_by_every_run_or_is_set(tmp_path, capsys, enco
         ("t.json", '[{"image": "a.png", "question": "Q?", "label": "no"}]', r"columns\.answer"),
         ("t.json", '{"image": ["a.png"], "question": ["A?", "B?"], "answer": ["x"]}', "unequal length"),
         ("t.json", '[{"image": "a.png", "question": "Q?", "choices": ["x", "y"], "answer": 1}]', "of a choice"),
+        ("t.json", '[{"image": "a.png", "question": "Q?", "options": ["x", "y"], "answer": "B"}]', "of a choice"),
+        ("t.csv", "image,question,choices,answer\na.png,Q?,\"['x', 'y']\",1", "of a choice"),
+        ("t.csv", "image,question,A,B,answer\na.png,Q?,cat,dog,A", "of a choice"),
         ("t.json", '[{"image": "a.png", "conversations": [{"from": "human", "value": "Q?"}]}]', "no answer"),
         ("t.json", '[{"image": "a.png", "conversations": [{"from": "bot", "value": "x"}]}]', "from 'bot'"),
     ],
