@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from types import SimpleNamespace
 
+import grimp
 import pytest
 import torch
 
@@ -71,6 +72,27 @@ def test_a_run_that_learns_something_else_fails(space):
         for schedule in (split.SHORT, replace(split.SHORT, steps=1, batch_size=1))
     )
     assert not split.same_update("", first, second).passed
+
+
+def test_memory_beyond_the_budget_fails(space, monkeypatch):
+    monkeypatch.setattr(split, "trained", lambda run: run)
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 10**9)
+    for peak, passed in [(10**9 + 10**5, True), (10**9 + 10**8, False)]:
+        monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda _, peak=peak: peak)
+        assert split.within_budget(space).passed == passed
+
+
+def test_it_needs_neither_hydra_nor_mlflow():
+    graph = grimp.build_graph(
+        "benchmarks",
+        "bodhi_exp",
+        include_external_packages=True,
+        exclude_type_checking_imports=True,
+        cache_dir=None,
+    )
+    needed = graph.find_upstream_modules("benchmarks.gpu", as_package=True)
+    assert "bodhi_exp.training.run" in needed and not needed & {"hydra", "omegaconf", "mlflow"}
 
 
 def test_llava_is_left_out_where_it_does_not_fit(tmp_path, monkeypatch):

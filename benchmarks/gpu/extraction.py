@@ -60,7 +60,7 @@ def _vlm(space: Workspace, model: str, tower: str) -> Figure:
         space,
         f"the tower of {model.split()[0]} in {vlm.dtype}",
         photos,
-        lambda cache: [vlm.encoded(Picture.of(photo), cache) for photo in photos],
+        lambda cache: vlm.filler(cache, Siglip.batch_size).fill(map(Picture.of, photos)),
         vlm.model.get_submodule(tower),
         lambda batch: torch.cat([vlm.pixels(p.load()) for p in batch]).to(space.device, vlm.model.dtype),
     )

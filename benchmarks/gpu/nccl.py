@@ -1,7 +1,6 @@
 """Two parties that talk through NCCL: first messages that come back, then split learning."""
 
 import json
-import os
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -31,18 +30,14 @@ class Echoing:
     Args:
         lengths: The messages' sizes in bytes.
         report: Where the client writes how many came back changed, and the time of the last.
-        shares_gpu: NCCL refuses two ranks on one GPU of one host, so each then claims a host of its own.
     """
 
     party: Party
     rank: int
     lengths: tuple[int, ...]
     report: Path
-    shares_gpu: bool
 
     def __call__(self, channel: Channel) -> None:
-        if self.shares_gpu:  # NCCL reads these at the first message. Its sockets stay on loopback
-            os.environ.update(NCCL_HOSTID=f"party-{self.rank}", NCCL_NET="Socket")
         if self.rank == SERVER:
             for _ in self.lengths:
                 channel.send(CLIENT, "echo", channel.receive(CLIENT, "echo"))
@@ -77,11 +72,17 @@ def measure(space: Workspace) -> Iterator[Result]:
         SERVER,
         (1, 1001, largest, largest),
         run.plan.folder / "echo",
-        shared,
     )
     client = replace(server, party=Client(run.plan, CLIENT, run.shards[0], devices[CLIENT]), rank=CLIENT)
+
+    def own_host(rank: int) -> dict[str, str]:
+        """NCCL refuses two ranks on one GPU of one host, so each claims its own. The sockets stay on loopback."""
+        return {"NCCL_HOSTID": f"party-{rank}", "NCCL_NET": "Socket"} if shared else {}
+
     if on_gpu:
-        run_in_processes({SERVER: server, CLIENT: client}, dict(enumerate(devices)), 1, _TIMEOUT_SECONDS)
+        run_in_processes(
+            {SERVER: server, CLIENT: client}, dict(enumerate(devices)), 1, _TIMEOUT_SECONDS, own_host
+        )
     else:
         run_in_process({SERVER: server, CLIENT: client})
 

@@ -1,7 +1,8 @@
-"""A step of split learning beside the unsplit one."""
+"""A step of split learning beside the unsplit one, and its memory beside the budget."""
 
 import statistics
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
@@ -9,7 +10,9 @@ from benchmarks.gpu.results import Check, Figure, NotRun, Result
 from benchmarks.gpu.workspace import CPU, Workspace
 from bodhi_exp.client.pipeline import Pipeline, Request
 from bodhi_exp.core.cache import Cache
+from bodhi_exp.core.devices import free_gpu_memory
 from bodhi_exp.training.adapters import Lora
+from bodhi_exp.training.budget import PROCESS_BYTES, Budget
 from bodhi_exp.training.paradigms import Centralized, Paradigm, Split
 from bodhi_exp.training.run import Run, Transport
 from bodhi_exp.training.schedule import Schedule
@@ -20,8 +23,8 @@ SHORT = Schedule(rounds=1, steps=2, batch_size=2)
 TURNED = 0.03
 
 
-def planned(space: Workspace, vlm: Vlm, paradigm: Paradigm, schedule: Schedule) -> Run:
-    """Return a run that is ready to train. It has no dropout, whose draws depend on the device and the cut."""
+def planned(space: Workspace, vlm: Vlm, paradigm: Paradigm, schedule: Schedule, dropout: float = 0) -> Run:
+    """Return a run that is ready to train. Dropout's draws depend on the device and the cut."""
     pipeline = Pipeline(vlm, cache=Cache(space.folder / "cache", memory=True))
     run = Run.of(
         space.questions,
@@ -29,7 +32,7 @@ def planned(space: Workspace, vlm: Vlm, paradigm: Paradigm, schedule: Schedule) 
         space.new_folder(),
         paradigm=paradigm,
         schedule=schedule,
-        lora=Lora(dropout=0),
+        lora=Lora(dropout=dropout),
     )
     run.prepare("in_process")
     return run
@@ -72,12 +75,30 @@ def _timed(space: Workspace, model: str) -> Iterator[Result]:
     yield Figure(f"A split step of {model} in {vlm.dtype}", 1e3 * step, "ms", detail)
 
 
+def within_budget(space: Workspace) -> Check:
+    """Measure what `dry_run` calculates, at the batch size of `finetune_paper`, with all parties on one GPU."""
+    device = torch.device(space.device.type, space.device.index or 0)
+    vlm = space.vlm("LLaVA with 2 layers", "bfloat16", device)
+    run = planned(space, vlm, Split(clients=2), replace(SHORT, batch_size=16), Lora().dropout)
+    free_gpu_memory()
+    before = torch.cuda.memory_allocated(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    trained(run)
+    used = torch.cuda.max_memory_allocated(device) - before
+    allowed = Budget(run, "in_process", 1).training(device) - PROCESS_BYTES
+    return Check(
+        f"Split learning's {used / 1e9:.1f} GB of tensors, as a share of its budget", used / allowed, 1
+    )
+
+
 def measure(space: Workspace) -> Iterator[Result]:
     expected = trained(planned(space, space.vlm("SmolVLM", "float32", CPU), Centralized(), SHORT))
     for dtype in ("float32", "float16"):
         found = trained(planned(space, space.vlm("SmolVLM", dtype), Split(clients=1), SHORT))
         yield same_update(f"SmolVLM in {dtype}, split against unsplit on the CPU", found, expected)
     yield from _timed(space, "SmolVLM")
+    if space.device.type == "cuda":
+        yield within_budget(space)
     if space.llava_lacks:
         yield NotRun("A split step of LLaVA", space.llava_lacks)
     else:

@@ -92,8 +92,13 @@ class Pretrained(ABC):
         self.placed(network.module)
         return network
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process loads its own network, on its own GPU."""
+        return {name: value for name, value in vars(self).items() if name != "network"}
+
     def prepare(self, images: Sequence[Image.Image]) -> Tensor:
-        network, device = self.network, choose_device(self.device)
+        network = self.network  # it stays on its GPU, whichever the calling thread has
+        device = next((p.device for p in network.module.parameters()), choose_device(self.device))
         pixels = torch.stack([render(image, network.size) for image in images]).to(device) / 255
         mean, std = (
             torch.tensor(values, device=device).view(-1, 1, 1) for values in (network.mean, network.std)

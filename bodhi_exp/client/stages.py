@@ -38,7 +38,7 @@ class Links(nn.Module):
 
     def own_copy(self) -> "Links":
         """Return links that may be trained or loaded without touching these."""
-        return copy.deepcopy(self) if self.state_dict() else self
+        return copy.deepcopy(self) if self.state_dict() or list(self.buffers()) else self
 
 
 @dataclass(frozen=True)

@@ -9,15 +9,14 @@ import pandas as pd
 
 from bodhi_exp.client.codecs import Codec
 from bodhi_exp.client.evaluator import Evaluator
-from bodhi_exp.client.pipeline import Pipeline
+from bodhi_exp.client.pipeline import Pipeline, Request
 from bodhi_exp.client.stages import Place, Stages
 from bodhi_exp.core.concepts import concept_list
 from bodhi_exp.core.errors import at_least, positive, require
 from bodhi_exp.core.files import existing_folder
 from bodhi_exp.core.intervals import clustered_mean, clustered_rate
-from bodhi_exp.core.progress import track
+from bodhi_exp.core.progress import batches, track
 from bodhi_exp.core.torchrun import torchrun_rank
-from bodhi_exp.data.pictures import Picture
 from bodhi_exp.data.plants import Plant, planted
 from bodhi_exp.data.vqa.base import QuestionSource
 from bodhi_exp.data.vqa.selection import data_counts, questions_of
@@ -43,6 +42,7 @@ from bodhi_exp.vlm.questions import check_questions
 
 WRITES = ("questions.csv",)
 _HEADLINE = ["accuracy", "accuracy_before", "final_loss", "tokens", "bytes_up", "bytes_down", "seconds"]
+_AHEAD = 64  # images that are encoded before they are pruned
 _RECORD = (
     "question_id",
     "image",
@@ -146,8 +146,10 @@ def finetune(
 
     run.prepare(channel, resume=existing_folder(resume, "task.resume") if resume else None, fresh=force)
     if torchrun_rank() is None:  # so that no client loads an encoder of its own
-        for question in track(run.trained_on(), "Encoding and pruning"):
-            prune(pruning, pipeline.view(Picture.of(question.photo), question.text))
+        for requests in batches(map(Request.of, track(run.trained_on(), "Encoding and pruning")), _AHEAD):
+            pipeline.encode_ahead(requests)
+            for request in requests:
+                prune(pruning, pipeline.view(request.picture, request.question))
     pretrained(run).train(channel, timeout, context.log)
     if torchrun_rank():
         return Outcome({}, Page("This client has finished", ["Rank 0 scores the run."]))

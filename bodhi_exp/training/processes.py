@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -26,10 +26,10 @@ from bodhi_exp.training.in_process import Party
 
 
 def _address(device: torch.device) -> int:
-    """Return a number for a GPU, whatever the host and the index under which a process sees it."""
+    """Return a number for a GPU, whatever its index in a process. As in NCCL, NCCL_HOSTID names another host."""
     if device.type != "cuda":
         return 0
-    return zlib.crc32(str(torch.cuda.get_device_properties(device).uuid).encode())
+    return zlib.crc32(f"{os.getenv('NCCL_HOSTID')} {torch.cuda.get_device_properties(device).uuid}".encode())
 
 
 @dataclass(frozen=True)
@@ -96,9 +96,13 @@ def _watch(children: Mapping[int, "subprocess.Popen[bytes]"], folder: Path) -> N
 
 
 def run_in_processes(
-    parties: Mapping[int, Party], devices: Mapping[int, torch.device], threads: int, timeout: float
+    parties: Mapping[int, Party],
+    devices: Mapping[int, torch.device],
+    threads: int,
+    timeout: float,
+    variables: Callable[[int], dict[str, str]] = lambda rank: {},
 ) -> None:
-    """Start one process per party. If any fails, stop the others and say which it was."""
+    """Start one process per party, with any further environment `variables`. If one fails, stop all and say which."""
     children: dict[int, subprocess.Popen[bytes]] = {}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -113,7 +117,7 @@ def run_in_processes(
                         folder / f"{rank}.txt",
                     ],
                     stdin=subprocess.PIPE,
-                    env=_environment(threads),
+                    env=_environment(threads) | variables(rank),
                     start_new_session=True,  # Ctrl-C reaches only us, and we stop them
                 )
             for rank, child in children.items():

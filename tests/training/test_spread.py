@@ -10,16 +10,21 @@ from dataclasses import replace
 from threading import get_ident
 from types import SimpleNamespace
 
+import cloudpickle
 import pytest
 import torch
 
 from bodhi_exp.app.sweeps import workers
+from bodhi_exp.backbones.detr import Detr
+from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.devices import choose_device, spread
+from bodhi_exp.data.pictures import Picture
+from bodhi_exp.redaction.detector import Detector
 from bodhi_exp.training import processes, run
 from bodhi_exp.training.budget import Budget
 from bodhi_exp.training.in_process import run_in_process
 from bodhi_exp.training.paradigms import Split
-from tests.training.small import small_run
+from tests.training.small import scene, small_run
 
 
 @pytest.fixture
@@ -88,6 +93,12 @@ def test_a_workers_child_process_keeps_its_gpu(monkeypatch, gpus):
     assert subprocess.check_output(
         [sys.executable, "-c", program], env=processes._environment(1)
     ).split() == [b"cuda:2"]
+
+
+def test_a_partys_process_is_not_handed_the_parents_detector(model_folder):
+    (detector := Detector(model=Detr(name=str(model_folder("detr"))))).find(Picture.of(scene(0)[0]), Cache())
+    handed = cloudpickle.loads(cloudpickle.dumps(detector))
+    assert "network" in vars(detector.model) and "network" not in vars(handed.model) and handed == detector
 
 
 def test_torchruns_processes_each_take_their_own(monkeypatch, gpus):
