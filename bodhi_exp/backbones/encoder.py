@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from PIL import Image
@@ -65,13 +65,18 @@ class Encoder(Protocol):
     def encoded(self, picture: Picture, cache: Cache) -> EncodedImage:
         """Return an image's tokens on the CPU, computing them at most once."""
 
+
+@runtime_checkable
+class BatchEncoder(Encoder, Protocol):
+    """An encoder that runs a model, as stored features do not."""
+
     def filler(self, cache: Cache, batch_size: int) -> Filler[Picture, Any]:
         """Return what encodes many images into the cache, from which `encoded` then reads them."""
 
 
 def encode_ahead(encoder: Encoder, pictures: Iterable[Picture], cache: Cache) -> None:
     """On a GPU, encode the pictures that are about to be used in batches. A CPU gains nothing by that."""
-    if encoder.device.type != "cpu":
+    if encoder.device.type != "cpu" and isinstance(encoder, BatchEncoder):
         encoder.filler(cache, BATCH_SIZE).fill(pictures)
 
 

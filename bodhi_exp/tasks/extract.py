@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from bodhi_exp.backbones.encoder import BackboneLayer, Encoder, model_title
+from bodhi_exp.backbones.encoder import BackboneLayer, BatchEncoder, model_title
 from bodhi_exp.backbones.extractor import Extractor
 from bodhi_exp.backbones.plain import as_backbone
 from bodhi_exp.core.errors import at_least, require
@@ -92,7 +92,7 @@ def extract(
         title, items = model_title(backbone), list[Any](own)
         filler: Filler[Any, Any] = Extractor(as_backbone(backbone, context.device), cache).filler()
     else:
-        encoder: Encoder = (
+        encoder: BatchEncoder = (
             vlm.to(context.device)
             if vlm
             else BackboneLayer(

@@ -59,7 +59,7 @@ class SmolVlm(Vlm):
 
     def _raster(self, tiles: Tensor, columns: int) -> Tensor:
         """Turn values of shape (tiles, a tile's tokens, ...) into one row for each cell of the whole grid."""
-        squares = tiles.unflatten(1, (self._side, self._side)).unflatten(0, (-1, columns))
+        squares: Tensor = tiles.unflatten(1, (self._side, self._side)).unflatten(0, (-1, columns))
         return squares.transpose(1, 2).flatten(0, 3)
 
     def layout(self, grid: Grid) -> Layout | None:
@@ -90,7 +90,9 @@ class SmolVlm(Vlm):
             return_tensors="pt",
         )
         tiles, columns = inputs.pixel_values[0], int(inputs["cols"][0][0])
-        return torch.cat([tiles, tiles[-1:].expand(columns - 1, -1, -1, -1)]).unflatten(0, (-1, columns))
+        return torch.cat([tiles, tiles[-1:].expand(columns - 1, -1, -1, -1)]).view(
+            -1, columns, *tiles.shape[1:]
+        )
 
     def _encode(self, pixels: Tensor) -> EncodedImage:
         return self._encode_batch([pixels])[0]
