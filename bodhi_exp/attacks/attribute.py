@@ -24,8 +24,12 @@ def _pooled(values: Tensor) -> Tensor:
 
 
 def from_masks(messages: Sequence[Received], public: int) -> Iterator[Tensor]:
-    """Yield the kernel of the kept positions and their count."""
-    yield linear_kernel([torch.cat([one.mask, torch.tensor([len(one.values)])]) for one in messages], public)
+    """Yield the kernel of the kept positions and their count, and that of the images' grids if those differ."""
+    yield linear_kernel([torch.cat([one.kept, torch.tensor([len(one.values)])]) for one in messages], public)
+    grids = [one.own_grid or one.grid for one in messages]
+    if len(set(grids)) > 1:
+        sides = torch.tensor(grids).log()
+        yield torch.exp(-4 * torch.cdist(sides, sides[:public]).double())
 
 
 def from_messages(messages: Sequence[Received], public: int, restorer: Restorer | None) -> Iterator[Tensor]:

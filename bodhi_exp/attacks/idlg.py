@@ -80,12 +80,17 @@ def _root(covariance: Tensor) -> Tensor:
     return root
 
 
+def _leading(one: Received) -> int:
+    """Return how many places come before the cells: one for a class token, or an overview's."""
+    return 1 if one.cells is None else max([1, *(-one.cells).tolist()])
+
+
 class Prior:
     """How public tokens vary together, over channels and over cells. Fitting then starts with the broad outline."""
 
     def __init__(self, public: Sequence[Received]) -> None:
-        # A token carries its position, so each cell has a mean of its own. The last is a class token's, at -1.
-        size = len(public[0].mask) + 1
+        # A token carries its position, so each cell has a mean of its own. Those at negative cells come last.
+        size = len(public[0].mask) + max(_leading(one) for one in public)
         places = [one.cells % size for one in public if one.cells is not None]
         masks = torch.stack([torch.zeros(size).index_fill(0, own, 1) for own in places])
         tokens, cells = torch.cat([one.values for one in public]), torch.cat(places)
@@ -227,7 +232,7 @@ class Idlg(Reconstruction):
         for victim in track(victims, "Matching gradients"):
             prompt, draws = _inputs_of(scenario, victim)
             truth = draws[0]
-            moved = functional.pad(correspondence(grid, truth.grid), (0, 1), value=-1)
+            moved = torch.cat([correspondence(grid, truth.grid), torch.arange(-_leading(truth), 0)])
             blank = prior.usual(cells := moved[truth.cells])
             model = partial(
                 gradient_of, learner, replace(prompt, visual=replace(prompt.visual, tokens=blank))

@@ -98,11 +98,11 @@ class Matcher:
     def by_mask(self, message: Received) -> Tensor:
         """Score by the kept cells alone: a pruner may leave a hole of the region's shape, or choose alike twice."""
         masks = [self.outlines.float()] + [
-            torch.stack([view.mask for view in views]) for views in filter(None, [self.defended])
+            torch.stack([view.kept for view in views]) for views in filter(None, [self.defended])
         ]
         scores = [
             functional.normalize(known - known.mean(dim=1, keepdim=True))
-            @ (message.mask - message.mask.mean())
+            @ (message.kept - message.kept.mean())
             for known in masks
             if known.shape[1] == len(message.mask)
         ]

@@ -24,6 +24,7 @@ class Received:
         text: At a cut, the positions after the image, shape (m, width).
         nbytes: The size of the message.
         own_grid: The image's own grid, if the message has been moved to another.
+        shares: After folding, the share of each cell that was kept, shape (cells,).
     """
 
     values: Tensor
@@ -32,12 +33,18 @@ class Received:
     text: Tensor | None = None
     nbytes: int = 0
     own_grid: Grid | None = None
+    shares: Tensor | None = None
 
     @property
     def mask(self) -> Tensor:
         """1 for each cell that is known to be kept, shape (cells,)."""
         mask = torch.zeros(self.grid[0] * self.grid[1])
         return mask if self.cells is None else mask.index_fill(0, self.cells[self.cells >= 0], 1)
+
+    @property
+    def kept(self) -> Tensor:
+        """The share of each cell that the sender is known to have kept, which folding does not hide."""
+        return self.mask if self.cells is None or self.shares is None else self.shares
 
     def rows(self, chosen: Tensor) -> "Received":
         return replace(
@@ -56,13 +63,15 @@ class Received:
         cells = (rows >= 0).nonzero()[:, 0]
         values = self.values[torch.cat([leading, rows[cells]])]
         cells = torch.cat([self.cells[leading], cells])
-        return replace(self, values=values, cells=cells, grid=grid, own_grid=self.own_grid or self.grid)
+        return replace(
+            self, values=values, cells=cells, grid=grid, own_grid=self.own_grid or self.grid, shares=None
+        )
 
     def pooled(self, grid: Grid) -> "Received":
         """Average the rows in each cell of a coarser grid, and any class tokens into one."""
         assert self.cells is not None
         homes = torch.where(self.cells < 0, -1, correspondence(grid, self.grid)[self.cells.clamp(min=0)])
-        return replace(self, cells=homes, grid=grid).averaged()
+        return replace(self, cells=homes, grid=grid, shares=None).averaged()
 
     def averaged(self) -> "Received":
         """Replace the rows that share a cell by their mean."""
@@ -85,7 +94,9 @@ class Received:
         values = functional.pixel_unshuffle(maps, factor).flatten(1).T
         leading = self.values[self.cells < 0].repeat_interleave(factor**2, dim=1)
         cells = torch.arange(-len(leading), len(values))
-        return replace(self, values=torch.cat([leading, values]), cells=cells, grid=(rows, columns))
+        shares = functional.avg_pool2d(self.mask.view(1, *self.grid), factor, ceil_mode=True).flatten()
+        folded = replace(self, values=torch.cat([leading, values]), cells=cells, grid=(rows, columns))
+        return replace(folded, own_grid=self.own_grid or self.grid, shares=shares)
 
 
 def numbers(pipeline: Pipeline, message: Message) -> Tensor:

@@ -173,7 +173,7 @@ class Scorer:
             if (region := self._scenario.region(victim)) is not None:
                 parts["_region"] = (coverage(region, size) >= 0.5).reshape(size).numpy()
             if one.cells is not None:
-                parts["_dropped"] = to_pixels(one.mask == 0, one.grid, size)
+                parts["_dropped"] = to_pixels(one.kept == 0, one.grid, size)
             scored: dict[int, dict[str, float]] = {}  # the means are often one and the same
             for kind in ("guess", *_MEANS):
                 if (key := id(tensors[kind])) not in scored:

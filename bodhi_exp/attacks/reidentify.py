@@ -25,7 +25,7 @@ from bodhi_exp.data.pictures import Picture
 from bodhi_exp.data.vqa.base import NEUTRAL, Question
 from bodhi_exp.data.vqa.content import pixel_digest
 
-_PRACTICE_IMAGES, _GREY = 64, 128
+_PRACTICE_IMAGES, _LEARNING_IMAGES, _GREY = 64, 256, 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +50,7 @@ class Reidentify(FeatureAttack):
     )
 
     def __post_init__(self) -> None:
-        sizes = [] if self.gallery is None else [at_least("attack.gallery", self.gallery, 4)]
+        sizes = [] if self.gallery is None else [at_least("attack.gallery", self.gallery, 16)]
         require(fraction("attack.crop", self.crop, 0.8), *sizes)
 
     def _galleries(
@@ -133,7 +133,8 @@ class Reidentify(FeatureAttack):
         with_region = [
             image for image, mask in masks if mask is not None and coverage(mask, grid).max() >= 0.5
         ]
-        learned_on = next(self._galleries(scenario, images))[0] if scenario.pipeline.stages.are_on else []
+        most = self.gallery and max(self.gallery, _LEARNING_IMAGES)
+        learned_on = images[:most] if scenario.pipeline.stages.are_on else []
         restorer = scenario.restorer([self._view(scenario, image) for image in learned_on])
         whole, by_region, by_mask = list[bool](), list[bool](), list[bool]()
         for candidates, scored in self._galleries(scenario, images):

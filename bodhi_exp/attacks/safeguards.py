@@ -15,6 +15,7 @@ from bodhi_exp.client.pipeline import Request
 from bodhi_exp.core.linear import moments
 from bodhi_exp.mechanisms.base import Site
 from bodhi_exp.mechanisms.stage import PlainStage
+from bodhi_exp.pruning.pruner import prune
 
 _IMAGES = 32
 _MOST_UNEXPLAINED = 0.5
@@ -68,8 +69,22 @@ def thinning_doubt(scenario: Scenario) -> str:
     )
 
 
+def _overview_doubt(scenario: Scenario) -> str:
+    """Return why no failure credits stages on an image's overview, or "" if none is sent."""
+    pipeline, request = scenario.pipeline, Request.of(scenario.images[0])
+    view = pipeline.view(request.picture, request.question)
+    is_sent = len(view.encoded.overview) and prune(pipeline.policy, view).mask.all()
+    return (
+        "the message holds an overview of the image, and the attack makes little use of that"
+        if is_sent
+        else ""
+    )
+
+
 def doubt(attack: Attack, scenario: Scenario) -> str:
     """Return why this attack's failure must not credit the stages, or "" if no reason is found."""
+    if reason := _overview_doubt(scenario):
+        return reason
     if _needs_a_batch(scenario):
         return "the defence takes statistics over a batch, and a client sends one image at a time"
     if scenario.queries > 1 and not scenario.can_join:

@@ -214,11 +214,13 @@ class Scenario:
     @cached_property
     def grid(self) -> Grid:
         """The grid to which attackers move every message: the finest, folded if it is very fine."""
-        ((_, own),) = self._run([Request.of(self.images[0])])
-        return own.on(self.finest_grid).folded().grid
+        ((seen, _),) = self._run([Request.of(self.images[0])])
+        return seen.on(self.finest_grid).folded().grid
 
     def _on_grid(self, one: Received) -> Received:
-        return one.on(self.finest_grid).folded().on(self.grid)
+        """Rows with no cells cannot be folded, so where the victims' have none, the attacker's are not either."""
+        moved = one.on(self.finest_grid)
+        return moved if self.grid == self.finest_grid else moved.folded().on(self.grid)
 
     @property
     def mean_bytes(self) -> float:

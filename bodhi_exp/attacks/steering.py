@@ -49,8 +49,10 @@ class Pilot:
             patches = []
             for row, visual in zip(rows, sent.visuals, strict=True):
                 own = to_patches(changes[row][None], visual.grid, _PATCH_SIDE)[0]
-                # A class token, at -1, is to give the mean patch.
-                patches.append(torch.cat([own, own.mean(dim=0, keepdim=True)])[visual.pruned.cells])
+                # A class token, or an overview's, is to give the mean patch.
+                patches.append(
+                    torch.cat([own, own.mean(dim=0, keepdim=True)])[visual.pruned.cells.clamp(min=-1)]
+                )
             targets = torch.cat(patches).to(tokens)
             require((len(targets) == len(tokens), "FSHA needs a defence that keeps the number of tokens."))
             if decoder is None:

@@ -23,6 +23,7 @@ from bodhi_exp.core.hub import loading, locate, weights_digest
 from bodhi_exp.core.identity import attributes_of, describe, digest
 from bodhi_exp.data.pictures import Picture
 from bodhi_exp.vlm.generation import decode_greedily, decode_thinned
+from bodhi_exp.vlm.heads import recorded_heads as recorded_heads
 from bodhi_exp.vlm.layout import VISUAL, Layout
 from bodhi_exp.vlm.loading import load_weights
 from bodhi_exp.vlm.sequences import IGNORED, Batch, Prompt, Segment, VisualPrefix, padded_to
@@ -177,7 +178,8 @@ class Vlm(ABC):
     def _encode_all(self, pixels: Sequence[Tensor]) -> list[EncodedImage]:
         placed = [one.to(self._device, self.model.dtype) for one in pixels]
         # A user's `_encode` must run, even where the class that it extends can encode a batch.
-        encoded = self._encode_batch(placed) if self._inherits("_encode") else map(self._encode, placed)
+        at_once = self._inherits("_encode") or not self._inherits("_encode_batch")
+        encoded = self._encode_batch(placed) if at_once else map(self._encode, placed)
         return [self._on_cpu(one) for one in encoded]
 
     def _inherits(self, method: str) -> bool:

@@ -65,7 +65,7 @@ class Llava(Vlm):
     def _encode_batch(self, pixels: Sequence[Tensor]) -> list[EncodedImage]:
         vision, depth = self.model.model.vision_tower, self.config.vision_feature_layer
         # Hidden state 0 is the embedding, so state d > 0 comes from layer d - 1.
-        with recorded_heads(vision.encoder.layers[depth - (depth > 0)].self_attn) as heads:
+        with recorded_heads(vision.encoder.layers[depth - (depth > 0)].self_attn, batched=True) as heads:
             states = vision(torch.cat(list(pixels)), output_hidden_states=True).hidden_states[depth]
         (queries, keys), patches = heads, states[:, 1:]
         from_cls = (queries[:, :, :1] @ keys.mT * keys.shape[-1] ** -0.5).softmax(dim=-1)

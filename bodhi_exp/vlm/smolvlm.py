@@ -114,7 +114,7 @@ class SmolVlm(Vlm):
     def _encode_tiles(self, tiles: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Return the tokens, the features, the attention and the keys, each (tiles, a tile's tokens, ...)."""
         vision = self.model.model.vision_model
-        with recorded_heads(vision.encoder.layers[-1].self_attn) as heads:
+        with recorded_heads(vision.encoder.layers[-1].self_attn, batched=True) as heads:
             patches = vision(tiles).last_hidden_state
         queries, keys = heads
         received = torch.stack(list(map(received_attention, queries, keys)))

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from bodhi_exp.attacks import spool
+from bodhi_exp.attacks.received import Received
 from bodhi_exp.attacks.reidentify import Reidentify
 from bodhi_exp.mechanisms.noise import Noise
 from bodhi_exp.training.paradigms import Centralized, Split
@@ -24,8 +25,15 @@ def test_messages_come_back_from_disk_as_they_were(vlm, tmp_path, monkeypatch, p
 
 
 def test_a_fixed_gallery_scores_every_image_once_against_its_own_chance(vlm, tmp_path):
-    attack = Reidentify(gallery=8, regions=False)
+    attack = Reidentify(gallery=16, regions=False)
     plain, noise = (attack.run(staged(vlm, tmp_path, mechanism=m)) for m in (None, PureNoise()))
-    assert (plain.images, plain.figures["gallery"], plain.main.baseline) == (60, 8, 1 / 8)
+    assert (plain.images, plain.figures["gallery"], plain.main.baseline) == (60, 16, 1 / 16)
     assert plain.main.estimate.value > 0.8
-    assert noise.main.estimate.low < 1 / 8 < noise.main.estimate.high
+    assert noise.main.estimate.low < 1 / 16 < noise.main.estimate.high
+
+
+def test_folding_a_fine_grid_keeps_its_mask_and_its_size():
+    cells = torch.tensor([0, 1, 35, 36, 34])
+    folded = Received(torch.rand(5, 3), cells, (2, 35)).folded()
+    assert (folded.grid, folded.own_grid) == ((1, 18), (2, 35))
+    assert folded.kept.tolist() == [1, *[0] * 16, 0.5]

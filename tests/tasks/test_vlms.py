@@ -6,6 +6,8 @@ import pandas as pd
 import pytest
 import torch
 
+from bodhi_exp.attacks.attribute import Attribute
+from bodhi_exp.attacks.conclusion import measure
 from bodhi_exp.attacks.reidentify import Reidentify
 from bodhi_exp.client.evaluator import Evaluator
 from bodhi_exp.client.pipeline import Pipeline, Request
@@ -98,12 +100,34 @@ def test_the_text_is_read_behind_a_cut_that_deepstack_features_cross(bodhi, kind
     )
 
 
-def test_the_shape_of_an_image_gives_it_away_behind_pure_noise(tmp_path, tmp_path_factory):
+def shaped(folder, sizes):
+    """Return 16 pictures that take the sizes in turn, with the size as an attribute."""
     data = []
     for number, question in enumerate(questions(16)):
-        question.photo.load().resize([(16, 120), (120, 16), (40, 40), (80, 32)][number % 4]).save(
-            tmp_path / f"{number}.png"
+        question.photo.load().resize(size := sizes[number % len(sizes)]).save(
+            path := folder / f"{number}.png"
         )
-        data.append(replace(question, photo=Photo(f"{number}.png", tmp_path / f"{number}.png")))
+        data.append(replace(question, photo=Photo(path.name, path), attributes={"folder": str(size)}))
+    return data
+
+
+def test_the_shape_of_an_image_gives_it_away_behind_pure_noise(tmp_path, tmp_path_factory):
+    data = shaped(tmp_path, [(16, 120), (120, 16), (40, 40), (80, 32)])
     scenario = staged(tiny_vlm(tmp_path_factory, "qwen2_5"), tmp_path, mechanism=PureNoise(), data=data)
     assert Reidentify().run(scenario).main.estimate.value >= 3 / 16  # one in four, where chance is one in 16
+    assert Attribute(attribute="folder").run(scenario).main.estimate.value > 0.9
+
+
+@pytest.mark.parametrize("keep_positions", [True, False])
+def test_one_very_wide_image_does_not_stop_an_attack_on_the_others(
+    tmp_path, tmp_path_factory, keep_positions
+):
+    vlm, policy = tiny_vlm(tmp_path_factory, "qwen2_5"), Random(ratio=0.25, keep_positions=keep_positions)
+    scenario = staged(vlm, tmp_path, policy=policy, data=shaped(tmp_path, [(280, 24), *[(64, 64)] * 15]))
+    assert Reidentify(regions=False).run(scenario).main.works
+
+
+def test_noise_on_an_overview_gets_no_credit(tmp_path, tmp_path_factory):
+    vlm, data = tiny_vlm(tmp_path_factory, "smolvlm", tiles=2), shaped(tmp_path, [(64, 30)])
+    finding = measure(Reidentify(regions=False), staged(vlm, tmp_path, mechanism=PureNoise(), data=data))
+    assert finding.conclusion == "no conclusion" and "overview" in finding.doubt

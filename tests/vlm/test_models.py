@@ -16,6 +16,7 @@ from bodhi_exp.data.pictures import Picture
 from bodhi_exp.pruning.baselines import KeepAll, Random
 from bodhi_exp.pruning.pruner import Pruner
 from bodhi_exp.pruning.training.teacher import glances
+from bodhi_exp.vlm.base import recorded_heads
 from bodhi_exp.vlm.layers import run_layers
 from bodhi_exp.vlm.llava import Llava
 from bodhi_exp.vlm.qwen_vl import QwenVl
@@ -286,3 +287,24 @@ def test_missing_weights_are_never_filled_at_random(tmp_path_factory, tmp_path):
     save_file(weights, folder / "model.safetensors")
     with pytest.raises(InputError, match="lacks 1 weights"):
         Llava(name=str(folder)).encode(noise_image(0))
+
+
+def test_a_subclass_encodes_by_its_own_methods(tmp_path_factory):
+    class Single(Llava):
+        def _encode(self, pixels):
+            with recorded_heads(self.model.model.vision_tower.encoder.layers[0].self_attn) as heads:
+                image = super()._encode(pixels)
+            assert heads[0].shape == (4, 65, 8)
+            return replace(image, tokens=image.tokens * 0 + 1)
+
+    class Batched(Single):
+        def _encode_batch(self, pixels):
+            return [
+                replace(one, tokens=one.tokens * 0 + len(pixels)) for one in super()._encode_batch(pixels)
+            ]
+
+    pictures = [Picture.of(noise_image(seed)) for seed in range(3)]
+    for kind, expected in ((Single, 1), (Batched, 3)):
+        vlm, cache = kind(name=tiny_folder(tmp_path_factory, "llava"), dtype="float32"), Cache()
+        vlm.filler(cache, 3).fill(pictures)
+        assert (vlm.encoded(pictures[0], cache).tokens == expected).all()
