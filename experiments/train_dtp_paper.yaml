@@ -49,5 +49,8 @@ task:
   text_encoder: ${sized:google/siglip-base-patch16-224,openai/clip-vit-large-patch14-336}
   head_masks: false
   head_pooling: 0.0
+  borrowed_questions: 0
+  off_topic: false
+  epochs: 20
   batch_size: 128
   validation: 0.0

@@ -38,7 +38,7 @@ from bodhi_exp.reporting.frontier import frontier_page
 from bodhi_exp.reporting.tradeoffs import Leak, Usefulness
 from bodhi_exp.sensitivity.head_data import SensitivityData
 from bodhi_exp.tasks.base import Context, Metric, Outcome, ready
-from bodhi_exp.tasks.train_dtp import train_dtp
+from bodhi_exp.tasks.train_dtp import STUDENT, train_dtp
 from bodhi_exp.tasks.unused import Unused, because
 from bodhi_exp.training.adapters import Lora
 from bodhi_exp.training.paradigms import Paradigm
@@ -188,7 +188,9 @@ def frontier(
         known = [name for name in plain.concepts if name != SECRET] or [
             "person"
         ]  # no labelled image has a plant
-        trained = train_dtp(context, vlm, dataset, sensitivity_data, known, folds=folds, **encoders)
+        trained = train_dtp(
+            context, vlm, dataset, sensitivity_data, known, folds=folds, **encoders, **STUDENT
+        )
         pruning = replace(pruning, checkpoint=str(trained.metrics["checkpoint"]))
     settings = [(name, d, *strength) for name, d in chosen.items() for strength in d.strengths(pruning)]
     for *_, policy, _ in settings:

@@ -1,6 +1,7 @@
 """Train the Dynamic Threshold Predictor."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from bodhi_exp.core.concepts import concept_list
 from bodhi_exp.core.errors import at_least, positive, require
@@ -19,6 +20,8 @@ from bodhi_exp.tasks.base import Context, Metric, Outcome, ready
 from bodhi_exp.vlm.base import Vlm
 from bodhi_exp.vlm.memory import memory_gb
 from bodhi_exp.vlm.questions import check_questions
+
+STUDENT: dict[str, Any] = {"borrowed_questions": 8, "off_topic": True, "epochs": 8}
 
 
 def train_dtp(
@@ -47,7 +50,8 @@ def train_dtp(
 ) -> Outcome:
     """Encode, ask the teacher and the oracle, then train a head and a student on all images and per fold.
 
-    `conf/task/train_dtp.yaml` explains the options.
+    `conf/task/train_dtp.yaml` explains the options. The defaults here are those of runs that were stored without
+    `borrowed_questions` and `off_topic`; that file has `STUDENT`.
     """
     counts = {"folds": folds, "head_epochs": head_epochs, "epochs": epochs, "batch_size": batch_size}
     caps = {"max_questions": max_questions, "oracle_questions": oracle_questions}

@@ -22,9 +22,9 @@ task:
   oracle_questions: 500  # of each data set
 
   # The student
-  borrowed_questions: 0  # for each image, so many questions about similar images, which show what a question changes
-  off_topic: false  # also teach it to send the fewest tokens for a question that needs no image
-  epochs: 20
+  borrowed_questions: 8  # for each image, so many questions about similar images, which show what a question changes
+  off_topic: true  # also teach it to send the fewest tokens for a question that needs no image
+  epochs: 8
   batch_size: 32
   learning_rate: 3.0e-4
   validation: 0.15  # the share of images that chooses the best epoch; 0 keeps the last

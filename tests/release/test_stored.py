@@ -42,7 +42,9 @@ def assert_same_numbers(found, expected):
 
 @pytest.mark.parametrize("name", RUNS)
 def test_a_small_run_gives_the_releases_numbers(release, bodhi, name):
-    result = bodhi(*RUNS[name])
+    # A new pruner is taught more by default.
+    as_released = ["task.borrowed_questions=0", "task.off_topic=false"] if name == "pruner" else []
+    result = bodhi(*RUNS[name], *as_released)
     assert_same_numbers(result.metrics, stored(release, name))
     for table in (release / "runs" / name).glob("*.csv"):
         old, new = pd.read_csv(table), pd.read_csv(result.folder / table.name)
@@ -55,7 +57,7 @@ def test_a_small_run_gives_the_releases_numbers(release, bodhi, name):
         )
 
 
-@pytest.mark.parametrize("name", ["audit", "prune", "u_shaped", "membership"])
+@pytest.mark.parametrize("name", ["audit", "pruner", "prune", "u_shaped", "membership"])
 def test_its_run_is_repeated_from_its_folder(release, bodhi, name):
     assert_same_numbers(bodhi("--rerun", f"runs/{name}").metrics, stored(release, name))
 
