@@ -26,7 +26,7 @@ CHANGES = {
     "noise_space": "pixels", "K": 2, "alpha": 0.2, "replicates": 49, "max_vectors": 16, "precision": "bfloat16",
     "min_group_coverage": 1.0, "fail_on_violation": "true", "seed": 1, "size": "full", "objective": "bytes",
     "force": "true", "dataset": "vqa_sample", "backbone": "dinov2", "sensitivity": "annotations", "grouping": "random",
-    "mechanism": "truncated", "reference": "gaussian", "assessor": "mmd",
+    "mechanism": "truncated", "reference": "gaussian", "assessor": "mmd", "vqa_split": "official",
 }  # fmt: skip
 OF_THE_APP = {"workdir", "device", "cache_limit_gb", "dry_run", "log_full_report", "task", "experiment"}
 
@@ -47,6 +47,7 @@ EXPERIMENTS = (
     "finetune",
     "attack",
     "frontier",
+    "extract",
 )
 HOUSEKEEPING = ("cache", "upload", "report", "reproduce", "ui")
 
@@ -98,6 +99,7 @@ def command(task, tmp_path_factory, small_siglip, pruner_options):
         "train_dtp": [*small, *pruner_options("task"), "task.epochs=1", "task.oracle_questions=2"],
         "finetune": [*small, "schedule.rounds=1", "schedule.steps=1", "task.round_questions=0"],
         "attack": [*small, "pruning=random"],
+        "extract": small,
         "frontier": [
             *small, *(f"task.defences.{name}=null" for name in others), "task.defences.noise.noise=[2]",
             "task.attacks.inversion=null", "task.attacks.attribute=null",
@@ -108,7 +110,7 @@ def command(task, tmp_path_factory, small_siglip, pruner_options):
 
 def outcome(result):
     """All that a run gave, but for its times and places."""
-    volatile = re.compile(r"_ms$|seconds|^adapter$|^checkpoint$|^images_(encoded|scored|grouped)$")
+    volatile = re.compile(r"_ms$|seconds|^adapter$|^checkpoint$|^images_(encoded|scored|grouped)$|^encoded$")
     tables = {path.name: pd.read_csv(path) for path in result.folder.glob("*.csv")}
     return (
         result.status,
