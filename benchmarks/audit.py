@@ -1,4 +1,4 @@
-"""Feature extraction and a whole cold audit, beside the model's bare forward pass."""
+"""Feature extraction and a whole cold audit, beside the stock model's bare forward pass."""
 
 import tempfile
 from collections import deque
@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+from transformers import SiglipVisionModel
 
 from benchmarks.common import Row, coco_root, command, seconds
 from bodhi_exp.backbones.contrastive import Siglip
 from bodhi_exp.backbones.extractor import Extractor
 from bodhi_exp.core.cache import Cache
+from bodhi_exp.core.hub import locate
 from bodhi_exp.core.progress import batches
 from bodhi_exp.data.coco import Coco
 
@@ -18,16 +20,19 @@ from bodhi_exp.data.coco import Coco
 def measure() -> Iterator[Row]:
     root, backbone = coco_root(), Siglip()
     photos = Coco(root=str(root), split="train2017", limit=130).photos()
+    stock = backbone.placed(SiglipVisionModel.from_pretrained(locate(backbone.name)))
+    stock.use_head = False  # the pooled vector is not among the features
 
     @torch.no_grad()
     def forward(pixels: torch.Tensor) -> float:
-        return float(backbone.network.module(pixel_values=pixels).last_hidden_state.sum())  # waits for a GPU
+        return float(stock(pixel_values=pixels).last_hidden_state.sum())  # waits for a GPU
 
     bare = extraction = 0.0
     with tempfile.TemporaryDirectory() as folder:
         extractor = Extractor(backbone, Cache(Path(folder)))
         extractor.key(photos[0])  # reads the weights, which is part of loading the model
         forward(backbone.prepare([photos[0].load()]))
+        backbone.encode([photos[0].load()])
         for some in batches(photos, 4 * backbone.batch_size):  # in turn, so that a slow spell hits both
             pixels = backbone.prepare([photo.load() for photo in some]).split(backbone.batch_size)
             bare += seconds(lambda: list(map(forward, pixels)))  # noqa: B023

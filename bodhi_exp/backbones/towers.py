@@ -1,17 +1,23 @@
 """Vision transformers from `transformers`: the patch embedding, then every block."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 from torch import Tensor
 
 from bodhi_exp.backbones.base import IMAGENET_MEAN, IMAGENET_STD, Network, Pretrained
+from bodhi_exp.backbones.gelu import speed_up_gelu
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.files import read_json
 from bodhi_exp.core.hub import locate, require_converted, weight_files, weights_digest
+from bodhi_exp.core.layers import Features
+from bodhi_exp.core.parallel import map_on_cores
+from bodhi_exp.core.progress import batches
 
 CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 HALVES = (0.5, 0.5, 0.5)
@@ -84,6 +90,7 @@ class Tower(Pretrained):
         tower = load_part(self.tower_class(config), config, folder, self.part)
         if hasattr(tower, "use_head"):
             tower.use_head = False  # the pooled vector is not a layer
+        speed_up_gelu(tower)
         return Network(tower, (side, side), *normalisation(folder, self.default_normalisation))
 
     def leading_tokens(self) -> int:
@@ -91,6 +98,13 @@ class Tower(Pretrained):
         embeddings = self.network.module.embeddings
         has_class_token = hasattr(embeddings, "class_embedding") or hasattr(embeddings, "cls_token")
         return has_class_token + int(getattr(self.network.module.config, "num_register_tokens", 0))
+
+    def encode(self, images: Sequence[Image.Image]) -> list[Features]:
+        """Give each core of a CPU its own images, if they divide evenly: then no core waits for another."""
+        share, left_over = divmod(len(images), torch.get_num_threads())
+        if left_over or self.network.module.device.type != "cpu":
+            return super().encode(images)
+        return [one for part in map_on_cores(super().encode, list(batches(images, share))) for one in part]
 
     def forward(self, pixels: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         tower = self.network.module

@@ -88,15 +88,16 @@ class Statistics:
 class CompiledStatistics(Statistics):
     """Holds only x, for the diagonal statistics [x, x^2] in float32."""
 
-    def __init__(self, values: Array) -> None:
-        self.values = values
+    def __init__(self, x: Array, factors: Array | float = 1) -> None:
+        self._padded = _kernels().padded(x, factors)
+        self.values = self._padded[:, : x.shape[1], : x.shape[2]]
 
     def select(self, fits: Array) -> "CompiledStatistics":
         return CompiledStatistics(self.values[fits])
 
     def expect(self, coefficients: Array, offsets: Array) -> tuple[Array, Array, Array]:
-        paired = np.pad(coefficients, ((0, 0), (0, 1), (0, 0))) if offsets.shape[1] % 2 else coefficients
-        counts, sums, likelihood = _kernels().step(self.values, np.ascontiguousarray(paired), offsets)
+        parameters = map(np.ascontiguousarray, (coefficients, offsets))
+        counts, sums, likelihood = _kernels().step(self._padded, self.values.shape[1], *parameters)
         return counts, sums, likelihood
 
     def weigh(self, responsibilities: Array) -> Array:
@@ -112,5 +113,5 @@ def is_compiled(x: Array, covariance: Covariance) -> bool:
 def statistics_of(centred: Array, scale: Array, covariance: Covariance) -> Statistics:
     """Return the statistics of centred / scale, in the form that is fastest for them."""
     if is_compiled(centred, covariance):
-        return CompiledStatistics(np.multiply(centred, 1 / scale, order="C"))
+        return CompiledStatistics(centred, 1 / scale)
     return Statistics(covariance.statistics(centred, scale))
