@@ -10,6 +10,7 @@ from bodhi_exp.backbones.base import Backbone, Detector, TextSpace
 from bodhi_exp.backbones.contrastive import Clip, Siglip
 from bodhi_exp.backbones.detr import Detr
 from bodhi_exp.backbones.extractor import Extractor
+from bodhi_exp.backbones.gelu import speed_up_gelu
 from bodhi_exp.backbones.mae import DpCap, Vip
 from bodhi_exp.backbones.timm_models import Timm
 from bodhi_exp.backbones.towers import Blip, Dinov2, Llava, SmolVlm
@@ -17,6 +18,7 @@ from bodhi_exp.backbones.yolo import Yolo
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.data.sample import Sample
+from bodhi_exp.sensitivity.text import BACKGROUND, text_scores
 
 TOWER = [(6, 32)] * 3
 PYRAMID = [(8, 64), (4, 128), (2, 256)]
@@ -96,6 +98,44 @@ def test_the_llava_tower_equals_the_stock_models_and_needs_no_other_shard(model_
     states = stock(backbone.prepare(pictures), output_hidden_states=True).hidden_states
     for layer, state in zip(backbone.encode(pictures)[1].layers, states, strict=True):
         torch.testing.assert_close(layer.values, state[1, 1:])
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3])
+def test_siglips_features_are_the_stock_models_on_any_number_of_cores(model_folder, pictures, threads):
+    from transformers import SiglipModel
+
+    backbone, before = make("siglip", model_folder), torch.get_num_threads()
+    stock = SiglipModel.from_pretrained(backbone.name).vision_model
+    states = stock(backbone.prepare(pictures), output_hidden_states=True).hidden_states
+    torch.set_num_threads(threads)
+    try:
+        encoded = backbone.encode(pictures)
+    finally:
+        torch.set_num_threads(before)
+    found = torch.stack([torch.stack([layer.values for layer in one.layers]) for one in encoded], dim=1)
+    torch.testing.assert_close(found, torch.stack(states))
+
+
+def test_the_quick_gelu_is_the_tanh_form():
+    from transformers.activations import GELUTanh
+
+    block, values = torch.nn.Module(), torch.linspace(-30, 30, 300_000).view(3, -1)
+    block.activation_fn = GELUTanh()
+    speed_up_gelu(block)
+    assert not isinstance(block.activation_fn, GELUTanh)
+    expected = torch.nn.functional.gelu(values.double(), approximate="tanh").float()
+    torch.testing.assert_close(block.activation_fn(values), expected, atol=1e-6, rtol=1e-6)
+
+
+def test_siglip_2_finds_the_astronaut(real_weights):
+    real_weights(name := "google/siglip2-base-patch16-224")
+    extractor = Extractor(Siglip(name=name), Cache())
+    photos = {photo.name.split(".")[0]: photo for photo in Sample().photos()}
+    layers = [one.layers[-1] for one in extractor.features([photos["astronaut"], photos["coffee"]])]
+    person, cup = text_scores(extractor, layers, ["person"], BACKGROUND)
+    assert person.max() > 0.5 > cup.max()
+    capitals = text_scores(extractor, layers, ["person"], [word.title() for word in BACKGROUND])
+    torch.testing.assert_close(capitals[0], person)
 
 
 def test_siglips_patch_embedding_is_the_heads_attention_over_that_patch_alone(model_folder):
