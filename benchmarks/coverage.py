@@ -15,10 +15,10 @@ from bodhi_exp.attacks.attribute import Attribute
 from bodhi_exp.attacks.identity import Identity
 from bodhi_exp.attacks.inversion import Inversion
 from bodhi_exp.attacks.membership import suspicion
+from bodhi_exp.attacks.probing.utility import probe
 from bodhi_exp.attacks.reidentify import Reidentify
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.scores import classification
-from bodhi_exp.attacks.utility import probe
+from bodhi_exp.attacks.scoring.scores import classification
 from bodhi_exp.backbones.encoder import EncodedImage
 from bodhi_exp.client.pipeline import Pipeline
 from bodhi_exp.client.stages import Stages

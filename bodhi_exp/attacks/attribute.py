@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from bodhi_exp.attacks.base import FeatureAttack, Result
-from bodhi_exp.attacks.descriptions import invariants
-from bodhi_exp.attacks.labels import given_attributes, in_words, labeller
-from bodhi_exp.attacks.probe import CrossFit, linear_kernel, linear_kernels
-from bodhi_exp.attacks.received import Received
-from bodhi_exp.attacks.restoration import MOSTLY, WHOLLY, Restorer
+from bodhi_exp.attacks.messages.descriptions import invariants
+from bodhi_exp.attacks.messages.received import Received
+from bodhi_exp.attacks.messages.restoration import MOSTLY, WHOLLY, Restorer
+from bodhi_exp.attacks.probing.labels import given_attributes, in_words, labeller
+from bodhi_exp.attacks.probing.probe import CrossFit, linear_kernel, linear_kernels
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.scores import Score, beside_rival
+from bodhi_exp.attacks.scoring.scores import Score, beside_rival
 from bodhi_exp.core.errors import require
 from bodhi_exp.data.vqa.base import NEUTRAL, Question
 from bodhi_exp.vlm.base import Vlm

@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from bodhi_exp.attacks.attribute import from_messages
-from bodhi_exp.attacks.denoising import denoised
 from bodhi_exp.attacks.inversion import Inversion
-from bodhi_exp.attacks.labels import labeller
-from bodhi_exp.attacks.probe import Classifier, CrossFit, linear_kernel
+from bodhi_exp.attacks.messages.denoising import denoised
+from bodhi_exp.attacks.probing.labels import labeller
+from bodhi_exp.attacks.probing.probe import Classifier, CrossFit, linear_kernel
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.scores import Score, accuracy
+from bodhi_exp.attacks.scoring.scores import Score, accuracy
 from bodhi_exp.audit.auditor import Observation
 from bodhi_exp.backbones.encoder import EncodedImage
 from bodhi_exp.backbones.stored import StoredFeatures

@@ -7,9 +7,9 @@ from typing import ClassVar
 
 from PIL import Image
 
-from bodhi_exp.attacks.examples import Example
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.scores import Score
+from bodhi_exp.attacks.scoring.examples import Example
+from bodhi_exp.attacks.scoring.scores import Score
 from bodhi_exp.core.errors import require
 from bodhi_exp.vlm.base import Vlm
 

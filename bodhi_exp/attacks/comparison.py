@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from bodhi_exp.attacks.base import Attack
-from bodhi_exp.attacks.conclusion import Finding, judge, main_scores, measure
+from bodhi_exp.attacks.probing.utility import probe
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.scores import Score, change
-from bodhi_exp.attacks.utility import probe
+from bodhi_exp.attacks.scoring.conclusion import Finding, judge, main_scores, measure
+from bodhi_exp.attacks.scoring.scores import Score, change
 from bodhi_exp.audit.features import verdict_on
 from bodhi_exp.client.evaluator import Evaluator
 from bodhi_exp.client.pipeline import Pipeline, Request

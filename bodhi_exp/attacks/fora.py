@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from bodhi_exp.attacks.base import Result
-from bodhi_exp.attacks.decoder import Decoder
-from bodhi_exp.attacks.received import Received
-from bodhi_exp.attacks.reconstruction import Reconstruction, Scorer
+from bodhi_exp.attacks.messages.received import Received
+from bodhi_exp.attacks.pixels.decoder import Decoder
+from bodhi_exp.attacks.pixels.reconstruction import Reconstruction, Scorer
+from bodhi_exp.attacks.pixels.substitute import align, from_pixels
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.substitute import align, from_pixels
 from bodhi_exp.core.errors import at_least, one_of, require
 from bodhi_exp.core.streams import seeded_torch
 from bodhi_exp.pruning.baselines import KeepAll

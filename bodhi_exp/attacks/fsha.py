@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from bodhi_exp.attacks.base import Result
-from bodhi_exp.attacks.decoder import Decoder, held_out
-from bodhi_exp.attacks.reconstruction import Fold, Reconstruction, Scorer
+from bodhi_exp.attacks.pixels.decoder import Decoder, held_out
+from bodhi_exp.attacks.pixels.reconstruction import Fold, Reconstruction, Scorer
+from bodhi_exp.attacks.pixels.steering import VICTIM, Pilot, hijack
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.steering import VICTIM, Pilot, hijack
 from bodhi_exp.client.pipeline import Pipeline
 from bodhi_exp.core.errors import at_least, positive
 from bodhi_exp.core.streams import seeded_torch

@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from bodhi_exp.attacks.base import FeatureAttack, Result
-from bodhi_exp.attacks.examples import EXAMPLES, Example, example
-from bodhi_exp.attacks.lineup import Lineup
-from bodhi_exp.attacks.matcher import Matcher, one_of_each_form
-from bodhi_exp.attacks.matching import combine
-from bodhi_exp.attacks.prototypes import Prototypes
-from bodhi_exp.attacks.received import Received
+from bodhi_exp.attacks.gallery.lineup import Lineup
+from bodhi_exp.attacks.gallery.matcher import Matcher, one_of_each_form
+from bodhi_exp.attacks.gallery.matching import combine
+from bodhi_exp.attacks.gallery.prototypes import Prototypes
+from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.scores import Score, balanced_hit_rate, cross_fitted_hit_rate, hit_rate
+from bodhi_exp.attacks.scoring.examples import EXAMPLES, Example, example
+from bodhi_exp.attacks.scoring.scores import Score, balanced_hit_rate, cross_fitted_hit_rate, hit_rate
 from bodhi_exp.client.pipeline import Request
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.identity import file_digest

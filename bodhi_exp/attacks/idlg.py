@@ -13,12 +13,12 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bodhi_exp.attacks.base import Result
-from bodhi_exp.attacks.decoder import Decoder
-from bodhi_exp.attacks.received import Received
-from bodhi_exp.attacks.reconstruction import Reconstruction, Scorer
-from bodhi_exp.attacks.repeats import joined
+from bodhi_exp.attacks.messages.received import Received
+from bodhi_exp.attacks.messages.repeats import joined
+from bodhi_exp.attacks.pixels.decoder import Decoder
+from bodhi_exp.attacks.pixels.reconstruction import Reconstruction, Scorer
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.scores import hit_rate, paired_mean
+from bodhi_exp.attacks.scoring.scores import hit_rate, paired_mean
 from bodhi_exp.client.pipeline import Request
 from bodhi_exp.core.errors import at_least, require
 from bodhi_exp.core.geometry import correspondence

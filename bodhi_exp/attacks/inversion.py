@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from bodhi_exp.attacks.base import FeatureAttack, Result
-from bodhi_exp.attacks.decoder import Decoder
-from bodhi_exp.attacks.received import Received
-from bodhi_exp.attacks.reconstruction import Reconstruction, Scorer
+from bodhi_exp.attacks.messages.received import Received
+from bodhi_exp.attacks.pixels.decoder import Decoder
+from bodhi_exp.attacks.pixels.reconstruction import Reconstruction, Scorer
 from bodhi_exp.attacks.scenario import Scenario
 
 

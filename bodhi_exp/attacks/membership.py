@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bodhi_exp.attacks.base import Attack, Result
-from bodhi_exp.attacks.candidates import (
+from bodhi_exp.attacks.finetuning.candidates import (
     Candidates,
     Game,
     epochs_of,
@@ -17,9 +17,9 @@ from bodhi_exp.attacks.candidates import (
     with_given_adapter,
     with_own_victim,
 )
-from bodhi_exp.attacks.examples import EXAMPLES, Example, example
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.scores import Score, classification
+from bodhi_exp.attacks.scoring.examples import EXAMPLES, Example, example
+from bodhi_exp.attacks.scoring.scores import Score, classification
 from bodhi_exp.client.evaluator import Evaluator, without_image
 from bodhi_exp.client.pipeline import Pipeline, Request
 from bodhi_exp.core.errors import at_least, require

@@ -6,17 +6,17 @@ from statistics import fmean
 
 import numpy as np
 
-from bodhi_exp.attacks import quiz
-from bodhi_exp.attacks.asking import Reading, readings
 from bodhi_exp.attacks.base import Attack, Result
-from bodhi_exp.attacks.code_reader import TRIAL_PICTURES, CodeReader
-from bodhi_exp.attacks.code_scores import code_scores
-from bodhi_exp.attacks.examples import EXAMPLES, example
-from bodhi_exp.attacks.quiz import Probe
-from bodhi_exp.attacks.rates import paired_rate
-from bodhi_exp.attacks.received import Received
+from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.scores import Score
+from bodhi_exp.attacks.scoring.code_scores import code_scores
+from bodhi_exp.attacks.scoring.examples import EXAMPLES, example
+from bodhi_exp.attacks.scoring.rates import paired_rate
+from bodhi_exp.attacks.scoring.scores import Score
+from bodhi_exp.attacks.secrets import quiz
+from bodhi_exp.attacks.secrets.asking import Reading, readings
+from bodhi_exp.attacks.secrets.code_reader import TRIAL_PICTURES, CodeReader
+from bodhi_exp.attacks.secrets.quiz import Probe
 from bodhi_exp.client.pipeline import Request
 from bodhi_exp.core.errors import at_least, require
 from bodhi_exp.core.intervals import clustered_mean

@@ -10,12 +10,12 @@ from PIL import Image
 from torch import Tensor
 
 from bodhi_exp.attacks.base import FeatureAttack, Result
-from bodhi_exp.attacks.matcher import Matcher
-from bodhi_exp.attacks.matching import identify
-from bodhi_exp.attacks.received import Received
-from bodhi_exp.attacks.restoration import Restorer
+from bodhi_exp.attacks.gallery.matcher import Matcher
+from bodhi_exp.attacks.gallery.matching import identify
+from bodhi_exp.attacks.messages.received import Received
+from bodhi_exp.attacks.messages.restoration import Restorer
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.scores import hit_rate
+from bodhi_exp.attacks.scoring.scores import hit_rate
 from bodhi_exp.client.pipeline import Request
 from bodhi_exp.core.errors import at_least, fraction, require
 from bodhi_exp.core.geometry import coverage

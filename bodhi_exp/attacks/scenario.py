@@ -13,10 +13,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from bodhi_exp.attacks.received import Received, numbers, read
-from bodhi_exp.attacks.repeats import changes_form, followed_up, joined, redrawn, rows_follow_cells
-from bodhi_exp.attacks.restoration import MOSTLY, ROWS, Restorer, held_out_images
-from bodhi_exp.attacks.spool import Spool
+from bodhi_exp.attacks.messages.received import Received, numbers, read
+from bodhi_exp.attacks.messages.repeats import changes_form, followed_up, joined, redrawn, rows_follow_cells
+from bodhi_exp.attacks.messages.restoration import MOSTLY, ROWS, Restorer, held_out_images
+from bodhi_exp.attacks.messages.spool import Spool
 from bodhi_exp.client.message import Message
 from bodhi_exp.client.pipeline import Pipeline, Request
 from bodhi_exp.core.errors import at_least, require

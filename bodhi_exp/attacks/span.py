@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from bodhi_exp.attacks.base import Attack, Result
-from bodhi_exp.attacks.examples import EXAMPLES, Example, example
-from bodhi_exp.attacks.rates import paired_rate
+from bodhi_exp.attacks.finetuning.subspace import Lora, SpanTest, by_module, change_in_a_round
+from bodhi_exp.attacks.finetuning.updates import FederatedVictim, Observed, examples_in, plan_of, rounds_in
+from bodhi_exp.attacks.finetuning.words import Prior, Vocabulary
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.scores import Score
-from bodhi_exp.attacks.subspace import Lora, SpanTest, by_module, change_in_a_round
-from bodhi_exp.attacks.updates import FederatedVictim, Observed, examples_in, plan_of, rounds_in
-from bodhi_exp.attacks.words import Prior, Vocabulary
+from bodhi_exp.attacks.scoring.examples import EXAMPLES, Example, example
+from bodhi_exp.attacks.scoring.rates import paired_rate
+from bodhi_exp.attacks.scoring.scores import Score
 from bodhi_exp.client.pipeline import Pipeline, Request
 from bodhi_exp.core.errors import at_least, one_of, require
 from bodhi_exp.core.progress import track

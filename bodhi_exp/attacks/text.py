@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from bodhi_exp.attacks.base import Attack, Result
-from bodhi_exp.attacks.examples import EXAMPLES, example
-from bodhi_exp.attacks.rates import paired_rate
-from bodhi_exp.attacks.reader import Activations, Lesson, Reader
-from bodhi_exp.attacks.received import Received, numbers
-from bodhi_exp.attacks.restoration import Restorer
+from bodhi_exp.attacks.finetuning.reader import Activations, Lesson, Reader
+from bodhi_exp.attacks.finetuning.words import Prior, Vocabulary, Wording
+from bodhi_exp.attacks.messages.received import Received, numbers
+from bodhi_exp.attacks.messages.restoration import Restorer
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.scores import Score
-from bodhi_exp.attacks.words import Prior, Vocabulary, Wording
+from bodhi_exp.attacks.scoring.examples import EXAMPLES, example
+from bodhi_exp.attacks.scoring.rates import paired_rate
+from bodhi_exp.attacks.scoring.scores import Score
 from bodhi_exp.client.message import Message
 from bodhi_exp.client.pipeline import Pipeline, Request, Sent
 from bodhi_exp.core.errors import at_least, require

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import pandas as pd
 
 from bodhi_exp.attacks.base import Attack
-from bodhi_exp.attacks.conclusion import LEAKS, NO_CONCLUSION, NOT_DETECTED, Finding
-from bodhi_exp.attacks.examples import EXAMPLES, Example
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.scores import Score
+from bodhi_exp.attacks.scoring.conclusion import LEAKS, NO_CONCLUSION, NOT_DETECTED, Finding
+from bodhi_exp.attacks.scoring.examples import EXAMPLES, Example
+from bodhi_exp.attacks.scoring.scores import Score
 from bodhi_exp.pruning.baselines import KeepAll
 from bodhi_exp.reporting.page import Block, Gallery, Page, Table, Text
 from bodhi_exp.reporting.words import capital

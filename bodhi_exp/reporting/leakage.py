@@ -6,8 +6,8 @@ from typing import Any
 
 import pandas as pd
 
-from bodhi_exp.attacks.conclusion import LEAKS, Finding
 from bodhi_exp.attacks.scenario import Scenario
+from bodhi_exp.attacks.scoring.conclusion import LEAKS, Finding
 from bodhi_exp.reporting.attack import LIMITS, METHOD, baseline_of, lead_of, score_blocks, setting_of
 from bodhi_exp.reporting.page import Block, Page, Table, Text
 

@@ -8,7 +8,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from bodhi_exp.attacks.base import Attack
-from bodhi_exp.attacks.scores import Score
+from bodhi_exp.attacks.scoring.scores import Score
 from bodhi_exp.reporting.attack import MEASURES
 
 

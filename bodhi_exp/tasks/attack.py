@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from bodhi_exp.attacks.base import Attack, FeatureAttack
-from bodhi_exp.attacks.conclusion import LEAKS, measure
+from bodhi_exp.attacks.messages.replay import check_recording, replaying
 from bodhi_exp.attacks.readout import Readout
-from bodhi_exp.attacks.replay import check_recording, replaying
 from bodhi_exp.attacks.scenario import Scenario
+from bodhi_exp.attacks.scoring.conclusion import LEAKS, measure
 from bodhi_exp.attacks.victim import one_model, victim_pipeline
 from bodhi_exp.client.codecs import Codec
 from bodhi_exp.client.stages import Place, Stages

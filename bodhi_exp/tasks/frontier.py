@@ -11,10 +11,10 @@ import pandas as pd
 from bodhi_exp.attacks.base import Attack, FeatureAttack
 from bodhi_exp.attacks.comparison import Comparison, Row, around_mechanism
 from bodhi_exp.attacks.defences import Defence, SharedPruner, with_the_runs_own
-from bodhi_exp.attacks.labels import in_words
+from bodhi_exp.attacks.probing.labels import in_words
+from bodhi_exp.attacks.probing.utility import choose_target, probe
 from bodhi_exp.attacks.readout import Readout
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.utility import choose_target, probe
 from bodhi_exp.attacks.victim import one_model, victim_pipeline
 from bodhi_exp.client.codecs import Codec
 from bodhi_exp.client.evaluator import Evaluator

@@ -10,13 +10,13 @@ import pandas as pd
 
 from bodhi_exp.attacks.attribute import Attribute
 from bodhi_exp.attacks.base import Attack
-from bodhi_exp.attacks.conclusion import Finding, measure
+from bodhi_exp.attacks.gallery.lineup import Lineup
 from bodhi_exp.attacks.identity import Identity
 from bodhi_exp.attacks.inversion import Inversion
-from bodhi_exp.attacks.lineup import Lineup
+from bodhi_exp.attacks.probing.utility import choose_target, probe
 from bodhi_exp.attacks.reidentify import Reidentify
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.utility import choose_target, probe
+from bodhi_exp.attacks.scoring.conclusion import Finding, measure
 from bodhi_exp.backbones.encoder import BackboneLayer
 from bodhi_exp.backbones.plain import PlainBackbone
 from bodhi_exp.backbones.stored import StoredFeatures

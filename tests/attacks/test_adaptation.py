@@ -8,17 +8,17 @@ import torch
 from benchmarks import defences
 from bodhi_exp.app.config.sources import CONF
 from bodhi_exp.attacks.attribute import Attribute
-from bodhi_exp.attacks.conclusion import judge, main_scores
 from bodhi_exp.attacks.fora import Fora
 from bodhi_exp.attacks.fsha import Fsha
 from bodhi_exp.attacks.identity import Identity
 from bodhi_exp.attacks.idlg import Idlg
 from bodhi_exp.attacks.inversion import Inversion
 from bodhi_exp.attacks.membership import Membership
+from bodhi_exp.attacks.pixels.reconstruction import Reconstruction
 from bodhi_exp.attacks.readout import Readout
-from bodhi_exp.attacks.reconstruction import Reconstruction
 from bodhi_exp.attacks.reidentify import Reidentify
 from bodhi_exp.attacks.scenario import Scenario
+from bodhi_exp.attacks.scoring.conclusion import judge, main_scores
 from bodhi_exp.attacks.span import Span
 from bodhi_exp.attacks.text import Text
 from bodhi_exp.backbones.encoder import BackboneLayer

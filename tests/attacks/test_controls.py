@@ -13,7 +13,7 @@ from bodhi_exp.attacks.inversion import Inversion
 from bodhi_exp.attacks.membership import Membership, suspicion
 from bodhi_exp.attacks.reidentify import Reidentify
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.scores import classification
+from bodhi_exp.attacks.scoring.scores import classification
 from bodhi_exp.client.pipeline import Pipeline
 from bodhi_exp.client.stages import Stages
 from bodhi_exp.core.cache import Cache

@@ -9,7 +9,6 @@ from PIL import Image
 from benchmarks import defences
 from bodhi_exp.app.config.sources import CONF
 from bodhi_exp.attacks.attribute import Attribute
-from bodhi_exp.attacks.conclusion import judge, main_scores
 from bodhi_exp.attacks.fora import Fora
 from bodhi_exp.attacks.fsha import Fsha
 from bodhi_exp.attacks.identity import Identity
@@ -18,6 +17,7 @@ from bodhi_exp.attacks.inversion import Inversion
 from bodhi_exp.attacks.membership import Membership
 from bodhi_exp.attacks.readout import Readout
 from bodhi_exp.attacks.reidentify import Reidentify
+from bodhi_exp.attacks.scoring.conclusion import judge, main_scores
 from bodhi_exp.attacks.span import Span
 from bodhi_exp.attacks.text import Text
 from bodhi_exp.data.plants import Code, Subject, planted

@@ -9,8 +9,8 @@ from PIL import Image
 
 import bodhi_exp
 from benchmarks.coverage import trial
+from bodhi_exp.attacks.gallery.lineup import Lineup
 from bodhi_exp.attacks.identity import Identity
-from bodhi_exp.attacks.lineup import Lineup
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.data.plants import Subject, planted
 from bodhi_exp.pruning.annotated import Annotated

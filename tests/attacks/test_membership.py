@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from bodhi_exp.attacks import membership
-from bodhi_exp.attacks.candidates import epochs_of, with_given_adapter, with_own_victim
-from bodhi_exp.attacks.conclusion import Finding, measure
+from bodhi_exp.attacks.finetuning.candidates import epochs_of, with_given_adapter, with_own_victim
 from bodhi_exp.attacks.membership import Membership
 from bodhi_exp.attacks.scenario import Scenario
+from bodhi_exp.attacks.scoring.conclusion import Finding, measure
 from bodhi_exp.client.pipeline import Pipeline
 from bodhi_exp.client.settings import settings_of
 from bodhi_exp.client.stages import Stages

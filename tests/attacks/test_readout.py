@@ -7,17 +7,17 @@ import pytest
 import torch
 
 from benchmarks.defences import rotation
-from bodhi_exp.attacks import quiz
-from bodhi_exp.attacks.asking import closed_up, filled_in, readings, with_holes
-from bodhi_exp.attacks.code_reader import CodeReader
-from bodhi_exp.attacks.code_scores import code_scores
-from bodhi_exp.attacks.conclusion import judge
-from bodhi_exp.attacks.practice import practice_photos
-from bodhi_exp.attacks.rates import paired_rate
+from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.readout import Readout
-from bodhi_exp.attacks.received import Received
-from bodhi_exp.attacks.scores import hit_rate
-from bodhi_exp.attacks.spelling import digit_likelihoods, spell
+from bodhi_exp.attacks.scoring.code_scores import code_scores
+from bodhi_exp.attacks.scoring.conclusion import judge
+from bodhi_exp.attacks.scoring.rates import paired_rate
+from bodhi_exp.attacks.scoring.scores import hit_rate
+from bodhi_exp.attacks.secrets import quiz
+from bodhi_exp.attacks.secrets.asking import closed_up, filled_in, readings, with_holes
+from bodhi_exp.attacks.secrets.code_reader import CodeReader
+from bodhi_exp.attacks.secrets.practice import practice_photos
+from bodhi_exp.attacks.secrets.spelling import digit_likelihoods, spell
 from bodhi_exp.client.evaluator import Evaluator
 from bodhi_exp.client.pipeline import Pipeline, Request
 from bodhi_exp.client.stages import Stages

@@ -7,15 +7,15 @@ import pytest
 import torch
 
 from bodhi_exp.attacks import idlg
-from bodhi_exp.attacks.conclusion import Finding, main_scores
-from bodhi_exp.attacks.decoder import Decoder, to_patches
 from bodhi_exp.attacks.fora import Fora
 from bodhi_exp.attacks.fsha import Fsha
 from bodhi_exp.attacks.idlg import Idlg, scaled_gradient
 from bodhi_exp.attacks.inversion import Inversion
-from bodhi_exp.attacks.received import Received
-from bodhi_exp.attacks.reconstruction import Scorer
-from bodhi_exp.attacks.substitute import from_pixels
+from bodhi_exp.attacks.messages.received import Received
+from bodhi_exp.attacks.pixels.decoder import Decoder, to_patches
+from bodhi_exp.attacks.pixels.reconstruction import Scorer
+from bodhi_exp.attacks.pixels.substitute import from_pixels
+from bodhi_exp.attacks.scoring.conclusion import Finding, main_scores
 from bodhi_exp.client.pipeline import Pipeline
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.identity import describe
@@ -73,7 +73,7 @@ def test_the_network_counts_only_where_it_helps(monkeypatch, randn, form):
         return (torch.stack([decoder(one) for one in sent[:20]]) - images[:20]).square().mean()
 
     both = error()
-    monkeypatch.setattr("bodhi_exp.attacks.decoder._FEWEST_FOR_NETWORK", 1000)
+    monkeypatch.setattr("bodhi_exp.attacks.pixels.decoder._FEWEST_FOR_NETWORK", 1000)
     assert both < (0.9 if form == "non-linear" else 1.02) * error() + 1e-6
 
 

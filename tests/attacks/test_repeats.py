@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from benchmarks import defences
-from bodhi_exp.attacks.ceiling import Ceiling
 from bodhi_exp.attacks.reidentify import Reidentify
-from bodhi_exp.attacks.safeguards import doubt
+from bodhi_exp.attacks.scoring.ceiling import Ceiling
+from bodhi_exp.attacks.scoring.safeguards import doubt
 from bodhi_exp.core.streams import stream
 from bodhi_exp.mechanisms.noise import Noise
 from bodhi_exp.pruning.base import Selection

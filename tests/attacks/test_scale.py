@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from bodhi_exp.attacks import spool
-from bodhi_exp.attacks.received import Received
+from bodhi_exp.attacks.messages import spool
+from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.reidentify import Reidentify
 from bodhi_exp.mechanisms.noise import Noise
 from bodhi_exp.training.paradigms import Centralized, Split

@@ -9,14 +9,14 @@ from sklearn import metrics
 from sklearn.linear_model import Ridge
 
 from benchmarks.coverage import trial
-from bodhi_exp.attacks.conclusion import conclude
-from bodhi_exp.attacks.decoder import Decoder, to_patches
 from bodhi_exp.attacks.inversion import Inversion
-from bodhi_exp.attacks.probe import Classifier, linear_kernel
-from bodhi_exp.attacks.received import Received
-from bodhi_exp.attacks.reconstruction import Scorer
-from bodhi_exp.attacks.replay import replaying
-from bodhi_exp.attacks.scores import Score, classification, hit_rate
+from bodhi_exp.attacks.messages.received import Received
+from bodhi_exp.attacks.messages.replay import replaying
+from bodhi_exp.attacks.pixels.decoder import Decoder, to_patches
+from bodhi_exp.attacks.pixels.reconstruction import Scorer
+from bodhi_exp.attacks.probing.probe import Classifier, linear_kernel
+from bodhi_exp.attacks.scoring.conclusion import conclude
+from bodhi_exp.attacks.scoring.scores import Score, classification, hit_rate
 from bodhi_exp.client.pipeline import Pipeline
 from bodhi_exp.client.stages import Stages
 from bodhi_exp.core.intervals import Estimate, clustered_rate

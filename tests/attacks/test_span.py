@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from benchmarks import defences
-from bodhi_exp.attacks.conclusion import judge, main_scores
+from bodhi_exp.attacks.finetuning.subspace import change_in_a_round, span_score
+from bodhi_exp.attacks.finetuning.updates import FederatedVictim
+from bodhi_exp.attacks.scoring.conclusion import judge, main_scores
 from bodhi_exp.attacks.span import Span
-from bodhi_exp.attacks.subspace import change_in_a_round, span_score
-from bodhi_exp.attacks.updates import FederatedVictim
 from bodhi_exp.client.codecs import Pca
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.training.adapters import Lora

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from benchmarks import defences
-from bodhi_exp.attacks.conclusion import judge, main_scores
-from bodhi_exp.attacks.rates import paired_rate
-from bodhi_exp.attacks.replay import replaying
+from bodhi_exp.attacks.finetuning.words import Vocabulary
+from bodhi_exp.attacks.messages.replay import replaying
+from bodhi_exp.attacks.scoring.conclusion import judge, main_scores
+from bodhi_exp.attacks.scoring.rates import paired_rate
 from bodhi_exp.attacks.text import Text
-from bodhi_exp.attacks.words import Vocabulary
 from bodhi_exp.client.codecs import Codec
 from bodhi_exp.client.stages import Stages
 from bodhi_exp.core.errors import InputError

@@ -12,7 +12,7 @@ from scipy import stats
 
 import bodhi_exp
 from benchmarks.mechanisms import CORRECT, FAULTY, gaussian, laplace
-from bodhi_exp.attacks.ceiling import Ceiling
+from bodhi_exp.attacks.scoring.ceiling import Ceiling
 from bodhi_exp.audit.blackbox.bounds import epsilon_bound, gaussian_epsilon, mu_bound, upper_rate
 from tests.training.small import on_disk
 

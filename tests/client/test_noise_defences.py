@@ -6,8 +6,8 @@ import pytest
 import torch
 from scipy import stats
 
-from bodhi_exp.attacks.ceiling import Ceiling
 from bodhi_exp.attacks.scenario import Scenario
+from bodhi_exp.attacks.scoring.ceiling import Ceiling
 from bodhi_exp.client.bottleneck import Bottleneck
 from bodhi_exp.client.denoiser import Denoiser
 from bodhi_exp.client.pipeline import Pipeline, Request

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from bodhi_exp.attacks.replay import replaying
+from bodhi_exp.attacks.messages.replay import replaying
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.client.codecs import Codec, Pca
 from bodhi_exp.client.evaluator import Evaluator

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from scipy import stats
 
-from bodhi_exp.attacks.pool import Augmented
+from bodhi_exp.attacks.pixels.pool import Augmented
 from bodhi_exp.backbones.encoder import EncodedImage
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.errors import InputError

@@ -7,11 +7,11 @@ import torch
 import transformers as hf
 
 from bodhi_exp.attacks.attribute import Attribute
-from bodhi_exp.attacks.conclusion import NOT_DETECTED, measure
 from bodhi_exp.attacks.inversion import Inversion
 from bodhi_exp.attacks.readout import Readout
 from bodhi_exp.attacks.reidentify import Reidentify
 from bodhi_exp.attacks.scenario import Scenario
+from bodhi_exp.attacks.scoring.conclusion import NOT_DETECTED, measure
 from bodhi_exp.client.pipeline import Pipeline, Request
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.pruning.inside import FastV, PyramidDrop

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from bodhi_exp.attacks.comparison import Comparison
 from bodhi_exp.attacks.reidentify import Reidentify
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.scores import hit_rate
+from bodhi_exp.attacks.scoring.scores import hit_rate
 from bodhi_exp.client.evaluator import Evaluator
 from bodhi_exp.client.pipeline import Pipeline
 from bodhi_exp.reporting.tradeoffs import unbeaten

@@ -10,7 +10,7 @@ from PIL import Image
 
 from bodhi_exp.assessors.auditor import AuditSettings
 from bodhi_exp.assessors.empa import Empa
-from bodhi_exp.attacks.denoising import denoised
+from bodhi_exp.attacks.messages.denoising import denoised
 from bodhi_exp.audit.auditor import Auditor
 from bodhi_exp.audit.features import observations
 from bodhi_exp.data.synthetic import Synthetic

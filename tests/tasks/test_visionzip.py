@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 import torch
 
-from bodhi_exp.attacks.asking import filled_in, with_holes
-from bodhi_exp.attacks.received import read
+from bodhi_exp.attacks.messages.received import read
+from bodhi_exp.attacks.secrets.asking import filled_in, with_holes
 from bodhi_exp.client.pipeline import Pipeline, Request
 from bodhi_exp.pruning.peers import VisionZip
 from tests.training.small import on_disk, questions

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from bodhi_exp.attacks.attribute import Attribute
-from bodhi_exp.attacks.conclusion import measure
 from bodhi_exp.attacks.reidentify import Reidentify
+from bodhi_exp.attacks.scoring.conclusion import measure
 from bodhi_exp.client.evaluator import Evaluator
 from bodhi_exp.client.pipeline import Pipeline, Request
 from bodhi_exp.client.stages import Stages

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from bodhi_exp.attacks.updates import FederatedVictim, examples_in
+from bodhi_exp.attacks.finetuning.updates import FederatedVictim, examples_in
 from bodhi_exp.client.codecs import Pca
 from bodhi_exp.client.rounding import BITS
 from bodhi_exp.client.stages import Stages

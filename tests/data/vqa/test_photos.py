@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tifffile
 
-from bodhi_exp.attacks.pool import Augmented
+from bodhi_exp.attacks.pixels.pool import Augmented
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.data.folder import Folder

@@ -6,8 +6,8 @@ from statistics import fmean
 
 import numpy as np
 
-from bodhi_exp.attacks.rates import paired_rate
-from bodhi_exp.attacks.scores import Score, hit_rate
+from bodhi_exp.attacks.scoring.rates import paired_rate
+from bodhi_exp.attacks.scoring.scores import Score, hit_rate
 from bodhi_exp.core.intervals import Estimate, binomial_interval, clustered_mean
 
 

@@ -6,9 +6,9 @@ from itertools import cycle
 import torch
 from torch import Tensor, nn
 
-from bodhi_exp.attacks.critic import Critic, multi_kernel_mmd
-from bodhi_exp.attacks.decoder import to_patches
-from bodhi_exp.attacks.received import Received
+from bodhi_exp.attacks.messages.received import Received
+from bodhi_exp.attacks.pixels.critic import Critic, multi_kernel_mmd
+from bodhi_exp.attacks.pixels.decoder import to_patches
 from bodhi_exp.core.linear import moments, principal_axes
 
 _TOKENS, _HIDDEN, _RATE, _CRITIC_WEIGHT = 256, 128, 3e-4, 0.01

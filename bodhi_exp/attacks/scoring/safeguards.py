@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from bodhi_exp.attacks.base import Attack
-from bodhi_exp.attacks.received import Received
-from bodhi_exp.attacks.repeats import agreement, changes_form, covariance
-from bodhi_exp.attacks.restoration import WHOLLY, Restorer
+from bodhi_exp.attacks.messages.received import Received
+from bodhi_exp.attacks.messages.repeats import agreement, changes_form, covariance
+from bodhi_exp.attacks.messages.restoration import WHOLLY, Restorer
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.client.pipeline import Request
 from bodhi_exp.core.linear import moments

@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from bodhi_exp.attacks.critic import Critic
-from bodhi_exp.attacks.decoder import to_patches
+from bodhi_exp.attacks.pixels.critic import Critic
+from bodhi_exp.attacks.pixels.decoder import to_patches
 from bodhi_exp.attacks.scenario import as_own
 from bodhi_exp.client.message import Message
 from bodhi_exp.client.pipeline import Pipeline, Request, Sent

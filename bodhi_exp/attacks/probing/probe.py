@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from bodhi_exp.attacks.received import Received
+from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.scenario import Scenario, Split
-from bodhi_exp.attacks.scores import Score, classification
+from bodhi_exp.attacks.scoring.scores import Score, classification
 from bodhi_exp.core.linear import moments
 from bodhi_exp.data.vqa.base import Question
 

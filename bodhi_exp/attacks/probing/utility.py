@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from bodhi_exp.attacks.labels import given_attributes, labeller
-from bodhi_exp.attacks.probe import CrossFit, linear_kernels
+from bodhi_exp.attacks.probing.labels import given_attributes, labeller
+from bodhi_exp.attacks.probing.probe import CrossFit, linear_kernels
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.scores import accuracy
+from bodhi_exp.attacks.scoring.scores import accuracy
 from bodhi_exp.core.errors import one_of, require
 from bodhi_exp.core.intervals import Estimate
 from bodhi_exp.data.vqa.base import Question

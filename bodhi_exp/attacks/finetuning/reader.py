@@ -9,8 +9,8 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torch.nn import functional
 
-from bodhi_exp.attacks.regression import Regression, whitening
-from bodhi_exp.attacks.words import Vocabulary, Wording
+from bodhi_exp.attacks.finetuning.regression import Regression, whitening
+from bodhi_exp.attacks.finetuning.words import Vocabulary, Wording
 from bodhi_exp.core.linear import moments
 from bodhi_exp.vlm.layers import run_layers
 from bodhi_exp.vlm.sequences import Batch, Prompt, padded_to

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from bodhi_exp.attacks.regression import whitening
+from bodhi_exp.attacks.finetuning.regression import whitening
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.progress import batches
 from bodhi_exp.core.tensorfile import Tensors

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from bodhi_exp.attacks.canaries import draw_canaries
+from bodhi_exp.attacks.finetuning.canaries import draw_canaries
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.client.settings import defence_settings, differences
 from bodhi_exp.core.errors import require

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
-from bodhi_exp.attacks.received import Received
+from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.core.geometry import squared_distances
 from bodhi_exp.core.linear import Pca
 

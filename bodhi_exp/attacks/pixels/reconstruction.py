@@ -14,11 +14,11 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 from torch import Tensor
 
 from bodhi_exp.attacks.base import Attack, Result
-from bodhi_exp.attacks.decoder import Decoder
-from bodhi_exp.attacks.pool import photos_in, pooled, unlike
-from bodhi_exp.attacks.received import Received
+from bodhi_exp.attacks.messages.received import Received
+from bodhi_exp.attacks.pixels.decoder import Decoder
+from bodhi_exp.attacks.pixels.pool import photos_in, pooled, unlike
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.scores import Score, paired_mean
+from bodhi_exp.attacks.scoring.scores import Score, paired_mean
 from bodhi_exp.core.errors import at_least, require
 from bodhi_exp.core.geometry import coverage, render, to_pixels
 from bodhi_exp.core.identity import digest

@@ -7,9 +7,9 @@ from itertools import cycle
 import torch
 from torch import Tensor
 
-from bodhi_exp.attacks.descriptions import Description, invariants, lengths
-from bodhi_exp.attacks.received import Received
-from bodhi_exp.attacks.restoration import likeness_in_any_order
+from bodhi_exp.attacks.messages.descriptions import Description, invariants, lengths
+from bodhi_exp.attacks.messages.received import Received
+from bodhi_exp.attacks.messages.restoration import likeness_in_any_order
 from bodhi_exp.client.pipeline import Request
 from bodhi_exp.core.linear import moments
 

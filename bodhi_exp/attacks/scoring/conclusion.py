@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from bodhi_exp.attacks.base import Attack, Result
-from bodhi_exp.attacks.ceiling import Ceiling
-from bodhi_exp.attacks.safeguards import doubt, thinning_doubt
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.scores import Score
+from bodhi_exp.attacks.scoring.ceiling import Ceiling
+from bodhi_exp.attacks.scoring.safeguards import doubt, thinning_doubt
+from bodhi_exp.attacks.scoring.scores import Score
 from bodhi_exp.core.intervals import Estimate
 from bodhi_exp.pruning.baselines import KeepAll
 

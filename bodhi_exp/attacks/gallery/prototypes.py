@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from bodhi_exp.attacks.matching import thinned
-from bodhi_exp.attacks.received import Received
+from bodhi_exp.attacks.gallery.matching import thinned
+from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.core.linear import Pca
 
 _COMPONENTS, _BEST_TOKENS = 512, 3

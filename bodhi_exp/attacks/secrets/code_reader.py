@@ -8,11 +8,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from bodhi_exp.attacks.asking import Reading, readings
-from bodhi_exp.attacks.practice import practice_photos
-from bodhi_exp.attacks.received import Received
+from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.spelling import digit_likelihoods, spell
+from bodhi_exp.attacks.secrets.asking import Reading, readings
+from bodhi_exp.attacks.secrets.practice import practice_photos
+from bodhi_exp.attacks.secrets.spelling import digit_likelihoods, spell
 from bodhi_exp.client.pipeline import Request
 from bodhi_exp.core.code import code_digest
 from bodhi_exp.core.geometry import coverage

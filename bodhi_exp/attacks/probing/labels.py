@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from bodhi_exp.attacks.probe import Label
+from bodhi_exp.attacks.probing.probe import Label
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.data.vqa.base import Question
 

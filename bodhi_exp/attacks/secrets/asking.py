@@ -6,8 +6,8 @@ from functools import partial
 
 import torch
 
-from bodhi_exp.attacks.received import Received
-from bodhi_exp.attacks.restoration import Restorer
+from bodhi_exp.attacks.messages.received import Received
+from bodhi_exp.attacks.messages.restoration import Restorer
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.client.pipeline import Pipeline, Request
 from bodhi_exp.core.errors import require

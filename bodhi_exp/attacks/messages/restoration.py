@@ -7,8 +7,8 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from bodhi_exp.attacks.descriptions import Description, Ranks, profiles
-from bodhi_exp.attacks.received import Received
+from bodhi_exp.attacks.messages.descriptions import Description, Ranks, profiles
+from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.core.linear import LinearMap
 
 MOSTLY, WHOLLY = 0.5, 0.9  # shares of the features' variance

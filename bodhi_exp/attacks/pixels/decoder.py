@@ -13,8 +13,8 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torch.nn import functional
 
-from bodhi_exp.attacks.network import Network
-from bodhi_exp.attacks.received import Received
+from bodhi_exp.attacks.messages.received import Received
+from bodhi_exp.attacks.pixels.network import Network
 from bodhi_exp.core.geometry import Grid, squared_distances
 from bodhi_exp.core.linear import Pca, ridge
 from bodhi_exp.core.streams import seeded_torch

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import IO
 
-from bodhi_exp.attacks.received import Received
+from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.tensorfile import from_bytes, to_bytes
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import torch
 
-from bodhi_exp.attacks.received import Received, read_cut
-from bodhi_exp.attacks.repeats import joined
+from bodhi_exp.attacks.messages.received import Received, read_cut
+from bodhi_exp.attacks.messages.repeats import joined
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.client.message import Message
 from bodhi_exp.client.settings import defence_settings, differences, settings_of

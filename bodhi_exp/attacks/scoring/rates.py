@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bodhi_exp.attacks.scores import Score
+from bodhi_exp.attacks.scoring.scores import Score
 from bodhi_exp.core.intervals import Estimate, bounded_ratio, clustered_ratio
 
 

@@ -7,7 +7,7 @@ import torch
 from scipy import special
 
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.scores import Score
+from bodhi_exp.attacks.scoring.scores import Score
 from bodhi_exp.client.pipeline import Request
 from bodhi_exp.mechanisms.noise import Noise
 from bodhi_exp.pruning.baselines import KeepAll

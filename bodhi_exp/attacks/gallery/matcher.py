@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bodhi_exp.attacks.descriptions import Description, invariants
-from bodhi_exp.attacks.matching import Gallery, layout
-from bodhi_exp.attacks.received import Received
-from bodhi_exp.attacks.restoration import WHOLLY, Restorer
+from bodhi_exp.attacks.gallery.matching import Gallery, layout
+from bodhi_exp.attacks.messages.descriptions import Description, invariants
+from bodhi_exp.attacks.messages.received import Received
+from bodhi_exp.attacks.messages.restoration import WHOLLY, Restorer
 
 Reading = Callable[[Received], Received]
 

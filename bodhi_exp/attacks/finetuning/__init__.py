@@ -1,0 +1,1 @@
+"""Reading what fine-tuning sends or keeps, for the text, span and membership attacks."""

@@ -1,0 +1,1 @@
+"""Matching a message against known pictures, for re-identification and identity."""

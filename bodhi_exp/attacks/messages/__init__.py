@@ -1,0 +1,1 @@
+"""Messages as a server holds them, and what it does to undo a defence."""

@@ -1,0 +1,1 @@
+"""Drawing the picture again, for inversion, FORA, FSHA and iDLG."""

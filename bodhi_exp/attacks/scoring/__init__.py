@@ -1,0 +1,1 @@
+"""From an attacker's guesses to scores, intervals and a conclusion."""

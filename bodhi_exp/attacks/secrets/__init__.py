@@ -1,0 +1,1 @@
+"""Asking the server's own decoder about a message, for the read-out attack."""
