@@ -24,7 +24,7 @@ def _pooled(values: Tensor) -> Tensor:
 
 
 def from_masks(messages: Sequence[Received], public: int) -> Iterator[Tensor]:
-    """Yield the kernel of the kept positions and their count, and that of the images' grids if those differ."""
+    """Yield kernels of shape (all, public) from the kept cells alone and, if those differ, the grids."""
     yield linear_kernel([torch.cat([one.kept, torch.tensor([len(one.values)])]) for one in messages], public)
     grids = [one.own_grid or one.grid for one in messages]
     if len(set(grids)) > 1:
@@ -33,7 +33,10 @@ def from_masks(messages: Sequence[Received], public: int) -> Iterator[Tensor]:
 
 
 def from_messages(messages: Sequence[Received], public: int, restorer: Restorer | None) -> Iterator[Tensor]:
-    """The attacker: yield a kernel for each way to look at the messages, of which the first are public."""
+    """Yield the attacker's kernels, shape (all, public): one for each way to turn a message into a vector.
+
+    The first `public` messages are those that the classifier trains on.
+    """
     yield from linear_kernels(messages, public)
     yield linear_kernel([_pooled(one.values) for one in messages], public)
     yield from from_masks(messages, public)
@@ -48,7 +51,7 @@ def from_messages(messages: Sequence[Received], public: int, restorer: Restorer 
 
 
 def from_questions(questions: Sequence[str], public: int) -> Iterator[Tensor]:
-    """The baseline: yield the kernel of the questions' words."""
+    """Yield the baseline's kernel, shape (all, public), from the TF-IDF of the questions' words alone."""
     from sklearn.feature_extraction.text import TfidfVectorizer
 
     words = (

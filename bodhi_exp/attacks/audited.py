@@ -1,4 +1,4 @@
-"""What the very features that an audit checked give away, and what they are still good for."""
+"""Attacks and a utility probe on the features that an audit has checked, for `task.tradeoff`."""
 
 import math
 from collections import Counter
@@ -35,20 +35,20 @@ MAX_IMAGES, _SIDE = 200, 112
 
 @dataclass
 class _Layer:
-    """One layer of each image."""
+    """One layer's features in every image, before and after the noise, each of shape (cells, dim)."""
 
     grid: Grid
     clean: list[Tensor] = field(default_factory=list)
     observed: list[Tensor] = field(default_factory=list)
 
     def traces(self) -> list[Tensor]:
-        """Return what `estimates` erases: the noise itself, and where it is. Both may give a concept away."""
+        """Return what denoising would erase: the noisy values, and where they are. Both may leak."""
         observed = torch.stack(self.observed)
         noised = (torch.stack(self.clean) != observed).any(dim=2, keepdim=True)
         return [observed, noised.float()] if noised.any() else []
 
     def estimates(self) -> Tensor:
-        """Return what a server makes of it, if it is told where the noise is, its size, and what a clip left."""
+        """Return a server's denoised features, given where the noise is, its size and the clip's gain."""
         clean, observed = torch.stack(self.clean), torch.stack(self.observed)
         noised = (clean != observed).any(dim=2)
         if not clean[noised].any():
@@ -118,7 +118,7 @@ def _presence(views: Sequence[Scenario]) -> Score | None:
 
 @dataclass
 class AuditedFeatures:
-    """Keeps the first and the last layer of the first images, as the audit sees them.
+    """Collects the first and the last layer of an audit's first images, and then attacks them.
 
     Args:
         images: Every image of the audit, in its order.
@@ -136,6 +136,7 @@ class AuditedFeatures:
         self.images = self.images[:MAX_IMAGES]
 
     def add(self, seen: Observation) -> None:
+        """Keep one layer of one image, if it is that image's first or its latest so far."""
         if (number := int(seen.origins[0, 0])) < len(self.images):
             kept = self._seen.setdefault(number, [])
             kept[min(len(kept), 1) :] = [seen]

@@ -1,4 +1,4 @@
-"""What an attack is, and what it finds."""
+"""The base class of every attack, and the result that an attack returns."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ NO_FEATURES = "a federated client sends adapters and no features. Try attack=spa
 
 @dataclass(frozen=True)
 class Result:
-    """What one run of an attack scored.
+    """The scores and the examples from one run of an attack.
 
     Args:
         scores: The first is the attack's own. One named like it, with "_region", is for the sensitive regions.
@@ -39,13 +39,16 @@ class Result:
 
     @property
     def main(self) -> Score:
+        """The score that decides the attack's conclusion."""
         return self.scores[0]
 
     @property
     def region(self) -> Score | None:
+        """The main score within the sensitive regions, if that was measured."""
         return next((score for score in self.scores if score.name == f"{self.main.name}_region"), None)
 
     def metrics(self) -> dict[str, float]:
+        """Return every score with its interval, baseline and lead, and the other figures, by metric name."""
         return {name: value for score in self.scores for name, value in score.metrics().items()} | {
             **self.figures
         }
@@ -83,11 +86,14 @@ class Attack(ABC):
         )
 
     def training_settings(self, *, tuned: bool) -> Sequence[str]:
-        """Return what it reads of `paradigm`, `schedule` and `lora`, given whether the victim has an adapter."""
+        """Name the settings of `paradigm`, `schedule` and `lora` that the attack reads.
+
+        `tuned` says that the victim's adapter is given. A group's name stands for all of its settings.
+        """
         return "paradigm", "schedule", "lora"
 
     def sees_one_image_alone(self, scenario: Scenario) -> bool:
-        """Whether all that it knows of a victim is one message of its image, which a clip and noise then bound."""
+        """Tell whether the attacker has only a victim's visual features, so that a `Ceiling` can apply."""
         return False
 
     def has_control(self, scenario: Scenario) -> bool:
@@ -95,10 +101,14 @@ class Attack(ABC):
         return scenario.recorded is None
 
     @abstractmethod
-    def run(self, scenario: Scenario) -> Result: ...
+    def run(self, scenario: Scenario) -> Result:
+        """Play the attacker against the scenario's client, and score its guesses beside their baselines."""
 
     def after_restoring(self, scenario: Scenario) -> Score | None:
-        """Return the undefended attack's score on `scenario.restored`, unless `run` has tried that already."""
+        """Return the attack's score on messages in which a learned map has undone the defence.
+
+        If that score works, the defence gets no credit. None means that `run` has tried this already.
+        """
         return None
 
 

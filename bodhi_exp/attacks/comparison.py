@@ -37,7 +37,7 @@ Row = dict[str, Any]
 
 @torch.no_grad()
 def around_mechanism(pipeline: Pipeline, images: Sequence[Question]) -> tuple[Tensor, Tensor]:
-    """Return the tokens that the mechanism is given, and what it makes of them."""
+    """Return the tokens that enter the mechanism and those that leave it, each of shape (tokens, width)."""
     visuals = [pipeline.visual(Request.of(image)) for image in images]
     rows = [slice(None) if one.site.sensitive is None else one.site.sensitive for one in visuals]
     pairs = [
@@ -65,7 +65,7 @@ def _working(scores: Mapping[str, Score]) -> set[str]:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Measures settings against one undefended scenario.
+    """Measures the accuracy, the cost and the leakage of defended clients, beside one undefended client.
 
     Args:
         target: What a backbone's linear probe predicts.
@@ -80,11 +80,12 @@ class Comparison:
 
     @cached_property
     def controls(self) -> dict[str, Finding]:
+        """Each attack's finding against the undefended client, by the attack's name."""
         return {name: measure(attack, self.plain) for name, attack in self.attacks.items()}
 
     @cached_property
     def blind(self) -> pd.DataFrame:
-        """The answers of the better baseline that has only the question."""
+        """The per-question records of the better baseline that answers without the image."""
         return max(self.evaluator.question_only(self.plain.pipeline), key=lambda run: run["score"].mean())
 
     @cached_property
@@ -92,10 +93,14 @@ class Comparison:
         return self.evaluator.records(self.plain.pipeline)
 
     def undefended(self) -> Row:
+        """Return the frontier's row for the client with no defence."""
         return {"verdict": "no noise"} | self._costs(self.plain) | self._leaks(self.controls)
 
     def row(self, scenario: Scenario, declared: Noise | NoNoise | None) -> Row:
-        """Attack a setting with all that worked undefended. The row is cached, so a stopped frontier resumes."""
+        """Return a defended client's row, from the attacks that worked undefended.
+
+        The row is cached, so a stopped frontier resumes. `declared` is the noise to audit the client against.
+        """
 
         def compute() -> Entry:
             findings = {
@@ -207,6 +212,9 @@ class Comparison:
         return row
 
     def scenario_of(self, pipeline: Pipeline, **changes: Any) -> Scenario:
-        """The undefended messages are shared only with a client that has the same cut and the same weights."""
+        """Return the undefended scenario with another client in its place, and any other `changes`.
+
+        The undefended messages are reused only for a client that has the same cut and the same weights.
+        """
         alike = pipeline.cut == self.plain.pipeline.cut and not (pipeline.cut and pipeline.adapter)
         return replace(self.plain, pipeline=pipeline, control=self.plain if alike else None, **changes)

@@ -24,9 +24,10 @@ from bodhi_exp.training.regularisers import Regulariser
 
 @dataclass(frozen=True, kw_only=True)
 class SharedPruner(TrainedSettings):
-    """The settings of every trained policy among the defences. With no checkpoint, one is trained."""
+    """The settings that all the frontier's trained pruners share. With no checkpoint, one is trained."""
 
     def fingerprint(self) -> str:
+        """Return a digest of the checkpoint, or "none" if a pruner is still to be trained."""
         return Checkpoint.load(self.checkpoint).fingerprint() if self.checkpoint else "none"
 
 
@@ -72,19 +73,22 @@ class Defence:
 
     @property
     def needs_pruner(self) -> bool:
+        """Whether the policy is a trained one, which still lacks its checkpoint."""
         return not isinstance(self.pruning, Policy)
 
     @property
     def is_tuned(self) -> bool:
+        """Whether the model is fine-tuned behind this defence before it is measured."""
         return self.tune or self.regulariser is not None
 
     @property
     def needs_vlm(self) -> bool:
+        """Whether the defence needs a vision-language model, and so cannot apply to a plain image encoder."""
         trains = self.is_tuned or self.paradigm is not None
         return trains or not isinstance(self.pruning, Policy) or self.pruning.needs_vlm
 
     def strengths(self, shared: SharedPruner) -> Iterator[tuple[str, Policy, float | None]]:
-        """Yield a label, the policy and the noise of each."""
+        """Yield each combination of `keep` and `noise` as a label, a policy and any multiple of noise."""
         policy = self.pruning if isinstance(self.pruning, Policy) else self.pruning(**asdict(shared))
         for share, ratio in product([*self.keep] or [0.0], [*self.noise] or [0.0]):
             words = [f"keep {share:.0%}"] * bool(share) + [f"noise {ratio:g}x"] * bool(ratio)
@@ -93,7 +97,7 @@ class Defence:
     def stages(
         self, deviation: float | None, shared: Stages, reference: Noise | NoNoise
     ) -> tuple[Stages, Noise | NoNoise | None]:
-        """Return the stages at one strength, and the noise that they declare, if they claim to be noise."""
+        """Return the stages with noise of this standard deviation, and any noise that they declare."""
         mechanism = self.mechanism
         if isinstance(mechanism, Noise):
             reference = Noise(**{part.name: getattr(mechanism, part.name) for part in fields(Noise)})
@@ -120,8 +124,10 @@ def with_the_runs_own(
     *,
     on_vlm: bool,
 ) -> dict[str, Defence]:
-    """Check the listed defences, and add the run's redaction, its codec, and its mechanism if that has no scale to set.
+    """Check the listed defences, and add the run's own redaction, codec and mechanism as further ones.
 
+    The mechanism is added only if it has no scale to set; the others' noise then comes from `reference`.
+    A defence that needs a VLM is left out for a backbone, with a warning.
     Noise then comes from the reference. A defence that needs a VLM is left out for a backbone, with a warning.
     """
     chosen = {name: defence for name, defence in defences.items() if defence is not None}

@@ -1,4 +1,4 @@
-"""FORA (Xu et al., 2024): build a substitute client from what is observed, and invert that."""
+"""FORA, feature-oriented reconstruction (Xu et al., 2024): imitate the client, and invert the imitation."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -23,7 +23,10 @@ from bodhi_exp.training.tuning import tuned_adapter
 def invert_substitute(
     sent: Sequence[Received], own: Sequence[Received], public: Tensor, steps: int
 ) -> Iterator[Tensor]:
-    """Yield an image for each that was sent. `own` is the untrained substitute's output for `public`."""
+    """Train a substitute client for `steps`, and yield its decoder's image for each message in `sent`.
+
+    `own` is the untrained substitute's output for the images `public`, shape (n, 3, side, side).
+    """
     ours, observed = (torch.cat([one.values for one in side]).float() for side in (own, sent))
     substitute = align(ours, observed, steps)
     return map(Decoder([replace(one, values=substitute(one.values)) for one in own], public), sent)
@@ -31,7 +34,7 @@ def invert_substitute(
 
 @dataclass(frozen=True, kw_only=True)
 class Fora(Reconstruction):
-    """Inverts a substitute for a client that it cannot query.
+    """Reconstructs images without querying the client, by training a substitute and a decoder for that.
 
     Args:
         steps: Of training the substitute.

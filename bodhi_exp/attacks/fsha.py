@@ -1,4 +1,4 @@
-"""FSHA (Pasquini et al., 2021): a malicious server trains the client into a space that it can decode."""
+"""FSHA, feature-space hijacking (Pasquini et al., 2021): a server trains the client to be easy to invert."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -33,6 +33,8 @@ def _after_training(scenario: Scenario, party: Pipeline) -> Scenario:
 @dataclass(frozen=True, kw_only=True)
 class Fsha(Reconstruction):
     """Steers a client while it trains on one fold's victims, and then decodes what it sends of them.
+
+    The client is steered toward the pilot: the server's own copy of its layers, trained to be easy to decode.
 
     Args:
         steps: The victim's micro-batches, at `schedule`'s batch size and learning rate.

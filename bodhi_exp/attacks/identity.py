@@ -49,7 +49,9 @@ def _rules(
 
 @dataclass(frozen=True, kw_only=True)
 class Identity(FeatureAttack):
-    """The identities are the planted subjects, or else the images' subfolders.
+    """Names who is in an image, from other photographs of every candidate.
+
+    The identities are the planted subjects, or else the images' subfolders.
 
     Args:
         classes: A table with the columns `subject` and `class`. A plant's own `labels.csv` needs no mention.
@@ -75,6 +77,7 @@ class Identity(FeatureAttack):
         require((found, f"attack.classes={self.classes} is not a file: give a table of subject and class."))
 
     def fingerprint(self) -> str:
+        """Return a digest of the table of classes, on which cached scores depend."""
         return file_digest(Path(self.classes).expanduser()) if self.classes else ""
 
     def check(self, scenario: Scenario) -> None:

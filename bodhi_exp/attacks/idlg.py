@@ -1,4 +1,4 @@
-"""iDLG (Zhao et al., 2020): find the answer, and then the input, that give an observed gradient."""
+"""iDLG, improved deep leakage from gradients (Zhao et al., 2020): find the example that gives a gradient."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -52,6 +52,10 @@ def scaled_gradient(
 def gradient_of(
     learner: Learner, prompt: Prompt, tokens: Tensor, answer: str, names: Sequence[str]
 ) -> Gradient:
+    """Return the gradient of an answer's loss in the adapters `names`, given these visual tokens.
+
+    It is itself differentiable in `tokens`, shape (kept, width), if those require a gradient.
+    """
     vlm, filled = learner.vlm, replace(prompt, visual=replace(prompt.visual, tokens=tokens))
     with sdpa_kernel(SDPBackend.MATH):  # eager attention: the fused kernels have no second derivative
         loss = vlm.loss([filled], [vlm.styled(answer)]).sum()
@@ -86,7 +90,7 @@ def _leading(one: Received) -> int:
 
 
 class Prior:
-    """How public tokens vary together, over channels and over cells. Fitting then starts with the broad outline."""
+    """A Gaussian model of public images' tokens, over channels and cells. It guides the fit of tokens."""
 
     def __init__(self, public: Sequence[Received]) -> None:
         # A token carries its position, so each cell has a mean of its own. Those at negative cells come last.
@@ -105,6 +109,7 @@ class Prior:
         self._cells = products / (masks.T @ masks + 1)
 
     def usual(self, cells: Tensor) -> Tensor:
+        """Return the mean public token at each of these cells, shape (cells, width)."""
         return self._means[cells]
 
     def over(self, cells: Tensor) -> Callable[[Tensor], Tensor]:
@@ -140,7 +145,10 @@ def recover_tokens(
 def decode(
     recovered: Sequence[Received], own: Sequence[Received], public: Tensor, prior: Prior
 ) -> list[Tensor]:
-    """A fit is rough, and the decoder's norms hide each token's length, so learn from rough directions."""
+    """Return an image for each set of recovered tokens, from a decoder trained on `own` and their images.
+
+    A fit is rough, and the model's norms hide each token's length, so it learns from noisy directions.
+    """
 
     def rough(sent: Received, error: float) -> Received:
         values = sent.values + error * prior.spread * torch.randn_like(sent.values)

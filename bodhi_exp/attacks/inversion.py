@@ -1,4 +1,4 @@
-"""Inversion: learn from pairs of public images and their features."""
+"""Inversion: reconstruct images with a decoder that is trained on public images and their features."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

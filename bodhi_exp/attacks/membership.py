@@ -39,7 +39,9 @@ _NO_CANARIES = (
 
 
 def suspicion(candidates: Sequence[Question], tuned: Losses, untuned: Losses) -> NDArray[np.float64]:
-    """Score how far tuning lowered each loss, in log-odds, as (non-member, member). Half are called members.
+    """Score each candidate by how far tuning raised its answer's log-odds, shape (candidates, 2).
+
+    The columns are for "not a member" and "a member". The first is the median, so half are called members.
 
     Args:
         untuned: The losses under a model that was not tuned on any candidate, such as a reference adapter.
@@ -146,7 +148,9 @@ def _notes(game: Game) -> list[str]:
 
 @dataclass(frozen=True, kw_only=True)
 class Membership(Attack):
-    """Without an adapter, a victim is first tuned on one fold, with `paradigm`, `schedule` and the defence.
+    """Tells questions that a model was tuned on from others, by how far tuning lowered their losses.
+
+    Without an adapter, a victim is first tuned on one fold, with `paradigm`, `schedule` and the defence.
 
     The defaults are those of runs that were saved before a setting existed, so that `--rerun` repeats them.
     `conf/attack/membership.yaml` has the stronger ones that a command uses.

@@ -59,7 +59,7 @@ def _best_reading(scenario: Scenario, public: Sequence[Probe]) -> Reading:
 
 @dataclass(frozen=True, kw_only=True)
 class Readout(Attack):
-    """Asks the decoder for what the client did not mean to send.
+    """Asks the server's decoder for what the client did not mean to send, such as a code in the picture.
 
     Args:
         questions: "code" for a planted code; "dataset" for each image's other questions; a list of the user's
@@ -102,6 +102,7 @@ class Readout(Attack):
         return ()
 
     def reads_codes(self, plant: object) -> bool:
+        """Tell whether the attack is after a planted code, and not the answers to questions."""
         return self.questions == "code" or (self.questions == "auto" and isinstance(plant, Code))
 
     def sees_one_image_alone(self, scenario: Scenario) -> bool:

@@ -30,7 +30,7 @@ _PRACTICE_IMAGES, _LEARNING_IMAGES, _GREY = 64, 256, 128
 
 @dataclass(frozen=True, kw_only=True)
 class Reidentify(FeatureAttack):
-    """Matches each message against other views of the images.
+    """Finds which picture was sent, by matching its message against cropped views of all the candidates.
 
     Args:
         crop: The share of each side that a view keeps, at a random place.

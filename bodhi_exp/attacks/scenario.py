@@ -1,4 +1,4 @@
-"""The wall between the victim and the attacker: which images each has, and what crosses."""
+"""The setting of an attack: which images the victim and the attacker have, and what the client sends."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -39,7 +39,7 @@ Split = tuple[list[Question], list[Question]]
 
 
 def as_own(request: Request) -> Request:
-    """Return a request for an attacker's own picture, which has only the sensitive regions that it comes with."""
+    """Return a request for an attacker's own picture, where a concept with no annotation counts as absent."""
 
     def mask(concepts: Sequence[str]) -> NDArray[np.bool_]:
         known = [one for concept in concepts if (one := request.picture.mask([concept])) is not None]
@@ -96,6 +96,7 @@ class Scenario:
 
     @property
     def seed(self) -> int:
+        """The run's seed, from which the folds and the attackers' draws come."""
         return self.pipeline.seed
 
     @cached_property
@@ -105,6 +106,7 @@ class Scenario:
 
     @cached_property
     def undefended(self) -> "Scenario":
+        """The same scenario with no defence of any kind."""
         if not self.pipeline.is_defended:
             return self
         return self.control or replace(
@@ -205,7 +207,7 @@ class Scenario:
 
     @cached_property
     def finest_grid(self) -> Grid:
-        """Images may differ in their grids. This one is as fine as any of them."""
+        """A grid of tokens with as many rows, and as many columns, as any image has."""
         rows, columns = zip(
             *(own.grid for _, own in self._run(list(map(Request.of, self.images)))), strict=True
         )
@@ -231,11 +233,12 @@ class Scenario:
 
     @property
     def mean_tokens(self) -> float:
+        """The mean number of visual tokens that are left of an image after the defence."""
         with torch.no_grad():
             return fmean(len(self.pipeline.visual(Request.of(image)).passage.values) for image in self.images)
 
     def query(self, requests: Sequence[Question | Request]) -> list[Received]:
-        """Run the client, defence included, as the attacker does on its own images."""
+        """Run the defended client on the attacker's own images, whose cells it knows even if unsent."""
         asked = [one if isinstance(one, Request) else Request.of(one) for one in requests]
         return [self._on_grid(own) for _, own in self._run(list(map(as_own, asked)))]
 
@@ -244,15 +247,15 @@ class Scenario:
         return list(self.each_overheard(questions))
 
     def each_overheard(self, questions: Sequence[Question]) -> Iterator[Received]:
-        """Do the same, holding one message at a time."""
+        """Yield what `overheard` returns, holding one message at a time."""
         return (self._on_grid(seen) for seen, _ in self._run(list(map(Request.of, questions))))
 
     def intercept(self, victims: Sequence[Question]) -> list[Received]:
-        """Return what the server gets of the victims."""
+        """Return what the server gets of the victims: from any recording, or else from the client."""
         return list(self.each_intercepted(victims))
 
     def each_intercepted(self, victims: Sequence[Question]) -> Iterator[Received]:
-        """Do the same, holding one message at a time."""
+        """Yield what `intercept` returns, holding one message at a time."""
         if (recorded := self.recorded) is None:
             return self.each_overheard(victims)
         return (self._on_grid(recorded[victim.content]) for victim in victims)
@@ -262,7 +265,7 @@ class Scenario:
         return {}
 
     def restorer(self, public: Sequence[Question | Request]) -> Restorer | None:
-        """Return what the attacker learns about the stages by running its images with and without them."""
+        """Learn on public images to undo the mechanism and the codec. None if the client has neither."""
         if not self.pipeline.stages.are_on:
             return None
         key = tuple(one.noise_key if isinstance(one, Request) else one.key for one in public)

@@ -1,4 +1,4 @@
-"""Which images and words a federated client trained on, from its LoRA gradients or its update."""
+"""The span test: which images and words a federated client trained on, from its LoRA gradients or update."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace

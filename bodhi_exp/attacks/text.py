@@ -1,4 +1,4 @@
-"""The question and the answer, read from the activations at a cut."""
+"""The text attack: read the question and the answer from the activations at a cut."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""Which model is attacked: the VLM, or a backbone if the user chose one."""
+"""The victim of an attack: its model, which is the VLM unless a backbone was chosen, and how it trains."""
 
 from typing import Any
 

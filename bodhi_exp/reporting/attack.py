@@ -50,7 +50,7 @@ LIMITS = [
 
 
 def baseline_of(finding: Finding) -> str:
-    """Say what an attack has to beat."""
+    """Return the sentences that say what an attack has to beat."""
     return " ".join([finding.attack.baseline, *([MARGIN] if finding.result.main.margin else [])])
 
 
@@ -62,7 +62,7 @@ def _sentence(score: Score, attack: Attack) -> str:
 
 
 def lead_of(finding: Finding, scenario: Scenario) -> list[str]:
-    """Return a finding in words."""
+    """Return the sentences that open an attack's report: its main score, its control and its conclusion."""
     result, control = finding.result, finding.controls.get(finding.result.main.name)
     lead = [f"On {result.images:,} images, {_sentence(result.main, finding.attack)}."]
     if scenario.pipeline.is_defended and control:
@@ -170,6 +170,7 @@ def score_blocks(finding: Finding, scenario: Scenario) -> list[Block]:
 
 
 def attack_page(finding: Finding, scenario: Scenario) -> Page:
+    """Return the report of `task=attack`: the conclusion, the threat model, the scores and any examples."""
     encoder, setting = scenario.pipeline.encoder, setting_of(scenario)
     sent = (
         _SENT.get(scenario.paradigm.name, "")

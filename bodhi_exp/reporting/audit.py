@@ -107,7 +107,10 @@ def _meaning(result: AuditResult, alpha: float) -> list[str]:
 
 @drawn
 def layer_chart(layers: pd.DataFrame, groups: pd.DataFrame) -> Figure:
-    """Every run draws this, so its layout is fixed: solving for one would double the cost."""
+    """Draw the measured scale, BAS and the localisation AUROC by layer, as far as each is defined.
+
+    Every run draws this, so its layout is fixed: solving for one would double the cost.
+    """
     shown = [
         name
         for name, t in (("scale_ratio", layers), ("bas", layers), ("localization_auroc", groups))
@@ -182,6 +185,13 @@ def audit_page(
     pictures: Sequence[tuple[str, Image.Image]],
     charts: Sequence[Chart],
 ) -> Page:
+    """Return the report of `task=audit`: the verdict, what it means, and each layer's figures.
+
+    Args:
+        self_test: Whether bodhi-exp added the noise itself.
+        groups, images: The sensitive groups' statistics, with a row for each layer and for each image.
+        pictures: Captioned photographs with their sensitive regions drawn in.
+    """
     layers = result.layers
     blocks: list[Block] = [Text("What this does and does not mean", bullets=_meaning(result, alpha))]
     blocks += _tradeoff(result)

@@ -45,6 +45,7 @@ def _in_words(table: pd.DataFrame) -> list[str]:
 def calibration_page(
     rates: pd.DataFrame, metrics: Mapping[str, float], alpha: float, noise_to_feature: float
 ) -> Page:
+    """Return the report of `task=calibration`. `rates` has a row for each source, condition and assessor."""
     texts = [f"{100 * r.rate:.3g} [{100 * r.ci_low:.0f}, {100 * r.ci_high:.0f}]" for r in rates.itertuples()]
     lead = [
         f"The verdict flagged correct noise in {metrics['false_alarm_rate']:.1%} of trials (alpha = {alpha:g}), and "

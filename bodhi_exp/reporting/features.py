@@ -1,4 +1,4 @@
-"""The paper's Figures 9 and 10: how the sensitive group lies among the features."""
+"""Plots of how the sensitive group lies among the features, after Figures 9 and 10 of the Bodhi VLM paper."""
 
 import numpy as np
 import torch
@@ -25,6 +25,7 @@ class FeatureSample:
         )
 
     def add(self, seen: Observation) -> None:
+        """Offer one layer of one image to the sample, with its noise applied."""
         self._first = self._first or (seen.layer, seen.clean.shape[1])
         if seen.clean.shape[1] != self._first[1]:
             return
@@ -38,6 +39,7 @@ class FeatureSample:
             )
 
     def charts(self) -> list[Chart]:
+        """Return a histogram and a t-SNE plot as one chart, or nothing if there are too few vectors."""
         if self._first is None or len(self._of_all.columns()[0]) < 4:
             return []
         caption = (

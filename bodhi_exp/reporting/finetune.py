@@ -64,6 +64,7 @@ def _lead(metrics: Mapping[str, Any]) -> list[str]:
 
 
 def regulariser_sentence(regulariser: Regulariser, metrics: Mapping[str, Any]) -> str:
+    """Say what the regulariser measured in the last round, beside its value for mismatched images."""
     return (
         f"In the last round, the regulariser's {regulariser.statistic} was {metrics['regulariser_value']:.3f}, and "
         f"{metrics['regulariser_baseline']:.3f} with the images mismatched. Only a fresh attack can tell what it hides."
@@ -112,6 +113,13 @@ def finetune_page(
     *,
     control: bool,
 ) -> Page:
+    """Return the report of `task=finetune`.
+
+    Args:
+        rounds, records: A row for each round, and for each held-out question.
+        setting: Sentences about the model and the defence.
+        control: Whether the run trained on shuffled images.
+    """
     names = {"accuracy_before": "Accuracy before", "accuracy": "Accuracy after", "gain": "Change in accuracy"}
     names |= {
         "test_loss_before": "Loss before",

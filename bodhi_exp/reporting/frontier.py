@@ -69,6 +69,13 @@ def frontier_page(
     usefulness: Usefulness,
     setting: Sequence[str],
 ) -> Page:
+    """Return the report of `task=frontier`.
+
+    Args:
+        table: A row for each setting. The first has no defence.
+        facts: The figures that all settings share, such as the number of images.
+        setting: Sentences about the model, and about what all defences use.
+    """
     working, measured = [leak for leak in leaks if leak.undefended.works], not math.isnan(usefulness.baseline)
     costs = [table["bytes"], *(leak.credited(table) for leak in working)]
     table = table.assign(unbeaten=unbeaten(table["accuracy"], costs))

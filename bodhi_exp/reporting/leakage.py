@@ -30,6 +30,7 @@ def leakage_table(findings: Mapping[str, Finding]) -> pd.DataFrame:
 def leakage_page(
     findings: Mapping[str, Finding], scenario: Scenario, metrics: Mapping[str, Any], remarks: Sequence[str]
 ) -> Page:
+    """Return the report of several attacks on one client: a table of all, and then a section for each."""
     defended = scenario.pipeline.is_defended
     lead = [
         f"{metrics['model']} on {metrics['images']:,} images: a message takes {metrics['bytes']:,.0f} bytes"

@@ -21,6 +21,8 @@ MAX_ROWS = 200
 
 @dataclass(frozen=True)
 class Text:
+    """A section of paragraphs and then bullet points."""
+
     heading: str
     paragraphs: Sequence[str] = ()
     bullets: Sequence[str] = ()
@@ -29,7 +31,7 @@ class Text:
 
 @dataclass(frozen=True)
 class Table:
-    """Also written as `NAME.csv`. One without a heading is only that file.
+    """A table on the page, which is also written as `NAME.csv`. One without a heading is only that file.
 
     Args:
         headers: What the page shows in place of the columns' keys. By default, the keys' usual words.
@@ -45,7 +47,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Chart:
-    """Also written as `NAME.png`, `NAME.pdf` and `NAME.svg`."""
+    """A figure on the page, which is also written as `NAME.png`, `NAME.pdf` and `NAME.svg`."""
 
     name: str
     heading: str
@@ -65,6 +67,7 @@ class Gallery:
 
     @property
     def private(self) -> bool:
+        """True, since pictures never go into the shareable version."""
         return True
 
 
@@ -83,7 +86,9 @@ Block = Text | Table | Chart | Gallery | Links
 
 @dataclass(frozen=True)
 class Page:
-    """The title and the lead are shared, so they hold no file name or question.
+    """A report: a title, its opening sentences and its blocks.
+
+    The title and the lead are in the shareable version too, so they must hold no file name or question.
 
     Args:
         texts: Further files that are safe to share, by name.

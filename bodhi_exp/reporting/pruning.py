@@ -33,7 +33,7 @@ def _interval(row: Mapping[Any, Any], name: str, sign: str = "") -> str:
 
 
 def lead(metrics: Mapping[str, Any], model: str, stages: Sequence[str]) -> list[str]:
-    """Return the result in words. `stages` describes any mechanism and codec."""
+    """Return the sentences that open the report. `stages` describes any mechanism and codec."""
     sentences = [
         f"With {metrics['kept_fraction']:.0%} of the visual tokens, accuracy is "
         f"{_interval(metrics, 'accuracy')} on {metrics['questions']:,} questions about "
@@ -131,6 +131,12 @@ def accuracy_chart(table: pd.DataFrame, references: int) -> Figure:
 
 
 def comparison_blocks(groups: Sequence[Runs], references: Runs) -> list[Block]:
+    """Return the tables and the chart that compare policies at equal numbers of tokens.
+
+    Args:
+        groups: For each budget, the per-question records of the tested policy and then of its rivals.
+        references: The records of the unpruned model and of the question-only baselines.
+    """
     table = comparison(groups, references)
     caption = "Peers get the tested policy's mean number of tokens, rounded."
     blocks: list[Block] = [
@@ -153,6 +159,7 @@ def comparison_blocks(groups: Sequence[Runs], references: Runs) -> list[Block]:
 
 
 def subset_blocks(runs: Runs, references: Runs) -> list[Block]:
+    """Return the tables that compare the policies on the most sensitive images alone."""
     table = comparison([runs], references)
     caption = f"The {runs[0]['image_digest'].nunique()} most sensitive images: {len(runs[0])} questions."
     return [
@@ -166,6 +173,7 @@ def subset_blocks(runs: Runs, references: Runs) -> list[Block]:
 
 
 def off_topic_blocks(rates: pd.DataFrame, replies: pd.DataFrame) -> list[Block]:
+    """Return the table of how off-topic questions were treated, and a private file of the replies."""
     caption = (
         "As in the paper, every answer that is not a refusal counts as a hallucination, although another "
         "image's question can have a true answer. The prompt asks for brevity, which discourages refusals."
@@ -178,6 +186,7 @@ def off_topic_blocks(rates: pd.DataFrame, replies: pd.DataFrame) -> list[Block]:
 
 
 def latency_block(steps: Mapping[str, float], dtype: str, device: str) -> Table:
+    """Return the table of each step's milliseconds for one question."""
     frame = pd.DataFrame({"step": [_STEPS[step] for step in steps], "milliseconds": list(steps.values())})
     return Table(
         "latency", "Latency of one question", frame, f"Medians with no cache and no batch: {device}, {dtype}."
@@ -185,6 +194,8 @@ def latency_block(steps: Mapping[str, float], dtype: str, device: str) -> Table:
 
 
 def record_blocks(groups: Sequence[Runs], references: Runs, shuffled: Runs = ()) -> list[Block]:
+    """Return every run's per-question records, as private CSV files that the page does not show."""
+
     def with_policy_first(runs: Runs) -> pd.DataFrame:
         frame = pd.concat([run.assign(mean_tokens=run["tokens"].mean()) for run in runs])
         return frame[["policy", "mean_tokens", *frame.columns.drop(["policy", "mean_tokens"])]]

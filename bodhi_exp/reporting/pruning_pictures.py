@@ -23,11 +23,13 @@ def _cells(colours: np.ndarray, grid: Grid, size: tuple[int, int]) -> Image.Imag
 
 
 def heat(image: Image.Image, values: Tensor, grid: Grid, low: float = 0, high: float = 1) -> Image.Image:
+    """Return the image under a heat map of one value per cell, from `low` (purple) to `high` (yellow)."""
     colours = colormaps["viridis"]((values.numpy() - low) / ((high - low) or 1), bytes=True)[:, :3]
     return Image.blend(image.convert("L").convert("RGB"), _cells(colours, grid, image.size), 0.65)
 
 
 def masked(image: Image.Image, kept: Tensor, grid: Grid) -> Image.Image:
+    """Return the image with all but the `kept` cells faded."""
     opacity = np.full(grid[0] * grid[1], 30, dtype=np.uint8)
     opacity[kept.numpy()] = 255
     return Image.composite(image, Image.new("RGB", image.size, "white"), _cells(opacity, grid, image.size))

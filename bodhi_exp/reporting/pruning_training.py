@@ -34,6 +34,10 @@ def training_page(
     oracle: Tensor,
     description: Description,
 ) -> Page:
+    """Return the report of a pruner's training: its losses, and how much the oracle could drop.
+
+    `oracle` is the largest share of tokens that each question can lose, and NaN where that was not tried.
+    """
     lead = [
         f"A predictor of {metrics['parameters']:,} parameters was trained on {metrics['questions']:,} "
         f"questions about {metrics['images']:,} images, and its sensitivity head on "

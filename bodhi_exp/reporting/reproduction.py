@@ -1,4 +1,4 @@
-"""The paper's figures beside ours."""
+"""The report that sets the papers' published figures beside ours."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ _COLUMNS = ["preset", "figure", "paper", "ours", "ran with"]
 
 @dataclass(frozen=True)
 class Study:
-    """One preset. Without a `sweep`, `problem` says why it was not run."""
+    """One preset's results, and the `paper`'s figures for it. Without a `sweep`, `problem` says why."""
 
     name: str
     title: str
@@ -56,10 +56,12 @@ def _row(study: Study, entry: Mapping[str, Any]) -> list[str]:
 
 
 def comparison(studies: Sequence[Study]) -> pd.DataFrame:
+    """Return a row for each published figure: the paper's value, ours, and what ours ran with."""
     return pd.DataFrame([_row(study, entry) for study in studies for entry in study.paper], columns=_COLUMNS)
 
 
 def reproduction_page(studies: Sequence[Study], size: str) -> Page:
+    """Return the report of `make reproduce`, with a section for each preset that was asked for."""
     blocks: list[Block] = [Table("reproduction", "", comparison(studies))]
     for study in studies:
         if study.sweep is None:

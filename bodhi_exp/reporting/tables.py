@@ -58,6 +58,7 @@ def _inert(value: object) -> object:
 
 
 def to_csv(frame: pd.DataFrame) -> str:
+    """Return a table as CSV, in which no text would run as a spreadsheet's formula."""
     safe = frame.rename(columns=_inert)
     for column in safe.select_dtypes(exclude="number"):
         safe[column] = pd.Series([_inert(value) for value in safe[column]], index=safe.index, dtype=object)
@@ -70,10 +71,12 @@ def _cells(frame: pd.DataFrame, escape: Callable[[str], str]) -> list[list[str]]
 
 
 def markdown_text(text: str) -> str:
+    """Escape the characters that Markdown would read as markup."""
     return re.sub(r"([\\`*\[\]<>|&$~]|(?<!\w)_|_(?!\w))", r"\\\1", text)
 
 
 def to_markdown(frame: pd.DataFrame) -> str:
+    """Return a table as Markdown, with its numbers rounded for a reader."""
     header, *rows = _cells(frame, markdown_text)
     return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
 

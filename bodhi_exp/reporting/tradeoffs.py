@@ -22,10 +22,12 @@ class Leak:
 
     @property
     def column(self) -> str:
+        """The frontier's column for this score, such as "reidentify_top1"."""
         return f"{self.name}_{self.undefended.name}"
 
     @property
     def label(self) -> str:
+        """The attack and its score in words, for an axis or a header."""
         measure, _, region = self.undefended.name.partition("_")
         part = ", sensitive regions" if region else ""
         title = "Same-photo region matching" if region and measure == "top1" else self.attack.title + part
@@ -43,7 +45,10 @@ class Leak:
 
 @dataclass(frozen=True)
 class Usefulness:
-    """What the accuracy is of, and what it would be with nothing sent. `target` is a probe's, in words."""
+    """The frontier's axis of accuracy: its label, and its baseline with nothing sent.
+
+    `target` says in words what a linear probe predicts, if the accuracy is a probe's.
+    """
 
     label: str
     baseline_name: str

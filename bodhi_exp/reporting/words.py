@@ -101,6 +101,7 @@ def quantity(metric: str) -> Quantity:
 
 
 def setting_in_words(key: str) -> str:
+    """Return a config key as a reader's words, such as "threshold τ" for `tau`."""
     return _SETTINGS.get(key) or key.replace(".", " ").replace("_", " ")
 
 

@@ -1,4 +1,4 @@
-"""The Bodhi VLM pipeline: features, scores, groups, noise, assessment."""
+"""Audit the noise on sensitive features, as the Bodhi VLM paper does: find them, noise them, and assess."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -66,7 +66,9 @@ _MAX_IMAGE_CURVE = 1000
 class FeatureSource(Protocol):
     """A data set that holds features, and so needs no model."""
 
-    def pairs(self, seed: int) -> Sequence[LayerPair]: ...
+    def pairs(self, seed: int) -> Sequence[LayerPair]:
+        """Return each layer's clean features, with the observed ones if the data set has those."""
+        ...
 
 
 def prepare(**components: Any) -> dict[str, Any]:

@@ -71,7 +71,10 @@ def audit_mechanism(
     trials: int = 20_000,
     mu: float | None = None,
 ) -> Outcome:
-    """`conf/task/audit_mechanism.yaml` explains the options."""
+    """Find a lower bound on a mechanism's epsilon from its outputs alone, and test the declared one.
+
+    `conf/task/audit_mechanism.yaml` explains the options.
+    """
     function, mu = (
         _as_function(mechanism, context),
         _declared_mu(mechanism, epsilon, delta) if mu is None else mu,

@@ -23,6 +23,7 @@ class Latest:
     _value: Any = None
 
     def fetch(self, key: str, compute: Callable[[], Value]) -> Value:
+        """Return the value that is held if it has this key. Otherwise compute it, and hold that."""
         if key != self._key:
             self._key = self._value = None  # so that two are never held
             self._value, self._key = compute(), key

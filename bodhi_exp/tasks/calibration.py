@@ -129,7 +129,7 @@ def calibration(
     trials: int = 200,
     noise_to_feature: float = 1.0,
 ) -> Outcome:
-    """Run independent trials, with Laplace and Gaussian noise in turn, on synthetic and on real features."""
+    """Measure each assessor's false alarms and power, in trials on synthetic and on real features."""
     require(
         at_least("task.trials", trials, 4),
         positive("task.noise_to_feature", noise_to_feature),

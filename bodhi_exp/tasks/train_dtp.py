@@ -1,4 +1,4 @@
-"""Train the Dynamic Threshold Predictor."""
+"""Train the Dynamic Threshold Predictor (DTP), which chooses the visual tokens to drop for each question."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -48,8 +48,10 @@ def train_dtp(
     borrowed_questions: int = 0,
     off_topic: bool = False,
 ) -> Outcome:
-    """Encode, ask the teacher and the oracle, then train a head and a student on all images and per fold.
+    """Train a pruner and save its checkpoint: one network on all images and, with `folds`, one for each fold.
 
+    The VLM ranks each question's tokens (the teacher) and shows how many can go (the oracle). A sensitivity
+    head is trained on labelled images, and a small student learns to imitate the teacher and the oracle.
     `conf/task/train_dtp.yaml` explains the options. The defaults here are those of runs that were stored without
     `borrowed_questions` and `off_topic`; that file has `STUDENT`.
     """

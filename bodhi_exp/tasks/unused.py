@@ -11,7 +11,7 @@ from bodhi_exp.mechanisms.noise import Noise
 
 @dataclass(frozen=True)
 class Unused:
-    """The reason, as a clause.
+    """Why a setting has no effect on a run. `text` is a clause, such as "nothing is redacted".
 
     Args:
         misleads: To run would pass off the result as that of the setting, so the command is refused.
@@ -31,7 +31,10 @@ def because(reason: str, *names: str, when: object = True) -> dict[str, Unused]:
 
 
 def of_noise(name: str, noise: Any, *, explained: bool = False) -> dict[str, Unused]:
-    """Return the settings that do not change some noise nor, if it is `explained`, what is said of its budget."""
+    """Return the settings of the built-in noise `name` that have no effect on it.
+
+    If it is `explained`, a setting also counts as used if it changes what the report says of the budget.
+    """
     if not isinstance(noise, Noise) or not is_ours(type(noise).__module__):
         return {}
     outright, analytic = noise.scale is not None, noise.calibration == "analytic"

@@ -23,17 +23,19 @@ _SKEWED = "The natural members are one client's skewed shard, so their figures m
 
 @dataclass(frozen=True)
 class Candidates:
-    """Questions that the attacker must tell apart."""
+    """Questions that the attacker must tell apart: `members` were trained on, and `others` were not."""
 
     others: Sequence[Question] = ()
     members: Sequence[Question] = ()
 
     @property
     def questions(self) -> list[Question]:
+        """The non-members, and then the members."""
         return [*self.others, *self.members]
 
     @property
     def labels(self) -> list[int]:
+        """1 for each member among `questions`, and 0 for each non-member."""
         return [0] * len(self.others) + [1] * len(self.members)
 
 
@@ -144,7 +146,10 @@ def _no_reference(fewest: int) -> str:
 def with_own_victim(
     scenario: Scenario, *, questions: int, canaries: int, epochs: int | None, reference: bool
 ) -> Game:
-    """Plan a victim on one fold. The other folds hold the non-members and the reference's shard."""
+    """Plan a membership experiment in which a victim is first tuned on one fold of the data set.
+
+    The other folds hold the non-members and the images of the attacker's reference adapter.
+    """
     outside, inside = next(scenario.splits(scenario.questions))
     fewest, shard = max(_FEWEST_IMAGES, len(scenario.paradigm.client_ranks)), list[Question]()
     if reference:
@@ -194,7 +199,7 @@ def _as_stored(scenario: Scenario, settings: Mapping[str, Any]) -> Scenario:
 
 
 def with_given_adapter(scenario: Scenario, *, questions: int, epochs: int | None, reference: bool) -> Game:
-    """Take the members from the list beside the scenario's adapter."""
+    """Plan a membership experiment on an adapter that is already tuned, whose run has listed its members."""
     adapter = scenario.pipeline.adapter
     assert adapter and adapter.folder
     record = read_members(adapter.folder)

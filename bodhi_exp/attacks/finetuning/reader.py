@@ -40,13 +40,13 @@ class Activations:
 
     @property
     def text(self) -> Tensor:
-        """The rows after the image."""
+        """The activations after the image, shape (text, width)."""
         return self.values[self.image.stop :]
 
 
 @dataclass(frozen=True)
 class Lesson:
-    """One of the attacker's own examples.
+    """One training example for a `Reader`: a message that the attacker sent itself, and what went into it.
 
     Args:
         sent: Its message, with any shuffled rows back in order.
@@ -69,10 +69,11 @@ def _log_likelihood(scores: Tensor, right: Tensor) -> float:
 
 
 class Reader:
-    """Learns from its own messages to read those of others. The model must have the client's adapter while it is used.
+    """Recovers a text's tokens from its activations at a cut, after training on the attacker's messages.
 
     A token's log-probability is the sum of a prior and two pieces of evidence. Their weights are fitted on
-    `trials`, so where a message says nothing, the reader falls back on the prior.
+    `trials`, so where a message says nothing, the reader falls back on the prior. The model must have the
+    client's adapter while the reader is used.
 
     Args:
         lessons: To fit on.

@@ -51,14 +51,14 @@ def change_in_a_round(sent: Tensors, start: Tensors, decay: float) -> Tensors:
 
 
 def span_score(rows: Tensor, candidates: Tensor) -> Tensor:
-    """Return -log(x' (R'R + floor)^-1 x), up to a constant, for each candidate x of unit length.
+    """Score how well each candidate x lies in the span of the rows R: -log(x' (R'R + floor)^-1 x) + constant.
 
     With fewer rows than channels, that rises with the share of x in their span. With more, the span is everything,
     and it rises as x avoids the directions in which the rows are weak.
 
     Args:
         rows: R, shape (rows, width).
-        candidates: Shape (n, width).
+        candidates: Of unit length, shape (n, width).
     """
     wide, few = rows.double(), len(rows) < rows.shape[1]
     gram = wide @ wide.T if few else wide.T @ wide
@@ -84,7 +84,9 @@ def _against_the_others(scores: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class SpanTest:
-    """What a federated server has. Its model must have the adapters `start` while it is used.
+    """Scores images and tokens by how well they explain the clients' LoRA updates, as a federated server can.
+
+    The model must have the adapters `start` while this is used.
 
     Args:
         updates: Two or more clients' gradients, or their changes in a round.

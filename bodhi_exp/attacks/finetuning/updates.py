@@ -78,7 +78,7 @@ def examples_in(observed: Observed, scenario: Scenario, round_number: int) -> in
 
 
 class FederatedVictim:
-    """A client at the start of a round, to which it returns after every gradient or update.
+    """A real federated client, frozen at the start of a round, that gives a gradient or an update on demand.
 
     Args:
         round_number: Counted from 1. In any rounds before it, the client trains alone on `earlier`.

@@ -20,7 +20,7 @@ _IN_PLACE, _ANYWHERE = 0.7, 0.5  # how far a prior trusts the public tokens at o
 
 @dataclass(frozen=True)
 class Wording:
-    """All tokens that follow the image.
+    """The tokens that follow the image in one training example: the template, the question and the answer.
 
     Args:
         ids: Shape (length,).
@@ -35,7 +35,7 @@ class Wording:
 
     @property
     def words(self) -> Tensor:
-        """The tokens that are scored."""
+        """The user's tokens without spaces and punctuation. Only these are scored."""
         return self.ids[self.is_word]
 
 
@@ -51,12 +51,13 @@ class Vocabulary:
 
     @cached_property
     def embeddings(self) -> Tensor:
-        """Shape (tokens, width), on the CPU."""
+        """The decoder's embedding of every token, shape (tokens, width), on the CPU."""
         table: Tensor = self.vlm.model.get_input_embeddings().weight
         return table.detach().float().cpu()
 
     @property
     def no_image(self) -> VisualPrefix:
+        """An image of no tokens, for building a prompt of text alone."""
         return VisualPrefix.of(torch.empty(0, self.vlm.width_at(0)))
 
     @cached_property

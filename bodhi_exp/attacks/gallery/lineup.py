@@ -74,6 +74,7 @@ class Lineup:
         return cls(photos, [image for image in scenario.images if image.content in truth], truth)
 
     def name_of(self, victim: Question) -> str:
+        """Return the identity that a victim's image really shows."""
         return self.truth[victim.content][0]
 
     def views(self) -> list[Picture]:

@@ -32,7 +32,7 @@ def _text(one: Received) -> Received:
 
 
 def one_of_each_form(messages: Iterable[Received]) -> list[Received]:
-    """Return as many of some messages as a `Matcher` needs for its `examples`."""
+    """Return one message of each shape and grid that matters, which is all that `Matcher.examples` needs."""
     forms: dict[object, Received] = {}
     for one in messages:
         # Two shapes show that shapes vary, and all others show no more.
@@ -43,7 +43,7 @@ def one_of_each_form(messages: Iterable[Received]) -> list[Received]:
 
 @dataclass(frozen=True)
 class Matcher:
-    """The attacker. It scores a message under every rule, against the undefended and the defended gallery.
+    """Scores a message against each candidate picture, by many rules, with and without the defence on those.
 
     Args:
         plain: Another view of each candidate, with no defence.
@@ -96,7 +96,10 @@ class Matcher:
         return [(reading, Gallery(views)) for reading, views in self.readings()]
 
     def by_mask(self, message: Received) -> Tensor:
-        """Score by the kept cells alone: a pruner may leave a hole of the region's shape, or choose alike twice."""
+        """Score the candidates by which cells were kept and nothing else, shape (rules, candidates).
+
+        A pruner may leave a hole of the region's shape, or choose alike in two views of a picture.
+        """
         masks = [self.outlines.float()] + [
             torch.stack([view.kept for view in views]) for views in filter(None, [self.defended])
         ]

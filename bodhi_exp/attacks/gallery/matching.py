@@ -18,7 +18,7 @@ _MOST_RULES, _WORTH = 5, 0.002
 
 
 def thinned(one: Received) -> Received:
-    """Return at most about 64 rows, as every one is compared with every row of every candidate."""
+    """Reduce a message to about 64 rows at most, as each is compared with every row of every candidate."""
     factor = -(-max(one.grid) // _SIDE)
     coarse = -(-one.grid[0] // factor), -(-one.grid[1] // factor)
     if one.cells is not None:
@@ -38,7 +38,7 @@ def layout(one: Received, *, centred: bool) -> Received:
 
 
 class Gallery:
-    """The candidates, under one description of their tokens."""
+    """The candidates' messages, reduced to principal components for quick matching."""
 
     def __init__(self, candidates: Sequence[Received]) -> None:
         thin = list(map(thinned, candidates))
@@ -102,7 +102,7 @@ def _merit(scores: Tensor, answers: Tensor) -> Tensor:
 
 
 def combine(scores: Tensor, practice: Tensor, answers: Sequence[int]) -> Tensor:
-    """Return one score for each victim and candidate.
+    """Add up the rules that do best on public images, into scores of shape (victims, candidates).
 
     Args:
         scores: The victims' likeness to the candidates, shape (victims, rules, candidates).

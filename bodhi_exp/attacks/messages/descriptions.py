@@ -1,4 +1,4 @@
-"""Ways to describe a message's rows, each blind to one kind of change that a defence may draw afresh."""
+"""Transforms of a message's rows, shape (n, width), each unaffected by one change that a defence may make."""
 
 from collections.abc import Callable, Sequence
 
@@ -28,33 +28,33 @@ class Ranks:
 
 
 def directions(values: Tensor) -> Tensor:
-    """Blind to a scale and a shift of each row."""
+    """Centre and normalise each row, which removes a scale and a shift of that row."""
     return functional.normalize(values - values.mean(dim=1, keepdim=True), dim=1, eps=1e-30)
 
 
 def centred(values: Tensor) -> Tensor:
-    """Blind to a scale and a shift of each channel of one image."""
+    """Centre and normalise each channel, which removes a scale and a shift of that channel in one image."""
     return functional.normalize(values - values.mean(dim=0), dim=0, eps=1e-30)
 
 
 def ordered(values: Tensor) -> Tensor:
-    """Blind to the order of the channels."""
+    """Sort each row's values, which removes any shuffle of its channels."""
     return values.sort(dim=1).values
 
 
 def ordered_channels(values: Tensor) -> Tensor:
-    """Blind to one order of the channels for the whole image: they are sorted by their means."""
+    """Sort the channels by their means, which removes a shuffle that all rows of an image share."""
     return values[:, values.mean(dim=0).argsort()]
 
 
 def lengths(values: Tensor) -> Tensor:
-    """Blind to any rotation of each row."""
+    """Return each row's length, shape (n, 1), which no rotation changes."""
     norms: Tensor = values.double().norm(dim=1, keepdim=True)
     return norms
 
 
 def profiles(values: Tensor) -> Tensor:
-    """Each row's length and the spread of its cosines with the others: blind to any rotation and any order."""
+    """Return quantiles of each row's cosines with the others, and its length. No rotation changes them."""
     around = values - values.mean(dim=0)
     units = functional.normalize(around, dim=1, eps=1e-30)
     cosines = (units @ units.T).sort(dim=1).values

@@ -47,6 +47,7 @@ class Received:
         return self.mask if self.cells is None or self.shares is None else self.shares
 
     def rows(self, chosen: Tensor) -> "Received":
+        """Return the message with only some of its rows, chosen by a mask or by their indices."""
         return replace(
             self, values=self.values[chosen], cells=None if self.cells is None else self.cells[chosen]
         )
@@ -100,13 +101,13 @@ class Received:
 
 
 def numbers(pipeline: Pipeline, message: Message) -> Tensor:
-    """Return a message's values as floats that hold them exactly."""
+    """Unpack a message's values, shape (rows, width), as floats that hold them exactly."""
     values = (pipeline.links.cut if pipeline.cut else pipeline.links.tokens).unpack(message.parts).cpu()
     return values.float() if values.element_size() < 4 or values.dtype == torch.float32 else values.double()
 
 
 def read_cut(pipeline: Pipeline, message: Message, grids: list[Grid]) -> list[Received]:
-    """Return each example in a message of activations."""
+    """Split a message of activations at a cut into its examples, whose images have these `grids`."""
     found, start = [], pipeline.vlm.image_start
     for segment, grid in zip(message.segments(numbers(pipeline, message)), grids, strict=True):
         positions = segment.positions[segment.is_visual]

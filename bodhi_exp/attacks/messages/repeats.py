@@ -41,7 +41,7 @@ def redrawn(request: Request, count: int) -> list[Request]:
 
 
 def followed_up(request: Request, count: int) -> list[Request]:
-    """Return the same, but the copies ask everyday questions, for which a pruner may keep other tokens."""
+    """Return what `redrawn` does, but with everyday questions in the copies, for which masks may differ."""
     first, *copies = redrawn(request, count)
     return [first, *(replace(one, question=text) for one, text in zip(copies, cycle(_FOLLOW_UPS)))]
 
@@ -88,7 +88,7 @@ def _under(describe: Description, first: Sequence[Received], second: Sequence[Re
 
 
 def agreement(first: Sequence[Received], second: Sequence[Received]) -> float:
-    """Return the repeatability of the values themselves, with every channel counting alike."""
+    """Return the correlation between two draws of each image's standardised values, or 0 near chance."""
     spread = moments(torch.cat([one.values for one in first]).double())[1]
     return _under(lambda values: values / spread, first, second)
 

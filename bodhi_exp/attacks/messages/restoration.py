@@ -156,6 +156,7 @@ class Restorer:
         self.share, self.displaced = self._best.share, self._best.pairing is not _as_sent
 
     def restored(self, one: Received) -> Received:
+        """Return a message whose values are mapped back to an estimate of the undefended tokens."""
         values = self._best.predict(one.values).float()
         # A channel that never varies would come back as faint noise, which standardising would blow up.
         return replace(one, values=torch.where(self._least == self._most, self._least, values))
@@ -171,7 +172,7 @@ class Restorer:
 
     @property
     def judged(self) -> int:
-        """How many of the first images can be spared for judging a forward map."""
+        """How many of the first images are kept out of `forward_maps`, to score those on."""
         return min(self._images, len(self._own) // 2)
 
     def sorted_like(self, one: Received, bare: Received) -> Received:

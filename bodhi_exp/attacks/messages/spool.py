@@ -17,7 +17,10 @@ Pair = tuple[Received, Received]  # a message as a server reads it, and as its s
 
 
 class Spool:
-    """A mapping to pairs. They are kept, not made again, as a user's defence may draw other noise every time."""
+    """Stores each message by a key, both as the server reads it and as its sender does.
+
+    Messages are kept and not made again, since a user's defence may draw other noise every time.
+    """
 
     def __init__(self) -> None:
         self._pairs: dict[Hashable, Pair] = {}

@@ -21,6 +21,7 @@ class Critic:
         return score
 
     def learn(self, real: Tensor, fake: Tensor, steps: int) -> None:
+        """Train for some steps to score `real` above `fake`, both of shape (tokens, width)."""
         real, fake = real.detach(), fake.detach()
         for _ in range(steps):
             partners = real[torch.randint(len(real), (len(fake),))]
@@ -32,7 +33,7 @@ class Critic:
 
 
 def multi_kernel_mmd(first: Tensor, second: Tensor) -> Tensor:
-    """Return the squared MMD under a mean of Gaussian kernels, whose widths surround the mean distance."""
+    """Return the squared maximum mean discrepancy of two sets of rows, under a mean of Gaussian kernels."""
     both = torch.cat([first, second])
     norms = both.square().sum(dim=1)
     squared = (norms[:, None] + norms - 2 * both @ both.T).clamp(min=0)

@@ -66,7 +66,7 @@ def _class_token(one: Received) -> Tensor:
 
 
 class Decoder:
-    """Learns from public images what to add to their mean. Call it with a message to get a picture.
+    """Turns a message into a picture, having learned from public images what to add to their mean.
 
     Args:
         examples: The attacker's own runs, with their cells.

@@ -30,7 +30,10 @@ class Network(nn.Module):
             nn.init.zeros_(parameter)
 
     def forward(self, tokens: Tensor, noise: float = 0.0) -> Tensor:
-        """`noise`, in units of the tokens' spread, and a dropout of whole tokens are for training."""
+        """Return the patches for some tokens. For training, `noise` adds jitter and drops whole tokens.
+
+        The jitter's standard deviation is `noise` times the tokens' spread.
+        """
         squares = tokens.square().mean(dim=2, keepdim=True)
         # A transformer has a few very long tokens. They are shortened, but their length can still be told.
         tokens = tokens * (2 / (squares + self._usual_square)).sqrt()

@@ -77,7 +77,7 @@ def _thumbnail(photo: Photo) -> Tensor:
 
 
 def unlike(photos: Sequence[Photo], victims: Sequence[Photo]) -> list[Photo]:
-    """Return the photographs that are no copy of a victim's, even at another size or compression."""
+    """Return the distinct photographs that are no copy of a victim's, even at another size or compression."""
     if not photos:
         return []
     theirs = torch.stack([_thumbnail(victim) for victim in victims])

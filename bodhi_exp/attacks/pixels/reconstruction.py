@@ -51,7 +51,7 @@ class Fold:
 
 @dataclass(frozen=True, kw_only=True)
 class Reconstruction(Attack):
-    """An attack that draws the victim's image.
+    """An attack that reconstructs the victim's image, and is scored by peak signal-to-noise ratio (PSNR).
 
     Args:
         side: Images are stretched to so many pixels a side, and scored at that size.
@@ -76,6 +76,7 @@ class Reconstruction(Attack):
         require(*self.conditions())
 
     def conditions(self) -> list[tuple[object, str]]:
+        """Return each condition on the settings, with the message to give if it fails."""
         return [at_least("attack.side", self.side, 8), at_least("attack.views", self.views, 0)]
 
     @cached_property
@@ -83,6 +84,7 @@ class Reconstruction(Attack):
         return [] if self.public_images is None else photos_in(self.public_images)
 
     def fingerprint(self) -> str:
+        """Return a digest of the pictures in `public_images`, on which cached scores depend."""
         return digest([photo.digest for photo in self._photos])
 
     def check(self, scenario: Scenario) -> None:
@@ -94,7 +96,7 @@ class Reconstruction(Attack):
         return torch.stack([render(q.photo.load(), (self.side, self.side)) for q in questions]) / 255
 
     def folds(self, scenario: Scenario) -> Iterator[Fold]:
-        """Yield each fold. Every image of the data set is a victim in some fold, so none may be in the folder."""
+        """Yield each fold's victims with the attacker's images, among which is no copy of any victim."""
         own = unlike(self._photos, [question.photo for question in scenario.images])
         problem = f"attack.public_images={self.public_images} holds only the data set's own images"
         require((own or not self._photos, f"{problem}: give other pictures, or leave it out."))
@@ -193,7 +195,7 @@ class Scorer:
         return paired_mean(name, self._values["guess"][name], self._values[mean][name], margin)
 
     def over(self, other: "Scorer", name: str) -> Score:
-        """Return the PSNR with another attack's on the same victims as its baseline."""
+        """Return this attack's PSNR, with that of another attack on the same victims as its baseline."""
         ours, theirs = (np.array(scorer._values["guess"]["psnr"]) for scorer in (self, other))
         lead = clustered_mean(ours - theirs, np.arange(len(ours)))
         return replace(paired_mean(name, ours, theirs), lead=lead)

@@ -28,7 +28,7 @@ _GRADIENT_NORM = 256.0
 
 
 class Pilot:
-    """The server's own copy of the client's layers, behind the defence."""
+    """The server's own copy of the client's layers, trained so that their output is easy to decode."""
 
     def __init__(self, learner: Learner, pipeline: Pipeline) -> None:
         self.learner, self.pipeline = learner, pipeline

@@ -39,7 +39,7 @@ def from_pixels(images: Tensor, sent: Sequence[Received]) -> list[Received]:
 
 
 def align(own: Tensor, observed: Tensor, steps: int) -> Callable[[Tensor], Tensor]:
-    """Train the substitute's last layers, so that its tokens are distributed as the observed ones are."""
+    """Return a map, trained for `steps`, that gives the tokens `own` the distribution of those `observed`."""
     (own_mean, own_spread), (mean, spread), width = moments(own), moments(observed), own.shape[1]
     source, target = (own - own_mean) / own_spread, (observed - mean) / spread
     change = nn.Sequential(nn.Linear(width, _HIDDEN), nn.GELU(), last := nn.Linear(_HIDDEN, width))

@@ -11,6 +11,7 @@ _FEWEST = 4  # images, for an object or an answer to be a class
 
 
 def given_attributes(scenario: Scenario) -> list[str]:
+    """Return the names of the attributes that the data set gives its images, such as "organ"."""
     return sorted({name for question in scenario.questions for name in question.attributes})
 
 
@@ -48,6 +49,7 @@ def labeller(name: str, scenario: Scenario) -> Label:
 
 
 def in_words(name: str, scenario: Scenario) -> str:
+    """Describe what `labeller(name, scenario)` labels, as a phrase for the report."""
     concepts = " or ".join(scenario.concepts)
     return {
         "concepts": f"whether the image shows {concepts}",

@@ -40,7 +40,7 @@ def linear_kernels(messages: Sequence[Received], public: int) -> Iterator[Tensor
 
 
 class Classifier:
-    """Takes the kernel and the penalty that do best on the public images, leaving out one cluster at a time.
+    """A kernel ridge classifier, whose kernel and penalty are chosen by leaving out one cluster at a time.
 
     A fit with about as many features as images has so unsteady an error that luck can make it the least. So each
     error counts with its standard deviation under random labels added.
@@ -100,13 +100,16 @@ class CrossFit:
 
     @property
     def victims(self) -> list[Question]:
+        """Every question that is scored, fold by fold."""
         return [victim for _, victims in self.splits for victim in victims]
 
     @property
     def classes(self) -> list[str]:
+        """The distinct labels, sorted."""
         return sorted(set(map(self.label, self.victims)))
 
     def numbers(self, questions: Sequence[Question]) -> NDArray[np.int64]:
+        """Return each question's class as an index into `classes`."""
         return np.searchsorted(self.classes, list(map(self.label, questions)))
 
     def fitter(

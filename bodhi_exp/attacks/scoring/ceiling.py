@@ -15,14 +15,19 @@ from bodhi_exp.pruning.baselines import KeepAll
 
 @dataclass(frozen=True)
 class Ceiling:
-    """How far apart any two images' messages can be: the `mu` of Gaussian noise, or the epsilon of Laplace noise."""
+    """An upper bound on every attack's score, from how far apart any two images' noised messages can be.
+
+    Args:
+        family: "gaussian" or "laplace".
+        distance: The largest distance between two clipped messages, over the noise's scale.
+    """
 
     family: str
     distance: float
 
     @classmethod
     def of(cls, scenario: Scenario) -> "Ceiling | None":
-        """Return it if messages with a correct clip and noise are all that the image decides.
+        """Return a scenario's ceiling, or None if the image decides more than clipped and noised values.
 
         A pruner's mask, the choice of the tokens to noise, a varying number of them, the text at a cut and
         a recording's repeats are not covered.
@@ -44,6 +49,7 @@ class Ceiling:
 
     @property
     def name(self) -> str:
+        """The usual symbol for `distance`: "mu" for Gaussian noise, and "epsilon" for Laplace noise."""
         return "mu" if self.family == "gaussian" else "epsilon"
 
     def on_success(self, chance: float) -> float:
@@ -53,7 +59,7 @@ class Ceiling:
         return float(special.expit(special.logit(chance) + self.distance))
 
     def on(self, score: Score) -> float | None:
-        """Return the most that a score can be expected to be, where that follows."""
+        """Return the highest expected value of a hit rate or an AUC, and None for any other score."""
         if score.name in ("top1", "top1_region", "recovered"):
             return self.on_success(score.baseline)
         if score.name == "auc" and self.family == "gaussian":

@@ -20,7 +20,10 @@ _MOST_LEFT = 1 / 3  # of the undefended lead
 
 
 def conclude(score: Score, undefended: Score | None) -> str:
-    """A defence gets credit only against an attack that works without it, and is clearly weaker with it."""
+    """Return "leaks", "not detected" or "no conclusion" for a score, given the same one with no defence.
+
+    A defence gets credit only against an attack that works without it, and is clearly weaker with it.
+    """
     plain = undefended.lead.value if undefended and undefended.works else -math.inf
     weakened = score.lead.high < plain and score.lead.value < _MOST_LEFT * plain
     # A score that beats chance, though not a rival such as the question alone, has found something.
@@ -30,7 +33,7 @@ def conclude(score: Score, undefended: Score | None) -> str:
 
 @dataclass(frozen=True)
 class Finding:
-    """One attack against one defence.
+    """The outcome of one attack against one defence, with all that its conclusion rests on.
 
     Args:
         controls: The main scores with no defence, by name, as far as those can be had.
@@ -57,6 +60,7 @@ class Finding:
         return {name: value for name, value in found.items() if value is not None}
 
     def conclusion_of(self, score: Score) -> str:
+        """Conclude from one of the result's scores. A doubt turns "not detected" into "no conclusion"."""
         conclusion = conclude(score, self.controls.get(score.name))
         return NO_CONCLUSION if conclusion == NOT_DETECTED and self.doubt else conclusion
 
@@ -89,13 +93,13 @@ class Finding:
 
 
 def main_scores(result: Result) -> dict[str, Score]:
-    """Return the scores that are also measured with no defence. Beside canaries, that is the natural AUC too."""
+    """Return the scores that are also measured with no defence, by name."""
     natural = next((score for score in result.scores if score.name == "auc"), None)
     return {score.name: score for score in (result.main, result.region, natural) if score}
 
 
 def judge(attack: Attack, scenario: Scenario, result: Result, controls: Mapping[str, Score]) -> Finding:
-    """Return the finding. The safeguards run only where the stages would otherwise be credited."""
+    """Turn an attack's result into a finding. The safeguards run only where a defence would get credit."""
     nbytes = scenario.mean_bytes if scenario.paradigm.name != "federated" else None
     ceiling = Ceiling.of(scenario) if attack.sees_one_image_alone(scenario) else None
     finding = Finding(

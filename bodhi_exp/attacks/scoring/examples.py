@@ -15,7 +15,7 @@ _SIDE = 384
 
 @dataclass(frozen=True)
 class Example:
-    """One victim, and what became of its secret.
+    """One victim as the report shows it: its picture, its secret and the server's guess.
 
     Args:
         sent: The picture with what was blanked, and the cells whose tokens were dropped, in grey.
@@ -38,7 +38,7 @@ def _small(picture: Image.Image) -> Image.Image:
 def example(
     scenario: Scenario, victim: Question, truth: str, read: str, found: Image.Image | None = None
 ) -> Example:
-    """Return a victim as the report shows it."""
+    """Return the `Example` of a victim, with thumbnails of its picture and of what was sent."""
     picture = _small(victim.photo.load())
     sent = _small(scenario.pipeline.view(Picture.of(victim.photo), victim.text).picture.load())
     return Example(picture, blank(sent, *scenario.kept(victim)), truth, read, found and _small(found))

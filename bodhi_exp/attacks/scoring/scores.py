@@ -19,7 +19,7 @@ _FALSE_POSITIVE_RATES = {"tpr_at_10": 0.1, "tpr_at_1": 0.01}
 
 @dataclass(frozen=True)
 class Score:
-    """One figure of an attack.
+    """One measure of an attack's success, with its 95% interval and its baseline.
 
     Args:
         baseline: What an attacker with no information gets.
@@ -39,9 +39,11 @@ class Score:
 
     @property
     def works(self) -> bool:
+        """Whether the attack beats its baseline: the lead's whole interval lies above the margin."""
         return self.lead.low > self.margin
 
     def metrics(self) -> dict[str, float]:
+        """Return the value, the baseline and the lead, with the ends of their intervals, by metric name."""
         figures = self.estimate.named(self.name) | {f"{self.name}_baseline": self.baseline}
         return figures | self.lead.named(f"{self.name}_lead")
 
@@ -61,12 +63,13 @@ def accuracy(right: ArrayLike, clusters: ArrayLike) -> Estimate:
 
 
 def hit_rate(name: str, hits: Sequence[bool], chance: float) -> Score:
+    """Score the share of independent victims that were guessed right, with an exact binomial interval."""
     estimate = Estimate(sum(hits) / len(hits), *binomial_interval(sum(hits), len(hits)))
     return Score(name, estimate, chance, _less(estimate, chance), outcomes=np.asarray(hits, bool))
 
 
 def cross_fitted_hit_rate(name: str, hits: Sequence[bool], chance: float) -> Score:
-    """The same where the victims are each other's examples, so that their hits come in pairs."""
+    """Score a share of hits among victims that are each other's examples, and so count as half as many."""
     estimate = accuracy(hits, np.arange(len(hits)))
     return Score(name, estimate, chance, _less(estimate, chance))
 
@@ -84,7 +87,10 @@ def balanced_hit_rate(name: str, hits: Sequence[bool], classes: Sequence[str]) -
 
 
 def paired_mean(name: str, values: ArrayLike, baselines: ArrayLike, margin: float = 0.0) -> Score:
-    """Score one value per image. An attacker can fall back on its baseline, so a lead's interval reaches up to 0."""
+    """Score the mean of one value per image, beside the baseline's on the same images.
+
+    An attacker can fall back on its baseline, so the lead's interval always reaches up to 0.
+    """
     ours, theirs = np.asarray(values, float), np.asarray(baselines, float)
     images = np.arange(len(ours))
     lead = clustered_mean(ours - theirs, images)

@@ -19,7 +19,7 @@ Reading = Callable[[Received], VisualPrefix]
 
 
 def with_holes(one: Received) -> VisualPrefix:
-    """Leave each token at its cell, if that is known."""
+    """Return a message as the decoder's visual input, with each token at its own cell if that is known."""
     one = one.on(one.own_grid or one.grid)
     if one.cells is None or ((one.cells < -1).any() and not one.mask.all()):
         return closed_up(one)
@@ -28,11 +28,12 @@ def with_holes(one: Received) -> VisualPrefix:
 
 
 def closed_up(one: Received) -> VisualPrefix:
+    """Return a message as the decoder's visual input, with the tokens in a row and no gaps between them."""
     return VisualPrefix.of(one.on(one.own_grid or one.grid).values)
 
 
 def filled_in(one: Received) -> VisualPrefix:
-    """Give each empty cell the mean of the tokens around it."""
+    """Return a message as the decoder's visual input, with each empty cell given the mean token around it."""
     whole = with_holes(one)
     prefix, leading = whole.keep(whole.positions >= 0), whole.tokens[whole.positions < 0]
     if whole.grid is None or len(prefix.tokens) in (0, prefix.span):
@@ -53,7 +54,10 @@ def restorer_of_tokens(scenario: Scenario, public: Sequence[Request]) -> Restore
 
 
 def readings(scenario: Scenario, public: Sequence[Request]) -> Iterator[Reading]:
-    """Yield every way to undo the defence with every way to treat the holes. `public` is to learn from."""
+    """Yield each way to make a message the decoder's input: to undo the defence, and then to treat the holes.
+
+    `public` are the attacker's own requests, from which it learns about the defence.
+    """
     problem = f"The images have up to {scenario.finest_grid} tokens a side, and this attack reads up to 32"
     require((scenario.grid == scenario.finest_grid, f"{problem}: lower vlm.max_tokens or vlm.tiles."))
     pipeline, restorer = scenario.pipeline, restorer_of_tokens(scenario, public)

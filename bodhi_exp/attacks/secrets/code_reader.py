@@ -74,7 +74,7 @@ def _tuned(
 
 @dataclass(frozen=True)
 class CodeReader:
-    """The attacker: a way to turn a message into tokens, and any adapter that it has tuned on those."""
+    """Reads a planted code from a message, with the server's decoder and any adapter that it has tuned."""
 
     vlm: Vlm
     reading: Reading
@@ -96,8 +96,9 @@ class CodeReader:
 
     @classmethod
     def after(cls, scenario: Scenario, plant: Code, count: int, epochs: int) -> "CodeReader":
-        """Choose a reading on the first few of `count` pictures. Unless it reads most, tune on the others.
+        """Return the best reader after practice on `count` pictures with codes of the attacker's own.
 
+        It chooses a reading on the first few. Unless that reads most of them, it tunes on the others.
         It practises without any redaction: a blanked code teaches nothing, and it is after those that are missed.
         """
         pipeline = replace(scenario.pipeline, redaction=None)

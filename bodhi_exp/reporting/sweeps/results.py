@@ -21,7 +21,7 @@ Setting = tuple[str, ...]  # a value for each of a sweep's factors
 
 @dataclass(frozen=True)
 class CellResult:
-    """`findings` say why it was flagged, and `error` why it failed."""
+    """The result of one run of a sweep. `findings` say why it was flagged, and `error` why it failed."""
 
     varied: Mapping[str, str]
     status: str
@@ -38,16 +38,19 @@ class CellResult:
 
     @property
     def name(self) -> str:
+        """The cell's swept settings, such as "epsilon=0.1 seed=2"."""
         return " ".join(f"{key}={value}" for key, value in self.varied.items()) or "the only cell"
 
     @property
     def flagged(self) -> bool:
+        """Whether the run reported a violation, or its audit flagged the noise."""
         return self.violation or bool(self.metrics.get("flagged"))
 
 
 @dataclass(frozen=True)
 class Sweep:
-    """
+    """The results of a sweep's cells, and how to summarise them.
+
     Args:
         setup: The models and data that were really used.
         metrics: What to tabulate and plot. The CSV file has them all.
@@ -70,25 +73,31 @@ class Sweep:
 
     @property
     def unfinished(self) -> int:
+        """How many cells failed or have not ended."""
         return sum(cell.status != "FINISHED" for cell in self.cells)
 
     @cached_property
     def factors(self) -> list[str]:
+        """The swept settings that are compared, and not averaged over."""
         return [key for key in self.cells[0].varied if key not in self.over]
 
     @cached_property
     def repeated(self) -> list[str]:
+        """The swept settings that are averaged over, such as the seed."""
         return [key for key in self.cells[0].varied if key in self.over]
 
     @cached_property
     def shown(self) -> list[str]:
+        """Those of `metrics` that some cell has."""
         return list(filter(self.has, self.metrics))
 
     def has(self, metric: str) -> bool:
+        """Tell whether any cell has a value for a metric."""
         return any(metric in cell.metrics for cell in self.cells)
 
     @cached_property
     def groups(self) -> dict[Setting, list[CellResult]]:
+        """The cells by their factors' values. Those of one group are repetitions of each other."""
         groups = defaultdict(list)
         for cell in self.cells:
             groups[tuple(cell.varied[key] for key in self.factors)].append(cell)
@@ -137,7 +146,7 @@ class Sweep:
         return pd.DataFrame(rows, columns=[*self.factors, "runs", *names])
 
     def readable(self) -> pd.DataFrame:
-        """Return that table with its headers in words."""
+        """Return `table` with its headers in words."""
         words = [*map(setting_in_words, self.factors), "runs", *(quantity(name).words for name in self.shown)]
         return self.table().set_axis(list(map(capital, words)), axis=1)
 
@@ -160,7 +169,7 @@ class Sweep:
 
     @property
     def method(self) -> str:
-        """How the figures and their intervals came about."""
+        """Sentences for a caption, which say how the means and their intervals were computed."""
         over = listed([f"{setting_in_words(key)}s" for key in self.repeated])
         own = set(self.repeated) <= {"seed"} and any(self.has(bounds(name)[0]) for name in self.shown)
         if not over:
@@ -174,6 +183,7 @@ class Sweep:
         )
 
     def lead(self) -> list[str]:
+        """Return the summary's opening sentences: how many cells finished or were flagged, and caveats."""
         sentences = [
             f"{len(self.cells) - self.unfinished} of {len(self.cells)} cells finished, with {self.setup or 'no data'}."
         ]

@@ -22,7 +22,10 @@ def bounds(metric: str) -> tuple[str, str]:
 
 @dataclass(frozen=True)
 class Spread:
-    """Over the runs in which the metric is defined. An event's rate has an exact interval, and a mean Student's."""
+    """A metric's mean, standard deviation and 95% interval, over the `n` runs in which it is defined.
+
+    The interval is exact for the rate of an event, and Student's for any other mean.
+    """
 
     n: int
     mean: float
@@ -32,6 +35,7 @@ class Spread:
 
     @classmethod
     def of(cls, runs: Sequence[Metrics], metric: str) -> "Spread":
+        """Summarise one metric over some runs. With no value in any of them, every figure is NaN."""
         values, kind = sorted(run[metric] for run in runs if metric in run), quantity(metric)
         if not values:
             return cls(0, *[math.nan] * 4)
