@@ -1,4 +1,4 @@
-"""What a backbone is, and what the built-in ones share."""
+"""The interface of a backbone, and what the built-in ones share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -21,6 +21,8 @@ IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 @runtime_checkable
 class Backbone(Protocol):
+    """An image encoder that gives the features of several layers."""
+
     def fingerprint(self) -> str:
         """Return a value that changes whenever the weights or the preprocessing do."""
 
@@ -69,24 +71,29 @@ class Pretrained(ABC):
         require(at_least("backbone.batch_size", self.batch_size, 1))
 
     @abstractmethod
-    def load(self) -> Network: ...
+    def load(self) -> Network:
+        """Read the weights, and return the model with the input size and normalisation that it expects."""
 
     @abstractmethod
     def forward(self, pixels: Tensor) -> tuple[Mapping[str, Tensor], Mapping[str, Tensor]]:
         """Return each layer, shaped (images, rows, columns, dim), and any extras, shaped (images, ...)."""
 
     def fingerprint(self) -> str:
+        """Return a digest of the stored weights, for cache keys."""
         return weights_digest(self.name)
 
     @property
     def dtype(self) -> torch.dtype:
+        """The precision in which the model runs on its device."""
         return model_dtype(choose_device(self.device))
 
     def placed(self, module: Any) -> Any:
+        """Return a module frozen and in evaluation mode, on this backbone's device and in its precision."""
         return module.to(choose_device(self.device), self.dtype).eval().requires_grad_(False)
 
     @cached_property
     def network(self) -> Network:
+        """The loaded model, on its device."""
         with loading(self.name):
             network = self.load()
         self.placed(network.module)
@@ -97,6 +104,7 @@ class Pretrained(ABC):
         return {name: value for name, value in vars(self).items() if name != "network"}
 
     def prepare(self, images: Sequence[Image.Image]) -> Tensor:
+        """Resize and normalise whole images into the model's input, shape (images, 3, rows, columns)."""
         network = self.network  # it stays on its GPU, whichever the calling thread has
         device = next((p.device for p in network.module.parameters()), choose_device(self.device))
         pixels = torch.stack([render(image, network.size) for image in images]).to(device) / 255
@@ -107,6 +115,7 @@ class Pretrained(ABC):
 
     @torch.no_grad()
     def encode(self, images: Sequence[Image.Image]) -> list[Features]:
+        """Return each image's layers and extras, on the CPU. Raise if a value is not finite."""
         maps, extras = self.forward(self.prepare(images))
         maps = {name: values.cpu() for name, values in maps.items()}
         # A sum is the cheapest way to meet a NaN or an infinity.

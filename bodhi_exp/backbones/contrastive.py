@@ -35,11 +35,14 @@ def _tokens(name: str, prompts: Sequence[str], length: int, padding: str) -> Any
 
 @dataclass(frozen=True, kw_only=True)
 class Siglip(Tower):
+    """SigLIP's vision tower, with the text tower by which patches are scored for concepts."""
+
     name: str = "google/siglip-base-patch16-224"
     kinds = ("siglip",)
     default_normalisation = HALVES, HALVES
 
     def fingerprint(self) -> str:
+        """Return a digest of all the weights, since the text tower's decide the scores too."""
         return weights_digest(self.name)
 
     @cached_property
@@ -53,6 +56,7 @@ class Siglip(Tower):
 
     @torch.no_grad()
     def embed_text(self, prompts: Sequence[str]) -> Tensor:
+        """Return one vector per prompt in the joint image-text space, shape (prompts, width)."""
         tower = self._text_tower
         # SigLIP was trained on text padded to full length, with no attention mask.
         tokens = _tokens(self.name, prompts, tower.config.max_position_embeddings, "max_length")
@@ -68,7 +72,7 @@ class Siglip(Tower):
 
     @torch.no_grad()
     def embed_patches(self, values: Tensor) -> Tensor:
-        """Pass each patch alone through the final norm and the pooling head's attention.
+        """Map patches, shape (..., dim), to the text space, each alone through the pooling attention.
 
         The head's MLP is left out: it costs as much as the whole tower, and localises no better.
         """
@@ -81,15 +85,21 @@ class Siglip(Tower):
 
 @dataclass(frozen=True, kw_only=True)
 class UnchosenSiglip(Siglip):
-    """The `backbone` of a task that takes a VLM unless the user chooses a backbone, or names its weights."""
+    """The default `backbone`, as a class apart, so that a task can tell that the user chose none.
+
+    Such a task uses the VLM, unless the user names this backbone's weights.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)
 class Clip(Tower):
+    """CLIP's vision tower, with the text tower by which patches are scored for concepts."""
+
     name: str = "openai/clip-vit-base-patch32"
     kinds = ("clip",)
 
     def fingerprint(self) -> str:
+        """Return a digest of all the weights, since the text tower's decide the scores too."""
         return weights_digest(self.name)
 
     @cached_property
@@ -101,6 +111,7 @@ class Clip(Tower):
 
     @torch.no_grad()
     def embed_text(self, prompts: Sequence[str]) -> Tensor:
+        """Return one vector per prompt in the joint image-text space, shape (prompts, width)."""
         model = self._whole
         tokens = _tokens(self.name, prompts, model.config.text_config.max_position_embeddings, "longest")
         output = model.text_model(**{k: tokens[k].to(model.device) for k in ("input_ids", "attention_mask")})
@@ -109,7 +120,10 @@ class Clip(Tower):
 
     @torch.no_grad()
     def embed_patches(self, values: Tensor) -> Tensor:
-        """Take the last block's value path: patch cosines after the whole block are reported to be inverted."""
+        """Map patches, shape (..., dim), to the text space, through the last block's value projection.
+
+        The rest of that block is left out: patch cosines after all of it are reported to be inverted.
+        """
         model = self._whole
         block = model.vision_model.encoder.layers[-1]
         normed = block.layer_norm1(values.to(model.device, model.dtype))

@@ -19,11 +19,14 @@ def corners(boxes: Tensor) -> Tensor:
 
 
 def tiling_size(size: int) -> tuple[bool, str]:
+    """Return the check, for `require`, that a detector's input size is a multiple of its stride of 32."""
     return size > 0 and size % 32 == 0, f"backbone.size={size} must be a multiple of 32, such as 512."
 
 
 @dataclass(frozen=True, kw_only=True)
 class Detr(Pretrained):
+    """The DETR object detector, on images of `size` pixels a side."""
+
     name: str = "facebook/detr-resnet-50"
     size: int = 512
 
@@ -32,6 +35,7 @@ class Detr(Pretrained):
         require(tiling_size(self.size))
 
     def labels(self) -> list[str]:
+        """Return the class name of each column of `confidences`, with "N/A" for unused ones."""
         config = read_json(locate(self.name) / "config.json")
         names = config.get("id2label", {})
         return [names.get(str(index), "N/A") for index in range(1 + max(map(int, names), default=1))]

@@ -1,4 +1,4 @@
-"""The first step of a client: from an image to tokens. A VLM is an encoder, and so is a layer of a backbone."""
+"""Encoders, which turn an image into tokens: a vision-language model, or one layer of a backbone."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -55,12 +55,15 @@ class EncodedImage:
 
 
 class Encoder(Protocol):
-    @property
-    def title(self) -> str:
-        """Its name in a report. It holds no path."""
+    """Anything that turns a picture into the tokens that a client may send."""
 
     @property
-    def device(self) -> torch.device: ...
+    def title(self) -> str:
+        """The encoder's name in a report. It holds no path."""
+
+    @property
+    def device(self) -> torch.device:
+        """The device on which the encoder and the client's stages run."""
 
     def encoded(self, picture: Picture, cache: Cache) -> EncodedImage:
         """Return an image's tokens on the CPU, computing them at most once."""
@@ -68,10 +71,10 @@ class Encoder(Protocol):
 
 @runtime_checkable
 class BatchEncoder(Encoder, Protocol):
-    """An encoder that runs a model, as stored features do not."""
+    """An encoder that can work ahead in batches, since it runs a model. Stored features cannot."""
 
     def filler(self, cache: Cache, batch_size: int) -> Filler[Picture, Any]:
-        """Return what encodes many images into the cache, from which `encoded` then reads them."""
+        """Return a `Filler` that encodes pictures into the cache in batches, for `encoded` to read."""
 
 
 def encode_ahead(encoder: Encoder, pictures: Iterable[Picture], cache: Cache) -> None:
@@ -89,7 +92,7 @@ def model_title(model: object) -> str:
 
 @dataclass(frozen=True)
 class BackboneLayer:
-    """One layer of a backbone: one that is named, "middle", or with None the last."""
+    """One layer of a backbone as an encoder. `layer` is its name, "middle", or None for the last."""
 
     backbone: Backbone
     layer: str | None
@@ -97,6 +100,7 @@ class BackboneLayer:
 
     @property
     def title(self) -> str:
+        """The backbone's name and the layer's, for a report."""
         if isinstance(self.backbone, PlainBackbone):
             return name_of(self.backbone.module)
         which = {None: "last layer", "middle": "middle layer"}.get(self.layer, f"layer {self.layer}")
@@ -109,11 +113,13 @@ class BackboneLayer:
         )
 
     def encoded(self, picture: Picture, cache: Cache) -> EncodedImage:
+        """Return a picture's tokens at this layer, on the CPU, computing them at most once."""
         (entry,) = self.filler(cache, 1).entries([picture])
         rows, columns, rank = entry["form"].tolist()
         return EncodedImage.of(entry["tokens"], (rows, columns), rank)
 
     def filler(self, cache: Cache, batch_size: int) -> Filler[Picture, Any]:
+        """Return a `Filler` that encodes pictures into the cache in batches, for `encoded` to read."""
         return Filler[Picture, Image.Image](
             cache,
             "layers",

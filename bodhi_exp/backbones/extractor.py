@@ -29,15 +29,18 @@ class Extractor:
 
     @cached_property
     def identity(self) -> str:
+        """A digest of the backbone and of the code that reads photographs, for cache keys."""
         return digest(
             identity_of(self.backbone), code_digest(Photo, Features, methods=("load", "to_tensors"))
         )
 
     @property
     def batch_size(self) -> int:
+        """The number of images that the backbone encodes at once."""
         return int(getattr(self.backbone, "batch_size", 8))
 
     def key(self, photo: Photo) -> str:
+        """Return the cache key of a photograph's features."""
         return digest(self.identity, photo.digest)
 
     def features(self, photos: Iterable[Photo]) -> Iterator[Features]:
@@ -45,7 +48,7 @@ class Extractor:
         return map(Features.from_tensors, self.filler().entries(photos))
 
     def filler(self) -> Filler[Photo, Image.Image]:
-        """Return what encodes photographs into the cache."""
+        """Return a `Filler` that encodes photographs into the cache in batches."""
         return Filler(
             self.cache, "features", self.key, lambda photo: photo.load(), self._encode, self.batch_size
         )

@@ -1,4 +1,4 @@
-"""GELU's tanh form, on which PyTorch's CPU kernel spends an eighth of SigLIP's time."""
+"""A faster tanh form of the GELU activation. PyTorch's CPU kernel takes an eighth of SigLIP's time."""
 
 import math
 
@@ -10,9 +10,10 @@ _CHUNK_VALUES = 1 << 17  # these stay in the processor's cache from one step to 
 
 
 class _TanhGelu(nn.Module):
-    """The same function, by 1 + tanh(u) = 2 sigmoid(2u). On a CPU it overwrites its input."""
+    """GELU's tanh form, by 1 + tanh(u) = 2 sigmoid(2u)."""
 
     def forward(self, values: Tensor) -> Tensor:
+        """Apply GELU to each value. On a CPU, with no gradient, this overwrites the input."""
         if not values.is_cpu or values.requires_grad:
             return nn.functional.gelu(values, approximate="tanh")
         for x in values.view(-1).split(_CHUNK_VALUES):
@@ -21,7 +22,7 @@ class _TanhGelu(nn.Module):
 
 
 def speed_up_gelu(tower: nn.Module) -> None:
-    """Replace that activation in the blocks of a `transformers` tower, where it follows a linear layer."""
+    """Put the faster GELU into each block of a `transformers` tower that uses the tanh form."""
     from transformers.activations import GELUTanh
 
     for block in tower.modules():

@@ -1,4 +1,4 @@
-"""ViP and DP-Cap: vision transformers from their authors' checkpoints, which follow the masked autoencoder's (MAE).
+"""ViP and DP-Cap: vision transformers, from checkpoints in the layout of a masked autoencoder (MAE).
 
 Their epsilon protects the data that they were trained on, and not the image that is encoded.
 """
@@ -56,7 +56,7 @@ def read_checkpoint(file: Path) -> dict[str, Tensor]:
 
 @dataclass(frozen=True, kw_only=True)
 class MaeEncoder(Pretrained):
-    """`name` is a checkpoint file. Its width tells which of the authors' sizes it is."""
+    """A vision transformer read from the checkpoint file `name`, whose width tells its published size."""
 
     option: ClassVar[str]
     captions: ClassVar[bool]  # DP-Cap's layout: no bias in qkv, and one more embedding on every token

@@ -51,7 +51,10 @@ def as_features(output: Tensor, owner: str) -> Features:
 
 @dataclass(frozen=True, eq=False)
 class PlainBackbone:
-    """Any callable from a batch (B, 3, size, size) in [0, 1] to (B, C, h, w), (B, tokens, dim) or (B, dim)."""
+    """A user's module or function as a backbone of one layer.
+
+    It takes a batch (B, 3, size, size) in [0, 1], and gives (B, C, h, w), (B, tokens, dim) or (B, dim).
+    """
 
     module: Callable[[Tensor], Any]
     size: int = 224
@@ -72,12 +75,12 @@ class PlainBackbone:
         return tensor_digest(values=self.encode([Image.fromarray(pixels)])[0].layers[0].values)
 
     def fingerprint(self) -> str:
-        """Its output for a fixed image, since a function can keep its weights anywhere."""
+        """Return a digest of the output for a fixed image, as a function can keep its weights anywhere."""
         return self._probe
 
     @torch.no_grad()
     def encode(self, images: Sequence[Image.Image]) -> list[Features]:
-        """Each image goes in alone, under its own seed, so that its features depend on no other."""
+        """Return each image's features. Each goes in alone, under its own seed, so none affects another."""
         device, dtype, found = choose_device(self.device), torch.float32, []
         if isinstance(self.module, nn.Module):
             weights = (p.dtype for p in self.module.to(device).parameters() if p.is_floating_point())

@@ -16,7 +16,7 @@ from bodhi_exp.data.pictures import Picture
 
 @dataclass(frozen=True)
 class StoredFeatures:
-    """Each image's tokens, by the digest of its pixels."""
+    """An encoder that looks up precomputed tokens by the digest of an image's pixels."""
 
     images: Mapping[str, EncodedImage]
     device: torch.device
@@ -25,7 +25,7 @@ class StoredFeatures:
 
     @classmethod
     def of(cls, features: Any, contents: Sequence[str], device: torch.device) -> "StoredFeatures":
-        """Take one row for each image, shaped (C, h, w), (tokens, dim) or (dim,)."""
+        """Pair each image digest in `contents` with its features: (C, h, w), (tokens, dim) or (dim,)."""
         rows = isinstance(features, list | tuple) or getattr(features, "ndim", 0) > 1
         advice = "give a module, a function, or an array with one row for each image"
         require((rows, f"encoder is a {type(features).__name__} that cannot be used: {advice}."))
@@ -51,11 +51,11 @@ class StoredFeatures:
         require(
             (len({image.tokens.shape[1] for image in images}) == 1, "The rows of encoder differ in width.")
         )
-        return cls(
-            dict(zip(reversed(contents), reversed(images), strict=True)), device
-        )  # the first of equal images
+        # Reversed, so that the first of equal images counts.
+        return cls(dict(zip(reversed(contents), reversed(images), strict=True)), device)
 
     def encoded(self, picture: Picture, cache: Cache) -> EncodedImage:
+        """Return a picture's stored tokens, or raise if there are none."""
         require(
             (
                 picture.content in self.images,

@@ -15,7 +15,7 @@ _FINEST_STRIDE = 4  # a stem's map is little more than the pixels, and many time
 
 @dataclass(frozen=True, kw_only=True)
 class Timm(Pretrained):
-    """`name` may also be timm's own, such as resnet50. `size` defaults to the model's input size."""
+    """A timm model, by Hub name, folder or timm name, such as resnet50. `size` defaults to its own."""
 
     name: str = "timm/resnet50.a1_in1k"
     size: int | None = None

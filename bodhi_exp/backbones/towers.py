@@ -24,6 +24,7 @@ HALVES = (0.5, 0.5, 0.5)
 
 
 def read_config(folder: Path, name: str, kinds: tuple[str, ...]) -> Any:
+    """Return the transformers config in a folder, or raise if the model's type is not one of `kinds`."""
     kind = read_json(folder / "config.json").get("model_type")
     require((kind in kinds, f"{name} is a {kind} model, not {kinds[0]}: change backbone or backbone.name."))
     import transformers
@@ -79,6 +80,7 @@ class Tower(Pretrained):
         return weights_digest(self.name, self.part)
 
     def tower_class(self, config: Any) -> Any:
+        """Return the transformers class that builds a tower of this config."""
         from transformers import MODEL_MAPPING
 
         return MODEL_MAPPING[type(config)]
@@ -100,7 +102,7 @@ class Tower(Pretrained):
         return has_class_token + int(getattr(self.network.module.config, "num_register_tokens", 0))
 
     def encode(self, images: Sequence[Image.Image]) -> list[Features]:
-        """Give each core of a CPU its own images, if they divide evenly: then no core waits for another."""
+        """Return each image's layers. On a CPU, each core takes its own images if they divide evenly."""
         share, left_over = divmod(len(images), torch.get_num_threads())
         if left_over or self.network.module.device.type != "cpu":
             return super().encode(images)
@@ -117,6 +119,8 @@ class Tower(Pretrained):
 
 @dataclass(frozen=True, kw_only=True)
 class Llava(Tower):
+    """LLaVA's vision tower, loaded without its language model."""
+
     name: str = "llava-hf/llava-1.5-7b-hf"
     kinds = ("llava", "llava_next")
     part = "vision_tower"
@@ -132,6 +136,8 @@ class Llava(Tower):
 
 @dataclass(frozen=True, kw_only=True)
 class Blip(Tower):
+    """BLIP's vision tower, loaded without its text models."""
+
     name: str = "Salesforce/blip-vqa-base"
     kinds = ("blip",)
 
@@ -143,6 +149,8 @@ class Blip(Tower):
 
 @dataclass(frozen=True, kw_only=True)
 class SmolVlm(Tower):
+    """SmolVLM's vision tower, loaded without its language model."""
+
     name: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
     kinds = ("idefics3", "smolvlm")
     default_normalisation = HALVES, HALVES

@@ -31,7 +31,7 @@ def _ultralytics() -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Yolo(Pretrained):
-    """`name` is a `.pt` file, or a folder or Hub repository that holds exactly one."""
+    """A YOLO detector. `name` is a `.pt` file, or a folder or Hub repository that holds exactly one."""
 
     size: int = 640
 
@@ -59,6 +59,7 @@ class Yolo(Pretrained):
         return file_digest(self._file)
 
     def labels(self) -> list[str]:
+        """Return the class name of each column of `confidences`."""
         names = self.network.module.names
         return [str(names[index]) for index in range(len(names))]
 

@@ -1,1 +1,1 @@
-"""What a client sends: the one pipeline, its stages, its message, and the evaluator of what remains useful."""
+"""The client's pipeline from an image to a message, and the measurement of the accuracy that remains."""

@@ -1,4 +1,4 @@
-"""A trained, clipped and noisy bottleneck. Its clip and its noise cap every attack, whatever it has learned."""
+"""A learned codec that bounds each code's length and adds noise, which limits what any attacker can tell."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ _BATCH, _RATE = 8, 2e-2
 
 
 class _Mixing(nn.Module):
-    """A linear map of each row and, if `pooled`, of the rows' mean, in which independent noise averages out."""
+    """A linear map of each row and, if `pooled`, of the rows' mean, in which noise averages out."""
 
     def __init__(self, inputs: int, outputs: int, *, pooled: bool) -> None:
         super().__init__()
@@ -24,6 +24,7 @@ class _Mixing(nn.Module):
         self.shared = nn.Linear(inputs, outputs, bias=False) if pooled else None
 
     def forward(self, rows: Tensor) -> Tensor:
+        """Map rows of shape (n, inputs) to shape (n, outputs)."""
         if self.shared is None:
             return torch.as_tensor(self.own(rows))
         mean = rows.mean(dim=0, keepdim=True)
@@ -42,7 +43,10 @@ class _Decoder(nn.Module):
             nn.init.zeros_(weight)
 
     def forward(self, values: Tensor) -> Tensor:
-        """The gain gives the rows' mean a length near 1 at any noise, so that one learning rate serves."""
+        """Estimate tokens, shape (n, token width), from their noisy codes, shape (n, code width).
+
+        The gain gives the rows' mean a length near 1 at any noise, so that one learning rate serves.
+        """
         codec, rows = self._codec, len(values) if self._codec.pools else 1
         noise = codec.width * codec.noise.noise_scale**2 if codec.noise else 0.0
         return torch.as_tensor(self.mean + self._spread * self.mixing(values * (rows / (1 + noise)) ** 0.5))
@@ -82,12 +86,12 @@ class _Narrowing(Stage):
 
 @dataclass(frozen=True, kw_only=True)
 class Bottleneck(Codec):
-    """Sends `width` numbers for each token, scaled to length 1, with Gaussian noise.
+    """A learned codec that sends `width` numbers per token, scaled to length 1, with Gaussian noise.
 
     Args:
         mu: The greatest distance between two codes, in the noise's standard deviations. None adds no noise.
         clip_scope: "image" bounds all of an image's codes together; "vector" bounds each token's.
-        steps: Of its training on the public images. Fine-tuning trains it further.
+        steps: Optimiser steps on the public images. Fine-tuning trains the codec further.
     """
 
     width: int = 16

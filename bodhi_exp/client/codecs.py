@@ -1,4 +1,4 @@
-"""Codecs: a projection before the mechanism, a rounding after it, and the server's way back."""
+"""Codecs, which shrink a message: a projection before the noise, and a rounding after it."""
 
 from dataclasses import dataclass
 
@@ -24,7 +24,7 @@ class Codec:
 
     @property
     def label(self) -> str:
-        """Its name in a table."""
+        """The codec's name in a table, such as "pca + int4"."""
         name = [] if type(self) is Codec else [type(self).__name__.lower()]
         return " + ".join(name + [f"int{self.bits}"] * bool(self.bits)) or "none"
 
@@ -35,18 +35,20 @@ class Codec:
 
     @property
     def noise(self) -> Noise | None:
-        """The clip and the noise that its projection ends in, if any."""
+        """The clip and the noise with which the codec's own projection ends, if any."""
         return None
 
     def projection(self) -> Stage | None:
+        """Return a new, unfitted stage that narrows the tokens, or None to keep their width."""
         return None
 
     def rounding(self) -> Quantiser | None:
+        """Return a new, unfitted quantiser, or None to send the values as they are."""
         return Quantiser(self.bits) if self.bits else None
 
 
 class Projection(Stage):
-    """The coordinates of a token along the public tokens' leading principal axes."""
+    """A stage that gives each token's coordinates along the public tokens' leading principal axes."""
 
     mean: Tensor
     keeps_precision = True
@@ -80,7 +82,7 @@ class Projection(Stage):
         return ((values.float() - self.mean) @ self.axes).to(values.dtype)
 
     def loss(self, before: Tensor, after: Tensor) -> Tensor:
-        """Keep the axes orthonormal, or training would stretch them to outgrow any noise that follows."""
+        """Return a penalty that keeps trained axes orthonormal, lest they grow to outweigh the noise."""
         if not self._trainable:
             return super().loss(before, after)
         gram = self.axes.T @ self.axes
@@ -89,7 +91,7 @@ class Projection(Stage):
 
 @dataclass(frozen=True, kw_only=True)
 class Pca(Codec):
-    """Sends each token's leading principal components.
+    """A codec that sends each token's leading principal components.
 
     Args:
         components: How many; by default a quarter of the tokens' width.

@@ -1,4 +1,4 @@
-"""A server that expects noise: a Wiener filter along the public tokens' principal axes."""
+"""The server's removal of known noise: a Wiener filter along the public tokens' principal axes."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ class Denoiser(nn.Module):
 
     Args:
         images: Each public image's clean tokens.
-        selective: Only some tokens are noised, so leave those alone that are likelier without it.
+        selective: Only some tokens are noised, so leave alone those that look clean.
     """
 
     mean: Tensor
@@ -49,6 +49,7 @@ class Denoiser(nn.Module):
         return (along.square() / variances + variances.log()).sum(dim=1, keepdim=True)
 
     def forward(self, values: Tensor) -> Tensor:
+        """Estimate the clean tokens from noisy ones, both of shape (n, width)."""
         along = (values - self.mean) / self.scales @ self.axes * (self.variances / (self.variances + 1))
         estimate = self._gain * (self.mean + along @ self.axes.T * self.scales)
         if not self._selective:

@@ -1,4 +1,4 @@
-"""The one evaluator: how well the model answers from what a client sends, question by question."""
+"""Measuring how well the model answers from what a client sends, question by question."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -43,7 +43,7 @@ def without_image(pipeline: Pipeline) -> Pipeline:
 
 
 def _behaviour(pipeline: Pipeline) -> str:
-    """Return a digest of what the link at the cut does to fixed values, as its settings may be kept anywhere."""
+    """Return a digest of the cut's output for fixed values, as a stage may keep its settings anywhere."""
     vlm, link = pipeline.vlm, pipeline.links.cut
     values = torch.from_numpy(stream(0, "probe").standard_normal((16, vlm.width_at(pipeline.cut))))
     values = values.to(vlm.device, getattr(torch, vlm.dtype))
@@ -52,7 +52,7 @@ def _behaviour(pipeline: Pipeline) -> str:
 
 @dataclass(frozen=True)
 class _Chunk:
-    """Questions that are answered together, under `crossing`."""
+    """Questions that are answered together, inside `crossing`, which applies the link at the cut."""
 
     questions: Sequence[Question]
     visuals: Sequence[Visual]
@@ -61,20 +61,22 @@ class _Chunk:
     crossing: Callable[[], AbstractContextManager[None]]
 
     def answers(self) -> list[Answer]:
+        """Return the model's answer to each question."""
         with self.crossing():
             return self.answerer(self.prompts)
 
     def losses(self) -> list[float]:
+        """Return the cross-entropy of each question's true answer."""
         with self.crossing():
             return self.answerer.losses(self.prompts, [question.answer for question in self.questions])
 
 
 @dataclass(frozen=True)
 class Evaluator:
-    """Runs pipelines on the same questions. Every method gives one row per question, in their order.
+    """Runs pipelines on the same questions. Every result has one row per question, in their order.
 
     Args:
-        concepts: Count the tokens that their annotations cover.
+        concepts: The records count how many of the tokens under their annotations are sent.
         sensitivity: Scores an image's tokens, if a trained head is at hand.
     """
 
@@ -85,7 +87,7 @@ class Evaluator:
 
     @torch.no_grad()
     def records(self, pipeline: Pipeline, label: str | None = None, *, losses: bool = False) -> pd.DataFrame:
-        """Return each answer and its score, what was sent for it, and with `losses` the true answer's loss."""
+        """Return a table of each answer, its score and its message's size; with `losses`, its loss too."""
         rows, label = [], label or pipeline.policy.label
         for chunk in self._chunks(pipeline, f"Answering with {label}"):
             values = chunk.losses() if losses else [math.nan] * len(chunk.questions)
@@ -97,10 +99,11 @@ class Evaluator:
 
     @torch.no_grad()
     def losses(self, pipeline: Pipeline) -> list[float]:
+        """Return the cross-entropy of each question's true answer, without generating any text."""
         return [loss for chunk in self._chunks(pipeline, "Measuring losses") for loss in chunk.losses()]
 
     def question_only(self, pipeline: Pipeline) -> list[pd.DataFrame]:
-        """Return the model's answers when it gets no visual token, and guesses from each question's first word."""
+        """Return the records of two baselines: the model with no image, and guesses by the first word."""
         blind, guesses = self.records(without_image(pipeline), NO_IMAGE), first_word_guesses(self.questions)
         scores = [SCORES[q.score](guess, q.answers) for q, guess in zip(self.questions, guesses, strict=True)]
         return [blind, blind.assign(prediction=guesses, score=scores, answer_ms=math.nan, policy=FIRST_WORD)]
@@ -134,7 +137,10 @@ class Evaluator:
     def _sensitive(
         self, pipeline: Pipeline, question: Question, grid: Grid
     ) -> tuple[Tensor | None, Tensor | None]:
-        """Return each token's sensitivity, and whether it is annotated, as far as those are known."""
+        """Return each token's sensitivity, and whether it is annotated, as far as those are known.
+
+        The first pipeline's view of an image serves all others, so run the one with no redaction first.
+        """
         if question.content not in self._regions:
             view = pipeline.view(Picture.of(question.photo), question.text)
             mask = question.photo.mask(self.concepts) if self.concepts else None

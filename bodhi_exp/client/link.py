@@ -1,4 +1,4 @@
-"""The stages at one place, from the client's values to packed parts, and on the server back again."""
+"""A link: the defence stages at one point of the model, with the server's decoding of their output."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -22,13 +22,13 @@ Examples = Iterator[tuple[Tensor, Site]]
 
 @dataclass(frozen=True)
 class Passage:
-    """Some rows on their way through a link.
+    """The record of some rows' way through a link.
 
     Args:
         parts: What is sent of them. Each part has one row for each row of `values`.
         values: What the server unpacks from those, with the gradient of the client's stages.
         clean: The mechanism's input.
-        noised: Its output.
+        noised: The mechanism's output.
         loss: The sum of the stages' own losses, or 0 outside training.
     """
 
@@ -59,7 +59,7 @@ class _Step(nn.Module):
         self.surrogate: nn.Module | None = None
 
     def forward(self, values: Tensor, site: Site) -> tuple[Tensor, Tensor]:
-        """Return the stage's output as it is, and the same as floats that carry a gradient."""
+        """Return the stage's raw output, and the same as floats that carry a gradient."""
         output = run_stage(self.stage, values if self.surrogate is None else values.detach(), site)
         carried = _real(output)
         advice = "lower its scale, or use vlm.dtype=float32"
@@ -86,7 +86,7 @@ class _Step(nn.Module):
                 return torch.zeros_like(values).float()
 
     def fit_gradient(self, public: Callable[[], Examples]) -> None:
-        """Keep autograd's gradient if it predicts what a coarse step does. Rounding's, for one, does not."""
+        """Fit a stand-in gradient if autograd's fails to predict a coarse step, as with rounding."""
         values, site = next(public())
         noise = torch.from_numpy(stream(0, "step").standard_normal(values.shape)).to(
             values.device, torch.float32
@@ -100,6 +100,7 @@ class _Step(nn.Module):
         self.surrogate = nn.Identity() if follows else self._map(public, inverse=False)
 
     def fit_inverse(self, public: Callable[[], Examples]) -> None:
+        """Fit a linear decoder for a stage that has none, and changes the width or gives integers."""
         values, site = next(public())
         output = self(values, site)[0]
         other_form = output.shape[1] != values.shape[1] or not output.is_floating_point()
@@ -118,10 +119,10 @@ class _Step(nn.Module):
 
 
 class Link(nn.Module):
-    """A projection, a mechanism and a rounding, each of them optional.
+    """A projection, a noise mechanism and a rounding, applied in that order. Each is optional.
 
     Args:
-        denoiser: From what the public images bring to the mechanism, to the server's way back from it.
+        denoiser: Builds the server's noise filter from the mechanism's input for each public image.
     """
 
     def __init__(
@@ -140,12 +141,14 @@ class Link(nn.Module):
 
     @property
     def is_empty(self) -> bool:
+        """Whether values pass through unchanged."""
         return not self.steps and self.rounding is None
 
     def _steps(self) -> list[_Step]:
         return [step for step in self.steps.values() if isinstance(step, _Step)]
 
     def forward(self, values: Tensor, site: Site) -> Passage:
+        """Run the client's side on values of shape (n, width). `site` seeds any random draws."""
         sent = clean = noised = values
         loss = torch.zeros((), device=values.device)
         for name, step in zip(self.steps, self._steps(), strict=True):
@@ -160,25 +163,26 @@ class Link(nn.Module):
         return Passage(parts, values, clean.detach(), noised.detach(), loss)
 
     def unpack(self, parts: Mapping[str, Tensor]) -> Tensor:
-        """Return the numbers in a message's parts. Nothing is lost: an attacker starts from these."""
+        """Return the numbers in a message's parts, not yet decoded. An attacker starts from these."""
         if self.rounding is not None:
             return self.rounding.unpack(parts)
         return parts["values"] if parts["values"].element_size() > 1 else parts["values"].float()
 
     def decode(self, values: Tensor, dtype: torch.dtype) -> Tensor:
-        """Return unpacked values at the width that came in, for the rest of the model."""
+        """Run the server's side: map unpacked values back to the model's width, shape (n, width)."""
         for step in reversed(self._steps()):
             values = step.inverse(step.stage.decoder(values.float()))
         return values.to(dtype)
 
     def decoder_parameters(self) -> set[nn.Parameter]:
+        """Return the parameters of the stages' decoders, which run on the server."""
         return {parameter for step in self._steps() for parameter in step.stage.decoder.parameters()}
 
     @torch.no_grad()
     def fit(
         self, public: Callable[[], Examples], device: torch.device, *, decodes: bool, at_cut: bool = False
     ) -> None:
-        """Fit each part on what the parts before it make of public images. Those are encoded only if needed.
+        """Fit each stage on public images, as the stages before it leave them. They are read on demand.
 
         Args:
             decodes: Whether a model follows, which needs the width that came in.

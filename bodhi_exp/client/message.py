@@ -1,4 +1,4 @@
-"""The message: the one thing that is counted, recorded and attacked."""
+"""A client's message, whose bytes are counted, recorded and given to attackers."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -16,22 +16,27 @@ from bodhi_exp.vlm.sequences import IGNORED, Batch, Segment
 class Message:
     """What leaves the device, as named tensors.
 
-    `values` has a row for each token or position, as has `scales` after a rounding. An image's tokens come with
-    `mask`, a bit for each cell, if some are dropped and the others keep their places, and with `grid` if the
-    decoder needs its rows and columns to place them. Activations at a cut come with `lengths`, `positions`,
-    `is_visual` and, for a server that has the head, `labels`. Any other server that may drop tokens gets
-    `answered`, the length of each answer, to find the end of the prompt.
+    Always: `values`, with a row for each token or position, and after a rounding each row's step, `scales`.
+
+    With an image's tokens: `mask`, a bit for each cell, if some are dropped and the others keep their places;
+    and `grid`, if the decoder needs the rows and columns to place them.
+
+    With activations at a cut: `lengths`, `positions`, `is_visual` and, for a server that has the head,
+    `labels`. Any other server that may drop tokens gets `answered`, the length of each answer, to find the
+    end of the prompt.
     """
 
     parts: Tensors
 
     @classmethod
     def of_tokens(cls, parts: Tensors, mask: Tensor | None, grid: Grid | None = None) -> "Message":
+        """Return the message for one image's packed tokens. `mask`, shape (cells,), marks the kept cells."""
         parts = parts if grid is None else parts | {"grid": torch.tensor(grid, dtype=torch.int16)}
         return cls(parts if mask is None or mask.all() else parts | {"mask": pack_bits(mask, 1)})
 
     @classmethod
     def at_cut(cls, parts: Tensors, batch: Batch, *, labels: bool) -> "Message":
+        """Return the message for a batch's packed activations at a cut, with the batch's layout."""
         real = batch.attention_mask.bool()
         layout = {
             "lengths": real.sum(dim=1).int(),
@@ -50,11 +55,11 @@ class Message:
         return sum(part.nbytes for part in self.parts.values())
 
     def kept(self, tokens: int) -> Tensor | None:
-        """Return which of an image's tokens the mask marks, or None if there is no mask."""
+        """Return the indices of the kept cells among `tokens` cells, or None if no mask was sent."""
         return unpack_bits(self.parts["mask"], 1, tokens).nonzero()[:, 0] if "mask" in self.parts else None
 
     def segments(self, values: Tensor) -> list[Segment]:
-        """Divide the unpacked or decoded values of a cut into their examples. Gradients reach `values`."""
+        """Divide a cut's values, shape (positions, width), into examples. Gradients reach `values`."""
         parts: Mapping[str, Tensor] = self.parts
         labels = parts.get("labels", torch.full_like(parts["is_visual"], IGNORED, dtype=torch.int))
         if "answered" in parts:
@@ -65,7 +70,7 @@ class Message:
         return [Segment(*row) for row in zip(*rows, strict=True)]
 
     def as_reply(self, values: Tensor, sent: Batch) -> Batch:
-        """Return a server's activations as the batch that was sent, less any visual tokens that it dropped."""
+        """Rebuild a batch from the server's reply to `sent`, less any visual tokens that it dropped."""
         if "lengths" not in self.parts:
             return sent.refilled(values)
         labels = (own[real] for own, real in zip(sent.labels, sent.attention_mask.bool(), strict=True))

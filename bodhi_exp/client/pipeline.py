@@ -1,6 +1,6 @@
-"""The one client pipeline, which pruning, fine-tuning and the attacks all run.
+"""The client's pipeline from an image to a message, which pruning, fine-tuning and the attacks all run.
 
-    image -> redaction -> encoder -> pruning -> projection -> mechanism -> rounding -> message -> server's decoding
+    image -> redaction -> encoder -> pruning -> projection -> mechanism -> rounding -> message
 
 With a cut, the client's decoder layers come before the projection, and the mechanism may come before those.
 """
@@ -38,7 +38,11 @@ from bodhi_exp.vlm.sequences import Batch, Prompt, Thinning, VisualPrefix
 
 @dataclass(frozen=True)
 class Request:
-    """One image and question. Each noise key has a draw of its own. At a cut, any answer follows its question."""
+    """One image and question for a client to send.
+
+    `noise_key` names the random draw: the same key gives the same noise. At a cut, any `answer` follows the
+    question through the client's layers, as in training.
+    """
 
     picture: Picture
     question: str
@@ -47,16 +51,17 @@ class Request:
 
     @classmethod
     def of(cls, question: Question, noise_key: str | None = None) -> "Request":
+        """Return the request for a data set's question, by default with that question's own noise key."""
         answer = question.answer if question.answers else None
         return cls(Picture.of(question.photo), question.text, noise_key or question.key, answer)
 
 
 @dataclass(frozen=True)
 class Visual:
-    """One image's tokens after pruning and their link.
+    """One image's visual tokens after pruning and the defence stages that act on them.
 
     Args:
-        message: What would leave if no layer followed.
+        message: What is sent if the client runs no decoder layer.
         site: Where the link drew its noise, and for which of the tokens.
         picture: What the encoder got, after any redaction.
         placed_on: The grid, if the tokens go on at their cells' positions.
@@ -73,10 +78,10 @@ class Visual:
 
 @dataclass(frozen=True)
 class Sent:
-    """What a client has once it has sent. Only `message` has left it.
+    """A message, with the client's own intermediate results. Only `message` leaves the device.
 
     Args:
-        passage: The last link's, from which the message was packed.
+        passage: The record of the last link, from which the message was packed.
         batch: At a cut, the output of the client's layers.
     """
 
@@ -88,7 +93,7 @@ class Sent:
 
 @dataclass(frozen=True)
 class Pipeline:
-    """A client. Nothing is loaded or fitted until it is used.
+    """A client's encoder and defences. Nothing is loaded or fitted until it is used.
 
     Args:
         cut: How many of a VLM's decoder layers the client runs. With 0 it sends visual tokens.
@@ -131,25 +136,28 @@ class Pipeline:
 
     @property
     def vlm(self) -> Vlm:
+        """The encoder, where it is known to be a whole vision-language model."""
         assert isinstance(self.encoder, Vlm)
         return self.encoder
 
     @property
     def is_defended(self) -> bool:
+        """Whether the client redacts, prunes, or applies a mechanism or a codec."""
         return self.stages.are_on or self.removes
 
     @property
     def removes(self) -> bool:
-        """Whether it takes pixels or tokens away before its stages."""
+        """Whether the client blanks pixels or prunes tokens."""
         return self.redaction is not None or not isinstance(self.policy, KeepAll)
 
     @property
     def thinning(self) -> Thinning | None:
-        """The drops inside the decoder, on either side of any cut."""
+        """The policy's drops of visual tokens inside the decoder, on either side of a cut, if any."""
         return self.policy.thinning(self.encoder.depth) if isinstance(self.encoder, Vlm) else None
 
     @property
     def thins_before_cut(self) -> bool:
+        """Whether the client's own decoder layers drop visual tokens, which shrinks its message."""
         return bool(self.thinning and self.thinning.within(range(self.cut)))
 
     def sentences(self) -> list[str]:
@@ -162,6 +170,7 @@ class Pipeline:
         return blanks + self.stages.sentences()
 
     def without_stages(self) -> "Pipeline":
+        """Return the same client with no mechanism and no codec. It still redacts and prunes."""
         return replace(
             self,
             stages=Stages(public=self.stages.public),
@@ -169,6 +178,7 @@ class Pipeline:
         )
 
     def undefended(self) -> "Pipeline":
+        """Return the same client with no redaction, pruning, mechanism or codec."""
         return replace(self.without_stages(), policy=KeepAll(), redaction=None)
 
     def view(self, picture: Picture, question: str) -> View:
@@ -232,6 +242,7 @@ class Pipeline:
         )
 
     def batch(self, requests: Sequence[Request], visuals: Sequence[Visual]) -> Batch:
+        """Return the decoder's input for some requests, with their answers as labels where known."""
         answers = [None if one.answer is None else self.vlm.styled(one.answer) for one in requests]
         return self.vlm.batch([self.prompt(visual) for visual in visuals], answers)
 
@@ -257,7 +268,10 @@ class Pipeline:
         return Sent(Message.at_cut(passage.parts, batch, labels=self.sends_labels), passage, visuals, batch)
 
     def cells(self, sent: Sent) -> list[Tensor]:
-        """Return the cell of each visual token that reached the last link, as only its sender knows them."""
+        """Return, for each image, the grid cell of each visual token in the message.
+
+        This is the client's knowledge: the message need not reveal it.
+        """
         if sent.batch is None:
             return [visual.pruned.cells for visual in sent.visuals]
         origins = sent.batch.position_ids if sent.batch.origins is None else sent.batch.origins
@@ -276,7 +290,10 @@ class Pipeline:
 
     @torch.no_grad()
     def size(self, request: Request, visual: Visual) -> tuple[int, int]:
-        """Return the visual tokens and the bytes in a request's message. Layers that keep its shape are not run."""
+        """Return the numbers of visual tokens and of bytes in a request's message.
+
+        The client's decoder layers are run only if they drop tokens.
+        """
         if not self.cut:
             return len(visual.passage.values), visual.message.nbytes
         batch = self.batch([request], [visual])
@@ -286,7 +303,7 @@ class Pipeline:
 
     @contextmanager
     def crossing(self, noise_key: str) -> Iterator[None]:
-        """Put the link at the cut into the whole model, while it answers one question."""
+        """Apply the cut's link inside the uncut model, for a `with` block that answers one question."""
         calls = count()
 
         def cross(layer: nn.Module, inputs: object, output: Tensor) -> Tensor:
@@ -298,7 +315,10 @@ class Pipeline:
 
     @cached_property
     def links(self) -> Links:
-        """This client's own links, with any weights that its adapter has for them."""
+        """This client's fitted links, with any trained weights that its adapter has for them.
+
+        Use this before the adapter's LoRA is attached, since the links are fitted on the untuned model.
+        """
         if self.cut not in self.stages.fitted:
             self.stages.fitted[self.cut] = self._fit()
         links = self.stages.fitted[self.cut].own_copy().to(self.encoder.device)

@@ -1,4 +1,4 @@
-"""The paper's behavioural probes: off-topic questions, and the most sensitive images."""
+"""QPriv-VL's probes of a model's behaviour: off-topic questions, and the most sensitive images."""
 
 import re
 from collections.abc import Sequence
@@ -42,11 +42,15 @@ def off_topic_questions(questions: Sequence[Question], seed: int) -> list[Questi
 
 
 def is_refusal(answer: str) -> bool:
+    """Tell whether an answer declines or denies the premise, as "I can't tell" or "There is no cat" do."""
     return bool(_REFUSAL.search(answer.casefold().replace("\u2019", "'")))
 
 
 def off_topic_rates(records: pd.DataFrame) -> pd.DataFrame:
-    """As in the paper, an answer that is neither empty nor a refusal counts as a hallucination."""
+    """Return the rates of refusal and of hallucination, for each policy and kind of off-topic question.
+
+    As in the QPriv-VL paper, an answer that is neither empty nor a refusal counts as a hallucination.
+    """
     rows = []
     for (policy, kind), part in pd.concat([records, records.assign(kind="all")]).groupby(
         ["policy", "kind"], sort=False

@@ -28,12 +28,13 @@ def _part(image: Image.Image, window: tuple[float, ...]) -> Image.Image:
 
 @dataclass(frozen=True)
 class PublicImages:
-    """Up to 64 pictures of a folder, or with None four views of each built-in photograph."""
+    """Images that anyone may see: up to 64 from the folder `root`, or else the built-in photographs."""
 
     root: str | None = None
 
     @cached_property
     def photos(self) -> list[Photo]:
+        """The photographs. Of a larger folder, the same 64 are drawn in every run."""
         if self.root is None:
             return Sample().photos()
         found = list(find_images(existing_folder(self.root, "public_images")).items())
@@ -41,10 +42,12 @@ class PublicImages:
         return [Photo(*found[index]) for index in sorted(stream(0, "public").permutation(len(found))[:_MOST])]
 
     def pictures(self) -> list[Picture]:
+        """Return the images to fit on. Each built-in photograph gives itself and three crops."""
         if self.root is not None:
             return [Picture.of(photo) for photo in self.photos]
         images = [photo.load() for photo in self.photos]
         return [Picture.of(_part(image, window)) for image in images for window in _WINDOWS]
 
     def fingerprint(self) -> str:
+        """Return a digest of the photographs' content, for cache keys and checkpoints."""
         return "built-in" if self.root is None else digest([photo.digest for photo in self.photos])

@@ -33,11 +33,12 @@ def pack_bits(codes: Tensor, bits: int) -> Tensor:
 
 
 def unpack_bits(packed: Tensor, bits: int, count: int) -> Tensor:
+    """Undo `pack_bits`: return the first `count` numbers of `bits` bits each, along the last axis."""
     return _numbers(_bits(packed, 8), bits)[..., :count]
 
 
 class Quantiser(nn.Module):
-    """Standardises each channel by public statistics, then rounds each token to evenly spaced levels of its own."""
+    """Rounds tokens to `bits` bits a value, on evenly spaced levels whose step each token chooses."""
 
     mean: Tensor
     spread: Tensor
@@ -48,10 +49,11 @@ class Quantiser(nn.Module):
         self._centre: float = (2**bits - 1) / 2
 
     def fit(self, public: Tensor) -> None:
+        """Take each channel's mean and spread from public tokens, shape (n, width), to standardise by."""
         norms = public.norm(dim=1)
         mean, spread = moments(public[norms <= _OUTLIER_NORM * norms.median()])
         self.register_buffer("mean", mean)
-        # Few images may leave a channel still that others use, and it would then take all of a token's levels.
+        # A channel that barely varies in a few public images would otherwise take all of a token's levels.
         self.register_buffer("spread", spread.clamp(min=0.25 * float(spread.mean())))
 
     def _codes(self, standard: Tensor, steps: Tensor) -> Tensor:
@@ -68,5 +70,6 @@ class Quantiser(nn.Module):
         return {"values": pack_bits(self._codes(standard, steps), self.bits), "scales": steps}
 
     def unpack(self, parts: Mapping[str, Tensor]) -> Tensor:
+        """Return the rounded tokens, shape (n, width), from the parts that `pack` made."""
         codes = unpack_bits(parts["values"].to(self.mean.device), self.bits, len(self.mean))
         return (codes - self._centre) * parts["scales"].to(self.mean)[:, None] * self.spread + self.mean

@@ -10,14 +10,8 @@ from bodhi_exp.core.identity import describe, digest, name_of
 from bodhi_exp.mechanisms.stage import is_mechanism
 from bodhi_exp.redaction.base import Redaction
 
-_PLACES = (
-    "name",
-    "checkpoint",
-    "text_encoder",
-    "patch_encoder",
-    "root",
-    "device",
-)  # files may move; their content counts
+# Where files and models lie may change. Their content counts in place of these settings.
+_PLACES = ("name", "checkpoint", "text_encoder", "patch_encoder", "root", "device")
 
 
 def settings_of(**components: Any) -> dict[str, Any]:
@@ -41,7 +35,7 @@ def settings_of(**components: Any) -> dict[str, Any]:
 
 
 def defence_settings(pipeline: Pipeline) -> dict[str, Any]:
-    """Return all that decides a client's messages, but for its model and its seed."""
+    """Return the settings that decide a client's messages, apart from its model and its seed."""
     stages = pipeline.stages
     flat = settings_of(
         redaction=pipeline.redaction, pruning=pipeline.policy, mechanism=stages.mechanism, noise_at=stages.noise_at,
@@ -53,7 +47,7 @@ def defence_settings(pipeline: Pipeline) -> dict[str, Any]:
 
 
 def differences(stored: Mapping[str, Any], current: Mapping[str, Any]) -> str:
-    """Name the settings that differ. One that only a later release knows is no difference."""
+    """Describe up to four settings that have changed, or return "". Those on one side only are ignored."""
     stored = {"pruning.adapted": True, "vlm.tiles": 1, **stored}  # as a release without these settings ran
     changed = [name for name in stored if name in current and stored[name] != current[name]]
     if current.get("mechanism.scale") is not None:  # the noise is then the same under either calibration

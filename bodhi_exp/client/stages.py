@@ -1,4 +1,4 @@
-"""What a client does after pruning: its settings, and the two links that they make."""
+"""The defences that follow pruning, a noise mechanism and a codec, and their arrangement into links."""
 
 import copy
 from dataclasses import dataclass, field
@@ -18,21 +18,22 @@ from bodhi_exp.mechanisms.stage import as_stage
 from bodhi_exp.redaction.base import Redaction
 
 Place = Literal["tokens", "cut"]
-PREFIX = "stages."  # of their parameters' names, among the adapters
+PREFIX = "stages."  # sets the stages' parameters apart from LoRA's
 
 
 class Links(nn.Module):
-    """The link on the visual tokens, and the one at the cut. The codec is in the last that there is."""
+    """A client's two links: on the visual tokens, and at the cut. The codec is in the last one in use."""
 
     def __init__(self, tokens: Link, cut: Link) -> None:
         super().__init__()
         self.tokens, self.cut = tokens, cut
 
     def trainable(self) -> dict[str, nn.Parameter]:
+        """Return the parameters that fine-tuning trains, under the names that an adapter stores."""
         return {PREFIX + name: p for name, p in self.named_parameters() if p.requires_grad}
 
     def trained_by(self, *, server: bool) -> dict[str, nn.Parameter]:
-        """A server trains the decoders at the cut, and a client all the rest."""
+        """Return one party's parameters: the decoders at the cut for a server, the rest for a client."""
         theirs = self.cut.decoder_parameters()
         return {name: p for name, p in self.trainable().items() if (p in theirs) == server}
 
@@ -43,7 +44,7 @@ class Links(nn.Module):
 
 @dataclass(frozen=True)
 class Stages:
-    """A mechanism and a codec. They are fitted once, so one object serves one encoder.
+    """A client's noise mechanism and codec. They are fitted once, so one object serves one encoder.
 
     Args:
         mechanism: A `Mechanism`, a `Stage`, or a plain module or function.
@@ -91,26 +92,31 @@ class Stages:
 
     @property
     def has_mechanism(self) -> bool:
+        """Whether noise, or a user's own defence, is applied."""
         return not isinstance(self.mechanism, NoNoise)
 
     @property
     def has_codec(self) -> bool:
+        """Whether the values are projected or rounded."""
         return self.codec != Codec()
 
     @property
     def are_on(self) -> bool:
+        """Whether there is a mechanism or a codec."""
         return self.has_mechanism or self.has_codec
 
     @property
     def may_use_public(self) -> bool:
+        """Whether the public images can affect the result, and so count among a run's settings."""
         return self.has_codec or self.denoise or not isinstance(self.mechanism, Noise | NoNoise)
 
     @cached_property
     def fitted(self) -> dict[int, Links]:
-        """The links that a pipeline has fitted, by its cut."""
+        """The links that pipelines have fitted so far, by the number of layers before their cut."""
         return {}
 
     def unfitted(self, *, has_cut: bool) -> Links:
+        """Return new links that hold the mechanism and the codec in their places, not yet fitted."""
         stage = as_stage(self.mechanism, on_cpu=self.noise_at == "tokens") if self.has_mechanism else None
         if stage is not None and (stage is self.mechanism or stage.state_dict()):
             stage = copy.deepcopy(stage)  # fitting or running it may change it, and a sweep uses it again
@@ -126,7 +132,7 @@ class Stages:
         return Links(Link(), last) if has_cut else Links(last, Link())
 
     def sentences(self) -> list[str]:
-        """Describe them for a report."""
+        """Describe the mechanism and the codec for a report."""
         place, lines = "at the cut" if self.noise_at == "cut" else "to the tokens", []
         place += f" under the regions from {self.regions.label}" if self.regions else ""
         if isinstance(noise := self.mechanism, Noise):

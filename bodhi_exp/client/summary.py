@@ -17,7 +17,7 @@ def _columns(
 
 
 def gain(name: str, records: pd.DataFrame, other: pd.DataFrame) -> dict[str, float]:
-    """Return by how much one policy beats another on the same questions."""
+    """Return the mean lead in score of `records` over `other`, with its interval, as the figure `name`."""
     return _columns(name, clustered_mean(records["score"] - other["score"], records["image_digest"]), -1, 1)
 
 
@@ -41,7 +41,10 @@ def summarise(records: pd.DataFrame, unpruned: pd.DataFrame) -> dict[str, float]
 def against_baselines(
     records: pd.DataFrame, random: pd.DataFrame, unpruned: pd.DataFrame, blind: Sequence[pd.DataFrame]
 ) -> dict[str, float]:
-    """Return a policy's figures and its lead over each baseline. Of the `blind` runs, the best counts."""
+    """Return a policy's figures and its lead over each baseline.
+
+    `blind` holds the runs that saw no image, of which the best counts.
+    """
     figures = summarise(records, unpruned) | {"mask_overlap": mask_overlap(records)}
     best_blind = max(blind, key=lambda run: run["score"].mean())
     for name, run in {"unpruned": unpruned, "random": random, "question_only": best_blind}.items():

@@ -21,7 +21,7 @@ from bodhi_exp.pruning.pruner import prune
 
 @torch.no_grad()
 def step_milliseconds(pipeline: Pipeline, questions: Sequence[Question]) -> dict[str, float]:
-    """Return each step's median over the questions, after one more that warms the models up.
+    """Return each step's median milliseconds over the questions, after one that warms the models up.
 
     Every step ends with its result on the CPU, so a GPU needs no synchronising.
     """
@@ -57,7 +57,7 @@ def step_milliseconds(pipeline: Pipeline, questions: Sequence[Question]) -> dict
 
 @torch.no_grad()
 def client_seconds(pipeline: Pipeline, questions: Sequence[Question]) -> float:
-    """Return the median time from an image to its message: summed over the CPU's cores, or on a GPU by the clock."""
+    """Return the median seconds from an image to its message: CPU time, or on a GPU wall-clock time."""
     clock, times = time.process_time if pipeline.encoder.device.type == "cpu" else time.perf_counter, []
     for question in [*questions[:1], *questions]:
         (cold := replace(pipeline, cache=Cache())).links  # noqa: B018

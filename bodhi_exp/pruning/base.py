@@ -1,4 +1,4 @@
-"""What a pruning policy is. A ratio is always the share of tokens that is dropped."""
+"""The interface of a pruning policy. A ratio is always the share of tokens that is dropped."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from bodhi_exp.vlm.sequences import Thinning
 
 @dataclass(frozen=True)
 class View:
-    """What the client knows when it prunes. It has no answer and does not run the decoder."""
+    """A policy's input: the picture, the question and the encoder, but no answer."""
 
     picture: Picture
     question: str
@@ -29,10 +29,12 @@ class View:
 
     @cached_property
     def encoded(self) -> EncodedImage:
+        """The picture's tokens and features, through the cache."""
         return self.encoder.encoded(self.picture, self.store)
 
     @property
     def vlm(self) -> Vlm:
+        """The encoder, for a policy that needs a whole vision-language model. Any other is an error."""
         if not isinstance(self.encoder, Vlm):
             raise InputError("This pruning policy needs a VLM: leave backbone out, or choose another policy.")
         return self.encoder
@@ -40,7 +42,7 @@ class View:
 
 @dataclass(frozen=True)
 class Signals:
-    """Why DTP chose as it did. Each has shape (n,)."""
+    """The trained pruner's values for each token, each of shape (n,). It ranks by `score`."""
 
     sensitivity: Tensor
     utility: Tensor
@@ -62,7 +64,7 @@ class Rows:
 
 @dataclass(frozen=True)
 class Selection:
-    """A policy's choice.
+    """The tokens that a policy has chosen for one image and question.
 
     Args:
         kept: The tokens that stay, in ascending order, shape (kept,).
@@ -77,12 +79,13 @@ class Selection:
 
 
 def kept_count(ratio: float, tokens: int, floor: int) -> int:
+    """Return how many of `tokens` remain when the share `ratio` is dropped, but no fewer than `floor`."""
     return min(tokens, max(floor, round((1 - ratio) * tokens)))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Policy(ABC):
-    """Chooses visual tokens.
+    """A rule that chooses which visual tokens are kept.
 
     Args:
         min_tokens: Never keep fewer.
@@ -109,12 +112,12 @@ class Policy(ABC):
 
     @property
     def label(self) -> str:
-        """Its name in a table."""
+        """The policy's name in a table."""
         return type(self).__name__.lower() + self.caveat
 
     @property
     def caveat(self) -> str:
-        """What follows any name of it in a table, such as " (adapted)"."""
+        """A suffix for the policy's name in a table, such as " (adapted)"."""
         return ""
 
     def on(self, encoder: Encoder) -> Self:
@@ -132,7 +135,8 @@ class Policy(ABC):
         return None
 
     @abstractmethod
-    def select(self, view: View) -> Selection: ...
+    def select(self, view: View) -> Selection:
+        """Choose the tokens to keep for one image and question."""
 
     @abstractmethod
     def keeping(self, share: float) -> Self:
@@ -141,7 +145,7 @@ class Policy(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class AtRatio(Policy):
-    """A policy that drops the same share of every image."""
+    """A policy that drops the share `ratio` of every image's tokens."""
 
     ratio: float = 0.6
 
@@ -153,4 +157,5 @@ class AtRatio(Policy):
         return replace(self, ratio=1 - share)
 
     def count(self, view: View) -> int:
+        """Return how many of this image's tokens to keep."""
         return kept_count(self.ratio, len(view.encoded.tokens), self.min_tokens)

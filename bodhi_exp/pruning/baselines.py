@@ -12,6 +12,8 @@ from bodhi_exp.pruning.base import AtRatio, Policy, Selection, View
 
 @dataclass(frozen=True, kw_only=True)
 class KeepAll(Policy):
+    """No pruning: every token is sent."""
+
     @property
     def label(self) -> str:
         return "none"
@@ -38,7 +40,7 @@ class DropAll(Policy):
 
 @dataclass(frozen=True, kw_only=True)
 class Random(AtRatio):
-    """One draw per image: a new one for each question would reveal more of it every time."""
+    """Keeps random tokens. It draws once per image, since a draw per question would reveal ever more."""
 
     def select(self, view: View) -> Selection:
         order = stream(view.seed, "pruning", view.picture.content).permutation(len(view.encoded.tokens))
@@ -47,7 +49,7 @@ class Random(AtRatio):
 
 @dataclass(frozen=True, kw_only=True)
 class Uniform(AtRatio):
-    """An even lattice. A plain stride through the raster would give stripes."""
+    """Keeps tokens on an even lattice. A plain stride through the rows would give stripes."""
 
     def select(self, view: View) -> Selection:
         (rows, columns), count = view.encoded.grid, self.count(view)

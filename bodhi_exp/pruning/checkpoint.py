@@ -1,4 +1,4 @@
-"""A trained predictor on disk: `config.json` and `model.safetensors`."""
+"""A trained pruner on disk: `config.json` and `model.safetensors`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -51,15 +51,19 @@ def signature(name: str) -> str:
 
 
 class ModelStamp(BaseModel, frozen=True):
+    """The name and the `signature` of a frozen model that a pruner was trained with."""
+
     name: str
     signature: str
 
     @classmethod
     def of(cls, name: str) -> "ModelStamp":
+        """Return the stamp of a Hub model or a folder, whose path is made absolute."""
         folder = Path(name).expanduser()
         return cls(name=str(folder.resolve()) if folder.is_dir() else name, signature=signature(name))
 
     def check(self, name: str, setting: str) -> None:
+        """Raise if the model `name` has other weights. The message blames the config key `setting`."""
         problem = f"The pruner was trained for {self.name}, and {setting}={name} has other weights"
         require(
             (
@@ -70,7 +74,7 @@ class ModelStamp(BaseModel, frozen=True):
 
 
 class Description(BaseModel, frozen=True):
-    """What a predictor was trained for, and how."""
+    """A pruner's `config.json`: the models and the concepts that it was trained for, and its settings."""
 
     vlm: ModelStamp
     vlm_type: str
@@ -84,7 +88,7 @@ class Description(BaseModel, frozen=True):
 
 @dataclass(frozen=True)
 class Member:
-    """One network, with the ratio logits that it gives its training questions; a budget is set on those."""
+    """One trained network, with its ratio logit for each training question, which calibrate a budget."""
 
     network: ThresholdPredictor
     ratio_logits: Tensor
@@ -92,7 +96,7 @@ class Member:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """The network trained on all images, then with cross-fitting one per fold that never saw that fold.
+    """A trained pruner: a network trained on all images, then any that each left one fold of them out.
 
     Args:
         trained_on: The pixel digest of every image that any stage learned from.
@@ -104,14 +108,16 @@ class Checkpoint:
 
     @cached_property
     def parameter_count(self) -> int:
+        """The number of parameters in one network."""
         return sum(values.numel() for values in self.members[0].network.parameters())
 
     def member_index(self, content: str) -> int:
-        """Return the member that did not learn from this image, if there is one."""
+        """Return the index of the network for an image digest: one that never saw it, or else 0."""
         held_out = content in self.trained_on and len(self.members) > 1
         return 1 + fold_of(content, self.description.folds) if held_out else 0
 
     def head_for(self, content: str) -> SensitivityHead:
+        """Return the sensitivity head of the network that prunes the image with this digest."""
         return self.members[self.member_index(content)].network.head
 
     def has_seen(self, content: str) -> bool:
@@ -119,6 +125,7 @@ class Checkpoint:
         return content in self.trained_on and len(self.members) == 1
 
     def fingerprint(self) -> str:
+        """Return a digest of the weights and of the list of training images, for cache keys."""
         return xxhash.xxh3_128_hexdigest(self._weights())
 
     def _weights(self) -> bytes:
@@ -130,6 +137,7 @@ class Checkpoint:
         return to_bytes(tensors)
 
     def save(self, folder: Path) -> None:
+        """Write the weights, and a config that holds their checksum."""
         content = self._weights()
         write_bytes(folder / "model.safetensors", content)
         checksum = xxhash.xxh3_128_hexdigest(content)
@@ -137,6 +145,7 @@ class Checkpoint:
 
     @classmethod
     def load(cls, path: str | Path, setting: str = "pruning.checkpoint") -> "Checkpoint":
+        """Read a pruner from its folder or its run's. An error blames the config key `setting`."""
         folder = existing_folder(path, setting)
         folder = folder / "checkpoint" if (folder / "checkpoint").is_dir() else folder  # a run's folder
         file = folder / "config.json"

@@ -1,4 +1,4 @@
-"""The trained policies: QPriv-VL's predictor, at its own ratio or at a fixed one."""
+"""Policies that use QPriv-VL's trained Dynamic Threshold Predictor (DTP), at its ratio or a fixed one."""
 
 import math
 from abc import abstractmethod
@@ -18,7 +18,7 @@ from bodhi_exp.vlm.base import Vlm
 
 
 def budget_shift(logits: Tensor, budget: float, tokens: int, floor: int) -> float:
-    """Return the least addition to these ratio logits at which they keep at most `budget` on average."""
+    """Return the least shift of the ratio logits at which the mean share kept is at most `budget`."""
     low, high = -30.0, 30.0
     for _ in range(40):
         middle = (low + high) / 2
@@ -29,10 +29,11 @@ def budget_shift(logits: Tensor, budget: float, tokens: int, floor: int) -> floa
 
 @dataclass(frozen=True, kw_only=True)
 class TrainedSettings:
-    """What every trained policy takes.
+    """The settings that all trained policies share.
 
     Args:
         checkpoint: A folder made by task=train_dtp.
+        alpha, beta: The weights of a token's utility for the question, and of its sensitivity.
         diversity: The weight of the log volume that the kept tokens span. 0 is plain top-k.
         text_encoder: Where the question's encoder is now, if it is not where it was in training.
         patch_encoder: The same for DINOv2.
@@ -48,7 +49,7 @@ class TrainedSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class Trained(TrainedSettings, Policy):
-    """Ranks tokens by alpha * utility - beta * sensitivity."""
+    """A policy that ranks tokens by a trained network's alpha * utility - beta * sensitivity."""
 
     needs_vlm = True
 
@@ -72,9 +73,11 @@ class Trained(TrainedSettings, Policy):
 
     @cached_property
     def trained(self) -> Checkpoint:
+        """The checkpoint, read on first use."""
         return Checkpoint.load(self.checkpoint or "")
 
     def fingerprint(self) -> str:
+        """Return a digest of the checkpoint, for cache keys."""
         return self.trained.fingerprint()
 
     @cached_property
@@ -82,6 +85,7 @@ class Trained(TrainedSettings, Policy):
         return {}
 
     def encoders(self, device: torch.device) -> SideEncoders:
+        """Return the question and patch encoders on a device, checked to be those used in training."""
         if device not in self._encoders:
             made = self.trained.description
             text, patch = (
@@ -122,7 +126,7 @@ class Trained(TrainedSettings, Policy):
 
 @dataclass(frozen=True, kw_only=True)
 class Fixed(Trained, AtRatio):
-    """The predictor's ranking, with the same ratio for every question."""
+    """Keeps the tokens that the trained network ranks highest, at the same ratio for every question."""
 
     def _count(self, view: View, member: int, logit: Tensor) -> int:
         return self.count(view)
@@ -130,7 +134,7 @@ class Fixed(Trained, AtRatio):
 
 @dataclass(frozen=True, kw_only=True)
 class Dtp(Trained):
-    """The predictor's ranking and its own ratio for each question.
+    """Keeps the tokens that the trained network ranks highest, at the ratio that it predicts per question.
 
     Args:
         budget: Shift every ratio so that the training questions keep this share of the tokens on average.

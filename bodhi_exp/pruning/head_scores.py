@@ -17,7 +17,7 @@ from bodhi_exp.sensitivity.base import Subject
 
 @dataclass(frozen=True, kw_only=True)
 class TrainedHead:
-    """Scores the image with DINOv2 and the head, whatever the backbone is.
+    """Sensitivity scores from a trained pruner's head on DINOv2 patches, whatever backbone is audited.
 
     Args:
         checkpoint: A folder made by task=train_dtp.
@@ -37,9 +37,11 @@ class TrainedHead:
         return SideEncoders(made.text_encoder.name, made.patch_encoder.name, self.device)
 
     def fingerprint(self) -> str:
+        """Return a digest of the checkpoint, for cache keys."""
         return self._trained.fingerprint()
 
     def score(self, subject: Subject, concepts: Sequence[str]) -> list[Tensor]:
+        """Return the head's scores from 0 to 1, resampled to each layer's grid: each of shape (cells,)."""
         known = self._trained.description.concepts
         problem = f"The head was trained for concepts=[{','.join(known)}]: use those, or train another."
         require((concept_list(concepts) == known, problem))

@@ -17,7 +17,7 @@ from bodhi_exp.vlm.sequences import Thinning
 
 @dataclass(frozen=True, kw_only=True)
 class InsideDecoder(Policy):
-    """Gives the decoder every token, and ranks them there by the attention of the prompt's last token.
+    """A policy that drops tokens inside the decoder, by the attention of the prompt's last token.
 
     Args:
         ratio: The share that each drop removes of the tokens that reach it.
@@ -77,7 +77,10 @@ class InsideDecoder(Policy):
 
 @dataclass(frozen=True, kw_only=True)
 class PyramidDrop(InsideDecoder):
-    """Drops after each of `layers`, by default each quarter of the depth, as the next layer would attend."""
+    """PyramidDrop: drops tokens after each of `layers`, ranked by the next layer's attention.
+
+    By default it drops after each quarter of the decoder's depth.
+    """
 
     layers: Sequence[int] | None = None
     keep_positions: bool = False
@@ -94,7 +97,10 @@ class PyramidDrop(InsideDecoder):
 
 @dataclass(frozen=True, kw_only=True)
 class FastV(InsideDecoder):
-    """Drops once, after the first `layer` layers, as the last of those attended. A `ratio` of 1 withdraws all."""
+    """FastV: drops tokens once, after the first `layer` layers, ranked by the last one's attention.
+
+    A `ratio` of 1 withdraws all visual tokens there.
+    """
 
     layer: int = 2
 

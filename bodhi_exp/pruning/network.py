@@ -1,4 +1,4 @@
-"""The Dynamic Threshold Predictor: 1,707,395 parameters at the paper's sizes."""
+"""The network of the Dynamic Threshold Predictor (DTP): 1,707,395 parameters at QPriv-VL's sizes."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ _HIDDEN = 512
 
 @dataclass(frozen=True)
 class Widths:
-    """Of the vision encoder's features, the pooled question and DINOv2's patches."""
+    """The channels of the network's inputs: image features, the pooled question and DINOv2's patches."""
 
     image: int
     question: int
@@ -25,11 +25,12 @@ class Widths:
 
 
 def ratio_of(logits: Tensor) -> Tensor:
+    """Turn ratio logits into shares of tokens to drop, from 0 to `MAX_RATIO`."""
     return logits.sigmoid().clamp(max=MAX_RATIO)
 
 
 def soft_mask(score: Tensor, sharpness: Tensor | float) -> Tensor:
-    """Return sigmoid(gamma (alpha u - beta s)), given the score in brackets."""
+    """Return a differentiable weight from 0 to 1 for keeping each token: sigmoid(sharpness * score)."""
     return (sharpness * score).sigmoid()
 
 
@@ -61,7 +62,9 @@ class ThresholdPredictor(nn.Module):
         self.register_buffer("feature_scale", torch.ones(widths.image))
 
     def forward(self, features: Tensor, question: Tensor, sensitivity: Tensor) -> tuple[Tensor, Tensor]:
-        """Return u = sigmoid((W_q t) . (W_k v) / sqrt(256)), shape (batch, n), and each ratio's logit.
+        """Return each token's utility, shape (batch, n), and each ratio's logit, shape (batch,).
+
+        The utility of features v for a question t is sigmoid((W_q t) . (W_k v) / sqrt(256)).
 
         Args:
             features: Shape (batch, n, image width).

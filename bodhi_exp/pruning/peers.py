@@ -27,7 +27,7 @@ _MERGED_SHARE = 30 / 192
 
 @dataclass(frozen=True, kw_only=True)
 class DivPrune(AtRatio):
-    """Repeatedly adds the token that is farthest, by cosine, from those chosen."""
+    """DivPrune: repeatedly keeps the token that is farthest, by cosine, from those already kept."""
 
     def select(self, view: View) -> Selection:
         return Selection(farthest_first(cosines(view.encoded.tokens), self.count(view)))
@@ -70,10 +70,12 @@ class Adaptable(AtRatio):
 
 @dataclass(frozen=True, kw_only=True)
 class CdPruner(Adaptable):
-    """Greedily maximises log det(diag(r) S diag(r)), for the tokens' cosines S and their relevance r.
+    """CDPruner: keeps tokens that are both diverse and relevant to the question.
 
-    As published, relevance is minus the cosine of patch and question in CLIP's joint space. Adapted, it is the
-    cosine with the question's mean embedding in the decoder's input space. Either is rescaled to span 0 to 1.
+    It greedily maximises log det(diag(r) S diag(r)), for the tokens' cosines S and their relevance r.
+
+    As published, relevance is minus the cosine of patch and question in CLIP's joint space. Adapted, it is
+    the cosine with the question's mean embedding in the decoder's input space. Either is rescaled to 0 to 1.
 
     Args:
         text_encoder: The CLIP that LLaVA's vision encoder came from. Naming it chooses the published rule.
@@ -98,7 +100,7 @@ class CdPruner(Adaptable):
         return not self.text_encoder
 
     def fingerprint(self) -> str | None:
-        """Identify the weights of its CLIP, if it has one."""
+        """Return a digest of the weights of `text_encoder`, or None if there is none."""
         return weights_digest(self.text_encoder) if self.text_encoder else None
 
     @cached_property
@@ -137,7 +139,7 @@ def _merge(keys: Tensor, dominant: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def zip_tokens(attention: Tensor, keys: Tensor, count: int) -> Selection:
-    """Keep the most attended tokens, and average the rest into a few by the likeness of their keys."""
+    """Apply the adapted VisionZip: keep the most attended tokens, and average the rest by like keys."""
     merged = round(_MERGED_SHARE * count)
     if not merged or count == len(attention):
         return Selection(top(attention, count))
@@ -149,9 +151,10 @@ def zip_tokens(attention: Tensor, keys: Tensor, count: int) -> Selection:
 
 
 def zip_features(attention: Tensor, keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Return the dominant cells and then the targets, and each cell's weight in them, shape (count - 1, n).
+    """Apply the published VisionZip: return the cells that are sent, and every cell's weight in each.
 
-    The class token counts as one of `count`. A target becomes itself + the mean of those that are merged into it.
+    The most attended cells come first, then the targets of merging. The weights have shape (count - 1, n).
+    The class token counts as one of `count`. A target becomes itself + the mean of those merged into it.
     """
     merged = round(_MERGED_SHARE * count)
     cells = top(attention, count - merged - 1)
@@ -185,10 +188,10 @@ def _zipped_before_projector(view: View, count: int) -> Selection:
 
 @dataclass(frozen=True, kw_only=True)
 class VisionZip(Adaptable):
-    """Its merged tokens carry the content of all that it drops.
+    """VisionZip: keeps the most attended tokens and merges the rest, whose content is thus still sent.
 
-    As published, it also sends CLIP's class token, and merges before the projector. Adapted, it sends no class
-    token, and averages after the projector.
+    As published, it also sends CLIP's class token, and merges before the projector. Adapted, it sends no
+    class token, and averages after the projector.
     """
 
     adapted: bool | None = True  # what a stored config that lacks the setting ran with

@@ -40,7 +40,7 @@ def blank(image: Image.Image, mask: Tensor, grid: Grid) -> Image.Image:
 
 @dataclass(frozen=True)
 class Pruned:
-    """The result for one image and question. Only `prompt` goes on.
+    """The outcome of pruning for one image and question. Only `prompt` goes on to the decoder.
 
     Args:
         mask: The cells whose tokens are kept, in raster order, shape (n,).
@@ -109,6 +109,7 @@ class Pruner:
         self.policy.check(self.vlm)
 
     def view(self, image: ImageLike, question: str) -> View:
+        """Check an image and a question, and return them as a policy's input."""
         is_text = isinstance(question, str) and question.strip()
         require((is_text, f"question={question!r} is not a question: give some text."))
         if isinstance(image, str | Path):

@@ -25,7 +25,7 @@ _SAME_WEIGHTS = 0.99  # a cosine that allows for half precision and for light tu
 
 @dataclass(frozen=True, kw_only=True)
 class ClipRelevance(Clip):
-    """LLaVA lacks CLIP's text tower and both its projections, so they come from `name`."""
+    """The whole CLIP model `name`, which supplies the text tower and the projections that LLaVA lacks."""
 
     def _require_source(self, holds: object, vlm: Vlm) -> None:
         problem = f"pruning.text_encoder={self.name} is not the CLIP of {vlm.title}'s vision encoder"

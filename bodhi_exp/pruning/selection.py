@@ -16,6 +16,7 @@ def cosines(vectors: Tensor) -> Tensor:
 
 
 def top(scores: Tensor, count: int) -> Tensor:
+    """Return the indices of the `count` highest scores, in ascending order."""
     return scores.argsort(descending=True, stable=True)[:count].sort().values
 
 

@@ -1,4 +1,4 @@
-"""A sentence encoder of the BERT family, which can read DTP's questions in place of a text tower."""
+"""A sentence encoder of the BERT family, which can embed a trained pruner's questions."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from bodhi_exp.core.hub import loading, locate
 
 @dataclass(frozen=True, kw_only=True)
 class SentenceEncoder:
-    """Embeds a text as the mean of its last hidden states, as sentence-transformers' models are trained to."""
+    """Embeds a text as the mean of its last hidden states, as sentence-transformers does."""
 
     name: str
     device: str = "auto"

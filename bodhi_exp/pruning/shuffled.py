@@ -38,13 +38,17 @@ def other_questions(questions: Sequence[Question], seed: int) -> Swaps:
 
 @dataclass(frozen=True, kw_only=True)
 class ShuffledQuestion(Policy):
-    """Chooses by another question as many tokens as `policy` keeps for the true one, which the model is asked."""
+    """A control that shows `policy` another image's question, while the model is asked the true one.
+
+    It keeps as many tokens as `policy` does for the true question.
+    """
 
     policy: Policy
     swaps: Swaps
 
     @classmethod
     def of(cls, policy: Policy, swaps: Swaps) -> Self:
+        """Return the control for a policy, with that policy's `stage` and `keep_positions`."""
         return cls(policy=policy, swaps=swaps, stage=policy.stage, keep_positions=policy.keep_positions)
 
     @property
@@ -63,7 +67,7 @@ class ShuffledQuestion(Policy):
         return self.policy.keeping(count / len(view.encoded.tokens)).select(other)
 
     def changes(self, view: View) -> bool:
-        """Tell whether the other question changes the policy's choice, which shows that it reads questions."""
+        """Tell whether the other question changes the policy's choice, and so whether it reads questions."""
         return not torch.equal(self.policy.select(view).kept, self.policy.select(self._other(view)).kept)
 
     def _other(self, view: View) -> View:

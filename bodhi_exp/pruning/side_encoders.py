@@ -1,4 +1,4 @@
-"""The frozen encoders that DTP runs beside the VLM, each at most once per image or question."""
+"""The frozen encoders that a trained pruner runs beside the VLM, at most once per image or question."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -25,7 +25,7 @@ _TEXT_ENCODERS: dict[str, type[Siglip | Clip | SentenceEncoder]] = {
 
 @dataclass(frozen=True)
 class SideEncoders:
-    """What DTP runs beside the VLM: a text tower for the question, and DINOv2 for sensitivity."""
+    """A text encoder for the question, and DINOv2 for the patches whose sensitivity is scored."""
 
     text_name: str
     patch_name: str
@@ -44,6 +44,7 @@ class SideEncoders:
 
     @cached_property
     def text_identity(self) -> str:
+        """A digest of the text encoder's code, weights and precision, for cache keys."""
         kind: type = type(self._text)
         return digest(
             code_digest(kind, methods=("embed_text",)),
@@ -53,17 +54,18 @@ class SideEncoders:
 
     @cached_property
     def patch_identity(self) -> str:
+        """A digest of DINOv2's code, weights and precision, for cache keys."""
         return digest(
             code_digest(Dinov2, methods=("encode",)), weights_digest(self.patch_name), self._patch.dtype
         )
 
     def question(self, cache: Cache, text: str) -> Tensor:
-        """Return the pooled question, shape (width,)."""
+        """Return a question's embedding, shape (width,)."""
         key = digest(self.text_identity, text)
         return cache.fetch("questions", key, lambda: {"pooled": self._text.embed_text([text])[0]})["pooled"]
 
     def patches(self, cache: Cache, picture: Picture) -> Tensor:
-        """Return the last block's patches, shape (rows, columns, width)."""
+        """Return the patches after DINOv2's last block, shape (rows, columns, width)."""
 
         def compute() -> Entry:
             layer = self._patch.encode([picture.load()])[0].layers[-1]

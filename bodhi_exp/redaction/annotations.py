@@ -21,6 +21,7 @@ class Annotations(Redaction):
     concepts: str | Sequence[str] = ("person",)
 
     def check(self, photos: Sequence[Photo]) -> None:
+        """Raise if the photographs have no annotations for the concepts."""
         require_annotated(photos, concept_list(self.concepts), "redaction=annotations")
 
     def find(self, picture: Picture, cache: Cache) -> Tensor:

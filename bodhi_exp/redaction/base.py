@@ -1,4 +1,4 @@
-"""What a redaction is. It blanks boxes, since a mask would leave the outline of what it hides."""
+"""The interface of a redaction. It blanks boxes, since a mask would leave the outline of what it hides."""
 
 import math
 from abc import ABC, abstractmethod
@@ -23,7 +23,7 @@ _GREY = 128
 
 
 def painted(boxes: Tensor, size: tuple[int, int]) -> NDArray[np.bool_]:
-    """Mark every place of a grid of `size` (rows, columns) that lies even partly in a box."""
+    """Return a mask of shape `size` (rows, columns), true wherever one of the boxes even partly lies."""
     marked = np.zeros(size, dtype=bool)
     for left, top, right, bottom in (boxes.double().clamp(0, 1) * torch.tensor(size[::-1] * 2)).tolist():
         marked[math.floor(top) : math.ceil(bottom), math.floor(left) : math.ceil(right)] = True
@@ -32,7 +32,7 @@ def painted(boxes: Tensor, size: tuple[int, int]) -> NDArray[np.bool_]:
 
 @dataclass(frozen=True, kw_only=True)
 class Redaction(ABC):
-    """Finds boxes and paints them grey. A subclass gives `find`.
+    """Finds sensitive boxes in an image and paints them grey. A subclass gives `find`.
 
     Args:
         margin: Each box grows by this share of the image's side, in every direction.
@@ -50,18 +50,18 @@ class Redaction(ABC):
 
     @property
     def label(self) -> str:
-        """Its name in a table."""
+        """The redaction's name in a table."""
         return type(self).__name__.lower()
 
     def check(self, photos: Sequence[Photo]) -> None:  # noqa: B027
-        """Raise if it cannot serve these photographs. No model is loaded."""
+        """Raise if the redaction cannot serve these photographs. No model is loaded."""
 
     @abstractmethod
     def find(self, picture: Picture, cache: Cache) -> Tensor:
-        """Return the left, top, right and bottom of each box, as shares of the image's sides: shape (n, 4)."""
+        """Return each box's left, top, right and bottom, as shares of the image's sides: shape (n, 4)."""
 
     def boxes(self, picture: Picture, cache: Cache) -> Tensor:
-        """Return what is found, with its margin."""
+        """Return the boxes from `find`, checked and grown by the margin, shape (n, 4)."""
         found = torch.as_tensor(self.find(picture, cache), dtype=torch.float64).reshape(-1, 4).cpu()
         # Boxes in pixels would otherwise fall outside the image, and leave it whole without a word.
         usable = ((found >= -1) & (found <= 2)).all() and (found[:, 2:] >= found[:, :2]).all()
@@ -73,7 +73,10 @@ class Redaction(ABC):
         return {}
 
     def applied(self, picture: Picture, cache: Cache) -> Picture:
-        """Return the picture that the encoder gets. It is known by its new pixels, so no draw follows the old ones."""
+        """Return the picture with its boxes blanked.
+
+        Its digest is that of the new pixels, so no random draw depends on what was blanked.
+        """
         boxes = self.boxes(picture, cache)
 
         def load() -> Image.Image:
@@ -88,7 +91,7 @@ class Redaction(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class Several(Redaction):
-    """Blanks what any of its parts would, each with its own margin."""
+    """Blanks the boxes of two redactions, each with its own margin. Nest it to combine more."""
 
     first: Redaction
     second: Redaction

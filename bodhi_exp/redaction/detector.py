@@ -41,6 +41,7 @@ class Detector(Redaction):
         ]
 
     def fingerprint(self) -> str:
+        """Return a digest of the detector's weights, for cache keys."""
         return str(self.model.fingerprint())
 
     @cached_property
@@ -54,6 +55,7 @@ class Detector(Redaction):
         return identity_of(self.model)
 
     def check(self, photos: Sequence[Photo]) -> None:
+        """Raise if the detector has no class for one of the concepts."""
         self._columns  # noqa: B018
 
     def find(self, picture: Picture, cache: Cache) -> Tensor:

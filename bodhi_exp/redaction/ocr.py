@@ -1,4 +1,7 @@
-"""Redaction of private text, by RapidOCR and patterns. It stands in for VisShield, whose weights are not published."""
+"""Redaction of private text, by optical character recognition (OCR) and regular expressions.
+
+It stands in for VisShield, whose weights are not published.
+"""
 
 import os
 import re
@@ -22,7 +25,7 @@ from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.pictures import Picture
 from bodhi_exp.redaction.base import Redaction
 
-# Four digits that stand close together, as in a number plate, a telephone number or a date; and an e-mail address.
+# Four digits close together, as in a number plate, a telephone number or a date; and an e-mail address.
 PATTERNS = (r"(\d\D{0,2}){4}", r"\S@\S")
 _MODELS = {
     "Det": "PP-OCRv6_det_small.onnx",
@@ -73,7 +76,7 @@ def _is_pattern(text: str) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class Ocr(Redaction):
-    """Blanks each line of text in which one of `patterns` is found. They are regular expressions, and ignore case."""
+    """Blanks each line of text that matches one of `patterns`: regular expressions, which ignore case."""
 
     patterns: Sequence[str] = PATTERNS
 
@@ -91,12 +94,14 @@ class Ocr(Redaction):
         ]
 
     def check(self, photos: Sequence[Photo]) -> None:
+        """Raise if RapidOCR is not installed."""
         advice = 'In the project\'s folder, run pip install ".[ocr]".'
         require(
             (find_spec("rapidocr") and find_spec("onnxruntime"), f"redaction=ocr needs RapidOCR. {advice}")
         )
 
     def fingerprint(self) -> str:
+        """Return a digest of RapidOCR's version and models, for cache keys."""
         return self._identity
 
     @cached_property

@@ -18,9 +18,10 @@ REDACTION_HEADLINE = ("redacted_share", "annotated_left_share")
 def redaction_shares(
     redaction: Redaction | None, photos: Sequence[Photo], concepts: Sequence[str], cache: Cache
 ) -> dict[str, float]:
-    """Return the mean share of an image that is blanked and, given masks, the share of their pixels that is left.
+    """Return the mean share of an image that is blanked, and the share of annotated pixels that is left.
 
-    Large regions outweigh small ones there, so the share of images with most of their region left is given too.
+    The second needs masks. Large regions outweigh small ones in it, so the share of images with most of their
+    region left is given too.
     """
     if redaction is None:
         return {}

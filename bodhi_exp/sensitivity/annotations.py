@@ -14,6 +14,7 @@ from bodhi_exp.sensitivity.base import Subject
 
 
 def annotated_mask(photo: Photo, concepts: Sequence[str], setting: str) -> NDArray[np.bool_]:
+    """Return the concepts' pixels, shape (height, width). Without annotations, raise and blame `setting`."""
     if (mask := photo.mask(concepts)) is None:
         advice = "use dataset=coco, yolo or mot"
         raise InputError(f"{setting} needs {photo.name} to be annotated for {', '.join(concepts)}: {advice}.")
@@ -22,8 +23,9 @@ def annotated_mask(photo: Photo, concepts: Sequence[str], setting: str) -> NDArr
 
 @dataclass(frozen=True)
 class Annotations:
-    """The share of each patch that the concepts' annotations cover."""
+    """Sensitivity scores from the data set's own annotations of the concepts."""
 
     def score(self, subject: Subject, concepts: Sequence[str]) -> list[Tensor]:
+        """Return the share of each cell that the annotations cover: one tensor (cells,) per layer."""
         mask = annotated_mask(subject.photo, concepts, "sensitivity=annotations")
         return [coverage(mask, layer.grid).clamp(0, 1) for layer in subject.features.layers]

@@ -1,4 +1,4 @@
-"""What a source of sensitivity scores is."""
+"""The interface of a source of sensitivity scores."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,5 +22,7 @@ class Subject:
 
 @runtime_checkable
 class Sensitivity(Protocol):
+    """A source of scores for how much each feature vector shows of the concepts to protect."""
+
     def score(self, subject: Subject, concepts: Sequence[str]) -> list[Tensor]:
         """Return a score from 0 to 1 for every vector of every layer, each of shape (cells,)."""

@@ -18,7 +18,8 @@ from bodhi_exp.sensitivity.text import BACKGROUND, text_scores
 
 @dataclass(frozen=True, kw_only=True)
 class Concepts:
-    """
+    """Sensitivity scores from a model that knows the concepts: by text similarity, or by detection.
+
     Args:
         model: Take the scores from this model's top layer, in place of the audited backbone's own layers.
         fallback: The `model` for a backbone that has neither a text tower nor a detector head.
@@ -52,6 +53,7 @@ class Concepts:
         return replace(self, model=model, fallback=None)
 
     def score(self, subject: Subject, concepts: Sequence[str]) -> list[Tensor]:
+        """Return each cell's score from 0 to 1 for the concepts: one tensor (cells,) per layer."""
         extractor, features, layers = subject.extractor, subject.features, subject.features.layers
         if self.model is not None:
             extractor = self._extractors.setdefault(

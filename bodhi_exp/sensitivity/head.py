@@ -17,7 +17,7 @@ _MIN_STEPS = 100
 
 
 class SensitivityHead(nn.Sequential):
-    """Maps patches of shape (..., width) to logits of shape (...)."""
+    """A small network that tells from a patch's features whether it shows something sensitive."""
 
     def __init__(self, width: int) -> None:
         super().__init__(
@@ -30,13 +30,14 @@ class SensitivityHead(nn.Sequential):
         )
 
     def forward(self, input: Tensor) -> Tensor:
+        """Map patches, shape (..., width), to logits, shape (...)."""
         logits: Tensor = super().forward(input.float())  # type: ignore[no-untyped-call]
         return logits[..., 0]
 
 
 @dataclass(frozen=True)
 class HeadExample:
-    """A labelled image.
+    """One labelled image's patches, for training the sensitivity head.
 
     Args:
         patches: Shape (cells, width).
@@ -102,7 +103,7 @@ def train_head(
 
 
 def patch_auroc(scores: Sequence[Tensor], coverages: Sequence[Tensor]) -> float:
-    """Return the AUROC over all patches, of which those covered by half or more are positive."""
+    """Return the area under the ROC curve over all patches. Those at least half covered are positive."""
     from sklearn.metrics import roc_auc_score
 
     truth = torch.cat([*coverages, torch.empty(0)]) >= 0.5

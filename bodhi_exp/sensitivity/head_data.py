@@ -22,6 +22,8 @@ from bodhi_exp.data.yolo import Yolo
 
 @dataclass(frozen=True)
 class Labelled:
+    """A photograph, and whether it shows any of the sensitive concepts."""
+
     photo: Photo
     sensitive: bool
 
@@ -92,7 +94,7 @@ class SensitivityData(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class CocoLabels(SensitivityData):
-    """COCO instances, or without a `root` the eight built-in photographs.
+    """Labelled images from COCO instance annotations, or without a `root` the built-in photographs.
 
     Args:
         validation: The split on which patch AUROC is measured, or None.
@@ -134,6 +136,7 @@ class CocoLabels(SensitivityData):
         )
 
     def fingerprint(self) -> str:
+        """Return a digest of both splits' images and annotations."""
         splits = [split for split in (self.split, self.validation) if split and self.root]
         with _own_settings():
             photos = [photo for split in splits for photo in self._source(self.root or "", split).listing()]
@@ -144,7 +147,7 @@ class CocoLabels(SensitivityData):
 
 @dataclass(frozen=True, kw_only=True)
 class YoloLabels(CocoLabels):
-    """The same, from YOLO labels."""
+    """Labelled images from a data set in YOLO's format."""
 
     split: str = "train"
     validation: str | None = "val"
@@ -154,7 +157,7 @@ class YoloLabels(CocoLabels):
 
 @dataclass(frozen=True, kw_only=True)
 class FolderLabels(SensitivityData):
-    """One folder per label below `root`. Those named in `concepts` are sensitive; the others are not."""
+    """Labelled images from one folder per label below `root`. Those named in `concepts` are sensitive."""
 
     root: str
 
@@ -171,6 +174,7 @@ class FolderLabels(SensitivityData):
         return [Labelled(photo, content in sensitive) for content, photo in distinct.items()]
 
     def fingerprint(self) -> str:
+        """Return a digest of the images' content and paths, which hold their labels."""
         with _own_settings():
             return digest([_stamp(photo) for photo in Folder(root=self.root).listing()])
 

@@ -1,4 +1,4 @@
-"""LoRA's settings, the adapters' start, and their average."""
+"""The settings of low-rank adapters (LoRA), their initial weights, and their federated average."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ from bodhi_exp.vlm.adapters import DECODER_PROJECTIONS, Adapter, assign
 
 @dataclass(frozen=True, kw_only=True)
 class Lora:
-    """Adapts every attention and MLP projection of the decoder."""
+    """Settings for LoRA, which adds an update B A to every attention and MLP projection of the decoder."""
 
     rank: int = 32
     alpha: float = 64
@@ -33,6 +33,7 @@ class Lora:
         )
 
     def config(self, base: str) -> Any:
+        """Return peft's config for the model named `base`."""
         from peft import LoraConfig
 
         settings: dict[str, Any] = {"r": self.rank, "lora_alpha": self.alpha, "lora_dropout": self.dropout}
@@ -50,7 +51,10 @@ class Lora:
 
 
 def new_weight(name: str, shape: Sequence[int], seed: int) -> Tensor:
-    """B is zero. Draw an A as peft does, but from its own stream, so that it is the same whoever holds it."""
+    """Return a LoRA matrix's initial value: zero for B, and for A uniform as in peft.
+
+    Each A has its own random stream, so that it is the same whichever party holds it.
+    """
     if ".lora_A." not in name:
         return torch.zeros(*shape)
     bound = 1 / math.sqrt(shape[1])
@@ -58,11 +62,12 @@ def new_weight(name: str, shape: Sequence[int], seed: int) -> Tensor:
 
 
 def initialise(parameters: Mapping[str, nn.Parameter], seed: int) -> None:
+    """Set LoRA parameters to their initial values for a seed."""
     assign(parameters, {name: new_weight(name, p.shape, seed) for name, p in parameters.items()})
 
 
 def average(updates: Sequence[Mapping[str, Tensor]], samples: Sequence[float]) -> Tensors:
-    """FedAvg: the mean, weighted by each client's number of samples."""
+    """Return the clients' mean weights, each client weighted by its number of samples (FedAvg)."""
     shares = [count / sum(samples) for count in samples]
     return {
         name: torch.stack([share * update[name] for share, update in zip(shares, updates, strict=True)]).sum(

@@ -12,9 +12,8 @@ from bodhi_exp.training.channel import SERVER, party_name
 from bodhi_exp.training.run import Run, Transport
 from bodhi_exp.vlm.memory import tokens_for, weightless
 
-PROCESS_BYTES = (
-    750_000_000  # an allowance for a CUDA context and its workspaces, or for the libraries on the CPU
-)
+# An allowance for a CUDA context and its workspaces, or for the libraries on the CPU.
+PROCESS_BYTES = 750_000_000
 _FLOAT = 4  # adapters compute in float32, whatever the model's precision
 _IMAGES_TRIED, _TEXTS_TRIED = 8, 64
 
@@ -41,7 +40,7 @@ class LayerCost:
 
 @dataclass(frozen=True)
 class Need:
-    """One party's bytes.
+    """The bytes of memory that one party needs, by purpose.
 
     Args:
         adapters: With their gradients and Adam's two moments.
@@ -59,7 +58,7 @@ class Need:
 
 @dataclass(frozen=True)
 class Budget:
-    """What a run needs if no token is pruned, and every batch holds the longest example.
+    """The memory that a run needs if no token is pruned, and every batch holds the longest example.
 
     Args:
         scoring_batch: How many questions the parent answers at once, after the parties have ended.
@@ -84,7 +83,7 @@ class Budget:
 
     @cached_property
     def positions(self) -> int:
-        """The length of the longest texts, with the most tokens that a few of the images give."""
+        """The longest sequence: the longest text, plus the most visual tokens among a few images."""
         vlm, questions = self.run.plan.pipeline.vlm, [q for shard in self.run.shards for q in shard]
         longest = sorted(questions, key=lambda q: len(q.text) + len(q.answer))[-_TEXTS_TRIED:]
         texts = vlm.processor.tokenizer(
@@ -94,16 +93,15 @@ class Budget:
         return max(map(len, texts.input_ids)) + max(tokens_for(vlm, q.photo.load()) for q in some)
 
     def layer(self, device: torch.device) -> LayerCost:
-        """Return what a position costs in one layer."""
+        """Return the bytes that one position costs in one decoder layer."""
         lora, value, linears = self.run.plan.lora, self._value_bytes, self._projections
         width, heads, mlp = (linears[f"{name}_proj"].in_features for name in ("q", "o", "down"))
-        # Each adapter saves its own float32 copy of its input. Dropout's mask has a byte a value only on CUDA.
+        # Each adapter saves a float32 copy of its input. Dropout's mask has a byte a value only on CUDA.
         mask = 0 if not lora.dropout else 1 if device.type == "cuda" else _FLOAT
         adapters = sum((_FLOAT + mask) * one.in_features + _FLOAT * lora.rank for one in linears.values())
         norms = 2 * _FLOAT * width
-        attention = value * (
-            4 * heads + self.positions
-        )  # queries, keys, values, output and mask, in a fused kernel
+        # A fused kernel saves the queries, the keys, the values, the output and the mask.
+        attention = value * (4 * heads + self.positions)
         # At its fullest, an adapted projection of the MLP has its output three times over in float32.
         passing = (3 * _FLOAT + 2 * value) * mlp + (2 * _FLOAT + 3 * value) * width
         return LayerCost(value * width, adapters + norms + attention + 3 * value * mlp, passing)
@@ -137,11 +135,12 @@ class Budget:
 
     @cached_property
     def needs(self) -> list[Need]:
+        """Each party's memory, in the order of their ranks."""
         return [self._need(rank, device) for rank, device in self.run.devices.items()]
 
     @cached_property
     def scoring(self) -> int:
-        """The parent's bytes: the whole model, an adapter, and a batch with its keys and values."""
+        """The bytes for scoring after training: the whole model, an adapter, and one batch."""
         vlm, linears = self.run.plan.pipeline.vlm, self._projections
         adapter = (
             _FLOAT * self.run.plan.lora.rank * sum(p.in_features + p.out_features for p in linears.values())
@@ -155,7 +154,7 @@ class Budget:
         return _count(self._model) * self._value_bytes + adapter * vlm.depth + batch + PROCESS_BYTES
 
     def training(self, device: torch.device) -> int:
-        """Return the most that the parties on a device need at one time."""
+        """Return the most bytes that the parties on a device need at one time."""
         needs, lean = [need for need in self.needs if need.device == device], self.run.plan.lean
         apart = self.transport == "processes" and len(self.needs) > 1
         server = sum(need.kept for need in needs if need.name == party_name(SERVER))
@@ -168,6 +167,6 @@ class Budget:
 
     @cached_property
     def peaks(self) -> dict[torch.device, int]:
-        """The most that each device holds. The first is also the parent's."""
+        """The most bytes that each device holds. The first device also does the scoring."""
         peaks = {device: self.training(device) for device in dict.fromkeys(self.run.devices.values())}
         return peaks | {(first := self.needs[0].device): max(peaks[first], self.scoring)}

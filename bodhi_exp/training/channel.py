@@ -1,4 +1,4 @@
-"""The one way in which parties talk. A message travels as a safetensors file, so nothing is unpickled."""
+"""The channel between training parties. A message travels as safetensors, so nothing is unpickled."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -17,6 +17,7 @@ _LENGTH_BYTES = 8
 
 
 def party_name(rank: int) -> str:
+    """Return "server" for rank 0, and otherwise a name such as "client-1"."""
     return "server" if rank == SERVER else f"client-{rank}"
 
 
@@ -33,7 +34,7 @@ class PeerLostError(RunError):
 
 
 class Channel(ABC):
-    """One party's end. `sent` and `received` count its bytes by kind of message, headers included.
+    """One party's end of the channel. `sent` and `received` count bytes by kind, headers included.
 
     If `witness` is set, it is given the sender, the kind and the bytes of all that arrives.
     """
@@ -50,13 +51,15 @@ class Channel(ABC):
     def _read(self, peer: int) -> bytes: ...
 
     def call(self, peer: int) -> None:
-        """Let a peer go on. This paces the parties and tells nothing, so it is no message and is not counted."""
+        """Signal a waiting peer to go on. The signal holds no data, so its byte is not counted."""
         self._write(peer, b"\0")
 
     def wait_for_call(self, peer: int) -> None:
+        """Block until a peer signals with `call`."""
         self._read(peer)
 
     def send(self, peer: int, kind: str, message: Mapping[str, Tensor]) -> None:
+        """Send named tensors to a peer as a message of some kind, such as "activations"."""
         payload = payload_of(kind, message)
         self._write(peer, payload)
         self.sent[kind] += _LENGTH_BYTES + len(payload)
@@ -76,9 +79,9 @@ class Channel(ABC):
 
 
 class DistributedChannel(Channel):
-    """Over torch.distributed: on the CPU in the default group, or on the party's GPU in a NCCL `group`.
+    """A channel over torch.distributed: on the CPU by default, or between GPUs in a NCCL `group`.
 
-    A party that `shares_gpu` gives its spare memory back before it waits. PyTorch would keep each party's peak.
+    A party that `shares_gpu` frees its spare memory before it waits. PyTorch would keep each party's peak.
     """
 
     def __init__(self, device: torch.device, group: Any = None, *, shares_gpu: bool = False) -> None:

@@ -48,13 +48,14 @@ def _read(path: Path) -> tuple[Tensors, History]:
 
 @dataclass(frozen=True)
 class Checkpoints:
-    """Rounds are counted from 1."""
+    """The checkpoint files of the party `rank` in the folder `run`. Rounds are counted from 1."""
 
     run: Path
     rank: int
 
     @property
     def folder(self) -> Path:
+        """The folder of this party's files."""
         return self.run / "checkpoint" / party_name(self.rank)
 
     def check(self, settings: Mapping[str, Any]) -> None:
@@ -71,6 +72,7 @@ class Checkpoints:
             )
 
     def claim(self, settings: Mapping[str, Any]) -> None:
+        """Record the run's settings, with which `check` compares a later run's."""
         FORMAT.write(self.folder / "run.json", {"settings": settings})
 
     def _path(self, kind: str, round_number: int) -> Path:
@@ -88,18 +90,25 @@ class Checkpoints:
         return whole
 
     def save(self, round_number: int, state: Tensors, history: History, adapters: Tensors | None) -> None:
-        """`adapters` are this party's contribution to the round's result, and are kept for every round."""
+        """Write the state after a round, and delete the one from two rounds before.
+
+        `adapters` are this party's contribution to the round's result, and are kept for every round.
+        """
         if adapters is not None:
             _write(self._path("adapters", round_number), adapters)
         _write(self._path("state", round_number), state, history)
         self._path("state", round_number - 2).unlink(missing_ok=True)
 
     def state(self, round_number: int) -> tuple[Tensors, History]:
+        """Return the weights and optimiser state after a round, and the figures of the rounds up to it."""
         return _read(self._path("state", round_number))
 
     @contextmanager
     def watched(self, watch: Watch) -> Iterator[None]:
-        """Pass on the history whenever it has grown. The party may be in another process, so its files are read."""
+        """Give `watch` the figures of each new round, for the length of a `with` block.
+
+        The party may be in another process, so a thread reads its files.
+        """
         over = threading.Event()
 
         def follow() -> None:
@@ -120,4 +129,5 @@ class Checkpoints:
             thread.join()
 
     def adapters(self, round_number: int) -> Tensors:
+        """Return this party's contribution to the adapter after a round."""
         return _read(self._path("adapters", round_number))[0]

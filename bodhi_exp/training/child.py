@@ -19,6 +19,7 @@ def _end_with_parent() -> None:
 
 
 def main(note: Path) -> int:
+    """Run the party that arrives on standard input; write any error to `note`, and return the exit status."""
     orders = sys.stdin.buffer.read(int.from_bytes(sys.stdin.buffer.read(8)))
     threading.Thread(target=_end_with_parent, daemon=True).start()
     gc.set_threshold(100_000)  # collecting while the large libraries load costs seconds

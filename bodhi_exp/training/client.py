@@ -1,4 +1,4 @@
-"""A client: its own questions, its own layers, and the same step in every paradigm."""
+"""A client in fine-tuning: it trains its own layers on its own questions, alike in every paradigm."""
 
 import time
 from collections import defaultdict
@@ -33,7 +33,7 @@ from bodhi_exp.vlm.sequences import Batch
 
 @dataclass(frozen=True)
 class Client:
-    """Call it with its end of a channel. Nothing is loaded until then."""
+    """One client's part in a run. Call it with its end of a channel; nothing is loaded until then."""
 
     plan: Plan
     rank: int
@@ -42,7 +42,7 @@ class Client:
 
     @cached_property
     def pipeline(self) -> Pipeline:
-        """The plan's, with this client's own share of the model."""
+        """The plan's pipeline, with a model that holds only this client's layers."""
         layout, shared = self.plan.layout, self.plan.pipeline
         layers = [*layout.front, *layout.tail]
         own = with_only(shared.vlm, layers, self.device, front=True, head=not layout.server_has_head)
@@ -50,6 +50,7 @@ class Client:
 
     @cached_property
     def learner(self) -> Learner:
+        """This client's adapters, trainable stages and optimiser."""
         plan, vlm, stages = self.plan, self.pipeline.vlm, self.pipeline.links.trained_by(server=False)
         learner = Learner(
             vlm,
@@ -67,6 +68,7 @@ class Client:
 
     @cached_property
     def penalty(self) -> Penalty | None:
+        """This client's regulariser with its learned state, if the plan has one."""
         if self.plan.regulariser is None:
             return None
         probe = torch.ones(2, self.pipeline.vlm.width_at(self.pipeline.cut), device=self.device)
@@ -111,7 +113,7 @@ class Client:
             checkpoints.save(index + 1, state, history, own)
 
     def train_round(self, channel: Channel, index: int) -> Tensors:
-        """Take this client's steps of one round, and return its report."""
+        """Take this client's steps of round `index`, counted from 0, and return its summed figures."""
         schedule, steps = self.plan.schedule, self.plan.steps_of(self.rank)
 
         def with_server(own: Tensor) -> Tensor:
@@ -142,7 +144,7 @@ class Client:
         return {name: torch.tensor(value, dtype=torch.float64) for name, value in (counts | sums).items()}
 
     def _check_buffers(self) -> None:
-        """Only parameters are averaged and saved, so a stage that learns in any other way would be scored wrongly."""
+        """Refuse a stage that learns in its buffers, since only parameters are averaged and saved."""
         start = dict(self.plan.pipeline.links.named_buffers())
         moved = [
             name

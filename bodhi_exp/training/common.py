@@ -19,10 +19,11 @@ def _flat(weights: Mapping[str, Tensor]) -> Tensor:
 
 
 class CommonWeights:
-    """One party's copy of the last average. Without `bits`, a message is just the weights.
+    """One party's copy of the last averaged weights, against which messages are packed.
 
-    With them it is their change since that average, which is far smaller and so loses less by the codec's rounding:
-    `values` and `scales`, for blocks of all the weights in the order of their names.
+    Without `bits`, a message is just the weights. With `bits` it is their rounded change since that average,
+    which is far smaller and so loses less. It then holds `values` and `scales`, for blocks of all the weights
+    in the order of their names.
     """
 
     def __init__(self, weights: Mapping[str, Tensor], bits: int | None) -> None:
@@ -55,15 +56,17 @@ class CommonWeights:
         }
 
     def agree(self, message: Tensors) -> Tensors:
-        """Return the average in the server's message, and count later changes from it. The server does so too."""
+        """Unpack the server's average, and measure later changes from it. The server calls this too."""
         weights = self.unpack(message)
         if self._rounding is not None:
             self._last = _flat(weights)
         return weights
 
     def state(self) -> Tensors:
+        """Return what a checkpoint must hold: the last average, if changes are measured from it."""
         return {} if self._rounding is None else {_STATE: self._last}
 
     def restore(self, state: Tensors) -> None:
+        """Take the last average from a checkpoint's state."""
         if self._rounding is not None:
             self._last = state[_STATE].clone()

@@ -21,6 +21,8 @@ class _Exchange:
 
 
 class LocalChannel(Channel):
+    """A channel between threads of one process. A party that waits lets the others run."""
+
     def __init__(self, exchange: _Exchange, rank: int) -> None:
         super().__init__()
         self._exchange, self._rank = exchange, rank

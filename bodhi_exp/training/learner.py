@@ -1,4 +1,4 @@
-"""One party's share of a model, and the one training step."""
+"""One party's share of a model, and the training step that all parties use."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -27,8 +27,8 @@ class Learner:
     """A party's layers, their adapters, and an optimiser whose state never leaves it.
 
     Args:
-        config: peft's.
-        frozen_a: Train only B.
+        config: peft's `LoraConfig`.
+        frozen_a: Of LoRA's two matrices, train only B.
         stages: The parameters of the pipeline's stages that this party trains.
     """
 
@@ -64,7 +64,7 @@ class Learner:
             layer._gradient_checkpointing_func = partial(checkpoint, use_reentrant=False)
 
     def forward(self, layers: range, batch: Batch, noise_key: str) -> Batch:
-        """`noise_key` names the micro-batch, and so decides its dropout."""
+        """Run a range of layers on a batch. `noise_key` names the micro-batch, and seeds its dropout."""
         seed_torch(self._seed, "dropout", noise_key, layers.start)
         return run_layers(self.vlm, layers, batch)
 
@@ -94,12 +94,15 @@ class Learner:
         self._optimiser.zero_grad()
 
     def weights(self) -> Tensors:
+        """Return CPU copies of this party's adapter and stage weights, frozen ones included."""
         return {name: parameter.detach().cpu().clone() for name, parameter in self._own.items()}
 
     def state(self) -> Tensors:
+        """Return the weights and the optimiser's moments, for a checkpoint."""
         return saved_state(self._own, self._optimiser)
 
     def restore(self, state: Tensors) -> None:
+        """Load the weights and the optimiser's moments that `state` returned."""
         restore_state(self._own, self._optimiser, state)
 
     def start_from(self, adapter: Adapter) -> None:

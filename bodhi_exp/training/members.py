@@ -1,4 +1,4 @@
-"""Which questions a run trained on. That is private, so it lies beside the adapter and not in it."""
+"""The list of a run's training questions. It reveals them, so it is stored beside the adapter, not in it."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -33,6 +33,7 @@ class Members:
     settings: Mapping[str, Any]
 
     def holds(self, question: Question) -> bool:
+        """Tell whether the run trained on this question about this image."""
         return _key(question) in self.questions
 
 
@@ -42,14 +43,14 @@ def write_members(
     dealt: Iterable[Question],
     settings: Mapping[str, Any],
 ) -> None:
-    """`trained` has each client's questions, under its name."""
+    """Write a run's `members.json`, from each client's `trained` questions and all that were `dealt`."""
     questions = {client: sorted(set(map(_key, own))) for client, own in trained.items()}
     images = sorted({question.content for question in dealt})
     FORMAT.write(run / FILE, {"questions": questions, "images": images, "settings": settings})
 
 
 def read_members(adapter: Path) -> Members:
-    """Find the list of the run that made the adapter in this folder. A client's own has only its questions."""
+    """Read the list of the run that made an adapter. For one client's adapter, only its questions count."""
     files = [file for folder in adapter.resolve().parents[:2] if (file := folder / FILE).is_file()]
     advice = "give the folder of its task=finetune run"
     require((files, f"The adapter in {adapter} has no {FILE} beside it: {advice}."))

@@ -10,6 +10,7 @@ from bodhi_exp.vlm.adapters import assign
 
 
 def saved_state(parameters: Mapping[str, nn.Parameter], optimiser: Optimizer) -> Tensors:
+    """Return CPU copies of named parameters, and their Adam state under names such as "exp_avg/NAME"."""
     moments = {
         f"{slot}/{name}": values.cpu()
         for name, parameter in parameters.items()
@@ -19,6 +20,7 @@ def saved_state(parameters: Mapping[str, nn.Parameter], optimiser: Optimizer) ->
 
 
 def restore_state(parameters: Mapping[str, nn.Parameter], optimiser: Optimizer, state: Tensors) -> None:
+    """Load parameters and their Adam state from what `saved_state` returned."""
     assign(parameters, {name: state[name] for name in parameters})
     for name, parameter in parameters.items():
         optimiser.state.pop(parameter, None)  # a state from before the first step has no moments

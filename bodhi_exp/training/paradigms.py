@@ -1,4 +1,4 @@
-"""Who holds which layers. A cut at n lies after the decoder's first n layers."""
+"""The paradigms: which party holds which decoder layers. A cut at n lies after the first n layers."""
 
 from dataclasses import dataclass, replace
 from typing import ClassVar
@@ -10,36 +10,43 @@ from bodhi_exp.core.errors import at_least, one_of, positive, require
 
 @dataclass(frozen=True)
 class Layout:
-    """The client has the layers before the first cut and after the second; the server has the rest."""
+    """The division of a decoder's `depth` layers into ranges, by up to two cuts.
+
+    With cuts, the server has the middle range and the client the others. With none, one party has all.
+    """
 
     depth: int
     cuts: tuple[int, ...] = ()
 
     @property
     def front(self) -> range:
+        """The layers before the first cut: all of them if there is no cut."""
         return range(self.cuts[0] if self.cuts else self.depth)
 
     @property
     def middle(self) -> range:
+        """The server's layers: from the first cut to the second, or to the end. Empty with no cut."""
         return range(self.front.stop, self.tail.start)
 
     @property
     def tail(self) -> range:
+        """The client's layers after the second cut. Empty with fewer cuts."""
         return range(self.cuts[1] if len(self.cuts) == 2 else self.depth, self.depth)
 
     @property
     def server_has_head(self) -> bool:
+        """Whether a server behind a cut computes the loss, and so must be sent the answers."""
         return len(self.cuts) == 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class Paradigm:
-    """How training is shared out.
+    """A way to divide the model and its training between clients and a server.
 
     Args:
         dirichlet: Skew the clients' shares of each kind of image; smaller is more skewed. None is IID.
         exact: Freeze LoRA's A, which all clients share, so that the mean of B is the mean update.
-        adapter_bits: Send the adapters' changes in so many bits a value, both ways. None sends float32 weights.
+        adapter_bits: Send the adapters' changes in so many bits a value, both ways. None sends float32.
         average_every: Rounds from one average to the next. The last round always ends in one.
     """
 
@@ -50,7 +57,7 @@ class Paradigm:
     average_every: int = 1
 
     name: ClassVar[str]
-    has_server: ClassVar[bool] = True
+    has_server: ClassVar[bool] = True  # does fine-tuning run one as a party of its own?
 
     def __post_init__(self) -> None:
         require(
@@ -64,18 +71,20 @@ class Paradigm:
 
     @property
     def client_ranks(self) -> range:
+        """The ranks of the parties that train on questions, counted from 1."""
         return range(1, 1 + (self.clients if self.has_server else 1))
 
     @property
     def averages(self) -> bool:
-        """Whether the clients' adapters are sent, and become one."""
+        """Whether the clients send their adapters to the server to be averaged."""
         return self.has_server
 
     def layout(self, depth: int) -> Layout:
+        """Return where a decoder of `depth` layers is cut, or raise if the cuts do not fit it."""
         return Layout(depth)
 
     def client(self, pipeline: Pipeline) -> Pipeline:
-        """Return a pipeline that sends what this paradigm's clients do, having checked it."""
+        """Return the pipeline, checked, with the cut at which this paradigm's clients send."""
         layout = self.layout(pipeline.vlm.depth)
         placed = replace(
             pipeline, cut=layout.cuts[0] if layout.cuts else 0, sends_labels=layout.server_has_head
@@ -86,7 +95,10 @@ class Paradigm:
 
 @dataclass(frozen=True, kw_only=True)
 class Centralized(Paradigm):
-    """One party has everything."""
+    """The decoder is not cut: one server holds all of it, and is sent the visual tokens and the text.
+
+    Fine-tuning simulates that in one process, so no bytes cross a channel and none are counted.
+    """
 
     clients: int = 1
 
@@ -96,12 +108,17 @@ class Centralized(Paradigm):
 
 @dataclass(frozen=True, kw_only=True)
 class Federated(Paradigm):
+    """Each client trains the whole decoder on its own data, and a server averages their adapters."""
+
     name = "federated"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Divided(Paradigm):
-    """`per_client` leaves each client its own adapters, as the paper does."""
+    """A paradigm that cuts the decoder between the clients and a server.
+
+    `per_client` leaves each client its own adapters, unaveraged, as the QPriv-VL paper does.
+    """
 
     per_client: bool = False
 
@@ -112,7 +129,7 @@ class Divided(Paradigm):
 
 @dataclass(frozen=True, kw_only=True)
 class Split(Divided):
-    """The server has the upper layers and the head. `cut` is by default half the depth."""
+    """Split learning: the server has the head and the layers after `cut`, by default half the depth."""
 
     cut: int | None = None
 
@@ -129,7 +146,10 @@ class Split(Divided):
 
 @dataclass(frozen=True, kw_only=True)
 class UShaped(Divided):
-    """The server has only the middle layers: by default from a quarter of the depth to three quarters."""
+    """U-shaped split learning: the server has only the middle layers, and the client keeps the head.
+
+    By default the cuts lie at a quarter and at three quarters of the depth.
+    """
 
     cut: int | None = None
     second_cut: int | None = None

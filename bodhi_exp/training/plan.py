@@ -64,20 +64,22 @@ class Plan:
 
     @property
     def seed(self) -> int:
+        """The run's seed, from which every party derives its random streams."""
         return self.pipeline.seed
 
     @cached_property
     def layout(self) -> Layout:
+        """The ranges of decoder layers that the clients and the server hold."""
         return self.paradigm.layout(self.pipeline.vlm.depth)
 
     @property
     def recomputes(self) -> bool:
-        """With many examples in flight, activations outgrow the weights, so clients trade time for memory."""
+        """Whether clients recompute activations in the backward pass, to save memory on many examples."""
         return len(self.paradigm.client_ranks) * self.schedule.batch_size >= _MANY_EXAMPLES
 
     @property
     def lean(self) -> bool:
-        """With large batches the server at a cut recomputes too, and a client computes only when it is called."""
+        """Whether, for large batches, the server recomputes too and lets one client work at a time."""
         return bool(self.layout.cuts) and self.recomputes and self.schedule.batch_size >= _LARGE_BATCH
 
     def interval(self, index: int) -> range:
@@ -86,9 +88,11 @@ class Plan:
         return range(first, min(first + self.paradigm.average_every, self.schedule.rounds))
 
     def averages_after(self, index: int) -> bool:
+        """Tell whether the adapters are averaged at the end of round `index`, counted from 0."""
         return self.paradigm.averages and index == self.interval(index)[-1]
 
     def steps_of(self, rank: int) -> int:
+        """Return how many optimiser steps a client takes in a round."""
         return self.schedule.steps_of(rank, len(self.paradigm.client_ranks))
 
     def examples_of(self, rank: int) -> int:

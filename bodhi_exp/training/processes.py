@@ -26,7 +26,7 @@ from bodhi_exp.training.in_process import Party
 
 
 def _address(device: torch.device) -> int:
-    """Return a number for a GPU, whatever its index in a process. As in NCCL, NCCL_HOSTID names another host."""
+    """Return a number for a GPU, whatever its index in a process. NCCL_HOSTID tells hosts apart."""
     if device.type != "cuda":
         return 0
     return zlib.crc32(f"{os.getenv('NCCL_HOSTID')} {torch.cuda.get_device_properties(device).uuid}".encode())
@@ -34,7 +34,7 @@ def _address(device: torch.device) -> int:
 
 @dataclass(frozen=True)
 class PartyProcess:
-    """A party's place in the group. Calling it joins the group and plays the part."""
+    """One party's process in a torch.distributed group. Calling it joins the group and runs the party."""
 
     party: Party
     rank: int
@@ -102,7 +102,10 @@ def run_in_processes(
     timeout: float,
     variables: Callable[[int], dict[str, str]] = lambda rank: {},
 ) -> None:
-    """Start one process per party, with any further environment `variables`. If one fails, stop all and say which."""
+    """Run each party in its own process. If one fails, stop them all and raise its error.
+
+    `variables` gives any further environment variables for a rank.
+    """
     children: dict[int, subprocess.Popen[bytes]] = {}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

@@ -37,22 +37,23 @@ class Exposure:
 
 
 class Penalty(ABC):
-    """One client's regulariser, with anything that it learns."""
+    """One client's running instance of a regulariser, with anything that it learns."""
 
     @abstractmethod
     def __call__(self, exposure: Exposure, turn: int) -> tuple[Tensor, Tensor, Tensor]:
         """Return the loss, the statistic that it lowers, and that statistic with the images mismatched."""
 
     def state(self) -> Tensors:
+        """Return what the penalty has learned, for the client's checkpoint."""
         return {}
 
     def restore(self, state: Tensors) -> None:  # noqa: B027
-        """Take its own entries from a client's saved state."""
+        """Take the penalty's own entries from a client's saved state."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Regulariser(ABC):
-    """`weight` multiplies its term in the loss."""
+    """The settings of a term in a client's loss, times `weight`, that hides images from the server."""
 
     weight: float
 
@@ -63,11 +64,12 @@ class Regulariser(ABC):
         require(*self.conditions())
 
     def conditions(self) -> list[tuple[object, str]]:
+        """Return the checks of the settings, for `require`."""
         return [(0 <= self.weight < math.inf, f"regulariser.weight={self.weight} must be 0 or more.")]
 
     @property
     def client_rate(self) -> float:
-        """The client's learning rate over the server's."""
+        """The client's learning rate as a multiple of the server's."""
         return 1.0
 
     @property
@@ -77,7 +79,7 @@ class Regulariser(ABC):
 
     @abstractmethod
     def penalty(self, width: int, device: torch.device) -> Penalty:
-        """Return a new one, for rows of this width."""
+        """Return a new penalty for one client, whose activations have `width` channels."""
 
 
 def distance_correlation(first: Tensor, second: Tensor) -> Tensor:
@@ -107,7 +109,7 @@ class _Correlation(Penalty):
 
 @dataclass(frozen=True, kw_only=True)
 class NoPeek(Regulariser):
-    """Lowers the distance correlation between a micro-batch's images and their activations (Vepakomma et al.)."""
+    """NoPeek (Vepakomma et al.): lowers the distance correlation between images and their activations."""
 
     weight: float = 0.5
 
@@ -172,13 +174,16 @@ class _SimulatedInversion(Penalty):
 
 @dataclass(frozen=True, kw_only=True)
 class ResSfl(Regulariser):
-    """Trains the client against a simulated inverter, first on public images and then in the run (Li et al.).
+    """ResSFL (Li et al.): trains the client against a simulated attacker that reconstructs its images.
+
+    It trains first on public images, and then in the run.
 
     Args:
         threshold: The inverter's SSIM is penalised only above this.
         every: The inverter learns from one micro-batch in so many.
-        rate: The client's learning rate over the server's.
-        pretraining_steps, pretraining_weight: On public images, at the full rate and with `every` at 1.
+        rate: The client's learning rate as a multiple of the server's.
+        pretraining_steps, pretraining_weight: The steps and the `weight` on public images, where the client
+            learns at the full rate and `every` is 1.
     """
 
     weight: float = 0.3

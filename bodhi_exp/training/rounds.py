@@ -19,7 +19,10 @@ _SHAPE = "shape/"
 
 
 def greeting(plan: Plan, rounds: Sequence[int], adapters: Mapping[str, Tensor]) -> Tensors:
-    """Return a client's first message. From the adapters' shapes the server draws their start itself."""
+    """Return a client's first message: its settings, its saved rounds and its adapters' shapes.
+
+    From the shapes the server draws the initial weights itself, so they need not be sent.
+    """
     settings = torch.tensor(list(json.dumps(plan.settings).encode()), dtype=torch.uint8)
     shapes = {_SHAPE + name: torch.tensor(values.shape) for name, values in adapters.items()}
     return {"settings": settings, "rounds": torch.tensor(rounds), **shapes}
@@ -35,6 +38,7 @@ def start_of(plan: Plan, hello: Tensors) -> Tensors:
 
 
 def last_common_round(plan: Plan, own: Sequence[int], greetings: Mapping[int, Tensors]) -> int:
+    """Return the latest round that every party has saved. Raise if a client has other settings."""
     for rank, hello in greetings.items():
         changed = differences(json.loads(bytes(hello["settings"].tolist())), plan.settings)
         require(
@@ -47,7 +51,7 @@ def last_common_round(plan: Plan, own: Sequence[int], greetings: Mapping[int, Te
 
 
 def summary_of(reports: Sequence[Tensors], channel: Channel, seconds: float) -> dict[str, float]:
-    """Return a round's figures from the clients' reports and the server's counts, which start again."""
+    """Return a round's figures from the clients' reports and the channel's byte counts, and reset those."""
     total = {name: sum(float(report[name]) for report in reports) for name in reports[0]}
     row = {
         name: value / total["examples"]
@@ -62,6 +66,7 @@ def summary_of(reports: Sequence[Tensors], channel: Channel, seconds: float) -> 
 
 
 def announce(history: History, plan: Plan) -> None:
+    """Print the latest round's loss and duration."""
     row = history[-1]
     console.print(
         f"Round {len(history)} of {plan.schedule.rounds}: loss {row['loss']:.4f}, {row['seconds']:.1f} s"

@@ -43,7 +43,7 @@ Transport = Literal["processes", "in_process"]
 
 @dataclass(frozen=True)
 class Run:
-    """A plan, and each client's questions."""
+    """A fine-tuning run: its plan, and each client's shard of the questions."""
 
     plan: Plan
     shards: Sequence[Sequence[Question]]
@@ -80,6 +80,7 @@ class Run:
 
     @property
     def ranks(self) -> list[int]:
+        """The ranks of all parties, with any server's first."""
         return [*([SERVER] if self.plan.paradigm.has_server else []), *self.plan.paradigm.client_ranks]
 
     def trained_on(self, client: str = "") -> list[Question]:
@@ -136,7 +137,7 @@ class Run:
                 recording.FORMAT.write(manifest, details)
 
     def _make_room(self, own: Sequence[int], *, fresh: bool) -> None:
-        """Move an earlier run's adapter aside and, to start `fresh`, its rounds. Other hosts move their own."""
+        """Move an earlier run's adapter aside and, if `fresh`, its rounds. Other hosts move their own."""
         folder, others = self.plan.folder, {party_name(rank) for rank in self.ranks if rank not in own}
         results = (
             []
@@ -162,9 +163,7 @@ class Run:
 
     def _party(self, rank: int, device: torch.device) -> Party:
         pipeline = self.plan.pipeline
-        plan = replace(
-            self.plan, pipeline=replace(pipeline, encoder=pipeline.vlm.unloaded())
-        )  # it has loaded nothing
+        plan = replace(self.plan, pipeline=replace(pipeline, encoder=pipeline.vlm.unloaded()))
         return Server(plan, device) if rank == SERVER else Client(plan, rank, self.shards[rank - 1], device)
 
     def train(self, transport: Transport, timeout: float = 3600, watch: Watch = unwatched) -> None:
@@ -188,7 +187,7 @@ class Run:
 
     @property
     def devices(self) -> dict[int, torch.device]:
-        """Where each party works."""
+        """The device of each party, by rank."""
         return dict(zip(self.ranks, spread(self.plan.pipeline.vlm.device, len(self.ranks)), strict=True))
 
     def _start(self, transport: Transport, timeout: float) -> None:
@@ -208,9 +207,11 @@ class Run:
             run_in_processes(parties, devices, max(1, torch.get_num_threads() // busy), timeout)
 
     def history(self) -> History:
+        """Return the figures of each round of the finished run."""
         return Checkpoints(self.plan.folder, self.ranks[0]).state(self.plan.schedule.rounds)[1]
 
     def adapter_of(self, weights: Tensors) -> Adapter:
+        """Return named weights as an adapter, dividing them into LoRA's and the defence stages'."""
         stages = {name: values for name, values in weights.items() if name.startswith(PREFIX)}
         lora = {name: values for name, values in weights.items() if name not in stages}
         return Adapter(self.plan.lora.config(self.plan.pipeline.vlm.name), lora, stages=stages)

@@ -1,4 +1,4 @@
-"""The one schedule, and how images and examples are dealt out."""
+"""The training schedule, and the dealing out of questions to clients."""
 
 import math
 from collections import Counter, defaultdict
@@ -16,7 +16,8 @@ from bodhi_exp.data.vqa.content import split_of
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule:
-    """
+    """The length of a fine-tuning run, its batch size, and the settings of its AdamW optimiser.
+
     Args:
         steps: Optimiser steps in a round, shared out among the clients, so that every paradigm sees as
             many examples.
@@ -107,7 +108,7 @@ def deal(
 
 
 def with_other_images(questions: Sequence[Question], seed: int) -> list[Question]:
-    """Give each question a photograph, drawn on its own, that is not its own. This is the control."""
+    """Give each question another question's photograph, as a control for what the image contributes."""
     photos = {question.content: question.photo for question in questions}
     require((len(photos) > 1, "task.shuffle_images needs two images or more in every client's shard."))
     order, rng = {content: index for index, content in enumerate(photos)}, stream(seed, "control")
@@ -124,6 +125,6 @@ def _epoch(seed: int, rank: int, size: int, epoch: int) -> list[int]:
 
 
 def example(shard: Sequence[Question], seed: int, rank: int, number: int) -> Question:
-    """Return a client's example with this number. It passes over its shard again and again, in new orders."""
+    """Return a client's `number`th training example. Each pass over its shard has a new order."""
     epoch, place = divmod(number, len(shard))
     return shard[_epoch(seed, rank, len(shard), epoch)[place]]

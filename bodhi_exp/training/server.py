@@ -24,7 +24,10 @@ from bodhi_exp.vlm.sequences import Batch
 
 @dataclass(frozen=True)
 class Server:
-    """Call it with its end of a channel. It has no data, and in federated learning no model."""
+    """The server's part in a run. Call it with its end of a channel.
+
+    It has no data, and in federated learning no model.
+    """
 
     plan: Plan
     device: torch.device
@@ -35,6 +38,7 @@ class Server:
 
     @cached_property
     def learner(self) -> Learner | None:
+        """The server's layers, adapters and optimiser, or None if the decoder is not cut."""
         plan, layout = self.plan, self.plan.layout
         if not layout.cuts:
             return None
@@ -84,6 +88,7 @@ class Server:
             announce(history, plan)
 
     def serve_round(self, channel: Channel, index: int) -> None:
+        """Take the server's side of each step of round `index`, with one client after another."""
         plan, schedule = self.plan, self.plan.schedule
         if self.learner is None:
             return

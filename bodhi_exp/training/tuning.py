@@ -1,4 +1,4 @@
-"""Runs that keep no files: a victim's or a server's inside another task, and ResSFL's on public images."""
+"""Fine-tuning runs that keep no files: those inside another task, and ResSFL's on public images."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -46,7 +46,7 @@ def _public_questions(pipeline: Pipeline) -> list[Question]:
 
 
 def pretrained(run: Run) -> Run:
-    """Return the run as it starts: from a model that was trained on public images, if its regulariser asks for that."""
+    """Return the run with starting weights trained on public images, if its regulariser asks for them."""
     plan, settings = run.plan, run.plan.regulariser
     if not isinstance(settings, ResSfl) or not settings.pretrains:
         return run
@@ -66,7 +66,7 @@ def pretrained(run: Run) -> Run:
 
 
 def cached_adapter(run: Run) -> Adapter:
-    """Return `tuned_adapter`, training at most once."""
+    """Return the adapter that a run gives, training it unless it is cached."""
     plan, pipeline = run.plan, run.plan.pipeline
     client = describe([pipeline.vlm, pipeline.redaction, pipeline.policy, pipeline.stages, plan.regulariser])
     regions = [q.photo.annotation and repr(q.photo.annotation.regions) for shard in run.shards for q in shard]

@@ -1,4 +1,4 @@
-"""A tuned model's adapter: LoRA on the decoder, through peft, and its standard folder."""
+"""A fine-tuned model's low-rank adapter (LoRA) on the decoder: reading, writing and applying it with peft."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -28,17 +28,12 @@ _LLAVA_NAMES = {
     r"(?=vision_tower\.|multi_modal_projector\.)": "model.",
 }
 _QWEN_NAMES = {r"model\.(?=layers\.)": "model.language_model.", r"(?=visual\.)": "model."}
-_REWRITES_BASE = (
-    "pissa",
-    "olora",
-    "corda",
-    "loftq",
-    "lora_ga",
-)  # peft's starts that change the frozen weights
+# peft's initialisations that change the frozen weights.
+_REWRITES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 def attach(model: Any, config: Any) -> tuple[Any, dict[str, nn.Parameter]]:
-    """Adapt a model in place. Return peft's wrapper, and the float32 adapters under their names in a file."""
+    """Add LoRA layers to a model in place; return peft's wrapper and their parameters by stored name."""
     from peft import get_peft_model
 
     config = deepcopy(config)
@@ -49,6 +44,7 @@ def attach(model: Any, config: Any) -> tuple[Any, dict[str, nn.Parameter]]:
 
 @torch.no_grad()
 def assign(parameters: Mapping[str, nn.Parameter], weights: Mapping[str, Tensor]) -> None:
+    """Copy each weight into the parameter of the same name."""
     for name, values in weights.items():
         parameters[name].copy_(values)
 
@@ -102,7 +98,7 @@ def _for_the_decoder(config: Any, weights: Tensors, folder: Path) -> Tensors:
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
-    """A whole adapter: peft's config, the weights of every layer, and those of any stages that were trained."""
+    """A fine-tuning result: peft's config, the LoRA weights, and those of any trained defence stages."""
 
     config: Any
     weights: Tensors
@@ -115,12 +111,15 @@ class Adapter:
         return digest(scaling, tensor_digest(**self.weights, **self.stages))
 
     def fingerprint(self) -> str:
+        """Return a digest of the weights and of their scaling, for cache keys."""
         return self._fingerprint
 
     def without_stages(self) -> "Adapter":
+        """Return the LoRA part alone, for a client that runs no defence stages."""
         return replace(self, stages={}) if self.stages else self
 
     def save(self, folder: Path) -> None:
+        """Write the adapter in peft's format, with any trained stages in a file beside it."""
         write_bytes(folder / WEIGHTS, to_bytes(self.weights, {"format": "pt"}))
         if self.stages:
             write_tensors(folder / STAGES, self.stages)
@@ -128,7 +127,7 @@ class Adapter:
 
     @classmethod
     def load(cls, path: str | Path) -> "Adapter":
-        """Read a peft folder, or that of the run which made one."""
+        """Read an adapter from a peft folder, or from the folder of the run that trained it."""
         from peft import LoraConfig
 
         folder = existing_folder(path, "adapter")
@@ -167,7 +166,7 @@ class Adapter:
         return cls(config, _for_the_decoder(config, weights, folder), folder, stages)
 
     def fill(self, parameters: Mapping[str, nn.Parameter], *, whole: bool) -> None:
-        """Copy the weights into attached adapters: all of them, or those of one party's layers."""
+        """Copy the weights into a model's LoRA parameters. If `whole`, every weight must find one."""
         if self.folder and self.config.target_modules != DECODER_PROJECTIONS:
             problem = "This attack trains on from the adapter, which must then cover every projection of the decoder."
             require((parameters.keys() <= self.weights.keys(), f"{problem} {_merging(self.folder)}"))
@@ -182,7 +181,7 @@ class Adapter:
 
 @contextmanager
 def adapted(vlm: Vlm, adapter: Adapter | None) -> Iterator[None]:
-    """Give a model an adapter for a while. Later runs of a sweep use the same model."""
+    """Apply an adapter inside a `with` block, and restore the model afterwards for later runs."""
     if adapter is None:
         yield
         return

@@ -19,14 +19,14 @@ WINDOW = 8
 
 @dataclass(frozen=True)
 class Answer:
-    """`seconds` is its share of its batch's time, in the run that first generated it."""
+    """A generated answer, with its share of its batch's time in the run that first generated it."""
 
     text: str
     seconds: float
 
 
 def prompt_key(vlm: Vlm, prompt: Prompt, method: str) -> str:
-    """Return a fingerprint of what a method of the model gives for a prompt."""
+    """Return a cache key for the result of the model's `method`, such as "generate", on a prompt."""
     visual, text = prompt.visual, vlm.prompt_text(prompt.question)
     tokens = tensor_digest(tokens=visual.tokens, positions=visual.positions)
     return digest(
@@ -46,7 +46,11 @@ def _unpacked(entry: Entry) -> Answer:
 
 @dataclass(frozen=True)
 class Answerer:
-    """Answers are keyed on the stored weights. `variant` names whatever else changes them, such as an adapter."""
+    """Answers prompts in batches, through the cache.
+
+    Cache keys cover the model's stored weights. `variant` must name whatever else changes the answers, such
+    as an adapter.
+    """
 
     vlm: Vlm
     cache: Cache
@@ -74,7 +78,7 @@ class Answerer:
 
     @torch.no_grad()
     def losses(self, prompts: Sequence[Prompt], answers: Sequence[str]) -> list[float]:
-        """Return the loss of each answer, written as the model would write it."""
+        """Return the cross-entropy of each given answer, after putting it in the model's own style."""
         vlm, targets = self.vlm, [self.vlm.styled(answer) for answer in answers]
         keys = [
             digest(self.variant, prompt_key(vlm, p, "loss"), t) for p, t in zip(prompts, targets, strict=True)

@@ -1,4 +1,4 @@
-"""What every vision-language model offers: encode an image, then answer from any of its tokens."""
+"""The interface of a vision-language model (VLM): encode an image, then answer from any of its tokens."""
 
 import copy
 import threading
@@ -36,7 +36,7 @@ _LOADING = threading.Lock()  # images are read on several threads, and the first
 
 @dataclass(kw_only=True, eq=False)
 class Vlm(ABC):
-    """A frozen model whose weights load on first use.
+    """A frozen vision-language model, whose weights load on first use.
 
     Args:
         name: A Hub name or a folder.
@@ -64,12 +64,12 @@ class Vlm(ABC):
 
     @property
     def grid(self) -> Grid:
-        """How the visual tokens divide an image for which `_encode` gives no grid of its own."""
+        """The rows and columns of visual tokens, for images to which `_encode` gives no grid."""
         raise InputError(f"{self.title} has no one grid of tokens: take each image's from `encode`.")
 
     @abstractmethod
     def pixels(self, image: Image.Image) -> Tensor:
-        """Return the vision encoder's input for the whole image, such as one of shape (1, 3, rows, columns)."""
+        """Return the vision encoder's input for the whole image, such as (1, 3, rows, columns)."""
 
     @abstractmethod
     def _encode(self, pixels: Tensor) -> EncodedImage:
@@ -88,12 +88,12 @@ class Vlm(ABC):
         return None
 
     def width_at(self, cut: int) -> int:
-        """Return the channels of a position after so many decoder layers. With 0, those of a visual token."""
+        """Return the channels per position after `cut` decoder layers; with 0, a visual token's."""
         return int(self.config.text_config.hidden_size)
 
     @classmethod
     def around(cls, model: Any) -> Self:
-        """Wrap a model that is already loaded. Its processor is read from where the model came from."""
+        """Wrap a loaded transformers model. The processor is read from the model's own source."""
         model = model.get_base_model() if hasattr(model, "get_base_model") else model  # peft adapts in place
         name = getattr(model, "name_or_path", "")
         require((name, f"model is a {type(model).__name__} of unknown origin: load it with from_pretrained."))
@@ -109,6 +109,7 @@ class Vlm(ABC):
         return other.to(torch.device("cpu"))
 
     def to(self, device: torch.device) -> Self:
+        """Move the model to a device, now or when it loads, and return this same object."""
         self._device = device
         if "model" in vars(self):
             self.model.to(device)
@@ -116,6 +117,7 @@ class Vlm(ABC):
 
     @property
     def device(self) -> torch.device:
+        """The device on which the model runs."""
         return self._device
 
     @cached_property
@@ -128,6 +130,7 @@ class Vlm(ABC):
 
     @cached_property
     def config(self) -> Any:
+        """The model's transformers config, checked to be of a type that this class serves."""
         from transformers import AutoConfig
 
         with loading(self.name):
@@ -141,6 +144,7 @@ class Vlm(ABC):
 
     @cached_property
     def processor(self) -> Any:
+        """The model's transformers processor, which holds its tokenizer and its image preprocessing."""
         from transformers import AutoProcessor
 
         with loading(self.name):
@@ -194,12 +198,12 @@ class Vlm(ABC):
         return replace(encoded, **tensors, grid=encoded.grid if all(encoded.grid) else self.grid)
 
     def encoded(self, picture: Picture, cache: Cache) -> EncodedImage:
-        """Return the same as `encode`, through the cache."""
+        """Return a picture's visual tokens from the cache, encoding it if they are not there."""
         (entry,) = self.filler(cache, 1).entries([picture])
         return self._from_entry(entry)
 
     def filler(self, cache: Cache, batch_size: int) -> Filler[Picture, Any]:
-        """Return what encodes many images into the cache, from which `encoded` then reads them."""
+        """Return a `Filler` that encodes pictures into the cache in batches, for `encoded` to read."""
         identity, in_steps = self.identity("encode"), self._inherits("encode")
 
         def key(picture: Picture) -> str:
@@ -224,7 +228,7 @@ class Vlm(ABC):
         return EncodedImage(tokens, features, attention, keys, (rows, columns), overview=entry["overview"])
 
     def identity(self, method: str) -> str:
-        """Return a fingerprint of what, beside its input, decides a method's result."""
+        """Return a digest of the code, weights and settings that decide the named method's result."""
         kind = type(self)
         if method not in self._code:
             added = {
@@ -240,6 +244,7 @@ class Vlm(ABC):
 
     @property
     def title(self) -> str:
+        """The model's name in a report. It holds no path."""
         return model_title(self)
 
     def embed_text(self, text: str) -> Tensor:
@@ -247,7 +252,7 @@ class Vlm(ABC):
         return self._embed(self.processor.tokenizer(text, add_special_tokens=False).input_ids)
 
     def batch(self, prompts: Sequence[Prompt], answers: Sequence[str | None] | None = None) -> Batch:
-        """Return the decoder's input. Answers, if given, follow their prompts and are its labels."""
+        """Pack prompts into a decoder input. Any answers follow their prompts, and become the labels."""
         replies = [None] * len(prompts) if answers is None else answers
         pairs = zip(prompts, replies, strict=True)
         (thinning,) = {prompt.thinning for prompt in prompts}
@@ -259,6 +264,7 @@ class Vlm(ABC):
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
+        """Map hidden states, shape (..., width), to scores over the vocabulary, shape (..., words)."""
         logits: Tensor = self.model.get_output_embeddings()(hidden)
         return logits
 
@@ -299,16 +305,16 @@ class Vlm(ABC):
 
     @property
     def image_start(self) -> int:
-        """The position at which the image's slot in the prompt starts."""
+        """The number of prompt tokens that come before the image."""
         return len(self._before_image)
 
     def image_end(self, visual: VisualPrefix) -> int:
-        """Return how many places of a prompt come before the text that follows the image."""
+        """Return the length of the prompt up to the image's end, counting only the tokens that remain."""
         layout = self._layout_of(visual)
         return self.image_start + len(visual.tokens) + (int((layout.ids != VISUAL).sum()) if layout else 0)
 
     def cells_at(self, positions: Tensor, grid: Grid | None) -> Tensor:
-        """Return the `VisualPrefix.positions` of the visual tokens that have these position ids, on the CPU."""
+        """Map visual tokens' position ids in the prompt back to their cells of the grid, on the CPU."""
         offsets, layout = positions.cpu() - self.image_start, self.layout(grid) if grid else None
         return layout.cells_at(offsets) if layout else offsets if offsets.ndim == 1 else offsets[:, 0]
 
@@ -341,6 +347,7 @@ class Vlm(ABC):
         return text
 
     def _around_image(self, text: str) -> tuple[list[int], list[int]]:
+        """Return a prompt's token ids before and after its image token."""
         ids = self.processor.tokenizer(text).input_ids
         slot = ids.index(self.config.image_token_id)
         return ids[:slot], ids[slot + 1 :]
@@ -364,7 +371,7 @@ class Vlm(ABC):
         return self._layouts[visual.grid] if visual.grid else None
 
     def _on_axes(self, positions: Tensor) -> Tensor:
-        """What has no place in the image has the same position on every axis."""
+        """Repeat plain positions on every axis, for a model whose positions have several."""
         is_plain = positions.ndim == 1 and self.position_axes > 1
         return positions[:, None].expand(-1, self.position_axes) if is_plain else positions
 
@@ -374,6 +381,7 @@ class Vlm(ABC):
         )
 
     def _opening(self, prompt: Prompt) -> Segment:
+        """Return the decoder's input up to the end of the image."""
         visual, start = prompt.visual, self.image_start
         text = self._text(self._before_image, torch.arange(start))
         tokens = visual.tokens.to(text.embeddings)
@@ -386,6 +394,7 @@ class Vlm(ABC):
         return text + slot[torch.cat([kept.nonzero(), marks.nonzero()])[:, 0].argsort()]
 
     def _closing(self, prompt: Prompt, answer: str | None) -> Segment:
+        """Return the decoder's input after the image: the question, then any answer with its labels."""
         text = self.prompt_text(prompt.question)
         ids = self._around_image(text)[1]
         asked = len(ids)

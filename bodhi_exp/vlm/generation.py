@@ -42,7 +42,7 @@ def decode_greedily(
     stop: Collection[int],
     max_new_tokens: int,
 ) -> list[list[int]]:
-    """Continue each opening and its question with the likeliest tokens, up to a stop token.
+    """Return the token ids of each prompt's greedy continuation, up to a stop token.
 
     The stock `generate` cannot do this as cheaply: here neighbours with the same opening (the
     prompt up to the end of the image) share its keys and values, and finished rows leave.
@@ -101,8 +101,9 @@ def decode_thinned(
     stop: Collection[int],
     max_new_tokens: int,
 ) -> list[list[int]]:
-    """The same with drops inside the decoder. Its layers then differ in length, so each step runs the whole text.
+    """Decode greedily while visual tokens are dropped inside the decoder.
 
+    The layers then differ in length, so there is no key-value cache: each step runs the whole text.
     New tokens count as the answer's, so the prompt alone decides the drops.
     """
     going = dict(enumerate(opening + question for opening, question in zip(openings, questions, strict=True)))

@@ -1,4 +1,4 @@
-"""What goes on in one attention layer of a vision encoder. Some pruners choose by it."""
+"""Queries, keys and attention inside a vision encoder, by which some pruners rank tokens."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,7 +28,7 @@ def recorded_heads(attention: Any, *, batched: bool = False) -> Iterator[list[Te
 
 
 def received_attention(queries: Tensor, keys: Tensor) -> Tensor:
-    """Return the mean attention that all patches pay to each, for an encoder with no class token.
+    """Return the mean attention that each patch receives from all patches and heads, shape (n,).
 
     Args:
         queries, keys: Shape (heads, n, head width).

@@ -13,7 +13,7 @@ from bodhi_exp.vlm.thinning import run_decoder
 
 
 def with_only(vlm: Vlm, layers: Collection[int], device: torch.device, *, front: bool, head: bool) -> Vlm:
-    """Return a copy of a model that never reads the weights of the other party.
+    """Return a copy of a model that loads only these decoder layers, as one party of split training does.
 
     Args:
         front: Keep the vision encoder, its projector and the word embeddings.

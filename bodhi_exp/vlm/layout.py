@@ -10,10 +10,10 @@ VISUAL = -1
 
 @dataclass(frozen=True)
 class Layout:
-    """The slot of one image in the prompt, place by place.
+    """The stretch of the prompt that one image fills, with one entry for each place in it.
 
     Args:
-        cells: The cell of the grid whose token each place holds, shape (places,). An overview's count up to -1.
+        cells: The cell of the grid whose token each place holds, shape (places,). An overview's are negative.
         offsets: Each place's position within the slot, shape (places,), or (places, axes) for several axes.
         ids: The token at each place that holds text, such as a mark between two tiles, and VISUAL elsewhere.
     """
@@ -28,13 +28,13 @@ class Layout:
         return int(self.offsets.max()) + 1
 
     def rows(self, cells: Tensor) -> Tensor:
-        """Return, for each place, the index of its cell in `cells`; -1 if that is absent or the place holds text."""
+        """Return each place's index in `cells`, or -1 where its cell is absent or it holds text."""
         index = torch.full((int((self.ids == VISUAL).sum()),), -1)
         index[cells] = torch.arange(len(cells))
         return torch.where(self.ids == VISUAL, index[self.cells], -1)
 
     def cells_at(self, offsets: Tensor) -> Tensor:
-        """Return the cell of the token at each of some offsets. One that holds none gets a cell beyond the grid."""
+        """Return the grid cell at each offset. An offset with no visual token gets one beyond the grid."""
         visual = self.ids == VISUAL
         known = dict(zip(map(str, self.offsets[visual].tolist()), self.cells[visual].tolist(), strict=True))
         return torch.tensor([known.get(str(one), len(known)) for one in offsets.tolist()], dtype=torch.long)

@@ -1,4 +1,4 @@
-"""LLaVA-1.5, the paper's model."""
+"""LLaVA-1.5, the model of the QPriv-VL paper."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -17,14 +17,14 @@ from bodhi_exp.vlm.heads import recorded_heads
 
 @dataclass(frozen=True)
 class ClipImage(EncodedImage):
-    """With CLIP's class token before the projector, shape (1, feature width). LLaVA itself leaves it out."""
+    """An encoded image with CLIP's class token, shape (1, feature width), which LLaVA itself discards."""
 
     class_feature: Tensor = field(kw_only=True)
 
 
 @dataclass(kw_only=True, eq=False)
 class Llava(Vlm):
-    """One visual token per CLIP patch. The image is stretched, where the stock processor crops it."""
+    """LLaVA-1.5, with one visual token per CLIP patch. Images are stretched to a square, not cropped."""
 
     name: str = "llava-hf/llava-1.5-7b-hf"
     instruction: str = "\nAnswer the question using a single word or phrase."
@@ -77,7 +77,7 @@ class Llava(Vlm):
 
     @property
     def gives_clip_features(self) -> bool:
-        """False for a subclass that encodes in its own way."""
+        """Whether `encode` gives a `ClipImage`, which a subclass with its own encoding need not."""
         return all(getattr(type(self), name) is getattr(Llava, name) for name in ("encode", "_encode"))
 
     def _from_entry(self, entry: Entry) -> EncodedImage:
@@ -90,7 +90,7 @@ class Llava(Vlm):
 
     @torch.no_grad()
     def project(self, features: Tensor) -> Tensor:
-        """Return the decoder's input for rows of the vision encoder's output, on the CPU."""
+        """Map vision features, shape (n, feature width), to visual tokens, shape (n, width), on the CPU."""
         tokens: Tensor = self.model.model.multi_modal_projector(features.to(self.device, self.model.dtype))
         require((tokens.isfinite().all(), f"{self.name} overflows in {self.dtype}: use vlm.dtype=float32."))
         return tokens.cpu()

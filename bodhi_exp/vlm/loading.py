@@ -9,7 +9,7 @@ from bodhi_exp.core.hub import loading, locate, require_converted
 
 
 def load_weights(kind: Any, name: str, dtype: str, **options: Any) -> Any:
-    """Return a frozen model. transformers would fill absent weights at random; that is an error here."""
+    """Load a frozen transformers model, refusing the random weights that would replace missing ones."""
     from transformers.utils import logging
 
     require_converted(name)

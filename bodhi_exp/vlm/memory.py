@@ -1,4 +1,4 @@
-"""The memory that a model needs, estimated without loading any weights, and giving it back."""
+"""Estimating a model's memory without loading its weights, and freeing that memory."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -33,7 +33,7 @@ def tokens_for(vlm: Vlm, image: Image.Image) -> int:
 
 
 def memory_gb(vlm: Vlm, encoders: Sequence[str] = (), *, copies: int = 1) -> float:
-    """Return the gigabytes for so many copies of a model, and for the named encoders beside it."""
+    """Estimate the gigabytes for `copies` of a model, and for the named encoders beside it."""
     size = copies * weightless(vlm).num_parameters() * getattr(torch, vlm.dtype).itemsize
     size += sum(file.stat().st_size for name in encoders for file in weight_files(locate(name)))
     return float(round(size / 1e9 + _OVERHEAD_GB, 1))

@@ -11,7 +11,7 @@ _TOKENS_PER_BYTE = 3  # at most: control tokens are broken up, and a tokenizer m
 
 
 def check_questions(vlm: Vlm, questions: Iterable[Question]) -> None:
-    """Raise now, and in a dry run, for a question that the model would refuse when its turn came."""
+    """Raise if a question is too long for the model, so that a run fails before its work starts."""
     require_converted(vlm.name)
 
     def tokens(text: str) -> int:

@@ -28,10 +28,13 @@ def _with_deepstack(
 
 @dataclass(kw_only=True, eq=False)
 class QwenVl(Vlm):
-    """Keeps an image's shape, so its tokens vary in number. Each has a position in time, rows and columns.
+    """Qwen2.5-VL or Qwen3-VL, which keep an image's shape, so that its number of tokens varies.
 
-    Qwen3-VL adds features from inner layers of the vision encoder to its first decoder layers (DeepStack). Here they
-    are further channels of each token until they are used, so they are pruned, noised, counted and attacked with it.
+    Each token has a position on three axes: time, rows and columns.
+
+    Qwen3-VL adds features from inner layers of the vision encoder to its first decoder layers (DeepStack).
+    Here they are further channels of each token until they are used, so they are pruned, noised, counted and
+    attacked with it.
 
     Args:
         max_tokens: Shrink an image that would give more. None keeps the limit of the model's own processor.
@@ -110,7 +113,7 @@ class QwenVl(Vlm):
         return images
 
     def _run_tower(self, patches: Tensor, sizes: Tensor) -> tuple[Any, Tensor, Tensor]:
-        """Return the tower's output, and its last layer's queries and keys, each (patches, heads, head width)."""
+        """Return the tower's output, and its last queries and keys, each (patches, heads, head width)."""
         from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import apply_rotary_pos_emb_vision
 
         tower, found = self.model.model.visual, dict[str, Any]()

@@ -1,4 +1,4 @@
-"""The VQA benchmarks' scores. Unlike the official script, they normalise even answers that all agree."""
+"""Scores for visual question answering (VQA): soft accuracy, exact match and word recall."""
 
 from __future__ import annotations
 

@@ -18,12 +18,12 @@ IGNORED = -100
 
 @dataclass(frozen=True)
 class VisualPrefix:
-    """All that the decoder receives of an image.
+    """The visual tokens that the decoder receives of one image, with their positions.
 
     Args:
         tokens: The visual tokens that remain, shape (kept, width).
-        positions: Each token's place in raster order, shape (kept,). Those that come before the cells are negative.
-        span: The number of places. Unless the model has a `layout`, the text after the image starts at this offset.
+        positions: Each token's place in raster order, shape (kept,). Those before the grid are negative.
+        span: The number of places. Without a `layout` in the model, the later text starts at this offset.
         grid: How the places divide the image. Without it they are numbered as text is.
     """
 
@@ -43,7 +43,7 @@ class VisualPrefix:
         return cls(tokens, torch.arange(len(tokens)), len(tokens))
 
     def keep(self, indices: Tensor) -> VisualPrefix:
-        """Remove all other tokens, and leave these at their positions."""
+        """Return only the tokens at `indices`, each still at its position."""
         return replace(self, tokens=self.tokens[indices], positions=self.positions[indices])
 
     @property
@@ -55,13 +55,13 @@ class VisualPrefix:
 
 @dataclass(frozen=True)
 class Thinning:
-    """Drops of visual tokens inside the decoder.
+    """A schedule for dropping visual tokens between the decoder's layers.
 
     Args:
         layers: The layers whose attention ranks the tokens, counted from 0. Each makes one drop.
         share: Of the tokens that reach a drop, this share is kept.
         after: Whether a layer still gets all the tokens that it ranks.
-        renumbers: Whether the positions close up.
+        renumbers: Whether the remaining tokens get consecutive positions.
     """
 
     layers: tuple[int, ...]
@@ -70,10 +70,11 @@ class Thinning:
     renumbers: bool
 
     def within(self, layers: range) -> list[int]:
+        """Return those of the ranking layers that lie in a range."""
         return [index for index in self.layers if index in layers]
 
     def mean_share(self, depth: int) -> float:
-        """Return the share of the visual tokens that a layer gets on average."""
+        """Return the share of the visual tokens that a layer gets, averaged over `depth` layers."""
         drops = (sum(index + self.after <= layer for index in self.layers) for layer in range(depth))
         return sum(self.share**count for count in drops) / depth
 
@@ -89,7 +90,7 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Segment:
-    """A stretch of one decoder input.
+    """Consecutive positions of one decoder input, without padding.
 
     Args:
         embeddings: Shape (length, width).
@@ -112,7 +113,7 @@ class Segment:
         visual: bool = False,
         labels: Tensor | None = None,
     ) -> Segment:
-        """Return a stretch that is all text or all image."""
+        """Return a segment that is all text, or with `visual` all image."""
         ignored = torch.full((len(embeddings),), IGNORED, device=embeddings.device)
         is_visual = torch.full_like(ignored, visual, dtype=torch.bool)
         return cls(
@@ -139,7 +140,7 @@ def axes_first(positions: Tensor) -> Tensor:
 
 
 def padded_to(width: int, embeddings: Tensor) -> Tensor:
-    """Return text's embeddings with zeros in the further channels that a model's visual tokens may have."""
+    """Pad text embeddings with zero channels up to `width`, for a model whose visual tokens are wider."""
     return functional.pad(embeddings, (0, width - embeddings.shape[-1]))
 
 
@@ -149,7 +150,7 @@ def _pad(rows: list[Tensor], value: int = 0) -> Tensor:
 
 @dataclass(frozen=True)
 class Batch:
-    """Segments padded on the right: every tensor is (batch, length, ...).
+    """Decoder inputs padded on the right: every tensor has shape (batch, length, ...).
 
     Args:
         thinning: The drops that the decoder makes.
@@ -177,7 +178,7 @@ class Batch:
         )
 
     def keep(self, marked: Tensor) -> Batch:
-        """Return only the marked places, closed up and padded again."""
+        """Return only the places that `marked`, shape (batch, length), selects, padded anew."""
 
         def kept(values: Tensor, padding: int = 0) -> Tensor:
             return _pad(list(values[marked].split(marked.sum(dim=1).tolist())), padding)
@@ -197,7 +198,7 @@ class Batch:
         return self.embeddings[self.attention_mask.bool()]
 
     def refilled(self, values: Tensor) -> Batch:
-        """Return the batch with other values at those positions."""
+        """Return the batch with new values, shaped as `unpadded` gives them, at its real positions."""
         padded = values.new_zeros(*self.attention_mask.shape, values.shape[1])
         padded = padded.index_put((self.attention_mask.bool(),), values)
         return replace(self, embeddings=padded)

@@ -21,7 +21,7 @@ _MOST_TILES = 6  # the vocabulary has no marks for further rows or columns
 
 @dataclass(kw_only=True, eq=False)
 class SmolVlm(Vlm):
-    """Each visual token joins a square of patches.
+    """SmolVLM or SmolVLM2, in which each visual token joins a square of patches.
 
     Args:
         tiles: Split an image into this many tiles along its longer side, and add an overview of the whole.
@@ -75,7 +75,10 @@ class SmolVlm(Vlm):
         return Layout(cells, torch.arange(len(ids)), ids.masked_fill(visual, VISUAL))
 
     def pixels(self, image: Image.Image) -> Tensor:
-        """With tiles, the shape is (rows + 1, columns, 3, side, side), and the last row repeats the overview."""
+        """Return one tile, shape (1, 3, side, side), or several, (rows + 1, columns, 3, side, side).
+
+        The extra row repeats the overview of the whole image.
+        """
         processor = self.processor.image_processor
         if self.tiles == 1:  # the stock processor then stretches the whole image to a square
             inputs = processor(images=[[image]], do_image_splitting=False, return_tensors="pt")

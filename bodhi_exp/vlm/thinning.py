@@ -24,7 +24,7 @@ def _run(decoder: Any, layers: range, batch: Batch) -> Batch:
 
 @torch.no_grad()
 def _attention(decoder: Any, index: int, batch: Batch) -> Tensor:
-    """Return the attention that each prompt's last token would pay in a layer, averaged over heads: (batch, length)."""
+    """Return a layer's attention from each prompt's last token, averaged over heads: (batch, length)."""
     from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
     layer, attention = decoder.layers[index], decoder.layers[index].self_attn
@@ -56,7 +56,10 @@ def _thinned(batch: Batch, scores: Tensor, thinning: Thinning) -> Batch:
 
 
 def run_decoder(decoder: Any, layers: range, batch: Batch) -> Batch:
-    """Return a batch after some layers, without the final norm. Whoever runs a layer makes the drop that it ranks."""
+    """Return a batch after a range of decoder layers, without the final norm.
+
+    If a layer in the range ranks the visual tokens, the drop that follows from it is made here too.
+    """
     start, thinning = layers.start, batch.thinning
     for index in thinning.within(layers) if thinning else ():
         assert thinning

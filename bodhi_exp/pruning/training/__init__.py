@@ -1,1 +1,1 @@
-"""Training the Dynamic Threshold Predictor (DTP): its teacher, its oracle and its student."""
+"""Training the Dynamic Threshold Predictor (DTP), the student, on targets from a teacher and an oracle."""

@@ -1,4 +1,4 @@
-"""Training the student on the teacher's masks and on the teacher's and the oracle's ratios."""
+"""Training the pruner's network on the teacher's masks and on the teacher's and the oracle's ratios."""
 
 import copy
 import math
@@ -17,7 +17,7 @@ from bodhi_exp.sensitivity.head import initialise
 
 @dataclass(frozen=True)
 class Examples:
-    """One row per question.
+    """The network's inputs and targets, with one row per question.
 
     Args:
         features: Returns a row's image features, shape (n, width). All of them would not fit in memory.
@@ -37,7 +37,7 @@ class Examples:
 
 @dataclass(frozen=True)
 class StudentSchedule:
-    """`validation` is the share of images that is set aside to choose each branch's best epoch."""
+    """Training settings. `validation` is the share of images set aside to choose the best epochs."""
 
     epochs: int
     batch_size: int
@@ -62,7 +62,10 @@ def _mean_error(error: Callable[..., Tensor], predicted: Tensor, target: Tensor)
 
 
 def distillation_losses(network: ThresholdPredictor, examples: Examples, rows: Tensor) -> Tensor:
-    """Return the BCE to the teacher's soft mask, and the mean of the two MSEs of the ratio."""
+    """Return two losses, shape (2,): the mask's cross-entropy and the ratio's squared error.
+
+    The ratio's is the mean of the errors against the teacher and against the oracle.
+    """
     utility, logits = _predict(network, examples, rows)
     sensitivity, ratios = examples.sensitivity[rows], (examples.teacher_ratio, examples.oracle_ratio)
     target = soft_mask(examples.teacher_utility[rows] - sensitivity, INITIAL_SHARPNESS)
@@ -109,7 +112,7 @@ def distil(
     seed: int,
     watch: Watch = unwatched,
 ) -> tuple[Tensor, dict[str, list[float]]]:
-    """Train all of the network but its head. Return its ratio logit for every row, and the curves."""
+    """Train the network, apart from its sensitivity head; return each row's ratio logit and the curves."""
     images = sorted(set(examples.images))
     aside = {
         images[i]

@@ -1,4 +1,4 @@
-"""What the student learns from: each image's own questions, borrowed ones, and off-topic ones."""
+"""The pruner's training examples: each image's own questions, borrowed ones, and off-topic ones."""
 
 import math
 from collections.abc import Sequence
@@ -35,7 +35,10 @@ OFF_TOPIC = (
 
 @dataclass(frozen=True)
 class Loan:
-    """The question `lent`, asked of the image of `host`, and each token's share of the teacher's glance."""
+    """Another image's question, `lent`, asked of the image of `host`.
+
+    `shares` is each visual token's share of the decoder's attention for it, shape (n,).
+    """
 
     host: Question
     lent: Question
@@ -44,7 +47,10 @@ class Loan:
 
 @dataclass(frozen=True)
 class Lesson:
-    """The targets for `text`, asked of the image of `host`. NaN stands where there is none."""
+    """The training targets for the question `text` about the image of `host`; NaN where there is none.
+
+    `utility` has shape (n,). `ratio` is the teacher's share of tokens to drop, and `oracle` the oracle's.
+    """
 
     host: Question
     text: str
@@ -54,13 +60,14 @@ class Lesson:
 
 
 def own_lessons(questions: Sequence[Question], shares: Tensor, oracle: Tensor) -> list[Lesson]:
+    """Return a lesson per question, from the teacher's shares, (questions, n), and the oracle's ratios."""
     utilities, ratios = teacher_targets(shares)
     rows = zip(questions, utilities, ratios.tolist(), oracle.tolist(), strict=True)
     return [Lesson(question, question.text, *targets) for question, *targets in rows]
 
 
 def borrowed_lessons(loans: Sequence[Loan]) -> list[Lesson]:
-    """These teach no ratio, since nobody knows whether the image answers them."""
+    """Return a lesson per borrowed question, with no ratio, since the image may not answer it."""
     if not loans:
         return []
     utilities, _ = teacher_targets(torch.stack([loan.shares for loan in loans]))
@@ -68,7 +75,7 @@ def borrowed_lessons(loans: Sequence[Loan]) -> list[Lesson]:
 
 
 def off_topic_lessons(questions: Sequence[Question], tokens: int, seed: int) -> list[Lesson]:
-    """Return one for each image, at the highest ratio, and with no mask."""
+    """Return an off-topic lesson for each image, which teaches the highest ratio and no mask."""
     hosts = [own[0] for own in by_image(questions)]
     order, unknown = stream(seed, "off topic").permutation(len(OFF_TOPIC)), torch.full((tokens,), math.nan)
     return [
@@ -79,7 +86,8 @@ def off_topic_lessons(questions: Sequence[Question], tokens: int, seed: int) -> 
 def borrowed(images: Sequence[Sequence[Question]], looks: Tensor, count: int) -> list[list[Question]]:
     """Return for each image up to `count` questions about the images that look most like it.
 
-    With one question an image, a student can score tokens by the image alone. These show it what a question changes.
+    With one question an image, the network could score tokens by the image alone. These show it what a
+    question changes.
 
     Args:
         images: Each image's questions.

@@ -23,11 +23,12 @@ class Trial:
     utility: Tensor
 
     def pruned(self, ratio: float, floor: int) -> Prompt:
+        """Return the prompt without the least useful `ratio` of its tokens, keeping at least `floor`."""
         kept = top(self.utility, kept_count(ratio, len(self.utility), floor))
         return Prompt(self.prompt.visual.keep(kept), self.prompt.question)
 
     def holds(self, answer: str) -> bool:
-        """An answer must score as well as the unpruned one or, where that was wrong, equal it."""
+        """Tell whether an answer scores as well as the unpruned one or, if that was wrong, equals it."""
         score, expected = SCORES[self.question.score], self.question.answers
         unpruned = score(self.answer, expected)
         return score(answer, expected) >= unpruned if unpruned else bool(exact_match(answer, [self.answer]))

@@ -79,7 +79,7 @@ def _shares(vlm: Vlm, batch: Batch, row: int, visual: VisualPrefix, weights: Ten
 def importance(
     vlm: Vlm, cache: Cache, prompts: Sequence[Prompt], answers: Sequence[str], teacher: Teacher
 ) -> list[Tensor]:
-    """Return each visual token's share in each answer."""
+    """Return each visual token's share of the importance for each answer: one tensor (n,) per prompt."""
     keys = [
         digest(teacher, code_digest(importance), prompt_key(vlm, prompt, "loss"), answer)
         for prompt, answer in zip(prompts, answers, strict=True)

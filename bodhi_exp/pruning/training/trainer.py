@@ -1,4 +1,4 @@
-"""The stages that make a predictor. Each keeps its results in the cache, so a stopped run resumes."""
+"""The stages of training a pruner. Each keeps its results in the cache, so a stopped run resumes."""
 
 import math
 from collections import Counter
@@ -45,12 +45,12 @@ Curves = dict[str, list[float]]
 
 @dataclass(frozen=True)
 class Guidance:
-    """What the VLM says about each question. It depends on no other question, so folds can share it.
+    """The teacher's and the oracle's targets. A question's depend on no other, so folds can share them.
 
     Args:
         shares: The teacher's importance of each token, shape (questions, n).
         oracle: The oracle's ratio, or NaN where it was not asked, shape (questions,).
-        grid: The images' commonest, on which `shares` lie and the student learns. It then serves any grid.
+        grid: The commonest grid among the images, on which `shares` lie and the network is trained.
         loans: Questions that were asked of other images than their own.
     """
 
@@ -61,7 +61,7 @@ class Guidance:
     loans: Sequence[Loan] = ()
 
     def rows(self, rows: Sequence[int]) -> "Guidance":
-        """Keep these questions. An image that is left out neither borrows nor lends."""
+        """Return the targets of these questions only, and the loans among their images."""
         questions = [self.questions[row] for row in rows]
         images = {question.content for question in questions}
         loans = [loan for loan in self.loans if {loan.host.content, loan.lent.content} <= images]
@@ -87,7 +87,7 @@ def _without_curves(entry: Entry) -> tuple[dict[str, Tensor], Curves]:
 
 @dataclass(frozen=True)
 class Trainer:
-    """The frozen models, and the cache, that every stage uses."""
+    """Runs the stages of a pruner's training, with the frozen models and the cache that they share."""
 
     vlm: Vlm
     encoders: SideEncoders
@@ -96,7 +96,7 @@ class Trainer:
     seed: int
 
     def encode(self, questions: Sequence[Question]) -> Widths:
-        """Run the three encoders on everything."""
+        """Cache the image features, question embeddings and patches, and return their widths."""
         encode_ahead(self.vlm, (Picture.of(question.photo) for question in questions), self.cache)
         for question in track(questions, "Encoding", len(questions)):
             picture = Picture.of(question.photo)
@@ -139,7 +139,7 @@ class Trainer:
         return Guidance(questions, torch.stack(moved), oracle, grid)
 
     def lend(self, guidance: Guidance, count: int) -> Guidance:
-        """Ask the teacher `count` other images' questions about each image."""
+        """Add the teacher's targets for up to `count` other images' questions about each image."""
         groups = by_image(guidance.questions)
         hosts, loans = [own[0] for own in groups], []
         looks = [
@@ -157,7 +157,7 @@ class Trainer:
         return replace(guidance, loans=loans)
 
     def examples(self, images: Sequence[Labelled], *, masks: bool) -> dict[str, HeadExample]:
-        """Return what the head learns from, by image content."""
+        """Return the sensitivity head's training examples, by image digest."""
         examples = {}
         for image in track(images, "Encoding labelled images", len(images)):
             patches = self.encoders.patches(self.cache, Picture.of(image.photo))
@@ -174,6 +174,8 @@ class Trainer:
         pooled_share: float,
         watch: Watch = unwatched,
     ) -> tuple[SensitivityHead, Curves]:
+        """Return the sensitivity head and its loss curve, training it unless it is cached."""
+
         def train() -> Entry:
             head, curve = train_head(
                 list(examples.values()), epochs=epochs, pooled_share=pooled_share, seed=self.seed, watch=watch
@@ -202,6 +204,7 @@ class Trainer:
         *,
         off_topic: bool = False,
     ) -> tuple[Member, Curves]:
+        """Return the pruner's network and its loss curves, training it unless it is cached."""
         lessons = own_lessons(guidance.questions, guidance.shares, guidance.oracle)
         lessons += borrowed_lessons(guidance.loans)
         if off_topic:
@@ -242,6 +245,7 @@ class Trainer:
 
 
 def validation_auroc(head: SensitivityHead, examples: Iterable[HeadExample]) -> float:
+    """Return the head's area under the ROC curve over the patches of the examples that have masks."""
     masked = [
         (head(example.patches), example.coverage) for example in examples if example.coverage is not None
     ]
