@@ -17,9 +17,11 @@ class GridSweeper(Sweeper):
         self._batch_size, self._params = max_batch_size, dict(params or {})
 
     def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
+        """Keep what Hydra hands to a sweeper before the sweep starts."""
         self.hydra_context, self.config, self._task_function = hydra_context, config, task_function
 
     def sweep(self, arguments: list[str]) -> Any:
+        """Run the unfinished cells of the grid that the overrides and the preset span."""
         from bodhi_exp.app.sweeps.grid import run_grid
 
         assert self.hydra_context and self.config

@@ -1,4 +1,4 @@
-"""One command line, and the callback through which Hydra tells it how things stand."""
+"""The state of one command line, and the Hydra callback that updates it as a run or a sweep starts."""
 
 import uuid
 from collections.abc import Iterator, Sequence
@@ -24,7 +24,8 @@ class Stop(BaseException):
 
 @dataclass
 class Command:
-    """
+    """What one command line asked for, and how far it has come.
+
     Args:
         quiet: Print no summary of a sweep.
         again: Run a sweep anew if it has finished.
@@ -48,6 +49,7 @@ class Command:
     exits: ExitStack = field(default_factory=ExitStack)
 
     def prepare_to_track(self) -> None:
+        """Start the process that loads MLflow, if this command may have one."""
         if self.owns_process and not torchrun_rank():
             from bodhi_exp.app.tracking.helper import start_helper
 
@@ -56,6 +58,7 @@ class Command:
 
     @contextmanager
     def active(self) -> Iterator[None]:
+        """Make this the `CURRENT` command for a block, and run its `exits` afterwards."""
         token = CURRENT.set(self)
         try:
             with self.exits:
@@ -93,9 +96,13 @@ def _warn_of_other_mode(overrides: Sequence[str], *, sweep: bool) -> None:
 
 
 class Hooks(Callback):
-    """conf/config.yaml lists it first, so it starts before a user's callbacks and ends after them."""
+    """The Hydra callback that prepares a run or a sweep for the current command.
+
+    conf/config.yaml lists it first, so it starts before a user's callbacks and ends after them.
+    """
 
     def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
+        """Warn of sweep settings, start loading MLflow, and see that a refused run leaves no empty folder."""
         (command := CURRENT.get()).started = True
         _warn_of_other_mode(command.overrides, sweep=False)
         if config.get("dry_run") is False and not config.task._target_.startswith("bodhi_exp.app."):
@@ -105,10 +112,12 @@ class Hooks(Callback):
             command.exits.callback(_remove_if_empty, folder)
 
     def on_run_end(self, config: DictConfig, **kwargs: Any) -> None:
+        """Stop Hydra if the run failed, so that only our message is shown."""
         if CURRENT.get().error:  # before Hydra adds a message of its own
             raise Stop
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        """Check the sweep's launcher and sweeper, and stop Hydra if they cannot run."""
         (command := CURRENT.get()).started = True
         _warn_of_other_mode(command.overrides, sweep=True)
         command.prepare_to_track()

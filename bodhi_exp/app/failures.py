@@ -1,4 +1,4 @@
-"""Exit statuses, and which errors earn which."""
+"""The command's exit statuses, and the status and message that each kind of error gets."""
 
 import errno
 import traceback

@@ -1,4 +1,4 @@
-"""`task=cache`, `task=upload` and `task=ui`."""
+"""The tasks that are not experiments: `task=cache`, `task=upload` and `task=ui`."""
 
 import os
 import sys
@@ -35,10 +35,8 @@ def cache(context: Context, cache_limit_gb: float, clear: bool = False) -> Outco
 def upload(context: Context, workdir: str, folder: str | None = None) -> Outcome:
     """Send MLflow the ended runs in and below a folder that it lacks, or whose end it missed."""
     top = existing_folder(folder or workdir, "task.folder").resolve()
-    folders = [
-        *reversed(top.parents),
-        *sorted(path.parent for path in top.rglob(record.FILE)),
-    ]  # sweeps come first
+    # A cell's sweep may lie above the folder, and must be sent first.
+    folders = [*reversed(top.parents), *sorted(path.parent for path in top.rglob(record.FILE))]
     runs = [(run, place) for place in folders if (run := RunRecord.read(place)) and run.name]
     wanted = {run.parent for run, place in runs if place.is_relative_to(top)}
     runs = [(run, place) for run, place in runs if place.is_relative_to(top) or run.id in wanted]
@@ -57,7 +55,7 @@ def upload(context: Context, workdir: str, folder: str | None = None) -> Outcome
 
 
 def ui(workdir: str, port: int = 5000) -> NoReturn:
-    """Become the MLflow dashboard, on loopback only."""
+    """Replace this process with the MLflow dashboard, served on loopback only."""
     require((0 < port < 65536, f"task.port={port} must be from 1 to 65535."))
     store = Store(tracking_uri(Path(workdir)), Path(workdir))
     if store.uri.startswith(("http", "databricks")):

@@ -30,7 +30,7 @@ _SWEEP = ("-m", "--multirun")
 
 
 def job(config: DictConfig) -> Any:
-    """What `@hydra.main` runs, for a single run and for each cell of a sweep."""
+    """Run one composed config. `@hydra.main` calls this for a single run and for each cell of a sweep."""
     from bodhi_exp.app.runner import run_job  # imports torch, so after `hydra.job.env_set`
 
     return run_job(config)
@@ -126,9 +126,8 @@ def _run(arguments: Sequence[str], owns_process: bool) -> int:
         register(config_dir)
     commands = [overrides]
     for override in parse(overrides) if set(flags) & set(_SWEEP) else ():
-        if (
-            override.key_or_group == GROUP and override.is_sweep_override()
-        ):  # or each would lose its own sweep
+        # Each preset gets a command of its own, or it would lose its own sweep.
+        if override.key_or_group == GROUP and override.is_sweep_override():
             others = [text for text in overrides if key_of(text) != GROUP]
             commands = [[f"{GROUP}={name}", *others] for name in override.sweep_string_iterator()]
     command = partial(Command, config_dir=config_dir, again=bool(options.rerun), owns_process=owns_process)
@@ -155,7 +154,7 @@ def run(arguments: Sequence[str], *, owns_process: bool = False) -> int:
 
 
 def main() -> None:
-    """The entry point."""
+    """Run this process's command line and exit with its status. This is the `bodhi-exp` program."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the run is marked as killed
     gc.set_threshold(100_000)  # collecting while the large libraries load costs seconds
     status = run(sys.argv[1:], owns_process=True)

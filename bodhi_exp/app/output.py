@@ -17,6 +17,7 @@ _STYLES = {"good": "bold green", "bad": "bold red", "unsure": "bold yellow", "ne
 
 
 def write_config(folder: Path, config: Mapping[str, Any]) -> None:
+    """Write a run's resolved settings to config.yaml in its folder."""
     dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
     write_text(
         folder / "config.yaml", yaml.dump(dict(config), Dumper=dumper, sort_keys=False, allow_unicode=True)
@@ -24,10 +25,12 @@ def write_config(folder: Path, config: Mapping[str, Any]) -> None:
 
 
 def terminal() -> Console:
+    """Return a console on standard output that prints text as it is, with no markup."""
     return Console(markup=False, highlight=False, emoji=False)
 
 
 def show_outcome(folder: Path | None, outcome: Outcome) -> None:
+    """Print a run's title, its main sentences and figures, and the path of any report."""
     out, metrics = terminal(), plain_metrics(outcome.metrics)
     out.print(outcome.page.title, style=_STYLES[outcome.page.tone])
     for sentence in outcome.page.lead:

@@ -44,9 +44,8 @@ def _trained_pruner(shared: Sequence[str], roots: Mapping[str, Path], size: str)
         *_data("vqav2", roots),
     ]
     overrides += [f"sensitivity_data.root={_quoted(roots['coco'])}"] if "coco" in roots else []
-    overrides += ["dataset.split=official"] * (
-        "vqav2" in roots
-    )  # the presets test it on the official test part
+    # The presets test it on the official test part.
+    overrides += ["dataset.split=official"] if "vqav2" in roots else []
     overrides += ["dataset.limit=200"] if "vqav2" in roots and size == "small" else []
     done = _sweep(overrides)
     require((done.folder and not done.status, "The pruner could not be trained: give task.checkpoint=DIR."))

@@ -90,9 +90,8 @@ def _differences(stored: Mapping[str, Any], config: Any, pinned: Sequence[str]) 
         elif isinstance(node, dict) and OmegaConf.is_dict(config.get(name)):
             # Its file has gained these since, or the run removed them. The class's defaults held.
             gained = (f"{name}.{key}" for key in config[name] if key not in node)
-            yield from (
-                f"~{key}" for key in gained if _value(config, key) is not None
-            )  # Hydra deletes no null
+            # Hydra deletes no null.
+            yield from (f"~{key}" for key in gained if _value(config, key) is not None)
     for name, value in sorted(
         leaves(stored), key=lambda item: (item[0].count("."), "mechanism" not in item[0])
     ):

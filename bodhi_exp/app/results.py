@@ -65,9 +65,8 @@ def _in_folders(top: Path) -> Iterator[_Run]:
 def _without_records(top: Path) -> Iterator[_Run]:
     """Yield the first release's finished runs, as far as their folders tell."""
     for folder in sorted(path.parent for path in top.rglob("metrics.json")):
-        is_copy = (
-            folder.name == "artifacts" or folder.parent.name == "earlier"
-        )  # MLflow's, or one that it lists
+        # MLflow's own copy, or a result that MLflow lists under its first folder.
+        is_copy = folder.name == "artifacts" or folder.parent.name == "earlier"
         if is_copy or (folder / record.FILE).exists() or not (folder / "config.yaml").is_file():
             continue
         with suppress(InputError):

@@ -49,9 +49,11 @@ class Workspace:
     _latest: tuple[Mapping[str, str], Latest] = field(default_factory=lambda: ({}, Latest()))
 
     def connection(self, workdir: Path) -> Connection:
+        """Return the one connection to MLflow that the command has for a work directory."""
         return self._connections.setdefault(workdir, Connection(workdir))
 
     def context(self, job: Job, folder: Path, log: Watch = unwatched) -> Context:
+        """Return what a job's task runs with: its folder, the shared cache, its device and its seed."""
         if not (job.workdir / WORKDIR_MARK).exists():
             job.workdir.mkdir(parents=True, exist_ok=True)
             (job.workdir / WORKDIR_MARK).touch()
@@ -62,6 +64,7 @@ class Workspace:
         return Context(folder, cache, device, job.settings.seed, job.settings.dry_run, log, self._latest[1])
 
     def warn_of_unused(self, job: Job) -> None:
+        """Warn of each given setting that a job ignores, once for the whole command."""
         for message in complaints(job.given, [job.usage])[1]:
             if message not in self.warned:
                 self.warned.add(message)

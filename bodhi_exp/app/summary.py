@@ -146,6 +146,7 @@ def sweep_in_store(store: Store, parent: Any) -> Sweep:
 
 
 def show_sweep(folder: Path, sweep: Sweep) -> None:
+    """Print a sweep's table, its flagged cells and the path of its report."""
     out, frame = terminal(), replace(sweep, metrics=sweep.shown[:3]).readable()
     out.print(sweep.title, style="bold")
     for sentence in sweep.lead():

@@ -1,1 +1,1 @@
-"""Figures and p-values for observed noise: EMPA, and the paper's baselines."""
+"""Figures and p-values for observed noise: EMPA, which compares Gaussian mixtures, and the baselines."""

@@ -1,4 +1,4 @@
-"""What an auditor and its assessors are set to. Configs name this module."""
+"""The settings of an audit and of its assessors. Configs name this module."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -43,10 +43,10 @@ class Reference(Protocol):
     """What the same sample looks like under the declared noise, drawn `replicates` + 1 times."""
 
     def vectors(self, layer: str, space: CommonSpace, draws: int | None = None) -> Tensor:
-        """Return shape (draws, n, width); by default every draw."""
+        """Return draws of a layer's noised vectors in `space`, shape (draws, n, width); by default all."""
 
     def values(self) -> Floats:
-        """Return shape (replicates + 1, m)."""
+        """Return every draw of the noised sample of single values, shape (replicates + 1, m)."""
 
 
 @dataclass(frozen=True)
@@ -85,16 +85,20 @@ class Assessment:
 
 @runtime_checkable
 class Assessor(Protocol):
-    def assess(self, evidence: Evidence) -> Assessment: ...
+    """Anything that measures how far observed features lie from those under the declared noise."""
+
+    def assess(self, evidence: Evidence) -> Assessment:
+        """Return figures and p-values that compare the observed sample with the reference's draws."""
 
 
 @dataclass(frozen=True)
 class Several:
-    """Runs every member."""
+    """An assessor that is made of several others."""
 
     members: Mapping[str, Assessor]
 
     def assess(self, evidence: Evidence) -> Assessment:
+        """Return the figures and notes of all the members together."""
         parts = [member.assess(evidence) for member in self.members.values()]
         return Assessment(
             {name: value for part in parts for name, value in part.metrics.items()},

@@ -29,7 +29,7 @@ def two_sided_p(observed: float, replicates: Sequence[float]) -> float:
 
 @dataclass(frozen=True)
 class Baseline(ABC):
-    """One number computed from the sample of values."""
+    """An assessor that computes one number from the sample of single values."""
 
     name: ClassVar[str]
 
@@ -38,9 +38,11 @@ class Baseline(ABC):
         """Return the function of the noised values, or None where it does not apply."""
 
     def report(self, value: float, evidence: Evidence) -> float:
+        """Return the figure to publish for a value of the statistic: by default, the value itself."""
         return value
 
     def assess(self, evidence: Evidence) -> Assessment:
+        """Return the observed statistic, and its two-sided p-value among the reference's draws."""
         if (statistic := evidence.once((self, "statistic"), lambda: self.statistic(evidence))) is None:
             return Assessment(
                 {}, notes=[f"{self.name} needs noise that is added to the features, and was skipped."]
@@ -63,22 +65,32 @@ class _Distance(Baseline):
 
 
 class ChiSquare(_Distance):
+    """The chi-square distance between the histograms of the clean and the noised values."""
+
     name, distance = "chi_square", distances.chi_square
 
 
 class KlDivergence(_Distance):
+    """The Kullback-Leibler divergence of the noised values' histogram from the clean values'."""
+
     name, distance = "kl", distances.kl_divergence
 
 
 class Mmd(_Distance):
+    """The squared maximum mean discrepancy between clean and noised values, on at most 5,000 of them."""
+
     name, distance, max_values = "mmd", distances.mmd, 5000
 
 
 class Rmse(_Distance):
+    """The root mean square of the differences between noised and clean values."""
+
     name, distance = "rmse", distances.rmse
 
 
 class Wasserstein(_Distance):
+    """The 1-Wasserstein (earth mover's) distance between the clean and the noised values."""
+
     name, distance = "wass1", distances.wasserstein
 
 
@@ -86,12 +98,14 @@ class _Estimator(Baseline):
     """Estimates the scale over the declared one, and reports it as an epsilon."""
 
     @abstractmethod
-    def estimator(self, reference: AdditiveReference) -> Statistic: ...
+    def estimator(self, reference: AdditiveReference) -> Statistic:
+        """Return the function from noised values to the estimated scale over the declared one."""
 
     def statistic(self, evidence: Evidence) -> Statistic | None:
         reference = evidence.reference
-        applies = isinstance(reference, AdditiveReference) and evidence.values.noised.any()
-        return self.estimator(reference) if applies and isinstance(reference, AdditiveReference) else None
+        if isinstance(reference, AdditiveReference) and evidence.values.noised.any():
+            return self.estimator(reference)
+        return None
 
     def report(self, value: float, evidence: Evidence) -> float:
         assert isinstance(evidence.reference, AdditiveReference)

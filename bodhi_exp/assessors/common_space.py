@@ -26,4 +26,5 @@ class CommonSpace:
             self._matrix[np.arange(dim), groups] = torch.from_numpy(weights).float()
 
     def project(self, vectors: Tensor) -> Tensor:
+        """Map vectors of shape (..., dim) to shape (..., width)."""
         return vectors if self._matrix is None else vectors @ self._matrix.to(vectors)

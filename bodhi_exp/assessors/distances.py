@@ -26,21 +26,25 @@ def _shares(clean: Floats, noised: Floats) -> tuple[Floats, Floats]:
 
 
 def chi_square(clean: Floats, noised: Floats) -> float:
+    """Return the chi-square distance of the noised values' 20-bin histogram from the clean values'."""
     expected, observed = _shares(clean, noised)
     expected = np.maximum(expected, _FLOOR)
     return float(((observed - expected) ** 2 / expected).sum())
 
 
 def kl_divergence(clean: Floats, noised: Floats) -> float:
+    """Return the Kullback-Leibler divergence of the noised values' histogram from the clean one, in nats."""
     expected, observed = _shares(clean, noised)
     return float(special.rel_entr(observed + _FLOOR, expected + _FLOOR).sum())
 
 
 def rmse(clean: Floats, noised: Floats) -> float:
+    """Return the root mean square of the differences between paired values."""
     return math.sqrt(np.square(noised - clean).mean())
 
 
 def wasserstein(clean: Floats, noised: Floats) -> float:
+    """Return the 1-Wasserstein distance between two samples of the same size."""
     return float(np.abs(np.sort(clean) - np.sort(noised)).mean())
 
 
@@ -56,7 +60,10 @@ _INTERACTIONS = _box_interactions()
 
 
 def mmd(clean: Floats, noised: Floats) -> float:
-    """Return the biased squared MMD for the kernel exp(-d^2), by a fast Gauss transform in linear memory."""
+    """Return the biased squared maximum mean discrepancy for the kernel exp(-d^2).
+
+    A fast Gauss transform keeps the memory linear in the number of values.
+    """
     values = np.concatenate([clean, noised])
     positions = np.round(values / _BOX)
     boxes, members = np.unique(positions, return_inverse=True)

@@ -1,4 +1,8 @@
-"""EMPA (Eq. 6 to 9), with the null distribution that the paper's score lacks."""
+"""EMPA (Eq. 6 to 9): comparing Gaussian mixtures that are fitted to observed and to simulated features.
+
+Its score, BAS, is the distance between two mixtures' parameters, and Bias is the distance between their
+weights. Draws of the declared noise give the null distribution that the paper's score lacks.
+"""
 
 import math
 from collections import defaultdict
@@ -26,15 +30,15 @@ Key = str | None  # a layer's name, or _OVERALL
 _OVERALL = None  # the fit to all layers' vectors together
 _MAX_FULL_WIDTH = 64
 _SHIFT, _BIAS = 3, 4  # columns of the statistics
-_FRESH_DRAWS, _LEAST_SHORTFALL, _BISECTIONS = (
-    20,
-    0.002,
-    7,
-)  # which resolve a shortfall to a twentieth of itself
+_FRESH_DRAWS, _LEAST_SHORTFALL = 20, 0.002
+_BISECTIONS = 7  # which resolve a shortfall to a twentieth of itself
 
 
 def matched_parameters(fits: Mixture, target: Mixture | None) -> tuple[Tensor, Tensor]:
-    """Return psi (Eq. 7) and the weights of each fit, with components in the order nearest to `target`'s."""
+    """Return each fit's parameters as one row (psi, Eq. 7), and its weights.
+
+    The components are put in the order that is nearest to `target`'s, if there is one.
+    """
     rows = [
         torch.cat([fit.weights[..., None], fit.means, fit.variances.flatten(2)], dim=2).cpu().double()
         for fit in (fits, target or fits)
@@ -58,9 +62,8 @@ def max_statistic_p(statistics: Tensor) -> tuple[float, Tensor]:
         return ((values - values.mean(dim=0)) / values.std(dim=0)).nan_to_num(0, 0, 0)
 
     scores = standardised(statistics)
-    scores = torch.cat(
-        [scores, standardised(scores.sum(dim=1, keepdim=True))], dim=1
-    )  # a fault in every layer
+    # The sum over the sets finds a small fault in every layer.
+    scores = torch.cat([scores, standardised(scores.sum(dim=1, keepdim=True))], dim=1)
     extremes = torch.cat([scores[..., :1], scores[..., 1:].abs()], dim=2).amax(dim=2)
     p = (extremes.amax(dim=1, keepdim=True) >= extremes[0]).double().mean(dim=0)
     return float(p.min()), p[:-1]
@@ -107,6 +110,7 @@ class Empa:
         return Em(self.components, self.max_iter, self.tol, COVARIANCES[self.covariance])
 
     def assess(self, evidence: Evidence) -> Assessment:
+        """Return the distance between the mixtures (`bas`) and its p-value, overall and by layer."""
         usable = {
             name: layer for name, layer in evidence.layers.items() if len(layer.clean) >= self.components
         }

@@ -1,4 +1,4 @@
-"""The paper's score as it stands, for comparison with calibrated EMPA."""
+"""The paper's distance between mixtures (BAS), uncalibrated, for comparison with our EMPA."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,10 @@ from bodhi_exp.mixture.em import Em
 
 @dataclass(frozen=True, kw_only=True)
 class PaperBas:
-    """Eq. 8 and 9 as the paper gives them: raw features, separate starts, no matching and no p-value."""
+    """The distance between mixtures exactly as the paper gives it (Eq. 8 and 9).
+
+    It fits the raw features from separate starts, matches no components and has no p-value.
+    """
 
     components: int = 4
 
@@ -21,6 +24,7 @@ class PaperBas:
         require(at_least("K", self.components, 1))
 
     def assess(self, evidence: Evidence) -> Assessment:
+        """Return the distances between all parameters (`bas`) and between weights (`bias`), by layer."""
         em, layers = Em(self.components), {}
         for name, layer in evidence.layers.items():
             if len(layer.clean) < self.components:

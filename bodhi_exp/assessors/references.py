@@ -31,6 +31,7 @@ class AdditiveReference:
     seed: int
 
     def vectors(self, layer: str, space: CommonSpace, draws: int | None = None) -> Tensor:
+        """Return a layer's clean vectors in `space` plus drawn noise, shape (draws, n, width)."""
         clean = space.project(self.layers[layer].clean)
         shape = (draws or self.replicates + 1, *clean.shape)
         noise = self.noise.law.draw_sums(shape, space.group_sizes, stream(self.seed, "reference", layer))
@@ -38,6 +39,7 @@ class AdditiveReference:
         return clean.add(torch.from_numpy(noise).to(clean), alpha=scale)
 
     def values(self) -> Floats:
+        """Return the sample of single values under the declared noise, shape (replicates + 1, m)."""
         return self._values
 
     @cached_property
@@ -62,7 +64,9 @@ class SimulatedReference:
     sample: Floats
 
     def vectors(self, layer: str, space: CommonSpace, draws: int | None = None) -> Tensor:
+        """Return a layer's simulated vectors in `space`, shape (draws, n, width)."""
         return space.project(self.layers[layer][:draws])
 
     def values(self) -> Floats:
+        """Return the sample of single values from every simulation, shape (replicates + 1, m)."""
         return self.sample

@@ -51,7 +51,10 @@ class Observation:
 
 
 class Auditor:
-    """Give it every observation, then ask for the result. A reference of None declares no noise."""
+    """Tests noise on features against its declaration: `add` every observation, then take the `result`.
+
+    A reference of None declares no noise.
+    """
 
     def __init__(self, reference: Noise | None, settings: AuditSettings, seed: int) -> None:
         self._reference, self._settings, self._seed = reference, settings, seed
@@ -63,6 +66,7 @@ class Auditor:
         self._judgement: Judgement | None = None
 
     def add(self, seen: Observation) -> None:
+        """Count some vectors towards the checks and the assessors' samples. Memory stays bounded."""
         self._judgement = None
         name, dim = seen.layer, seen.clean.shape[1]
         clean, noised = widened(seen.clean.cpu()).numpy(), widened(seen.noised.cpu())
@@ -129,6 +133,7 @@ class Auditor:
             )
 
     def judgement(self) -> Judgement:
+        """Return the verdict of the residual checks on all that was added, without any assessor."""
         if self._reference is None:
             if changed := [name for name, layer in self._magnitudes.items() if layer.squared_error]:
                 return Judgement(
@@ -155,9 +160,8 @@ class Auditor:
         layers = {}
         for name, columns in samples.items():
             clean, observed = (torch.from_numpy(column).double() for column in columns)
-            centre = clean.mean(
-                dim=0
-            )  # BAS ignores a shift, and float32 cannot hold a small spread on a large mean
+            # BAS ignores a shift, and float32 cannot hold a small spread on a large mean.
+            centre = clean.mean(dim=0)
             layers[name] = Vectors(*((part - centre).to(device, torch.float32) for part in (clean, observed)))
         values = Values(*self._values.columns())
         law = self._reference.law
@@ -171,6 +175,7 @@ class Auditor:
         return Evidence(layers, values, reference, self._seed, shortfall_at=level)
 
     def result(self, assessor: Assessor, evidence: Evidence | None, notes: Sequence[str] = ()) -> AuditResult:
+        """Return the verdict with the assessor's figures, the measured budget and further `notes`."""
         judgement = self.judgement()
         assessment = assessor.assess(evidence) if evidence else Assessment({})
         scales = {

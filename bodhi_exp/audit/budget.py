@@ -51,6 +51,7 @@ def budget_sentences(noise: Noise, judgement: Judgement, releases: int | None) -
 
 
 def budget_limits(noise: Noise, releases: int | None) -> str:
+    """Return the report's note on what no budget covers: unclipped vectors, or those without noise."""
     if noise.clip_norm is None:
         return "The budget per image is unbounded: no clipping limits what one vector can reveal."
     advice = "" if releases else " Give every layer as (images, tokens, dim) for the budget per image."

@@ -1,4 +1,4 @@
-"""The front door for auditing any pipeline from its features."""
+"""`audit_features`: auditing any pipeline from its features before and after the noise."""
 
 import math
 from collections.abc import Iterator, Sequence

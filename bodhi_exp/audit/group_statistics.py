@@ -48,7 +48,10 @@ def _rivals(grouped: Grouped, depth: int) -> dict[str, Tensor]:
 
 
 class GroupStatistics:
-    """`examples` holds the first photographs, each with its highest score and its groups by layer."""
+    """Gathers how large the sensitive groups are, and how well they match the annotations and the noise.
+
+    `examples` holds the first photographs, each with its highest score and its groups by layer.
+    """
 
     def __init__(self) -> None:
         self.examples: list[tuple[Photo, float, list[tuple[Grid, Tensor]]]] = []
@@ -98,6 +101,7 @@ class GroupStatistics:
         }
 
     def add_photo(self, photo: Photo, grouped: Grouped, deviation: float = math.nan) -> None:
+        """Add a photograph's row to `images`. `deviation` is the mean absolute size of its noise."""
         peak = float(grouped.groups[-1].scores.max())
         self.images.append(
             {"image": len(self.images), "name": photo.name, "highest_score": peak, "deviation": deviation}
@@ -110,6 +114,7 @@ class GroupStatistics:
             self.examples.append((photo, peak, masks))
 
     def layers(self) -> pd.DataFrame:
+        """Return one row for each layer: how well its groups localise, their size and their spread."""
         if not self._names:
             return pd.DataFrame()
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
@@ -120,6 +125,7 @@ class GroupStatistics:
         return pd.concat([pd.DataFrame({"layer": self._names}), located, means], axis=1)
 
     def metrics(self, layers: pd.DataFrame) -> dict[str, float]:
+        """Return the means over the table that `layers` gave, and how much of the groups got noise."""
         if layers.empty:
             return {}
         names = [name for name in (*_MEAN_OVER_LAYERS, "group_share", "ncp_sensitive") if name in layers]

@@ -29,13 +29,17 @@ from bodhi_exp.sensitivity.annotations import annotated_mask
 
 @dataclass(frozen=True)
 class Photographs:
-    """Noise goes on each image's sensitive groups or, with `on_annotations`, on its annotated regions."""
+    """Photographs that an audit encodes, groups and noises itself.
+
+    Noise goes on each image's sensitive groups or, with `on_annotations`, on its annotated regions.
+    """
 
     dataset: PhotoSource
     grouper: Grouper
     on_annotations: bool
 
     def counts(self) -> dict[str, int]:
+        """Return the number of images, how many were not in the cache, and what the data set left out."""
         return {
             "images": len(self.dataset.photos()),
             "images_encoded": self.grouper.extractor.encoded,
@@ -52,6 +56,7 @@ class Photographs:
             yield index, photo, grouped, mask
 
     def observations(self, mechanism: Mechanism, statistics: GroupStatistics) -> Iterator[Observation]:
+        """Yield each layer of each image with the mechanism's noise on it, and fill in `statistics`."""
         for index, photo, grouped, mask in self._grouped():
             shares = None if mask is None else covered_shares(mask, grouped.layers)
             truth = shares and [share >= POSITIVE_COVERAGE for share in shares]
@@ -98,7 +103,10 @@ class Photographs:
 
 @dataclass(frozen=True)
 class GivenFeatures:
-    """Noise goes on the marked vectors or, with a `grouping`, on the groups that it makes of those marks."""
+    """Feature arrays that an audit is given, with or without their noise.
+
+    Noise goes on the marked vectors or, with a `grouping`, on the groups that it makes of those marks.
+    """
 
     pairs: Sequence[LayerPair]
     grouping: Grouping | None
@@ -106,10 +114,12 @@ class GivenFeatures:
     seed: int
 
     def counts(self) -> dict[str, int]:
+        """Return the number of images, which is 0 if the arrays have no axis for them."""
         images = max((len(pair.clean) for pair in self.pairs if pair.clean.ndim == 3), default=0)
         return {"images": images, "images_encoded": 0}
 
     def observations(self, mechanism: Mechanism, statistics: GroupStatistics) -> Iterator[Observation]:
+        """Return the layers in blocks. The mechanism noises those that come with no observed features."""
         pairs = self.pairs
         if self.grouping is not None:
             labels, rng = [pair.sensitive.flatten() for pair in pairs], stream(self.seed, "grouping")

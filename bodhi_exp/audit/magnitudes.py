@@ -15,7 +15,7 @@ def _sum_of_squares(values: Floats) -> float:
 
 
 class Magnitudes:
-    """Running sums for one layer."""
+    """Running sums of one layer's clean features and of the changes made to them."""
 
     def __init__(self, dim: int) -> None:
         self.dim = dim

@@ -48,4 +48,5 @@ class PictureComparison:
 
 
 def psnr(squared_error: float) -> float:
+    """Return the peak signal-to-noise ratio in dB, given the mean squared error of values from 0 to 1."""
     return -10 * math.log10(squared_error) if squared_error else math.inf

@@ -124,6 +124,7 @@ def audit_pixels(
     seed: int,
     device: torch.device,
 ) -> AuditResult:
+    """Audit noise on pixels, by comparing its effect on the features with simulations of `reference`."""
     if not targets:
         nothing = Judgement("inconclusive", ["No pixel is marked sensitive, so there was no noise to check."])
         return build_result(nothing, Assessment({}), reference, {}, {}, {})

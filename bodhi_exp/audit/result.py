@@ -46,6 +46,7 @@ class AuditResult:
 
     @property
     def flagged(self) -> bool:
+        """Whether the verdict is a fault: "under_noised", "over_noised" or "mismatch"."""
         return self.verdict in FLAGS
 
 
@@ -58,7 +59,10 @@ def build_result(
     extra_metrics: Mapping[str, float],
     releases: int | None = None,
 ) -> AuditResult:
-    """`releases` is how many separately clipped parts an image has, if that is known."""
+    """Put a verdict, an assessor's figures and each layer's sums together as an audit's result.
+
+    `releases` is how many separately clipped parts an image has, if that is known.
+    """
     ratios = (judgement.ratio, *judgement.interval)
     epsilon, most, least = (reference.epsilon_at(ratio) if reference else math.nan for ratio in ratios)
     metrics = {

@@ -36,7 +36,8 @@ def judge_simulated(
     ratio: float,
     alpha: float,
 ) -> Judgement:
-    """
+    """Return the verdict on pixel noise. It is inconclusive if weaker noise would not have been caught.
+
     Args:
         p_value: Calibrated EMPA's, for the observed features.
         change: How far the noise moved the features.

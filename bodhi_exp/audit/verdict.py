@@ -33,7 +33,9 @@ _LAYERS_SPELLED_OUT = 3
 
 @dataclass(frozen=True)
 class Judgement:
-    """Ratios are the true scale over the declared one.
+    """The verdict of the residual checks, with its findings and the measured scale.
+
+    Ratios are the true scale over the declared one.
 
     Args:
         failed: Each layer's failed checks.
@@ -183,7 +185,7 @@ def _notes(tallies: Sequence[LayerTally]) -> list[str]:
 
 
 def judge(tallies: Sequence[LayerTally], alpha: float) -> Judgement:
-    """Run every check on the layers that have vectors."""
+    """Run every check, and return a verdict that flags correct noise at most `alpha` of the time."""
     if not (tallies := [tally for tally in tallies if tally.vectors]):
         return Judgement("inconclusive", ["No vector is marked sensitive, so there was no noise to check."])
     noise, totals = tallies[0].noise, pooled(tallies)

@@ -75,6 +75,7 @@ def widened(values: Tensor) -> Tensor:
 
 
 def all_finite(values: Tensor) -> bool:
+    """Tell whether a tensor holds no NaN and no infinity."""
     # The sum settles nearly every case in one pass.
     return bool(values.sum().isfinite()) or bool(values.isfinite().all())
 

@@ -54,11 +54,8 @@ class Cache:
         self._held, self._recent_lock = 0, threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Cache, (
-            self.folder,
-            self.limit_gb,
-            self._memory,
-        )  # another process starts with an empty memory
+        # Another process starts with an empty memory.
+        return Cache, (self.folder, self.limit_gb, self._memory)
 
     def with_memory(self) -> "Cache":
         """Return a cache on the same folder, for work that reads an entry many times."""

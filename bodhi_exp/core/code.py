@@ -26,10 +26,12 @@ _FRAMEWORKS = (*sys.stdlib_module_names, "torch", "numpy")
 
 
 def is_ours(module: str) -> bool:
+    """Tell whether a dotted name lies in the package bodhi_exp."""
     return module.partition(".")[0] == _OURS
 
 
 def is_framework(module: str) -> bool:
+    """Tell whether a module belongs to Python, torch or NumPy, whose code no fingerprint reads."""
     return module.partition(".")[0] in _FRAMEWORKS and module != "__main__"
 
 
@@ -42,9 +44,8 @@ class _WithoutProse(ast.NodeTransformer):
         return None if checks or isinstance(node.value, ast.Constant) else node
 
     def generic_visit(self, node: ast.AST) -> ast.AST:
-        return (
-            node if isinstance(node, ast.expr) else super().generic_visit(node)
-        )  # no statement is inside one
+        # An expression holds no statement.
+        return node if isinstance(node, ast.expr) else super().generic_visit(node)
 
     def visit_Raise(self, node: ast.Raise) -> ast.AST:
         return ast.Raise()

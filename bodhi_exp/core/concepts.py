@@ -8,6 +8,7 @@ NAMED_SETS = {"traffic": ("person", "car", "truck", "bus")}
 
 
 def plain(name: str) -> str:
+    """Return a concept's name in lower case and with single spaces, as names are compared."""
     return " ".join(name.casefold().split())
 
 
@@ -20,6 +21,7 @@ def concept_list(concepts: str | Sequence[str]) -> tuple[str, ...]:
 
 
 def require_known(concepts: Iterable[str], known: Iterable[str], owner: str, remedy: str = "") -> None:
+    """Raise for each concept that is not among the labels that `owner` knows, and name the nearest."""
     names = {plain(name) for name in known}
     require(
         *(

@@ -30,11 +30,13 @@ def atomic(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write a UTF-8 file whole or not at all, and make its folder if need be."""
     with atomic(path) as temporary:
         temporary.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
 
 
 def write_bytes(path: Path, content: bytes) -> None:
+    """Write a file whole or not at all. A failure is an `InputError` that names the file."""
     try:
         with atomic(path) as temporary:
             temporary.write_bytes(content)
@@ -109,6 +111,7 @@ def read_json(path: Path, encoding: str | None = None) -> Any:
 
 
 def existing_folder(value: str | Path, setting: str) -> Path:
+    """Return a setting's path with `~` expanded, or raise if it is not a folder."""
     folder = Path(value).expanduser()
     if not folder.is_dir():
         raise InputError(f"{setting}={value} is not a folder: give the path of one that exists.")
@@ -116,6 +119,7 @@ def existing_folder(value: str | Path, setting: str) -> Path:
 
 
 def check_size(path: Path, limit_gb: float, setting: str) -> None:
+    """Raise if a file is larger than the limit, and name the setting that lifts it."""
     if (size := path.stat().st_size / 1e9) > limit_gb:
         raise InputError(f"{path} is {size:.3g} GB, over the limit of {limit_gb:g} GB: raise {setting}.")
 

@@ -1,4 +1,4 @@
-"""The one geometry: the whole image is stretched over a model's input.
+"""Moving images, masks and scores between grids. The whole image is stretched over a model's input.
 
 A crop would hide a person at the edge. Without one, every grid of every model divides the same picture
 evenly, so masks, boxes and scores move between grids by resampling alone.

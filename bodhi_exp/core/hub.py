@@ -34,6 +34,7 @@ def weight_files(folder: Path, part: str = "") -> list[Path]:
 
 
 def download(name: str, patterns: list[str], *, offline: bool = False, revision: str | None = None) -> Path:
+    """Return a Hub model's folder, with the files that match the patterns. `offline` uses only the cache."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import snapshot_download
 

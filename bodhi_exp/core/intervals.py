@@ -14,7 +14,7 @@ _RESAMPLES = 4000
 
 
 class Estimate(NamedTuple):
-    """A value and its interval."""
+    """A value and the ends of its confidence interval."""
 
     value: float
     low: float
@@ -25,6 +25,7 @@ class Estimate(NamedTuple):
         return Estimate(float(self.value), *np.clip([self.low, self.high], low, high).tolist())
 
     def named(self, name: str) -> dict[str, float]:
+        """Return the three numbers as the metrics `NAME`, `NAME_low` and `NAME_high`."""
         return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
 
 
@@ -66,7 +67,10 @@ def clustered_ratio(
 
 
 def clustered_mean(values: ArrayLike, images: ArrayLike) -> Estimate:
-    """Return the mean over questions. Give it differences to compare two policies in pairs."""
+    """Return the mean over questions, with a 95% interval that counts each image as one cluster.
+
+    Give it differences to compare two policies in pairs.
+    """
     return clustered_ratio(values, 1.0, images)
 
 

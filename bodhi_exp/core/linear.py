@@ -43,6 +43,7 @@ class Pca:
 
     @classmethod
     def of(cls, tokens: Tensor, components: int) -> "Pca":
+        """Fit at most `components` axes to tokens of shape (n, width)."""
         mean, spread = moments(wide := tokens.double())
         axes, variances = principal_axes((wide - mean) / spread, components)
         return cls(mean, axes / spread[:, None], variances.clamp(min=1e-12).sqrt().float())
@@ -83,7 +84,10 @@ class LinearMap:
 
     @classmethod
     def fit(cls, inputs: Tensor, targets: Tensor, held_out: Tensor) -> "LinearMap":
-        """`held_out` marks the rows that choose the penalty, which may be all but none."""
+        """Fit the map from inputs (n, width) to targets (n, other width).
+
+        `held_out` marks the rows that choose the penalty, which may then be next to nothing.
+        """
         basis, offset = Pca.of(inputs, 2048), targets.double().mean(dim=0)
         penalties = torch.logspace(-12, 4, 33, dtype=torch.float64)
         return cls(basis, ridge(basis(inputs).double(), targets - offset, held_out, penalties), offset)
@@ -92,7 +96,7 @@ class LinearMap:
         return (self.basis(inputs).double() @ self.weights + self.offset).float()
 
     def as_layer(self) -> torch.nn.Linear:
-        """Return it as a frozen layer."""
+        """Return the map as a frozen linear layer."""
         weight = self.basis.axes @ self.weights
         layer = torch.nn.Linear(len(weight), weight.shape[1], device="meta")
         state = {

@@ -1,4 +1,4 @@
-"""The one versioned manifest: a JSON file that opens in every later release."""
+"""Versioned JSON files, which every later release can open."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -28,13 +28,16 @@ class Format:
 
     @property
     def version(self) -> int:
+        """The version that this release writes."""
         return 1 + len(self.upgrades)
 
     def write(self, path: Path, content: Content) -> None:
+        """Write the content as JSON, stamped with the format's name and its current version."""
         stamp = ({"format": self.name} if self.name else {}) | {self.version_key: self.version}
         write_text(path, json.dumps(stamp | content, indent=2) + "\n")
 
     def holds(self, content: Any) -> bool:
+        """Tell whether some parsed JSON is of this format, of any version."""
         return isinstance(content, dict) and content.get("format", "") == self.name
 
     def is_at(self, path: Path) -> bool:
@@ -49,6 +52,7 @@ class Format:
         return self.upgraded(read_json(path), path)
 
     def upgraded(self, content: Any, source: object) -> Content:
+        """Return parsed JSON as the current version has it. `source` names it in an error."""
         require(
             (self.holds(content), f"{source} is not of the format {self.name or 'that bodhi-exp writes'}.")
         )

@@ -21,6 +21,7 @@ def unwatched(curves: Mapping[str, Sequence[float]]) -> None:
 
 
 def warn(message: str) -> None:
+    """Print a warning on standard error."""
     console.print(f"Warning: {message}")
 
 
@@ -41,6 +42,7 @@ def track(items: Iterable[Item], description: str, total: int | None = None) -> 
 
 
 def batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    """Yield the items in lists of `size`. The last may be shorter."""
     remaining = iter(items)
     while batch := list(islice(remaining, size)):
         yield batch

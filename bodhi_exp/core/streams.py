@@ -26,7 +26,7 @@ def seed_torch(seed: int, *labels: str | int) -> None:
 
 @contextmanager
 def seeded_torch(seed: int, *labels: str | int) -> Iterator[None]:
-    """Seed it for a while, and then put the CPU's back as it was."""
+    """Seed torch's generator for a block, and then restore the state of the CPU's."""
     with torch.random.fork_rng(devices=[]):
         seed_torch(seed, *labels)
         yield
@@ -39,11 +39,10 @@ def seeded_globally(rng: np.random.Generator) -> Iterator[None]:
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     with torch.random.fork_rng(devices=gpus):
         # Seeding every kind of device takes a millisecond, where the CPU alone takes microseconds.
-        (
-            torch.manual_seed
-            if gpus or torch.backends.mps.is_available()
-            else torch.default_generator.manual_seed
-        )(seed)
+        if gpus or torch.backends.mps.is_available():
+            torch.manual_seed(seed)
+        else:
+            torch.default_generator.manual_seed(seed)
         random.seed(seed)
         np.random.seed(divmod(seed, 2**32))
         try:

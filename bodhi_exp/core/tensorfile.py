@@ -1,4 +1,4 @@
-"""The one tensor file: safetensors, written whole or not at all, with a checksum if it has a header."""
+"""Tensor files: safetensors, written whole or not at all, with a checksum if they have a header."""
 
 import json
 from collections.abc import Mapping
@@ -30,6 +30,7 @@ def to_bytes(tensors: Mapping[str, Tensor], header: dict[str, str] | None = None
 
 
 def from_bytes(content: bytes) -> Tensors:
+    """Return the tensors in a file's content, or raise `TensorFileError` if it is damaged."""
     try:
         return load(content)
     except SafetensorError as error:
@@ -67,6 +68,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], **header: str) -> N
 
 
 def read_header(path: Path) -> dict[str, str]:
+    """Return the text that is stored with a file's tensors, without reading or checking them."""
     try:
         with safe_open(path, framework="pt") as file:
             return dict(file.metadata() or {})

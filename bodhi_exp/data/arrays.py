@@ -45,9 +45,11 @@ class Arrays:
         return paths
 
     def fingerprint(self) -> str:
+        """Return a digest of the files' content."""
         return digest([file_digest(path) for path in self._paths.values()])
 
     def pairs(self, seed: int) -> list[LayerPair]:
+        """Read the files, and return each layer's clean and observed features. The seed is not used."""
         arrays = {role: read_arrays(path, self.max_file_gb) for role, path in self._paths.items()}
         first = slice(self.limit)
         return [

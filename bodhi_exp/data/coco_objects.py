@@ -20,7 +20,8 @@ def identifier(value: Any) -> str:
 
 @dataclass(frozen=True)
 class Categories:
-    """
+    """The categories of a COCO file, and how they nest.
+
     Args:
         names: Each category's name, by its id.
         ancestors: Each name's supercategory, that one's own, and so on.

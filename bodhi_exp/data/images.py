@@ -226,7 +226,7 @@ def _is_picture(path: Path) -> bool:
 
 
 def scan_images(folder: Path) -> tuple[dict[str, Path], int]:
-    """Return what `find_images` does, and the number of files that it warned of."""
+    """Return the pictures below a folder by relative name, and how many other files were left out."""
     found, left_out = dict[str, Path](), list[str]()
     for path in walk_files(folder):
         name = path.relative_to(folder).as_posix()

@@ -47,6 +47,7 @@ class Photo:
     max_pixels: int = MAX_PIXELS
 
     def load(self) -> Image.Image:
+        """Return the picture upright and in 8-bit RGB."""
         return load_image(self.source, max_pixels=self.max_pixels)
 
     def upright_size(self) -> tuple[int, int]:
@@ -139,9 +140,11 @@ class PhotoSource(ABC):
         return {"images_skipped": self._selection[1], "pages_left_out": unread}
 
     def photos(self) -> list[Photo]:
+        """Return the photographs in the chosen fold and within the limit, with their headers checked."""
         return self._selection[0]
 
     def fingerprint(self) -> str:
+        """Return a digest of the chosen photographs' names, files and annotated regions."""
         return self._fingerprint
 
     def _limited(self, indices: Sequence[int]) -> Sequence[int]:

@@ -45,6 +45,7 @@ class Picture:
 
     @classmethod
     def of(cls, image: Photo | Image.Image) -> "Picture":
+        """Return the picture for a data set's photograph, or for an open image with no annotations."""
         if isinstance(image, Photo):
             return cls(content_of(image), image.load, image.mask, content_of(image.original))
         return cls(pixel_digest(image), lambda: image)

@@ -38,6 +38,7 @@ class Label:
     ground: tuple[int, ...]
 
     def load(self) -> Image.Image:
+        """Draw the label at full size, before it is scaled to its place."""
         package = find_spec("matplotlib")  # whose fonts need no download
         assert package is not None and package.origin is not None
         file = Path(package.origin).parent / "mpl-data" / "fonts" / "ttf" / f"{self.font}.ttf"
@@ -50,7 +51,7 @@ class Label:
 
 @dataclass(frozen=True)
 class Inset:
-    """One of a subject's photographs.
+    """A photograph of a subject, to be pasted into another. `text` is the subject's name.
 
     Args:
         turn: The photograph's place among its subject's, modulo their number. It says nothing of the subject.
@@ -61,6 +62,7 @@ class Inset:
     turn: int
 
     def load(self) -> Image.Image:
+        """Return the subject's photograph, before it is scaled to its place."""
         return self.photo.load()
 
 
@@ -169,6 +171,7 @@ class Subject(Plant):
         object.__setattr__(self, "subjects", Subjects.of(self.root))
 
     def fingerprint(self) -> str:
+        """Return a digest of the subjects' photographs and classes."""
         return self.subjects.fingerprint()
 
     def draw(self, rng: np.random.Generator, size: tuple[int, int]) -> tuple[Inset, float, float]:

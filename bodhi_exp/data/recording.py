@@ -36,7 +36,7 @@ MANIFEST, FORMAT = "recording.json", Format("bodhi-exp recording", [before_codec
 
 @dataclass(frozen=True)
 class ServerLog:
-    """A channel's witness for one round."""
+    """Stores every message that the server receives in one round, when it is called with each."""
 
     run: Path
     round_number: int
@@ -53,12 +53,15 @@ class ServerLog:
 
 @dataclass(frozen=True)
 class ClientLog:
+    """Stores one client's values before and after the noise, in the recording of the run in `run`."""
+
     run: Path
     name: str
 
     def add(
         self, round_number: int, turn: int, questions: Sequence[Question], clean: Tensor, noised: Tensor
     ) -> None:
+        """Store one micro-batch, the `turn`-th of its round, with the images and questions that it holds."""
         stem = self.run / "recording" / self.name / f"round-{round_number:04}" / f"{turn:05}"
         values = {"clean": clean.detach().cpu().clone(), "observed": noised.detach().cpu().clone()}
         write_bytes(stem.with_suffix(".safetensors"), to_bytes(values))
@@ -118,9 +121,11 @@ class ClientRecording:
         return files
 
     def fingerprint(self) -> str:
+        """Return a digest of the recorded values that are used."""
         return digest([[file_digest(path) for path in paths] for paths in self._files.values()])
 
     def pairs(self, seed: int) -> list[LayerPair]:
+        """Return each client's clean and noised values as one layer. The seed is not used."""
         sides = "clean", "observed"
         parts = {client: [_tensors(path, *sides) for path in paths] for client, paths in self._files.items()}
         clean, observed = (
@@ -131,16 +136,18 @@ class ClientRecording:
 
 @dataclass(frozen=True)
 class ServerRecording:
-    """What the server saw at the cut. It never opens a client's values."""
+    """The activations that the server received in split training. It never opens a client's values."""
 
     root: str
 
     @cached_property
     def folder(self) -> Path:
+        """The folder `recording`, whether `root` names it or the run that holds it."""
         return _folder(self.root, "recording")
 
     @cached_property
     def manifest(self) -> dict[str, Any]:
+        """The settings under which the server's messages were recorded."""
         problem = f"recording={self.root} has no activations: record paradigm=split or u_shaped."
         require((self._files, problem))
         return FORMAT.read(self.folder / "server" / MANIFEST)
@@ -150,6 +157,7 @@ class ServerRecording:
         return sorted(self.folder.glob("server/round-*/client-*-activations-*.safetensors"))
 
     def fingerprint(self) -> str:
+        """Return a digest of the recorded activations."""
         return digest([file_digest(path) for path in self._files])
 
     def messages(self) -> Iterator[tuple[dict[str, Tensor], list[list[str]]]]:

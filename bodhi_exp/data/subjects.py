@@ -61,4 +61,5 @@ class Subjects:
         return cls(dict(found), read_classes(table, list(found)) if table.is_file() else {})
 
     def fingerprint(self) -> str:
+        """Return a digest of each subject's photographs and of its class."""
         return digest({name: [p.digest for p in own] for name, own in self.photos.items()}, self.classes)

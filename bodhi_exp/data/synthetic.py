@@ -28,6 +28,7 @@ class Synthetic:
         )
 
     def pairs(self, seed: int) -> list[LayerPair]:
+        """Draw the clean layers and their sensitive vectors. The audit adds the noise."""
         pairs = []
         for index in range(self.layers):
             rng = stream(seed, "synthetic", index)

@@ -1,4 +1,4 @@
-"""What a grouping is."""
+"""The interface of a grouping: the scene that it is given, and the groups that it returns."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -38,11 +38,12 @@ class Scene:
 
     @cached_property
     def unit_vectors(self) -> list[Tensor]:
-        """The space of MDAV and NCP (Table II)."""
+        """Each layer's vectors at unit length, on which clusters are found and measured (Table II)."""
         return [functional.normalize(layer.values.float(), dim=1) for layer in self.layers]
 
     @cached_property
     def ranges(self) -> list[Tensor]:
+        """For each layer, the robust range of each dimension of its unit vectors, shape (dim,)."""
         entry = self.remember(
             "ranges", lambda: {str(i): robust_ranges(v) for i, v in enumerate(self.unit_vectors)}
         )
@@ -64,5 +65,7 @@ class Group:
 
 @runtime_checkable
 class Grouping(Protocol):
+    """Anything that divides each layer of an image into sensitive and other vectors."""
+
     def group(self, scene: Scene) -> list[Group]:
         """Return one group per layer, from bottom to top."""

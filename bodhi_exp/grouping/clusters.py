@@ -1,4 +1,8 @@
-"""Sharing scores between similar vectors, by MDAV and NCP."""
+"""Sharing scores between similar vectors.
+
+MDAV (maximum distance to average vector) makes the clusters, and NCP (the normalised certainty penalty)
+measures how spread out each one is.
+"""
 
 import math
 from collections import defaultdict
@@ -64,7 +68,7 @@ def _cluster(scene: Scene, k: int) -> dict[str, Tensor]:
 
 @dataclass(frozen=True, kw_only=True)
 class Clustered:
-    """The step that BUA and TDA share.
+    """A grouping that first shares scores within clusters, as both the paper's searches do.
 
     Args:
         mdav: Give each vector the mean score of its MDAV cluster.
@@ -81,9 +85,11 @@ class Clustered:
         require(*self.conditions())
 
     def conditions(self) -> list[tuple[bool, str]]:
+        """Return the checks of the settings, for `require`."""
         return [at_least("grouping.k", self.k, 1), positive("grouping.max_ncp", self.max_ncp)]
 
     def shared_scores(self, scene: Scene) -> list[Tensor]:
+        """Return each layer's scores, shape (cells,), after averaging within clusters that are tight."""
         if not self.mdav:
             return list(scene.scores)
         clusters = scene.remember(f"mdav {self.k}", lambda: _cluster(scene, self.k))

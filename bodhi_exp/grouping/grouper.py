@@ -42,6 +42,7 @@ class Grouped:
 
 
 def group_scene(grouping: Grouping, scene: Scene) -> Grouped:
+    """Group one image's layers, check the result, and measure the spread of each group."""
     groups = grouping.group(scene)
     fits = [tuple(g.sensitive.shape) for g in groups] == [(len(layer.values),) for layer in scene.layers]
     require((fits, f"{type(grouping).__name__} must return one group per layer, with a flag per vector."))
@@ -58,12 +59,16 @@ def group_scene(grouping: Grouping, scene: Scene) -> Grouped:
 
 
 def selector(threshold: Threshold, cutoffs: Sequence[float] | None = None) -> Callable[[int, Tensor], Tensor]:
+    """Return a scene's `select`: by each layer's fixed cutoff if given, or else by the threshold's own."""
     return lambda index, scores: scores >= (threshold.cutoff(scores) if cutoffs is None else cutoffs[index])
 
 
 @dataclass
 class Grouper:
-    """`scored` and `grouped` count the images whose scores and groups were not in the cache."""
+    """Encodes, scores and groups photographs when it is called, with each stage cached.
+
+    `scored` and `grouped` count the images whose scores and groups were not in the cache.
+    """
 
     extractor: Extractor
     sensitivity: Sensitivity

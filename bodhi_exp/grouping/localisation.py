@@ -36,7 +36,7 @@ def centre_prior(grid: Grid) -> Tensor:
 
 
 class Localisation:
-    """One layer's patches, pooled over images."""
+    """Gathers how well one layer's scores and groups match the annotated patches, over all images."""
 
     def __init__(self) -> None:
         self._patches = Reservoir(_MAX_PATCHES, stream(0, "localisation"))
@@ -56,7 +56,10 @@ class Localisation:
         self._chance_hits += selected * positives / len(scores)
 
     def figures(self) -> dict[str, float]:
-        """The random figures are exact expectations, for a blind choice of as many patches in each image."""
+        """Return the AUROC of each kind of score, and the groups' precision and recall.
+
+        The random figures are exact expectations, for a blind choice of as many patches in each image.
+        """
         selected, positives = (self._counts[name] or math.nan for name in ("selected", "positives"))
         positive, *columns = self._patches.columns()
         names = ["localization_auroc", *(f"localization_auroc_{name}" for name in self._rivals)]

@@ -1,4 +1,4 @@
-"""MDAV microaggregation, batched over independent sets."""
+"""MDAV (maximum distance to average vector): clusters of at least k vectors, for many sets at once."""
 
 from collections.abc import Callable
 from typing import Any

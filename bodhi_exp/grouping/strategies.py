@@ -11,9 +11,10 @@ from bodhi_exp.grouping.clusters import Clustered
 
 @dataclass(frozen=True, kw_only=True)
 class Bua(Clustered):
-    """Algorithm 1: every layer is partitioned by its own scores."""
+    """The bottom-up search (BUA, Algorithm 1): every layer is partitioned by its own scores."""
 
     def group(self, scene: Scene) -> list[Group]:
+        """Return each layer's vectors whose shared score passes the threshold, from bottom to top."""
         return [
             Group(scores, scene.select(index, scores))
             for index, scores in enumerate(self.shared_scores(scene))
@@ -22,7 +23,7 @@ class Bua(Clustered):
 
 @dataclass(frozen=True, kw_only=True)
 class Tda(Clustered):
-    """Algorithm 2: from the top down, each layer is refined by the one above.
+    """The top-down search (TDA, Algorithm 2): each layer is refined by the one above.
 
     A vector's score becomes `link_weight` of the score above it and the rest its own. It is sensitive if
     that passes the threshold, or if it is linked: selected by its own score and under the group above.
@@ -40,6 +41,7 @@ class Tda(Clustered):
         return [*super().conditions(), in_range]
 
     def group(self, scene: Scene) -> list[Group]:
+        """Return each layer's group, found from the top down and listed from bottom to top."""
         own = self.shared_scores(scene)
         groups = [Group(own[-1], scene.select(len(own) - 1, own[-1]))]
         for index in reversed(range(len(own) - 1)):

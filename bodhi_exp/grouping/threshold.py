@@ -28,7 +28,8 @@ def quantile_cutoff(scores: Tensor, tau: float) -> float:
 
 @dataclass(frozen=True, kw_only=True)
 class Threshold:
-    """
+    """The rule that says how high a score must be for its vector to count as sensitive.
+
     Args:
         scope: What `tau` is, in each layer: a quantile of each "image", a quantile of the whole "dataset",
             or an "absolute" score.
@@ -47,4 +48,5 @@ class Threshold:
         )
 
     def cutoff(self, scores: Tensor) -> float:
+        """Return the lowest sensitive score, given all the scores that a quantile is taken over."""
         return self.tau if self.scope == "absolute" else quantile_cutoff(scores, self.tau)

@@ -1,4 +1,4 @@
-"""What a mechanism is."""
+"""The interface of a mechanism, and the site that gives it its random stream."""
 
 from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
@@ -28,10 +28,13 @@ class Site:
     sensitive: Tensor | None = field(default=None, compare=False)
 
     def stream(self) -> np.random.Generator:
+        """Return a fresh generator that depends only on the seed, the role, the sample and the layer."""
         return stream(self.seed, self.role, self.sample, self.layer)
 
 
 @runtime_checkable
 class Mechanism(Protocol):
+    """Anything that perturbs feature vectors before they leave the device."""
+
     def apply(self, values: Tensor, site: Site) -> Tensor:
         """Return a noised copy of vectors of shape (n, dim), drawing only from `site.stream()`."""

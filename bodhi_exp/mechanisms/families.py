@@ -16,23 +16,29 @@ Floats = NDArray[np.floating[Any]]
 
 
 class Family(ABC):
+    """A symmetric law of noise at unit scale, with a density proportional to exp(-|u|^power / power)."""
+
     title: str
     power: int  # also the norm that clipping bounds
     variance: float
     peak: float  # the density at zero
 
     @abstractmethod
-    def draw(self, shape: tuple[int, ...], rng: np.random.Generator) -> Floats: ...
+    def draw(self, shape: tuple[int, ...], rng: np.random.Generator) -> Floats:
+        """Draw independent float32 values at unit scale."""
 
     @abstractmethod
     def draw_sums(self, shape: tuple[int, ...], terms: Floats, rng: np.random.Generator) -> Floats:
         """Draw sums of `terms[j]` values over their square root, for each j on the last axis."""
 
     @abstractmethod
-    def cdf(self, values: Floats) -> Floats: ...
+    def cdf(self, values: Floats) -> Floats:
+        """Return the chance that a draw is at most each value."""
 
 
 class Laplace(Family):
+    """The Laplace law with b = 1, which goes with a clip of the L1 norm."""
+
     title, power, variance, peak = "Laplace", 1, 2.0, 0.5
 
     def draw(self, shape: tuple[int, ...], rng: np.random.Generator) -> Floats:
@@ -52,6 +58,8 @@ class Laplace(Family):
 
 
 class Gaussian(Family):
+    """The normal law with sigma = 1, which goes with a clip of the L2 norm."""
+
     title, power, variance, peak = "Gaussian", 2, 1.0, 1 / math.sqrt(2 * math.pi)
 
     def draw(self, shape: tuple[int, ...], rng: np.random.Generator) -> Floats:

@@ -26,7 +26,7 @@ def _gaussian_epsilon(multiplier: float, delta: float) -> float:
 
 
 def calibration_for(clip_norm: object, delta: object, c: object) -> str:
-    """Return what "auto" stands for, given which of these the user has set."""
+    """Return the calibration that "auto" stands for, given which of these settings are not None."""
     return "analytic" if clip_norm is not None and delta is not None and c is None else "ratio"
 
 
@@ -62,6 +62,7 @@ class Noise:
         require(*self.conditions())
 
     def conditions(self) -> list[tuple[bool, str]]:
+        """Return the checks of the settings, for `require`."""
         analytic = self.calibration == "analytic"
         scales = [*self.scale] or [0] if isinstance(self.scale, Sequence) else [self.scale]
         optional = [*(("scale", scale) for scale in scales), ("clip_norm", self.clip_norm)]
@@ -88,6 +89,7 @@ class Noise:
 
     @property
     def law(self) -> Family:
+        """The distribution of the noise at unit scale."""
         return FAMILIES[self.family]
 
     @property
@@ -149,12 +151,13 @@ class Noise:
 
     @property
     def terms(self) -> str:
-        """What the accountant's epsilon takes for granted."""
+        """The delta and the neighbouring inputs that the accountant's epsilon assumes, in words."""
         delta = self.delta or _USUAL_DELTA if self.family == "gaussian" else 0
         unit = "an image's features" if self.clip_scope == "image" else "a vector"
         return f"delta = {delta:g}; neighbours differ by replacing {unit} by {ADJACENCIES[self.adjacency][1]}"
 
     def clip(self, values: Tensor) -> Tensor:
+        """Scale vectors of shape (..., n, dim) down to `clip_norm`, one by one or each image's together."""
         if self.clip_norm is None:
             return values
         wide = values if values.dtype == torch.float64 else values.float()
@@ -168,6 +171,7 @@ class Noise:
         return torch.from_numpy(self.law.draw(tuple(values.shape), site.stream()))
 
     def apply(self, values: Tensor, site: Site) -> Tensor:
+        """Return vectors of shape (n, dim) clipped and noised, in their own type."""
         return self._add(self.clip(values), values, site)
 
     def _add(self, base: Tensor, values: Tensor, site: Site) -> Tensor:
@@ -184,4 +188,5 @@ class NoNoise:
     family: str = "laplace"
 
     def apply(self, values: Tensor, site: Site) -> Tensor:
+        """Return the values themselves."""
         return values

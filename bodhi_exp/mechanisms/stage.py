@@ -15,7 +15,7 @@ from bodhi_exp.mechanisms.base import Mechanism, Site
 
 
 class Stage(nn.Module):
-    """Subclass it for a defence that needs public images, a decoder or a loss. Only `forward` is required.
+    """A defence that may need public images, a decoder or a loss. A subclass must define `forward`.
 
     Fine-tuning trains the parameters that require a gradient.
 
@@ -34,11 +34,12 @@ class Stage(nn.Module):
         """Take statistics from the tokens of public images, shape (n, width), before any use."""
 
     def fit_images(self, public: Sequence[Tensor]) -> None:
-        """The same, for a stage that needs each image's tokens apart."""
+        """Take statistics from public images, each of shape (tokens, width). By default `fit` gets all."""
         self.fit(torch.cat(list(public)))
 
     @property
     def needs_public(self) -> bool:
+        """Whether the stage must be fitted to public images before it is used."""
         return type(self).fit is not Stage.fit or type(self).fit_images is not Stage.fit_images
 
     def forward(self, values: Tensor, site: Site) -> Tensor:
@@ -69,9 +70,8 @@ class PlainStage(Stage):
             )
             raise
         rows = to_rows(output[0] if len(output) == 1 else output)[0]
-        return (
-            rows.T if len(rows) != len(values) == rows.shape[1] > 1 and len(rows) > 1 else rows
-        )  # as (C, h * w)
+        channels_first = len(rows) != len(values) == rows.shape[1] > 1 and len(rows) > 1  # as (C, h * w)
+        return rows.T if channels_first else rows
 
     @torch.no_grad()
     def needs_a_batch(self, first: Tensor, second: Tensor, *, site: Site) -> bool:
@@ -90,7 +90,7 @@ class PlainStage(Stage):
 
 
 class MechanismStage(Stage):
-    """A mechanism, which works without gradients. One passes through any `clip` of its.
+    """A mechanism as a stage. Gradients pass through its `clip` if it has one, and never its noise.
 
     Args:
         on_cpu: Give it its values on the CPU, as visual tokens are.
@@ -109,9 +109,8 @@ class MechanismStage(Stage):
             values.detach().to("cpu" if self.on_cpu else values.device, copy=True),
         )
         noised = as_output(mechanism.apply(given, site), "The mechanism").detach()
-        widened = (
-            noised.is_floating_point() and noised.element_size() > values.element_size()
-        )  # as NumPy does
+        # NumPy's arithmetic widens its results.
+        widened = noised.is_floating_point() and noised.element_size() > values.element_size()
         noised = noised.reshape(-1, noised.shape[-1]).to(values.device, values.dtype if widened else None)
         if not (values.requires_grad and noised.shape == values.shape and hasattr(mechanism, "clip")):
             return noised
@@ -170,7 +169,7 @@ class _Applied:
 
 
 def as_mechanism(component: Any) -> Mechanism:
-    """Return any of them as a mechanism, for the audit."""
+    """Return a stage, a mechanism, a module or a function as a mechanism, for the audit."""
     if is_mechanism(component):
         mechanism: Mechanism = component
         return mechanism

@@ -13,7 +13,10 @@ LOG_TWO_PI = math.log(2 * math.pi)
 
 
 class Covariance(Protocol):
-    """Means have shape (fits, K, dim); spreads are variances of that shape, or covariance matrices."""
+    """The form of a mixture's covariances, as the operations that EM needs of it.
+
+    Means have shape (fits, K, dim); spreads are variances of that shape, or covariance matrices.
+    """
 
     def statistics(self, x: Array, scale: Array) -> Array:
         """Return T(x / scale), shape (fits, n, terms), for centred x of shape (fits, n, dim)."""
@@ -27,12 +30,16 @@ class Covariance(Protocol):
     def units(self, scale: Array) -> Array:
         """Return what a spread is multiplied by when x is multiplied by `scale`, shape (fits, 1, dim)."""
 
-    def diagonal(self, spreads: Array) -> Array: ...
+    def diagonal(self, spreads: Array) -> Array:
+        """Return each dimension's variance, shape (fits, K, dim)."""
 
-    def from_variances(self, variances: Array) -> Array: ...
+    def from_variances(self, variances: Array) -> Array:
+        """Return the spreads of independent dimensions with these variances, of shape (..., dim)."""
 
 
-class Diagonal:
+class Diagonal(Covariance):
+    """Components whose dimensions are independent. Spreads have shape (fits, K, dim)."""
+
     def statistics(self, x: Array, scale: Array) -> Array:
         xp, (fits, n, dim) = library(x), x.shape
         statistics = xp.empty((fits, n, 2 * dim), dtype=x.dtype, device=x.device)
@@ -63,7 +70,9 @@ def _outer(x: Array) -> Array:
     return x[..., :, None] * x[..., None, :]
 
 
-class Full:
+class Full(Covariance):
+    """Components with a whole covariance matrix. Spreads have shape (fits, K, dim, dim)."""
+
     def statistics(self, x: Array, scale: Array) -> Array:
         x = x / scale
         return library(x).concatenate([x, _outer(x).reshape(*x.shape[:2], -1)], axis=2)

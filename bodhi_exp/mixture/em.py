@@ -50,9 +50,11 @@ class Mixture:
     collapsed: Any
 
     def parts(self) -> list[Any]:
+        """Return the fields in the constructor's order."""
         return [getattr(self, field.name) for field in fields(self)]
 
     def map(self, function: Callable[[Any], Any]) -> "Mixture":
+        """Return the mixture with a function applied to every field, as to slice or move them all."""
         return Mixture(*map(function, self.parts()))
 
 

@@ -24,7 +24,7 @@ def _kernels() -> Any:
 
 
 class Statistics:
-    """Holds T(x) for several fits, shape (fits, n, terms)."""
+    """The sufficient statistics T(x) of several fits' vectors, shape (fits, n, terms)."""
 
     def __init__(self, values: Array, transposed: Array | None = None) -> None:
         self.values = values
@@ -33,6 +33,7 @@ class Statistics:
         self._transposed = np.ascontiguousarray(values.mT) if narrow and transposed is None else transposed
 
     def select(self, fits: Array) -> "Statistics":
+        """Return the statistics of the fits that a boolean mask marks."""
         return Statistics(self.values[fits], None if self._transposed is None else self._transposed[fits])
 
     def _step(self, components: int) -> int:

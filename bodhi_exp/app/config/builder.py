@@ -33,6 +33,7 @@ def _callable(target: str) -> Callable[..., Any]:
 
 @cache
 def parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """Return the parameters of a function or a constructor by name, with annotations evaluated."""
     try:
         signature = inspect.signature(function, eval_str=True)
     except NameError:  # annotations that exist only for the type checker
@@ -72,7 +73,7 @@ def _root_cause(error: BaseException) -> BaseException:
 
 
 class Builder:
-    """Collects every problem in `problems`, so that they can be reported at once.
+    """Builds components, and collects every problem in `problems` so that all are reported at once.
 
     Args:
         built: Components to use again, by setting, if their config is the same. Models then load once.
@@ -118,6 +119,7 @@ class Builder:
         return self._built[path][1]
 
     def build(self, path: str, node: Any) -> Any:
+        """Return a config node with each `_target_` in it constructed, or FAILED. `path` is its name."""
         if isinstance(node, list):
             items = [self.build(f"{path}.{index}", item) for index, item in enumerate(node)]
             return FAILED if any(item is FAILED for item in items) else items
@@ -131,6 +133,7 @@ class Builder:
         return self.call(path, function, node, later=bool(node.get("_partial_")))
 
     def target(self, path: str, node: Mapping[str, Any]) -> Any:
+        """Return the class or function that a node's `_target_` names, or FAILED."""
         try:
             return _callable(node["_target_"])
         except InstantiationException as error:

@@ -49,7 +49,8 @@ def versions() -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Job:
-    """
+    """One run whose settings are checked and whose components are built, with no model loaded.
+
     Args:
         raw, config: The config, before and after its interpolations are resolved.
         choices: The option chosen in each config group.
@@ -73,10 +74,12 @@ class Job:
 
     @property
     def workdir(self) -> Path:
+        """The absolute folder that holds the cache, the MLflow store and, by default, the runs."""
         return workdir_of(self.settings.workdir, self.origin)
 
     @property
     def tracked(self) -> bool:
+        """Whether the run is logged to MLflow. Dry runs and housekeeping tasks are not."""
         return not self.settings.dry_run and not _is_housekeeping(self.task.func)
 
     @property
@@ -86,7 +89,10 @@ class Job:
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
-        """Of the data, the weights and the code. This reads them, and downloads any model that is missing."""
+        """Digests of the data, the weights and the code, by component.
+
+        This reads them, and downloads any model that is missing.
+        """
         content = {
             name: part.fingerprint() for name, part in self.components.items() if hasattr(part, "fingerprint")
         }
@@ -102,13 +108,13 @@ class Job:
 
     @cached_property
     def settings_key(self) -> str:
-        """Equal for two jobs with the same settings, whatever has become of their data or code."""
+        """A digest of the settings alone, which stays the same when the data or the code changes."""
         config = {name: value for name, value in self.config.items() if name not in OF_NO_CONSEQUENCE}
         return digest(config, self.environment)
 
     @cached_property
     def key(self) -> str:
-        """Equal for two jobs only if they would compute the same result."""
+        """A digest that two jobs share only if they would compute the same result."""
         code = [describe(target) for target in _targets(self.config)]
         decisive = {name: part for name, part in self.components.items() if name not in OF_NO_CONSEQUENCE}
         components = describe([decisive, self.task.keywords])
@@ -155,17 +161,26 @@ def _resolved(config: DictConfig) -> dict[str, Any]:
     return dict(resolved)
 
 
+def _off_default(raw: Mapping[str, Any]) -> list[str]:
+    """Return the top-level settings that differ from conf/config.yaml. Hydra does not say who set them."""
+    defaults = dict(read_config(CONF / "config.yaml"))
+    if raw.get("plant"):  # every plant's file makes its secret the default concept
+        defaults["concepts"] = read_config(CONF / "plant" / "code.yaml")["concepts"]
+    return [name for name in raw if name in defaults and raw[name] != defaults[name]]
+
+
+def _named_by(preset: Mapping[str, Any]) -> list[str]:
+    """Return the config groups that a preset chooses, and the settings that it gives."""
+    chosen = [key for entry in preset.get("defaults", ()) if isinstance(entry, dict) for key in entry]
+    groups = [key.rpartition("/")[2] for key in chosen if "hydra/" not in key]
+    return groups + [name for name, _ in leaves(preset) if not within(name, "defaults", "hydra", "summary")]
+
+
 def _given(raw: Mapping[str, Any], preset: Mapping[str, Any], overrides: Sequence[str]) -> list[str]:
     """Return the settings that were chosen: on the command line, in a preset, or in any other file."""
-    defaults = dict(read_config(CONF / "config.yaml"))
-    if raw.get("plant"):  # which makes its secret the default concept
-        defaults["concepts"] = read_config(CONF / "plant" / "code.yaml")["concepts"]
-    names = [key_of(text).rpartition("@")[2] for text in overrides if not text.startswith("~")]
-    names += [name for name in raw if name in defaults and raw[name] != defaults[name]]
-    chosen = [key for entry in preset.get("defaults", ()) if isinstance(entry, dict) for key in entry]
-    names += [key.rpartition("/")[2] for key in chosen if "hydra/" not in key]
-    names += [name for name, _ in leaves(preset) if not within(name, "defaults", "hydra", "summary")]
-    return [name for name in dict.fromkeys(names) if name.partition(".")[0] in raw]
+    on_command_line = [key_of(text).rpartition("@")[2] for text in overrides if not text.startswith("~")]
+    names = dict.fromkeys([*on_command_line, *_off_default(raw), *_named_by(preset)])
+    return [name for name in names if name.partition(".")[0] in raw]
 
 
 def _calibrated(node: Any, path: str, given: Sequence[str]) -> Any:

@@ -1,4 +1,4 @@
-"""Hydra stops at the first override that it refuses. This finds them all, and says what to do about each."""
+"""Finding every override that Hydra refuses, with advice on each. Hydra itself stops at the first."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence

@@ -51,7 +51,7 @@ class Summary:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Their defaults and meanings are in conf/config.yaml."""
+    """The top-level settings of a run. conf/config.yaml gives their defaults and meanings."""
 
     epsilon: float
     c: float

@@ -45,6 +45,7 @@ class PresetSource(ConfigSource):
 
     @staticmethod
     def scheme() -> str:
+        """Return the prefix under which Hydra's search path names this source."""
         return "presets"
 
     def _file(self, config_path: str) -> Path | None:
@@ -52,6 +53,7 @@ class PresetSource(ConfigSource):
         return Path(self.path, name.removesuffix(".yaml") + ".yaml") if group == GROUP else None
 
     def load_config(self, config_path: str) -> ConfigResult:
+        """Return a preset, placed at the top level of the config unless it names a package."""
         file = self._file(config_path)
         assert file
         header = self._get_header_dict(file.read_text("utf-8-sig"))
@@ -59,15 +61,19 @@ class PresetSource(ConfigSource):
         return ConfigResult(self.provider, self.full_path(), OmegaConf.create(read_config(file)), header)
 
     def available(self) -> bool:
+        """Return True: a folder that is missing only offers no presets."""
         return True
 
     def is_group(self, config_path: str) -> bool:
+        """Tell whether a path is the root or the group `experiment`."""
         return config_path in ("", GROUP)
 
     def is_config(self, config_path: str) -> bool:
+        """Tell whether a path such as `experiment/table4` names a file in the folder."""
         return (file := self._file(config_path)) is not None and file.is_file()
 
     def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        """Return the group's name for the root, and the presets' names for the group."""
         if not config_path:
             return [] if results_filter is ObjectType.CONFIG else [GROUP]
         names = sorted(path.stem for path in Path(self.path).glob("*.yaml"))
@@ -80,6 +86,7 @@ class SearchPath(SearchPathPlugin):
     config_dir: ClassVar[Path | None] = None
 
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        """Append the user's presets, the built-in presets, and then the user's other configs."""
         if self.config_dir:
             search_path.append("command-line", f"presets://{self.config_dir / GROUP}")
         search_path.append("presets", f"presets://{PRESETS}")

@@ -24,7 +24,8 @@ def references(name: str, value: Any) -> Iterator[str]:
 
 @dataclass(frozen=True)
 class Usage:
-    """
+    """Which of a job's settings take effect, and why the others do not.
+
     Args:
         used: The dotted names of the settings that reach the job.
         unused: Why each of the others does not, where the task says so.
@@ -56,7 +57,7 @@ class Usage:
         return cls(frozenset(used), unused, Unused(f"task={task} does not take it"))
 
     def uses(self, name: str) -> bool:
-        """Tell whether the job uses a setting. A group counts if its component is."""
+        """Tell whether the job uses a setting. A config group counts if its component is used."""
         if f"{name}._target_" in self.used or name in self.used:
             return True
         parts = [one for one in self.used if within(one, name) or within(name, one)]

@@ -1,4 +1,4 @@
-"""A sweep's cells, and the files through which its process and its jobs find each other."""
+"""A sweep's cells (one job each), and the files through which the sweep and its jobs find each other."""
 
 import json
 import os
@@ -19,7 +19,8 @@ _ROSTER, _PLACES = ".roster.json", ".cells"
 
 @dataclass(frozen=True)
 class Cell:
-    """
+    """One job of a sweep: one combination of the swept values.
+
     Args:
         varied: The settings that differ between cells.
         key: Starts with the key of its job. It is empty unless the cell was checked before the sweep began.
@@ -38,17 +39,17 @@ class Cell:
 
     @property
     def title(self) -> str:
-        """For the terminal."""
+        """The cell's number and varied settings, for the terminal."""
         return f"Cell {self.number} ({' '.join(f'{key}={value}' for key, value in self.varied.items())})"
 
     @property
     def name(self) -> str:
-        """For MLflow."""
+        """The name of its MLflow run: its varied settings, with file names and questions masked."""
         return " ".join(f"{key}={shareable(key, value)}" for key, value in self.varied.items()) or "run"
 
     @property
     def tag(self) -> str:
-        """What tells its run from the sweep's others."""
+        """The identifier that tells its run from the sweep's other runs."""
         return self.key or digest(self.number, self.overrides)
 
 
@@ -78,10 +79,12 @@ class Roster:
     cells: Sequence[Cell] = field(default=(), repr=False)
 
     def write(self) -> None:
+        """Store the roster in the sweep's folder, where its jobs read it."""
         write_text(self.folder / _ROSTER, json.dumps(asdict(self) | {"folder": None}))
 
     @classmethod
     def read(cls, folder: Path) -> "Roster":
+        """Return the roster that is stored in a sweep's folder."""
         return _parsed(folder, (folder / _ROSTER).read_bytes())
 
     def cell(self, overrides: Sequence[str], number: int) -> Cell:

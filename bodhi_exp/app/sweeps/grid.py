@@ -1,4 +1,4 @@
-"""The default sweeper: a grid that is checked before it runs, resumes, and outlives its failed cells."""
+"""The default sweeper: it checks a grid before running it, resumes it, and goes on after a failed cell."""
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import BrokenExecutor

@@ -43,7 +43,7 @@ def _listed(workdir: Path, identity: str) -> list[str]:
 
 @contextmanager
 def alone(workdir: Path, identity: str) -> Iterator[None]:
-    """Wait for any other process that is running the same sweep."""
+    """Hold a sweep's lock for a block, after waiting for any other process that runs the same sweep."""
     _index(workdir, identity).parent.mkdir(parents=True, exist_ok=True)
     (workdir / WORKDIR_MARK).touch()
     lock = FileLock(f"{_index(workdir, identity)}.lock")
@@ -59,12 +59,14 @@ def alone(workdir: Path, identity: str) -> Iterator[None]:
 
 
 def content_of(cells: Sequence[Cell]) -> str:
+    """Return a digest of the settings, data and code of all of a sweep's cells."""
     return digest([cell.key for cell in cells])
 
 
 @dataclass
 class Parent:
-    """
+    """A sweep's own run, under which MLflow nests the runs of its cells.
+
     Args:
         resumed: Whether an earlier command began it.
         children: The statuses of its runs in MLflow, by id, as they were found.
@@ -77,16 +79,19 @@ class Parent:
 
     @property
     def folder(self) -> Path:
+        """The sweep's folder, which holds its summary and its cells' folders."""
         return self.tracker.folder
 
     @property
     def record(self) -> RunRecord:
+        """The sweep's own `job.json`."""
         return self.tracker.record
 
     @classmethod
     def new(
         cls, folder: Path, connection: Connection, name: str, identity: str, parameters: Mapping[str, str]
     ) -> "Parent":
+        """Return the parent of a sweep that starts afresh. Nothing is written until it is `running`."""
         record = RunRecord(name, {"bodhi.kind": "sweep", "bodhi.sweep": identity}, dict(parameters))
         return cls(Tracker(record, folder.resolve(), connection), connection)
 
@@ -114,6 +119,7 @@ class Parent:
         return None
 
     def attempts(self) -> dict[int, Attempt]:
+        """Return the latest start of each of this sweep's cells, by the cell's number."""
         return attempts(self.folder, self.record.id)
 
     def _whole(self, cells: Sequence[Cell]) -> dict[int, RunRecord]:

@@ -27,7 +27,8 @@ OF_THE_COMMAND = ("force", "workdir", "cache_limit_gb", "dry_run")
 
 @dataclass(frozen=True)
 class GridPlan:
-    """
+    """A grid's cells after each was checked, and what the sound ones have in common.
+
     Args:
         job: The first sound cell's.
         parameters: The settings that all sound cells use alike.

@@ -60,9 +60,7 @@ def _parent_run(config: DictConfig, command: Command) -> Iterator[None]:
             failure = None
             try:
                 yield
-            except (
-                Exception
-            ) as error:  # it may stop at a failed trial, and the others still get their summary
+            except Exception as error:  # it may stop at a failed trial; the others still get a summary
                 failure = error
             if cells := [one.cell for one in parent.attempts().values() if one.command == command.id]:
                 parent.describe(cells, _with_best(options, config.objective, parent.folder))

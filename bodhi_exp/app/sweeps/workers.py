@@ -66,7 +66,10 @@ def settle_in(roster: Roster, device: str) -> None:
 
 @contextmanager
 def outliving_submitit_jobs() -> Iterator[None]:
-    """Have a job that died count as a failed one. The launcher would raise, and abandon those that still run."""
+    """Make a submitit job that died count as a failed cell, for the length of a block.
+
+    The launcher would otherwise raise, and abandon the jobs that still run.
+    """
     from submitit.core.core import Job
     from submitit.core.utils import UncompletedJobError
 

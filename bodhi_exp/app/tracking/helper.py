@@ -32,7 +32,7 @@ def _settle_in() -> None:
 
 
 def start_helper() -> Executor:
-    """Start the process, and have it import MLflow."""
+    """Start the process that talks to MLflow, and have it import MLflow at once."""
     helper = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _settle_in)
     handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # which it inherits, while it starts
     try:
@@ -56,7 +56,7 @@ def _call(uri: str, method: str, *arguments: Any) -> tuple[Any, Exception | None
 
 
 class RemoteStore:
-    """Has the methods of a `Store` that take and return plain values, and runs them in the helper."""
+    """A stand-in for a `Store` that runs its methods in the helper. Only plain values can pass."""
 
     def __init__(self, helper: Executor, uri: str, workdir: Path, *, look: bool) -> None:
         self._helper, self._uri = helper, uri

@@ -20,7 +20,7 @@ Status = Literal["RUNNING", "FINISHED", "FAILED", "KILLED"]
 
 
 def process_mark(pid: int) -> str:
-    """Return what tells a process from a later one with its id."""
+    """Return a process's id and start time, which tell it from a later process with the same id."""
     return f"{pid}:{psutil.Process(pid).create_time() - psutil.boot_time():.0f}"
 
 
@@ -35,6 +35,7 @@ def is_alive(mark: str) -> bool:
 
 
 def milliseconds() -> int:
+    """Return the time in milliseconds since 1970, as MLflow stores it."""
     return int(time.time() * 1000)
 
 
@@ -53,7 +54,8 @@ class Invocation:
 
 @dataclass
 class RunRecord:
-    """
+    """The content of a run's `job.json`: its command, status, metrics and files.
+
     Args:
         key: Equal for two runs only if they compute the same result.
         parent: The `id` of its sweep's record.
@@ -98,18 +100,21 @@ class RunRecord:
             return None
 
     def write(self, folder: Path) -> None:
+        """Store the record as `job.json` in a run's folder."""
         FORMAT.write(folder / FILE, vars(self) | {"command": asdict(self.command)})
 
     def begin(self) -> None:
-        """Mark the run as this process's."""
+        """Mark the run as running, and note this host and process as its owner."""
         self.status, self.ended = "RUNNING", None
         self.tags |= {"bodhi.host": socket.gethostname(), "bodhi.process": process_mark(os.getpid())}
 
     def end(self, status: Status, exit_status: int) -> None:
+        """Mark the run as ended now, with its status and the command's exit status."""
         self.status, self.exit_status, self.ended = status, exit_status, milliseconds()
 
     @property
     def is_sweep(self) -> bool:
+        """Whether this is the record of a whole sweep, and not of one run."""
         return self.tags.get("bodhi.kind") == "sweep"
 
     @property

@@ -37,6 +37,7 @@ class StoreError(InputError):
 
     @classmethod
     def of(cls, uri: str, cause: Exception) -> "StoreError":
+        """Return the error for a store that failed to open, with advice and without any password."""
         advice = "Check MLFLOW_TRACKING_URI and workdir."
         error = cls(f"Cannot open the MLflow store {cls.describe(uri)}: {cls.describe(cause)}\n{advice}")
         error.timed_out = bool(re.search("timed out|timeout", str(cause), re.IGNORECASE))
@@ -65,10 +66,12 @@ def _sqlite_uri(path: Path) -> str:
 
 
 def local_uri(workdir: Path) -> str:
+    """Return the address of the SQLite store in a work directory."""
     return _sqlite_uri(workdir / "mlflow.db")
 
 
 def tracking_uri(workdir: Path) -> str:
+    """Return the address to log to: MLFLOW_TRACKING_URI if it is set, or else the local store's."""
     return os.environ.get("MLFLOW_TRACKING_URI") or local_uri(workdir)
 
 
@@ -92,12 +95,15 @@ def _check_name(uri: str, name: str) -> None:
 
 
 def safe_key(name: str) -> str:
-    """One key with a character that MLflow refuses would lose its whole batch."""
+    """Return a name that MLflow accepts. One key that it refuses would lose its whole batch."""
     return re.sub(r"[^\w\-. /]|\.\.|^[./]|/$|(?<=/)[./]", "_", name)[:250]
 
 
 class Store:
-    """Opening it marks this host's dead runs as killed, unless it is opened only to `look`."""
+    """An open MLflow store, and our experiment in it.
+
+    Opening it marks this host's dead runs as killed, unless it is opened only to `look`.
+    """
 
     def __init__(self, uri: str, workdir: Path, *, look: bool = False) -> None:
         _check_name(uri, name := os.environ.get("MLFLOW_EXPERIMENT_NAME", EXPERIMENT))
@@ -159,6 +165,7 @@ class Store:
                 return runs
 
     def children(self, parent: str) -> list[Any]:
+        """Return the runs of a sweep's cells, newest first, given the id of its parent run."""
         return self.search(f"tags.`mlflow.parentRunId` = '{parent}'")
 
     def child_statuses(self, parent: str) -> dict[str, str]:
@@ -179,14 +186,17 @@ class Store:
         return _status(info)
 
     def tag(self, run: str, tags: Mapping[str, str]) -> None:
+        """Set tags on a run, with their names and lengths made acceptable to MLflow."""
         from mlflow.entities import RunTag
 
         self.client.log_batch(run, tags=[RunTag(name, value) for name, value in _safe(tags, 5000).items()])
 
     def attach(self, run: str, file: Path) -> None:
+        """Upload a file as an artifact of a run."""
         self.client.log_artifact(run, str(file))
 
     def mark_killed(self, run: str) -> None:
+        """End a run with the status KILLED."""
         self.client.set_terminated(run, "KILLED")
 
     def send(self, record: RunRecord, folder: Path) -> None:

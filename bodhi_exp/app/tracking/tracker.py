@@ -98,9 +98,11 @@ class Tracker:
         return earlier
 
     def wrote(self, *names: str) -> None:
+        """List files as the run's own, so that a later run in the folder may move them aside."""
         self.record.files = sorted({*self.record.files, *names})
 
     def save(self) -> None:
+        """Write the record to the run's folder, without telling MLflow."""
         self.record.write(self.folder)
 
     def sync(self) -> None:
@@ -114,6 +116,7 @@ class Tracker:
                 self.save()
 
     def note(self, series: Mapping[str, Sequence[float]]) -> None:
+        """Put curves into the record, with None for values that are not finite. Nothing is saved yet."""
         for name, values in series.items():
             key = name if "/" in name else f"series/{name}"  # the slash tells a curve from an overall figure
             self.record.series[key] = [float(value) if math.isfinite(value) else None for value in values]

@@ -1,4 +1,4 @@
-"""`audit_mechanism`: a lower bound on the budget of any callable."""
+"""`audit_mechanism`: a lower bound on the epsilon of any callable, from its outputs alone."""
 
 import math
 from collections.abc import Callable, Sequence

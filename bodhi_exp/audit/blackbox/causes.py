@@ -33,7 +33,7 @@ def _of_the_clip(looks: Sequence[Look], own: Look) -> str | None:
 
 
 def likely_cause(count: Count, looks: Sequence[Look], excess: float, *, pure: bool) -> str:
-    """Return it as a clause.
+    """Return the likely cause of a violation, as a clause for a finding.
 
     Args:
         excess: The bound over what was declared.

@@ -15,7 +15,7 @@ _VALUES_IN_A_BATCH, _MOST_ROWS = 1 << 19, 250
 
 @dataclass(frozen=True)
 class Layout:
-    """A call of its own for each input, in the first of `size` rows, with zeros in the others.
+    """A way to call the mechanism with one input at a time, in a batch of `size` rows of zeros.
 
     Args:
         twin: A row whose output is taken from the input's, as the two share their noise.
@@ -29,7 +29,8 @@ class Layout:
 
 @dataclass(frozen=True)
 class Sampler:
-    """
+    """Draws outputs of the mechanism under test, flattened and on the CPU.
+
     Args:
         rows: The most inputs in one call.
         layout: How one input is given. By default a batch holds copies of it.
@@ -72,4 +73,5 @@ class Sampler:
                 yield self._call(value.expand(size, *value.shape).clone())
 
     def draw(self, value: Tensor, count: int) -> Tensor:
+        """Return `count` outputs for one input, shape (count, width)."""
         return torch.cat(list(self.batches(value, count)))

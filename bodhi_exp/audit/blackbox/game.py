@@ -19,7 +19,9 @@ _DISPERSION_FORGIVEN = 1.15  # with about one error in a call, the statistic is 
 
 @dataclass(frozen=True)
 class Aim:
-    """What a test is chosen for: the highest bound on "epsilon" or "mu", at error rates `caution` standard errors up.
+    """What a test is chosen for: the highest lower bound on the `budget`, "epsilon" or "mu".
+
+    While choosing, the error rates are taken `caution` standard errors above those that were seen.
 
     Args:
         share: Its part of that budget's error rate.
@@ -33,7 +35,9 @@ class Aim:
 
 @dataclass(frozen=True)
 class Test:
-    """It names the input `positive` (0 or 1) where `sign` times the score is above the threshold.
+    """A rule that guesses which of a pair's two inputs gave an output.
+
+    It names the input `positive` (0 or 1) where `sign` times the score is above the threshold.
 
     Args:
         promise: The bound that it can be expected to give, at the least.
@@ -85,6 +89,7 @@ class Count:
     clustered: bool = False
 
     def bound(self, formula: Bound, alpha: float) -> float:
+        """Return the lower bound that `formula` gives for these errors, which holds with chance 1 - alpha."""
         errors = self.false_positives, self.false_negatives
         return float(formula(*(upper_rate(count, self.trials, alpha) for count in errors)))
 
@@ -105,12 +110,10 @@ def _tests(
     cuts = np.concatenate([levels[:-1] / 2 + levels[1:] / 2, levels[-1:]])
     below = np.stack([np.searchsorted(side, cuts, "right") / count for side in values])
     shares = below.mean(axis=0)
-    mirrors = np.searchsorted(shares, 1 - shares - 1e-12).clip(
-        max=max(len(cuts) - 2, 0)
-    )  # as much below as above
-    both = (
-        1 - below + below[::-1, mirrors]
-    ) / 2  # how often each input is named as the positive one would be
+    # Each cut's mirror has as many values below it as the cut has above.
+    mirrors = np.searchsorted(shares, 1 - shares - 1e-12).clip(max=max(len(cuts) - 2, 0))
+    # How often each input is named as the positive one would be.
+    both = (1 - below + below[::-1, mirrors]) / 2
     best = {}
     for aim in aims:
         rates = _cautious(np.stack([below, 1 - below]), count, aim.caution)  # (below or above, input, cut)

@@ -1,4 +1,4 @@
-"""Pairs of inputs that a faulty mechanism is likely to leave apart."""
+"""Pairs of inputs whose outputs a faulty mechanism is likely to leave distinguishable."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -27,6 +27,7 @@ class Pair:
 
 
 def on_axis(shape: Sequence[int], index: int, size: float = HUGE) -> Pair:
+    """Return the pair with +size and -size in the flat position `index`, and zeros elsewhere."""
     values = torch.zeros(math.prod(shape)).index_fill_(0, torch.tensor(index), size).reshape(*shape)
     return Pair(
         values, -values + 0, f"{size:g} and {-size:g} in value {index}, with 0 elsewhere", "axis", size
@@ -34,6 +35,7 @@ def on_axis(shape: Sequence[int], index: int, size: float = HUGE) -> Pair:
 
 
 def candidates(shape: Sequence[int], seed: int) -> Iterator[Pair]:
+    """Yield the pairs to try when the user gives none: single values, diagonals, zeros and random signs."""
     ones, count = torch.ones(*shape), math.prod(shape)
     for size in (HUGE, LARGE, 3, 0.3):
         yield on_axis(shape, 0, size)

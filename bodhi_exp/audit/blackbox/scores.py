@@ -15,6 +15,7 @@ Score = Callable[[Tensor], Tensor]
 
 
 def finite(outputs: Tensor) -> Tensor:
+    """Return the outputs with 0 in place of NaN and infinity."""
     return outputs if all_finite(outputs) else outputs.nan_to_num(0, 0, 0)
 
 
@@ -28,6 +29,7 @@ class Moments:
 
     @classmethod
     def of(cls, first: Tensor, second: Tensor) -> "Moments":
+        """Return the moments of two inputs' outputs, each of shape (rows, width)."""
         sides = finite(first), finite(second)
         offsets = [side - side[0] for side in sides]  # exact for a constant value, however large
         shifts = torch.stack([offset.mean(dim=0) for offset in offsets])
@@ -40,11 +42,12 @@ class Moments:
 
     @property
     def gap(self) -> Tensor:
+        """The second input's mean output less the first's, shape (width,)."""
         return self.means[1] - self.means[0]
 
     @property
     def variance(self) -> Tensor:
-        """Pooled, and never 0."""
+        """Each output value's variance, pooled over the two inputs and never 0, shape (width,)."""
         return self.variances.mean(dim=0).clamp(min=1e-12 * float(self.gap.square().max()) + 1e-30)
 
     @property

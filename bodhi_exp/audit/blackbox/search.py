@@ -1,4 +1,4 @@
-"""The whole game: how to call the mechanism, which pair to play, and the count."""
+"""The distinguishing game as a whole: how to call the mechanism, which pair to play, and the errors made."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,8 @@ _FEWEST_TRIALS = 1000  # where each takes a whole batch
 
 @dataclass(frozen=True)
 class Game:
-    """
+    """The errors of the chosen tests on fresh draws, and what the search saw on its way to them.
+
     Args:
         glances, closer: The brief look at every pair that the mechanism took, and the long one at the best.
         layout: How the mechanism was called, if the search chose another way than batches of copies.

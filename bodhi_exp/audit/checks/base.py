@@ -41,14 +41,17 @@ class Test:
 
     @property
     def check(self) -> str:
+        """The check that the test belongs to, such as "shape"."""
         return self.name.partition("/")[0]
 
     @property
     def too_little(self) -> bool:
+        """Whether the measured scale is below the declared one."""
         return self.ratio < 1
 
 
 def pooled(tallies: Sequence[LayerTally]) -> Totals:
+    """Return the sums over the residuals of several layers together."""
     return reduce(add, (tally.totals for tally in tallies))
 
 
@@ -61,6 +64,7 @@ def levels(tallies: Sequence[LayerTally]) -> Iterator[tuple[str, str | None, str
 
 
 def name_vector(origin: Any) -> str:
+    """Return what a finding calls a vector, given its image (or -1) and its index."""
     image, vector = int(origin[0]), int(origin[1])
     return f"vector {vector}" if image < 0 else f"vector {vector} of image {image}"
 
@@ -82,6 +86,7 @@ def worst_channel(p: Any, effect: Any) -> tuple[float, float, str]:
 
 
 def worst_vector(tally: LayerTally, test: str, among: Any = slice(None)) -> tuple[float, float, str]:
+    """Return the corrected p-value, the effect and the name of a layer's most suspect vector in a test."""
     rows = tally.suspects[test].rows[among]
     if not len(rows):
         return 1.0, 0.0, ""

@@ -28,6 +28,7 @@ class Extreme:
     beside: int = 0
 
     def add(self, base: Floats, observed: Floats, step: float, precision: torch.dtype) -> None:
+        """Count more values. `step` is that of their grid, or 0, and `precision` is their format."""
         level = float(observed.min() if self.sign > 0 else -observed.max())
         if level < self.level:
             self.level, self.held, self.moved, self.beside = level, 0, 0, 0
@@ -38,9 +39,11 @@ class Extreme:
             self.beside += int(np.count_nonzero(self.sign * observed <= level + 1.5 * step) - held)
 
     def is_clamp(self, values: float) -> bool:
+        """Tell whether too many of a layer's `values` pile up at this level for it to be chance."""
         return self.moved >= _FEWEST_MOVED and self.held > max(3 * self.beside, _SMALLEST_SHARE * values)
 
     def finding(self, values: float, where: str) -> str:
+        """Return the sentence that reports the clamp, given the layer's number of values."""
         side = "below" if self.sign > 0 else "above"
         example = "a ReLU" if self.sign > 0 and not self.level else "saturation"
         return (

@@ -11,10 +11,12 @@ _CLEARLY_VISIBLE = 6  # standard deviations
 
 
 def skipped_clip_would_show(tallies: Sequence[LayerTally]) -> bool:
+    """Tell whether the declared clip removes enough for the check to notice if it were skipped."""
     return math.sqrt(sum(tally.sums["clip excess"] for tally in tallies)) > _CLEARLY_VISIBLE
 
 
 def check_clipping(tallies: Sequence[LayerTally]) -> Iterator[Test]:
+    """Yield the tests for a skipped clip: over all layers, in each, and on each one's worst vector."""
     noise = tallies[0].noise
     if noise.clip_norm is None:
         return

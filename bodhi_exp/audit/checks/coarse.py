@@ -21,6 +21,7 @@ class CoarseSample:
         self._kept = 0
 
     def add(self, residuals: Floats, live: Any, origins: Any) -> None:
+        """Keep some of these residuals, shape (n, dim). `live` marks those that can survive rounding."""
         counts = live[:, :_WIDEST].sum(axis=1)
         early = self._kept + np.arange(len(origins)) < FIRST_VECTORS
         opening = np.diff(origins[:, 0], prepend=-1) > 0

@@ -31,6 +31,7 @@ def _erasure(tally: LayerTally) -> Test:
 
 
 def check_coverage(tallies: Sequence[LayerTally]) -> Iterator[Test]:
+    """Yield the tests for values that were left unchanged, or whose noise was erased by rounding."""
     for scope, layer, where, members in levels(tallies):
         totals = pooled(members)
         clean, vectors = sum(t.sums["clean vectors"] for t in members), sum(t.vectors for t in members)

@@ -105,6 +105,7 @@ def _features(tallies: Sequence[LayerTally]) -> Iterator[Test]:
 
 
 def check_independence(tallies: Sequence[LayerTally]) -> Iterator[Test]:
+    """Yield the tests for noise that is shared, repeated, normalised or tied to the features."""
     noised = [tally for tally in tallies if tally.ratio > 0]
     yield from _neighbours(noised)
     yield from check_repeats(noised)

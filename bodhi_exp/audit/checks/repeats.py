@@ -46,9 +46,8 @@ def _closest_pair(points: Floats, resolution: float) -> tuple[float, int, int, i
     if count < 2:
         return 1.0, 0, 0, 0
     pairs = count * (count - 1) / 2
-    points = (
-        points + np.random.default_rng(0).random(points.shape) * 1e-9
-    )  # exact copies make the tree quadratic
+    # Exact copies would make the tree quadratic.
+    points = points + np.random.default_rng(0).random(points.shape) * 1e-9
     reach = (0.01 / pairs) ** (1 / dim) / 2
     tree = KDTree(points, balanced_tree=False, compact_nodes=False)
     distances, neighbours = tree.query(points, k=[2], p=np.inf, distance_upper_bound=reach)
@@ -104,6 +103,7 @@ def _correlated_vectors(tally: LayerTally) -> Iterator[Test]:
 
 
 def check_repeats(tallies: Sequence[LayerTally]) -> Iterator[Test]:
+    """Yield the tests for vectors or channels that have the same noise, exactly or up to rounding."""
     if tallies:
         yield _same_signatures(tallies)
     fitted = [tally for tally in tallies if tally.totals.count >= _ENOUGH_TO_FIT_SCALE]

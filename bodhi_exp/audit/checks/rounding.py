@@ -19,9 +19,8 @@ _GENERATOR_GAP = 2.0**-21  # float32 generators are no finer, and do return exac
 def detect_precision(values: Floats) -> torch.dtype:
     """Return the coarsest format that holds every value, so that half precision saved wider is recognised."""
     flat = torch.from_numpy(values.reshape(-1))
-    constant = values.flat[0] == values.flat[-1] and not np.ptp(
-        values
-    )  # that it fits eight bits says nothing
+    # That a constant fits in eight bits says nothing.
+    constant = values.flat[0] == values.flat[-1] and not np.ptp(values)
     for dtype in (dtype for dtype in PRECISIONS.values() if dtype.itemsize > constant):
         if dtype == flat.dtype or all(
             part.to(dtype).to(part.dtype).equal(part) for part in (flat[:64], flat)
@@ -70,7 +69,10 @@ class Rounding:
         *,
         clipped: bool,
     ) -> "Rounding":
-        """`step` is that of any grid, and `scale` the declared one, which may be one for each channel."""
+        """Return the rounding of some values before the noise (`base`) and after it, shape (n, dim).
+
+        `step` is that of any grid, and `scale` the declared one, which may be one for each channel.
+        """
         stretch = (2 if clipped else 1) / scale  # clipping in the same format rounds again
         peak = np.array([max(base.max(), -base.min(), observed.max(), -observed.min())], dtype=np.float64)
         widest = max(float(spacing(peak, precision)[0]), 0 if step is None else float(step.max())) * np.max(

@@ -13,9 +13,7 @@ from bodhi_exp.audit.checks.totals import Totals
 from bodhi_exp.mechanisms.families import Family
 
 _CLEAR = 1e-4  # a corrected p-value
-_HEAVIER_TAILS = (
-    3  # how many times as variable Laplace noise makes a variance as Gaussian noise does, or more
-)
+_HEAVIER_TAILS = 3  # a variance varies up to so many times as much under Laplace as under Gaussian noise
 
 
 def _quantile(totals: Totals, law: Family, level: float) -> float:
@@ -91,6 +89,7 @@ def _vector(tally: LayerTally, wider: Sequence[Test]) -> Test:
 
 
 def check_scale(tallies: Sequence[LayerTally]) -> Iterator[Test]:
+    """Yield the tests of the noise's scale: overall, and by layer, image, position, channel and vector."""
     law, forgiven = tallies[0].noise.law, tallies[0].settings.forgiven
     for scope, layer, where, members in levels(tallies):
         totals = pooled(members)

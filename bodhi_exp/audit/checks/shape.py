@@ -57,6 +57,7 @@ def _tails(members: Sequence[LayerTally], scope: str, layer: str | None, where: 
 
 
 def check_shape(tallies: Sequence[LayerTally]) -> Iterator[Test]:
+    """Yield the tests of the noise's mean, its distribution function and its tails."""
     noised = [tally for tally in tallies if tally.totals.count > 1 and tally.ratio > 0]
     errors = {tally.name: _cdf_errors(tally) * tally.totals.count for tally in noised}
     for scope, layer, where, members in levels(noised):

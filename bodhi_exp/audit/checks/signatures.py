@@ -34,7 +34,9 @@ def _of_digits(residuals: Floats) -> NDArray[np.uint64]:
 
 @dataclass
 class Signatures:
-    """Sixteen bytes for each vector, or twice that for one of under 64 values.
+    """A 64-bit code of each vector's noise, and where the vector is. Equal codes reveal a repeat.
+
+    That takes sixteen bytes for each vector, or twice that for one of under 64 values.
 
     Args:
         agreement: The most that one bit of two independent signatures is the same.

@@ -36,13 +36,17 @@ class Suspects:
         self.rows: Floats = np.empty((0, 4))
 
     def add(self, p: Floats, effect: Floats, origins: Ints) -> None:
+        """Take each vector's p-value, effect and origin, and keep the most suspect so far."""
         if (notable := p < 0.01).any():
             rows = np.vstack([self.rows, np.column_stack([p[notable], effect[notable], origins[notable]])])
             self.rows = rows[np.lexsort((rows[:, 1], rows[:, 0]))[:_SUSPECTS_KEPT]]
 
 
 class LayerTally:
-    """Call `add` with any number of vectors at a time, then `flush`."""
+    """The sums and samples of one layer's residuals (observed - clean) that the checks read.
+
+    Call `add` with any number of vectors at a time, then `flush`.
+    """
 
     def __init__(self, name: str, dim: int, noise: Noise, settings: AuditSettings, rng: np.random.Generator):
         self.name, self.dim, self.noise, self.settings, self.rng = name, dim, noise, settings, rng
@@ -67,10 +71,12 @@ class LayerTally:
 
     @property
     def totals(self) -> Totals:
+        """The sums over all of the layer's residuals."""
         return self.channels.summed()
 
     @property
     def ratio(self) -> float:
+        """The measured scale of the layer's noise over the declared one."""
         return float(self.totals.ratio(self.noise.law))
 
     def add(self, clean: Floats, base: Floats, observed: Floats, origins: Ints) -> None:
@@ -81,6 +87,7 @@ class LayerTally:
             self.flush()
 
     def flush(self) -> None:
+        """Work the vectors that `add` has held back into the sums."""
         if self._pending_values:
             clean, base, observed, origins = zip(*self._pending, strict=True)
             whole = np.concatenate(clean)
@@ -211,9 +218,8 @@ class LayerTally:
         sums["feature squares"] += dot(products, products) * (spread / scale) ** 2
         if self.noise.clip_norm is None:
             return
-        excess = (clean - base).astype(
-            np.float64
-        ) / self._scale  # what a skipped clip would leave in the residual
+        # What a skipped clip would leave in the residual.
+        excess = (clean - base).astype(np.float64) / self._scale
         products = scores * excess
         totals, squares, excesses = (
             products.sum(axis=1),

@@ -12,7 +12,7 @@ from bodhi_exp.mechanisms.families import Family
 
 @dataclass(frozen=True)
 class Totals:
-    """Sums along each vector, down each channel, or over whole layers."""
+    """Sums of residuals: along each vector, down each channel, or over whole layers."""
 
     count: Any  # values whose noise can survive rounding; the sums below leave out the others
     energy: Any  # sum of |r|^p
@@ -26,6 +26,7 @@ class Totals:
         return Totals(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
 
     def summed(self) -> "Totals":
+        """Return the sums over all the vectors or channels together."""
         return Totals(*(np.sum(value) for value in vars(self).values()))
 
     def at(self, places: Any) -> "Totals":
@@ -34,10 +35,11 @@ class Totals:
 
     @property
     def mean_square_gap(self) -> Any:
+        """The mean squared distance between the levels that the values were rounded to."""
         return self.square_gaps / np.maximum(self.count, 1)
 
     def ratio(self, law: Family) -> Any:
-        """Return the most likely scale."""
+        """Return the maximum-likelihood scale of the noise, over the declared one."""
         return (self.energy / np.maximum(self.count, 1)) ** (1 / law.power)
 
     def ratio_bounds(self, law: Family) -> tuple[Any, Any]:
@@ -47,13 +49,14 @@ class Totals:
         return np.maximum(ratio - margin, 0), ratio + margin
 
     def scale_p(self, law: Family, forgiven: tuple[float, float]) -> Any:
-        """Test that the scale is from `forgiven[0]` to `forgiven[1]` times the declared one."""
+        """Return the p-value for a scale from `forgiven[0]` to `forgiven[1]` times the declared one."""
         shape, (least, most) = np.maximum(self.count, 1) / law.power, self.ratio_bounds(law)
         low, high = (shape * bound**law.power for bound in (least / forgiven[1], most / forgiven[0]))
         tail = np.minimum(special.gammainc(shape, high), special.gammaincc(shape, low))
         return np.where(self.count > 0, np.minimum(2 * tail, 1), 1)
 
     def coverage_p(self, layer: "Totals", law: Family) -> Any:
+        """Return the p-value for so many unchanged values, given the sums of their whole `layer`."""
         # Weaker noise leaves more values unchanged, which is the scale check's finding and not this one's.
         expected = self.unchanged_by_chance / (
             min(layer.ratio(law), 1) if layer.unchanged < layer.count / 2 else 1
@@ -64,6 +67,7 @@ class Totals:
         return np.where(excess, tail, 1)  # the binomial tail bounds that of unequal rates (Hoeffding, 1956)
 
     def mean_p(self) -> Any:
+        """Return the p-value for noise with a mean of zero."""
         return symmetric_p(self.total, self.squares, self.mean_square_gap * np.sqrt(self.count) / 8)
 
 
@@ -74,6 +78,7 @@ class Places:
         self._sums = np.zeros((3, 0))
 
     def add(self, numbers: Any, vectors: Totals) -> None:
+        """Add each vector's sums to its image or position, which `numbers` gives."""
         if (missing := int(numbers.max()) + 1 - self._sums.shape[1]) > 0:
             self._sums = np.pad(self._sums, [(0, 0), (0, max(missing, self._sums.shape[1]))])
         for sums, column in zip(

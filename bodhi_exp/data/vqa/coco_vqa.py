@@ -11,9 +11,10 @@ from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.files import existing_folder
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.regions import Annotation
-from bodhi_exp.data.vqa.base import Listing, Question, Subsets
+from bodhi_exp.data.vqa.base import Question
 from bodhi_exp.data.vqa.records import Record
 from bodhi_exp.data.vqa.releases import Benchmark, answers_of, photo_at
+from bodhi_exp.data.vqa.source import Listing, Subsets
 from bodhi_exp.data.vqa.stems import Stemmed
 from bodhi_exp.data.yolo import coco_or_yolo
 
@@ -32,18 +33,15 @@ class Vqav2(Benchmark):
     """Reads the questions and annotations files in `root`, and the images in `root/SUBSET/`.
 
     Args:
-        masks: A A COCO or YOLO folder whose masks are joined by image id. Other images have none.
+        masks: A COCO or YOLO folder whose masks are joined by image id. Other images have none.
     """
 
     masks: str | None = None
 
     prefix: ClassVar[str] = "v2_"
     train_names = ("train2014", "train")
-    test_names: ClassVar[Sequence[str]] = (
-        "val2014",
-        "validation",
-        "val",
-    )  # the answers of test2015 are withheld
+    # The answers of test2015 are withheld.
+    test_names: ClassVar[Sequence[str]] = ("val2014", "validation", "val")
     unwanted: ClassVar[Sequence[str]] = ("test*", "*/test*")
 
     def expected(self) -> str:

@@ -24,6 +24,7 @@ _known: dict[str, str] = {}
 
 
 def pixel_digest(image: Image.Image) -> str:
+    """Return a digest of an image's mode, size and pixels."""
     state = xxhash.xxh3_128(f"{image.mode}{image.size}".encode())
     state.update(image.tobytes())
     return state.hexdigest()

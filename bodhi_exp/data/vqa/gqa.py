@@ -8,9 +8,10 @@ from pathlib import Path
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.files import read_json
 from bodhi_exp.data.photos import Photo
-from bodhi_exp.data.vqa.base import Question, Subsets
+from bodhi_exp.data.vqa.base import Question
 from bodhi_exp.data.vqa.records import Record, read_records
 from bodhi_exp.data.vqa.releases import Benchmark, answers_of, photo_at
+from bodhi_exp.data.vqa.source import Subsets
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from bodhi_exp.core.errors import require
 from bodhi_exp.data.photos import Photo
-from bodhi_exp.data.vqa.base import Question, Subsets
+from bodhi_exp.data.vqa.base import Question
 from bodhi_exp.data.vqa.records import Record
 from bodhi_exp.data.vqa.releases import Benchmark, photo_at
+from bodhi_exp.data.vqa.source import Subsets
 
 
 def _given(record: Record, *names: str) -> str:
@@ -19,6 +20,8 @@ def _given(record: Record, *names: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Medical(Benchmark):
+    """A medical benchmark, whose questions are closed or open and may name the organ that is shown."""
+
     subsets_share_images = True
 
     def question(self, record: Record, photo: Photo, number: str) -> Question:
@@ -46,7 +49,7 @@ class Medical(Benchmark):
 
 @dataclass(frozen=True, kw_only=True)
 class VqaRad(Medical):
-    """Its official subsets, "train" and "test", share most of their images."""
+    """VQA-RAD, questions on radiology images. Its subsets "train" and "test" share most of their images."""
 
     def expected(self) -> str:
         return "VQA_RAD Dataset Public.json"
@@ -64,7 +67,7 @@ class VqaRad(Medical):
 
 @dataclass(frozen=True, kw_only=True)
 class Slake(Medical):
-    """Its English questions."""
+    """The English questions of SLAKE, on radiology images."""
 
     def expected(self) -> str:
         return "train.json, validate.json or test.json"
@@ -82,7 +85,7 @@ class Slake(Medical):
 
 @dataclass(frozen=True, kw_only=True)
 class PathVqa(Medical):
-    """The authors' layout, with its pickles saved as JSON: reading a pickle can run code."""
+    """PathVQA, questions on pathology images, with its pickles saved as JSON: a pickle can run code."""
 
     def expected(self) -> str:
         return "qas/SUBSET/SUBSET_qa.json (we read no pickle: save each *_qa.pkl as JSON)"

@@ -7,12 +7,16 @@ from dataclasses import dataclass, replace
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.identity import digest
-from bodhi_exp.data.vqa.base import Question, Split, VqaSource, by_image
+from bodhi_exp.data.vqa.base import Question, Split, by_image
+from bodhi_exp.data.vqa.source import VqaSource
 
 
 @dataclass(frozen=True, kw_only=True)
 class Mixed:
-    """Each part keeps its own settings and scoring. An image that two parts share stays on one side."""
+    """Several VQA data sets that are used as one.
+
+    Each part keeps its own settings and scoring. An image that two parts share stays on one side.
+    """
 
     parts: Mapping[str, VqaSource]
 
@@ -27,6 +31,7 @@ class Mixed:
             part.keep_in(cache)
 
     def questions(self, purpose: Split = "all") -> list[Question]:
+        """Return all parts' questions, image by image, with the part's name before each id and kind."""
         # One data set's official test images can be another's training images, as with VQAv2 and GQA.
         official = [part for part in self.parts.values() if purpose == "train" and part.is_official]
         held = {question.content for part in official for question in part.questions("test")}
@@ -41,10 +46,12 @@ class Mixed:
         return [question for group in by_image(named) for question in group]
 
     def counts(self, purpose: Split = "all") -> dict[str, int]:
+        """Return the sums of what the parts skipped or left out."""
         totals: Counter[str] = Counter()
         for part in self.parts.values():
             totals.update(part.counts(purpose))
         return dict(totals)
 
     def fingerprint(self) -> str:
+        """Return a digest of every part's name and questions."""
         return digest({name: part.fingerprint() for name, part in self.parts.items()})

@@ -54,6 +54,8 @@ def _column(file: Path, group: int, column: str, _modified: int) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class EmbeddedPhoto(Photo):
+    """A photograph whose bytes lie in a cell of a Parquet file."""
+
     cell: Cell
 
     @contextmanager

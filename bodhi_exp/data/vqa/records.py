@@ -58,6 +58,7 @@ class Record:
 
     @classmethod
     def of(cls, place: str, values: object) -> "Record":
+        """Return a parsed row as a record, with its column names in their common form."""
         if not isinstance(values, dict):
             raise InputError(f"{place} is not a record with named fields: check that this is the right file.")
         return cls(place, dict(zip(map(column_name, values), values.values(), strict=True)))
@@ -70,6 +71,7 @@ class Record:
         return None
 
     def optional(self, *names: str) -> str:
+        """Return the first of these columns that has a value as one line of text, or "" if none has."""
         return _cell(self.raw(*names), self.place, names[0])
 
     def label(self, *names: str) -> str:
@@ -77,6 +79,7 @@ class Record:
         return unicodedata.normalize("NFKC", self.optional(*names)).lower().strip(" .")
 
     def text(self, *names: str) -> str:
+        """Return the first of these columns that has a value as one line of text, or raise if none has."""
         if not (text := self.optional(*names)):
             raise InputError(f"{self.place} has no {names[0]}: fill it in, or remove the record.")
         return text
@@ -117,6 +120,7 @@ def _listed(cell: str, place: str, *, plural: bool) -> Any:
 
 
 def checked(path: Path, limit_gb: float) -> Path:
+    """Return a path, after checking that it is a file within the size limit."""
     require((path.is_file(), f"{path} does not exist: check dataset.root."))
     check_size(path, limit_gb, "dataset.max_file_gb")
     return path

@@ -12,9 +12,10 @@ from typing import Any, ClassVar
 from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.files import existing_folder, walk_files
 from bodhi_exp.data.photos import Photo
-from bodhi_exp.data.vqa.base import Question, Subsets
+from bodhi_exp.data.vqa.base import Question
 from bodhi_exp.data.vqa.parquet import Cell, EmbeddedPhoto
 from bodhi_exp.data.vqa.records import Record, as_text, json_records, read_records
+from bodhi_exp.data.vqa.source import Subsets
 from bodhi_exp.data.vqa.stored import StoredSource
 
 HUB_PREFIX = "hf:"
@@ -77,6 +78,7 @@ class Benchmark(StoredSource):
 
     @cached_property
     def folder(self) -> Path:
+        """The folder that holds the data set. A release on the Hub is downloaded first."""
         if self.root.startswith(HUB_PREFIX):
             return _download(self.root.removeprefix(HUB_PREFIX), *self._patterns)
         return existing_folder(self.root, "dataset.root")

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from bodhi_exp.data.sample import Sample
-from bodhi_exp.data.vqa.base import Division, Question, Subsets, VqaSource
+from bodhi_exp.data.vqa.base import Question
+from bodhi_exp.data.vqa.source import Division, Subsets, VqaSource
 
 _QUESTIONS: dict[str, list[tuple[str, ...]]] = {
     "astronaut.png": [

@@ -12,6 +12,7 @@ from bodhi_exp.data.vqa.base import NEUTRAL, Question, QuestionSource, Split, by
 
 
 def questions_of(dataset: QuestionSource | PhotoSource, purpose: Split) -> list[Question]:
+    """Return a data set's questions for training or testing, or raise if it has only photographs."""
     remedy = "choose one such as dataset=vqav2, or dataset=vqa_table for your own"
     if not isinstance(dataset, QuestionSource):
         raise InputError(f"This task needs a data set of questions: {remedy}.")
@@ -19,6 +20,7 @@ def questions_of(dataset: QuestionSource | PhotoSource, purpose: Split) -> list[
 
 
 def data_counts(dataset: QuestionSource, purpose: Split, questions: Sequence[Question]) -> dict[str, int]:
+    """Return the numbers of questions and images, and what the data set skipped, as metrics."""
     return {
         "questions": len(questions),
         "images": len({q.content for q in questions}),

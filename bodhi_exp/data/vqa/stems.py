@@ -8,7 +8,7 @@ class Stemmed(str):
 
     @classmethod
     def of(cls, written: str, stem: str) -> "Stemmed":
-        """Return the answer."""
+        """Return the written answer, carrying its stem."""
         answer = cls(written)
         answer.stem = stem
         return answer

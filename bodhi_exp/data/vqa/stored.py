@@ -17,10 +17,11 @@ from bodhi_exp.core.files import text_and_warning
 from bodhi_exp.core.identity import digest, file_digest
 from bodhi_exp.core.progress import warn_once
 from bodhi_exp.data.photos import Photo
-from bodhi_exp.data.vqa.base import Listed, Listing, Question, VqaSource
+from bodhi_exp.data.vqa.base import Question
 from bodhi_exp.data.vqa.content import packed, unpacked
 from bodhi_exp.data.vqa.parquet import Cell, EmbeddedPhoto, is_parquet
 from bodhi_exp.data.vqa.records import checked
+from bodhi_exp.data.vqa.source import Listed, Listing, VqaSource
 from bodhi_exp.data.vqa.stems import Stemmed, spelled_out
 
 # They choose among the questions that were parsed, so one entry serves all their values.

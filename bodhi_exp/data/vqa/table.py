@@ -11,11 +11,12 @@ from typing import Literal
 from bodhi_exp.core.errors import nearest, one_of, require
 from bodhi_exp.core.files import existing_folder, walk_files
 from bodhi_exp.data.images import find_images
-from bodhi_exp.data.vqa.base import Listed, Listing, Question, Score, Subsets
+from bodhi_exp.data.vqa.base import Question, Score
 from bodhi_exp.data.vqa.layouts import DIALOGUES, NESTED, flattened
 from bodhi_exp.data.vqa.parquet import EmbeddedPhoto
 from bodhi_exp.data.vqa.records import Record, as_text, column_name, read_records
 from bodhi_exp.data.vqa.releases import answers_of, photo_at
+from bodhi_exp.data.vqa.source import Listed, Listing, Subsets
 from bodhi_exp.data.vqa.stored import StoredSource
 
 # The usual names of each column. The first that a record has is taken.

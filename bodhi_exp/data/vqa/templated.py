@@ -10,7 +10,8 @@ from bodhi_exp.core.errors import one_of, require
 from bodhi_exp.core.streams import stream
 from bodhi_exp.data.annotated import AnnotatedSource
 from bodhi_exp.data.photos import Photo
-from bodhi_exp.data.vqa.base import Question, Subsets, VqaSource
+from bodhi_exp.data.vqa.base import Question
+from bodhi_exp.data.vqa.source import Subsets, VqaSource
 from bodhi_exp.data.yolo import coco_or_yolo
 
 
