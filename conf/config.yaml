@@ -1,3 +1,4 @@
+# docs/reference/settings.md describes every setting.
 defaults:
   - _self_
   - dataset: sample
@@ -18,27 +19,27 @@ epsilon: 0.1
 c: 1.0               # with calibration=ratio, the scale is c / epsilon
 scale: null          # the scale outright, in place of epsilon; or a list, with one for each channel
 clip_norm: null      # each vector's largest norm: L1 for Laplace, L2 for Gaussian
-clip_scope: vector   # or image: the clip bounds an image's noised vectors together
+clip_scope: vector   # or image, which clips all of an image's noised vectors in a layer together
 delta: null
-calibration: auto    # analytic (the accountant's scale) if you give clip_norm and delta and no c; or else ratio
-adjacency: replace   # or zero: halves the sensitivity
+calibration: auto    # ratio (c / epsilon) or analytic (from clip_norm, epsilon and delta); auto is analytic if you give those and no c
+adjacency: replace   # a vector's neighbour is any other; or zero, for zeros, which halves the sensitivity
 
 # What is sensitive
 concepts: [person]   # free text, or the named set traffic
 tau: 0.9
 threshold: image     # tau is a quantile per image, a quantile over the dataset, or an absolute score
-noise_on: auto       # groups or annotations; auto is the groups, or the synthetic data's labels
+noise_on: auto       # where the audit adds noise: groups or annotations; auto is the groups, or synthetic data's marks
 noise_space: features  # or pixels
 
 # The audit
 K: 4                 # mixture components
-alpha: 0.05          # the most that correct noise may be flagged
-replicates: 99       # draws of the reference for the assessors' p-values
-max_vectors: 512     # the assessors' sample of each layer
+alpha: 0.05          # the significance level: the largest chance that correct noise is flagged
+replicates: 99       # simulations of the declared noise, for the assessors' p-values
+max_vectors: 512     # how many vectors of each layer the assessors sample
 precision: null      # the format the noised values were rounded to; null detects it
 grid: null           # the step of an even grid that they were rounded to; null detects it
 tolerance: [0.0, 0.01]  # the shares of too little and of too much noise that are forgiven
-min_group_coverage: 0.0  # flag the run if a smaller share of the sensitive groups got noise
+min_group_coverage: 0.0  # flag the run if a smaller share of the sensitive groups' vectors got noise
 fail_on_violation: false  # exit with status 1 unless the verdict is consistent, or if an attack finds a leak
 
 # The run
@@ -48,7 +49,7 @@ device: auto
 workdir: outputs
 cache_limit_gb: 20.0
 dry_run: false
-force: false         # run a sweep's finished cells again
+force: false         # run a sweep's finished cells again, and start fine-tuning afresh
 log_full_report: false  # send report.html, with its pictures, to MLflow
 size: small          # or full: the paper's size of a preset
 objective: null      # the metric, or a list of them, for a sweeper such as Optuna's

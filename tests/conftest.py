@@ -13,6 +13,7 @@ from bodhi_exp.app.config.sources import register
 from bodhi_exp.app.main import run
 from bodhi_exp.app.tracking.store import Store, tracking_uri
 from tests import small_models
+from tests.docs.metric_names import assert_described
 from tests.training.small import questions
 from tests.vlm.tiny import tiny_folder
 
@@ -95,7 +96,9 @@ class Result:
     @property
     def metrics(self):
         assert self.status in (0, 1), self.output
-        return json.loads((self.folder / "metrics.json").read_text())
+        metrics = json.loads((self.folder / "metrics.json").read_text())
+        assert_described(metrics, self.folder)
+        return metrics
 
 
 class Command:

@@ -1,5 +1,5 @@
 _target_: bodhi_exp.attacks.attribute.Attribute
-attribute: auto  # the data set's own, such as organ; concepts (is one in the image?); or the paper's yes_no
-question: What is in the picture?  # null asks the data set's own
+attribute: auto  # the fact to infer: the data set's own, such as organ; concepts (is one shown?); or yes_no
+question: What is in the picture?  # sent with every image; null takes the data set's own questions
 use_text: true  # also look at the positions after the image
-layer: null  # of a backbone: a name, or middle; null is the last
+layer: null  # attack this layer of a backbone: its name, or middle; null is the last

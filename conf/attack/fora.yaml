@@ -3,8 +3,8 @@ defaults:
   - override /paradigm@_global_.paradigm: split
 
 _target_: bodhi_exp.attacks.fora.Fora
-steps: 200  # of training the substitute
-substitute: public  # it starts from the public model; or scratch, with none of the client's weights
+steps: 200  # training steps of the attacker's substitute for the client
+substitute: public  # the substitute starts from the public model; or scratch, with none of the client's weights
 tune: false  # first tune the victim on the data set, under schedule and lora
 prune_in_training: true  # false tunes it unpruned, so that it prunes only afterwards
 side: 224

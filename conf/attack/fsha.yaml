@@ -3,8 +3,8 @@ defaults:
   - override /paradigm@_global_.paradigm: split
 
 _target_: bodhi_exp.attacks.fsha.Fsha
-steps: 300  # the victim's micro-batches, at schedule.batch_size and schedule.learning_rate
-pilot_steps: null  # of training the pilot beforehand; null is as many
+steps: 300  # batches on which the victim is steered, at schedule.batch_size and schedule.learning_rate
+pilot_steps: null  # training steps of the server's own encoder, the pilot; null is as many as steps
 pilot_rate: 3.0e-4
 prune_in_training: true  # false steers an unpruned client, which prunes only afterwards
 side: 224

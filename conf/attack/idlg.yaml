@@ -3,8 +3,8 @@ defaults:
   - override /paradigm@_global_.paradigm: federated
 
 _target_: bodhi_exp.attacks.idlg.Idlg
-images: 4  # victims
-steps: 30  # of gradient matching, for each
+images: 4  # how many images are attacked
+steps: 30  # steps of gradient matching, for each image
 candidates: 8  # how many common answers are tried
 side: 224
 public_images: null  # a folder of further pictures to learn from

@@ -2,4 +2,4 @@ _target_: bodhi_exp.attacks.reidentify.Reidentify
 crop: 0.8  # the share of each side that the gallery's view keeps
 regions: true  # also match each image's sensitive regions, where those are annotated
 gallery: null  # candidates for each message; null is all the images, whose cost grows with their square
-layer: null  # of a backbone: a name, or middle; null is the last
+layer: null  # attack this layer of a backbone: its name, or middle; null is the last

@@ -1,4 +1,4 @@
-# For the attacks and the frontier: they take the vlm, unless you choose another backbone, a name or a layer.
+# The default of the attacks and the frontier, which then take the vlm. It is SigLIP once you set a name or a layer.
 defaults:
   - siglip
   - _self_

@@ -1,2 +1,2 @@
 _target_: bodhi_exp.client.codecs.Codec
-bits: 3  # for each value, and two bytes for each token's scale
+bits: 3  # bits for each value; each token also takes two bytes for its scale

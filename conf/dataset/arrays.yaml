@@ -3,5 +3,5 @@ clean: ???
 observed: ???
 sensitive: null  # masks of the vectors declared noised; null means all
 limit: null
-precision: ${precision}  # NumPy saves bfloat16 without its name
+precision: ${precision}  # the format of values that were saved as raw bits, as NumPy saves bfloat16
 max_file_gb: 8.0

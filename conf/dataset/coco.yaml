@@ -2,9 +2,9 @@ _target_: bodhi_exp.data.coco.Coco
 root: ???
 split: null  # val2017, another validation split, or the only one
 annotations: null  # the JSON file, if it is not found in root
-images: null  # their folder, likewise
+images: null  # the images' folder, if it is not found in root
 regions: masks  # or boxes, or none
-encoding: null  # of a file that is not UTF-8
+encoding: null  # the text encoding, such as gbk, if it is not UTF-8
 max_file_gb: 2.0
 limit: null
 folds: 1

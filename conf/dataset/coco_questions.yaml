@@ -3,7 +3,7 @@ root: ???
 subset: val2017  # null takes all that are there
 avoid: ${concepts}  # never ask about these
 split: auto  # train, test or all: our own division by image
-limit: null  # images
+limit: null  # the most images to use
 skip_unreadable: false
 max_pixels: 80000000
 max_file_gb: 2.0

@@ -2,7 +2,7 @@ _target_: bodhi_exp.data.vqa.gqa.Gqa
 root: ???  # a folder, or hf:lmms-lab/GQA
 subset: null  # an official part, such as testdev_balanced
 split: ${oc.select:vqa_split,auto}  # official; or train, test or all: our own division by image
-limit: null  # images
+limit: null  # the most images to use
 skip_unreadable: false
 max_pixels: 80000000
 max_file_gb: 2.0

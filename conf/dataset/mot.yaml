@@ -2,7 +2,7 @@ _target_: bodhi_exp.data.mot.Mot
 root: ???
 split: train
 first_frame: null  # the number that gt.txt gives to the first picture, if names do not tell
-encoding: null  # of a file that is not UTF-8
+encoding: null  # the text encoding, such as gbk, if it is not UTF-8
 max_file_gb: 2.0
 limit: null
 folds: 1

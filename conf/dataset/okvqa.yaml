@@ -3,7 +3,7 @@ root: ???  # a folder, or hf:lmms-lab/OK-VQA
 subset: null  # an official part, such as val2014
 masks: null  # a COCO folder, joined by image id
 split: ${oc.select:vqa_split,auto}  # official; or train, test or all: our own division by image
-limit: null  # images
+limit: null  # the most images to use
 skip_unreadable: false
 max_pixels: 80000000
 max_file_gb: 2.0

@@ -2,7 +2,7 @@ _target_: bodhi_exp.data.vqa.medical.Slake
 root: ???  # a folder, or hf:mdwiratathya/SLAKE-vqa-english
 subset: null  # an official part, such as test
 split: ${oc.select:vqa_split,auto}  # official; or train, test or all: our own division by image
-limit: null  # images
+limit: null  # the most images to use
 skip_unreadable: false
 max_pixels: 80000000
 max_file_gb: 2.0

@@ -1,3 +1,3 @@
 _target_: bodhi_exp.data.vqa.sample.VqaSample
 split: all
-limit: null  # images
+limit: null  # the most images to use

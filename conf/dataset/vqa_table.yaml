@@ -11,7 +11,7 @@ columns:  # the table's own names, if they are not the usual ones
   answer_type: null
 subset: null  # a value of the table's split column
 split: ${oc.select:vqa_split,auto}  # official; or train, test or all: our own division by image
-limit: null  # images
+limit: null  # the most images to use
 skip_unreadable: false
 max_pixels: 80000000
 max_file_gb: 2.0

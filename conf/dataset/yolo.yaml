@@ -1,11 +1,11 @@
 _target_: bodhi_exp.data.yolo.Yolo
 root: ???
 split: null  # the validation split, or the only one
-images: null  # their folder, in place of a split
+images: null  # the images' folder, in place of a split
 annotations: null  # the folder of .txt files, if it is not found
-classes: null  # the file that names the classes, likewise
+classes: null  # the file that names the classes, if it is not found
 regions: masks  # or boxes, or none
-encoding: null  # of a file that is not UTF-8
+encoding: null  # the text encoding, such as gbk, if it is not UTF-8
 max_file_gb: 2.0
 limit: null
 folds: 1

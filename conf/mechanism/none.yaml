@@ -1,2 +1,2 @@
 _target_: bodhi_exp.mechanisms.noise.NoNoise
-family: laplace  # what it claims to be
+family: laplace  # the noise that it claims to add

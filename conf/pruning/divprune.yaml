@@ -1,5 +1,5 @@
 _target_: bodhi_exp.pruning.peers.DivPrune
 ratio: 0.6  # the share of tokens that is dropped
 min_tokens: 16
-stage: after  # the vision encoder; or before, which blanks the dropped regions
+stage: after  # drop tokens after the vision encoder; before also paints their pixels grey and encodes again
 keep_positions: true

@@ -1,11 +1,11 @@
 _target_: bodhi_exp.pruning.dtp.Fixed
 ratio: 0.6  # the share of tokens that is dropped
 checkpoint: ???  # a folder made by task=train_dtp
-alpha: 1.0  # the weight of utility
-beta: 1.0  # the weight of sensitivity
-diversity: 0.5  # 0 is plain top-k
+alpha: 1.0  # the weight of a token's utility for the question
+beta: 1.0  # the weight of a token's sensitivity, which counts against it
+diversity: 0.5  # the weight of a bonus for tokens that differ from each other; 0 keeps the top of the ranking
 text_encoder: null  # where the checkpoint's encoders are now, if they have moved
 patch_encoder: null
 min_tokens: 16
-stage: after  # the vision encoder; or before, which blanks the dropped regions
+stage: after  # drop tokens after the vision encoder; before also paints their pixels grey and encodes again
 keep_positions: true

@@ -1,6 +1,6 @@
 _target_: bodhi_exp.pruning.peers.VisionZip
 ratio: 0.6  # the share of tokens that is dropped
 min_tokens: 16
-stage: after  # merged tokens leave nothing to blank
+stage: after  # the only choice, since the dropped tokens are merged into those that are sent
 keep_positions: true
-adapted: null  # as published with vlm=llava, and adapted otherwise; or true, or false
+adapted: null  # true is our adaptation to any VLM, false the published rule; null is false only with vlm=llava

@@ -1,2 +1,2 @@
 _target_: bodhi_exp.training.regularisers.NoPeek
-weight: 0.5  # of the distance correlation, beside the answer's loss
+weight: 0.5  # the weight of the distance correlation between images and activations, beside the answer's loss

@@ -1,4 +1,4 @@
-# The paper's plain cosine.
+# The paper's score: the plain cosine similarity between a patch and a concept's text.
 defaults:
   - concepts
   - _self_

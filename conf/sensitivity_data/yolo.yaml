@@ -5,5 +5,5 @@ validation: val  # or null
 limit: 2000
 skip_unreadable: false
 max_pixels: 80000000
-encoding: null  # of a file that is not UTF-8
+encoding: null  # the text encoding, such as gbk, if it is not UTF-8
 max_file_gb: 2.0

@@ -1,7 +1,7 @@
 _target_: bodhi_exp.tasks.audit.audit
 probe_factor: null    # also report whether EMPA would see noise of this multiple of the scale
-noise_to_feature: null  # set the scale to this multiple of the sensitive features' spread
-pixel_images: 8       # with noise on pixels, how many images are simulated
+noise_to_feature: null  # set the noise's standard deviation to this multiple of the sensitive features' own
+pixel_images: 8       # with noise on pixels, on how many images the declared noise is simulated
 feature_plots: false  # add the paper's Figures 9 and 10
 tradeoff: false       # also attack the audited features, and probe what they are still good for
 threshold:

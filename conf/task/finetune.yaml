@@ -5,7 +5,7 @@ defaults:
   - /redaction: none
   - /pruning: none
   - /codec: none
-  - /noise_regions: none  # confines the mechanism to the tokens under them
+  - /noise_regions: none  # confines the mechanism to the tokens under the boxes that it finds
   - /regulariser: none
   - /paradigm: centralized
   - /schedule: small
@@ -13,7 +13,7 @@ defaults:
   - override /dataset: vqa_sample
   - override /mechanism: none
 
-public_images: null  # a folder, from which a codec or a stage takes its statistics; null is the built-in photographs
+public_images: null  # a folder on which a codec, a denoiser or your own stage is fitted; null is the built-in photographs
 
 task:
   _target_: bodhi_exp.tasks.finetune.finetune
@@ -25,5 +25,5 @@ task:
   shuffle_images: false  # the control: train each question on another image
   round_questions: 32  # how many held-out questions are scored after every round
   test_loss: true  # also measure the loss on the held-out answers, which doubles the time of scoring
-  batch_size: 32  # in scoring
+  batch_size: 32  # questions that are scored together; training uses schedule.batch_size
   timeout: 3600  # seconds that a party waits for a message

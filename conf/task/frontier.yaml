@@ -2,22 +2,22 @@
 defaults:
   - /vlm: smolvlm
   - /plant: none
-  - /paradigm: centralized  # where the attacks look
+  - /paradigm: centralized  # decides where the attacks read the message
   - /sensitivity_data: coco
-  - /codec: none  # for every defence that has none of its own, and as a defence itself
-  - /redaction: none  # likewise
+  - /codec: none  # measured by itself, and added to every defence that has no codec of its own
+  - /redaction: none  # measured by itself, and added to every defence that has no redaction of its own
   - /schedule: small  # for the defences that are tuned
   - /lora: paper
   - override /backbone: auto  # choose one to attack it in place of the vlm
   - override /dataset: vqa_sample
-  - override /mechanism: gaussian  # each defence's noise sets its scale; one with no scale is a defence itself
+  - override /mechanism: gaussian  # each defence sets its scale; a mechanism with no scale is measured by itself
 
-public_images: null  # a folder, from which a codec or a stage takes its statistics; null is the built-in photographs
-layer: null  # a backbone's: a name, or middle; null is the last
+public_images: null  # a folder on which a codec, a denoiser or your own stage is fitted; null is the built-in photographs
+layer: null  # the layer of a backbone that is sent: its name, or middle; null is the last
 
 pruning:
   _target_: bodhi_exp.attacks.defences.SharedPruner
-  checkpoint: null  # null first trains a pruner, cross-fitted, on this data set and sensitivity_data
+  checkpoint: null  # null first trains a pruner on dataset and sensitivity_data, with each fold held out in turn
   alpha: 1.0
   beta: 1.0
   diversity: 0.5
@@ -27,23 +27,23 @@ pruning:
 task:
   _target_: bodhi_exp.tasks.frontier.frontier
   questions_per_image: ${sized:1,null}
-  target: auto  # of a backbone's linear probe: object, concepts, answer, folder or the data set's own attribute
+  target: auto  # what a backbone's linear probe predicts: object, concepts, answer, folder or the data set's own attribute
   folds: 2
   batch_size: 32
   tuning_share: 0.5  # if a defence is tuned, this share of the images is kept for that, and no setting is scored on it
-  timed_questions: 1  # on which each client is timed, with no cache
+  timed_questions: 1  # how many questions each client is timed on, with no cache
 
   attacks:  # null leaves one out
     reidentify:
       _target_: bodhi_exp.attacks.reidentify.Reidentify
     inversion:
       _target_: bodhi_exp.attacks.inversion.Inversion
-    attribute:  # on the same messages as the others, so it must not read their questions
+    attribute:  # it gets the same messages as the other attacks, and must not read their questions
       _target_: bodhi_exp.attacks.attribute.Attribute
       question: null
       use_text: false
 
-  defences:  # beside no defence; null leaves one out
+  defences:  # compared with the undefended client; null leaves one out
     random:
       _target_: bodhi_exp.attacks.defences.Defence
       pruning: {_target_: bodhi_exp.pruning.baselines.Random}
@@ -66,7 +66,7 @@ task:
       keep: [0.6, 0.4, 0.25]
     noise:
       _target_: bodhi_exp.attacks.defences.Defence
-      noise: [0.5, 2, 8, 32]  # multiples of the visual tokens' spread
+      noise: [0.5, 2, 8, 32]  # standard deviations, as multiples of the visual tokens' own
     dtp_noise:
       _target_: bodhi_exp.attacks.defences.Defence
       pruning: {_target_: bodhi_exp.pruning.dtp.Dtp, _partial_: true}

@@ -3,5 +3,5 @@ coco: null  # the folders of the real data; without them the built-in photograph
 mot: null
 vqav2: null
 vqa_rad: null
-checkpoint: null  # the pruner; null trains one
+checkpoint: null  # a trained pruner; null trains one
 only: []    # run just these presets
