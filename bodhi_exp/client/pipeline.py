@@ -8,23 +8,23 @@ With a cut, the client's decoder layers come before the projection, and the mech
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from itertools import count
 
 import torch
 from torch import Tensor, nn
 
 from bodhi_exp.backbones.encoder import Encoder, encode_ahead
-from bodhi_exp.client.link import Examples, Link, Passage
+from bodhi_exp.client.fitting import fit_links
+from bodhi_exp.client.link import Passage
 from bodhi_exp.client.message import Message
 from bodhi_exp.client.stages import Links, Stages
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.geometry import Grid
-from bodhi_exp.core.progress import track
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.pictures import Picture
-from bodhi_exp.data.vqa.base import NEUTRAL, Question
+from bodhi_exp.data.vqa.base import Question
 from bodhi_exp.mechanisms.base import Site
 from bodhi_exp.pruning.base import Policy, View
 from bodhi_exp.pruning.baselines import KeepAll
@@ -320,7 +320,9 @@ class Pipeline:
         Use this before the adapter's LoRA is attached, since the links are fitted on the untuned model.
         """
         if self.cut not in self.stages.fitted:
-            self.stages.fitted[self.cut] = self._fit()
+            self.stages.fitted[self.cut] = fit_links(
+                self.stages, self.encoder, self.cache, cut=self.cut, seed=self.seed
+            )
         links = self.stages.fitted[self.cut].own_copy().to(self.encoder.device)
         if self.adapter and (weights := self.adapter.stages):
             own = links.trainable()
@@ -330,35 +332,3 @@ class Pipeline:
             )
             assign(own, weights)
         return links
-
-    @torch.no_grad()
-    def _fit(self) -> Links:
-        """Fit on unpruned public images and the untuned model, so that every task gets the same links.
-
-        Use `links` before an adapter is attached.
-        """
-        links, device = self.stages.unfitted(has_cut=bool(self.cut)), self.encoder.device
-        pictures = cache(self.stages.public.pictures)
-
-        def tokens() -> Examples:
-            encode_ahead(self.encoder, pictures(), self.cache)
-            for number, picture in enumerate(track(pictures(), "Reading public images", len(pictures()))):
-                image = self.encoder.encoded(picture, self.cache)
-                yield image.tokens, Site(self.seed, f"public {number}", grid=image.grid, rank=image.rank)
-
-        activations: dict[str, Tensor] = {}
-
-        def at_cut() -> Examples:
-            for values, site in tokens():
-                if site.sample not in activations:
-                    activations[site.sample] = self._front(links.tokens, values.to(device), site)
-                yield activations[site.sample], Site(self.seed, site.sample)
-
-        links.tokens.fit(tokens, device, decodes=isinstance(self.encoder, Vlm))
-        links.cut.fit(at_cut, device, decodes=True, at_cut=True)
-        return links
-
-    def _front(self, link: Link, tokens: Tensor, site: Site) -> Tensor:
-        prefix = VisualPrefix.of(link.decode(link(tokens, site).values, tokens.dtype))
-        prompt = Prompt(replace(prefix, grid=site.grid) if prefix.span == len(tokens) else prefix, NEUTRAL)
-        return run_layers(self.vlm, range(self.cut), self.vlm.batch([prompt])).unpadded()
