@@ -169,10 +169,6 @@ class Vlm(ABC):
         """The number of decoder layers."""
         return int(self.config.text_config.num_hidden_layers)
 
-    @property
-    def token_count(self) -> int:
-        return self.grid[0] * self.grid[1]
-
     def encode(self, image: Image.Image) -> EncodedImage:
         """Return an RGB image's visual tokens, on the CPU."""
         self.config  # noqa: B018  (a model of another kind is refused before its processor runs)
@@ -321,6 +317,10 @@ class Vlm(ABC):
     def prompt_text(self, question: str) -> str:
         """Return the prompt for a question, with one image token for the whole image."""
         return self._template(self._as_text(question) + self.instruction)
+
+    def question_tokens(self, question: str) -> int:
+        """Return how many tokens of a question's prompt follow the image. `max_question_tokens` limits it."""
+        return len(self._around_image(self.prompt_text(question))[1])
 
     @property
     def _stop_tokens(self) -> list[int]:

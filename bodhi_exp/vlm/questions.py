@@ -13,15 +13,11 @@ _TOKENS_PER_BYTE = 3  # at most: control tokens are broken up, and a tokenizer m
 def check_questions(vlm: Vlm, questions: Iterable[Question]) -> None:
     """Raise if a question is too long for the model, so that a run fails before its work starts."""
     require_converted(vlm.name)
-
-    def tokens(text: str) -> int:
-        return len(vlm._around_image(vlm.prompt_text(text))[1])
-
     limit, ids = vlm.max_question_tokens, {question.text: question.id for question in questions}
-    room = limit - tokens("")
+    room = limit - vlm.question_tokens("")
     # Tokenising all of a large data set would take minutes.
     doubtful = (text for text in ids if _TOKENS_PER_BYTE * len(text.encode(errors="replace")) > room)
-    if over := {text: count for text in doubtful if (count := tokens(text)) > limit}:
+    if over := {text: count for text in doubtful if (count := vlm.question_tokens(text)) > limit}:
         longest = max(over, key=over.__getitem__)
         problem = f"Question {ids[longest]}, '{longest[:40]}...', makes {over[longest]} tokens"
         others = f" {len(over) - 1:,} more are over it too." * (len(over) > 1)

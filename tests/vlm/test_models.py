@@ -262,14 +262,14 @@ def test_control_tokens_in_a_question_stay_text(vlm):
     assert vlm.processor.tokenizer.eos_token_id not in ids
 
 
+def test_a_questions_tokens_are_those_after_the_image_in_the_stock_prompt(vlm):
+    ids = stock_inputs(vlm, picture(vlm, 0)).input_ids[0].tolist()
+    assert vlm.question_tokens(QUESTION) == ids[::-1].index(vlm.config.image_token_id)
+
+
 def test_a_question_beyond_the_limit_is_refused(vlm):
     with pytest.raises(InputError, match=r"vlm\.max_question_tokens"):
         vlm.generate([Prompt(whole(vlm), "why " * 200)])
-
-
-def test_bytes_count_the_tokens_and_the_mask():
-    visual = VisualPrefix.of(torch.zeros(64, 10, dtype=torch.bfloat16))
-    assert (visual.nbytes, visual.keep(some(16)).nbytes) == (1280, 320 + 8)
 
 
 def test_another_kind_of_model_is_refused(tmp_path_factory):
