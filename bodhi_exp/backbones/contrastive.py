@@ -21,16 +21,22 @@ def _tokenizer(name: str, _fingerprint: str) -> Any:
     return AutoTokenizer.from_pretrained(locate(name))
 
 
-def _tokens(name: str, prompts: Sequence[str], length: int, padding: str) -> Any:
+def load_tokenizer(name: str) -> Any:
+    """Return the tokenizer of a Hub model or a folder, or raise if its files are missing."""
     with loading(name):
         tokenizer = _tokenizer(name, weights_digest(name))
-        tokens = tokenizer(
-            list(prompts), padding=padding, truncation=True, max_length=length, return_tensors="pt"
-        )
     # Without its files a tokenizer still loads, and reads every prompt as the same unknown tokens.
     has_words = len(tokenizer) > len(tokenizer.all_special_tokens) + 1
     require((has_words, f"{name} has no tokenizer files: save the tokenizer beside the model."))
-    return tokens
+    return tokenizer
+
+
+def _tokens(name: str, prompts: Sequence[str], length: int, padding: str) -> Any:
+    tokenizer = load_tokenizer(name)
+    with loading(name):
+        return tokenizer(
+            list(prompts), padding=padding, truncation=True, max_length=length, return_tensors="pt"
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bodhi_exp.backbones.contrastive import Clip
+from bodhi_exp.backbones.contrastive import Clip, load_tokenizer
 from bodhi_exp.backbones.towers import read_config
 from bodhi_exp.core.code import code_digest
 from bodhi_exp.core.errors import require
@@ -42,13 +42,7 @@ class ClipRelevance(Clip):
 
     @cached_property
     def _tokenizer(self) -> Any:
-        from transformers import AutoTokenizer
-
-        with loading(self.name):
-            tokenizer = AutoTokenizer.from_pretrained(locate(self.name))
-        has_words = len(tokenizer) > len(tokenizer.all_special_tokens) + 1
-        require((has_words, f"{self.name} has no tokenizer files: save the tokenizer beside the model."))
-        return tokenizer
+        return load_tokenizer(self.name)
 
     def _pieces(self, question: str) -> Tensor:
         """Embed each piece of a question that fits the text tower, shape (pieces, width)."""

@@ -116,6 +116,27 @@ def test_siglips_features_are_the_stock_models_on_any_number_of_cores(model_fold
     torch.testing.assert_close(found, torch.stack(states))
 
 
+@pytest.mark.parametrize(("kind", "padding"), [("siglip", "max_length"), ("clip", False)])
+@torch.no_grad()
+def test_a_prompts_embedding_is_the_stock_models_for_that_prompt_alone(model_folder, kind, padding):
+    from transformers import AutoModel, AutoTokenizer
+
+    backbone, prompts = make(kind, model_folder), ["a car", "a photo of a person."]
+    stock, tokenizer = AutoModel.from_pretrained(backbone.name), AutoTokenizer.from_pretrained(backbone.name)
+    for prompt, found in zip(prompts, backbone.embed_text(prompts), strict=True):
+        ids = tokenizer(
+            prompt, padding=padding, max_length=16, truncation=True, return_tensors="pt"
+        ).input_ids
+        expected = stock(ids, torch.zeros(1, 3, 48, 48)).text_embeds[0]
+        torch.testing.assert_close(found / found.norm(), expected)
+
+
+def test_a_folder_without_its_tokenizer_is_an_error(model_folder, tmp_path):
+    folder = shutil.copytree(model_folder("clip"), tmp_path / "clip", ignore=shutil.ignore_patterns("token*"))
+    with pytest.raises(InputError, match="has no tokenizer files"):
+        Clip(name=str(folder), device="cpu").embed_text(["a car"])
+
+
 def test_the_quick_gelu_is_the_tanh_form():
     from transformers.activations import GELUTanh
 

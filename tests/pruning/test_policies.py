@@ -5,9 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+import transformers as hf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
+from scipy import stats
 
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.geometry import coverage
@@ -15,9 +17,9 @@ from bodhi_exp.pruning.base import Selection
 from bodhi_exp.pruning.baselines import KeepAll, Random, Uniform
 from bodhi_exp.pruning.dtp import Dtp, Fixed, Trained, budget_shift
 from bodhi_exp.pruning.peers import CdPruner, DivPrune, VisionZip
-from bodhi_exp.pruning.pruner import Pruner, blank
+from bodhi_exp.pruning.pruner import Pruner, blank, prune
 from tests.pruning.small_run import picture, trained
-from tests.vlm.tiny import noise_image, tiny_vlm
+from tests.vlm.tiny import noise_image, tiny_folder, tiny_vlm
 
 
 @pytest.fixture(params=[Random, Uniform, DivPrune, CdPruner, VisionZip, Fixed, Dtp])
@@ -53,12 +55,16 @@ def test_none_keeps_everything(vlm):
     assert Pruner(KeepAll(), vlm)(picture(0), "Why?").mask.all()
 
 
-def test_random_depends_on_the_seed_and_the_image(vlm):
-    masks = [
-        Pruner(Random(), vlm, seed=seed)(picture(image), "Why?").mask
-        for seed, image in [(0, 0), (1, 0), (0, 1)]
+def test_random_is_an_independent_fair_draw_for_each_seed_and_image_whatever_the_question(vlm):
+    pruner = Pruner(Random(), vlm)
+    views = [
+        replace(pruner.view(picture(image), "Why?"), seed=seed) for image in range(3) for seed in range(8)
     ]
-    assert len(torch.stack(masks).unique(dim=0)) == 3
+    masks = torch.stack([prune(pruner.policy, view).mask for view in views]).double()
+    shared = (masks @ masks.T)[tuple(torch.triu_indices(24, 24, offset=1))]
+    chance = stats.hypergeom(64, 26, 26)  # the tokens that two independent draws of 26 have in common
+    assert shared.mean().item() == pytest.approx(chance.mean(), abs=0.5) and shared.max() <= chance.isf(1e-6)
+    assert pruner(picture(0), "Who?").mask.double().equal(masks[0])
 
 
 def test_uniform_is_exact_and_even_at_every_count(vlm):
@@ -78,11 +84,24 @@ def test_beta_drops_sensitive_tokens_and_alpha_keeps_useful_ones(vlm, checkpoint
     assert useful.signals.utility[useful.mask].min() >= useful.signals.utility[~useful.mask].max()
 
 
-def test_the_question_changes_the_utility(vlm, checkpoint):
-    pruner = Pruner(Dtp(checkpoint=checkpoint), vlm)
-    assert not torch.equal(
-        *(pruner(picture(50), text).signals.utility for text in ("Why?", "What color is it?"))
+@torch.no_grad()
+def test_the_utility_is_the_trained_attention_from_the_stock_clips_question(
+    vlm, checkpoint, tmp_path_factory
+):
+    pruner, folder = Pruner(Dtp(checkpoint=checkpoint), vlm), tiny_folder(tmp_path_factory, "clip")
+    clip, tokenizer = hf.CLIPModel.from_pretrained(folder), hf.AutoTokenizer.from_pretrained(folder)
+    network, features = pruner.policy.trained.members[0].network, vlm.encode(picture(50)).features
+    keys = network.key(
+        (features / features.norm(dim=1, keepdim=True) - network.feature_mean) / network.feature_scale
     )
+    found = {text: pruner(picture(50), text).signals.utility for text in ("Why?", "What color is it?")}
+    for text, utility in found.items():
+        (asked,) = clip.text_projection(
+            clip.text_model(torch.tensor([tokenizer(text).input_ids])).pooler_output
+        )
+        expected = (keys @ network.query(asked / asked.square().mean().sqrt()) / 16).sigmoid()
+        torch.testing.assert_close(utility, expected)
+    assert not torch.allclose(*found.values(), atol=1e-4)
 
 
 @settings(derandomize=True, deadline=None, max_examples=25)
@@ -103,7 +122,7 @@ def test_with_blanking_what_is_sent_ignores_the_dropped_pixels(tmp_path_factory,
 
     def sent(image, stage):
         pruner = Pruner(KeepAll(stage=stage), vlm)
-        return pruner.apply(pruner.view(image, "Why?"), Selection(kept)).prompt.visual.tokens
+        return prune(pruner.policy, pruner.view(image, "Why?"), Selection(kept)).prompt.visual.tokens
 
     assert torch.equal(sent(first, "before"), sent(second, "before"))
     assert not torch.equal(sent(first, "after"), sent(second, "after"))
