@@ -127,6 +127,10 @@ class Pruner:
     def __call__(self, image: ImageLike, question: str) -> Pruned:
         return prune(self.policy, self.view(image, question))
 
+    def apply(self, view: View, selection: Selection) -> Pruned:
+        """Return what remains under a given choice of tokens."""
+        return prune(self.policy, view, selection)
+
     def answer(self, image: ImageLike, question: str) -> str:
         """Return the model's answer from the tokens that are kept."""
         return self.vlm.generate([self(image, question).prompt])[0]

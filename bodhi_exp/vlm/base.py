@@ -169,6 +169,11 @@ class Vlm(ABC):
         """The number of decoder layers."""
         return int(self.config.text_config.num_hidden_layers)
 
+    @property
+    def token_count(self) -> int:
+        """The number of cells in `grid`."""
+        return self.grid[0] * self.grid[1]
+
     def encode(self, image: Image.Image) -> EncodedImage:
         """Return an RGB image's visual tokens, on the CPU."""
         self.config  # noqa: B018  (a model of another kind is refused before its processor runs)

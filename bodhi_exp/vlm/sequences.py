@@ -46,6 +46,12 @@ class VisualPrefix:
         """Return only the tokens at `indices`, each still at its position."""
         return replace(self, tokens=self.tokens[indices], positions=self.positions[indices])
 
+    @property
+    def nbytes(self) -> int:
+        """The payload: the tokens, and one bit per position if some are empty."""
+        bitmap = (self.span + 7) // 8 if len(self.tokens) < self.span else 0
+        return self.tokens.numel() * self.tokens.element_size() + bitmap
+
 
 @dataclass(frozen=True)
 class Thinning:

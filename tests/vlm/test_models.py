@@ -272,6 +272,11 @@ def test_a_question_beyond_the_limit_is_refused(vlm):
         vlm.generate([Prompt(whole(vlm), "why " * 200)])
 
 
+def test_bytes_count_the_tokens_and_the_mask():
+    visual = VisualPrefix.of(torch.zeros(64, 10, dtype=torch.bfloat16))
+    assert (visual.nbytes, visual.keep(some(16)).nbytes) == (1280, 320 + 8)
+
+
 def test_another_kind_of_model_is_refused(tmp_path_factory):
     with pytest.raises(InputError, match="is a llava model"):
         SmolVlm(name=tiny_folder(tmp_path_factory, "llava")).encode(noise_image(0))
