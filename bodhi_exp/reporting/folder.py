@@ -56,10 +56,12 @@ def write_page(folder: Path, page: Page) -> dict[str, bool]:
         others = (Path(name).with_stem(f"{Path(name).stem}-{number}").name for number in count(1))
         if (free := next(one for one in chain([name], others) if not (folder / one).exists())) != name:
             warn(f"{folder / name} is not this run's, and is left as it is. The run's own is {free}.")
-        write_text(folder / free, content) if isinstance(content, str) else (folder / free).write_bytes(
-            content
-        )
-        written[free] = shareable
+        if isinstance(content, str):
+            write_text(folder / free, content)
+        else:
+            (folder / free).write_bytes(content)
+        # A page has a stand-in because its own tables and charts name a file or a question.
+        written[free] = shareable and page.shared is None
     return written
 
 

@@ -93,6 +93,7 @@ class Page:
     Args:
         texts: Further files that are safe to share, by name.
         shared: Stands in for this page in `summary.html`, if even its public blocks name a file.
+            None of this page's tables, charts and texts is then safe to share.
     """
 
     title: str
@@ -129,9 +130,8 @@ def _template() -> jinja2.Template:
 def render_page(page: Page, *, private: bool) -> str:
     """Return the page as HTML, with its private blocks or without them."""
     shown = [block for block in page.blocks if block.heading and (private or not block.private)]
-    runs = [
-        (kind.__name__, list(blocks)) for kind, blocks in groupby(shown, type)
-    ]  # charts stand side by side
+    # Blocks of one kind are grouped, so that charts stand side by side.
+    runs = [(kind.__name__, list(blocks)) for kind, blocks in groupby(shown, type)]
     holds_private = any(block.private for block in shown)
     return _template().render(
         page=page, runs=runs, private=private, holds_private=holds_private, max_rows=MAX_ROWS
