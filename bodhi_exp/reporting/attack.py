@@ -11,7 +11,7 @@ from bodhi_exp.attacks.scoring.examples import EXAMPLES, Example
 from bodhi_exp.attacks.scoring.scores import Score
 from bodhi_exp.pruning.baselines import KeepAll
 from bodhi_exp.reporting.page import Block, Gallery, Page, Table, Text
-from bodhi_exp.reporting.words import capital
+from bodhi_exp.reporting.words import CENTRALIZED, capital
 from bodhi_exp.vlm.base import Vlm
 
 MEASURES = {"top1": "top-1", "psnr": "PSNR (dB)", "ssim": "SSIM", "auc": "AUC"}
@@ -21,8 +21,6 @@ _NAMES = {
     **{f"{name}_dropped": f"{label}, dropped cells" for name, label in MEASURES.items()},
     "top1_region": "top-1, same-photo region matching",
     "top1_region_mask_only": "top-1, same-photo region matching by the kept positions alone",
-    "psnr_unsteered": "PSNR (dB), the same decoder on a client that was not steered",
-    "psnr_passive": "PSNR (dB), plain inversion of a client that was not steered",
     "token_cosine": "cosine of the fitted tokens with the true ones",
     "balanced_accuracy": "balanced accuracy",
     "tpr_at_10": "TPR at 10% FPR",
@@ -31,7 +29,7 @@ _NAMES = {
     "auc_mask_only": "AUC from the kept positions and their count alone",
 }
 _SENT = {
-    "centralized": "What is sent is the visual tokens and the question, to a server that holds the whole decoder.",
+    "centralized": CENTRALIZED,
     "federated": "What is sent is adapter updates.",
     "split": "What is sent is every position's activations at the cut.",
     "u_shaped": "What is sent is every position's activations at the first cut.",
@@ -54,10 +52,14 @@ def baseline_of(finding: Finding) -> str:
     return " ".join([finding.attack.baseline, *([MARGIN] if finding.result.main.margin else [])])
 
 
+def _measure(name: str, attack: Attack) -> str:
+    return attack.labels.get(name) or MEASURES.get(name.removesuffix("_region"), name)
+
+
 def _sentence(score: Score, attack: Attack) -> str:
     value, low, high = score.estimate
     interval = f" (95% interval {low:.3g} to {high:.3g})" if low <= high else ""
-    measure = attack.labels.get(score.name) or MEASURES.get(score.name.removesuffix("_region"), score.name)
+    measure = _measure(score.name, attack)
     return f"{measure} is {value:.3g}{interval}, against a baseline of {score.baseline:.3g}"
 
 
@@ -71,7 +73,7 @@ def lead_of(finding: Finding, scenario: Scenario) -> list[str]:
         name = result.main.name
         most = finding.ceilings.get(name, ceiling.on_success(1 / len(scenario.images)))
         what = (
-            MEASURES[name]
+            _measure(name, finding.attack)
             if name in finding.ceilings
             else f"the chance of picking the image among {len(scenario.images):,}"
         )

@@ -11,12 +11,16 @@ from matplotlib.ticker import MaxNLocator
 
 from bodhi_exp.reporting.figures import drawn, literal, panels
 from bodhi_exp.reporting.page import Block, Chart, Page, Table, Text
+from bodhi_exp.reporting.words import CENTRALIZED
 from bodhi_exp.training.budget import Budget
-from bodhi_exp.training.paradigms import Paradigm
+from bodhi_exp.training.paradigms import Centralized, Paradigm
 from bodhi_exp.training.regularisers import Regulariser
 
+_SIMULATED = (
+    "The server is simulated in the client's process, so no bytes cross a channel and none are counted."
+)
 _SERVER_SEES = {
-    "centralized": "There is no server: one party holds the data and the whole model.",
+    "centralized": CENTRALIZED,
     "federated": "The server sees each client's adapters, and each round its number of questions and mean loss.",
     "split": "The server sees every position's activations at the cut, their positions, and the answers as labels.",
     "u_shaped": "The server sees activations and gradients at both cuts, and their positions. It gets no labels, but "
@@ -42,15 +46,16 @@ def _curves(rounds: pd.DataFrame) -> Figure:
     return figure
 
 
-def _lead(metrics: Mapping[str, Any]) -> list[str]:
+def _lead(metrics: Mapping[str, Any], *, simulated: bool) -> list[str]:
     low, high = metrics["gain_low"], metrics["gain_high"]
     verdict = "an improvement" if low > 0 else "a loss" if high < 0 else "no clear change"
     interval = f"95% interval {low:+.3f} to {high:+.3f}" if low <= high else "one image gives no interval"
+    up, down = metrics["bytes_up"] / 1e6, metrics["bytes_down"] / 1e6
     lead = [
         f"On {metrics['questions']:,} questions about {metrics['images']:,} held-out images, accuracy went from "
         f"{metrics['accuracy_before']:.3f} to {metrics['accuracy']:.3f}: {verdict} "
         f"({metrics['gain']:+.3f}; {interval}).",
-        f"Clients sent {metrics['bytes_up'] / 1e6:,.1f} MB and received {metrics['bytes_down'] / 1e6:,.1f} MB.",
+        _SIMULATED if simulated else f"Clients sent {up:,.1f} MB and received {down:,.1f} MB.",
     ]
     if count := metrics["stage_parameters"]:
         lead.append(
@@ -135,6 +140,8 @@ def finetune_page(
         }
         for name, label in names.items()
     ).dropna(subset="value")
+    simulated = paradigm == Centralized.name
+    counted = _SIMULATED if simulated else "Bytes are counted on the channel."
     blocks: list[Block] = [
         Table(
             "held_out",
@@ -143,14 +150,9 @@ def finetune_page(
             "95% intervals, paired by question and clustered by image.",
         ),
         Chart("rounds", "Round by round", _curves(rounds)),
-        Table(
-            "rounds",
-            "Each round",
-            rounds,
-            "Tokens and positions are per example. Bytes are counted on the channel.",
-        ),
+        Table("rounds", "Each round", rounds, f"Tokens and positions are per example. {counted}"),
         Text("What leaves a client", [*setting, _SERVER_SEES.get(paradigm, "")], _LIMITS),
         Table("questions", "", records, private=True),
     ]
     title = f"Fine-tuning: {paradigm}" + (", the control with shuffled images" if control else "")
-    return Page(title, _lead(metrics), blocks)
+    return Page(title, _lead(metrics, simulated=simulated), blocks)

@@ -28,10 +28,12 @@ class Leak:
     @property
     def label(self) -> str:
         """The attack and its score in words, for an axis or a header."""
-        measure, _, region = self.undefended.name.partition("_")
+        measure = self.undefended.name.removesuffix("_region")
+        region = measure != self.undefended.name
         part = ", sensitive regions" if region else ""
         title = "Same-photo region matching" if region and measure == "top1" else self.attack.title + part
-        return f"{title}: {(MEASURES | {'recovered': 'share recovered'}).get(measure, measure)}"
+        words = {**self.attack.labels, **MEASURES, "recovered": "share recovered"}
+        return f"{title}: {words.get(measure, measure)}"
 
     def doubted(self, table: pd.DataFrame) -> "pd.Series[bool]":
         """Mark the settings at which a low score would mislead, as a safeguard has found."""

@@ -3,6 +3,10 @@
 import math
 from dataclasses import dataclass, replace
 
+CENTRALIZED = (
+    "The decoder is not cut: one server holds all of it, and is sent the visual tokens and the text."
+)
+
 _SHARES = {
     "accuracy": "accuracy", "accuracy_before": "accuracy before tuning", "accuracy_unpruned": "accuracy, unpruned",
     "accuracy_random": "accuracy, pruned at random", "accuracy_question_only": "accuracy from the question alone",

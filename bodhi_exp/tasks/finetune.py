@@ -73,7 +73,7 @@ def unused(paradigm: Paradigm, channel: Transport, **arguments: Any) -> dict[str
             "paradigm.average_every",
             when=not paradigm.averages,
         ),
-        **because("there is only one party", "task.channel", when=not paradigm.has_server),
+        **because("centralized training runs in one process", "task.channel", when=not paradigm.has_server),
     }
 
 

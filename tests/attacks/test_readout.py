@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 import torch
+from scipy import stats
 
 from benchmarks.defences import rotation
+from bodhi_exp.attacks.base import Result
 from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.readout import Readout
 from bodhi_exp.attacks.scoring.code_scores import code_scores
@@ -27,9 +29,11 @@ from bodhi_exp.data.pictures import Picture
 from bodhi_exp.data.plants import Code, planted
 from bodhi_exp.data.sample import Sample
 from bodhi_exp.data.vqa.selection import questions_or_photos
+from bodhi_exp.mechanisms.noise import Noise
 from bodhi_exp.pruning.annotated import Annotated
 from bodhi_exp.pruning.base import Selection
 from bodhi_exp.pruning.baselines import Random
+from bodhi_exp.reporting.attack import lead_of
 from bodhi_exp.training.paradigms import Split
 from bodhi_exp.vlm.answers import Answer, Answerer
 from bodhi_exp.vlm.scoring import exact_match
@@ -217,3 +221,12 @@ def test_a_code_that_is_read_in_full_is_in_no_doubt(vlm, monkeypatch):
     monkeypatch.setattr(CodeReader, "__call__", lambda *_: [q.photo.secret.text for q in scenario.images])
     result = Readout(practice=16).run(scenario)
     assert result.main.estimate.value == 1 and not result.doubt
+
+
+def test_the_report_gives_the_ceiling_on_codes_behind_a_clip_and_noise(vlm):
+    scenario = with_codes(vlm, count=4, mechanism=Noise(family="gaussian", scale=16.0, clip_norm=1.0))
+    result = Result([hit_rate("recovered", [False] * 4, 0.01)], 4)
+    # 64 tokens that each move by at most 2 lie 16 apart, which is one standard deviation of the noise.
+    most = stats.norm.cdf(stats.norm.ppf(0.01) + 1)
+    lead = lead_of(judge(Readout(), scenario, result, {}), scenario)
+    assert f"the share recovered is at most {most:.3g} on average" in lead[1]

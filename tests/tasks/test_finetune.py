@@ -47,6 +47,8 @@ def test_scores_are_not_shared_between_adapters_and_resume_repeats_them(bodhi, s
     assert first.metrics["questions"] + first.metrics["training_questions"] == 24
     assert first.metrics["test_loss_before"] == control.metrics["test_loss_before"]
     assert first.metrics["test_loss"] != control.metrics["test_loss"] and first.metrics["bytes_up"] == 0
+    page = (first.folder / "summary.html").read_text()
+    assert "is sent the visual tokens" in page and "none are counted" in page and "Clients sent" not in page
     again = bodhi(*small, "dataset.split=all", f"task.resume='{first.folder}'")
     assert again.metrics | {"adapter": ""} == first.metrics | {"adapter": ""} and "Round" not in again.output
 

@@ -8,12 +8,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bodhi_exp.attacks.comparison import Comparison
+from bodhi_exp.attacks.inversion import Inversion
+from bodhi_exp.attacks.readout import Readout
 from bodhi_exp.attacks.reidentify import Reidentify
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.scores import hit_rate
+from bodhi_exp.attacks.text import Text
 from bodhi_exp.client.evaluator import Evaluator
 from bodhi_exp.client.pipeline import Pipeline
-from bodhi_exp.reporting.tradeoffs import unbeaten
+from bodhi_exp.reporting.tradeoffs import Leak, unbeaten
 from bodhi_exp.training.paradigms import Split
 from tests.training.small import on_disk, questions
 from tests.vlm.tiny import tiny_vlm
@@ -29,6 +32,19 @@ def test_a_setting_is_unbeaten_unless_another_is_as_good_everywhere_and_differs(
     table = pd.DataFrame(points)
     beaten = [any(o != p and o[0] >= p[0] and o[1] <= p[1] and o[2] <= p[2] for o in points) for p in points]
     assert (~unbeaten(table[0], [table[1], table[2]])).tolist() == beaten
+
+
+@pytest.mark.parametrize(
+    ("attack", "score", "label"),
+    [
+        (Inversion(), "psnr_region", "Inversion, sensitive regions: PSNR (dB)"),
+        (Reidentify(), "top1_region", "Same-photo region matching: top-1"),
+        (Readout(), "recovered", "Read-out: share recovered"),
+        (Text(), "token_accuracy", "Text at the cut: the share of the user's tokens read"),
+    ],
+)
+def test_only_a_score_of_the_sensitive_regions_is_labelled_so(attack, score, label):
+    assert Leak("", attack, hit_rate(score, [True], 0.5)).label == label
 
 
 def test_the_preset_compares_every_kind_of_defence_and_resumes(bodhi, tmp_path_factory, monkeypatch):
