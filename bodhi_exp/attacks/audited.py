@@ -16,7 +16,7 @@ from bodhi_exp.attacks.messages.denoising import denoised
 from bodhi_exp.attacks.probing.labels import labeller
 from bodhi_exp.attacks.probing.probe import Classifier, CrossFit, linear_kernel
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.scoring.scores import Score, accuracy
+from bodhi_exp.attacks.scoring.scores import Score, accuracy, beside_chance
 from bodhi_exp.audit.auditor import Observation
 from bodhi_exp.backbones.encoder import EncodedImage
 from bodhi_exp.backbones.stored import StoredFeatures
@@ -27,7 +27,6 @@ from bodhi_exp.core.concepts import plain
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.geometry import Grid, coverage
 from bodhi_exp.core.identity import digest
-from bodhi_exp.core.intervals import Estimate
 from bodhi_exp.data.vqa.base import Question
 
 MAX_IMAGES, _SIDE = 200, 112
@@ -101,7 +100,7 @@ def _object_probe(scenario: Scenario) -> Score | None:
     if not right:
         return None
     estimate, commonest = accuracy(right, clusters), max(counts.values()) / sum(counts[c] for c in classes)
-    return Score("utility", estimate, commonest, Estimate(*(value - commonest for value in estimate)))
+    return beside_chance("utility", estimate, commonest)
 
 
 def _presence(views: Sequence[Scenario]) -> Score | None:

@@ -27,6 +27,7 @@ class Result:
         pictures: For each of a few victims: the truth, the reconstruction and the baseline.
         examples: For a few victims of an attack that reads a secret: the truth and the guess.
         doubt: Why the main score's failure must not credit a defence, such as that part of the secret was read.
+        compared: The names of further scores that are also measured with no defence.
     """
 
     scores: Sequence[Score]
@@ -36,6 +37,7 @@ class Result:
     pictures: Sequence[Sequence[Image.Image]] = ()
     examples: Sequence[Example] = ()
     doubt: str = ""
+    compared: Sequence[str] = ()
 
     @property
     def main(self) -> Score:

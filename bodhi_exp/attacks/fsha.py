@@ -9,6 +9,7 @@ from bodhi_exp.attacks.pixels.decoder import Decoder, held_out
 from bodhi_exp.attacks.pixels.reconstruction import Fold, Reconstruction, Scorer
 from bodhi_exp.attacks.pixels.steering import VICTIM, Pilot, hijack
 from bodhi_exp.attacks.scenario import Scenario
+from bodhi_exp.attacks.victim import victim_plan
 from bodhi_exp.client.pipeline import Pipeline
 from bodhi_exp.core.errors import at_least, positive
 from bodhi_exp.core.streams import seeded_torch
@@ -17,7 +18,6 @@ from bodhi_exp.training.channel import SERVER
 from bodhi_exp.training.client import Client
 from bodhi_exp.training.in_process import run_in_process
 from bodhi_exp.training.learner import Learner
-from bodhi_exp.training.plan import Plan
 from bodhi_exp.vlm.adapters import assign
 from bodhi_exp.vlm.layers import with_only
 
@@ -86,14 +86,9 @@ class Fsha(Reconstruction):
         pipeline = (
             scenario.pipeline if self.prune_in_training else replace(scenario.pipeline, policy=KeepAll())
         )
-        plan = Plan(
-            pipeline=pipeline,
-            paradigm=replace(scenario.paradigm, clients=1),
-            schedule=replace(scenario.schedule, rounds=1, steps=self.steps, accumulation=1),
-            lora=scenario.lora.continuing(pipeline.adapter),
-            folder=scenario.folder,
-            settings={},
-        )
+        alone = replace(scenario.paradigm, clients=1)
+        schedule = replace(scenario.schedule, rounds=1, steps=self.steps, accumulation=1)
+        plan = victim_plan(replace(scenario, pipeline=pipeline, paradigm=alone, schedule=schedule))
         pipeline.links  # noqa: B018  (fitted on the whole, untuned model)
         vlm = pipeline.vlm
         client = Client(plan, VICTIM, fold.victims, vlm.device)

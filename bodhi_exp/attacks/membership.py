@@ -255,4 +255,5 @@ class Membership(Attack):
         images = len({question.content for question in (*natural.questions, *canaries.questions)})
         others = (self.labels[s.name] for s in scores[1:] if s.works and not s.name.startswith("balanced"))
         doubt = next((f"{label} beats chance" for label in others), "")
-        return Result(scores, images, figures, [*caveats, *_notes(game)], examples=examples, doubt=doubt)
+        notes = [*caveats, *_notes(game)]
+        return Result(scores, images, figures, notes, examples=examples, doubt=doubt, compared=("auc",))

@@ -13,15 +13,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from bodhi_exp.attacks.messages.received import Received, numbers, read
+from bodhi_exp.attacks.messages.made_up import made_up_pairs
+from bodhi_exp.attacks.messages.received import Received, read
 from bodhi_exp.attacks.messages.repeats import changes_form, followed_up, joined, redrawn, rows_follow_cells
-from bodhi_exp.attacks.messages.restoration import MOSTLY, ROWS, Restorer, held_out_images
+from bodhi_exp.attacks.messages.restoration import MOSTLY, ROWS, Restorer
 from bodhi_exp.attacks.messages.spool import Spool
-from bodhi_exp.client.message import Message
 from bodhi_exp.client.pipeline import Pipeline, Request
 from bodhi_exp.core.errors import at_least, require
 from bodhi_exp.core.geometry import Grid
-from bodhi_exp.core.linear import moments
 from bodhi_exp.core.progress import batches, track
 from bodhi_exp.core.streams import stream
 from bodhi_exp.data.plants import Plant
@@ -46,6 +45,10 @@ def as_own(request: Request) -> Request:
         return np.asarray(np.any(known, axis=0)) if known else np.zeros((1, 1), dtype=bool)
 
     return replace(request, picture=replace(request.picture, mask=mask))
+
+
+def _own_requests(asked: Sequence[Question | Request]) -> list[Request]:
+    return [as_own(one if isinstance(one, Request) else Request.of(one)) for one in asked]
 
 
 @dataclass(frozen=True)
@@ -239,8 +242,7 @@ class Scenario:
 
     def query(self, requests: Sequence[Question | Request]) -> list[Received]:
         """Run the defended client on the attacker's own images, whose cells it knows even if unsent."""
-        asked = [one if isinstance(one, Request) else Request.of(one) for one in requests]
-        return [self._on_grid(own) for _, own in self._run(list(map(as_own, asked)))]
+        return [self._on_grid(own) for _, own in self._run(_own_requests(requests))]
 
     def overheard(self, questions: Sequence[Question]) -> list[Received]:
         """Run the client, and return no more than a server would get."""
@@ -275,35 +277,10 @@ class Scenario:
                 own, bare = own + self.query(some), bare + self.without_stages.query(some)
                 if sum(len(one.values) for one in own) >= 2 * ROWS:  # it would learn from no more
                     break
-            self._restorers[key] = Restorer(own, bare, list(self._made_up(public, own, bare)))
+            requests = _own_requests(public[: len(own)])
+            made_up = list(made_up_pairs(self.pipeline, requests, own, bare))
+            self._restorers[key] = Restorer(own, bare, made_up)
         return self._restorers[key]
-
-    @torch.no_grad()
-    def _made_up(
-        self, public: Sequence[Question | Request], own: Sequence[Received], bare: Sequence[Received]
-    ) -> Iterator[tuple[Received, Received]]:
-        """A few images cannot fix a map between wide tokens, so also pass jittered ones through the stages."""
-        pipeline, rows = self.pipeline, sum(len(one.values) for one in own)
-        width, first = max(own[0].values.shape[1], bare[0].values.shape[1]), held_out_images(len(own))
-        if pipeline.cut or width > ROWS // 2 or first == len(own):
-            return
-        spread, rng = moments(torch.cat([one.values for one in bare]))[1], stream(self.seed, "made up")
-        for number in range(len(own) * (min(ROWS, 4 * width) - rows) // rows):
-            example = first + number % (len(own) - first)
-            request = one if isinstance(one := public[example], Request) else Request.of(one)
-            visual, source = pipeline.visual(as_own(request)), bare[example]
-            if source.grid != visual.grid:  # it was moved or folded, so the stages would not know it
-                return
-            jitter = torch.from_numpy(rng.standard_normal(source.values.shape, dtype=np.float32))
-            tokens = (source.values + number % 2 * 0.5 * spread * jitter).to(
-                visual.pruned.prompt.visual.tokens.dtype
-            )
-            site = replace(visual.site, sample=f"made up {number}")
-            sent = numbers(
-                pipeline, Message(pipeline.links.tokens(tokens.to(pipeline.encoder.device), site).parts)
-            )
-            if sent.shape == own[example].values.shape:
-                yield replace(own[example], values=sent), replace(source, values=tokens.to(source.values))
 
     def adapted(
         self, public: Sequence[Question], sent: list[Received]

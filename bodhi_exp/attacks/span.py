@@ -10,12 +10,13 @@ from torch import Tensor
 
 from bodhi_exp.attacks.base import Attack, Result
 from bodhi_exp.attacks.finetuning.subspace import Lora, SpanTest, by_module, change_in_a_round
-from bodhi_exp.attacks.finetuning.updates import FederatedVictim, Observed, examples_in, plan_of, rounds_in
+from bodhi_exp.attacks.finetuning.updates import FederatedVictim, Observed, examples_in, rounds_in
 from bodhi_exp.attacks.finetuning.words import Prior, Vocabulary
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.examples import EXAMPLES, Example, example
 from bodhi_exp.attacks.scoring.rates import paired_rate
 from bodhi_exp.attacks.scoring.scores import Score
+from bodhi_exp.attacks.victim import victim_plan
 from bodhi_exp.client.pipeline import Pipeline, Request
 from bodhi_exp.core.errors import at_least, one_of, require
 from bodhi_exp.core.progress import track
@@ -175,9 +176,8 @@ class Span(Attack):
     def _deal(self, scenario: Scenario) -> tuple[list[Question], list[Question], list[_Shard]]:
         """Return the images of earlier rounds, the gallery, which has none of those, and its division into updates."""
         images = [image for _, fold in scenario.splits(scenario.images) for image in fold]
-        spent = min(
-            rounds_in(self.sees, scenario, self.round)[0] * plan_of(scenario).examples_of(1), len(images) // 4
-        )
+        rounds_before = rounds_in(self.sees, scenario, self.round)[0]
+        spent = min(rounds_before * victim_plan(scenario).examples_of(1), len(images) // 4)
         earlier, gallery = images[:spent], images[spent:][: self.images]
         size, shards = examples_in(self.sees, scenario, self.round), []
         for _, victims in scenario.splits(gallery):

@@ -86,9 +86,8 @@ def _random_strings(
 ) -> Iterator[Request]:
     """Yield questions and answers of random tokens, since public questions hold few of a vocabulary's words."""
     vlm, chances = vocabulary.vlm, vocabulary.frequencies.double().numpy()
-    room = (
-        vlm.max_question_tokens - sum(map(len, vocabulary.template))
-    ) // 3  # a token may come apart in text
+    # A third, since a token may come apart when its text is read again.
+    room = (vlm.max_question_tokens - sum(map(len, vocabulary.template))) // 3
     for number, question in enumerate(islice(cycle(public), count)):
         rng = stream(scenario.seed, "random string", number)
         text, answer = (

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.backbones.contrastive import Siglip, UnchosenSiglip
 from bodhi_exp.backbones.encoder import BackboneLayer
 from bodhi_exp.backbones.plain import as_backbone
@@ -14,6 +15,7 @@ from bodhi_exp.core.errors import require
 from bodhi_exp.pruning.base import Policy
 from bodhi_exp.redaction.base import Redaction
 from bodhi_exp.training.paradigms import Centralized, Paradigm
+from bodhi_exp.training.plan import Plan
 from bodhi_exp.vlm.base import Vlm
 
 
@@ -54,3 +56,12 @@ def victim_pipeline(
     encoder = BackboneLayer(as_backbone(backbone, device), layer, device)
     (pipeline := Pipeline(encoder, policy, stages, cache.with_memory(), seed, redaction=redaction)).check()
     return pipeline
+
+
+def victim_plan(scenario: Scenario) -> Plan:
+    """Return the plan by which a scenario's client trains. No model is loaded."""
+    pipeline = scenario.pipeline
+    return Plan(
+        pipeline=pipeline, paradigm=scenario.paradigm, schedule=scenario.schedule,
+        lora=scenario.lora.continuing(pipeline.adapter), folder=scenario.folder, settings={},
+    )  # fmt: skip

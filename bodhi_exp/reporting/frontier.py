@@ -8,17 +8,13 @@ import pandas as pd
 from bodhi_exp.reporting.attack import LIMITS, MARGIN, METHOD
 from bodhi_exp.reporting.frontier_charts import charts
 from bodhi_exp.reporting.page import Block, Page, Table, Text
+from bodhi_exp.reporting.tables import format_fixed
 from bodhi_exp.reporting.tradeoffs import Leak, Usefulness, unbeaten
 
 
 def _cells(table: pd.DataFrame, name: str, form: str) -> list[str]:
     triples = table.reindex(columns=[name, f"{name}_low", f"{name}_high"]).itertuples(index=False)
-    return [
-        "n/a"
-        if math.isnan(v)
-        else f"{v:{form}}" + ("" if math.isnan(low) else f" [{low:{form}}, {high:{form}}]")
-        for v, low, high in triples
-    ]
+    return [format_fixed(value, low, high, form) for value, low, high in triples]
 
 
 def _readable(table: pd.DataFrame, leaks: Sequence[Leak]) -> pd.DataFrame:

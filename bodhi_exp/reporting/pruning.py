@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from bodhi_exp.client.summary import by_kind, comparison
 from bodhi_exp.reporting.figures import drawn, legend_below, literal, panels, series_style
 from bodhi_exp.reporting.page import Block, Chart, Table
+from bodhi_exp.reporting.tables import format_fixed
 
 Runs = Sequence[pd.DataFrame]
 
@@ -27,9 +28,7 @@ _STEPS = {
 
 def _interval(row: Mapping[Any, Any], name: str, sign: str = "") -> str:
     value, low, high = (row.get(name + end) for end in ("", "_low", "_high"))
-    if pd.isna(value):
-        return "n/a"
-    return f"{value:{sign}.3f}" + ("" if pd.isna(low) else f" [{low:{sign}.3f}, {high:{sign}.3f}]")
+    return format_fixed(value, low, high, f"{sign}.3f")
 
 
 def lead(metrics: Mapping[str, Any], model: str, stages: Sequence[str]) -> list[str]:

@@ -50,6 +50,13 @@ def format_estimate(value: float, low: float, high: float) -> str:
     return "{} [{}, {}]".format(*round_to((high - low) / 2, value, low, high))
 
 
+def format_fixed(value: float | None, low: float | None, high: float | None, form: str) -> str:
+    """Return a value and any interval in one format, such as ".2f", or "n/a" if the value is undefined."""
+    if pd.isna(value):
+        return "n/a"
+    return f"{value:{form}}" + ("" if pd.isna(low) else f" [{low:{form}}, {high:{form}}]")
+
+
 def _inert(value: object) -> object:
     """Put an apostrophe before text that a spreadsheet would run as a formula."""
     if isinstance(value, str) and value.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r")):

@@ -1,27 +1,24 @@
 """Audit the noise on sensitive features, as the Bodhi VLM paper does: find them, noise them, and assess."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Protocol, runtime_checkable
 
 import pandas as pd
 import pydantic
-import torch
 
 from bodhi_exp.assessors.auditor import AuditSettings
-from bodhi_exp.assessors.base import Assessor, Evidence, Several, Vectors
+from bodhi_exp.assessors.base import Assessor, Several
 from bodhi_exp.assessors.empa import Empa
 from bodhi_exp.audit.auditor import Auditor
 from bodhi_exp.audit.figures import estimate_needs, with_group_figures
 from bodhi_exp.audit.group_statistics import GroupStatistics
 from bodhi_exp.audit.inputs import GivenFeatures, Photographs
-from bodhi_exp.audit.magnitudes import Magnitudes
 from bodhi_exp.audit.pixels import audit_pixels
 from bodhi_exp.audit.result import AuditResult
 from bodhi_exp.backbones.extractor import Extractor
 from bodhi_exp.backbones.plain import as_backbone
-from bodhi_exp.core.arrays import widened
 from bodhi_exp.core.concepts import concept_list
 from bodhi_exp.core.devices import statistics_device
 from bodhi_exp.core.errors import InputError, require
@@ -34,7 +31,6 @@ from bodhi_exp.data.recording import ClientRecording
 from bodhi_exp.grouping.base import Grouping
 from bodhi_exp.grouping.grouper import Grouper
 from bodhi_exp.grouping.threshold import Threshold
-from bodhi_exp.mechanisms.base import Mechanism
 from bodhi_exp.mechanisms.faults import INDEPENDENT
 from bodhi_exp.mechanisms.noise import Noise, NoNoise
 from bodhi_exp.mechanisms.stage import as_mechanism
@@ -44,11 +40,9 @@ from bodhi_exp.reporting.overlays import overlay_groups
 from bodhi_exp.reporting.page import Chart, Page
 from bodhi_exp.sensitivity.base import Sensitivity
 from bodhi_exp.sensitivity.concepts import Concepts
+from bodhi_exp.tasks.audit_steps import assess, attacks_on, gather, sensitive_spread
 from bodhi_exp.tasks.base import Context, Outcome
 from bodhi_exp.tasks.unused import Unused, because, of_noise
-
-if TYPE_CHECKING:
-    from bodhi_exp.attacks.audited import AuditedFeatures
 
 _HEADLINE = (
     "verdict", "epsilon_hat_per_vector", "epsilon_hat_per_image", "scale_ratio", "epsilon_hat", "bas", "bas_p_value",
@@ -71,12 +65,16 @@ class FeatureSource(Protocol):
         ...
 
 
+def _is_on_pixels(dataset: Any, noise_space: str) -> bool:
+    return noise_space == "pixels" or isinstance(dataset, ImagePairs)
+
+
 def prepare(**components: Any) -> dict[str, Any]:
     """Drop the components that this data set makes needless, and check the rest against each other."""
     dataset, concepts = components["dataset"], concept_list(components["concepts"])
     photos = isinstance(dataset, PhotoSource)
     own_noise = isinstance(dataset, Arrays | ClientRecording | ImagePairs)
-    pixels = components["noise_space"] == "pixels" or isinstance(dataset, ImagePairs)
+    pixels = _is_on_pixels(dataset, components["noise_space"])
     require(
         (
             photos or isinstance(dataset, FeatureSource),
@@ -122,10 +120,7 @@ def unused(
     **_: Any,
 ) -> dict[str, Unused]:
     """Return the settings that these arguments leave unused."""
-    photos, pixels = (
-        isinstance(dataset, PhotoSource),
-        noise_space == "pixels" or isinstance(dataset, ImagePairs),
-    )
+    photos, pixels = isinstance(dataset, PhotoSource), _is_on_pixels(dataset, noise_space)
     assessed = "assessor", "task.settings.replicates", "task.settings.max_vectors", "task.probe_factor"
     scales = [f"{part}.{name}" for part in ("mechanism", "reference") for name in ("epsilon", "scale")]
     return {
@@ -159,66 +154,6 @@ def unused(
         **because("grouping.mdav is off", "grouping.k", when=getattr(grouping, "mdav", None) is False),
         **because("grouping.ncp is off", "grouping.max_ncp", when=getattr(grouping, "ncp", None) is False),
     }
-
-
-def _spread(source: Photographs | GivenFeatures) -> float:
-    """Return the sensitive clean values' standard deviation about their channels' means."""
-    layers: dict[str, Magnitudes] = {}
-    for seen in source.observations(NoNoise(), GroupStatistics()):
-        clean = widened(seen.noised).numpy()
-        layers.setdefault(seen.layer, Magnitudes(clean.shape[1])).add(clean, clean, len(clean), None)
-    scatter = sum(layer.scatter for layer in layers.values())
-    require((scatter > 0, "task.noise_to_feature needs sensitive features that vary."))
-    return math.sqrt(scatter / sum(layer.sensitive * layer.dim for layer in layers.values()))
-
-
-@dataclass(frozen=True)
-class _Seen:
-    """All that one pass over the features gathers. No assessor takes part in it."""
-
-    auditor: Auditor
-    evidence: Evidence | None
-    statistics: GroupStatistics
-    charts: Sequence[Chart]
-    tradeoff: Mapping[str, float]
-
-
-def _observe(
-    source: Photographs | GivenFeatures,
-    mechanism: Mechanism,
-    auditor: Auditor,
-    plots: FeatureSample | None,
-    attacked: "AuditedFeatures | None",
-    device: torch.device,
-) -> _Seen:
-    statistics = GroupStatistics()
-    for observation in source.observations(mechanism, statistics):
-        for observer in filter(None, [auditor, plots, attacked]):
-            observer.add(observation)
-    charts, tradeoff = plots.charts() if plots else [], attacked.metrics() if attacked else {}
-    return _Seen(auditor, auditor.evidence(device), statistics, charts, tradeoff)
-
-
-def _to_attack(source: Photographs | GivenFeatures, context: Context) -> "AuditedFeatures":
-    from bodhi_exp.attacks.audited import AuditedFeatures  # a plain audit need not load the attacks
-    from bodhi_exp.data.vqa.selection import questions_or_photos
-
-    assert isinstance(source, Photographs)
-    identity = digest(source.grouper.extractor.identity, source.dataset.fingerprint())
-    images = questions_or_photos(source.dataset)
-    return AuditedFeatures(images, source.grouper.concepts, context.seed, context.cache, identity)
-
-
-def _assess(seen: _Seen, assessor: Assessor, probe: float | None, alpha: float) -> AuditResult:
-    result = seen.auditor.result(assessor, evidence := seen.evidence)
-    if probe is None or evidence is None:
-        return result
-    weaker = {name: Vectors(v.clean, v.clean.lerp(v.observed, probe)) for name, v in evidence.layers.items()}
-    p = assessor.assess(replace(evidence, layers=weaker)).metrics.get("bas_p_value", math.nan)
-    return replace(
-        result,
-        metrics=result.metrics | {"probe_p_value": p, "probe_caught": p if math.isnan(p) else p <= alpha},
-    )
 
 
 def audit(
@@ -256,7 +191,7 @@ def audit(
         source = GivenFeatures(dataset.pairs(seed), grouping, threshold, seed)
     declared = reference if isinstance(reference, Noise) else None
     applied = as_mechanism(NoNoise() if mechanism is None else mechanism)
-    on_pixels = noise_space == "pixels" or isinstance(dataset, ImagePairs)
+    on_pixels = _is_on_pixels(dataset, noise_space)
     tradeoff = tradeoff and _can_attack(dataset, applied, on_pixels)
     if context.dry_run:
         needs = estimate_needs(source, settings)
@@ -269,7 +204,7 @@ def audit(
     if noise_to_feature is not None:
         if declared is None or not isinstance(applied, Noise) or on_pixels:
             raise InputError("task.noise_to_feature needs a built-in mechanism and reference, on features.")
-        scale = noise_to_feature * _spread(source) / math.sqrt(declared.law.variance)
+        scale = noise_to_feature * sensitive_spread(source) / math.sqrt(declared.law.variance)
         declared, applied = replace(declared, scale=scale), replace(applied, scale=scale)
 
     charts: Sequence[Chart] = ()
@@ -278,7 +213,7 @@ def audit(
         targets = source.pixel_targets(applied, statistics := GroupStatistics(), pixel_images)
         result = audit_pixels(targets, source.grouper.extractor, declared, assessor, settings, seed, device)
     else:
-        attacked = _to_attack(source, context) if tradeoff else None
+        attacked = attacks_on(source, context) if tradeoff else None
         auditor, plots = Auditor(declared, settings, seed), FeatureSample(seed) if feature_plots else None
         parts = [
             dataset,
@@ -294,13 +229,10 @@ def audit(
         ]
         seen = context.latest.fetch(
             digest(describe(parts), seed, context.device, feature_plots, tradeoff),
-            lambda: _observe(source, applied, auditor, plots, attacked, device),
+            lambda: gather(source, applied, auditor, plots, attacked, device),
         )
-        result, statistics, charts = (
-            _assess(seen, assessor, probe_factor, settings.alpha),
-            seen.statistics,
-            seen.charts,
-        )
+        statistics, charts = seen.statistics, seen.charts
+        result = assess(seen, assessor, probe_factor, settings.alpha)
         result = replace(result, metrics={**result.metrics, **seen.tradeoff})
 
     groups, images, self_test = statistics.layers(), pd.DataFrame(statistics.images), mechanism is not None

@@ -49,9 +49,8 @@ from bodhi_exp.vlm.base import Vlm
 from bodhi_exp.vlm.memory import memory_gb
 from bodhi_exp.vlm.questions import check_questions
 
-_Setting = tuple[
-    Pipeline, Paradigm, Noise | NoNoise | None, Run | None
-]  # with the declared noise, and any tuning
+# A client, its paradigm, the noise that it declares, and any run that tunes it first.
+_Setting = tuple[Pipeline, Paradigm, Noise | NoNoise | None, Run | None]
 
 
 def prepare(**components: Any) -> dict[str, Any]:
@@ -185,9 +184,8 @@ def frontier(
         encoders: dict[str, Any] = {
             n: v for n in ("text_encoder", "patch_encoder") if (v := getattr(pruning, n))
         }
-        known = [name for name in plain.concepts if name != SECRET] or [
-            "person"
-        ]  # no labelled image has a plant
+        # No labelled image has a plant.
+        known = [name for name in plain.concepts if name != SECRET] or ["person"]
         trained = train_dtp(
             context, vlm, dataset, sensitivity_data, known, folds=folds, **encoders, **STUDENT
         )

@@ -44,6 +44,7 @@ def test_canaries_that_were_trained_on_are_found(scenario):
     finding = measure(ATTACK, scenario)
     metrics = finding.metrics
     assert finding.conclusion == "leaks" and finding.result.main.name == "auc_canaries"
+    assert list(finding.controls) == ["auc_canaries", "auc"]
     assert metrics["auc_canaries"] > 0.9 and metrics["tpr_at_10_canaries"] > 0.7
     assert metrics["auc"] < metrics["auc_canaries"] and (metrics["canaries"], metrics["questions"]) == (
         32,

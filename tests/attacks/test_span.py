@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -124,6 +125,17 @@ def test_the_score_is_highest_in_the_span():
     inputs = torch.nn.functional.normalize(torch.randn(20, 16, generator=torch.Generator().manual_seed(0)))
     scores = span_score(torch.ones(6, 3).tril() @ inputs[:3], inputs)
     assert scores[:3].min() > scores[3:].max() + 5
+
+
+@pytest.mark.parametrize("count", [5, 40], ids=["fewer rows than channels", "more"])
+def test_the_score_is_that_of_a_plain_inverse(count):
+    rng = np.random.default_rng(0)
+    rows, candidates = rng.normal(size=(count, 16)), rng.normal(size=(20, 16))
+    candidates /= np.linalg.norm(candidates, axis=1, keepdims=True)
+    inverse = np.linalg.inv(rows.T @ rows + 1e-6 * np.linalg.norm(rows, 2) ** 2 * np.eye(16))
+    expected = -np.log(np.einsum("ni,ij,nj->n", candidates, inverse, candidates))
+    found = span_score(torch.tensor(rows).float(), torch.tensor(candidates).float()).numpy()
+    np.testing.assert_allclose(found - found.mean(), expected - expected.mean(), atol=1e-4)
 
 
 def test_bad_settings_are_refused(vlm):

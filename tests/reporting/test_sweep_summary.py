@@ -15,7 +15,8 @@ from scipy import stats
 
 from bodhi_exp.reporting.figures import COLUMN, panels
 from bodhi_exp.reporting.folder import write_page
-from bodhi_exp.reporting.sweeps.charts import _along, constants, sweep_charts
+from bodhi_exp.reporting.sweeps.charts import _along, sweep_charts
+from bodhi_exp.reporting.sweeps.grid import constants
 from bodhi_exp.reporting.sweeps.page import sweep_page
 from bodhi_exp.reporting.sweeps.results import CellResult, Sweep
 from bodhi_exp.reporting.sweeps.spread import Spread
@@ -208,3 +209,12 @@ def test_a_swept_setting_gets_the_scale_on_which_its_labels_do_not_overlap(level
     boxes = [label.get_window_extent() for label in axis.get_xticklabels()]
     assert axis.get_xscale() == scale
     assert not any(left.overlaps(right) for left, right in pairwise(boxes))
+
+
+def test_no_file_that_names_a_swept_path_is_called_safe_to_share(tmp_path):
+    axes = {"dataset.root": ["patients/ada", "patients/bob"]}
+    sweep = sweep_of(axes, lambda **_: {"recall": 0.5}, shareable=lambda _, value: f"#{ord(value[-1])}")
+    written = write_page(tmp_path, sweep_page(sweep, tmp_path))
+    naming = {name for name in written if b"patients" in (tmp_path / name).read_bytes()}
+    assert {"summary.md", "summary.csv", "cells.csv"} <= naming
+    assert written["summary.html"] and not any(written[name] for name in naming)

@@ -50,7 +50,7 @@ def test_a_run_is_resumed_and_replayed_only_under_its_own_rule(bodhi, tmp_path_f
     tuned = bodhi(*TUNING, *options)
     assert tuned.metrics["tokens"] == 26
     replay = ["task=attack", *options, f"recording='{tuned.folder}'"]
-    assert bodhi(*replay).status in (0, 1)
+    assert bodhi(*replay).status == 0
     for path in (
         *tuned.folder.glob("checkpoint/*/run.json"),
         *tuned.folder.glob("recording/*/recording.json"),

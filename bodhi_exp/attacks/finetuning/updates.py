@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from bodhi_exp.attacks.scenario import Scenario
+from bodhi_exp.attacks.victim import victim_plan
 from bodhi_exp.client.pipeline import Pipeline
 from bodhi_exp.client.stages import PREFIX
 from bodhi_exp.core.tensorfile import Tensors
@@ -17,7 +18,6 @@ from bodhi_exp.training.channel import Channel
 from bodhi_exp.training.client import Client
 from bodhi_exp.training.common import CommonWeights
 from bodhi_exp.training.learner import Learner
-from bodhi_exp.training.plan import Plan
 from bodhi_exp.vlm.adapters import Adapter
 from bodhi_exp.vlm.sequences import Batch
 
@@ -54,26 +54,17 @@ class _Twin(Client):
         return super().accumulate(channel, index, self.skipped + turn)
 
 
-def plan_of(scenario: Scenario) -> Plan:
-    """Return the victim's training run. No model is loaded."""
-    pipeline = scenario.pipeline
-    return Plan(
-        pipeline=pipeline, paradigm=scenario.paradigm, schedule=scenario.schedule,
-        lora=scenario.lora.continuing(pipeline.adapter), folder=scenario.folder, settings={},
-    )  # fmt: skip
-
-
 def rounds_in(observed: Observed, scenario: Scenario, round_number: int) -> range:
     """Return the rounds, counted from 0, behind what is seen of a round. An update may span several."""
     index = round_number - 1
-    return plan_of(scenario).interval(index) if observed == "round" else range(index, index + 1)
+    return victim_plan(scenario).interval(index) if observed == "round" else range(index, index + 1)
 
 
 def examples_in(observed: Observed, scenario: Scenario, round_number: int) -> int:
     """Return how many examples go into one gradient or update."""
     schedule = scenario.schedule
     if observed == "round":
-        return plan_of(scenario).examples_of(_RANK) * len(rounds_in(observed, scenario, round_number))
+        return victim_plan(scenario).examples_of(_RANK) * len(rounds_in(observed, scenario, round_number))
     return 1 if observed == "example" else schedule.batch_size * schedule.accumulation
 
 
@@ -87,7 +78,7 @@ class FederatedVictim:
     def __init__(
         self, scenario: Scenario, observed: Observed, round_number: int, earlier: Sequence[Question]
     ) -> None:
-        self._plan = plan_of(scenario)
+        self._plan = victim_plan(scenario)
         self._observed, self._rounds, self._draws = observed, rounds_in(observed, scenario, round_number), 0
         scenario.pipeline.links  # noqa: B018  (they are fitted on the untuned model)
         self._client = Client(self._plan, _RANK, earlier, scenario.pipeline.vlm.device)

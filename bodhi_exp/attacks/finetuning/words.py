@@ -12,9 +12,8 @@ from torch import Tensor
 from bodhi_exp.vlm.base import Vlm
 from bodhi_exp.vlm.sequences import IGNORED, Prompt, VisualPrefix
 
-_FLAT_RANKS = (
-    300  # about this many of a vocabulary's first tokens are bytes, which are not ordered by frequency
-)
+# About this many of a vocabulary's first tokens are bytes, which are not ordered by frequency.
+_FLAT_RANKS = 300
 _IN_PLACE, _ANYWHERE = 0.7, 0.5  # how far a prior trusts the public tokens at one position, and then at any
 
 

@@ -64,12 +64,10 @@ class Gallery:
         nearby = anywhere
         if one.cells is not None and one.grid == self._grid:
             close = squared_distances(one.grid) <= (_REACH * max(one.grid)) ** 2
-            close = torch.block_diag(
-                torch.ones(1, 1, dtype=torch.bool), close
-            )  # class tokens match each other
-            nearby = anywhere & close[one.cells.clamp(min=-1) + 1][
-                :, self._cells.clamp(min=-1) + 1
-            ].transpose(0, 1)
+            # Row and column 0 are for the class tokens, which match each other.
+            close = torch.block_diag(torch.ones(1, 1, dtype=torch.bool), close)
+            sent, known = one.cells.clamp(min=-1) + 1, self._cells.clamp(min=-1) + 1
+            nearby = anywhere & close[sent][:, known].transpose(0, 1)
         for ours, theirs in zip(self._scalings(self._pca(one.values)), self._units, strict=True):
             cosines = (theirs @ functional.normalize(ours, dim=-1).T).mT  # (candidates, sent, cells)
             for allowed in (anywhere, nearby):

@@ -21,10 +21,8 @@ from bodhi_exp.core.streams import seeded_torch
 
 _COMPONENTS, _CONTEXT_COMPONENTS = 512, 64
 _LARGEST_PATCH = 32  # pixels a side; a coarser grid is decoded small, and enlarged
-_NETWORK_PATCH, _NETWORK_SIDE = (
-    4,
-    32,
-)  # the network draws at least so many pixels a side, of a cell and in all
+# The network draws at least so many pixels a side, of a cell and in all.
+_NETWORK_PATCH, _NETWORK_SIDE = 4, 32
 _FEWEST_FOR_NETWORK, _EPOCHS, _FURTHER_EPOCHS = 48, 15, 10
 
 

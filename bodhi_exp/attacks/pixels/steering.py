@@ -90,9 +90,8 @@ def hijack(channel: Channel, pipeline: Pipeline, wanted: Tensor, plan: Plan) -> 
             channel.call(VICTIM)
         message = Message(channel.receive(VICTIM, "activations"))
         values = link.unpack(message.parts).to(vlm.device, torch.float32).requires_grad_()
-        if (
-            not plan.layout.server_has_head
-        ):  # the client waits for activations, and its gradients are of no use
+        if not plan.layout.server_has_head:
+            # The client waits for activations, and its gradients are of no use.
             channel.send(VICTIM, "activations", {"values": link.decode(values, vlm.model.dtype)})
             channel.receive(VICTIM, "gradients")
         fake = (values[message.parts["is_visual"].to(vlm.device)] - mean) / spread

@@ -7,7 +7,7 @@ from statistics import fmean
 import numpy as np
 
 from bodhi_exp.attacks.scoring.rates import paired_rate
-from bodhi_exp.attacks.scoring.scores import Score, hit_rate
+from bodhi_exp.attacks.scoring.scores import Score, beside_chance, hit_rate
 from bodhi_exp.core.intervals import Estimate, binomial_interval, clustered_mean
 
 
@@ -17,7 +17,7 @@ def _in_place(guesses: Sequence[str], truths: Sequence[str]) -> Score:
     value, low, high = clustered_mean(right.mean(axis=1), np.arange(len(right)))
     least, most = binomial_interval(right.sum(), right.size)
     estimate = Estimate(value, float(np.fmin(low, least)), float(np.fmax(high, most))).within(0, 1)
-    return Score("digit_accuracy", estimate, 0.1, Estimate(*(end - 0.1 for end in estimate)))
+    return beside_chance("digit_accuracy", estimate, 0.1)
 
 
 def _anywhere(guesses: Sequence[str], truths: Sequence[str]) -> Score:

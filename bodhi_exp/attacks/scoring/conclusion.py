@@ -94,8 +94,8 @@ class Finding:
 
 def main_scores(result: Result) -> dict[str, Score]:
     """Return the scores that are also measured with no defence, by name."""
-    natural = next((score for score in result.scores if score.name == "auc"), None)
-    return {score.name: score for score in (result.main, result.region, natural) if score}
+    further = (score for score in result.scores if score.name in result.compared)
+    return {score.name: score for score in (result.main, result.region, *further) if score}
 
 
 def judge(attack: Attack, scenario: Scenario, result: Result, controls: Mapping[str, Score]) -> Finding:

@@ -48,8 +48,9 @@ class Score:
         return figures | self.lead.named(f"{self.name}_lead")
 
 
-def _less(estimate: Estimate, amount: float) -> Estimate:
-    return Estimate(*(value - amount for value in estimate))
+def beside_chance(name: str, estimate: Estimate, chance: float) -> Score:
+    """Return a score whose baseline is a known constant, so that the lead's interval is the estimate's."""
+    return Score(name, estimate, chance, Estimate(*(value - chance for value in estimate)))
 
 
 def _widened(estimate: Estimate, factor: float) -> Estimate:
@@ -65,25 +66,22 @@ def accuracy(right: ArrayLike, clusters: ArrayLike) -> Estimate:
 def hit_rate(name: str, hits: Sequence[bool], chance: float) -> Score:
     """Score the share of independent victims that were guessed right, with an exact binomial interval."""
     estimate = Estimate(sum(hits) / len(hits), *binomial_interval(sum(hits), len(hits)))
-    return Score(name, estimate, chance, _less(estimate, chance), outcomes=np.asarray(hits, bool))
+    return replace(beside_chance(name, estimate, chance), outcomes=np.asarray(hits, bool))
 
 
 def cross_fitted_hit_rate(name: str, hits: Sequence[bool], chance: float) -> Score:
     """Score a share of hits among victims that are each other's examples, and so count as half as many."""
-    estimate = accuracy(hits, np.arange(len(hits)))
-    return Score(name, estimate, chance, _less(estimate, chance))
+    return beside_chance(name, accuracy(hits, np.arange(len(hits))), chance)
 
 
 def balanced_hit_rate(name: str, hits: Sequence[bool], classes: Sequence[str]) -> Score:
     """Return the mean of each class's hit rate, for which chance is the same however common a class is."""
     _, place, sizes = np.unique(np.asarray(classes), return_inverse=True, return_counts=True)
     weights = 1 / (len(sizes) * sizes[place])
-    value, count = (
-        min(1.0, float(weights @ np.asarray(hits))),
-        1 / float(weights @ weights) / _CROSS_FITTED**2,
-    )
+    value = min(1.0, float(weights @ np.asarray(hits)))
+    count = 1 / float(weights @ weights) / _CROSS_FITTED**2
     estimate = Estimate(value, *binomial_interval(value * count, count))
-    return Score(name, estimate, 1 / len(sizes), _less(estimate, 1 / len(sizes)))
+    return beside_chance(name, estimate, 1 / len(sizes))
 
 
 def paired_mean(name: str, values: ArrayLike, baselines: ArrayLike, margin: float = 0.0) -> Score:
@@ -206,7 +204,7 @@ def classification(
         if (1 + rarer) / (1 + _PERMUTATIONS) > 0.025:
             low, high = min(low, chance), max(high, chance)
         estimate = Estimate(value, low, high).within(0, 1)
-        return Score(name, estimate, chance, _less(estimate, chance), resamples=figures[name])
+        return replace(beside_chance(name, estimate, chance), resamples=figures[name])
 
     resolved = {name: rate for name, rate in _FALSE_POSITIVE_RATES.items() if negatives * rate >= 1}
     return [score(*pair) for pair in {"auc": 0.5, "balanced_accuracy": 1 / classes, **resolved}.items()]

@@ -1,9 +1,8 @@
-"""A sweep's figures. A setting that changes nothing is stated in words, and so is a constant."""
+"""A sweep's figures. A setting that changes nothing is not drawn, but stated in the caption."""
 
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,68 +14,15 @@ from matplotlib.transforms import ScaledTranslation
 
 from bodhi_exp.reporting.figures import COLOURS, MARKERS, drawn, legend_below, literal, panels, series_style
 from bodhi_exp.reporting.page import Chart
+from bodhi_exp.reporting.sweeps.grid import MetricGrid, is_numeric, label_of, shortened
 from bodhi_exp.reporting.sweeps.results import Setting, Sweep
 from bodhi_exp.reporting.sweeps.spread import Spread
 from bodhi_exp.reporting.words import capital, listed, quantity, setting_in_words
 
-_MOST_LINES, _MOST_FACETS, _MOST_TICKS, _LONGEST_TICK = 8, 9, 7, 20
+_MOST_LINES, _MOST_FACETS, _MOST_TICKS = 8, 9, 7
 _REFERENCES = {"baseline": ":", "undefended": "--"}
 
 Item = TypeVar("Item")
-
-
-@dataclass(frozen=True)
-class _Grid:
-    """A metric by the factors that change it."""
-
-    factors: list[str]
-    spreads: dict[Setting, Spread]
-
-    @classmethod
-    def of(cls, sweep: Sweep, metric: str) -> "_Grid":
-        grid = cls(sweep.factors, {key: spread for key, spread in sweep.spreads(metric).items() if spread.n})
-        for factor in sweep.factors:
-            rest = [name for name in grid.factors if name != factor]
-            alike = [list(part.spreads.values()) for part in grid.split(rest).values()]
-            compared = len(alike) < len(grid.spreads) or len(grid.levels(factor)) == 1
-            if compared and all(spread.is_like(first) for first, *others in alike for spread in others):
-                grid = cls(rest, dict(zip(grid.split(rest), (spreads[0] for spreads in alike), strict=True)))
-        return grid
-
-    def levels(self, factor: str) -> list[str]:
-        values = list(dict.fromkeys(key[self.factors.index(factor)] for key in self.spreads))
-        return sorted(values, key=float) if _is_numeric(values) else values
-
-    def split(self, by: Sequence[str]) -> dict[Setting, "_Grid"]:
-        """Return a grid of the other factors for each setting of these."""
-        rest, parts = [name for name in self.factors if name not in by], defaultdict[Setting, Any](dict)
-        for key, spread in self.spreads.items():
-            values = dict(zip(self.factors, key, strict=True))
-            parts[tuple(values[name] for name in by)][tuple(values[name] for name in rest)] = spread
-        return {key: _Grid(rest, spreads) for key, spreads in parts.items()}
-
-    def is_like(self, other: "_Grid") -> bool:
-        same = self.spreads.keys() == other.spreads.keys()
-        return same and all(spread.is_like(other.spreads[key]) for key, spread in self.spreads.items())
-
-
-def _is_numeric(values: Sequence[str]) -> bool:
-    return bool(np.isfinite(pd.to_numeric(pd.Series(values), errors="coerce")).all())
-
-
-def _short(value: str) -> str:
-    return value if len(value) <= _LONGEST_TICK else f"…{value[1 - _LONGEST_TICK :]}"
-
-
-def _name(factors: Sequence[str], settings: Sequence[Setting]) -> str:
-    """Name one setting, or several that give the same line."""
-    words = [setting_in_words(factor) for factor in factors]
-    if len(factors) == 1:
-        symbol = re.fullmatch(r".* (.)", words[0])
-        return f"{symbol[1] if symbol else words[0]} = {listed([_short(value) for (value,) in settings])}"
-    return "; ".join(
-        ", ".join(_name([f], [(v,)]) for f, v in zip(factors, key, strict=True)) for key in settings
-    )
 
 
 def _merged(
@@ -99,14 +45,14 @@ def _evenness(spots: Any) -> float:
 
 def _along(axis: Any, levels: Sequence[str], room: int) -> dict[str, float]:
     """Set up the horizontal axis, which has `room` for so many letters. Return each level's place."""
-    numeric = _is_numeric(levels)
+    numeric = is_numeric(levels)
     places = {level: float(level) if numeric else index for index, level in enumerate(levels)}
     spots = np.array([*places.values()], dtype=float)
     if numeric and spots[0] > 0 and spots[-1] >= 4 * spots[0] and _evenness(np.log(spots)) > _evenness(spots):
         axis.set_xscale("log")
         spots = np.log(spots)
     if not numeric or (len(levels) <= _MOST_TICKS and max(map(len, levels)) < 8):
-        labels = [literal(_short(level)) for level in levels]
+        labels = [literal(shortened(level)) for level in levels]
         slant = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
         crowded = len(levels) * max(map(len, labels)) > room * _evenness(spots)
         axis.set_xticks([*places.values()], labels, **slant if crowded else {})
@@ -124,12 +70,14 @@ def _bars(spreads: Sequence[Spread]) -> Any:
 def _references(sweep: Sweep, metric: str) -> dict[str, float]:
     """Return the metric's baseline and its undefended value, as far as each is the same in every setting."""
     grids = {
-        kind: _Grid.of(sweep, f"{metric}_{kind}") for kind in _REFERENCES if sweep.has(f"{metric}_{kind}")
+        kind: MetricGrid.of(sweep, f"{metric}_{kind}")
+        for kind in _REFERENCES
+        if sweep.has(f"{metric}_{kind}")
     }
     return {kind: grid.spreads[()].mean for kind, grid in grids.items() if not grid.factors}
 
 
-def _finish(figure: Figure, axes: Sequence[Any], metric: str, grid: _Grid) -> Figure:
+def _finish(figure: Figure, axes: Sequence[Any], metric: str, grid: MetricGrid) -> Figure:
     means = [spread.mean for spread in grid.spreads.values()]
     if min(means) > 0 and max(means) > 30 * min(means) and quantity(metric).high > 1:
         axes[0].set_yscale("log")
@@ -145,26 +93,25 @@ def _finish(figure: Figure, axes: Sequence[Any], metric: str, grid: _Grid) -> Fi
 
 
 @drawn
-def _lines(grid: _Grid, metric: str, order: Sequence[str], references: Mapping[str, float]) -> Figure:
+def _lines(grid: MetricGrid, metric: str, order: Sequence[str], references: Mapping[str, float]) -> Figure:
     """Draw the first factor along the axis, a line for each value of the second, and a panel for the others'."""
     (x, *by), facets = order[:2], grid.split(order[2:])
     across = len(facets) <= 3 and len(grid.levels(x)) <= 4
     columns, rows = (len(facets), 1) if across else (1, len(facets))
     figure, axes = panels(columns, rows, 2.1 if rows == 1 else 1.25, sharex=True, sharey=True)
-    lines = _merged({key: grid.split(by)[key] for key in _in_order(grid, by)}, _Grid.is_like)
-    for axis, facet in zip(axes, _in_order(grid, order[2:]), strict=True):
+    lines = _merged({key: grid.split(by)[key] for key in grid.settings(by)}, MetricGrid.is_like)
+    for axis, facet in zip(axes, grid.settings(order[2:]), strict=True):
         places = _along(axis, grid.levels(x), 38 // columns - 2 * (columns > 1))
         for index, (keys, whole) in enumerate(lines):
             if line := whole.split(order[2:]).get(facet):
                 levels = line.levels(x)
                 spreads = [line.spreads[level,] for level in levels]
-                shift = (
-                    (index - (len(lines) - 1) / 2) * 0.04 / columns**0.5
-                )  # inches, so that no bar hides another
+                # In inches, so that no bar hides another.
+                shift = (index - (len(lines) - 1) / 2) * 0.04 / columns**0.5
                 points = [places[level] for level in levels], [spread.mean for spread in spreads]
                 axis.errorbar(
-                    *points, _bars(spreads), linestyle="-" if _is_numeric(levels) else "none", elinewidth=0.7,
-                    label=literal(_name(by, keys)) if by else None, **series_style(index),
+                    *points, _bars(spreads), linestyle="-" if is_numeric(levels) else "none", elinewidth=0.7,
+                    label=literal(label_of(by, keys)) if by else None, **series_style(index),
                     transform=axis.transData + ScaledTranslation(shift, 0, figure.dpi_scale_trans),
                 )  # fmt: skip
                 ends = [end for spread in spreads for end in (spread.mean, spread.ci_low, spread.ci_high)]
@@ -172,21 +119,14 @@ def _lines(grid: _Grid, metric: str, order: Sequence[str], references: Mapping[s
         for kind, value in references.items():
             axis.axhline(value, color="grey", linestyle=_REFERENCES[kind], linewidth=0.8, label=kind)
         axis.autoscale_view()
-        axis.set_title(literal(_name(order[2:], [facet]), 48 // columns) if facet else "")
+        axis.set_title(literal(label_of(order[2:], [facet]), 48 // columns) if facet else "")
     middle = axes[len(axes) // 2 if across else -1]
     middle.set_xlabel(literal(capital(setting_in_words(x)), 48), x=0.5 if columns % 2 else 0)
     return _finish(figure, axes, metric, grid)
 
 
-def _in_order(grid: _Grid, factors: Sequence[str]) -> list[Setting]:
-    levels = [grid.levels(factor) for factor in factors]
-    return sorted(
-        grid.split(factors), key=lambda key: [own.index(v) for own, v in zip(levels, key, strict=True)]
-    )
-
-
 @drawn
-def _scatter(grid: _Grid, metric: str) -> Figure:
+def _scatter(grid: MetricGrid, metric: str) -> Figure:
     """For a search, or a grid too large for lines: every setting, against each factor in turn."""
     figure, axes = panels(1, len(grid.factors), 1.5, sharey=True)
     for index, (axis, factor) in enumerate(zip(axes, grid.factors, strict=True)):
@@ -201,7 +141,7 @@ def _scatter(grid: _Grid, metric: str) -> Figure:
     return _finish(figure, axes, metric, grid)
 
 
-def _metric_chart(sweep: Sweep, metric: str, grid: _Grid, name: str) -> Chart:
+def _metric_chart(sweep: Sweep, metric: str, grid: MetricGrid, name: str) -> Chart:
     order = sorted(grid.factors, key=lambda factor: (factor != sweep.x, -len(grid.levels(factor))))
     lines, facets = len(grid.split(order[1:2])), len(grid.split(order[2:]))
     full = 2 * len(grid.spreads) > len(grid.levels(order[0])) * lines * facets
@@ -209,26 +149,13 @@ def _metric_chart(sweep: Sweep, metric: str, grid: _Grid, name: str) -> Chart:
         drawing, caption = _lines(grid, metric, order, _references(sweep, metric)), ""
     else:
         drawing, caption = _scatter(grid, metric), "Each point is one setting, and is in every panel. "
-    measured = _Grid(
-        sweep.factors, {key: spread for key, spread in sweep.spreads(metric).items() if spread.n}
-    )
+    measured = MetricGrid.measured(sweep, metric)
     levels = {factor: measured.levels(factor) for factor in sweep.factors if factor not in grid.factors}
     if idle := [setting_in_words(factor) for factor, own in levels.items() if len(own) > 1]:
         caption += f"It does not change with {listed(idle)}. "
-    if single := [_name([factor], [(own[0],)]) for factor, own in levels.items() if len(own) == 1]:
+    if single := [label_of([factor], [(own[0],)]) for factor, own in levels.items() if len(own) == 1]:
         caption += f"It has a value only at {listed(single)}."
     return Chart(name, capital(quantity(metric).words), drawing, caption.strip())
-
-
-def constants(sweep: Sweep) -> list[str]:
-    """Return a sentence for each main metric that no setting changes."""
-    grids = {metric: _Grid.of(sweep, metric) for metric in sweep.shown if sweep.factors}
-    return [
-        f"{capital(quantity(metric).words)}: {grid.spreads[()].text(metric)}"
-        + ", where it is defined" * any(not spread.n for spread in sweep.spreads(metric).values())
-        for metric, grid in grids.items()
-        if not grid.factors
-    ]
 
 
 @drawn
@@ -236,14 +163,14 @@ def _tradeoff(sweep: Sweep) -> Figure:
     """A colour for each setting of the other factors, and a marker for each value of the sweep's `x`."""
     figure, (axis,) = panels(height=2.6)
     x = sweep.x if sweep.x in sweep.factors else sweep.factors[0]
-    first, second = (_Grid(sweep.factors, sweep.spreads(metric)) for metric in sweep.tradeoff)
+    first, second = (MetricGrid(sweep.factors, sweep.spreads(metric)) for metric in sweep.tradeoff)
     others, levels = [name for name in sweep.factors if name != x], first.levels(x)
-    for index, key in enumerate(_in_order(first, others)):
+    for index, key in enumerate(first.settings(others)):
         own, colour = first.split(others)[key].levels(x), COLOURS[index % len(COLOURS)]
         across, up = ([grid.split(others)[key].spreads[level,] for level in own] for grid in (first, second))
         points = [spread.mean for spread in across], [spread.mean for spread in up]
         axis.errorbar(*points, _bars(up), _bars(across), fmt="none", color=colour, alpha=0.15, elinewidth=0.6)
-        axis.plot(*points, color=colour, label=literal(_name(others, [key])) if others else None)
+        axis.plot(*points, color=colour, label=literal(label_of(others, [key])) if others else None)
         for level, *point in zip(own, *points, strict=True):
             axis.plot(*point, color=colour, marker=MARKERS[levels.index(level) % len(MARKERS)])
     for metric, draw in zip(sweep.tradeoff, (axis.axvline, axis.axhline), strict=True):
@@ -253,7 +180,7 @@ def _tradeoff(sweep: Sweep) -> Figure:
     axis.set(xlabel=labels[0], ylabel=labels[1])
     entries = {label: handle for handle, label in zip(*axis.get_legend_handles_labels(), strict=True)}
     for level, marker in zip(levels, MARKERS if len(levels) <= len(MARKERS) else "", strict=False):
-        entries[literal(_name([x], [(level,)]))] = Line2D(
+        entries[literal(label_of([x], [(level,)]))] = Line2D(
             [], [], color="black", marker=marker, linestyle="none"
         )
     legend_below(figure, list(entries.values()), list(entries))
@@ -272,10 +199,10 @@ def _curves(sweep: Sweep, name: str) -> Figure:
     (step, _, metric), styles = name.partition("/"), dict[str, Any]()
     for axis, (panel, lines) in zip(axes, found.items(), strict=True):
         for keys, mean in _merged(lines, lambda a, b: a.index.equals(b.index) and np.allclose(a, b, 2e-5, 0)):
-            label = literal(_name(others, keys)) if others else ""
+            label = literal(label_of(others, keys)) if others else ""
             style = styles.get(label, (series_style(len(styles)),))[0]
             styles[label] = style, *axis.plot(mean.index, mean.to_numpy(), markevery=0.1, **style)
-        axis.set(ylabel=literal(capital(quantity(metric).words), 22), title=literal(_name(split, [panel])))
+        axis.set(ylabel=literal(capital(quantity(metric).words), 22), title=literal(label_of(split, [panel])))
         axis.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes[-1].set_xlabel(literal(capital(step.replace("series", "step"))))
     if others and len(styles) <= 2 * _MOST_LINES:
@@ -287,7 +214,7 @@ def _charts(sweep: Sweep) -> Iterator[Chart]:
     if sweep.tradeoff and sweep.factors and all(map(sweep.has, sweep.tradeoff)):
         across, up = (quantity(metric).words for metric in sweep.tradeoff)
         yield Chart("tradeoff", f"{capital(up)} against {across}", _tradeoff(sweep))
-    grids = [(metric, grid) for metric in sweep.shown if (grid := _Grid.of(sweep, metric)).factors]
+    grids = [(metric, grid) for metric in sweep.shown if (grid := MetricGrid.of(sweep, metric)).factors]
     for index, (metric, grid) in enumerate(grids):
         yield _metric_chart(
             sweep, metric, grid, f"summary_{re.sub(r'[^A-Za-z0-9]', '_', metric)}" if index else "summary"

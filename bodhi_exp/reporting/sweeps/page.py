@@ -7,7 +7,8 @@ from pathlib import Path
 import pandas as pd
 
 from bodhi_exp.reporting.page import Block, Links, Page, Table, Text
-from bodhi_exp.reporting.sweeps.charts import constants, sweep_charts
+from bodhi_exp.reporting.sweeps.charts import sweep_charts
+from bodhi_exp.reporting.sweeps.grid import constants
 from bodhi_exp.reporting.sweeps.results import CellResult, Sweep
 from bodhi_exp.reporting.tables import to_latex, to_markdown
 

@@ -1,0 +1,89 @@
+"""The steps of `task=audit`: one pass over the features, and then the assessment of what it gathered."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import torch
+
+from bodhi_exp.assessors.base import Assessor, Evidence, Vectors
+from bodhi_exp.audit.auditor import Auditor
+from bodhi_exp.audit.group_statistics import GroupStatistics
+from bodhi_exp.audit.inputs import GivenFeatures, Photographs
+from bodhi_exp.audit.magnitudes import Magnitudes
+from bodhi_exp.audit.result import AuditResult
+from bodhi_exp.core.arrays import widened
+from bodhi_exp.core.errors import require
+from bodhi_exp.core.identity import digest
+from bodhi_exp.mechanisms.base import Mechanism
+from bodhi_exp.mechanisms.noise import NoNoise
+from bodhi_exp.reporting.features import FeatureSample
+from bodhi_exp.reporting.page import Chart
+from bodhi_exp.tasks.base import Context
+
+if TYPE_CHECKING:
+    from bodhi_exp.attacks.audited import AuditedFeatures
+
+
+def sensitive_spread(source: Photographs | GivenFeatures) -> float:
+    """Return the sensitive clean values' standard deviation about their channels' means."""
+    layers: dict[str, Magnitudes] = {}
+    for seen in source.observations(NoNoise(), GroupStatistics()):
+        clean = widened(seen.noised).numpy()
+        layers.setdefault(seen.layer, Magnitudes(clean.shape[1])).add(clean, clean, len(clean), None)
+    scatter = sum(layer.scatter for layer in layers.values())
+    require((scatter > 0, "task.noise_to_feature needs sensitive features that vary."))
+    return math.sqrt(scatter / sum(layer.sensitive * layer.dim for layer in layers.values()))
+
+
+@dataclass(frozen=True)
+class Gathered:
+    """All that one pass over the features gathers. It holds for any assessor, so a sweep's cells share it."""
+
+    auditor: Auditor
+    evidence: Evidence | None
+    statistics: GroupStatistics
+    charts: Sequence[Chart]
+    tradeoff: Mapping[str, float]
+
+
+def gather(
+    source: Photographs | GivenFeatures,
+    mechanism: Mechanism,
+    auditor: Auditor,
+    plots: FeatureSample | None,
+    attacked: "AuditedFeatures | None",
+    device: torch.device,
+) -> Gathered:
+    """Noise every layer of every image once, and show it to the auditor, the plots and the attacks."""
+    statistics = GroupStatistics()
+    for observation in source.observations(mechanism, statistics):
+        for observer in filter(None, [auditor, plots, attacked]):
+            observer.add(observation)
+    charts, tradeoff = plots.charts() if plots else [], attacked.metrics() if attacked else {}
+    return Gathered(auditor, auditor.evidence(device), statistics, charts, tradeoff)
+
+
+def attacks_on(source: Photographs | GivenFeatures, context: Context) -> "AuditedFeatures":
+    """Return the observer that keeps some of the audited features, to attack them afterwards."""
+    from bodhi_exp.attacks.audited import AuditedFeatures  # a plain audit need not load the attacks
+    from bodhi_exp.data.vqa.selection import questions_or_photos
+
+    assert isinstance(source, Photographs)
+    identity = digest(source.grouper.extractor.identity, source.dataset.fingerprint())
+    images = questions_or_photos(source.dataset)
+    return AuditedFeatures(images, source.grouper.concepts, context.seed, context.cache, identity)
+
+
+def assess(seen: Gathered, assessor: Assessor, probe: float | None, alpha: float) -> AuditResult:
+    """Return the verdict and the assessor's figures. With `probe`, also assess the noise scaled by that."""
+    result = seen.auditor.result(assessor, evidence := seen.evidence)
+    if probe is None or evidence is None:
+        return result
+    weaker = {name: Vectors(v.clean, v.clean.lerp(v.observed, probe)) for name, v in evidence.layers.items()}
+    p = assessor.assess(replace(evidence, layers=weaker)).metrics.get("bas_p_value", math.nan)
+    return replace(
+        result,
+        metrics=result.metrics | {"probe_p_value": p, "probe_caught": p if math.isnan(p) else p <= alpha},
+    )
