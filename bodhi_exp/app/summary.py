@@ -42,6 +42,7 @@ class _Run:
     file: Callable[[str], bytes]
 
     def result(self, varied: Mapping[str, str], options: Summary) -> CellResult:
+        """Return what the summary shows of this run: its figures if it finished, or else its error."""
         if self.status != "FINISHED":
             stored = Path(self.tags.get("folder", ""), "error.txt")
             cause = (

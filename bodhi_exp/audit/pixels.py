@@ -80,6 +80,7 @@ class _Simulator:
             )
 
     def encode(self, pictures: Sequence[Image.Image]) -> list[Features]:
+        """Return each picture's features, computed afresh in the extractor's batches."""
         return [
             f
             for batch in batches(pictures, self._extractor.batch_size)
@@ -87,6 +88,7 @@ class _Simulator:
         ]
 
     def perturbed(self, noise: Noise, role: str) -> list[Image.Image]:
+        """Return the pictures with noise on their regions, drawn from the stream that `role` names."""
         pairs = enumerate(zip(self.pictures, self._targets, strict=True))
         return [
             perturb(picture, t.region, noise, Site(self._seed, str(i), role=role))
@@ -94,6 +96,7 @@ class _Simulator:
         ]
 
     def sample(self, encoded: Sequence[Features]) -> _Draw:
+        """Return the vectors and values at the places that were chosen once for all versions."""
         vectors, values = defaultdict(list), []
         for features, rows, cells in zip(encoded, self._rows, self._cells, strict=True):
             for layer, own_rows, own_cells in zip(features.layers, rows, cells, strict=True):
@@ -102,6 +105,7 @@ class _Simulator:
         return _Draw({name: torch.cat(parts) for name, parts in vectors.items()}, np.concatenate(values))
 
     def magnitudes(self, observed: Sequence[Features]) -> dict[str, Magnitudes]:
+        """Return, by layer, how far the observed features lie from the clean ones."""
         totals = {layer.name: Magnitudes(layer.values.shape[1]) for layer in self.clean[0].layers}
         for before, after, masks in zip(self.clean, observed, self.masks, strict=True):
             for old, new, mask in zip(before.layers, after.layers, masks, strict=True):

@@ -39,29 +39,38 @@ class _WithoutProse(ast.NodeTransformer):
     """Removes docstrings, annotations, checks and their messages."""
 
     def visit_Expr(self, node: ast.Expr) -> ast.AST | None:
+        """Drop a docstring, or a call of `require` that assigns nothing."""
         called = getattr(getattr(node.value, "func", None), "id", "")
         checks = called == "require" and not any(isinstance(part, ast.NamedExpr) for part in ast.walk(node))
         return None if checks or isinstance(node.value, ast.Constant) else node
 
     def generic_visit(self, node: ast.AST) -> ast.AST:
+        """Descend into statements only."""
         # An expression holds no statement.
         return node if isinstance(node, ast.expr) else super().generic_visit(node)
 
     def visit_Raise(self, node: ast.Raise) -> ast.AST:
+        """Keep that an error is raised, and drop which."""
         return ast.Raise()
 
     def visit_Assign(self, node: ast.Assign) -> ast.AST | None:
+        """Drop an assignment to a name that is used only for messages."""
         return None if getattr(node.targets[0], "id", "") in _MESSAGES else node
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
+        """Drop a variable's annotation."""
         return ast.Assign([node.target], node.value or ast.Constant(...))
 
     def visit_arg(self, node: ast.arg) -> ast.AST:
+        """Drop a parameter's annotation."""
         return ast.arg(node.arg)
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST | None:
+        """Drop a function's return type, and the whole of a `conditions` method."""
         node.returns = None
-        return None if node.name == "conditions" else self.generic_visit(node)
+        # The method only checks settings. A plain function of that name may decide values.
+        checks = node.name == "conditions" and [given.arg for given in node.args.args] == ["self"]
+        return None if checks else self.generic_visit(node)
 
 
 @dataclass(frozen=True)
@@ -115,6 +124,7 @@ class _Source:
 
     @cached_property
     def definitions(self) -> dict[str, list[ast.stmt]]:
+        """The top-level statements that define each name."""
         found = defaultdict(list)
         for node in self.tree.body:
             targets = [part for target in getattr(node, "targets", []) for part in ast.walk(target)]
@@ -177,6 +187,7 @@ class _Reach:
         self._waiting: dict[str, tuple[str, _Source, _Piece]] = {}
 
     def add(self, module: str, name: str) -> None:
+        """Add a module's definition to `found`, with all the code that it uses."""
         if is_ours(module):
             self._ours(f"{module}.{name}")
         elif not is_framework(module) and (file := getattr(sys.modules.get(module), "__file__", None)):

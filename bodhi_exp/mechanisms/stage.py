@@ -165,6 +165,7 @@ class _Applied:
 
     @torch.no_grad()
     def apply(self, values: Tensor, site: Site) -> Tensor:
+        """Run the stage on the values, without gradients."""
         return run_stage(self.stage, values, site)
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from bodhi_exp.audit.conditions import conditions
 from bodhi_exp.backbones.contrastive import Siglip
 from bodhi_exp.core import code
 from bodhi_exp.core.cache import Cache
@@ -26,12 +27,12 @@ KEYS = {
 }
 
 
-def keys_of(package, monkeypatch):
+def keys_of(package, monkeypatch, keys=KEYS):
     with monkeypatch.context() as patch:
         patch.setattr(code, "_PACKAGE", package)
         try:
             code.code_digest.cache_clear(), code._our_source.cache_clear()
-            return {name: key() for name, key in KEYS.items()}
+            return {name: key() for name, key in keys.items()}
         finally:
             code.code_digest.cache_clear(), code._our_source.cache_clear()
 
@@ -61,6 +62,22 @@ def test_an_edit_outdates_what_it_decides_and_nothing_else(tmp_path, monkeypatch
     assert old in text
     (package / file).write_text(text.replace(old, new, 1))
     assert {name for name, key in keys_of(package, monkeypatch).items() if key != before[name]} == outdated
+
+
+def test_the_calibrations_faults_count_though_checks_of_settings_share_their_name(tmp_path, monkeypatch):
+    package = shutil.copytree(
+        code._PACKAGE, tmp_path / "bodhi_exp", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    key = partial(keys_of, package, monkeypatch, {"faults": partial(code.code_digest, conditions)})
+    for file, old, new, outdates in [
+        ("mechanisms/faults.py", "needs a clip to skip", "needs a clip", False),
+        ("audit/conditions.py", "factor=0.95", "factor=0.96", True),
+        ("mechanisms/faults.py", "*= 0.1", "*= 0.2", True),
+    ]:
+        before, text = key(), (package / file).read_text()
+        assert old in text
+        (package / file).write_text(text.replace(old, new, 1))
+        assert (key() != before) == outdates, old
 
 
 def scaled_by(factor):

@@ -44,6 +44,16 @@ class Listing:
 Subsets = Mapping[str, Callable[[], Iterable[Listed] | Listing]]
 
 
+def _facts(question: Question) -> dict[str, object]:
+    """Return every field as plain values. Even a kind or an attribute can decide a result."""
+    photo = question.photo
+    return vars(question) | {
+        "photo": [photo.name, question.content, repr(photo.annotation and photo.annotation.regions)],
+        "answers": [*map(spelled_out, question.answers)],
+        "attributes": dict(question.attributes),
+    }
+
+
 @dataclass(frozen=True)
 class _Choice:
     """Some subsets, and a side of our own division. `apart` leaves out the official test part's images."""
@@ -140,24 +150,12 @@ class VqaSource(ABC):
         return counts
 
     def fingerprint(self) -> str:
-        """Return a digest of all that a task can read of the chosen questions and their images."""
+        """Return a digest of the chosen questions, with their images, answers, kinds and attributes."""
         # "auto" may come to mean either side, and with a limit neither is a part of "all".
         sides: Sequence[Split] = (
             ("all",) if self.limit is None and not self.is_official else ("train", "test")
         )
-        chosen = [question for side in sides for question in self._select(side).questions]
-        return digest(
-            [
-                (
-                    q.content,
-                    q.text,
-                    [*map(spelled_out, q.answers)],
-                    q.score,
-                    repr(q.photo.annotation and q.photo.annotation.regions),
-                )
-                for q in chosen
-            ]
-        )
+        return digest([_facts(question) for side in sides for question in self._select(side).questions])
 
     @cached_property
     def _subsets(self) -> Subsets:

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+from dataclasses import dataclass, fields, replace
 
 import pandas as pd
 import pytest
@@ -8,7 +9,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from bodhi_exp.core.errors import InputError
+from bodhi_exp.data.photos import Photo
+from bodhi_exp.data.vqa.base import Question
 from bodhi_exp.data.vqa.mixed import Mixed
+from bodhi_exp.data.vqa.source import VqaSource
 from bodhi_exp.data.vqa.table import VqaTable
 
 HEADER = ["image", "question", "answer"]
@@ -137,3 +141,26 @@ def test_a_mixture_keeps_each_parts_scoring_and_groups_shared_images(tmp_path):
     questions = Mixed(parts=parts).questions()
     assert [q.id for q in questions] == ["x/1", "x/2", "y/1", "y/2", "x/3", "x/4"]
     assert [q.score for q in questions[1:3]] == ["exact", "recall"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class OneQuestion(VqaSource):
+    question: Question
+
+    def subsets(self):
+        return {"all": lambda: [self.question]}
+
+
+def test_the_fingerprint_follows_every_field_of_a_question_and_not_where_its_image_lies(tmp_path, save_image):
+    first = Question("1", Photo("a", tmp_path / "a.png"), "Is it sound?", ("yes",))
+    changes = {
+        "id": "2", "photo": Photo("a", tmp_path / "b é.png"), "text": "Is it not?", "answers": ("no",),
+        "score": "recall", "kind": "closed", "attributes": {"organ": "head"}, "image_id": "7",
+    }  # fmt: skip
+
+    def matches(**changed):
+        sources = (OneQuestion(question=one) for one in (first, replace(first, **changed)))
+        return len({source.fingerprint() for source in sources}) == 1
+
+    assert [field.name for field in fields(Question) if matches(**{field.name: changes[field.name]})] == []
+    assert matches(photo=Photo("a", save_image("moved/a.png", 0)))
