@@ -77,7 +77,11 @@ def test_components_are_matched_before_they_are_compared():
     parts = torch.tensor([[0.2, 0.8]]), torch.tensor([[[0.0], [5]]]), torch.tensor([[[1.0], [2]]])
     first, swapped = Mixture(*parts, *[None] * 4), Mixture(*(part.flip(1) for part in parts), *[None] * 4)
     assert torch.equal(matched_parameters(swapped, first)[0], matched_parameters(first, None)[0])
-    assert not torch.equal(matched_parameters(swapped, None)[0], matched_parameters(first, None)[0])
+    # Each component gives its weight, its mean and its variance.
+    for target, row in ((first, [0.2, 0, 1, 0.8, 5, 2]), (None, [0.8, 5, 2, 0.2, 0, 1])):
+        psi, weights = matched_parameters(swapped, target)
+        np.testing.assert_allclose(psi, [row], rtol=1e-6)
+        np.testing.assert_allclose(weights, [row[::3]], rtol=1e-6)
 
 
 def test_every_row_gets_a_different_rank_so_the_test_is_exact():

@@ -182,8 +182,11 @@ def test_the_estimate_ignores_order_and_units(seed, factor, family):
     observed = clean + 0.7 * draw(rng, family, clean.shape)
     first = judge(clean, observed, family=family)
     second = judge(factor * clean[order], factor * observed[order], family=family, scale=factor)
-    assert first.verdict != "consistent" != second.verdict and second.ratio == pytest.approx(
-        first.ratio, rel=1e-5
+    power = {"laplace": 1, "gaussian": 2}[family]
+    likeliest = np.mean(np.abs(observed - clean) ** power) ** (1 / power)
+    assert first.verdict != "consistent" != second.verdict
+    assert second.ratio == pytest.approx(first.ratio, rel=1e-5) and first.ratio == pytest.approx(
+        likeliest, rel=1e-5
     )
 
 

@@ -43,6 +43,13 @@ def test_streams_depend_on_every_label_and_nothing_else():
     assert draws[0] == draws[1] and len(set(draws)) == 4
 
 
+def test_neighbouring_streams_are_uniform_and_uncorrelated():
+    draws = np.array([[stream(seed, "noise", layer).random() for layer in range(20)] for seed in range(20)])
+    assert stats.kstest(draws.ravel(), "uniform").pvalue > 0.001
+    for table in (draws, draws.T):
+        assert stats.pearsonr(table[1:].ravel(), table[:-1].ravel()).pvalue > 0.001
+
+
 def test_the_reservoir_is_uniform_however_the_items_arrive():
     counts = np.zeros(10)
     for seed in range(300):

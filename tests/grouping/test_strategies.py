@@ -3,6 +3,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 from sklearn.metrics import roc_auc_score
 
 from bodhi_exp.core.layers import Layer
@@ -70,12 +71,15 @@ def test_clusters_share_a_score_unless_ncp_finds_them_dispersed():
     assert shared[True] == pytest.approx([0.6] * 4 + [0.3, 0.1] * 2)
 
 
-def test_random_groups_are_as_large_as_tdas():
-    scene = scene_of([(10, 10), (5, 5)])
-    for blind, model in zip(Random().group(scene), Tda().group(scene), strict=True):
-        assert blind.sensitive.sum() == model.sensitive.sum() and not torch.equal(
-            blind.sensitive, model.sensitive
-        )
+def test_random_groups_are_as_large_as_tdas_and_overlap_them_only_by_chance():
+    scene = scene_of([(40, 40), (20, 20)])
+    for blind, model in zip(Random(mdav=False).group(scene), Tda(mdav=False).group(scene), strict=True):
+        size, shared = int(model.sensitive.sum()), int((blind.sensitive & model.sensitive).sum())
+        low, high = stats.hypergeom(len(model.sensitive), size, size).interval(0.999)
+        assert blind.sensitive.sum() == size and low <= shared <= high < size
+    clustered = scene_of([(10, 10), (5, 5)])
+    sizes = [[int(one.sensitive.sum()) for one in kind().group(clustered)] for kind in (Random, Tda)]
+    assert sizes[0] == sizes[1]
 
 
 def test_ncp_follows_equations_3_and_4():
