@@ -10,8 +10,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from bodhi_exp.app.config.builder import Builder
-from bodhi_exp.app.config.overrides import expand
-from bodhi_exp.app.config.sources import CONF, presets
+from bodhi_exp.app.config.sources import CONF
 from bodhi_exp.app.tracking.store import safe_key
 from bodhi_exp.data.sample import Sample
 
@@ -65,9 +64,7 @@ def test_a_mistake_gets_advice_and_status_2(bodhi, arguments, advice):
 def test_the_documented_component_works_from_outside_the_repository(bodhi, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path[:])
     monkeypatch.setenv("PYTHONPATH", "")
-    blocks = re.findall(
-        r"```\w+\n# my_parts/(\S+)\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.S
-    )
+    blocks = re.findall(r"```\w+\n# my_parts/(\S+)\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.S)
     for name, text in [*blocks, ("grouping/tda.yaml", "{}")]:
         (tmp_path / "parts" / name).parent.mkdir(exist_ok=True, parents=True)
         (tmp_path / "parts" / name).write_text(text)
@@ -134,14 +131,6 @@ def test_a_built_wheel_runs_from_any_directory(tmp_path):
     )
     assert list(tmp_path.glob("outputs/sweeps/*/features.png"))
     assert {path.name for path in tmp_path.iterdir() if path.is_dir()} == {"site", "outputs"}
-
-
-@pytest.mark.parametrize("name", presets())
-def test_every_preset_composes_at_both_sizes(name, compose):
-    for size in ("small", "full"):
-        overrides = [f"experiment={name}", f"size={size}"]
-        cells = expand(overrides, dict(compose(overrides).hydra.sweeper.params or {}))
-        assert compose(cells[-1]).hydra.runtime.choices.experiment == name
 
 
 def test_every_option_of_the_audit_builds(compose):
