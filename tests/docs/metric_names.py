@@ -5,7 +5,7 @@ from functools import cache
 
 import yaml
 
-from tests.docs.pages import listed, sections
+from tests.docs.reference_tables import listed, sections
 
 PLACEHOLDER = "[A-Z]+"  # as in KIND_gb
 _MAY_ADD_METRICS = ("task", "assessor", "attack", "dataset")

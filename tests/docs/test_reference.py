@@ -14,7 +14,8 @@ import bodhi_exp
 from tests.docs import config_keys
 from tests.docs.config_keys import GROUPS, REQUIRED, options
 from tests.docs.metric_names import PLACEHOLDER, assert_described, undescribed
-from tests.docs.pages import ROOT, headed, listed, quoted, rows, sections
+from tests.docs.pages import ROOT
+from tests.docs.reference_tables import headed, listed, quoted, rows, sections
 
 PYTHON, SETTINGS, METRICS = map(sections, ("python.md", "settings.md", "metrics.md"))
 TASKS = options("task")
