@@ -33,9 +33,7 @@ from bodhi_exp.vlm.adapters import Adapter
 Losses = Callable[[Sequence[Question]], Sequence[float]]
 
 _FEWEST_CANARIES = 16  # with fewer, even a perfect ranking may be chance
-_NO_CANARIES = (
-    "No canary can be planted in an adapter that is already tuned, so these figures are not the worst case."
-)
+_NO_CANARIES = "No canary can be planted in an adapter that is already tuned, so examples that are easier to find may leak more."
 
 
 def suspicion(candidates: Sequence[Question], tuned: Losses, untuned: Losses) -> NDArray[np.float64]:
@@ -130,7 +128,7 @@ def _notes(game: Game) -> list[str]:
     if canaries.members:
         notes.append(
             f"Of {len(canaries.questions)} canaries, {len(canaries.members)} were trained on. Their answers are "
-            "random, so they show the worst case, and their intervals are over the canaries."
+            "random, so they are easy to find, and their intervals are over the canaries."
         )
     notes.append(
         f"The {len(natural.questions)} natural questions are the data set's own, and half are members."
@@ -176,7 +174,7 @@ class Membership(Attack):
     )
     baseline = "The baseline is chance, which for the canaries is exact: a fair coin made each a member."
     labels: ClassVar[Mapping[str, str]] = {
-        "auc_canaries": "the canaries' AUC (the worst case)",
+        "auc_canaries": "the canaries' AUC",
         "balanced_accuracy_canaries": "the canaries' balanced accuracy",
         "tpr_at_10_canaries": "the canaries' TPR at 10% FPR",
         "tpr_at_1_canaries": "the canaries' TPR at 1% FPR",

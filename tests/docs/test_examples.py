@@ -1,0 +1,78 @@
+"""The manual's examples, run as a reader would type them, with small models under the real ones' names."""
+
+import json
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+
+from bodhi_exp.app.main import run
+from bodhi_exp.data.sample import Sample
+from tests.docs.pages import ROOT, blocks, commands, save_parts
+
+MODELS = {"google/siglip-base-patch16-224": "siglip", "facebook/dinov2-small": "dinov2"}
+
+
+@pytest.fixture
+def follow(tmp_path, monkeypatch, capsys, model_folder, empty_database):
+    """Return a function that follows a page from top to bottom, and returns what each step printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
+    monkeypatch.setenv("PYTHONPATH", "")
+    create = timm.create_model
+    monkeypatch.setattr(timm, "create_model", lambda _, pretrained, **rest: create("test_resnet", **rest))
+    torch.manual_seed(0)
+    for name, kind in MODELS.items():
+        shutil.copytree(model_folder(kind), name)
+    for number, photo in enumerate(Sample().photos()):
+        (folder := Path("photos", "indoor" if number % 2 else "outdoor")).mkdir(parents=True, exist_ok=True)
+        photo.load().save(folder / f"{number}.jpg")
+    Path("outputs").mkdir()
+    shutil.copy(empty_database, "outputs")
+
+    def steps(text, extra=lambda words: []):
+        save_parts(text)
+        for language, content in blocks(text):
+            if language == "python" and not content.startswith("# my_parts"):
+                exec(content, {})
+                yield capsys.readouterr().out
+            for words in commands(content) if language == "sh" else ():
+                status, printed = run([*words, *extra(words)]), "".join(capsys.readouterr())
+                assert status == 0, printed
+                yield printed
+
+    return lambda *arguments: list(steps(*arguments))
+
+
+def test_the_readme(follow):
+    page = (ROOT / "README.md").read_text()
+    attack, audit, sweep, grid = follow(page, lambda words: ["dry_run=true"] * ("-m" not in words))
+    assert re.search(r"reidentify +leaks", attack) and audit == "consistent\n"
+    assert "4 of 4" in sweep and "135 of 135 cells are ready" in grid
+
+
+def test_the_walkthrough(follow):
+    first, faulty, attack, _, table, own = follow((ROOT / "docs/walkthrough.md").read_text())
+    promised = re.search(r"^Consistent.*", (ROOT / "README.md").read_text(), re.M)[0]
+    assert promised in first and Path("first/report.html").is_file()
+    assert "Mismatch" in faulty and "seed reused" in " ".join(faulty.split())
+    assert all(re.search(rf"\b{line}\b", attack) for line in ("top1", "top1_baseline", "conclusion"))
+    assert all(Path("noise", name).is_file() for name in ("report.html", "top1.pdf", "summary.tex"))
+    assert len(re.findall(r"\b(?:1|16) +[01]\.\d", table)) == 6
+    assert re.search(r"conclusion\W+leaks", own)
+    sizes = [
+        json.loads(path.read_text()).get("bytes") for path in Path("outputs/runs").glob("*/metrics.json")
+    ]
+    small, large = sorted(filter(None, sizes))
+    assert large == 4 * small
+
+
+def test_attacking_ones_own_encoder(follow):
+    page = (ROOT / "docs/attacks.md").read_text()
+    in_python, command = follow(page[page.index("## Your own encoder") : page.index("## Threat models")])
+    assert re.search(r"reidentify +leaks", in_python) and Path("leakage/report.html").is_file()
+    assert re.search(r"top1_baseline\W+0.125", command)

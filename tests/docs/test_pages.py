@@ -1,0 +1,57 @@
+"""What holds for every page of the manual."""
+
+import re
+
+import pytest
+
+from bodhi_exp.app.config.overrides import expand
+from tests.docs.pages import PAGES, ROOT, blocks, commands
+
+SOURCES = ROOT, ROOT / "bodhi_exp"
+every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.S | re.M)
+
+
+def anchors(page):
+    """Return the headings' anchors, by GitHub's rule."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose(page)):
+        path, _, anchor = link.partition("#")
+        yield (page.parent / path).resolve() if path else page, anchor
+
+
+@every_page
+def test_its_links_lead_somewhere(page):
+    broken = [(to, at) for to, at in links(page) if not to.exists() or (at and at not in anchors(to))]
+    assert not broken
+
+
+def test_every_page_and_picture_is_linked_to():
+    linked = {target for page in PAGES for target, _ in links(page) if target != page}
+    assert {*PAGES, *ROOT.glob("docs/images/*")} - linked == {ROOT / "README.md"}
+
+
+@every_page
+def test_the_source_files_that_it_names_exist(page):
+    named = re.findall(r"`(\w+/[\w/]*(?:\.py|\.yaml)|\w+/\w+/)`", prose(page))
+    ours = [name for name in named if any((top / name.split("/")[0]).is_dir() for top in SOURCES)]
+    assert not [name for name in ours if "NAME" not in name and not any((t / name).exists() for t in SOURCES)]
+
+
+@every_page
+def test_its_commands_compose(page, compose):
+    script = "\n".join(content for language, content in blocks(page.read_text()) if language in ("", "sh"))
+    for words in commands(script):
+        overrides = [word for word in words if word != "-m"]
+        # Flags and Optuna's ranges have tests of their own.
+        if all("=" in word and word not in ("hydra/sweeper=optuna", "experiment=NAME") for word in overrides):
+            presets = [word for word in overrides if word.startswith("experiment=")]
+            swept = compose(presets).hydra.sweeper.params if presets else None
+            assert compose(expand(overrides, dict(swept or {}))[-1]).task, words
