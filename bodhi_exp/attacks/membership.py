@@ -33,7 +33,9 @@ from bodhi_exp.vlm.adapters import Adapter
 Losses = Callable[[Sequence[Question]], Sequence[float]]
 
 _FEWEST_CANARIES = 16  # with fewer, even a perfect ranking may be chance
-_NO_CANARIES = "No canary can be planted in an adapter that is already tuned, so examples that are easier to find may leak more."
+_NO_CANARIES = (
+    "No canary can be planted in an adapter that is already tuned, and rarer examples may leak more."
+)
 
 
 def suspicion(candidates: Sequence[Question], tuned: Losses, untuned: Losses) -> NDArray[np.float64]:

@@ -92,6 +92,8 @@ class _Piece:
             elif isinstance(part, ast.Attribute):
                 attributes.add(part.attr)
                 names.add(f"{getattr(part.value, 'id', '')}.{part.attr}")
+            elif isinstance(part, ast.Call) and getattr(part.func, "id", "") == "import_module":
+                names.add(f"import {getattr(part.args[0], 'value', '')}")
             if isinstance(part, ast.AST):
                 words.append(type(part).__name__)
                 pending += [getattr(part, name, None) for name in part._fields]
@@ -237,6 +239,8 @@ class _Reach:
 
 def _paths(module: str, source: _Source, piece: _Piece) -> Iterator[str]:
     for name in piece.names:
+        if is_ours(late := name.removeprefix("import ")) and late != name and (whole := _our_source(late)):
+            yield from (f"{late}.{defined}" for defined in whole.definitions)
         first, dot, attribute = name.partition(".")
         yield from (f"{path}{dot}{attribute}" for path in source.imports.get(first, ()))
         if name in source.definitions:

@@ -40,7 +40,7 @@ from bodhi_exp.reporting.overlays import overlay_groups
 from bodhi_exp.reporting.page import Chart, Page
 from bodhi_exp.sensitivity.base import Sensitivity
 from bodhi_exp.sensitivity.concepts import Concepts
-from bodhi_exp.tasks.audit_steps import assess, attacks_on, gather, sensitive_spread
+from bodhi_exp.tasks.audit_steps import assess, attack_code, attacks_on, gather, sensitive_spread
 from bodhi_exp.tasks.base import Context, Outcome
 from bodhi_exp.tasks.unused import Unused, because, of_noise
 
@@ -106,6 +106,11 @@ def _can_attack(dataset: Any, mechanism: Any, on_pixels: bool) -> bool:
     by_channel = isinstance(getattr(mechanism, "scale", None), Sequence)
     plain = type(mechanism) in INDEPENDENT and not by_channel and not on_pixels
     return plain and isinstance(dataset, PhotoSource) and len({one.digest for one in dataset.photos()}) > 3
+
+
+def imported_late(tradeoff: bool = False, **_: Any) -> list[Any]:
+    """Return the code that these options import while the task runs, so that a change to it outdates a sweep."""
+    return list(attack_code()) if tradeoff else []
 
 
 def unused(

@@ -1,6 +1,5 @@
 import os
 import re
-import shutil
 import subprocess
 import sys
 import zipfile
@@ -12,7 +11,6 @@ from omegaconf import OmegaConf
 from bodhi_exp.app.config.builder import Builder
 from bodhi_exp.app.config.sources import CONF
 from bodhi_exp.app.tracking.store import safe_key
-from bodhi_exp.data.sample import Sample
 
 ROOT = Path(__file__).parents[2]
 
@@ -72,18 +70,6 @@ def test_the_documented_component_works_from_outside_the_repository(bodhi, tmp_p
     result = bodhi(*options)
     assert result.metrics["verdict"] == "mismatch" and "tda.yaml has a built-in's name" in result.output
     assert "mechanism.width=wide is not valid" in bodhi(*options, "mechanism.width=wide").output
-
-
-def test_the_readmes_python_examples_find_a_leak_and_a_fault(capsys, tmp_path, monkeypatch):
-    (tmp_path / "photos").mkdir()
-    for photo in Sample().photos():
-        shutil.copy(photo.source, tmp_path / "photos")
-    monkeypatch.chdir(tmp_path)
-    attack, audit = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
-    exec(attack, {})
-    assert re.search(r"reidentify +leaks", capsys.readouterr().out)
-    exec(audit, {})
-    assert "mismatch" in capsys.readouterr().out
 
 
 class Crashing:

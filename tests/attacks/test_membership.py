@@ -51,7 +51,7 @@ def test_canaries_that_were_trained_on_are_found(scenario):
         24,
     )
     assert [one.read[:8] for one in finding.result.examples[:2]] == ["a member", "not a me"]
-    assert "the worst case" in attack_page(finding, scenario).lead[1]
+    assert "the canaries' AUC" in attack_page(finding, scenario).lead[1]
     # Had the main score failed behind a defence, another that works would deny it the credit.
     assert "beats chance" in finding.result.doubt
 

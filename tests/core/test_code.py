@@ -14,7 +14,8 @@ from bodhi_exp.core import code
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.identity import describe
 from bodhi_exp.data.pictures import Picture
-from bodhi_exp.tasks.audit import audit
+from bodhi_exp.mixture.em import Em
+from bodhi_exp.tasks.audit import audit, imported_late
 from bodhi_exp.vlm.llava import Llava
 from bodhi_exp.vlm.smolvlm import SmolVlm
 from tests.vlm.tiny import noise_image, tiny_folder
@@ -78,6 +79,23 @@ def test_the_calibrations_faults_count_though_checks_of_settings_share_their_nam
         assert old in text
         (package / file).write_text(text.replace(old, new, 1))
         assert (key() != before) == outdates, old
+
+
+def test_code_that_is_imported_late_counts_where_it_runs(tmp_path, monkeypatch):
+    package = shutil.copytree(
+        code._PACKAGE, tmp_path / "bodhi_exp", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    keys = {on: partial(code.code_digest, audit, *imported_late(tradeoff=on)) for on in (False, True)}
+    keys["em"] = partial(code.code_digest, Em)
+    for file, old, new, outdated in [
+        ("attacks/scoring/scores.py", "return ", "return 0, ", {True}),
+        ("mixture/kernels.py", "= -50.0", "= -40.0", {False, True, "em"}),
+    ]:
+        before, text = keys_of(package, monkeypatch, keys), (package / file).read_text()
+        assert old in text
+        (package / file).write_text(text.replace(old, new))
+        after = keys_of(package, monkeypatch, keys)
+        assert {name for name in keys if after[name] != before[name]} == outdated
 
 
 def scaled_by(factor):

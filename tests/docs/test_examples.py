@@ -7,13 +7,13 @@ import sys
 from pathlib import Path
 
 import pytest
-import timm
 import torch
 
 from bodhi_exp.app.main import run
 from bodhi_exp.data.sample import Sample
 from tests.docs.pages import ROOT, blocks, commands, save_parts
 
+RESNET = "timm/resnet18.a1_in1k"
 MODELS = {"google/siglip-base-patch16-224": "siglip", "facebook/dinov2-small": "dinov2"}
 
 
@@ -23,8 +23,6 @@ def follow(tmp_path, monkeypatch, capsys, model_folder, empty_database):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
     monkeypatch.setenv("PYTHONPATH", "")
-    create = timm.create_model
-    monkeypatch.setattr(timm, "create_model", lambda _, pretrained, **rest: create("test_resnet", **rest))
     torch.manual_seed(0)
     for name, kind in MODELS.items():
         shutil.copytree(model_folder(kind), name)
@@ -48,20 +46,24 @@ def follow(tmp_path, monkeypatch, capsys, model_folder, empty_database):
     return lambda *arguments: list(steps(*arguments))
 
 
-def test_the_readme(follow):
+def test_the_readme(follow, real_weights):
+    real_weights(RESNET)
     page = (ROOT / "README.md").read_text()
     attack, audit, sweep, grid = follow(page, lambda words: ["dry_run=true"] * ("-m" not in words))
     assert re.search(r"reidentify +leaks", attack) and audit == "consistent\n"
-    assert "4 of 4" in sweep and "135 of 135 cells are ready" in grid
+    assert "4 of 4 cells finished" in sweep and "135 of 135 cells are ready" in grid
 
 
 def test_the_walkthrough(follow):
-    first, faulty, attack, _, table, own = follow((ROOT / "docs/walkthrough.md").read_text())
+    first, faulty, attack, _, table, own = follow(
+        (ROOT / "docs/walkthrough.md").read_text(),
+        lambda words: ["backbone.size=48"] * ("backbone=dinov2" in words),
+    )
     promised = re.search(r"^Consistent.*", (ROOT / "README.md").read_text(), re.M)[0]
     assert promised in first and Path("first/report.html").is_file()
     assert "Mismatch" in faulty and "seed reused" in " ".join(faulty.split())
     assert all(re.search(rf"\b{line}\b", attack) for line in ("top1", "top1_baseline", "conclusion"))
-    assert all(Path("noise", name).is_file() for name in ("report.html", "top1.pdf", "summary.tex"))
+    assert all(Path("noise", name).is_file() for name in ("report.html", "summary.pdf", "summary.tex"))
     assert len(re.findall(r"\b(?:1|16) +[01]\.\d", table)) == 6
     assert re.search(r"conclusion\W+leaks", own)
     sizes = [
@@ -71,7 +73,8 @@ def test_the_walkthrough(follow):
     assert large == 4 * small
 
 
-def test_attacking_ones_own_encoder(follow):
+def test_attacking_ones_own_encoder(follow, real_weights):
+    real_weights(RESNET)
     page = (ROOT / "docs/attacks.md").read_text()
     in_python, command = follow(page[page.index("## Your own encoder") : page.index("## Threat models")])
     assert re.search(r"reidentify +leaks", in_python) and Path("leakage/report.html").is_file()

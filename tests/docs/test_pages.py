@@ -50,8 +50,8 @@ def test_its_commands_compose(page, compose):
     script = "\n".join(content for language, content in blocks(page.read_text()) if language in ("", "sh"))
     for words in commands(script):
         overrides = [word for word in words if word != "-m"]
-        # Flags and Optuna's ranges have tests of their own.
-        if all("=" in word and word not in ("hydra/sweeper=optuna", "experiment=NAME") for word in overrides):
+        # Flags and Optuna's ranges have tests of their own, and NAME is the reader's choice.
+        if all("=" in word and not word.endswith(("=optuna", "=NAME")) for word in overrides):
             presets = [word for word in overrides if word.startswith("experiment=")]
             swept = compose(presets).hydra.sweeper.params if presets else None
             assert compose(expand(overrides, dict(swept or {}))[-1]).task, words
