@@ -104,7 +104,7 @@ class Job:
             ):
                 files = sorted(path for path in top.rglob("*") if path.is_file())
                 content[name] = digest([(path.relative_to(top), file_digest(path)) for path in files])
-        late = getattr(inspect.getmodule(self.task.func), "imported_late", lambda **_: [])
+        late: Any = getattr(inspect.getmodule(self.task.func), "imported_late", lambda **_: [])
         return {**content, "code": code_digest(self.task.func, *late(**self.task.keywords))}
 
     @cached_property
