@@ -1,9 +1,7 @@
 import os
-import re
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import pytest
 from omegaconf import OmegaConf
@@ -11,8 +9,7 @@ from omegaconf import OmegaConf
 from bodhi_exp.app.config.builder import Builder
 from bodhi_exp.app.config.sources import CONF
 from bodhi_exp.app.tracking.store import safe_key
-
-ROOT = Path(__file__).parents[2]
+from tests.docs.pages import ROOT, parts_on, save
 
 
 def test_every_bad_setting_is_reported_at_once_before_any_model_loads(bodhi):
@@ -62,10 +59,7 @@ def test_a_mistake_gets_advice_and_status_2(bodhi, arguments, advice):
 def test_the_documented_component_works_from_outside_the_repository(bodhi, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path[:])
     monkeypatch.setenv("PYTHONPATH", "")
-    blocks = re.findall(r"```\w+\n# my_parts/(\S+)\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.S)
-    for name, text in [*blocks, ("grouping/tda.yaml", "{}")]:
-        (tmp_path / "parts" / name).parent.mkdir(exist_ok=True, parents=True)
-        (tmp_path / "parts" / name).write_text(text)
+    save(parts_on((ROOT / "docs/extending.md").read_text()) | {"grouping/tda.yaml": "{}"}, tmp_path / "parts")
     options = ["--config-dir", tmp_path / "parts", "dataset=synthetic", "mechanism=uniform"]
     result = bodhi(*options)
     assert result.metrics["verdict"] == "mismatch" and "tda.yaml has a built-in's name" in result.output

@@ -28,6 +28,14 @@ KEYS = {
 }
 
 
+@pytest.fixture
+def package(tmp_path):
+    """A copy of the source, to edit."""
+    return shutil.copytree(
+        code._PACKAGE, tmp_path / "bodhi_exp", ignore=shutil.ignore_patterns("__pycache__")
+    )
+
+
 def keys_of(package, monkeypatch, keys=KEYS):
     with monkeypatch.context() as patch:
         patch.setattr(code, "_PACKAGE", package)
@@ -55,20 +63,14 @@ def keys_of(package, monkeypatch, keys=KEYS):
         ("audit/checks/rounding.py", "= 1.35", "= 1.36", {"sweep"}),
     ],
 )
-def test_an_edit_outdates_what_it_decides_and_nothing_else(tmp_path, monkeypatch, file, old, new, outdated):
-    package = shutil.copytree(
-        code._PACKAGE, tmp_path / "bodhi_exp", ignore=shutil.ignore_patterns("__pycache__")
-    )
+def test_an_edit_outdates_what_it_decides_and_nothing_else(package, monkeypatch, file, old, new, outdated):
     before, text = keys_of(package, monkeypatch), (package / file).read_text()
     assert old in text
     (package / file).write_text(text.replace(old, new, 1))
     assert {name for name, key in keys_of(package, monkeypatch).items() if key != before[name]} == outdated
 
 
-def test_the_calibrations_faults_count_though_checks_of_settings_share_their_name(tmp_path, monkeypatch):
-    package = shutil.copytree(
-        code._PACKAGE, tmp_path / "bodhi_exp", ignore=shutil.ignore_patterns("__pycache__")
-    )
+def test_the_calibrations_faults_count_though_checks_of_settings_share_their_name(package, monkeypatch):
     key = partial(keys_of, package, monkeypatch, {"faults": partial(code.code_digest, conditions)})
     for file, old, new, outdates in [
         ("mechanisms/faults.py", "needs a clip to skip", "needs a clip", False),
@@ -81,10 +83,7 @@ def test_the_calibrations_faults_count_though_checks_of_settings_share_their_nam
         assert (key() != before) == outdates, old
 
 
-def test_code_that_is_imported_late_counts_where_it_runs(tmp_path, monkeypatch):
-    package = shutil.copytree(
-        code._PACKAGE, tmp_path / "bodhi_exp", ignore=shutil.ignore_patterns("__pycache__")
-    )
+def test_code_that_is_imported_late_counts_where_it_runs(package, monkeypatch):
     keys = {on: partial(code.code_digest, audit, *imported_late(tradeoff=on)) for on in (False, True)}
     keys["em"] = partial(code.code_digest, Em)
     for file, old, new, outdated in [

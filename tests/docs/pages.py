@@ -22,9 +22,12 @@ def commands(script):
     return [shlex.split(line, comments=True) for line in lines]
 
 
-def save_parts(text):
-    """Write the files that a page tells its reader to save, below the current folder."""
-    for _, content in blocks(text):
-        if named := re.match(r"# (my_parts/\S+)\n", content):
-            Path(named[1]).parent.mkdir(exist_ok=True, parents=True)
-            Path(named[1]).write_text(content)
+def parts_on(text):
+    """Return the files that a page tells its reader to save in my_parts, by their paths in that folder."""
+    return dict(re.findall(r"```\w+\n# my_parts/(\S+)\n(.*?)```", text, re.S))
+
+
+def save(files, folder):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True, parents=True)
+        (folder / name).write_text(content)

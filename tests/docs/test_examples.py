@@ -11,7 +11,7 @@ import torch
 
 from bodhi_exp.app.main import run
 from bodhi_exp.data.sample import Sample
-from tests.docs.pages import ROOT, blocks, commands, save_parts
+from tests.docs.pages import ROOT, blocks, commands, parts_on, save
 
 RESNET = "timm/resnet18.a1_in1k"
 MODELS = {"google/siglip-base-patch16-224": "siglip", "facebook/dinov2-small": "dinov2"}
@@ -33,7 +33,7 @@ def follow(tmp_path, monkeypatch, capsys, model_folder, empty_database):
     shutil.copy(empty_database, "outputs")
 
     def steps(text, extra=lambda words: []):
-        save_parts(text)
+        save(parts_on(text), Path("my_parts"))
         for language, content in blocks(text):
             if language == "python" and not content.startswith("# my_parts"):
                 exec(content, {})

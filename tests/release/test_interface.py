@@ -14,6 +14,7 @@ from hydra.utils import get_object
 from bodhi_exp.app.config.builder import parameters
 from bodhi_exp.app.config.overrides import expand
 from bodhi_exp.app.config.sources import CONF, PRESETS
+from tests.docs.pages import parts_on, save
 from tests.release.commands import DATA, DTP, MODEL
 
 
@@ -94,9 +95,7 @@ def test_its_python_examples_run(release, capsys, monkeypatch):
 def parts(release, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path[:])
     monkeypatch.setenv("PYTHONPATH", "")
-    for name, text in re.findall(r"```\w+\n# (my_parts/\S+)\n(.*?)```", manual(release), re.S):
-        (release / name).parent.mkdir(exist_ok=True, parents=True)
-        (release / name).write_text(text)
+    save(parts_on(manual(release)), release / "my_parts")
     return ["--config-dir", "my_parts"]
 
 

@@ -1,16 +1,14 @@
 """A user's encoder and defence, from a folder outside the repository, through every task."""
 
-import re
 import sys
-from pathlib import Path
 
 import pandas as pd
 import pytest
 
+from tests.docs.pages import ROOT, parts_on, save
 from tests.training.small import on_disk, questions
 from tests.vlm.tiny import tiny_folder
 
-DOCS = Path(__file__).parents[2] / "docs"
 TUNING = ["task=finetune", "task.channel=in_process", "schedule.rounds=1", "schedule.steps=2", "lora.rank=2"]
 LISTED = ("random", "fixed", "divprune", "dtp", "dtp_blanked", "noise", "dtp_noise")
 FRONTIER = [
@@ -36,16 +34,14 @@ def halve(x):
 def parts(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path[:])
     monkeypatch.setenv("PYTHONPATH", "")
-    files = dict(re.findall(r"```\w+\n# my_parts/(\S+)\n(.*?)```", (DOCS / "defences.md").read_text(), re.S))
+    files = parts_on((ROOT / "docs/defences.md").read_text())
     files |= {
         "plain_parts.py": PLAIN,
         "backbone/small.yaml": "_target_: plain_parts.encoder\nwidth: 16",
         "mechanism/halve.yaml": "_target_: plain_parts.halve\n_partial_: true",
         "mechanism/dropout.yaml": "_target_: torch.nn.Dropout\np: 0.5",
     }
-    for name, text in files.items():
-        (tmp_path / "parts" / name).parent.mkdir(exist_ok=True, parents=True)
-        (tmp_path / "parts" / name).write_text(text)
+    save(files, tmp_path / "parts")
     return ["--config-dir", tmp_path / "parts"]
 
 
