@@ -10,7 +10,8 @@ from torch import Tensor
 
 from bodhi_exp.backbones.base import Network, Pretrained
 from bodhi_exp.backbones.detr import corners, tiling_size
-from bodhi_exp.core.errors import InputError, require
+from bodhi_exp.core.errors import require
+from bodhi_exp.core.extras import missing_extra
 from bodhi_exp.core.hub import download
 from bodhi_exp.core.identity import file_digest
 
@@ -24,8 +25,7 @@ def _ultralytics() -> Any:
     try:
         from ultralytics.nn import tasks
     except ImportError as error:
-        advice = 'In the project\'s folder, run pip install ".[yolo]" (AGPL-3.0).'
-        raise InputError(f"backbone=yolo needs Ultralytics ({error}). {advice}") from None
+        raise missing_extra("backbone=yolo", "yolo", f"{error}; Ultralytics is AGPL-3.0") from None
     return tasks
 
 

@@ -6,10 +6,9 @@ from functools import cached_property
 from PIL import Image
 
 from bodhi_exp.core.errors import require
-from bodhi_exp.core.files import existing_folder
 from bodhi_exp.core.identity import digest
 from bodhi_exp.core.streams import stream
-from bodhi_exp.data.images import find_images
+from bodhi_exp.data.folder import photos_below
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.pictures import Picture
 from bodhi_exp.data.sample import Sample
@@ -37,9 +36,9 @@ class PublicImages:
         """The photographs. Of a larger folder, the same 64 are drawn in every run."""
         if self.root is None:
             return Sample().photos()
-        found = list(find_images(existing_folder(self.root, "public_images")).items())
+        found = photos_below(self.root, "public_images")
         require((len(found) > 1, f"public_images={self.root} must hold two pictures or more."))
-        return [Photo(*found[index]) for index in sorted(stream(0, "public").permutation(len(found))[:_MOST])]
+        return [found[index] for index in sorted(stream(0, "public").permutation(len(found))[:_MOST])]
 
     def pictures(self) -> list[Picture]:
         """Return the images to fit on. Each built-in photograph gives itself and three crops."""

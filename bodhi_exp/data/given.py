@@ -10,8 +10,8 @@ import pandas as pd
 from PIL import Image
 
 from bodhi_exp.core.errors import InputError, require
-from bodhi_exp.core.files import existing_folder
-from bodhi_exp.data.images import SUFFIXES, find_images, upright_rgb
+from bodhi_exp.data.folder import photos_below
+from bodhi_exp.data.images import upright_rgb
 from bodhi_exp.data.photos import Photo
 
 
@@ -28,9 +28,7 @@ def _photo(number: int, image: Any) -> Photo:
 def given_photos(images: Any) -> list[Photo]:
     """Return the pictures below a folder, sorted by their paths within it, or those of a list in its order."""
     if isinstance(images, str | os.PathLike):
-        found = find_images(existing_folder(os.fspath(images), "images"))
-        require((found, f"images={images} holds no picture ({', '.join(sorted(SUFFIXES))})."))
-        return [Photo(name, path) for name, path in found.items()]
+        return photos_below(os.fspath(images), "images")
     ordered = isinstance(images, Iterable) and not isinstance(images, set | frozenset | Mapping)
     require(
         (ordered, f"images is a {type(images).__name__}: give a folder, or a list of paths or PIL images.")

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from bodhi_exp.core.cache import Cache, Entry
 from bodhi_exp.core.code import code_digest
-from bodhi_exp.core.errors import require
+from bodhi_exp.core.extras import missing_extra
 from bodhi_exp.core.identity import digest
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.pictures import Picture
@@ -95,10 +95,8 @@ class Ocr(Redaction):
 
     def check(self, photos: Sequence[Photo]) -> None:
         """Raise if RapidOCR is not installed."""
-        advice = 'In the project\'s folder, run pip install ".[ocr]".'
-        require(
-            (find_spec("rapidocr") and find_spec("onnxruntime"), f"redaction=ocr needs RapidOCR. {advice}")
-        )
+        if not (find_spec("rapidocr") and find_spec("onnxruntime")):
+            raise missing_extra("redaction=ocr", "ocr", "RapidOCR or ONNX Runtime is not installed")
 
     def fingerprint(self) -> str:
         """Return a digest of RapidOCR's version and models, for cache keys."""

@@ -115,6 +115,7 @@ def imported_late(tradeoff: bool = False, **_: Any) -> list[Any]:
 
 def unused(
     dataset: Any,
+    sensitivity: Any,
     grouping: Any,
     mechanism: Any,
     reference: Any,
@@ -139,7 +140,14 @@ def unused(
             "no groups are made without noise_on=groups", "grouping", "task.threshold", when=not grouping
         ),
         **because("the data set brings its own noise", "mechanism", when=mechanism is None),
-        **because("no noise is declared", *assessed, when=not isinstance(reference, Noise)),
+        **because(
+            "no noise is declared", *assessed, "reference.family", when=not isinstance(reference, Noise)
+        ),
+        **because(
+            "the backbone scores the concepts itself",
+            "sensitivity.fallback",
+            when=isinstance(sensitivity, Concepts) and sensitivity.model is None,
+        ),
         **because(
             "it needs four images or more, and built-in, independent noise of one scale on their features",
             "task.tradeoff",

@@ -34,7 +34,8 @@ from bodhi_exp.training.budget import Budget
 from bodhi_exp.training.paradigms import Paradigm
 from bodhi_exp.training.regularisers import Regulariser
 from bodhi_exp.training.run import Run, Transport
-from bodhi_exp.training.schedule import Schedule, hold_out
+from bodhi_exp.training.schedule import Schedule
+from bodhi_exp.training.shards import hold_out
 from bodhi_exp.training.tuning import pretrained
 from bodhi_exp.vlm.adapters import Adapter
 from bodhi_exp.vlm.base import Vlm
@@ -74,6 +75,12 @@ def unused(paradigm: Paradigm, channel: Transport, **arguments: Any) -> dict[str
             when=not paradigm.averages,
         ),
         **because("centralized training runs in one process", "task.channel", when=not paradigm.has_server),
+        **because(
+            "centralized training has no clients",
+            "paradigm.clients",
+            "paradigm.dirichlet",
+            when=not paradigm.has_server,
+        ),
     }
 
 

@@ -11,6 +11,7 @@ import pandas as pd
 from bodhi_exp.attacks.base import Attack, FeatureAttack
 from bodhi_exp.attacks.comparison import Comparison, Row, around_mechanism
 from bodhi_exp.attacks.defences import Defence, SharedPruner, with_the_runs_own
+from bodhi_exp.attacks.identity import Identity
 from bodhi_exp.attacks.probing.labels import in_words
 from bodhi_exp.attacks.probing.utility import choose_target, probe
 from bodhi_exp.attacks.readout import Readout
@@ -205,6 +206,9 @@ def frontier(
         }
 
     leaks = [Leak(name, f.attack, s) for name, f in comparison.controls.items() for s in f.controls.values()]
+    leaks.sort(
+        key=lambda leak: not (plant and isinstance(leak.attack, Readout | Identity))
+    )  # the secret first
     rows: list[Row] = [{"defence": "none", "strength": "", "tuned": False} | comparison.undefended()]
     for name, defence, label, policy, ratio in settings:
         console.print(f"Setting {len(rows)} of {len(settings)}: {name} {label}")

@@ -7,6 +7,7 @@ from bodhi_exp.client.stages import Stages
 from bodhi_exp.core.code import is_ours
 from bodhi_exp.core.identity import name_of
 from bodhi_exp.mechanisms.noise import Noise
+from bodhi_exp.pruning.baselines import KeepAll
 
 
 @dataclass(frozen=True)
@@ -53,11 +54,14 @@ def of_noise(name: str, noise: Any, *, explained: bool = False) -> dict[str, Unu
     return {f"{name}.{field}": why for field, why in unused.items()}
 
 
-def of_stages(mechanism: Any, codec: Any, denoise: bool, **_: Any) -> dict[str, Unused]:
-    """Return the settings that a client with this mechanism and this codec does not use."""
+def of_stages(mechanism: Any, codec: Any, denoise: bool, pruning: Any, **_: Any) -> dict[str, Unused]:
+    """Return the settings that a client with this mechanism, codec and policy does not use."""
     stages = Stages.of(mechanism, codec, None, denoise=denoise)
     unused = because("no codec or stage takes statistics", "public_images", when=not stages.may_use_public)
     unused |= because("there is no mechanism", "task.noise_at", when=not stages.has_mechanism)
+    unused |= because(
+        "no token is dropped", "pruning.min_tokens", "pruning.stage", when=type(pruning) is KeepAll
+    )
     if not stages.has_mechanism:
         why = Unused("no noise is added: add mechanism=gaussian or mechanism=laplace", True, True, True)
     else:

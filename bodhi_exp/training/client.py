@@ -25,7 +25,7 @@ from bodhi_exp.training.learner import Learner
 from bodhi_exp.training.plan import Plan
 from bodhi_exp.training.regularisers import SIDE, Exposure, Penalty
 from bodhi_exp.training.rounds import announce, greeting, summary_of
-from bodhi_exp.training.schedule import example
+from bodhi_exp.training.shards import example
 from bodhi_exp.vlm.adapters import assign
 from bodhi_exp.vlm.layers import with_only
 from bodhi_exp.vlm.sequences import Batch

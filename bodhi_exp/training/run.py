@@ -33,8 +33,9 @@ from bodhi_exp.training.paradigms import Paradigm
 from bodhi_exp.training.plan import Plan
 from bodhi_exp.training.processes import PartyProcess, run_in_processes
 from bodhi_exp.training.regularisers import Regulariser
-from bodhi_exp.training.schedule import Schedule, deal, example, with_other_images
+from bodhi_exp.training.schedule import Schedule
 from bodhi_exp.training.server import Server
+from bodhi_exp.training.shards import deal, example, with_other_images
 from bodhi_exp.vlm.adapters import Adapter
 from bodhi_exp.vlm.memory import unload
 

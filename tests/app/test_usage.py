@@ -181,6 +181,11 @@ def test_a_sweep_that_names_its_control_runs_and_the_control_logs_no_epsilon(bod
         (["task=attack", "backbone=dinov2", "vlm.dtype=float16"], {"vlm.dtype"}),
         (["task=attack", "attack=fsha", "schedule.rounds=9", "schedule.batch_size=2"], {"schedule.rounds"}),
         (["task=finetune", "task.timeout=5"], {"task.timeout"}),
+        (["task=finetune", "paradigm=centralized", "+paradigm.clients=3"], {"paradigm.clients"}),
+        (["task=attack", "pruning=none", "+pruning.stage=before"], {"pruning.stage"}),
+        (["reference=none", "+reference.family=gaussian"], {"reference.family"}),
+        (["sensitivity.fallback.name=other"], {"sensitivity.fallback.name"}),
+        (["backbone=dinov2", "sensitivity.fallback.name=other"], set()),
         (["grouping.mdav=false", "grouping.k=3", "task.pixel_images=2"], {"grouping.k", "task.pixel_images"}),
     ],
 )

@@ -99,7 +99,7 @@ def test_a_client_that_ignores_fsha_leaks_as_under_passive_inversion(vlm, tmp_pa
     )  # had it failed, nothing would be credited
 
 
-def test_fsha_steers_in_half_precision(tmp_path_factory, tmp_path, monkeypatch):
+def test_fsha_steers_in_half_precision_as_in_full(tmp_path_factory, tmp_path, monkeypatch):
     model, zeros = tiny_vlm(tmp_path_factory, dtype="float16"), []
     backward = torch.Tensor.backward
 
@@ -109,11 +109,14 @@ def test_fsha_steers_in_half_precision(tmp_path_factory, tmp_path, monkeypatch):
         )
         backward(self, gradient, **options)
 
+    def gain(model):
+        scenario = staged(model, tmp_path / str(model.dtype), Split(), data=FEW, learning_rate=1e-2)
+        found = Fsha(side=16, steps=2).run(scenario).metrics()
+        return found["psnr"] - found["psnr_unsteered"]
+
+    expected = gain(tiny_vlm(tmp_path_factory))
     monkeypatch.setattr(torch.Tensor, "backward", spied)
-    found = (
-        Fsha(side=16, steps=2).run(staged(model, tmp_path, Split(), data=FEW, learning_rate=1e-2)).metrics()
-    )
-    assert max(zeros) < 0.01 and found["psnr_unsteered"] != found["psnr"] != found["psnr_pilot"]
+    assert gain(model) == pytest.approx(expected, rel=0.2) and max(zeros) < 0.01
 
 
 @pytest.mark.parametrize(

@@ -22,8 +22,8 @@ from bodhi_exp.training.channel import payload_of
 from bodhi_exp.training.client import Client
 from bodhi_exp.training.in_process import run_in_process
 from bodhi_exp.training.paradigms import Centralized, Federated, Split, UShaped
-from bodhi_exp.training.schedule import example
 from bodhi_exp.training.server import Server
+from bodhi_exp.training.shards import example
 from bodhi_exp.vlm.adapters import Adapter
 from tests.training.small import questions, small_run, trained
 

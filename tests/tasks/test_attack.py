@@ -2,9 +2,11 @@ import json
 import shutil
 
 import pandas as pd
+import peft
 import pytest
 
 from bodhi_exp.attacks.inversion import Inversion
+from bodhi_exp.vlm.llava import Llava
 from tests.training.small import on_disk
 
 TUNING = ["schedule.rounds=1", "schedule.steps=12", "schedule.learning_rate=0.003", "lora.rank=4"]
@@ -40,10 +42,17 @@ def test_train_dtp_prune_finetune_and_attack_each_use_the_last_ones_output(bodhi
             for row in json.loads(file.read_text())
         }
     )
-    live = ["task=attack", "attack=inversion", "paradigm=split", *dtp]
-    assert (
-        bodhi(*live, f"adapter='{tuned.metrics['adapter']}'").metrics["psnr"] != bodhi(*live).metrics["psnr"]
+    live = ["task=attack", "attack=inversion", "attack.side=32", "paradigm=split", *small]
+    model = Llava(name=small[1].partition("=")[2], dtype="float32")
+    peft.PeftModel.from_pretrained(model.model, tuned.metrics["adapter"]).merge_and_unload().save_pretrained(
+        merged := tuned.folder / "merged"
     )
+    model.processor.save_pretrained(merged)
+    ours, by_peft, untuned = (
+        bodhi(*live, *more).metrics["psnr"]
+        for more in ([f"adapter='{tuned.metrics['adapter']}'"], [f"vlm.name='{merged}'"], [])
+    )
+    assert abs(ours - by_peft) < abs(ours - untuned) / 20
     members = bodhi("task=attack", "attack=membership", *dtp, f"adapter='{tuned.folder}'")
     assert (
         members.metrics["questions"] == 2 * tuned.metrics["questions"]

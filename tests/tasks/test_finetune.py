@@ -3,8 +3,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from bodhi_exp.training.members import read_members
 from bodhi_exp.vlm import base, layers
-from tests.training.small import on_disk
+from tests.training.small import on_disk, questions
 
 
 @pytest.fixture
@@ -46,7 +47,12 @@ def test_scores_are_not_shared_between_adapters_and_resume_repeats_them(bodhi, s
     )
     assert first.metrics["questions"] + first.metrics["training_questions"] == 24
     assert first.metrics["test_loss_before"] == control.metrics["test_loss_before"]
-    assert first.metrics["test_loss"] != control.metrics["test_loss"] and first.metrics["bytes_up"] == 0
+    assert first.metrics["bytes_up"] == 0
+    # The control trains on the same images, but never with a question that only one of them has.
+    own = [question for question in questions(12, each=2) if question.text != "Is it red?"]
+    members, controls = (read_members(run.folder / "adapter") for run in (first, control))
+    assert controls.images == members.images and not any(map(controls.holds, own))
+    assert [members.holds(q) for q in own] == [q.content in members.images for q in own]
     page = (first.folder / "summary.html").read_text()
     assert "is sent the visual tokens" in page and "none are counted" in page and "Clients sent" not in page
     again = bodhi(*small, "dataset.split=all", f"task.resume='{first.folder}'")
@@ -80,13 +86,14 @@ def test_the_audit_checks_a_recorded_run(bodhi, small, place):
 
 def test_scoring_keeps_the_noise_at_the_cut_whatever_the_batch(bodhi, small):
     options = [*small, "paradigm=split", "paradigm.clients=1", "task.noise_at=cut", "task.round_questions=0"]
-    clean, noisy = bodhi(*options), bodhi(*options, "mechanism=gaussian", "scale=5")
-    other = bodhi(*options, "mechanism=gaussian", "scale=5", "task.batch_size=3", "cache_limit_gb=1e-9")
-    assert (
-        other.metrics["test_loss_before"]
-        == noisy.metrics["test_loss_before"]
-        != clean.metrics["test_loss_before"]
-    )
+
+    def loss(*more):
+        return bodhi(*options, "schedule.rounds=1", "schedule.steps=1", *more).metrics["test_loss_before"]
+
+    clean, drowned = loss(), loss("mechanism=gaussian", "scale=1e4")
+    # The decoder normalises its input, so noise that drowns the activations gives one loss at any scale.
+    louder = loss("mechanism=gaussian", "scale=1e6", "task.batch_size=3", "cache_limit_gb=1e-9")
+    assert abs(louder - drowned) < abs(clean - drowned) / 100
 
 
 def test_a_sweep_gives_each_option_the_settings_that_it_has(bodhi, small):

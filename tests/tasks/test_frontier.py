@@ -16,6 +16,7 @@ from bodhi_exp.attacks.scoring.scores import hit_rate
 from bodhi_exp.attacks.text import Text
 from bodhi_exp.client.evaluator import Evaluator
 from bodhi_exp.client.pipeline import Pipeline
+from bodhi_exp.reporting.frontier import frontier_page
 from bodhi_exp.reporting.tradeoffs import Leak, unbeaten
 from bodhi_exp.training.paradigms import Split
 from tests.training.small import on_disk, questions
@@ -66,7 +67,13 @@ def test_the_preset_compares_every_kind_of_defence_and_resumes(bodhi, tmp_path_f
         "task.defences.split_withdrawal.paradigm.cut=3", "task.defences.split_withdrawal.pruning.layer=3",
         "task.defences.split_ressfl.regulariser.pretraining_steps=1",
     ]  # fmt: skip
+    plotted = []
+    monkeypatch.setattr(
+        "bodhi_exp.tasks.frontier.frontier_page",
+        lambda table, leaks, *more: plotted.append(leaks[0].name) or frontier_page(table, leaks, *more),
+    )
     first = bodhi(*command)
+    assert plotted == ["readout"]  # the planted code, though re-identification is listed first
     assert (first.metrics["images"], first.metrics["questions"], first.metrics["tuning_questions"]) == (
         10,
         20,

@@ -17,8 +17,8 @@ from bodhi_exp.training.client import Client
 from bodhi_exp.training.in_process import run_in_process
 from bodhi_exp.training.members import read_members
 from bodhi_exp.training.paradigms import Centralized, Federated, Split, UShaped
-from bodhi_exp.training.schedule import example
 from bodhi_exp.training.server import Server
+from bodhi_exp.training.shards import example
 from bodhi_exp.vlm.adapters import Adapter, adapted, assign
 from tests.training.small import final_weights, questions, small_run, trained
 from tests.vlm.tiny import tiny_vlm

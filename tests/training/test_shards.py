@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bodhi_exp.core.errors import InputError
-from bodhi_exp.training.schedule import Schedule, deal, example, hold_out, with_other_images
+from bodhi_exp.training.schedule import Schedule
+from bodhi_exp.training.shards import deal, example, hold_out, with_other_images
 from tests.training.small import questions
 
 DATA = [replace(q, attributes={"organ": "ab"[n // 2 % 2]}) for n, q in enumerate(questions(40, each=2))]

@@ -11,12 +11,9 @@ from numpy.typing import NDArray
 from PIL import Image, ImageEnhance, ImageOps
 from torch import Tensor
 
-from bodhi_exp.core.errors import require
-from bodhi_exp.core.files import existing_folder
 from bodhi_exp.core.geometry import render
 from bodhi_exp.core.identity import digest
 from bodhi_exp.core.streams import stream
-from bodhi_exp.data.images import find_images
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.vqa.base import Question
 from bodhi_exp.data.vqa.content import content_of
@@ -63,13 +60,6 @@ class Augmented(Photo):
         for enhancer in (ImageEnhance.Brightness, ImageEnhance.Color):
             image = enhancer(image).enhance(1 + rng.uniform(-_COLOUR_CHANGE, _COLOUR_CHANGE))
         return image
-
-
-def photos_in(root: str) -> list[Photo]:
-    """Return every picture below a folder."""
-    found = find_images(existing_folder(root, "attack.public_images"))
-    require((found, f"attack.public_images={root} holds no picture."))
-    return [Photo(name, path) for name, path in found.items()]
 
 
 def _thumbnail(photo: Photo) -> Tensor:

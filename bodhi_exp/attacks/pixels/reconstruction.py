@@ -16,13 +16,14 @@ from torch import Tensor
 from bodhi_exp.attacks.base import Attack, Result
 from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.pixels.decoder import Decoder
-from bodhi_exp.attacks.pixels.pool import photos_in, pooled, unlike
+from bodhi_exp.attacks.pixels.pool import pooled, unlike
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.scores import Score, paired_mean
 from bodhi_exp.core.errors import at_least, require
 from bodhi_exp.core.geometry import coverage, render, to_pixels
 from bodhi_exp.core.identity import digest
 from bodhi_exp.core.intervals import clustered_mean
+from bodhi_exp.data.folder import photos_below
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.vqa.base import Question
 
@@ -81,7 +82,7 @@ class Reconstruction(Attack):
 
     @cached_property
     def _photos(self) -> list[Photo]:
-        return [] if self.public_images is None else photos_in(self.public_images)
+        return [] if self.public_images is None else photos_below(self.public_images, "attack.public_images")
 
     def fingerprint(self) -> str:
         """Return a digest of the pictures in `public_images`, on which cached scores depend."""
