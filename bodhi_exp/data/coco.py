@@ -15,7 +15,7 @@ from bodhi_exp.data.annotated import AnnotatedSource
 from bodhi_exp.data.coco_objects import Categories, identifier, read_region
 from bodhi_exp.data.images import UnreadableImageError, size_if_readable, unlisted_images
 from bodhi_exp.data.photos import Photo
-from bodhi_exp.data.regions import Annotation, are_shares
+from bodhi_exp.data.regions import Annotation, are_corners, are_shares
 
 # The first that matches a file is the layout.
 _LAYOUTS = (
@@ -136,6 +136,11 @@ class Coco(AnnotatedSource):
             photos.append(Photo(name, path, annotation, self.max_pixels))
         if are_shares([r.box for p in photos if p.annotation for r in p.annotation.regions]):
             raise ValueError("every box is within one pixel, so give pixels and not shares of the image")
+        if are_corners([photo.annotation for photo in photos if photo.annotation]):
+            warn_once(
+                "Many of the COCO file's boxes leave their images, and all would fit as left, top, right, bottom. "
+                "They are read as COCO's left, top, width, height: convert them if they are corners."
+            )
         return photos, categories, folder
 
 

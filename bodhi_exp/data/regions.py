@@ -85,3 +85,11 @@ class Annotation:
         elif isinstance(encoded["counts"], list):
             encoded = coco_mask.frPyObjects(encoded, self.height, self.width)
         mask |= coco_mask.decode(encoded).astype(bool)
+
+
+def are_corners(annotations: Sequence[Annotation]) -> bool:
+    """Tell whether the boxes seem to hold a far corner in place of a size. As sizes, they would mark too much."""
+    boxes = [(*r.box, one.width, one.height) for one in annotations for r in one.regions if any(r.box)]
+    fit = all(x < w <= width + 1 and y < h <= height + 1 for x, y, w, h, width, height in boxes)
+    outside = sum(x + w > width + 1 or y + h > height + 1 for x, y, w, h, width, height in boxes)
+    return fit and 4 * outside > len(boxes)

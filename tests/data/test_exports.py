@@ -377,3 +377,17 @@ def test_rle_that_was_saved_as_the_text_of_bytes_is_refused(tmp_path):
 def test_rows_and_names_that_would_be_misread_are_refused(tmp_path, rows, labels, message):
     with pytest.raises(InputError, match=message):
         mot(tmp_path, rows, labels).photos()
+
+
+@pytest.mark.parametrize(
+    ("boxes", "warned"),
+    [
+        ([[4, 2, 10, 6], [12, 5, 19, 9]], True),
+        ([[4, 2, 6, 4], [12, 5, 7, 4]], False),
+        ([[4, 2, 19, 9], [12, 5, 7, 4]], False),  # one object reaches out of the picture
+    ],
+)
+def test_coco_boxes_that_look_like_corners_are_named(tmp_path, monkeypatch, boxes, warned):
+    monkeypatch.setattr("bodhi_exp.data.coco.warn_once", (said := []).append)
+    people(Coco(root=write(tmp_path, {"a.json": coco(objects=[{"bbox": b} for b in boxes]), "a.jpg": None})))
+    assert ["corners" in message for message in said] == [True] * warned
