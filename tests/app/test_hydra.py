@@ -7,7 +7,9 @@ import subprocess
 import pandas as pd
 import pytest
 import yaml
+from hydra.errors import MissingConfigException
 
+from bodhi_exp.app.config.mistakes import compose_leniently
 from bodhi_exp.app.config.sources import PRESETS
 from tests.app.test_processes import RUN
 
@@ -195,3 +197,13 @@ def test_optuna_needs_a_real_metric_and_may_be_told_to_outlive_failed_trials(bod
 def test_hydras_basic_sweeper_gives_the_same_summary(bodhi):
     ours, theirs = (bodhi("-m", *QUICK, "seed=0,1", *more) for more in ([], ["hydra/sweeper=basic"]))
     assert (theirs.folder / "summary.csv").read_text() == (ours.folder / "summary.csv").read_text()
+
+
+def test_without_its_extra_the_optuna_sweeper_is_named(compose):
+    def lacking(overrides):
+        if overrides:
+            raise MissingConfigException("Could not find it", options=["basic", "grid"])
+        return compose([])
+
+    (problem,) = compose_leniently(lacking, ["hydra/sweeper=optuna"])[1].values()
+    assert 'pip install ".[optuna]"' in problem

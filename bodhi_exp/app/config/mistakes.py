@@ -15,6 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 from bodhi_exp.app.config.overrides import key_of, leaves
 from bodhi_exp.app.config.sources import CONF
 from bodhi_exp.core.errors import nearest
+from bodhi_exp.core.extras import missing_extra
 
 CONFIG_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError)
 
@@ -52,6 +53,8 @@ def _is_group(override: str) -> bool:
 
 def _explain(override: str, error: Exception, config: DictConfig) -> str:
     key, message, choices = key_of(override), str(error).strip(), config.hydra.runtime.choices
+    if isinstance(error, MissingConfigException) and override == "hydra/sweeper=optuna":
+        return str(missing_extra(override, "optuna", "its Hydra plugin is not installed"))
     if isinstance(error, MissingConfigException) and error.options:
         return f"{override} is not known: choose from {', '.join(error.options)}."
     if not message.startswith("Could not override"):
