@@ -44,8 +44,8 @@ def budget_sentences(noise: Noise, judgement: Judgement, releases: int | None) -
     elif noise.calibration == "ratio" and not math.isnan(judgement.ratio):
         setting = f", for the setting epsilon={noise.epsilon:g}" * (noise.scale is None)
         sentences.append(
-            f"In the paper's terms, epsilon_hat is {noise.epsilon_at(judgement.ratio):.4g}{setting}. Its "
-            "c / epsilon is only a scale, and no privacy budget."
+            f"That scale gives an epsilon_hat of {noise.epsilon_at(judgement.ratio):.4g}{setting}. As in the Bodhi "
+            "VLM paper, this epsilon only sets the noise's scale, and is no privacy budget."
         )
     return sentences
 

@@ -102,7 +102,7 @@ class BackboneLayer:
     def title(self) -> str:
         """The backbone's name and the layer's, for a report."""
         if isinstance(self.backbone, PlainBackbone):
-            return name_of(self.backbone.module)
+            return f"{name_of(self.backbone.module)}, at {self.backbone.size} pixels"
         which = {None: "last layer", "middle": "middle layer"}.get(self.layer, f"layer {self.layer}")
         return f"{model_title(self.backbone)}, {which}"
 

@@ -99,8 +99,11 @@ def lead_of(finding: Finding, scenario: Scenario) -> list[str]:
         where = (
             "In same-photo region matching" if region.name == "top1_region" else "In the sensitive regions"
         )
+        if count := result.metrics().get("images_with_region"):
+            where += f", on the {count:,.0f} of the images that have such a region"
         lead.append(f"{where}, {_sentence(region, finding.attack)}: {finding.conclusion_of(region)}.")
-    if (by_mask := result.metrics().get("top1_region_mask_only")) is not None:
+    by_mask = result.metrics().get("top1_region_mask_only")
+    if by_mask is not None and not isinstance(scenario.pipeline.policy, KeepAll):
         lead.append(f"The kept positions alone give {by_mask:.3g} there.")
     return lead
 
@@ -193,7 +196,7 @@ def attack_page(finding: Finding, scenario: Scenario) -> Page:
             bullets=[one for one in LIMITS if one != _BLUR or finding.result.main.margin],
         ),
     ]
-    lead = [f"The model is {encoder.title}.", *lead_of(finding, scenario)]
+    lead = [f"The model is {encoder.title}.", *scenario.pipeline.sentences(), *lead_of(finding, scenario)]
     return Page(
         f"{finding.attack.title}: {finding.conclusion}",
         lead,

@@ -33,13 +33,14 @@ def _interval(row: Mapping[Any, Any], name: str, sign: str = "") -> str:
 
 def lead(metrics: Mapping[str, Any], model: str, stages: Sequence[str]) -> list[str]:
     """Return the sentences that open the report. `stages` describes any mechanism and codec."""
+    prunes = metrics["kept_fraction"] < 1 or metrics["decoder_tokens"] < metrics["tokens"]
     sentences = [
         f"With {metrics['kept_fraction']:.0%} of the visual tokens, accuracy is "
         f"{_interval(metrics, 'accuracy')} on {metrics['questions']:,} questions about "
-        f"{metrics['images']:,} images. Unpruned, it is {metrics['accuracy_unpruned']:.3f}.",
-        f"The lead over random pruning is {_interval(metrics, 'lead_over_random', '+')}, and over the better "
-        f"question-only baseline {_interval(metrics, 'lead_over_question_only', '+')}. Brackets are "
-        "95% intervals, paired by question and clustered by image.",
+        f"{metrics['images']:,} images. With no defence, it is {metrics['accuracy_unpruned']:.3f}.",
+        f"The lead over the better question-only baseline is {_interval(metrics, 'lead_over_question_only', '+')}"
+        + f", and over random pruning {_interval(metrics, 'lead_over_random', '+')}" * prunes
+        + ". Brackets are 95% intervals, paired by question and clustered by image.",
     ]
     if metrics["decoder_tokens"] < metrics["tokens"]:
         sentences.append(
@@ -55,7 +56,7 @@ def lead(metrics: Mapping[str, Any], model: str, stages: Sequence[str]) -> list[
     sentences += [f"The model is {model}, and a message takes {metrics['bytes']:,.0f} bytes.", *stages]
     if stages:
         sentences.append(
-            "Every policy has those steps. The unpruned model, which is the reference, has none."
+            'In the tables, every policy\'s row includes that. The row "unpruned" has no defence at all.'
         )
     if metrics["images"] < 30:
         sentences.append("With so few images the intervals are rough: draw no conclusion from them.")
@@ -66,7 +67,7 @@ def lead(metrics: Mapping[str, Any], model: str, stages: Sequence[str]) -> list[
         )
     if shared := metrics.get("images_in_other_subsets"):
         sentences.append(f"{shared:,} of the images are also in the data set's other official subsets.")
-    return [*sentences, "Pruning gives no formal privacy guarantee."]
+    return [*sentences, "This measures accuracy, and says nothing of privacy: task=attack tests that."]
 
 
 def _readable(table: pd.DataFrame) -> pd.DataFrame:

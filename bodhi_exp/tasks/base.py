@@ -69,11 +69,11 @@ class Outcome:
     findings: Sequence[str] = ()
 
 
-def ready(metrics: Mapping[str, Metric], memory_gb: float | None = None) -> Outcome:
-    """Return the outcome of a dry run."""
+def ready(metrics: Mapping[str, Metric], memory_gb: float | None = None, *plan: str) -> Outcome:
+    """Return the outcome of a dry run, with any sentences on what the real one would do."""
     needs = "" if memory_gb is None else f" The run needs about {memory_gb} GB of memory."
     return Outcome(
         {**metrics, **({} if memory_gb is None else {"estimated_memory_gb": memory_gb})},
-        Page("Dry run", [f"The settings and the data are usable.{needs}"]),
+        Page("Dry run", [f"The settings and the data are usable.{needs}", *plan]),
         ["questions", "images", "estimated_memory_gb"],
     )

@@ -178,7 +178,11 @@ def frontier(
     facts: dict[str, float] = {"images": len(plain.images), "questions": len(questions)}
     facts |= {"tuning_questions": len(lessons)} if tunes else {}
     if context.dry_run:
-        return ready(facts, memory_gb(vlm, copies=1 + 2 * tunes) if vlm else None)
+        plan = (
+            f"The defences are {', '.join(chosen) or 'none'}.",
+            f"The attacks are {', '.join(active) or 'none'}.",
+        )
+        return ready(facts, memory_gb(vlm, copies=1 + 2 * tunes) if vlm else None, *plan)
 
     if vlm and pruning.checkpoint is None and any(defence.needs_pruner for defence in chosen.values()):
         assert isinstance(dataset, QuestionSource)

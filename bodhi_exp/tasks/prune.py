@@ -19,7 +19,7 @@ from bodhi_exp.data.plants import Plant, planted
 from bodhi_exp.data.vqa.base import QuestionSource
 from bodhi_exp.data.vqa.selection import data_counts, questions_of
 from bodhi_exp.pruning.base import Policy
-from bodhi_exp.pruning.baselines import Random
+from bodhi_exp.pruning.baselines import KeepAll, Random
 from bodhi_exp.pruning.dtp import Fixed, Trained
 from bodhi_exp.pruning.inside import InsideDecoder
 from bodhi_exp.pruning.shuffled import ShuffledQuestion, other_questions
@@ -153,7 +153,8 @@ def prune(
         blocks.append(mask_gallery(pipeline, questions, records, examples))
     blocks += report.record_blocks(groups, references, shuffled)
     lead = report.lead(metrics, vlm.title, pipeline.sentences())
-    return Outcome(metrics, Page(f"Pruning with {pruning.label}", lead, blocks), _HEADLINE)
+    title = "Accuracy with no pruning" if type(pruning) is KeepAll else f"Pruning with {pruning.label}"
+    return Outcome(metrics, Page(title, lead, blocks), _HEADLINE)
 
 
 def _at_equal_tokens(

@@ -64,6 +64,7 @@ def test_the_walkthrough(follow):
     assert "Mismatch" in faulty and "seed reused" in " ".join(faulty.split())
     assert all(re.search(rf"\b{line}\b", attack) for line in ("top1", "top1_baseline", "conclusion"))
     assert all(Path("noise", name).is_file() for name in ("report.html", "summary.pdf", "summary.tex"))
+    assert "Conclusion" in Path("noise/summary.tex").read_text()
     assert len(re.findall(r"\b(?:1|16) +[01]\.\d", table)) == 6
     assert re.search(r"conclusion\W+leaks", own)
     sizes = [

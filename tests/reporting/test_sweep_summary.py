@@ -218,3 +218,18 @@ def test_no_file_that_names_a_swept_path_is_called_safe_to_share(tmp_path):
     naming = {name for name in written if b"patients" in (tmp_path / name).read_bytes()}
     assert {"summary.md", "summary.csv", "cells.csv"} <= naming
     assert written["summary.html"] and not any(written[name] for name in naming)
+
+
+def test_a_table_of_attacks_gives_each_settings_conclusions():
+    sweep = sweep_of({"scale": [1, 9], "seed": range(3)}, lambda **_: {"top1": 0.1, "works": 0})
+    said = ["leaks"] * 3 + ["not detected", "no conclusion", "not detected"]
+    cells = [replace(cell, verdict=word) for cell, word in zip(sweep.cells, said, strict=True)]
+    assert replace(sweep, cells=cells).readable()["Conclusion"].tolist() == [
+        "leaks",
+        "no conclusion (1), not detected (2)",
+    ]
+    audits = sweep_of({"scale": [1, 9]}, lambda **_: {"flagged": 0})
+    assert (
+        "conclusion"
+        not in replace(audits, cells=[replace(c, verdict="consistent") for c in audits.cells]).table()
+    )

@@ -67,6 +67,8 @@ def test_the_preset_compares_every_kind_of_defence_and_resumes(bodhi, tmp_path_f
         "task.defences.split_withdrawal.paradigm.cut=3", "task.defences.split_withdrawal.pruning.layer=3",
         "task.defences.split_ressfl.regulariser.pretraining_steps=1",
     ]  # fmt: skip
+    planned = " ".join(bodhi(*command, "dry_run=true").output.split())
+    assert "split_ressfl" in planned and "The attacks are reidentify, readout." in planned
     plotted = []
     monkeypatch.setattr(
         "bodhi_exp.tasks.frontier.frontier_page",

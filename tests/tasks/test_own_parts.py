@@ -89,7 +89,7 @@ def test_prune_takes_any_mechanism(bodhi, tmp_path_factory):
 @pytest.mark.parametrize("attack", ["reidentify", "inversion", "attribute"])
 def test_a_plain_module_is_attacked_and_named(bodhi, parts, pictures, attack):
     result = bodhi(*parts, "task=attack", f"attack={attack}", *pictures, "backbone=small", "mechanism=halve")
-    assert (result.metrics["model"], result.metrics["bytes"]) == ("Sequential", 64 * 16 * 2)
+    assert (result.metrics["model"], result.metrics["bytes"]) == ("Sequential, at 224 pixels", 64 * 16 * 2)
     assert (
         result.metrics["conclusion"] == "leaks"
         and "Sequential" in (result.folder / "summary.html").read_text()

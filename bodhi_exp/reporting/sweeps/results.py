@@ -1,7 +1,7 @@
 """A sweep's results, averaged over its repetitions."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -143,12 +143,16 @@ class Sweep:
             ]
             rows.append([*key, sum(cell.status == "FINISHED" for cell in cells), *texts])
         names = [f"{name} (result)" if name in self.factors else name for name in self.shown]
-        return pd.DataFrame(rows, columns=[*self.factors, "runs", *names])
+        table = pd.DataFrame(rows, columns=[*self.factors, "runs", *names])
+        # A low score is no sign of a good defence unless the attack concludes so.
+        conclusions = list(map(_conclusions, self.groups.values()))
+        return table.assign(conclusion=conclusions) if any(conclusions) else table
 
     def readable(self) -> pd.DataFrame:
         """Return `table` with its headers in words."""
         words = [*map(setting_in_words, self.factors), "runs", *(quantity(name).words for name in self.shown)]
-        return self.table().set_axis(list(map(capital, words)), axis=1)
+        table = self.table()
+        return table.set_axis(list(map(capital, [*words, *table.columns[len(words) :]])), axis=1)
 
     def effects(self) -> pd.DataFrame:
         """Return by how much each setting that differs from the first in one factor changes each metric."""
@@ -204,6 +208,12 @@ class Sweep:
         if absent := [name for name in (*self.metrics, *self.tradeoff) if not self.has(name)]:
             sentences.append(f"No cell has a value for {listed(list(dict.fromkeys(absent)))}.")
         return sentences
+
+
+def _conclusions(cells: Sequence[CellResult]) -> str:
+    """Return what the attacks of one setting concluded, with counts if they disagree."""
+    counts = Counter(cell.verdict for cell in cells if "works" in cell.metrics)
+    return ", ".join(name + f" ({count})" * (len(counts) > 1) for name, count in sorted(counts.items()))
 
 
 def _fewer(count: int, whole: int) -> str:
