@@ -10,7 +10,7 @@ from bodhi_exp.data.images import SUFFIXES, Page, Source, pages_of, scan_images
 from bodhi_exp.data.photos import Photo, PhotoSource
 
 
-def _scan(root: str, setting: str) -> tuple[dict[str, Path], int]:
+def _pictures(root: str, setting: str) -> tuple[dict[str, Path], int]:
     found, others = scan_images(existing_folder(root, setting))
     require((found, f"{setting}={root} holds no picture ({', '.join(sorted(SUFFIXES))})."))
     return found, others
@@ -18,7 +18,7 @@ def _scan(root: str, setting: str) -> tuple[dict[str, Path], int]:
 
 def photos_below(root: str, setting: str) -> list[Photo]:
     """Return a photograph for each picture file below a folder, sorted by path. An error names `setting`."""
-    return [Photo(name, path) for name, path in _scan(root, setting)[0].items()]
+    return [Photo(name, path) for name, path in _pictures(root, setting)[0].items()]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,13 +28,13 @@ class Folder(PhotoSource):
     root: str
 
     @cached_property
-    def _files(self) -> tuple[dict[str, Path], int]:
-        return _scan(self.root, "dataset.root")
+    def _scan(self) -> tuple[dict[str, Path], int]:
+        return _pictures(self.root, "dataset.root")
 
     def listing(self) -> list[Photo]:
         return [
             self._photo(f"{name}#{number}" if isinstance(page, Page) else name, page)
-            for name, path in self._files[0].items()
+            for name, path in self._scan[0].items()
             for number, page in enumerate(pages_of(path), start=1)
         ]
 
@@ -42,4 +42,4 @@ class Folder(PhotoSource):
         return Photo(name, source, max_pixels=self.max_pixels)
 
     def counts(self) -> dict[str, int]:
-        return {**super().counts(), "files_left_out": self._files[1]}
+        return {**super().counts(), "files_left_out": self._scan[1]}
