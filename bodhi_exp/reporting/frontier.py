@@ -17,6 +17,13 @@ def _cells(table: pd.DataFrame, name: str, form: str) -> list[str]:
     return [format_fixed(value, low, high, form) for value, low, high in triples]
 
 
+def _qualified(cells: Sequence[str], table: pd.DataFrame, leak: Leak) -> list[str]:
+    """Mark the scores that may be too low. A leak that was found stands all the same."""
+    found = table[f"{leak.name}_conclusion"] == "leaks"
+    notes = found.map({True: ", may be higher", False: ", no conclusion"}).where(leak.doubted(table), "")
+    return [cell + note for cell, note in zip(cells, notes, strict=True)]
+
+
 def _readable(table: pd.DataFrame, leaks: Sequence[Leak]) -> pd.DataFrame:
     columns = {
         "defence": table["defence"],
@@ -27,8 +34,7 @@ def _readable(table: pd.DataFrame, leaks: Sequence[Leak]) -> pd.DataFrame:
     columns |= {"client seconds": table["client_seconds"].round(2)}
     for leak in leaks:
         scores = _cells(table, leak.column, ".1f" if "psnr" in leak.column else ".2f")
-        pairs = zip(scores, leak.doubted(table), strict=True)
-        columns[leak.label] = [score + ", no conclusion" * doubted for score, doubted in pairs]
+        columns[leak.label] = _qualified(scores, table, leak)
         if (ceiling := f"{leak.column}_ceiling") in table:
             caps = ["" if math.isnan(most) else f", ceiling {most:.2f}" for most in table[ceiling]]
             columns[leak.label] = [text + cap for text, cap in zip(columns[leak.label], caps, strict=True)]
@@ -47,10 +53,8 @@ def _differences(table: pd.DataFrame, leaks: Sequence[Leak]) -> Table:
         columns["share of undefended"] = _cells(rows, "retained", ".0%")
         columns["share of the image's contribution"] = _cells(rows, "contribution", ".0%")
     for leak in leaks:
-        pairs = zip(_cells(rows, f"{leak.column}_change", "+.2f"), leak.doubted(rows), strict=True)
-        columns[f"Change in {leak.label}"] = [
-            change + ", no conclusion" * doubted for change, doubted in pairs
-        ]
+        changes = _cells(rows, f"{leak.column}_change", "+.2f")
+        columns[f"Change in {leak.label}"] = _qualified(changes, rows, leak)
     caption = (
         "Differences from no defence, paired by image. The image's contribution is the accuracy above that of the "
         "question alone. A tuned server can also gain by learning the data set's usual answers."
@@ -85,8 +89,7 @@ def frontier_page(
         )
     if doubted := sorted({name for leak in working for name in table["defence"][leak.doubted(table)]}):
         lead.append(
-            f"No conclusion on some settings of {', '.join(doubted)}, where a low score may mislead. They get no "
-            "credit for it."
+            f"At some settings of {', '.join(doubted)}, an attack may miss a leak, so a low score earns no credit."
         )
     if failed := [leak.label for leak in leaks if leak not in working]:
         lead.append(f"No conclusion from {'; '.join(failed)}. What fails undefended credits no defence.")

@@ -103,8 +103,8 @@ def charts(
         "frontier_settings",
         "Every setting, side by side",
         _overview(table, leaks, usefulness, jpeg_bytes / 1000),
-        "Blue and bold: no other setting beats it. Hollow: no conclusion. Bars are 95% intervals. The dotted "
-        f"lines are {usefulness.baseline_name}, each attack's baseline, and the JPEG.",
+        "Blue and bold: no other setting beats it. Hollow: the attack may miss a leak. Bars are 95% intervals. "
+        f"The dotted lines are {usefulness.baseline_name}, each attack's baseline, and the JPEG.",
     )
     measures = [(leak.column, leak.label, leak.undefended.baseline) for leak in leaks]
     table = table.assign(**{leak.column: table[leak.column].mask(leak.doubted(table)) for leak in leaks})

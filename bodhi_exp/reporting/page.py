@@ -17,6 +17,7 @@ from bodhi_exp.reporting.tables import format_value
 from bodhi_exp.reporting.words import capital, quantity
 
 MAX_ROWS = 200
+_WIDE = 1500  # pixels; a figure for one column of a paper has about 1,000
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,11 @@ class Chart:
     drawing: Mapping[str, bytes]
     caption: str = ""
     private: bool = False
+
+    @property
+    def wide(self) -> bool:
+        """Whether it needs the page's whole width to be legible."""
+        return Image.open(io.BytesIO(self.drawing["png"])).width > _WIDE
 
 
 @dataclass(frozen=True)

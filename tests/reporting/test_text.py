@@ -4,7 +4,8 @@ import io
 import pandas as pd
 from PIL import Image
 
-from bodhi_exp.reporting.page import Gallery, Page, Table, render_page
+from bodhi_exp.reporting.figures import COLUMN, drawn, panels
+from bodhi_exp.reporting.page import Chart, Gallery, Page, Table, render_page
 from bodhi_exp.reporting.tables import to_csv, to_latex, to_markdown
 
 FRAME = pd.DataFrame({"=name": ["=1+1", "<b>a_b & c|d</b>", "-0.5", "007"], "n": [-1.5, float("nan"), 2, 3]})
@@ -37,3 +38,15 @@ def test_html_is_escaped_and_the_summary_has_nothing_private():
         and "<i>" not in report
     )
     assert "secret" not in summary and "a_b" not in summary and "data:image" not in summary
+
+
+def test_only_a_figure_for_two_columns_takes_the_pages_whole_width():
+    @drawn
+    def empty(columns):
+        figure, _ = panels()
+        figure.set_figwidth(columns * COLUMN)
+        return figure
+
+    page = Page("", [], [Chart("one", "One", empty(1)), Chart("two", "Two", empty(2))])
+    html = render_page(page, private=False)
+    assert "<section>\n<h2>One" in html and '<section class="wide">\n<h2>Two' in html

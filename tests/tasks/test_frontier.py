@@ -17,7 +17,7 @@ from bodhi_exp.attacks.text import Text
 from bodhi_exp.client.evaluator import Evaluator
 from bodhi_exp.client.pipeline import Pipeline
 from bodhi_exp.reporting.frontier import frontier_page
-from bodhi_exp.reporting.tradeoffs import Leak, unbeaten
+from bodhi_exp.reporting.tradeoffs import Leak, Usefulness, unbeaten
 from bodhi_exp.training.paradigms import Split
 from tests.training.small import on_disk, questions
 from tests.vlm.tiny import tiny_vlm
@@ -162,3 +162,25 @@ def test_an_attack_that_fails_at_a_cut_with_no_defence_credits_nothing_there(
     row = comparison.row(comparison.scenario_of(split.client(plain.pipeline), paradigm=split), None)
     assert comparison.undefended()["found_conclusion"] == "leaks"
     assert row["found_conclusion"] == "no conclusion" and "at this cut" in row["found_doubt"]
+
+
+def test_a_leak_that_was_found_is_not_called_inconclusive_for_a_doubt():
+    table = pd.DataFrame(
+        {
+            "found_top1": [1.0, 0.8, 0.0, 0.0],
+            "found_conclusion": ["leaks", "leaks", "no conclusion", "not detected"],
+            "found_doubt": ["", "a reason", "a reason", ""],
+        }
+    )
+    table = table.assign(defence=list("abcd"), strength="", verdict="no noise", tuned=False, accuracy=0.5)
+    table = table.assign(tokens=64, bytes=100, client_seconds=1.0, found_top1_change=table["found_top1"] - 1)
+    leak = Leak("found", Reidentify(), hit_rate("top1", [True] * 24, 1 / 24))
+    facts = {"images": 24, "questions_on_pruner_images": 0, "spread": 1, "jpeg_bytes": 50}
+    page = frontier_page(table, [leak], facts, Usefulness("Accuracy", "chance", float("nan")), [])
+    scores, changes = (block.frame for block in page.blocks[:2])
+    assert scores[leak.label].tolist() == ["1.00", "0.80, may be higher", "0.00, no conclusion", "0.00"]
+    assert changes[f"Change in {leak.label}"].tolist() == [
+        "-0.20, may be higher",
+        "-1.00, no conclusion",
+        "-1.00",
+    ]
