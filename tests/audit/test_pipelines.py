@@ -48,7 +48,7 @@ def test_given_a_clip_and_a_delta_epsilon_is_the_accountants(rng):
         result = audit(clean, observed, epsilon=1, delta=1e-5, **declared, **paper)
         assert result.verdict == "consistent" and result.epsilon_hat == pytest.approx(1, rel=0.01)
         assert result.metrics["epsilon_hat_per_vector"] == pytest.approx(10, rel=0.01)
-        assert "only a scale" in result.budget[1]
+        assert "only sets the noise's scale" in result.budget[1]
 
 
 def test_the_command_line_leads_with_the_budget_and_declares_nothing_for_the_user(bodhi, small_siglip):
@@ -70,7 +70,7 @@ def test_the_command_line_leads_with_the_budget_and_declares_nothing_for_the_use
     paper = bodhi(*clipped, "epsilon=1", "c=1")
     assert paper.metrics["scale_declared"] == bodhi("--rerun", paper.folder).metrics["scale_declared"] == 1
     plain = bodhi(*clipped[:3], "epsilon=1")
-    assert "only a scale" in " ".join(plain.output.split())
+    assert "only sets the noise's scale" in " ".join(plain.output.split())
     assert bodhi("--rerun", plain.folder, *clipped[3:]).metrics["scale_declared"] == pytest.approx(
         7.46, abs=0.01
     )
