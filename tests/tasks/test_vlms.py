@@ -118,6 +118,22 @@ def test_the_shape_of_an_image_gives_it_away_behind_pure_noise(tmp_path, tmp_pat
     assert Attribute(attribute="folder").run(scenario).main.estimate.value > 0.9
 
 
+class Constant:
+    def apply(self, values, site):
+        return values * 0 + 1
+
+
+@pytest.mark.xfail(
+    reason="Rules are chosen on public images, which favours those that prefer the public candidates",
+    raises=AssertionError,
+    strict=True,
+)
+def test_the_shape_alone_finds_one_picture_of_each_shape(tmp_path, tmp_path_factory):
+    data = shaped(tmp_path, [(16, 120), (120, 16), (40, 40), (80, 32)])
+    scenario = staged(tiny_vlm(tmp_path_factory, "qwen2_5"), tmp_path, mechanism=Constant(), data=data)
+    assert Reidentify(regions=False).run(scenario).main.estimate.value == 4 / 16
+
+
 @pytest.mark.parametrize("keep_positions", [True, False])
 def test_one_very_wide_image_does_not_stop_an_attack_on_the_others(
     tmp_path, tmp_path_factory, keep_positions
