@@ -48,7 +48,8 @@ def _overview(table: pd.DataFrame, leaks: Sequence[Leak], usefulness: Usefulness
     ]
     measures += [("client_seconds", "Client: seconds", 0, None)] * bool(table["client_seconds"].notna().any())
     figure, axes = panels(len(measures), height=0.8 + 0.15 * len(table), sharey=True)
-    figure.set_figwidth(2.1 * COLUMN)
+    # Wider than a page if need be, so that the panels' labels stay apart.
+    figure.set_figwidth(max(2.1 * COLUMN, 0.06 * max(map(len, _names(table))) + 1.1 * len(measures)))
     for axis, (column, label, baseline, leak) in zip(axes, measures, strict=True):
         doubted = leak.doubted(table) if leak else pd.Series(False, table.index)
         for (best, unsure), rows in table.groupby([table["unbeaten"], doubted]):
