@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import pandas as pd
 
+from bodhi_exp.attacks.scoring.conclusion import LEAKS, NO_CONCLUSION
 from bodhi_exp.reporting.attack import LIMITS, MARGIN, METHOD
 from bodhi_exp.reporting.frontier_charts import charts
 from bodhi_exp.reporting.page import Block, Page, Table, Text
@@ -19,8 +20,8 @@ def _cells(table: pd.DataFrame, name: str, form: str) -> list[str]:
 
 def _qualified(cells: Sequence[str], table: pd.DataFrame, leak: Leak) -> list[str]:
     """Mark the scores that may be too low. A leak that was found stands all the same."""
-    found = table[f"{leak.name}_conclusion"] == "leaks"
-    notes = found.map({True: ", may be higher", False: ", no conclusion"}).where(leak.doubted(table), "")
+    found = table[f"{leak.name}_conclusion"] == LEAKS
+    notes = found.map({True: ", may be higher", False: f", {NO_CONCLUSION}"}).where(leak.doubted(table), "")
     return [cell + note for cell, note in zip(cells, notes, strict=True)]
 
 

@@ -48,8 +48,9 @@ def _overview(table: pd.DataFrame, leaks: Sequence[Leak], usefulness: Usefulness
     ]
     measures += [("client_seconds", "Client: seconds", 0, None)] * bool(table["client_seconds"].notna().any())
     figure, axes = panels(len(measures), height=0.8 + 0.15 * len(table), sharey=True)
+    names = _names(table)
     # Wider than a page if need be, so that the panels' labels stay apart.
-    figure.set_figwidth(max(2.1 * COLUMN, 0.06 * max(map(len, _names(table))) + 1.1 * len(measures)))
+    figure.set_figwidth(max(2.1 * COLUMN, 0.06 * max(map(len, names)) + 1.1 * len(measures)))
     for axis, (column, label, baseline, leak) in zip(axes, measures, strict=True):
         doubted = leak.doubted(table) if leak else pd.Series(False, table.index)
         for (best, unsure), rows in table.groupby([table["unbeaten"], doubted]):
@@ -58,7 +59,7 @@ def _overview(table: pd.DataFrame, leaks: Sequence[Leak], usefulness: Usefulness
         axis.axvline(baseline, color="grey", linestyle=":")
         _set_x(axis, column, literal(label, 18))
         axis.grid(axis="y", color="0.92", linewidth=0.5)
-    axes[0].set_yticks(table.index, _names(table))
+    axes[0].set_yticks(table.index, names)
     axes[0].set_ylim(len(table) - 0.5, -0.5)
     for name, best in zip(axes[0].get_yticklabels(), table["unbeaten"], strict=True):
         name.set_fontweight("bold" if best else "normal")

@@ -40,11 +40,6 @@ class Placed(torch.Tensor):
     def __torch_dispatch__(cls, operation, types, args=(), kwargs=None):
         return _run(operation, *args, **kwargs or {})
 
-    def __setattr__(self, name, value):
-        super().__setattr__(name, value)
-        if name == "data":  # as some versions of PEFT change a parameter's dtype
-            self.held = value.held
-
     def __repr__(self):
         return f"Placed({self.held})"
 
