@@ -13,8 +13,8 @@ from torch import Tensor
 from bodhi_exp.attacks.base import FeatureAttack, Result
 from bodhi_exp.attacks.gallery.lineup import Lineup
 from bodhi_exp.attacks.gallery.matcher import Matcher, one_of_each_form
-from bodhi_exp.attacks.gallery.matching import combine
 from bodhi_exp.attacks.gallery.prototypes import Prototypes
+from bodhi_exp.attacks.gallery.weighting import combine
 from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.examples import EXAMPLES, Example, example

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from bodhi_exp.attacks.base import FeatureAttack, Result
 from bodhi_exp.attacks.gallery.matcher import Matcher
-from bodhi_exp.attacks.gallery.matching import identify
+from bodhi_exp.attacks.gallery.weighting import combine
 from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.messages.restoration import Restorer
 from bodhi_exp.attacks.scenario import Scenario
@@ -121,8 +121,8 @@ class Reidentify(FeatureAttack):
                 else (live[v.content] for v in victims)
             )
             practice = torch.stack([live[image.content] for image in public])
-            guesses = identify(torch.stack(list(found)), practice, [place[image.content] for image in public])
-            for guess, victim in zip(guesses, victims, strict=True):
+            ranking = combine(torch.stack(list(found)), practice, [place[image.content] for image in public])
+            for guess, victim in zip(ranking.argmax(dim=1).tolist(), victims, strict=True):
                 if victim.content in scored:
                     yield guess == place[victim.content]
 

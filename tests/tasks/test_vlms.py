@@ -1,6 +1,7 @@
 """Every task on the models whose tokens vary in number, place or width."""
 
 from dataclasses import replace
+from itertools import product
 
 import pandas as pd
 import pytest
@@ -112,9 +113,14 @@ def shaped(folder, sizes):
 
 
 def test_the_shape_of_an_image_gives_it_away_behind_pure_noise(tmp_path, tmp_path_factory):
+    data = shaped(tmp_path, list(product((16, 32, 64, 128), repeat=2)))
+    scenario = staged(tiny_vlm(tmp_path_factory, "qwen2_5"), tmp_path, mechanism=PureNoise(), data=data)
+    assert Reidentify(regions=False).run(scenario).main.estimate.value >= 8 / 16  # chance is one in 16
+
+
+def test_the_shape_gives_away_an_attribute_that_goes_with_it(tmp_path, tmp_path_factory):
     data = shaped(tmp_path, [(16, 120), (120, 16), (40, 40), (80, 32)])
     scenario = staged(tiny_vlm(tmp_path_factory, "qwen2_5"), tmp_path, mechanism=PureNoise(), data=data)
-    assert Reidentify().run(scenario).main.estimate.value >= 3 / 16  # one in four, where chance is one in 16
     assert Attribute(attribute="folder").run(scenario).main.estimate.value > 0.9
 
 
@@ -123,11 +129,6 @@ class Constant:
         return values * 0 + 1
 
 
-@pytest.mark.xfail(
-    reason="Rules are chosen on public images, which favours those that prefer the public candidates",
-    raises=AssertionError,
-    strict=True,
-)
 def test_the_shape_alone_finds_one_picture_of_each_shape(tmp_path, tmp_path_factory):
     data = shaped(tmp_path, [(16, 120), (120, 16), (40, 40), (80, 32)])
     scenario = staged(tiny_vlm(tmp_path_factory, "qwen2_5"), tmp_path, mechanism=Constant(), data=data)

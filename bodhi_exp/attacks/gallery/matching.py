@@ -1,6 +1,5 @@
-"""Matching messages against a gallery: many rules, and their combination on public images."""
+"""Matching messages against a gallery, by many rules."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -14,7 +13,6 @@ from bodhi_exp.core.linear import Pca
 
 _COMPONENTS, _SIDE = 192, 8
 _REACH = 0.2  # of the image's side: how far another view may have moved a token
-_MOST_RULES, _WORTH = 5, 0.002
 
 
 def thinned(one: Received) -> Received:
@@ -84,42 +82,3 @@ class Gallery:
             cosine = functional.cosine_similarity(theirs, ours[None])
             scores += [cosine, cosine.abs(), -(theirs - ours).norm(dim=1)]
         return torch.stack(scores).nan_to_num(0, 0, 0)
-
-
-def _standardised(scores: Tensor) -> Tensor:
-    spread = scores.std(dim=-1, keepdim=True, correction=0)
-    varies = spread > 1e-6 * scores.abs().amax(dim=-1, keepdim=True)
-    return torch.where(varies, (scores - scores.mean(dim=-1, keepdim=True)) / spread, 0.0)
-
-
-def _merit(scores: Tensor, answers: Tensor) -> Tensor:
-    """Return each rule's mean reciprocal rank, smoothed so that a wider margin counts too."""
-    standard = _standardised(scores)
-    truth = standard[torch.arange(len(answers)), :, answers]
-    return (1 / (((standard - truth[..., None]) / 0.3).sigmoid().sum(dim=-1) + 0.5)).mean(dim=0)
-
-
-def combine(scores: Tensor, practice: Tensor, answers: Sequence[int]) -> Tensor:
-    """Add up the rules that do best on public images, into scores of shape (victims, candidates).
-
-    Args:
-        scores: The victims' likeness to the candidates, shape (victims, rules, candidates).
-        practice: The same for public images behind the same defence, whose candidates are `answers`. They
-            decide which rules are added up, and how much to discount candidates that resemble everything.
-    """
-    truth, strangers = torch.tensor(answers), practice.clone()
-    strangers[torch.arange(len(truth)), :, truth] = math.nan
-    usual = strangers.nanmean(dim=0).nan_to_num()
-    known, unknown = (_standardised(torch.cat([x, x - usual], dim=1)) for x in (practice, scores))
-    chosen, best = list[int](), -math.inf
-    for _ in range(_MOST_RULES):
-        merit, rule = _merit(known[:, chosen].sum(dim=1, keepdim=True) + known, truth).max(dim=0)
-        if merit < best + _WORTH:
-            break
-        chosen, best = [*chosen, int(rule)], float(merit)
-    return unknown[:, chosen].sum(dim=1)
-
-
-def identify(scores: Tensor, practice: Tensor, answers: Sequence[int]) -> list[int]:
-    """Return the candidate that `combine` ranks first for each victim."""
-    return [int(guess) for guess in combine(scores, practice, answers).argmax(dim=1)]

@@ -1,0 +1,62 @@
+"""Weighting an attacker's rules of matching on public images, whose candidates it knows."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.optimize import minimize
+from torch import Tensor
+
+_RIDGE = 3.0
+_LASSO = 0.25  # as a share of the penalty that would silence every rule
+_LEAST_WEIGHT = 1e-6  # where the public images teach nothing, the rules count alike
+
+
+def _standardised(scores: Tensor) -> Tensor:
+    spread = scores.std(dim=-1, keepdim=True, correction=0)
+    varies = spread > 1e-6 * scores.abs().amax(dim=-1, keepdim=True)
+    return torch.where(varies, (scores - scores.mean(dim=-1, keepdim=True)) / spread, 0.0)
+
+
+def _variants(scores: Tensor, usual: Tensor) -> Tensor:
+    """Return four variants of each rule, shape (messages, 4 * rules, candidates)."""
+    values = _standardised(torch.cat([scores, scores - usual], dim=1))
+    ranks = values.shape[-1] - torch.searchsorted(values.sort().values, values)
+    return torch.cat([values, _standardised(-ranks.log())], dim=1)
+
+
+def _weights(scores: Tensor, truth: Tensor) -> Tensor:
+    """Fit a conditional logit with an elastic net to scores of shape (messages, rules, candidates)."""
+    features = scores.double().mT.contiguous()
+    right = features[torch.arange(len(truth)), truth].sum(dim=0)
+    lasso = _LASSO * (right - features.mean(dim=1).sum(dim=0)).max().clamp(min=0)
+
+    def loss(point: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:
+        weights = torch.tensor(point)
+        logits = features @ weights
+        value = logits.logsumexp(dim=1).sum() + (lasso - right + _RIDGE / 2 * weights) @ weights
+        expected = logits.softmax(dim=1).flatten() @ features.flatten(0, 1)
+        return float(value), (expected - right + lasso + _RIDGE * weights).numpy()
+
+    least = np.full(len(right), _LEAST_WEIGHT)
+    fit = minimize(loss, least, jac=True, method="L-BFGS-B", bounds=[(one, None) for one in least])
+    return torch.tensor(fit.x).to(scores)
+
+
+def combine(scores: Tensor, practice: Tensor, answers: Sequence[int]) -> Tensor:
+    """Return a weighted sum of the rules, shape (victims, candidates).
+
+    A rule counts as it is, and less a candidate's usual score, as some resemble everything. Both count by
+    rank too, for a rule that is right by a narrow margin.
+
+    Args:
+        scores: The victims' likeness to the candidates, shape (victims, rules, candidates).
+        practice: The same for public images behind the same defence, whose candidates are `answers`.
+    """
+    # Neither step may treat the public candidates unlike the victims': guesses that lean to them are always
+    # wrong, and would hide a leak. So the usual score is over all messages and uses no answer, and the fit
+    # sees only the public candidates.
+    usual = torch.cat([practice, scores]).mean(dim=0)
+    public, truth = torch.tensor(answers).unique(return_inverse=True)
+    return _weights(_variants(practice, usual)[..., public], truth) @ _variants(scores, usual)
