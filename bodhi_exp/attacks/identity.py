@@ -105,8 +105,10 @@ class Identity(FeatureAttack):
         plain, names = scenario.undefended.query(views), list(lineup.photos)
         defended = scenario.query(views) if scenario.pipeline.is_defended else None
         outlines = lineup.outline(plain[0].grid).expand(len(views), -1)
-        # Every identity is on both sides, since the attacker knows them all.
-        for public, victims in replace(scenario, identities={}).splits(lineup.victims, lineup.name_of):
+        # Every identity is on both sides, since the attacker knows them all. Planted ones are scored against
+        # chance, so the public images must not tell how often each occurs among the victims.
+        stratum = lineup.name_of if lineup.inset is None else lambda _: ""
+        for public, victims in replace(scenario, identities={}).splits(lineup.victims, stratum):
             public = public[:: -(-len(public) // _PRACTICE_IMAGES)]
             own = scenario.overheard(public)
             forms = one_of_each_form(chain(own, scenario.each_intercepted(victims)))

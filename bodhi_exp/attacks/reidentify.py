@@ -28,6 +28,10 @@ from bodhi_exp.data.vqa.content import pixel_digest
 _PRACTICE_IMAGES, _LEARNING_IMAGES, _GREY = 64, 256, 128
 
 
+def _shuffled(images: Sequence[Question], seed: int) -> list[Question]:
+    return sorted(images, key=lambda image: stream(seed, "gallery", image.content).random())
+
+
 @dataclass(frozen=True, kw_only=True)
 class Reidentify(FeatureAttack):
     """Finds which picture was sent, by matching its message against cropped views of all the candidates.
@@ -60,7 +64,7 @@ class Reidentify(FeatureAttack):
         if self.gallery is None or len(images) <= self.gallery:
             yield images, {image.content for image in images}
             return
-        drawn = sorted(images, key=lambda image: stream(scenario.seed, "gallery", image.content).random())
+        drawn = _shuffled(images, scenario.seed)
         for group in batches(drawn, self.gallery):
             yield [*group, *drawn[: self.gallery - len(group)]], {image.content for image in group}
 
@@ -114,7 +118,8 @@ class Reidentify(FeatureAttack):
         place = {image.content: number for number, image in enumerate(images)}
         live = dict(zip(place, map(rules, scenario.each_overheard(images)), strict=True))
         for public, victims in scenario.splits(images):
-            public = public[:_PRACTICE_IMAGES]
+            # They come grouped by identity, and the first few may all be of one person.
+            public = _shuffled(public, scenario.seed)[:_PRACTICE_IMAGES]
             found = (
                 map(rules, scenario.each_intercepted(victims))
                 if scenario.recorded

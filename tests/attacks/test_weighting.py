@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given
@@ -5,6 +7,8 @@ from hypothesis import strategies as st
 from scipy.integrate import quad
 from scipy.stats import norm
 
+from benchmarks.coverage import null_scenario
+from bodhi_exp.attacks import reidentify
 from bodhi_exp.attacks.gallery.weighting import combine
 
 
@@ -52,6 +56,17 @@ def test_two_weak_rules_among_many_useless_ones_come_near_the_best_possible():
     assert sum(rates) / len(rates) == pytest.approx(best, abs=0.06)  # 0.59, and one rule alone gives 0.30
 
 
+def test_a_strong_leak_of_the_group_does_not_silence_a_weak_leak_within_it():
+    groups, lead, rates = torch.arange(128) // 8, 1.2, []
+    best = quad(lambda x: norm.pdf(x - lead) * norm.cdf(x) ** 7, -10, 10)[0]
+    for seed in range(4):
+        scores = noise(128, 30, seed)
+        scores[:, 0] = groups[:, None] == groups
+        scores[:, 1] += lead * torch.eye(128)
+        rates.append((guesses(scores, seed)[0] == torch.arange(128)).float().mean())
+    assert sum(rates) / len(rates) == pytest.approx(best, abs=0.08)  # the group alone gives 0.125
+
+
 def test_a_rule_that_is_always_right_by_a_narrow_margin_is_followed():
     scores = noise(32, 30, 0)
     scores[:, 0] = torch.rand(32, 32, generator=torch.Generator().manual_seed(0)) + 2 * torch.eye(32)
@@ -73,3 +88,18 @@ def test_neither_the_order_of_the_candidates_nor_the_unit_of_a_rule_matters(seed
     torch.testing.assert_close(
         combine(other[6:], other[:6], order.argsort()[:6].tolist()), expected, atol=5e-3, rtol=0
     )
+
+
+def test_with_many_photographs_of_each_person_the_attacker_practises_on_several_people(monkeypatch):
+    """Among one person's photographs alone, a rule that tells people apart would look useless."""
+    scenario, practised = null_scenario(0), []
+
+    def watched(scores, practice, answers):
+        practised.append({answer // 10 for answer in answers})
+        return combine(scores, practice, answers)
+
+    monkeypatch.setattr(reidentify, "_PRACTICE_IMAGES", 10)
+    monkeypatch.setattr(reidentify, "combine", watched)
+    people = {image.content: str(number // 10) for number, image in enumerate(scenario.images)}
+    reidentify.Reidentify(regions=False).run(replace(scenario, identities=people))
+    assert list(map(len, practised)) == [2, 2]  # both of each fold's public people

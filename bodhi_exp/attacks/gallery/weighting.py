@@ -9,8 +9,12 @@ from scipy.optimize import minimize
 from torch import Tensor
 
 _RIDGE = 3.0
-_LASSO = 0.25  # as a share of the penalty that would silence every rule
+_LASSO = (
+    1.5  # in standard deviations of a useless rule's gradient, so that a strong rule silences no weak one
+)
+_MOST_LASSO = 0.25  # for few images: as a share of the penalty that would silence every rule
 _LEAST_WEIGHT = 1e-6  # where the public images teach nothing, the rules count alike
+_BATCH = 64
 
 
 def _standardised(scores: Tensor) -> Tensor:
@@ -30,7 +34,8 @@ def _weights(scores: Tensor, truth: Tensor) -> Tensor:
     """Fit a conditional logit with an elastic net to scores of shape (messages, rules, candidates)."""
     features = scores.double().mT.contiguous()
     right = features[torch.arange(len(truth)), truth].sum(dim=0)
-    lasso = _LASSO * (right - features.mean(dim=1).sum(dim=0)).max().clamp(min=0)
+    steepest = float((right - features.mean(dim=1).sum(dim=0)).max().clamp(min=0))
+    lasso = min(_LASSO * len(truth) ** 0.5, _MOST_LASSO * steepest)
 
     def loss(point: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:
         weights = torch.tensor(point)
@@ -47,16 +52,16 @@ def _weights(scores: Tensor, truth: Tensor) -> Tensor:
 def combine(scores: Tensor, practice: Tensor, answers: Sequence[int]) -> Tensor:
     """Return a weighted sum of the rules, shape (victims, candidates).
 
-    A rule counts as it is, and less a candidate's usual score, as some resemble everything. Both count by
-    rank too, for a rule that is right by a narrow margin.
+    A rule is used as it is, and with each candidate's usual score subtracted, as some resemble everything.
+    Both are used by rank too, for a rule that is right by a narrow margin.
 
     Args:
         scores: The victims' likeness to the candidates, shape (victims, rules, candidates).
         practice: The same for public images behind the same defence, whose candidates are `answers`.
     """
-    # Neither step may treat the public candidates unlike the victims': guesses that lean to them are always
-    # wrong, and would hide a leak. So the usual score is over all messages and uses no answer, and the fit
-    # sees only the public candidates.
-    usual = torch.cat([practice, scores]).mean(dim=0)
+    # Guesses that lean to the public candidates are always wrong, and would hide a leak. So the usual score
+    # uses no answer, and the fit sees only the public candidates: preferring them gains it nothing.
+    usual = (practice.sum(dim=0) + scores.sum(dim=0)) / (len(practice) + len(scores))
     public, truth = torch.tensor(answers).unique(return_inverse=True)
-    return _weights(_variants(practice, usual)[..., public], truth) @ _variants(scores, usual)
+    weights = _weights(_variants(practice, usual)[..., public], truth)
+    return torch.cat([weights @ _variants(batch, usual) for batch in scores.split(_BATCH)])
