@@ -61,7 +61,8 @@ def combine(scores: Tensor, practice: Tensor, answers: Sequence[int]) -> Tensor:
     """
     # Guesses that lean to the public candidates are always wrong, and would hide a leak. So the usual score
     # uses no answer, and the fit sees only the public candidates: preferring them gains it nothing.
-    usual = (practice.sum(dim=0) + scores.sum(dim=0)) / (len(practice) + len(scores))
+    total = practice.sum(dim=0, dtype=torch.float64) + scores.sum(dim=0, dtype=torch.float64)
+    usual = (total / (len(practice) + len(scores))).to(scores)  # exact for a rule that ignores the message
     public, truth = torch.tensor(answers).unique(return_inverse=True)
     weights = _weights(_variants(practice, usual)[..., public], truth)
     return torch.cat([weights @ _variants(batch, usual) for batch in scores.split(_BATCH)])
