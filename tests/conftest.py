@@ -12,7 +12,7 @@ from bodhi_exp.app.config.mistakes import composing
 from bodhi_exp.app.config.sources import register
 from bodhi_exp.app.main import run
 from bodhi_exp.app.tracking.store import Store, tracking_uri
-from tests import small_models
+from tests import shortcuts, small_models
 from tests.docs.metric_names import assert_described
 from tests.training.small import questions
 from tests.vlm.tiny import tiny_folder
@@ -27,6 +27,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # one core each, in the commands that t
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+shortcuts.take()
 
 
 def pytest_runtest_setup(item):

@@ -1,12 +1,11 @@
 """Every job of every preset is built and checked, by the planner that a sweep starts with."""
 
-import gc
 import json
-from functools import cache, partial
+from functools import partial
 
 import pytest
 from hydra.core.global_hydra import GlobalHydra
-from omegaconf import OmegaConf, grammar_parser
+from omegaconf import OmegaConf
 from PIL import Image
 
 from bodhi_exp.app.config.builder import MISSING
@@ -56,16 +55,13 @@ def build_with(stand_ins, config, *arguments, **options):
 def planned(stand_ins, tmp_path_factory):
     """Return a function from a preset to its checked cells, with all that would read a model replaced."""
     register()
-    thresholds, workdir = gc.get_threshold(), f"workdir='{tmp_path_factory.mktemp('work')}'"
+    workdir = f"workdir='{tmp_path_factory.mktemp('work')}'"
     with pytest.MonkeyPatch.context() as patch, composing() as compose:
         patch.setattr(plan, "build_job", partial(build_with, stand_ins))
         patch.setattr(Job, "key", property(lambda job: job.settings_key))
         for detector in (Detr, Yolo):
             patch.setattr(detector, "labels", lambda self: ["person"])
         patch.setattr("huggingface_hub.snapshot_download", lambda name, **_: pytest.fail(f"fetched {name}"))
-        # Parsing the same interpolations again and collecting garbage would take much of the time.
-        patch.setattr("omegaconf.base.parse", cache(grammar_parser.parse))
-        gc.set_threshold(100_000)
         master, loader = compose([workdir]), GlobalHydra.instance().config_loader()
 
         def cells(name, size, *overrides):
@@ -73,7 +69,6 @@ def planned(stand_ins, tmp_path_factory):
             return plan.plan_grid(master, loader, overrides, axes_of(name, size), {}).cells
 
         yield cells
-        gc.set_threshold(*thresholds)
 
 
 def axes_of(name, size):

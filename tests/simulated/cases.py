@@ -3,7 +3,6 @@
 To add a case, add a line to CASES. To run one: pytest tests/simulated/cases.py -k finetune
 """
 
-import gc
 import os
 import shlex
 from itertools import islice
@@ -67,7 +66,6 @@ HOUSEKEEPING = {"cache", "report", "reproduce", "ui", "upload"}
 @pytest.fixture(scope="session", autouse=True)
 def device():
     register()
-    gc.set_threshold(100_000)  # as the command does
 
 
 if "BODHI_TEST_DATABASE" in os.environ:  # to make another takes seconds
