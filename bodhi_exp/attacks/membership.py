@@ -129,7 +129,7 @@ def _notes(game: Game) -> list[str]:
     natural, canaries, notes = game.natural, game.canaries, []
     if canaries.members:
         notes.append(
-            f"Of {len(canaries.questions)} canaries, {len(canaries.members)} were trained on. Their answers are "
+            f"Of {len(canaries.questions)} canaries, training had {len(canaries.members)}. Their answers are "
             "random, so they are easy to find, and their intervals are over the canaries."
         )
     notes.append(

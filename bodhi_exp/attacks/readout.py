@@ -145,7 +145,10 @@ class Readout(Attack):
         guesses = reader(intercept(victims), plant.digits)
 
         scores = code_scores(guesses, truths)
-        note = "A code is recovered if every digit is right. Leads are over chance, which is exact here."
+        note = (
+            "A code is recovered if every digit is right. Leads are over chance, which is exact here, and "
+            "no baseline is below it."
+        )
         partly = not scores[0].works and any(score.works for score in scores[1:])
         return Result(
             scores,

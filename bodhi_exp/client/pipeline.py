@@ -161,13 +161,24 @@ class Pipeline:
         return bool(self.thinning and self.thinning.within(range(self.cut)))
 
     def sentences(self) -> list[str]:
-        """Describe the redaction and the stages for a report."""
-        blanks = (
-            [f"The client blanks the boxes from {self.redaction.label} before the encoder."]
-            if self.redaction
-            else []
-        )
-        return blanks + self.stages.sentences()
+        """Describe the redaction, the pruning and the stages for a report."""
+        policy, lines = self.policy, []
+        if self.redaction:
+            lines.append(f"The client blanks the boxes from {self.redaction.label} before the encoder.")
+        if self.thinning:
+            side = "Some are dropped" if self.thins_before_cut else "None is dropped"
+            lines.append(f"Pruning is {policy.label}, inside the decoder. {side} before the tokens are sent.")
+        elif not isinstance(policy, KeepAll):
+            stage = "blanked before" if policy.stage == "before" else "dropped after"
+            sent = (
+                "positions and their count are"
+                if policy.keep_positions
+                else "count, but not their positions, is"
+            )
+            lines.append(
+                f"Pruning is {policy.label}, {stage} the vision encoder. The kept tokens' {sent} sent."
+            )
+        return lines + self.stages.sentences()
 
     def without_stages(self) -> "Pipeline":
         """Return the same client with no mechanism and no codec. It still redacts and prunes."""

@@ -110,21 +110,12 @@ def lead_of(finding: Finding, scenario: Scenario) -> list[str]:
 
 def setting_of(scenario: Scenario) -> list[str]:
     """Describe the client and its defence."""
-    pipeline, policy = scenario.pipeline, scenario.pipeline.policy
+    pipeline = scenario.pipeline
     lines = [
         f"The model is {pipeline.encoder.title}.",
         *([] if pipeline.is_defended else ["There is no defence."]),
+        *pipeline.sentences(),
     ]
-    if pipeline.thinning:
-        side = "Some are dropped" if pipeline.thins_before_cut else "None is dropped"
-        lines.append(f"Pruning is {policy.label}, inside the decoder. {side} before the tokens are sent.")
-    elif not isinstance(policy, KeepAll):
-        stage = "blanked before" if policy.stage == "before" else "dropped after"
-        sent = (
-            "positions and their count are" if policy.keep_positions else "count, but not their positions, is"
-        )
-        lines.append(f"Pruning is {policy.label}, {stage} the vision encoder. The kept tokens' {sent} sent.")
-    lines += pipeline.sentences()
     if scenario.queries > 1:
         lines.append(f"Each image is sent {scenario.queries} times, with fresh noise each time.")
     if scenario.recorded:

@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from rich.filesize import decimal
 
 from bodhi_exp.reporting.figures import drawn, literal, panels
 from bodhi_exp.reporting.page import Block, Chart, Page, Table, Text
@@ -50,12 +51,12 @@ def _lead(metrics: Mapping[str, Any], *, simulated: bool) -> list[str]:
     low, high = metrics["gain_low"], metrics["gain_high"]
     verdict = "an improvement" if low > 0 else "a loss" if high < 0 else "no clear change"
     interval = f"95% interval {low:+.3f} to {high:+.3f}" if low <= high else "one image gives no interval"
-    up, down = metrics["bytes_up"] / 1e6, metrics["bytes_down"] / 1e6
+    up, down = (decimal(round(metrics[name])) for name in ("bytes_up", "bytes_down"))
     lead = [
         f"On {metrics['questions']:,} questions about {metrics['images']:,} held-out images, accuracy went from "
         f"{metrics['accuracy_before']:.3f} to {metrics['accuracy']:.3f}: {verdict} "
         f"({metrics['gain']:+.3f}; {interval}).",
-        _SIMULATED if simulated else f"Clients sent {up:,.1f} MB and received {down:,.1f} MB.",
+        _SIMULATED if simulated else f"Clients sent {up} and received {down}.",
     ]
     if count := metrics["stage_parameters"]:
         lead.append(

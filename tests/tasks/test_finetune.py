@@ -33,6 +33,8 @@ def test_a_run_learns_and_logs_every_round(bodhi, small):
         assert len(bodhi.store.client.get_metric_history(run.info.run_id, f"round/{name}")) == 2
     assert metrics["bytes_up"] == pd.read_csv(result.folder / "rounds.csv")["bytes_up"].sum() > 0
     shared = (result.folder / "summary.html").read_text()
+    assert "Pruning is random, dropped after the vision encoder" in shared
+    assert f"Clients sent {metrics['bytes_up'] / 1000:.1f} kB" in shared
     assert "teacher-forced" in shared and ".png" not in shared and "Is it red" not in shared
     assert {file.name for file in (result.folder / "adapter").iterdir()} == {
         "adapter_config.json",
