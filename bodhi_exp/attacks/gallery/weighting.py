@@ -9,12 +9,11 @@ from scipy.optimize import minimize
 from torch import Tensor
 
 _RIDGE = 3.0
-_LASSO = (
-    1.5  # in standard deviations of a useless rule's gradient, so that a strong rule silences no weak one
-)
+# In standard deviations of a useless rule's gradient, so that a strong rule silences no weak one.
+_LASSO = 1.5
 _MOST_LASSO = 0.25  # for few images: as a share of the penalty that would silence every rule
 _LEAST_WEIGHT = 1e-6  # where the public images teach nothing, the rules count alike
-_BATCH = 64
+_BATCH = 64  # victims at a time, as their variants take several times the scores' memory
 
 
 def _standardised(scores: Tensor) -> Tensor:
