@@ -32,7 +32,7 @@ def _interval(row: Mapping[Any, Any], name: str, sign: str = "") -> str:
 
 
 def lead(metrics: Mapping[str, Any], model: str, stages: Sequence[str]) -> list[str]:
-    """Return the sentences that open the report. `stages` describes the client's defence."""
+    """Return the sentences that open the report. `stages` describes what every policy's row shares."""
     prunes = metrics["kept_fraction"] < 1 or metrics["decoder_tokens"] < metrics["tokens"]
     sentences = [
         f"With {metrics['kept_fraction']:.0%} of the visual tokens, accuracy is "

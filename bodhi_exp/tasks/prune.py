@@ -152,7 +152,7 @@ def prune(
     if examples:
         blocks.append(mask_gallery(pipeline, questions, records, examples))
     blocks += report.record_blocks(groups, references, shuffled)
-    lead = report.lead(metrics, vlm.title, pipeline.sentences())
+    lead = report.lead(metrics, vlm.title, replace(pipeline, policy=KeepAll()).sentences())
     title = "Accuracy with no pruning" if type(pruning) is KeepAll else f"Pruning with {pruning.label}"
     return Outcome(metrics, Page(title, lead, blocks), _HEADLINE)
 

@@ -73,6 +73,10 @@ def test_questions_stay_text_and_stay_out_of_the_summary(outcome):
     assert not any(secret in shared for secret in ("Is it", ".png", "image/jpeg"))
 
 
+def test_the_tested_policy_is_not_said_to_be_in_its_peers_rows(outcome):
+    assert "row includes that" not in render_page(outcome.page, private=False)
+
+
 def test_accuracy_is_that_of_the_models_own_answers(vlm, tmp_path):
     """Answers that the pruned model gives one at a time are right; the last of four is made wrong."""
     pruner, rows = Pruner(Uniform(), vlm), []
