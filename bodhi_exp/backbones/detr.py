@@ -9,7 +9,7 @@ from bodhi_exp.backbones.base import IMAGENET_MEAN, IMAGENET_STD, Network, Pretr
 from bodhi_exp.backbones.towers import load_strictly, normalisation, read_config
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.files import read_json
-from bodhi_exp.core.hub import locate
+from bodhi_exp.core.hub import locate, settings_folder
 
 
 def corners(boxes: Tensor) -> Tensor:
@@ -36,7 +36,7 @@ class Detr(Pretrained):
 
     def labels(self) -> list[str]:
         """Return the class name of each column of `confidences`, with "N/A" for unused ones."""
-        config = read_json(locate(self.name) / "config.json")
+        config = read_json(settings_folder(self.name) / "config.json")
         names = config.get("id2label", {})
         return [names.get(str(index), "N/A") for index in range(1 + max(map(int, names), default=1))]
 

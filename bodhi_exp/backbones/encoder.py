@@ -18,6 +18,7 @@ from bodhi_exp.core.code import code_digest
 from bodhi_exp.core.errors import one_of, require
 from bodhi_exp.core.filling import Filler
 from bodhi_exp.core.geometry import Grid
+from bodhi_exp.core.hub import is_hub_name
 from bodhi_exp.core.identity import digest, name_of
 from bodhi_exp.core.layers import Features
 from bodhi_exp.data.pictures import Picture
@@ -86,8 +87,9 @@ def encode_ahead(encoder: Encoder, pictures: Iterable[Picture], cache: Cache) ->
 def model_title(model: object) -> str:
     """Return a model's Hub name, or its class and the last part of its folder."""
     name = str(getattr(model, "name", ""))
-    on_hub = name.count("/") == 1 and not Path(name).expanduser().exists()
-    return name if on_hub else f"{type(model).__name__.removeprefix('Unchosen')} {Path(name).name}".strip()
+    if is_hub_name(name):
+        return name
+    return f"{type(model).__name__.removeprefix('Unchosen')} {Path(name).name}".strip()
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bodhi_exp.backbones.base import Network, Pretrained
 from bodhi_exp.core.errors import at_least, require
-from bodhi_exp.core.hub import loading, locate, weights_digest
+from bodhi_exp.core.hub import loading, locate, split_revision, weights_digest
 
 _FINEST_STRIDE = 4  # a stem's map is little more than the pixels, and many times their size
 
@@ -26,19 +26,20 @@ class Timm(Pretrained):
 
     @cached_property
     def _source(self) -> str:
-        if "/" in self.name or Path(self.name).is_dir():
+        name, revision = split_revision(self.name)
+        if "/" in name or Path(self.name).is_dir():
             return self.name
         import timm
 
         with loading(self.name):
-            settings = timm.models.get_pretrained_cfg(self.name)
+            settings = timm.models.get_pretrained_cfg(name)
         require(
             (
                 settings and settings.hf_hub_id,
                 f"timm has no pretrained {self.name}: see timm.list_pretrained().",
             )
         )
-        return str(settings.hf_hub_id)
+        return f"{settings.hf_hub_id}@{revision}" if revision else str(settings.hf_hub_id)
 
     def fingerprint(self) -> str:
         return weights_digest(self._source)

@@ -14,7 +14,7 @@ from bodhi_exp.backbones.base import IMAGENET_MEAN, IMAGENET_STD, Network, Pretr
 from bodhi_exp.backbones.gelu import speed_up_gelu
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.files import read_json
-from bodhi_exp.core.hub import locate, require_converted, weight_files, weights_digest
+from bodhi_exp.core.hub import locate, weight_files, weights_digest
 from bodhi_exp.core.layers import Features
 from bodhi_exp.core.parallel import map_on_cores
 from bodhi_exp.core.progress import batches
@@ -124,14 +124,6 @@ class Llava(Tower):
     name: str = "llava-hf/llava-1.5-7b-hf"
     kinds = ("llava", "llava_next")
     part = "vision_tower"
-
-    def fingerprint(self) -> str:
-        require_converted(self.name)  # before its weights are downloaded
-        return super().fingerprint()
-
-    def load(self) -> Network:
-        require_converted(self.name)
-        return super().load()
 
 
 @dataclass(frozen=True, kw_only=True)

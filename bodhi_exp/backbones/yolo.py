@@ -12,7 +12,7 @@ from bodhi_exp.backbones.base import Network, Pretrained
 from bodhi_exp.backbones.detr import corners, tiling_size
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.extras import missing_extra
-from bodhi_exp.core.hub import download
+from bodhi_exp.core.hub import download, is_hub_name
 from bodhi_exp.core.identity import file_digest
 
 _DETECTIONS = 1000
@@ -42,12 +42,7 @@ class Yolo(Pretrained):
     @cached_property
     def _file(self) -> Path:
         path = Path(self.name).expanduser()
-        if (
-            not path.exists()
-            and path.suffix != ".pt"
-            and self.name.count("/") == 1
-            and self.name[0] not in "./"
-        ):
+        if is_hub_name(self.name) and path.suffix != ".pt":
             path = download(self.name, ["*.pt"])
         files = [path] if path.is_file() else sorted(path.glob("*.pt"))
         require(

@@ -13,7 +13,7 @@ from bodhi_exp.backbones.towers import read_config
 from bodhi_exp.core.code import code_digest
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.files import read_json
-from bodhi_exp.core.hub import loading, locate
+from bodhi_exp.core.hub import loading, settings_folder
 from bodhi_exp.core.identity import digest
 from bodhi_exp.pruning.base import View
 from bodhi_exp.vlm.base import Vlm
@@ -33,7 +33,7 @@ class ClipRelevance(Clip):
 
     def check(self, vlm: Vlm) -> None:
         """Raise if the model is no CLIP, or one of another size. No weights are loaded."""
-        folder = locate(self.name)
+        folder = settings_folder(self.name)
         self._require_source(read_json(folder / "config.json").get("model_type") in self.kinds, vlm)
         with loading(self.name):
             config = read_config(folder, self.name, self.kinds)

@@ -11,7 +11,7 @@ from bodhi_exp.core.cache import Cache, Entry
 from bodhi_exp.core.code import code_digest
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.files import read_json
-from bodhi_exp.core.hub import locate, weights_digest
+from bodhi_exp.core.hub import settings_folder, weights_digest
 from bodhi_exp.core.identity import digest
 from bodhi_exp.data.pictures import Picture
 from bodhi_exp.pruning.sentences import SentenceEncoder
@@ -33,7 +33,7 @@ class SideEncoders:
 
     @cached_property
     def _text(self) -> Siglip | Clip | SentenceEncoder:
-        kind = read_json(locate(self.text_name) / "config.json").get("model_type")
+        kind = read_json(settings_folder(self.text_name) / "config.json").get("model_type")
         advice = "name a SigLIP, a CLIP, or a BERT such as sentence-transformers/all-MiniLM-L6-v2"
         require((kind in _TEXT_ENCODERS, f"text_encoder={self.text_name} is a {kind} model: {advice}."))
         return _TEXT_ENCODERS[kind](name=self.text_name, device=self.device)

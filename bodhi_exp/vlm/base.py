@@ -19,7 +19,7 @@ from bodhi_exp.core.code import code_digest, is_ours
 from bodhi_exp.core.errors import InputError, at_least, one_of, require
 from bodhi_exp.core.filling import Filler
 from bodhi_exp.core.geometry import Grid
-from bodhi_exp.core.hub import loading, locate, weights_digest
+from bodhi_exp.core.hub import loading, settings_folder, weights_digest
 from bodhi_exp.core.identity import attributes_of, describe, digest
 from bodhi_exp.data.pictures import Picture
 from bodhi_exp.vlm.generation import decode_greedily, decode_thinned
@@ -134,7 +134,7 @@ class Vlm(ABC):
         from transformers import AutoConfig
 
         with loading(self.name):
-            config = AutoConfig.from_pretrained(locate(self.name))
+            config = AutoConfig.from_pretrained(settings_folder(self.name))
         kinds = self.model_type, *self.later_types
         problem = (
             f"vlm.name={self.name} is a {config.model_type} model, and this vlm takes {' or '.join(kinds)}."
@@ -148,7 +148,7 @@ class Vlm(ABC):
         from transformers import AutoProcessor
 
         with loading(self.name):
-            return AutoProcessor.from_pretrained(locate(self.name))
+            return AutoProcessor.from_pretrained(settings_folder(self.name))
 
     @cached_property
     def model(self) -> Any:

@@ -10,7 +10,6 @@ from torch import Tensor
 from bodhi_exp.core.cache import Entry
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.geometry import Grid
-from bodhi_exp.core.hub import require_converted
 from bodhi_exp.vlm.base import Dtype, EncodedImage, Vlm
 from bodhi_exp.vlm.heads import recorded_heads
 
@@ -31,10 +30,6 @@ class Llava(Vlm):
     dtype: Dtype = "float16"
 
     model_type = "llava"
-
-    def fingerprint(self) -> str:
-        require_converted(self.name)  # before its weights are downloaded
-        return super().fingerprint()
 
     @property
     def grid(self) -> Grid:

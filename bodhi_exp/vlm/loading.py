@@ -5,14 +5,13 @@ from typing import Any
 import torch
 
 from bodhi_exp.core.errors import require
-from bodhi_exp.core.hub import loading, locate, require_converted
+from bodhi_exp.core.hub import loading, locate
 
 
 def load_weights(kind: Any, name: str, dtype: str, **options: Any) -> Any:
     """Load a frozen transformers model, refusing the random weights that would replace missing ones."""
     from transformers.utils import logging
 
-    require_converted(name)
     logging.disable_progress_bar()
     with loading(name):
         model, report = kind.from_pretrained(

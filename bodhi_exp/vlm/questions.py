@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 
 from bodhi_exp.core.errors import InputError
-from bodhi_exp.core.hub import require_converted
 from bodhi_exp.data.vqa.base import Question
 from bodhi_exp.vlm.base import Vlm
 
@@ -12,7 +11,6 @@ _TOKENS_PER_BYTE = 3  # at most: control tokens are broken up, and a tokenizer m
 
 def check_questions(vlm: Vlm, questions: Iterable[Question]) -> None:
     """Raise if a question is too long for the model, so that a run fails before its work starts."""
-    require_converted(vlm.name)
     limit, ids = vlm.max_question_tokens, {question.text: question.id for question in questions}
     room = limit - vlm.question_tokens("")
     # Tokenising all of a large data set would take minutes.

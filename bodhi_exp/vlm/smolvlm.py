@@ -11,7 +11,7 @@ from torch import Tensor
 
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.geometry import Grid
-from bodhi_exp.core.hub import loading, locate
+from bodhi_exp.core.hub import loading, settings_folder
 from bodhi_exp.vlm.base import EncodedImage, Vlm
 from bodhi_exp.vlm.heads import received_attention, recorded_heads
 from bodhi_exp.vlm.layout import VISUAL, Layout
@@ -45,7 +45,7 @@ class SmolVlm(Vlm):
         from transformers import Idefics3Processor
 
         with loading(self.name):
-            return Idefics3Processor.from_pretrained(locate(self.name))
+            return Idefics3Processor.from_pretrained(settings_folder(self.name))
 
     @property
     def _side(self) -> int:

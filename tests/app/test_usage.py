@@ -76,9 +76,11 @@ def warnings_of(job):
 
 @pytest.fixture
 def no_downloads(monkeypatch, tmp_path_factory):
-    """Give a model that is named but never run an empty folder: its fingerprint would download its weights."""
+    """Give a model that is named but never run empty files: its fingerprint would download its weights."""
     empty = tmp_path_factory.mktemp("hub")
-    monkeypatch.setattr("bodhi_exp.core.hub._snapshot", lambda name, part: empty)
+    (empty / "config.json").write_text("{}")
+    (empty / "model.safetensors").touch()
+    monkeypatch.setattr("bodhi_exp.core.hub._snapshot", lambda name: empty)
 
 
 def arguments(job):

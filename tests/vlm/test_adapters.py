@@ -94,16 +94,12 @@ def test_training_on_from_an_adapter_of_some_projections_is_refused_for_that_rea
 @pytest.mark.parametrize("kind", [Llava, towers.Llava])
 @pytest.mark.parametrize("name", ["folder", "owner/llava-v1.5-13b"])
 def test_the_llava_authors_format_is_refused_from_its_config(tmp_path, monkeypatch, name, kind):
-    def download(name, allow_patterns, **_):
-        assert allow_patterns == ["config.json"]
-        return tmp_path
-
     config = {
         "model_type": "llava",
         "mm_vision_tower": "openai/clip-vit-large-patch14-336",
         "hidden_size": 5120,
     }
     Path(tmp_path, "config.json").write_text(json.dumps(config))
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    monkeypatch.setattr("bodhi_exp.core.hub._snapshot", lambda name: tmp_path)
     with pytest.raises(InputError, match=r"authors' own format.*llava-hf/llava-1\.5-13b-hf"):
         kind(name=str(tmp_path) if name == "folder" else name).fingerprint()

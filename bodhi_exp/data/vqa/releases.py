@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.files import existing_folder, walk_files
+from bodhi_exp.core.hub import download
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.vqa.base import Question
 from bodhi_exp.data.vqa.parquet import Cell, EmbeddedPhoto
@@ -28,17 +29,6 @@ def photo_at(value: object, folder: Path, max_pixels: int) -> Photo:
         return EmbeddedPhoto(value.digest[:16], value.file, max_pixels=max_pixels, cell=value)
     name = as_text(value).replace("\\", "/")
     return Photo(name, folder / Path(name).expanduser(), max_pixels=max_pixels)
-
-
-def _download(name: str, wanted: Sequence[str], unwanted: Sequence[str]) -> Path:
-    from huggingface_hub import snapshot_download
-
-    patterns: dict[str, Any] = {"allow_patterns": list(wanted), "ignore_patterns": list(unwanted)}
-    try:
-        return Path(snapshot_download(name, repo_type="dataset", **patterns))
-    except Exception as error:  # the Hub client's errors share no base class
-        advice = "Check the name, dataset.subset and your connection, or give a folder."
-        raise InputError(f"Cannot get the data set {name} ({type(error).__name__}). {advice}") from None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +70,7 @@ class Benchmark(StoredSource):
     def folder(self) -> Path:
         """The folder that holds the data set. A release on the Hub is downloaded first."""
         if self.root.startswith(HUB_PREFIX):
-            return _download(self.root.removeprefix(HUB_PREFIX), *self._patterns)
+            return download(self.root.removeprefix(HUB_PREFIX), *self._patterns, kind="dataset")
         return existing_folder(self.root, "dataset.root")
 
     def _shards(self) -> list[Path]:

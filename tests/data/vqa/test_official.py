@@ -80,7 +80,7 @@ def hub(tmp_path, monkeypatch):
     def names(folder):
         return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*.parquet"))
 
-    def snapshot_download(name, repo_type, **patterns):
+    def snapshot_download(name, repo_type, revision, **patterns):
         for file in filter_repo_objects(names(remote), **patterns):
             (local / file).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(remote / file, local / file)
