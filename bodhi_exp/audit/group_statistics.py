@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from bodhi_exp.core.geometry import Grid, correspondence, coverage
-from bodhi_exp.core.intervals import clustered_ratio
+from bodhi_exp.core.intervals import clustered_fraction
 from bodhi_exp.core.layers import Layer
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.grouping.grouper import Grouped
@@ -95,10 +95,8 @@ class GroupStatistics:
         if not self._left_clean:
             return {}
         clean, blind, whole = np.transpose(self._left_clean)
-        ours, chance = (clustered_ratio(part, whole, np.arange(len(whole))) for part in (clean, blind))
-        return ours.within(0, 1).named("annotated_clean_share") | {
-            "annotated_clean_share_baseline": chance.value
-        }
+        ours, chance = (clustered_fraction(part, whole, np.arange(len(whole))) for part in (clean, blind))
+        return ours.named("annotated_clean_share") | {"annotated_clean_share_baseline": chance.value}
 
     def add_photo(self, photo: Photo, grouped: Grouped, deviation: float = math.nan) -> None:
         """Add a photograph's row to `images`. `deviation` is the mean absolute size of its noise."""

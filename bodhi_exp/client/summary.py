@@ -7,24 +7,25 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 
-from bodhi_exp.core.intervals import Estimate, clustered_mean, clustered_rate, clustered_ratio
-
-
-def _columns(
-    name: str, estimate: Estimate, low: float = -math.inf, high: float = math.inf
-) -> dict[str, float]:
-    return estimate.within(low, high).named(name)
+from bodhi_exp.core.intervals import (
+    clustered_change,
+    clustered_fraction,
+    clustered_mean,
+    clustered_rate,
+    clustered_share,
+)
 
 
 def gain(name: str, records: pd.DataFrame, other: pd.DataFrame) -> dict[str, float]:
     """Return the mean lead in score of `records` over `other`, with its interval, as the figure `name`."""
-    return _columns(name, clustered_mean(records["score"] - other["score"], records["image_digest"]), -1, 1)
+    return clustered_change(records["score"], other["score"], records["image_digest"]).named(name)
 
 
 def summarise(records: pd.DataFrame, unpruned: pd.DataFrame) -> dict[str, float]:
     """Return one policy's figures. `retained` is its accuracy over the unpruned model's."""
     images, scores = records["image_digest"], records["score"]
-    annotated = clustered_ratio(records["annotated_sent"], records["annotated_tokens"], images)
+    annotated = clustered_fraction(records["annotated_sent"], records["annotated_tokens"], images)
+    exclusion = clustered_mean(records["exclusion_ratio"], images).within(0, None)
     return {
         "tokens": float(records["tokens"].mean()),
         "decoder_tokens": float(records["decoder_tokens"].mean()),
@@ -32,9 +33,9 @@ def summarise(records: pd.DataFrame, unpruned: pd.DataFrame) -> dict[str, float]
         "bytes": float(records["bytes"].mean()),
         "answer_ms": float(records["answer_ms"].mean()),
         **clustered_rate(scores, images).named("accuracy"),
-        **_columns("retained", clustered_ratio(scores, unpruned["score"], images), 0),
-        **_columns("sensitivity_exclusion_ratio", clustered_mean(records["exclusion_ratio"], images), 0),
-        **_columns("annotated_kept_fraction", annotated, 0, 1),
+        **clustered_share(scores, unpruned["score"], images).within(0, None).named("retained"),
+        **exclusion.named("sensitivity_exclusion_ratio"),
+        **annotated.named("annotated_kept_fraction"),
     }
 
 

@@ -17,9 +17,9 @@ from bodhi_exp.reporting.folder import RUN_FOLDER
 from tests.conftest import contents
 from tests.release.commands import DATA, DTP, MODEL, NOISE, RUNS, SWEEP
 
-# Times and places; and intervals that were too narrow, such as [0, 0] for a rate of 0, and a classifier's.
-MAY_DIFFER = ("_ms", "seconds", "adapter", "checkpoint", "accuracy_high", "accuracy_before_high")
-WIDENED = ("auc", "balanced_accuracy", "tpr_")
+MAY_DIFFER = ("_ms", "seconds", "adapter", "checkpoint")  # times and places
+# These intervals were too narrow for so few images, such as [0, 0] for a change that none of them showed.
+WIDENED = ("auc", "balanced_accuracy", "tpr_", "accuracy", "gain", "lead_", "retained", "annotated_")
 
 
 def stored(release, name):
@@ -34,6 +34,10 @@ def assert_same_numbers(found, expected):
             and not (name.startswith(WIDENED) and name.endswith(("_low", "_high")))
         )
 
+    for name, value in expected.items():
+        if name.startswith(WIDENED[3:]) and name.endswith("_low") and value is not None:
+            high = name.removesuffix("low") + "high"
+            assert found[name] <= value + 2e-3 and found[high] >= expected[high] - 2e-3, name
     expected = {name: value for name, value in expected.items() if compared(name)}
     numbers = {name: value for name, value in expected.items() if isinstance(value, float)}
     assert {name: found[name] for name in numbers} == pytest.approx(numbers, rel=2e-3, abs=1e-5)

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bodhi_exp.attacks.scoring.scores import Score
-from bodhi_exp.core.intervals import Estimate, bounded_ratio, clustered_ratio
+from bodhi_exp.attacks.scoring.scores import Score, lower_lead
+from bodhi_exp.core.intervals import Estimate, bounded_ratio, clustered_fraction, clustered_ratio
 
 
 def paired_rate(
@@ -18,13 +18,14 @@ def paired_rate(
     cluster = np.unique(np.asarray(clusters), return_inverse=True)[1]
     ours, theirs, total = (np.bincount(cluster, np.asarray(x, float)) for x in (hits, by_baseline, trials))
     ours, theirs, total = ours[total > 0], theirs[total > 0], total[total > 0]
-    lead = clustered_ratio(ours - theirs, total, np.arange(len(total)))
-    cautious = bounded_ratio(ours - theirs, total, -1)
-    # A cautious lower end would hide small leaks, so it serves only where all clusters agree.
-    low = lead.low if lead.value - lead.low > 1e-9 else cautious.low
+    labels = np.arange(len(total))
+    usual = clustered_ratio(ours - theirs, total, labels)
+    lead = clustered_fraction(ours - theirs, total, labels, -1, 1)
+    # The upper end can earn a defence credit, so it is the cautious one in a sample of any size.
+    high = max(bounded_ratio(ours - theirs, total, -1).high, lead.high, 0.0)
     return Score(
         name,
         bounded_ratio(ours, total, 0),
         float(theirs.sum() / total.sum()),
-        Estimate(lead.value, low, max(cautious.high, lead.high, 0.0)).within(-1, 1),
+        Estimate(lead.value, lower_lead(usual, lead), high).within(-1, 1),
     )

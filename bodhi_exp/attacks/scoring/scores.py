@@ -8,7 +8,13 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import special
 
-from bodhi_exp.core.intervals import Estimate, binomial_interval, bounded_ratio, clustered_mean
+from bodhi_exp.core.intervals import (
+    Estimate,
+    binomial_interval,
+    bounded_ratio,
+    clustered_difference,
+    clustered_mean,
+)
 from bodhi_exp.core.streams import stream
 
 _RESAMPLES, _PERMUTATIONS = 1000, 199
@@ -27,6 +33,7 @@ class Score:
         margin: A smaller lead is too slight to count.
         resamples: The score in each bootstrap sample of the images, if it has those.
         outcomes: Each victim's own score, if the victims are independent.
+        unseen: How much of the score may rest on kinds of image that the sample lacks, which resampling cannot show.
     """
 
     name: str
@@ -36,6 +43,7 @@ class Score:
     margin: float = 0.0
     resamples: NDArray[Any] | None = field(default=None, compare=False, repr=False)
     outcomes: NDArray[Any] | None = field(default=None, compare=False, repr=False)
+    unseen: float = field(default=0.0, compare=False, repr=False)
 
     @property
     def works(self) -> bool:
@@ -91,7 +99,7 @@ def paired_mean(name: str, values: ArrayLike, baselines: ArrayLike, margin: floa
     """
     ours, theirs = np.asarray(values, float), np.asarray(baselines, float)
     images = np.arange(len(ours))
-    lead = clustered_mean(ours - theirs, images)
+    lead = clustered_difference(ours, theirs, images)
     return Score(
         name,
         clustered_mean(ours, images),
@@ -204,30 +212,41 @@ def classification(
         if (1 + rarer) / (1 + _PERMUTATIONS) > 0.025:
             low, high = min(low, chance), max(high, chance)
         estimate = Estimate(value, low, high).within(0, 1)
-        return replace(beside_chance(name, estimate, chance), resamples=figures[name])
+        return replace(beside_chance(name, estimate, chance), resamples=figures[name], unseen=1 - perfect)
 
     resolved = {name: rate for name, rate in _FALSE_POSITIVE_RATES.items() if negatives * rate >= 1}
     return [score(*pair) for pair in {"auc": 0.5, "balanced_accuracy": 1 / classes, **resolved}.items()]
 
 
+def _resampled_change(score: Score, other: Score) -> tuple[Estimate, Estimate]:
+    """Return a classifier's score less another's: as resampled, and with room for what the sample lacks."""
+    assert score.resamples is not None and other.resamples is not None
+    paired = _widened(_percentiles(score.resamples - other.resamples), _CROSS_FITTED)
+    unseen = max(score.unseen, other.unseen)
+    return paired, paired.spanning(paired.value - unseen, paired.value + unseen).within(-1, 1)
+
+
+def lower_lead(usual: Estimate, cautious: Estimate) -> float:
+    """Return the lower end of a lead: the cautious interval's, unless that hides a leak which the usual one shows."""
+    shows_a_leak = 0 < usual.low < usual.value - 1e-9
+    return usual.low if shows_a_leak and cautious.low <= 0 else cautious.low
+
+
 def beside_rival(score: Score, rival: Score) -> Score:
     """Return a classifier's score with its lead over the better of chance and a rival on the same examples."""
-    assert score.resamples is not None and rival.resamples is not None
     if rival.estimate.value <= score.baseline:
         return score
-    paired = _widened(_percentiles(score.resamples - rival.resamples), _CROSS_FITTED)
-    return replace(score, lead=Estimate(paired.value, min(paired.low, score.lead.low), paired.high))
+    paired, cautious = _resampled_change(score, rival)
+    return replace(score, lead=cautious._replace(low=min(lower_lead(paired, cautious), score.lead.low)))
 
 
 def change(score: Score, other: Score) -> Estimate:
     """Return a score less the same one in another setting. Where the victims can be paired, it has an interval."""
     if score.resamples is not None and other.resamples is not None:
-        paired = _widened(_percentiles(score.resamples - other.resamples), _CROSS_FITTED)
-        if paired.low < paired.high:  # two perfect scores leave resampling nothing to see
-            return paired
+        return _resampled_change(score, other)[1]
     if score.outcomes is None or other.outcomes is None or score.outcomes.shape != other.outcomes.shape:
         return Estimate(score.estimate.value - other.estimate.value, np.nan, np.nan)
-    differences, victims = score.outcomes.astype(float) - other.outcomes, len(score.outcomes)
+    victims = len(score.outcomes)
     if score.outcomes.dtype == bool:
-        return bounded_ratio(differences, np.ones(victims), -1)
-    return clustered_mean(differences, np.arange(victims))
+        return bounded_ratio(score.outcomes.astype(float) - other.outcomes, np.ones(victims), -1)
+    return clustered_difference(score.outcomes, other.outcomes, np.arange(victims))
