@@ -1,12 +1,15 @@
 """Codecs, which shrink a message: a projection before the noise, and a rounding after it."""
 
+import math
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from bodhi_exp.client.rounding import BITS, Quantiser
 from bodhi_exp.core.errors import at_least, one_of, require
+from bodhi_exp.core.files import read_json
 from bodhi_exp.core.linear import principal_axes
 from bodhi_exp.mechanisms.base import Site
 from bodhi_exp.mechanisms.noise import Noise
@@ -38,6 +41,13 @@ class Codec:
         """The clip and the noise with which the codec's own projection ends, if any."""
         return None
 
+    def public_pictures(self, tokens: int, width: int) -> int:
+        """Return the fewest public pictures that fit the codec well, if each has so many tokens of this width."""
+        return 0
+
+    def check_adapter(self, folder: Path) -> None:
+        """Raise if the adapter in this folder was tuned behind another fit of the same codec."""
+
     def projection(self) -> Stage | None:
         """Return a new, unfitted stage that narrows the tokens, or None to keep their width."""
         return None
@@ -53,9 +63,9 @@ class Projection(Stage):
     mean: Tensor
     keeps_precision = True
 
-    def __init__(self, components: int | None, trainable: bool) -> None:
+    def __init__(self, components: int | None, trainable: bool, trains_mean: bool) -> None:
         super().__init__()
-        self._components, self._trainable = components, trainable
+        self._components, self._trainable, self._trains_mean = components, trainable, trains_mean
 
     def fit(self, public: Tensor) -> None:
         rows, width = public.shape
@@ -72,7 +82,10 @@ class Projection(Stage):
         )
         mean = public.mean(dim=0)
         axes = principal_axes((public - mean).double(), count)[0].float()
-        self.register_buffer("mean", mean)
+        if self._trains_mean:
+            self.mean = nn.Parameter(mean)
+        else:
+            self.register_buffer("mean", mean)
         self.axes = nn.Parameter(axes.contiguous())
         self.decoder = nn.Linear(count, width, device="meta")
         self.decoder.load_state_dict({"weight": axes.contiguous().clone(), "bias": mean.clone()}, assign=True)
@@ -96,14 +109,32 @@ class Pca(Codec):
     Args:
         components: How many; by default a quarter of the tokens' width.
         trainable: Let fine-tuning move the axes and the server's decoder.
+        tokens_per_channel: Views of the public images are added until they give so many tokens for each channel.
     """
 
     components: int | None = None
     trainable: bool = False
+    tokens_per_channel: int = 16
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(at_least("codec.components", 1 if self.components is None else self.components, 1))
+        require(
+            at_least("codec.components", 1 if self.components is None else self.components, 1),
+            at_least("codec.tokens_per_channel", self.tokens_per_channel, 0),
+        )
+
+    def public_pictures(self, tokens: int, width: int) -> int:
+        return math.ceil(self.tokens_per_channel * width / tokens)
+
+    def check_adapter(self, folder: Path) -> None:
+        for run in folder.resolve().parents[:2]:
+            settings = read_json(run / "members.json")["settings"] if (run / "members.json").is_file() else {}
+            tuned = settings.get("codec.tokens_per_channel", 0)
+            same = settings.get("codec") != type(self).__name__ or tuned == self.tokens_per_channel
+            problem = f"The adapter in {folder} was tuned behind another projection"
+            require((same, f"{problem}: add codec.tokens_per_channel={tuned}."))
 
     def projection(self) -> Stage:
-        return Projection(self.components, self.trainable)
+        # Trained axes are wrong about any other mean, so an adapter holds both. One without the mean has had no
+        # views, and is thus refused wherever there are some.
+        return Projection(self.components, self.trainable, self.trainable and self.tokens_per_channel > 0)

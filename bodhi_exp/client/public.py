@@ -5,6 +5,7 @@ from functools import cached_property
 
 from PIL import Image
 
+from bodhi_exp.client.views import random_view, shipped_photos
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.identity import digest
 from bodhi_exp.core.streams import stream
@@ -13,7 +14,7 @@ from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.pictures import Picture
 from bodhi_exp.data.sample import Sample
 
-_MOST = 64
+_MOST, _MOST_WITH_VIEWS = 64, 512
 # Left, top, right and bottom, as shares of the sides. The built-in photographs are few, so parts count too.
 _WINDOWS = ((0, 0, 1, 1), (0, 0, 0.6, 0.6), (0.4, 0.1, 1, 0.7), (0.2, 0.4, 0.8, 1))
 
@@ -40,12 +41,28 @@ class PublicImages:
         require((len(found) > 1, f"public_images={self.root} must hold two pictures or more."))
         return [found[index] for index in sorted(stream(0, "public").permutation(len(found))[:_MOST])]
 
-    def pictures(self) -> list[Picture]:
-        """Return the images to fit on. Each built-in photograph gives itself and three crops."""
-        if self.root is not None:
-            return [Picture.of(photo) for photo in self.photos]
-        images = [photo.load() for photo in self.photos]
-        return [Picture.of(_part(image, window)) for image in images for window in _WINDOWS]
+    def pictures(self, wanted: int = 0) -> list[Picture]:
+        """Return the images to fit on. Each built-in photograph gives itself and three crops.
+
+        Args:
+            wanted: Random views are added until there are so many images, or 512.
+        """
+        if self.root is None:
+            images = [photo.load() for photo in self.photos]
+            pictures = [Picture.of(_part(image, window)) for image in images for window in _WINDOWS]
+        else:
+            pictures = [Picture.of(photo) for photo in self.photos]
+        return pictures + self._views(min(wanted, _MOST_WITH_VIEWS) - len(pictures))
+
+    def _views(self, count: int) -> list[Picture]:
+        """The photographs take turns, so that any number of views is spread over them."""
+        sources = self.photos if self.root is not None else shipped_photos() + self.photos
+        views = []
+        for first in range(min(count, len(sources))):
+            image = sources[first].load()
+            for number in range(first, count, len(sources)):
+                views.append(Picture.of(random_view(image, stream(0, "public view", number))))
+        return views
 
     def fingerprint(self) -> str:
         """Return a digest of the photographs' content, for cache keys and checkpoints."""
