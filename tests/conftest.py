@@ -48,12 +48,12 @@ def real_weights():
 
     It asks the Hub's own client, so that a fault in our loading still fails the test.
     """
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
     def require(name):
         try:
-            snapshot_download(name, allow_patterns="config.json")
+            hf_hub_download(name, "config.json")
         except (HfHubHTTPError, LocalEntryNotFoundError) as error:
             pytest.skip(f"the Hub does not serve {name} ({type(error).__name__})")
 

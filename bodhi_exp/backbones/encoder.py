@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bodhi_exp.backbones.base import Backbone
 from bodhi_exp.backbones.extractor import identity_of
-from bodhi_exp.backbones.plain import LEADING, RANK, PlainBackbone
+from bodhi_exp.backbones.plain import LEADING, SHAPE, PlainBackbone
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.code import code_digest
 from bodhi_exp.core.errors import one_of, require
@@ -21,6 +21,7 @@ from bodhi_exp.core.geometry import Grid
 from bodhi_exp.core.hub import is_hub_name
 from bodhi_exp.core.identity import digest, name_of
 from bodhi_exp.core.layers import Features
+from bodhi_exp.core.rows import Shape
 from bodhi_exp.data.pictures import Picture
 
 BATCH_SIZE = 8
@@ -39,6 +40,7 @@ class EncodedImage:
         rank: 4 if the encoder itself gave (B, C, h, w), 3 for (B, tokens, dim) and 2 for (B, dim).
         overview: Further tokens that show the whole image again, shape (m, width). A VLM's decoder gets them
             only if no cell is dropped, as they would give the dropped ones away.
+        shape: That of the encoder's own output for this image, if a user's defence expects the same layout.
     """
 
     tokens: Tensor
@@ -48,11 +50,12 @@ class EncodedImage:
     grid: Grid = (0, 0)
     rank: int = 3
     overview: Tensor = field(default_factory=lambda: torch.empty(0))
+    shape: Shape = ()
 
     @classmethod
-    def of(cls, tokens: Tensor, grid: Grid, rank: int = 3) -> "EncodedImage":
+    def of(cls, tokens: Tensor, grid: Grid, rank: int = 3, shape: Shape = ()) -> "EncodedImage":
         """Return the output of an encoder that offers nothing but its tokens."""
-        return cls(tokens, tokens, torch.empty(0), torch.empty(0), grid, rank)
+        return cls(tokens, tokens, torch.empty(0), torch.empty(0), grid, rank, shape=shape)
 
 
 class Encoder(Protocol):
@@ -117,8 +120,9 @@ class BackboneLayer:
     def encoded(self, picture: Picture, cache: Cache) -> EncodedImage:
         """Return a picture's tokens at this layer, on the CPU, computing them at most once."""
         (entry,) = self.filler(cache, 1).entries([picture])
-        rows, columns, rank = entry["form"].tolist()
-        return EncodedImage.of(entry["tokens"], (rows, columns), rank)
+        rows, columns, *shape = entry["form"].tolist()
+        rank = min(len(shape) + 1, 4) if shape else 3
+        return EncodedImage.of(entry["tokens"], (rows, columns), rank, tuple(shape))
 
     def filler(self, cache: Cache, batch_size: int) -> Filler[Picture, Any]:
         """Return a `Filler` that encodes pictures into the cache in batches, for `encoded` to read."""
@@ -138,5 +142,5 @@ class BackboneLayer:
         layer, extras = layers[self.layer] if self.layer else features.layers[-1], features.extras
         return {
             "tokens": torch.cat([extras.get(LEADING, layer.values[:0]), layer.values]),
-            "form": torch.tensor([*layer.grid, int(extras.get(RANK, 3))]),
+            "form": torch.tensor([*layer.grid, *extras.get(SHAPE, ())]),
         }

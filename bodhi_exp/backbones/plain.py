@@ -1,7 +1,7 @@
 """A user's own module or function as a backbone."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -12,30 +12,19 @@ from PIL import Image
 from torch import Tensor, nn
 
 from bodhi_exp.backbones.base import Backbone
+from bodhi_exp.core.borrowing import VALUES, buffers_kept, evaluating, held_by, modules_of
 from bodhi_exp.core.devices import choose_device
 from bodhi_exp.core.errors import at_least, require
 from bodhi_exp.core.geometry import render
+from bodhi_exp.core.identity import describe, digest
 from bodhi_exp.core.layers import Features, Layer
 from bodhi_exp.core.rows import as_output, to_rows
 from bodhi_exp.core.streams import seeded_globally, stream
-from bodhi_exp.core.tensorfile import tensor_digest
 from bodhi_exp.data.vqa.content import pixel_digest
 
-# The extras that hold the tokens before the grid, and the rank of the module's own output.
-LEADING, RANK = "leading_tokens", "output_rank"
-
-
-@contextmanager
-def _evaluating(module: object) -> Iterator[None]:
-    """Batch norms would otherwise learn from the images, and the user's model would not be as it was."""
-    modes = {part: part.training for part in module.modules()} if isinstance(module, nn.Module) else {}
-    try:
-        for part in modes:
-            part.training = False
-        yield
-    finally:
-        for part, mode in modes.items():
-            part.training = mode
+# The extras that hold the tokens before the grid, and the shape of the module's own output for one image.
+LEADING, SHAPE = "leading_tokens", "output_shape"
+_OF_ANY_MODULE = frozenset(vars(nn.Module()))
 
 
 def as_features(output: Tensor, owner: str) -> Features:
@@ -45,13 +34,25 @@ def as_features(output: Tensor, owner: str) -> Features:
         (rows.double().isfinite().all(), f"{owner} gives NaN or infinity: check its weights and its input.")
     )
     leading = len(rows) - grid[0] * grid[1]
-    extras = {LEADING: rows[:leading].clone(), RANK: torch.tensor(min(output.ndim + 1, 4))}
+    extras = {LEADING: rows[:leading].clone(), SHAPE: torch.tensor(output.shape)}
     return Features([Layer("output", grid, rows[leading:].clone())], extras)
+
+
+def _contents(module: nn.Module) -> Iterator[object]:
+    """Yield a module's weights and whatever else it holds. Compiled code is all that a frozen module has."""
+    if isinstance(module, torch.jit.ScriptModule):
+        code, constants = module.code_with_constants
+        yield from (code, *constants.const_mapping.values(), *module.state_dict().values())
+        return
+    yield from (*module.parameters(recurse=False), *module.buffers(recurse=False))
+    yield from held_by([value for name, value in vars(module).items() if name not in _OF_ANY_MODULE])
+    for child in module.children():
+        yield from _contents(child)
 
 
 @dataclass(frozen=True, eq=False)
 class PlainBackbone:
-    """A user's module or function as a backbone of one layer.
+    """A user's module or function as a backbone of one layer. It runs in evaluation mode, and is left as it was.
 
     It takes a batch (B, 3, size, size) in [0, 1], and gives (B, C, h, w), (B, tokens, dim) or (B, dim).
     """
@@ -70,27 +71,54 @@ class PlainBackbone:
         )
 
     @cached_property
-    def _probe(self) -> str:
-        pixels = stream(0, "probe").integers(256, size=(self.size, self.size, 3), dtype=np.uint8)
-        return tensor_digest(values=self.encode([Image.fromarray(pixels)])[0].layers[0].values)
+    def _placed(self) -> tuple[Callable[[Tensor], Any], torch.device, torch.dtype]:
+        """The encoder, and its input's device and type. A module that lies on another device is copied."""
+        module, device = self.module, choose_device(self.device)
+        if not isinstance(module, nn.Module):
+            return module, device, torch.float32
+        tensors, here = [*module.parameters(), *module.buffers()], torch.empty(0, device=device).device
+        if any(tensor.device != here for tensor in tensors):
+            module = copy.deepcopy(module).to(device)
+        floats = (weight.dtype for weight in module.parameters() if weight.is_floating_point())
+        return module, device, next(floats, torch.float32)
 
-    def fingerprint(self) -> str:
-        """Return a digest of the output for a fixed image, as a function can keep its weights anywhere."""
-        return self._probe
+    @cached_property
+    def _modules(self) -> list[nn.Module]:
+        return modules_of(self._placed[0])
 
     @torch.no_grad()
+    def _output(self, image: Image.Image) -> Tensor:
+        encoder, device, dtype = self._placed
+        pixels = (render(image, (self.size, self.size))[None] / 255).contiguous().to(device, dtype)
+        with seeded_globally(stream(0, "encoder", pixel_digest(image))):
+            output = as_output(encoder(pixels), "The encoder", all_is_sent=False)
+        return output[0] if len(output) == 1 else output
+
+    @cached_property
+    def _identity(self) -> str:
+        pixels = stream(0, "probe").integers(256, size=(self.size, self.size, 3), dtype=np.uint8)
+        with buffers_kept(self._modules) as changed, evaluating(self._modules) as modules:
+            output = self._output(Image.fromarray(pixels))
+        advice = "call .eval() on the model before you trace or export it"
+        is_training = any(name.endswith("running_mean") for name in changed)
+        require((not is_training, f"The encoder's batch norms are fixed in training mode: {advice}."))
+
+        held = [value for value in held_by(self.module) if not isinstance(value, nn.Module)]
+        for module in modules:
+            held += [module, *_contents(module)]
+        visible = [value for value in held if isinstance(value, VALUES)]
+        has_weights = any(isinstance(value, Tensor | np.ndarray) for value in visible)
+        # The output's last bits differ between CPUs, so it counts only where nothing else shows the weights.
+        return digest(describe(visible if has_weights and len(visible) == len(held) else [*visible, output]))
+
+    def fingerprint(self) -> str:
+        """Return a digest of the weights and the code, or of an output if the weights are hidden, as in ONNX."""
+        return self._identity
+
     def encode(self, images: Sequence[Image.Image]) -> list[Features]:
         """Return each image's features. Each goes in alone, under its own seed, so none affects another."""
-        device, dtype, found = choose_device(self.device), torch.float32, []
-        if isinstance(self.module, nn.Module):
-            weights = (p.dtype for p in self.module.to(device).parameters() if p.is_floating_point())
-            dtype = next(weights, dtype)
-        for image in images:
-            pixels = (render(image, (self.size, self.size))[None] / 255).contiguous().to(device, dtype)
-            with _evaluating(self.module), seeded_globally(stream(0, "encoder", pixel_digest(image))):
-                output = as_output(self.module(pixels), "The encoder")
-            found.append(as_features(output[0] if len(output) == 1 else output, "The encoder"))
-        return found
+        with evaluating(self._modules):
+            return [as_features(self._output(image), "The encoder") for image in images]
 
 
 def as_backbone(component: Any, device: torch.device) -> Backbone:

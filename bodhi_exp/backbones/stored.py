@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from bodhi_exp.backbones.encoder import EncodedImage
-from bodhi_exp.core.arrays import as_tensor
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.rows import to_rows
+from bodhi_exp.data.feature_files import features_of
+from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.pictures import Picture
 
 
@@ -24,20 +25,10 @@ class StoredFeatures:
     title = "stored features"
 
     @classmethod
-    def of(cls, features: Any, contents: Sequence[str], device: torch.device) -> "StoredFeatures":
-        """Pair each image digest in `contents` with its features: (C, h, w), (tokens, dim) or (dim,)."""
-        rows = isinstance(features, list | tuple) or getattr(features, "ndim", 0) > 1
-        advice = "give a module, a function, or an array with one row for each image"
-        require((rows, f"encoder is a {type(features).__name__} that cannot be used: {advice}."))
-        outputs = [
-            as_tensor(row, "encoder").cpu()
-            for row in (features if isinstance(features, list | tuple) else as_tensor(features, "encoder"))
-        ]
+    def of(cls, features: Any, photos: Sequence[Photo], device: torch.device) -> "StoredFeatures":
+        """Pair each photograph with its features: (C, h, w), (tokens, dim) or (dim,)."""
+        outputs = features_of(features, [photo.name for photo in photos])
         require(
-            (
-                len(outputs) == len(contents),
-                f"encoder has {len(outputs)} rows for {len(contents)} images: give one each.",
-            ),
             (
                 all(0 < row.ndim < 4 and row.numel() for row in outputs),
                 "A row of encoder must be (C, h, w), (tokens, dim) or (dim,).",
@@ -47,12 +38,13 @@ class StoredFeatures:
                 "encoder holds NaN or infinity: replace those values.",
             ),
         )
-        images = [EncodedImage.of(*to_rows(row), row.ndim + 1) for row in outputs]
-        require(
-            (len({image.tokens.shape[1] for image in images}) == 1, "The rows of encoder differ in width.")
-        )
-        # Reversed, so that the first of equal images counts.
-        return cls(dict(zip(reversed(contents), reversed(images), strict=True)), device)
+        images: dict[str, EncodedImage] = {}
+        for photo, output in zip(photos, outputs, strict=True):
+            image = EncodedImage.of(*to_rows(output), output.ndim + 1, tuple(output.shape))
+            images.setdefault(Picture.of(photo).content, image)
+        widths = {image.tokens.shape[1] for image in images.values()}
+        require((len(widths) <= 1, "The rows of encoder differ in width."))
+        return cls(images, device)
 
     def encoded(self, picture: Picture, cache: Cache) -> EncodedImage:
         """Return a picture's stored tokens, or raise if there are none."""

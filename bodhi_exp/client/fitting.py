@@ -39,7 +39,10 @@ def fit_links(stages: Stages, encoder: Encoder, store: Cache, *, cut: int, seed:
         encode_ahead(encoder, pictures(), store)
         for number, picture in enumerate(track(pictures(), "Reading public images", len(pictures()))):
             image = encoder.encoded(picture, store)
-            yield image.tokens, Site(seed, f"public {number}", grid=image.grid, rank=image.rank)
+            yield (
+                image.tokens,
+                Site(seed, f"public {number}", grid=image.grid, rank=image.rank, shape=image.shape),
+            )
 
     activations: dict[str, Tensor] = {}
 

@@ -223,7 +223,12 @@ class Pipeline:
         # The draws must not follow pixels that were blanked.
         key = request.noise_key.replace(request.picture.content, view.picture.content)
         site = Site(
-            self.seed, key, grid=grid, rank=view.encoded.rank, sensitive=self._sensitive(view, pruned)
+            self.seed,
+            key,
+            grid=grid,
+            rank=view.encoded.rank,
+            shape=view.encoded.shape,
+            sensitive=self._sensitive(view, pruned),
         )
         tokens = pruned.prompt.visual.tokens
         passage = self.links.tokens(

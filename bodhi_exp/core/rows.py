@@ -1,6 +1,8 @@
 """Between the shapes that users' modules work on and ours: one row for each token of one image."""
 
+import dataclasses
 import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -9,20 +11,59 @@ from torch import Tensor
 from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.geometry import Grid
 
+Shape = tuple[int, ...]
+_MOST_LISTED = 12
+
 
 def square_grid(tokens: int) -> Grid:
     """Return the grid of a plain sequence. The tokens that it has no cell for come first, as class tokens do."""
     return math.isqrt(tokens), math.isqrt(tokens)
 
 
-def as_output(result: Any, owner: str) -> Tensor:
-    """Return what a user's function gave as a tensor of real numbers, with its gradient and its precision."""
+def _is_array(value: object) -> bool:
+    return isinstance(value, Tensor) or hasattr(value, "__array__")
+
+
+def _parts(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield all that nested containers hold, each with the code that picks it out, such as "['out'][0]"."""
+    if isinstance(value, Mapping):
+        for key, part in value.items():
+            yield from _parts(part, f"{path}[{key!r}]")
+    elif isinstance(value, list | tuple):
+        for index, part in enumerate(value):
+            yield from _parts(part, f"{path}[{index}]")
+    elif dataclasses.is_dataclass(value):
+        for field in dataclasses.fields(value):
+            yield from _parts(getattr(value, field.name), f"{path}.{field.name}")
+    elif value is not None:
+        yield path, value
+
+
+def _only_array(result: Any, owner: str, *, all_is_sent: bool) -> Any:
+    parts = dict(_parts(result))
+    arrays = {path: part for path, part in parts.items() if _is_array(part)}
+    returned = f"{owner} returned a {type(result).__name__}"
+    require((arrays, f"{returned} that holds no tensor: return one."))
+    if all_is_sent and len(parts) > 1:
+        raise InputError(f"{returned} of {len(parts)} parts: return one tensor with all that is sent.")
+    if len(arrays) > 1:
+        choices = [f"{path} of shape {tuple(array.shape)}" for path, array in arrays.items()]
+        listed = ", ".join(choices[:_MOST_LISTED]) + (", and more" if len(choices) > _MOST_LISTED else "")
+        advice = f"Return the one that is sent, as in lambda x: model(x){next(iter(arrays))}"
+        raise InputError(f"{returned} with {len(arrays)} tensors: {listed}. {advice}.")
+    return next(iter(arrays.values()))
+
+
+def as_output(result: Any, owner: str, *, all_is_sent: bool = True) -> Tensor:
+    """Return what a user's function gave as a tensor of real numbers, with its gradient and its precision.
+
+    Args:
+        result: A tensor or an array, or containers that hold just one.
+        all_is_sent: Refuse anything beside it, such as a number, which an attack would not see.
+    """
+    if not _is_array(result):
+        result = _only_array(result, owner, all_is_sent=all_is_sent)
     if not isinstance(result, Tensor):
-        if not hasattr(result, "__array__"):
-            raise InputError(
-                f"{owner} returned a {type(result).__name__}: return one tensor with all that is sent, as in "
-                "lambda x: model(x).last_hidden_state."
-            )
         result = torch.tensor(result.__array__().copy())
     tensor: Tensor = result.int_repr() if result.is_quantized else result.to_dense()
     require(
@@ -36,9 +77,18 @@ def as_output(result: Any, owner: str) -> Tensor:
     return tensor
 
 
-def to_rows(output: Tensor) -> tuple[Tensor, Grid]:
-    """Return one image's (C, h, w), (tokens, dim) or (dim,) as rows, and their grid."""
-    if output.ndim == 3 and output.shape[0] == output.shape[1] != output.shape[2]:  # channels last
+def _has_channels_last(shape: Shape) -> bool:
+    return len(shape) == 3 and shape[0] == shape[1] != shape[2]
+
+
+def to_rows(output: Tensor, like: Shape = ()) -> tuple[Tensor, Grid]:
+    """Return one image's (C, h, w), (h, w, C), (tokens, dim) or (dim,) as rows, and their grid.
+
+    Args:
+        like: The shape that it was made from, which decides where a cube has its channels.
+    """
+    is_cube = output.ndim == 3 and len(set(output.shape)) == 1
+    if _has_channels_last(like if is_cube else output.shape):
         return output.flatten(0, 1), (output.shape[0], output.shape[1])
     if output.ndim > 2:
         return output.flatten(0, -3).flatten(1).T, (output.shape[-2], output.shape[-1])
@@ -46,8 +96,15 @@ def to_rows(output: Tensor) -> tuple[Tensor, Grid]:
     return rows, square_grid(len(rows))
 
 
-def from_rows(rows: Tensor, grid: Grid, rank: int) -> Tensor:
-    """Return rows as a batch of one image, of the given rank if they still fill the grid."""
-    if rank == 4 and len(rows) == grid[0] * grid[1]:
-        return rows.T.reshape(1, -1, *grid).contiguous()
-    return rows if rank == 2 and len(rows) == 1 else rows[None]
+def from_rows(rows: Tensor, grid: Grid, rank: int, like: Shape = ()) -> Tensor:
+    """Return rows as a batch of one image, laid out as the encoder gave it if they still fill the grid.
+
+    Args:
+        like: The shape of the encoder's own output for one image, if that is known.
+    """
+    if rank < 4 or len(rows) != grid[0] * grid[1]:
+        return rows if rank == 2 and len(rows) == 1 else rows[None]
+    if _has_channels_last(like):
+        return rows.reshape(1, *grid, -1)
+    channels = like[:-2] if math.prod(like) == rows.numel() else (-1,)
+    return rows.T.reshape(1, *channels, *grid).contiguous()

@@ -3,7 +3,7 @@
 import hashlib
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 import torch
@@ -25,24 +25,34 @@ def seed_torch(seed: int, *labels: str | int) -> None:
 
 
 @contextmanager
-def seeded_torch(seed: int, *labels: str | int) -> Iterator[None]:
-    """Seed torch's generator for a block, and then restore the state of the CPU's."""
-    with torch.random.fork_rng(devices=[]):
-        seed_torch(seed, *labels)
+def _torch_seeded(seed: int) -> Iterator[None]:
+    """Seed the generators of the CPU and of the accelerators that are in use, and then restore their states."""
+    generators = [torch.default_generator]
+    # `torch.manual_seed` would also seed a CUDA device that starts later, and that could not be undone.
+    if torch.cuda.is_initialized():
+        generators += torch.cuda.default_generators
+    if torch.backends.mps.is_available():
+        generators.append(torch.mps._get_default_mps_generator())
+    states = [generator.get_state() for generator in generators]
+    try:
+        for generator in generators:
+            generator.manual_seed(seed)
         yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+
+
+def seeded_torch(seed: int, *labels: str | int) -> AbstractContextManager[None]:
+    """Seed torch's generators for a block, and then restore their states."""
+    return _torch_seeded(int(stream(seed, *labels).integers(2**63)))
 
 
 @contextmanager
 def seeded_globally(rng: np.random.Generator) -> Iterator[None]:
     """Seed the global generators of torch, NumPy and Python for a while, as users' code draws from those."""
     before, seed = (random.getstate(), np.random.get_state()), int(rng.integers(2**63))
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    with torch.random.fork_rng(devices=gpus):
-        # Seeding every kind of device takes a millisecond, where the CPU alone takes microseconds.
-        if gpus or torch.backends.mps.is_available():
-            torch.manual_seed(seed)
-        else:
-            torch.default_generator.manual_seed(seed)
+    with _torch_seeded(seed):
         random.seed(seed)
         np.random.seed(divmod(seed, 2**32))
         try:

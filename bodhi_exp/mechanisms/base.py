@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from bodhi_exp.core.geometry import Grid
+from bodhi_exp.core.rows import Shape
 from bodhi_exp.core.streams import stream
 
 
@@ -14,8 +15,8 @@ from bodhi_exp.core.streams import stream
 class Site:
     """Where noise is being added: to `layer` (counted from 0, of `layers`) of one sample.
 
-    `grid` and `rank` tell how the encoder shaped these rows, as in `EncodedImage`. If `sensitive` marks some of
-    the rows, a client's mechanism gets only those.
+    `grid`, `rank` and `shape` tell how the encoder shaped these rows, as in `EncodedImage`. If `sensitive` marks
+    some of the rows, a client's mechanism gets only those.
     """
 
     seed: int
@@ -26,6 +27,7 @@ class Site:
     grid: Grid = (0, 0)
     rank: int = 3
     sensitive: Tensor | None = field(default=None, compare=False)
+    shape: Shape = ()
 
     def stream(self) -> np.random.Generator:
         """Return a fresh generator that depends only on the seed, the role, the sample and the layer."""

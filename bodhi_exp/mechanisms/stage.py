@@ -60,7 +60,8 @@ class PlainStage(Stage):
 
     def forward(self, values: Tensor, site: Site) -> Tensor:
         try:
-            output = as_output(self.function(from_rows(values, site.grid, site.rank)), "The defence")
+            batch = from_rows(values, site.grid, site.rank, site.shape)
+            output = as_output(self.function(batch), "The defence")
         except ValueError as error:
             advice = (
                 "A client sends one image at a time: put its batch norms in evaluation mode, with .eval()."
@@ -69,7 +70,7 @@ class PlainStage(Stage):
                 ("more than 1 value per channel" not in str(error), f"The defence needs a batch. {advice}")
             )
             raise
-        rows = to_rows(output[0] if len(output) == 1 else output)[0]
+        rows = to_rows(output[0] if len(output) == 1 else output, site.shape)[0]
         channels_first = len(rows) != len(values) == rows.shape[1] > 1 and len(rows) > 1  # as (C, h * w)
         return rows.T if channels_first else rows
 
@@ -78,7 +79,9 @@ class PlainStage(Stage):
         """Tell whether an image's output depends more on the other image in its batch than on itself."""
 
         def output(*images: Tensor) -> Tensor:
-            batch = torch.cat([from_rows(_as_taken(self, rows), site.grid, site.rank) for rows in images])
+            batch = torch.cat(
+                [from_rows(_as_taken(self, rows), site.grid, site.rank, site.shape) for rows in images]
+            )
             with seeded_globally(site.stream()):
                 return as_output(self.function(batch), "The defence")[0].double()
 

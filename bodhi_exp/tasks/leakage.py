@@ -134,7 +134,7 @@ def measure_leakage(
     pipeline = Pipeline(
         BackboneLayer(PlainBackbone(encoder, size, str(place)), None, place)
         if callable(encoder)
-        else StoredFeatures.of(encoder, contents, place),
+        else StoredFeatures.of(encoder, photos, place),
         stages=Stages.of(defence, None, None),
         seed=seed,
     )

@@ -206,7 +206,10 @@ def test_repeated_images_are_counted():
         ({"encoder": np.zeros((40, 8)), "attacks": "reidentify"}, "give the encoder itself"),
         ({"encoder": np.zeros((39, 8))}, "39 rows for 40 images"),
         ({"encoder": "resnet18"}, "give a module, a function, or an array"),
-        ({"encoder": lambda x: {"out": x}}, "returned a dict"),
+        (
+            {"encoder": lambda x: {"out": x, "aux": [x[:, 0]]}},
+            r"\['out'\] of shape \(1, 3, 32, 32\), \['aux'\]\[0\]",
+        ),
         ({"encoder": lambda x: x / 0}, "NaN or infinity"),
         ({"defence": lambda x: (x, 1.0)}, "returned a tuple"),
         ({"defence": torch.log}, "not finite"),
