@@ -25,7 +25,7 @@ from bodhi_exp.client.timing import client_seconds
 from bodhi_exp.core.cache import Entry
 from bodhi_exp.core.code import code_digest
 from bodhi_exp.core.identity import describe, digest
-from bodhi_exp.core.intervals import Estimate, clustered_rate, clustered_ratio
+from bodhi_exp.core.intervals import Estimate, clustered_rate, clustered_share
 from bodhi_exp.core.tensorfile import tensor_digest
 from bodhi_exp.data.vqa.base import Question
 from bodhi_exp.mechanisms.noise import Noise, NoNoise
@@ -185,11 +185,11 @@ class Comparison:
             )
         records, plain, blind = self.evaluator.records(pipeline), self._answers["score"], self.blind["score"]
         scores, images = records["score"], records["image_digest"]
-        contribution = clustered_ratio(scores - blind, plain - blind, images)
+        contribution = clustered_share(scores, plain, images, floor=blind)
         return {
             **clustered_rate(scores, images).named("accuracy"),
             **gain("accuracy_change", records, self._answers),
-            **clustered_ratio(scores, plain, images).within(0, None).named("retained"),
+            **clustered_share(scores, plain, images).within(0, None).named("retained"),
             # A share of nothing means nothing.
             **(contribution if plain.mean() > blind.mean() else Estimate(*[math.nan] * 3)).named(
                 "contribution"

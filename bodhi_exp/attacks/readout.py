@@ -4,8 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-import numpy as np
-
 from bodhi_exp.attacks.base import Attack, Result
 from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.scenario import Scenario
@@ -19,7 +17,7 @@ from bodhi_exp.attacks.secrets.code_reader import TRIAL_PICTURES, CodeReader
 from bodhi_exp.attacks.secrets.quiz import Probe
 from bodhi_exp.client.pipeline import Request
 from bodhi_exp.core.errors import at_least, require
-from bodhi_exp.core.intervals import clustered_mean
+from bodhi_exp.core.intervals import clustered_change
 from bodhi_exp.data.plants import Code, Planted
 from bodhi_exp.data.vqa.base import Question, by_image
 from bodhi_exp.vlm.adapters import adapted
@@ -206,7 +204,7 @@ class Readout(Attack):
         elif scenario.recorded is None:
             meant = marks(answers(tokens(intercept(asked))))
             scores.append(paired_rate("asked_accuracy", meant, blind, [1] * len(asked), groups))
-            figures |= clustered_mean(np.subtract(meant, marks(read)), groups).named("unasked_gap")
+            figures |= clustered_change(meant, marks(read), groups).named("unasked_gap")
         shown = range(0, len(asked), -(-len(asked) // EXAMPLES))
         note = (
             "An answer is recovered if it is the one that the model gives with no defence, true or not."

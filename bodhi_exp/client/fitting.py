@@ -11,6 +11,7 @@ from bodhi_exp.client.link import Examples, Link
 from bodhi_exp.client.stages import Links, Stages
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.progress import track
+from bodhi_exp.data.pictures import Picture
 from bodhi_exp.data.vqa.base import NEUTRAL
 from bodhi_exp.mechanisms.base import Site
 from bodhi_exp.vlm.base import Vlm
@@ -33,7 +34,12 @@ def fit_links(stages: Stages, encoder: Encoder, store: Cache, *, cut: int, seed:
     links.
     """
     links, device = stages.unfitted(has_cut=bool(cut)), encoder.device
-    pictures = cache(stages.public.pictures)
+
+    @cache
+    def pictures() -> list[Picture]:
+        usual = stages.public.pictures()
+        wanted = stages.codec.public_pictures(*encoder.encoded(usual[0], store).tokens.shape)
+        return stages.public.pictures(wanted) if wanted > len(usual) else usual
 
     def tokens() -> Examples:
         encode_ahead(encoder, pictures(), store)

@@ -335,6 +335,8 @@ class Pipeline:
 
         Use this before the adapter's LoRA is attached, since the links are fitted on the untuned model.
         """
+        if self.adapter and self.adapter.folder:
+            self.stages.codec.check_adapter(self.adapter.folder)
         if self.cut not in self.stages.fitted:
             self.stages.fitted[self.cut] = fit_links(
                 self.stages, self.encoder, self.cache, cut=self.cut, seed=self.seed

@@ -48,7 +48,8 @@ def defence_settings(pipeline: Pipeline) -> dict[str, Any]:
 
 def differences(stored: Mapping[str, Any], current: Mapping[str, Any]) -> str:
     """Describe up to four settings that have changed, or return "". Those on one side only are ignored."""
-    stored = {"pruning.adapted": True, "vlm.tiles": 1, **stored}  # as a release without these settings ran
+    # As a release without these settings ran.
+    stored = {"pruning.adapted": True, "vlm.tiles": 1, "codec.tokens_per_channel": 0, **stored}
     changed = [name for name in stored if name in current and stored[name] != current[name]]
     if current.get("mechanism.scale") is not None:  # the noise is then the same under either calibration
         changed = [name for name in changed if name != "mechanism.calibration"]

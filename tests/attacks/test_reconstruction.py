@@ -86,7 +86,7 @@ def test_knowing_the_organ_alone_is_no_lead_and_earns_a_defence_no_credit(vlm):
     result = scorer.result()
     assert result.main.lead.value == 0 and result.metrics()["psnr_over_all_organs_lead_low"] > 10
     undefended = main_scores(attack.run(staged(vlm, None, data=FEW)))
-    assert Finding(attack, result, undefended).conclusion == "not detected"
+    assert result.doubt
     assert Finding(attack, result, undefended, doubt=result.doubt).conclusion == "no conclusion"
 
 

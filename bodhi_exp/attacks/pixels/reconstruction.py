@@ -22,7 +22,7 @@ from bodhi_exp.attacks.scoring.scores import Score, paired_mean
 from bodhi_exp.core.errors import at_least, require
 from bodhi_exp.core.geometry import coverage, render, to_pixels
 from bodhi_exp.core.identity import digest
-from bodhi_exp.core.intervals import clustered_mean
+from bodhi_exp.core.intervals import clustered_difference
 from bodhi_exp.data.folder import photos_below
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.vqa.base import Question
@@ -198,7 +198,7 @@ class Scorer:
     def over(self, other: "Scorer", name: str) -> Score:
         """Return this attack's PSNR, with that of another attack on the same victims as its baseline."""
         ours, theirs = (np.array(scorer._values["guess"]["psnr"]) for scorer in (self, other))
-        lead = clustered_mean(ours - theirs, np.arange(len(ours)))
+        lead = clustered_difference(ours, theirs, np.arange(len(ours)))
         return replace(paired_mean(name, ours, theirs), lead=lead)
 
     def result(self) -> Result:

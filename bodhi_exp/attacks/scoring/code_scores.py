@@ -8,16 +8,14 @@ import numpy as np
 
 from bodhi_exp.attacks.scoring.rates import paired_rate
 from bodhi_exp.attacks.scoring.scores import Score, beside_chance, hit_rate
-from bodhi_exp.core.intervals import Estimate, binomial_interval, clustered_mean
+from bodhi_exp.core.intervals import binomial_interval, clustered_rate
 
 
 def _in_place(guesses: Sequence[str], truths: Sequence[str]) -> Score:
     """The interval spans the exact one for independent digits, and the one that is clustered by code."""
     right = np.array(list(map(list, guesses))) == np.array(list(map(list, truths)))
-    value, low, high = clustered_mean(right.mean(axis=1), np.arange(len(right)))
-    least, most = binomial_interval(right.sum(), right.size)
-    estimate = Estimate(value, float(np.fmin(low, least)), float(np.fmax(high, most))).within(0, 1)
-    return beside_chance("digit_accuracy", estimate, 0.1)
+    by_code = clustered_rate(right.mean(axis=1), np.arange(len(right)))
+    return beside_chance("digit_accuracy", by_code.spanning(*binomial_interval(right.sum(), right.size)), 0.1)
 
 
 def _anywhere(guesses: Sequence[str], truths: Sequence[str]) -> Score:
