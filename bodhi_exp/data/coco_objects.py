@@ -64,6 +64,22 @@ def _numbers(values: Sequence[Any]) -> list[float]:
     return numbers
 
 
+def _runs(counts: str) -> list[int]:
+    """Return the lengths of a compressed RLE's runs. pycocotools does not check that they fill the image."""
+    runs: list[int] = []
+    value = shift = 0
+    for character in counts:  # five bits each, and a sixth that says that more follow
+        bits = ord(character) - ord("0")
+        value |= (bits & 0x1F) << shift
+        shift += 5
+        if not bits & 0x20:
+            if bits & 0x10:
+                value -= 1 << shift
+            runs.append(value + runs[-2] if len(runs) > 2 else value)
+            value = shift = 0
+    return [] if shift else runs
+
+
 def _outline(segmentation: Any, height: int, width: int) -> list[list[float]] | dict[str, Any] | None:
     """Return the RLE or the polygons that enclose an area, or None if only the box is usable."""
     if not segmentation:
@@ -73,12 +89,17 @@ def _outline(segmentation: Any, height: int, width: int) -> list[list[float]] | 
         if not counts:
             return None
         size = [int(side) for side in segmentation["size"]]
-        if size != [height, width] or (isinstance(counts, list) and sum(counts) != height * width):
-            raise ValueError(f"its RLE mask does not fill its image, which is {width} x {height}")
         if isinstance(counts, str) and not re.fullmatch("[0-o]+", counts):
             raise ValueError("its RLE counts are not COCO's: save them with decode(), not with str()")
+        runs = _runs(counts) if isinstance(counts, str) else counts
+        if size != [height, width] or sum(runs) != height * width or min(runs) < 0:
+            raise ValueError(
+                f"its RLE mask does not fill its image, which is {width} x {height}: it may be cut short"
+            )
         return {"size": size, "counts": counts}
     polygons = segmentation if isinstance(segmentation[0], list) else [segmentation]
+    if any(len(polygon) >= 6 and len(polygon) % 2 for polygon in polygons):
+        raise ValueError("its polygon has an x without a y: it may be cut short")
     return [_numbers(polygon) for polygon in polygons if len(polygon) >= 6] or None
 
 

@@ -191,7 +191,8 @@ def _dicom_frame(dicom: Any, pixels: Any, index: int) -> Samples:
     """Return a frame as a viewer first shows it: through the file's own palette, rescaling and window."""
     values = pixels.pixel_array(dicom, index=index)
     if dicom.PhotometricInterpretation == "PALETTE COLOR":
-        values = pixels.apply_color_lut(values, dicom)
+        colours = pixels.apply_color_lut(values, dicom)[..., :3]
+        return Samples(colours, window=(0, 255 if colours.max() < 256 else 65535))
     if values.ndim == 3:
         return Samples(values[..., :3])
     window, measured = None, pixels.apply_modality_lut(values, dicom)

@@ -4,21 +4,39 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from bodhi_exp.core.errors import require
+from bodhi_exp.core.errors import require, some
 from bodhi_exp.core.files import existing_folder
-from bodhi_exp.data.images import SUFFIXES, Page, Source, pages_of, scan_images
-from bodhi_exp.data.photos import Photo, PhotoSource
+from bodhi_exp.core.progress import warn_once
+from bodhi_exp.data.images import SUFFIXES, Page, pages_of, scan_images
+from bodhi_exp.data.label_pictures import label_pictures
+from bodhi_exp.data.photos import Photo, PhotoSource, on_one_scale
 
 
-def _pictures(root: str, setting: str) -> tuple[dict[str, Path], int]:
-    found, others = scan_images(existing_folder(root, setting))
-    require((found, f"{setting}={root} holds no picture ({', '.join(sorted(SUFFIXES))})."))
-    return found, others
+@dataclass(frozen=True)
+class _Scan:
+    """The pictures below a folder by relative name, and how many other files and masks were left out."""
+
+    pictures: dict[str, Path]
+    others: int
+    masks: int
+
+    @classmethod
+    def of(cls, root: str, setting: str) -> "_Scan":
+        found, others = scan_images(existing_folder(root, setting))
+        masks = label_pictures(found)
+        if masks:
+            advice = "To use them as pictures, give their own folder."
+            warn_once(f"In {root}, masks and label pictures are left out: {some(masks, 3)}. {advice}")
+        for name in masks:
+            del found[name]
+        require((found, f"{setting}={root} holds no picture ({', '.join(sorted(SUFFIXES))})."))
+        return cls(found, others, len(masks))
 
 
 def photos_below(root: str, setting: str) -> list[Photo]:
     """Return a photograph for each picture file below a folder, sorted by path. An error names `setting`."""
-    return [Photo(name, path) for name, path in _pictures(root, setting)[0].items()]
+    pictures = _Scan.of(root, setting).pictures
+    return on_one_scale([Photo(name, path, in_dataset=False) for name, path in pictures.items()])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,18 +46,18 @@ class Folder(PhotoSource):
     root: str
 
     @cached_property
-    def _scan(self) -> tuple[dict[str, Path], int]:
-        return _pictures(self.root, "dataset.root")
+    def _scan(self) -> _Scan:
+        return _Scan.of(self.root, "dataset.root")
 
     def listing(self) -> list[Photo]:
         return [
-            self._photo(f"{name}#{number}" if isinstance(page, Page) else name, page)
-            for name, path in self._scan[0].items()
+            Photo(f"{name}#{number}" if isinstance(page, Page) else name, page, max_pixels=self.max_pixels)
+            for name, path in self._scan.pictures.items()
             for number, page in enumerate(pages_of(path), start=1)
         ]
 
-    def _photo(self, name: str, source: Source) -> Photo:
-        return Photo(name, source, max_pixels=self.max_pixels)
-
     def counts(self) -> dict[str, int]:
-        return {**super().counts(), "files_left_out": self._scan[1]}
+        counts = {**super().counts(), "files_left_out": self._scan.others}
+        if self._scan.masks:
+            counts["masks_left_out"] = self._scan.masks
+        return counts

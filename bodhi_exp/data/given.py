@@ -6,23 +6,32 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
-from PIL import Image
+from PIL import Image, ImageOps
 
 from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.data.folder import photos_below
 from bodhi_exp.data.images import upright_rgb
-from bodhi_exp.data.photos import Photo
+from bodhi_exp.data.photos import Photo, on_one_scale
 
 
 def _photo(number: int, image: Any) -> Photo:
     if isinstance(image, str | os.PathLike):
-        (photo := Photo(str(image), Path(image).expanduser())).check_header()
+        photo = Photo(str(image), Path(image).expanduser(), in_dataset=False)
+        photo.check_header()
         return photo
     if not isinstance(image, Image.Image):
         raise InputError(f"images[{number}] is a {type(image).__name__}: give a path or a PIL image.")
-    upright_rgb(image).save(file := io.BytesIO(), "PNG", compress_level=1, exif=b"", icc_profile=None)
-    return Photo(f"image {number}", file.getvalue())
+    file = io.BytesIO()
+    try:
+        if image.mode.startswith(("I", "F")):  # its values are kept, to be scaled with the others'
+            Image.fromarray(np.asarray(ImageOps.exif_transpose(image))).save(file, "TIFF")
+        else:
+            upright_rgb(image).save(file, "PNG", compress_level=1, exif=b"", icc_profile=None)
+    except (OSError, ValueError) as error:  # Pillow reads a file only now
+        raise InputError(f"Cannot read images[{number}]: {error}. Replace it, or leave it out.") from None
+    return Photo(f"image {number}", file.getvalue(), max_pixels=image.width * image.height, in_dataset=False)
 
 
 def given_photos(images: Any) -> list[Photo]:
@@ -33,7 +42,7 @@ def given_photos(images: Any) -> list[Photo]:
     require(
         (ordered, f"images is a {type(images).__name__}: give a folder, or a list of paths or PIL images.")
     )
-    return [_photo(number, image) for number, image in enumerate(images)]
+    return on_one_scale([_photo(number, image) for number, image in enumerate(images)])
 
 
 def given_classes(values: Any, name: str, count: int) -> list[str]:

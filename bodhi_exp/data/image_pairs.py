@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path, PurePosixPath
 
@@ -20,36 +20,22 @@ from bodhi_exp.data.images import (
     Page,
     Source,
     find_images,
-    has_own_range,
-    load_image,
     name_of_picture,
     open_picture,
     pages_of,
     upright_size,
 )
 from bodhi_exp.data.masks import marked_pixels
-from bodhi_exp.data.photos import Photo, source_digest
+from bodhi_exp.data.photos import Photo, SharedScale, judged_scale, require_deep, source_digest
+from bodhi_exp.data.scales import Scale
 
 Partners = dict[str, list[Path | Page]]  # by the name of a clean picture
 _RANGE = "set dataset.value_range to the values of black and white, such as [0,4095], [0,65535] or [0,1]"
+_WHOLE = Scale(integers=(0, 65535), floats=(0, 1))
 
 
 def _stem(name: str) -> str:
     return str(PurePosixPath(name).with_suffix(""))
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Ranged(Photo):
-    """A picture whose values of black and white are stated."""
-
-    value_range: tuple[float, float]
-
-    def load(self) -> Image.Image:
-        return load_image(self.source, max_pixels=self.max_pixels, value_range=self.value_range)
-
-    @cached_property
-    def digest(self) -> str:
-        return digest(source_digest(self.source), self.value_range)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,54 +46,46 @@ class ImagePairs(Folder):
         observed: The folder of perturbed pictures. Save them losslessly.
         masks: A folder of pictures that mark where noise is declared. Without it, every pixel is.
         mask_background: The value, palette index or colour of a mask's unmarked pixels, if it is not 0.
-        value_range: The values of black and white in all pictures of more than 8 bits, clean or perturbed.
     """
 
     observed: str
     masks: str | None = None
     mask_background: int | Sequence[int] | None = None
-    value_range: Sequence[float] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        ends = (0, 1) if self.value_range is None else self.value_range
         require(
             (self.masks or self.mask_background is None, "dataset.mask_background needs dataset.masks."),
-            (
-                len(ends) == 2 and ends[0] < ends[1],
-                f"dataset.value_range={list(ends)} is not a range: {_RANGE}.",
-            ),
+            (self.value_range != "each", f"dataset.value_range=each would distort the noise: {_RANGE}."),
         )
-
-    def _photo(self, name: str, source: Source) -> Photo:
-        if self.value_range is None:
-            return super()._photo(name, source)
-        low, high = map(float, self.value_range)
-        return _Ranged(name, source, max_pixels=self.max_pixels, value_range=(low, high))
 
     def counts(self) -> dict[str, int]:
         return {**super().counts(), "images_unlisted": len(self._unpaired)}
 
     @cached_property
     def _unpaired(self) -> list[str]:
-        stems = set(map(_stem, self._scan[0]))
+        stems = set(map(_stem, self._scan.pictures))
         return [
             name
             for name in find_images(existing_folder(self.observed, "dataset.observed"))
             if _stem(name) not in stems
         ]
 
-    def _check_ranges(self, sources: Sequence[Source]) -> None:
-        """Noise is measured as a share of the range, and would itself change a range that is judged by the picture."""
-        if self.value_range is None:
-            own = next((source for source in sources if has_own_range(source, self.max_pixels)), None)
-            problem = f"{name_of_picture(own or '')} does not say which range the noise's scale is a share of"
-            require((own is None, f"{problem}: {_RANGE}."))
-        else:
-            problem = (
-                "dataset.value_range is for pictures of more than 8 bits, and there are none: remove it."
-            )
-            require((any(self._header(source).deep for source in sources), problem))
+    def _check_range_used(self, photos: Sequence[Photo]) -> None:
+        """The perturbed pictures may be the ones that use it, so `_observed` checks this."""
+
+    def _check_range_known(self, clean: Sequence[Photo], perturbed: Sequence[Photo]) -> None:
+        """Noise is measured as a share of the range, and would itself change a range that is judged from it."""
+        if self.value_range is not None:
+            return
+        scales = [judged_scale(clean), judged_scale(perturbed)]
+        is_whole = all(
+            s.integers in (None, _WHOLE.integers) and s.floats in (None, _WHOLE.floats) for s in scales
+        )
+        stored = (photo.stored_samples() for photo in (*self.photos(), *perturbed))
+        has_window = any(samples.window for samples in stored if samples)
+        problem = "Pictures of more than 8 bits do not say which range the noise's scale is a share of"
+        require((is_whole and not has_window, f"{problem}: {_RANGE}."))
 
     def _header(self, source: Source) -> Opened:
         with open_picture(source, self.max_pixels) as opened:
@@ -140,10 +118,15 @@ class ImagePairs(Folder):
         return partners
 
     @cached_property
-    def _observed(self) -> Partners:
+    def _observed(self) -> dict[str, Photo]:
         partners = self._partners("observed", self.observed)
         sources = [pages[0] for pages in partners.values()]
-        self._check_ranges([*(photo.source for photo in self.photos()), *sources])
+        perturbed = [
+            Photo(name, pages[0], max_pixels=self.max_pixels, in_dataset=False)
+            for name, pages in partners.items()
+        ]
+        require_deep(self.value_range, [*self.photos(), *perturbed])
+        self._check_range_known(self.listing(), perturbed)
         if lossy := [name_of_picture(source) for source in sources if self._header(source).lossy]:
             warn_once(
                 f"Lossy compression has changed the noise in {some(lossy)}, and may sway the verdict: use PNG."
@@ -152,19 +135,23 @@ class ImagePairs(Folder):
             warn_once(
                 f"Pictures in dataset.observed without a clean one are left out: {some(self._unpaired)}."
             )
-        return partners
+        scaled = SharedScale(list, self.value_range)
+        return {p.name: scaled(p) if self.value_range else replace(p, scale=_WHOLE) for p in perturbed}
 
     @cached_property
     def _masks(self) -> Partners:
         return {} if self.masks is None else self._partners("masks", self.masks)
 
     def fingerprint(self) -> str:
-        partners = [*self._observed.values(), *self._masks.values()]
+        partners: list[Sequence[Source]] = [
+            *([photo.source] for photo in self._observed.values()),
+            *self._masks.values(),
+        ]
         return digest(super().fingerprint(), [list(map(source_digest, pages)) for pages in partners])
 
     def perturbed(self, photo: Photo) -> Image.Image:
         """Return the picture after the user's pipeline."""
-        return self._photo(photo.name, self._observed[photo.name][0]).load()
+        return self._observed[photo.name].load()
 
     def declared(self, photo: Photo) -> NDArray[np.bool_]:
         """Return the pixels that are said to have noise."""

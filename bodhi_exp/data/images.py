@@ -4,7 +4,7 @@ import io
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from threading import Lock
 from typing import Any
@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
-from bodhi_exp.core.errors import InputError, some
+from bodhi_exp.core.errors import InputError, require, some
 from bodhi_exp.core.files import walk_files
 from bodhi_exp.core.progress import warn_once
 from bodhi_exp.data.decoders import (
@@ -26,6 +26,7 @@ from bodhi_exp.data.decoders import (
     has_picture_signature,
     opened_page,
 )
+from bodhi_exp.data.scales import Extent, Range, Scale, finite, range_in_use
 
 MAX_PIXELS = 80_000_000
 _SINGLE_SUFFIXES = {
@@ -45,6 +46,10 @@ _OPENING = Lock()
 
 class UnreadableImageError(InputError):
     """A picture that is missing or damaged."""
+
+
+class OversizedImageError(InputError):
+    """A picture with more pixels than the limit."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +88,7 @@ def _reading(source: str | Source, max_pixels: int = 0) -> Iterator[Opened]:
     except Exception as error:  # each decoder has errors of its own
         unknown = isinstance(error, UnidentifiedImageError)
         cause = "its format is not known" if unknown else getattr(error, "strerror", None) or error
-        advice = "Replace it, or set dataset.skip_unreadable=true."
+        advice = "Replace it, or leave it out."
         raise UnreadableImageError(
             f"Cannot read the image {name_of_picture(source)}: {' '.join(str(cause).split()).rstrip('.')}. {advice}"
         ) from None
@@ -93,37 +98,21 @@ def _reading(source: str | Source, max_pixels: int = 0) -> Iterator[Opened]:
 def open_picture(source: str | Source, max_pixels: int) -> Iterator[Opened]:
     """Open a picture that is within the limit. Whatever fails while it is open is an error that names it."""
     name = name_of_picture(source)
-    too_large = f"{name} is over the limit of {max_pixels:,} pixels: shrink it or raise dataset.max_pixels."
+    too_large = f"{name} is over the limit of {max_pixels:,} pixels: shrink it."
     try:
         with _reading(source, max_pixels) as opened:
             if opened.pixels > max_pixels:
-                raise InputError(too_large)
+                raise OversizedImageError(too_large)
             if not isinstance(source, Page) and (count := len(opened.pages())) > 1:
                 warn_once(f"{name} has {count} pages or frames, and only the first is read.")
             yield opened
     except Image.DecompressionBombError:
-        raise InputError(too_large) from None
+        raise OversizedImageError(too_large) from None
 
 
-def _finite(values: NDArray[Any]) -> NDArray[np.float64]:
-    return np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0)
-
-
-def _range_in_use(values: NDArray[Any]) -> tuple[float, float]:
-    """Return the values of black and white by the bit depth in use: instruments often fill only 12 of 16 bits."""
-    is_float, values = values.dtype.kind == "f", _finite(values)
-    low, peak = min(values.min(), 0), values.max()
-    if is_float and low == 0 and peak < 16 and (peak <= 1 or (values % 1).any()):
-        peak = max(peak, 1)  # on a scale of 0 to 1, which processing may overshoot
-    elif low == 0 and peak <= 65535:
-        widened = not (values % 257).any() or not (values % 256).any()
-        peak = 65535 if widened else 2 ** max(8, int(peak).bit_length()) - 1
-    return low, peak
-
-
-def _to_eight_bits(values: NDArray[Any], window: tuple[float, float] | None = None) -> NDArray[np.uint8]:
-    low, peak = window or _range_in_use(values)
-    levels = 255 * (_finite(values) - low) / ((peak - low) or 1)
+def _to_eight_bits(values: NDArray[Any], window: Range | None = None) -> NDArray[np.uint8]:
+    low, peak = window or range_in_use([Extent.of(values)])
+    levels = 255 * (finite(values) - low) / ((peak - low) or 1)
     return np.asarray(np.rint(levels).clip(0, 255), dtype=np.uint8)
 
 
@@ -151,6 +140,17 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
+def read_image(source: str | Source, max_pixels: int, scale: Scale | None = None) -> Image.Image:
+    """Return a picture as `load_image` does. One of more than 8 bits is shown on `scale`, or else on its own."""
+    with open_picture(source, max_pixels) as opened:
+        decoded = as_samples(opened.decode())
+        if not isinstance(decoded, Samples):
+            return _to_rgb(decoded)
+        if scale and opened.deep:
+            decoded = scale.applied(decoded)
+        return _to_rgb(_shown(decoded, name_of_picture(source)))
+
+
 def load_image(
     path: str | Source, *, max_pixels: int = MAX_PIXELS, value_range: tuple[float, float] | None = None
 ) -> Image.Image:
@@ -159,24 +159,42 @@ def load_image(
     Args:
         value_range: The values of black and white in a deep picture. By default they are judged from the picture.
     """
-    with open_picture(path, max_pixels) as opened:
-        decoded = as_samples(opened.decode())
-        if not isinstance(decoded, Samples):
-            return _to_rgb(decoded)
-        if value_range and opened.deep:
-            bands = decoded.bands if decoded.measured is None else decoded.measured
-            decoded = replace(decoded, bands=bands, window=value_range)
-        return _to_rgb(_shown(decoded, name_of_picture(path)))
+    if value_range is not None:
+        is_range = len(value_range) == 2 and value_range[0] < value_range[1]
+        require((is_range, f"value_range={value_range} is not a range: give black and white, as (0, 4095)."))
+    try:
+        return read_image(path, max_pixels, Scale(stated=value_range))
+    except OversizedImageError as error:
+        raise OversizedImageError(f"{error} Or read it with load_image and a larger max_pixels.") from None
 
 
-def has_own_range(source: Source, max_pixels: int) -> bool:
-    """Tell whether `load_image` shows a picture by any range but the whole of its type's, or 0 to 1 for floats."""
-    with open_picture(source, max_pixels) as opened:
-        if not opened.deep or not isinstance(decoded := as_samples(opened.decode()), Samples):
-            return False
-    bands = decoded.bands[..., :3]
-    whole = 1 if bands.dtype.kind == "f" else 255 if bands.dtype == np.uint8 else 65535
-    return decoded.window is not None or (bool(bands.any()) and _range_in_use(bands) != (0, whole))
+def is_deep(source: Source, max_pixels: int) -> bool:
+    """Tell from its header whether a picture has more than 8 bits. One that cannot be opened has not."""
+    if isinstance(source, Path) and source.suffix.lower() in (".jpg", ".jpeg"):
+        return False
+    with suppress(UnreadableImageError, Image.DecompressionBombError), _reading(source, max_pixels) as opened:
+        return opened.deep
+    return False
+
+
+def stored_samples(source: Source, max_pixels: int) -> Samples | None:
+    """Return a deep picture's values as they are stored; or None for any other, or one that cannot be read."""
+    if is_deep(source, max_pixels):
+        with suppress(UnreadableImageError, OversizedImageError), open_picture(source, max_pixels) as opened:
+            decoded = as_samples(opened.decode())
+            return decoded if isinstance(decoded, Samples) else None
+    return None
+
+
+@contextmanager
+def advising_dataset_settings() -> Iterator[None]:
+    """Add to a picture's error the setting that a data set has for it. A Python caller has no such setting."""
+    try:
+        yield
+    except UnreadableImageError as error:
+        raise UnreadableImageError(f"{error} Or set dataset.skip_unreadable=true.") from None
+    except OversizedImageError as error:
+        raise OversizedImageError(f"{error} Or raise dataset.max_pixels.") from None
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:
@@ -193,7 +211,7 @@ def upright_size(source: Source, max_pixels: int = MAX_PIXELS) -> tuple[int, int
 
 def size_if_readable(source: Source, max_pixels: int) -> tuple[int, int]:
     """Return the upright size, or (0, 0) for a picture that will be reported or skipped once it is selected."""
-    with suppress(UnreadableImageError):
+    with suppress(UnreadableImageError, OversizedImageError):
         return upright_size(source, max_pixels)
     return 0, 0
 

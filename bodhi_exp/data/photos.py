@@ -1,11 +1,14 @@
 """Photographs, and the options that every source of them shares."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from statistics import median
+from typing import Any, Literal
 
 import numpy as np
 import xxhash
@@ -14,20 +17,28 @@ from PIL import Image
 
 from bodhi_exp.core.errors import InputError, at_least, require, some
 from bodhi_exp.core.identity import digest, file_digest
-from bodhi_exp.core.progress import warn_once
+from bodhi_exp.core.progress import track, warn_once
 from bodhi_exp.core.streams import stream
+from bodhi_exp.data.decoders import Samples
 from bodhi_exp.data.images import (
     MAX_PIXELS,
     Page,
     Source,
     UnreadableImageError,
-    load_image,
+    advising_dataset_settings,
+    is_deep,
     page_count,
+    read_image,
+    stored_samples,
     upright_size,
 )
 from bodhi_exp.data.regions import Annotation
+from bodhi_exp.data.scales import Extent, Scale, measured, range_in_use, storage
 
 ADD_ANNOTATIONS = "add plant=code, give a data set that is annotated with them, or change concepts"
+_DARK = 1 / 8  # of the range, for the brightest pixel of a typical picture
+
+ValueRange = Sequence[float] | Literal["each"] | None
 
 
 def source_digest(source: Source) -> str:
@@ -39,20 +50,40 @@ def source_digest(source: Source) -> str:
 
 @dataclass(frozen=True)
 class Photo:
-    """A picture that is read on demand, from a file, a page of one or the bytes of one."""
+    """A picture that is read on demand, from a file, a page of one or the bytes of one.
+
+    Args:
+        scale: If it has more than 8 bits, the values of black and white in its data set.
+        in_dataset: Whether the `dataset` settings apply to it, so that its errors may advise them.
+    """
 
     name: str
     source: Source
     annotation: Annotation | None = None
     max_pixels: int = MAX_PIXELS
+    scale: Scale | None = field(default=None, kw_only=True)
+    in_dataset: bool = field(default=True, kw_only=True, compare=False)
+
+    def _advising(self) -> AbstractContextManager[None]:
+        return advising_dataset_settings() if self.in_dataset else nullcontext()
 
     def load(self) -> Image.Image:
         """Return the picture upright and in 8-bit RGB."""
-        return load_image(self.source, max_pixels=self.max_pixels)
+        with self._advising():
+            return read_image(self.source, self.max_pixels, self.scale)
 
     def upright_size(self) -> tuple[int, int]:
         """Return the width and height that `load` would give, from the header where possible."""
-        return upright_size(self.source, self.max_pixels)
+        with self._advising():
+            return upright_size(self.source, self.max_pixels)
+
+    def is_deep(self) -> bool:
+        """Tell from its header whether it has more than 8 bits."""
+        return is_deep(self.source, self.max_pixels)
+
+    def stored_samples(self) -> Samples | None:
+        """Return its values as they are stored, if it has more than 8 bits and can be read."""
+        return stored_samples(self.source, self.max_pixels)
 
     @property
     def original(self) -> "Photo":
@@ -65,7 +96,10 @@ class Photo:
 
     @cached_property
     def digest(self) -> str:
-        """A fingerprint of the file's content."""
+        """A fingerprint of the file's content, and of any scale on which it is read."""
+        return digest(self._stored_digest(), vars(self.scale)) if self.scale else self._stored_digest()
+
+    def _stored_digest(self) -> str:
         return source_digest(self.source)
 
     def check_header(self) -> None:
@@ -93,6 +127,77 @@ class LazyPhotos(Sequence[Photo]):
         return LazyPhotos(names, self.make) if isinstance(index, slice) else self.make(names)
 
 
+def judged_scale(photos: Sequence[Photo]) -> Scale:
+    """Return the scale that some photographs' values need. This decodes those of more than 8 bits."""
+    found = defaultdict[str, list[tuple[str, Extent]]](list)
+    for photo in track(photos, "Finding the range of values", len(photos)):
+        samples = photo.stored_samples()
+        if samples is not None and (kind := storage(samples)):
+            found[kind].append((photo.name, Extent.of(measured(samples)[..., :3])))
+    ranges = {}
+    for kind, named in found.items():
+        low, white = ranges[kind] = range_in_use([extent for _, extent in named])
+        if median(extent.peak for _, extent in named) - low < _DARK * (white - low):
+            brightest, extent = max(named, key=lambda pair: pair[1].peak)
+            warn_once(
+                f"Most pictures are nearly black on the scale of {low:g} to {white:g}, which {brightest} needs "
+                f"for its value of {extent.peak:g}. That can hide a leak: leave it out, or state the range."
+            )
+    return Scale(**ranges)
+
+
+def value_range_condition(value_range: ValueRange) -> tuple[bool, str]:
+    """Return the condition for `require` that `dataset.value_range` is valid."""
+    problem = f"dataset.value_range={value_range} is not a range: give black and white, as [0,4095], or each."
+    if value_range is None or isinstance(value_range, str):
+        return value_range in (None, "each"), problem
+    return len(value_range) == 2 and value_range[0] < value_range[1], problem
+
+
+@dataclass(frozen=True)
+class SharedScale:
+    """Puts a data set's pictures of more than 8 bits on one scale, which is judged when the first is met.
+
+    Args:
+        listing: Returns the whole data set, so that the scale does not depend on a limit, a fold or a split.
+    """
+
+    listing: Callable[[], Sequence[Photo]]
+    value_range: ValueRange = None
+
+    @cached_property
+    def _scale(self) -> Scale | None:
+        if isinstance(self.value_range, str):
+            return None
+        if self.value_range is not None:
+            return Scale(stated=(float(self.value_range[0]), float(self.value_range[1])))
+        scale = judged_scale(self.listing())
+        if scale == Scale():
+            return None
+        warn_once(f"Pictures of more than 8 bits are read on one scale, with black to white at {scale}.")
+        return scale
+
+    def __call__(self, photo: Photo) -> Photo:
+        return replace(photo, scale=self._scale) if photo.is_deep() and self._scale else photo
+
+
+def require_deep(value_range: ValueRange, photos: Iterable[Photo]) -> None:
+    """Raise if a range is set, and none of the photographs has a use for it."""
+    problem = "dataset.value_range is for pictures of more than 8 bits, and there are none: remove it."
+    require((value_range is None or any(photo.is_deep() for photo in photos), problem))
+
+
+def on_one_scale(photos: Sequence[Photo]) -> list[Photo]:
+    """Return the photographs, with those of more than 8 bits on the scale that they need together."""
+    return list(map(SharedScale(lambda: photos), photos))
+
+
+def scale_metrics(photos: Iterable[Photo]) -> dict[str, str]:
+    """Return the metric `value_range`, if any of the photographs is read on a shared scale."""
+    scales = {str(photo.original.scale) for photo in photos if photo.original.scale}
+    return {"value_range": "; ".join(sorted(scales))} if scales else {}
+
+
 def require_annotated(photos: Sequence[Photo], concepts: Sequence[str], setting: str) -> None:
     """Raise unless every photograph was searched for all of the concepts."""
     bare = {p.name for p in photos if not p.annotation or not p.annotation.covers(concepts)}
@@ -110,6 +215,8 @@ class PhotoSource(ABC):
         fold: The subset to use, counted from 0.
         skip_unreadable: Skip and count missing or damaged images in place of stopping.
         max_pixels: Refuse larger images.
+        value_range: The values of black and white in pictures of more than 8 bits. By default they are judged
+            from the whole data set, and with "each" from each picture alone.
     """
 
     limit: int | None = None
@@ -117,6 +224,7 @@ class PhotoSource(ABC):
     fold: int = 0
     skip_unreadable: bool = False
     max_pixels: int = MAX_PIXELS
+    value_range: ValueRange = None
 
     def __post_init__(self) -> None:
         require(
@@ -124,6 +232,7 @@ class PhotoSource(ABC):
             at_least("dataset.folds", self.folds, 1),
             (0 <= self.fold < max(self.folds, 1), f"dataset.fold={self.fold} must be from 0 to folds - 1."),
             at_least("dataset.max_pixels", self.max_pixels, 1),
+            value_range_condition(self.value_range),
         )
 
     @abstractmethod
@@ -150,22 +259,26 @@ class PhotoSource(ABC):
     def _limited(self, indices: Sequence[int]) -> Sequence[int]:
         return indices[: self.limit]
 
+    def _check_range_used(self, photos: Sequence[Photo]) -> None:
+        require_deep(self.value_range, photos)
+
     @cached_property
     def _selection(self) -> tuple[list[Photo], int]:
         listed = self.listing()
         dealt = stream(0, "folds").permutation(len(listed))[self.fold :: self.folds]
-        readable, skipped = [], []
+        readable, skipped, scaled = [], [], SharedScale(lambda: listed, self.value_range)
         for photo in (listed[index] for index in self._limited(sorted(dealt))):
             try:
                 photo.check_header()
                 if self.skip_unreadable:
                     photo.load()
-                readable.append(photo)
+                readable.append(scaled(photo))
             except UnreadableImageError:
                 if not self.skip_unreadable:
                     raise
                 skipped.append(photo.name)
         require((readable, "The data set has no readable image: check dataset.root and dataset.folds."))
+        self._check_range_used(readable)
         if skipped:
             warn_once(f"Unreadable images are skipped: {some(skipped)}.")
         return readable, len(skipped)

@@ -9,7 +9,7 @@ from bodhi_exp.core.errors import require
 from bodhi_exp.core.files import existing_folder
 from bodhi_exp.core.identity import digest
 from bodhi_exp.data.images import find_images
-from bodhi_exp.data.photos import Photo
+from bodhi_exp.data.photos import Photo, on_one_scale
 from bodhi_exp.data.vqa.content import content_of
 from bodhi_exp.data.vqa.records import as_text, read_records
 
@@ -45,11 +45,13 @@ class Subjects:
             "give each subject a folder of different photographs",
         )
         found, owners = defaultdict(list), dict[str, str]()
-        for name, path in find_images(folder).items():
+        listed = [Photo(name, path, in_dataset=False) for name, path in find_images(folder).items()]
+        for photo in on_one_scale(listed):
+            name = photo.name
             subject, inside, _ = name.partition("/")
-            require((inside, f"{path} is in no subject's folder: {advice}."))
+            require((inside, f"{photo.source!s} is in no subject's folder: {advice}."))
             # A copy in the gallery would turn identity into matching the same photograph.
-            twin = owners.setdefault(content_of(photo := Photo(name, path)), name)
+            twin = owners.setdefault(content_of(photo), name)
             require((twin == name, f"In plant.root={root}, {name} repeats {twin}: remove one."))
             found[subject].append(photo)
         alone = [subject for subject, photos in found.items() if len(photos) < 2]

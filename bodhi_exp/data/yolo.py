@@ -4,9 +4,11 @@ import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
+from typing import Literal, get_args
 
-from bodhi_exp.core.errors import InputError, require, some
+from bodhi_exp.core.errors import InputError, one_of, require, some
 from bodhi_exp.core.files import check_size
 from bodhi_exp.core.progress import warn_once
 from bodhi_exp.data.annotated import AnnotatedSource
@@ -15,6 +17,7 @@ from bodhi_exp.data.images import files_below, scan_images, size_if_readable, un
 from bodhi_exp.data.label_files import number_rows
 from bodhi_exp.data.photos import LazyPhotos, Photo
 from bodhi_exp.data.regions import Annotation, Region, enclosing_box
+from bodhi_exp.data.yolo_columns import check_fifth_number, check_keypoints
 from bodhi_exp.data.yolo_layouts import (
     Description,
     description_files,
@@ -26,21 +29,36 @@ from bodhi_exp.data.yolo_layouts import (
 
 _COLUMNS = (
     "a class, then a box's centre and size or a polygon's points, as shares of the image's sides "
-    "(keypoints need kpt_shape in data.yaml)"
+    "(keypoints need kpt_shape in data.yaml, or dataset.rows=boxes)"
 )
+_SAMPLED_FILES = 200  # from which the meaning of the columns is judged
+
+RowKind = Literal["auto", "boxes", "polygons"]
+
+
+def _are_tracked(rows: Sequence[Sequence[float]]) -> bool:
+    """A tracker adds a confidence and an id to each box, which is then as long as a triangle."""
+    return all(len(row) == 6 and row[5] >= 1 and row[5].is_integer() for row in rows)
 
 
 def read_labels(
-    path: Path, size: tuple[int, int], description: Description, encoding: str | None, *, outlines: bool
+    path: Path,
+    size: tuple[int, int],
+    description: Description,
+    encoding: str | None,
+    *,
+    outlines: bool,
+    kind: RowKind,
 ) -> list[Region]:
     """Return the objects in an image of some width and height, by their boxes unless `outlines` are wanted."""
     rows, regions = list(number_rows(path, encoding, _COLUMNS)), []
-    # A tracker adds a confidence and an id to each box, which is then as long as a triangle.
-    tracked = all(len(row) == 7 and row[6] >= 1 and row[6].is_integer() for _, row in rows)
+    all_boxes = kind == "boxes"
+    if kind == "auto":
+        all_boxes = description.has_keypoints or _are_tracked([row[1:] for _, row in rows])
     for problem, (number, *values) in rows:
-        is_box = len(values) < 6 or tracked or description.has_keypoints
+        is_box = len(values) < 6 or all_boxes
         shares = values[: 4 if is_box else len(values) // 2 * 2]
-        is_score_or_id = len(values) != 5 or 0 <= values[4] <= 1 or values[4].is_integer()
+        is_score_or_id = kind == "boxes" or len(values) != 5 or 0 <= values[4] <= 1 or values[4].is_integer()
         if len(shares) < 4 or not all(-0.5 <= share <= 1.5 for share in shares) or not is_score_or_id:
             raise InputError(problem)
         if not number.is_integer() or (name := description.names.get(int(number))) is None:
@@ -60,13 +78,18 @@ class Yolo(AnnotatedSource):
 
     Args:
         classes: The file that names the classes, if it is not a `data.yaml`, `classes.txt` or `obj.names`.
+        rows: What long rows hold: upright "boxes", whose further numbers are ignored, or "polygons".
     """
 
     classes: str | None = None
+    rows: RowKind = "auto"
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require((None in (self.split, self.images), "dataset.images replaces dataset.split: give only one."))
+        require(
+            (None in (self.split, self.images), "dataset.images replaces dataset.split: give only one."),
+            one_of("dataset.rows", self.rows, get_args(RowKind)),
+        )
 
     def splits(self) -> dict[str, list[str]]:
         return self._description.splits or split_folders(self._root)
@@ -76,7 +99,18 @@ class Yolo(AnnotatedSource):
         if self.regions != "none" and not any(map(self._label_file, names)):
             advice = "name their folder in dataset.annotations, or set dataset.regions=none"
             raise InputError(f"No image in {self._root} has a .txt file of labels: {advice}.")
+        if self.regions != "none" and self.rows != "boxes":
+            self._check_columns(names)
         return LazyPhotos(names, self._photo)  # each needs its image's size, and `limit` may want a few
+
+    def _check_columns(self, names: Sequence[str]) -> None:
+        files = {}
+        for file in islice(filter(None, map(self._label_file, names)), _SAMPLED_FILES):
+            check_size(file, self.max_file_gb, "dataset.max_file_gb")
+            files[file] = [row[1:] for _, row in number_rows(file, self.encoding, _COLUMNS)]
+        check_fifth_number(files)
+        if self.rows == "auto" and not self._description.has_keypoints:
+            check_keypoints({file: rows for file, rows in files.items() if not _are_tracked(rows)})
 
     def photos(self) -> list[Photo]:
         if self._without_labels:
@@ -187,7 +221,12 @@ class Yolo(AnnotatedSource):
             if file := self._label_file(name):
                 check_size(file, self.max_file_gb, "dataset.max_file_gb")
                 regions = read_labels(
-                    file, size, self._description, self.encoding, outlines=self.regions == "masks"
+                    file,
+                    size,
+                    self._description,
+                    self.encoding,
+                    outlines=self.regions == "masks",
+                    kind=self.rows,
                 )
             annotation = Annotation(*size, self._labels, regions)
         return Photo(name, path, annotation, self.max_pixels)

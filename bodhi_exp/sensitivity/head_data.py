@@ -15,7 +15,7 @@ from bodhi_exp.data.annotated import AnnotatedSource
 from bodhi_exp.data.coco import Coco
 from bodhi_exp.data.folder import Folder
 from bodhi_exp.data.images import MAX_PIXELS, UnreadableImageError
-from bodhi_exp.data.photos import Photo
+from bodhi_exp.data.photos import Photo, on_one_scale
 from bodhi_exp.data.sample import Sample
 from bodhi_exp.data.yolo import Yolo
 
@@ -132,7 +132,7 @@ class CocoLabels(SensitivityData):
         source.check_concepts(concepts)
         # An image with no annotation at all may never have been labelled.
         return _from_annotations(
-            [p for p in source.listing() if p.annotation and p.annotation.regions], concepts
+            [p for p in on_one_scale(source.listing()) if p.annotation and p.annotation.regions], concepts
         )
 
     def fingerprint(self) -> str:
@@ -162,7 +162,7 @@ class FolderLabels(SensitivityData):
     root: str
 
     def _training(self, concepts: Sequence[str]) -> list[Labelled]:
-        photos = Folder(root=self.root, max_pixels=self.max_pixels).listing()
+        photos = on_one_scale(Folder(root=self.root, max_pixels=self.max_pixels).listing())
         labelled = [(plain(photo.name.partition("/")[0]), photo) for photo in photos if "/" in photo.name]
         require(
             (labelled, f"sensitivity_data.root={self.root} has no label folders, such as person/ and other/.")

@@ -221,7 +221,7 @@ def test_an_oriented_box_is_its_polygon_as_in_coco(tmp_path):
         ("0 7 4 6 4", "line 1.*shares"),
         ("0 .35 .4 .3", "line 1"),
         ("person .35 .4 .3 .4", "line 1"),
-        ("0 .35 .4 .3 .4 37.5", "line 1"),
+        ("0 .35 .4 .3 .4 37.5", "may be an angle"),
         ("0 .35 .4 .3 .4 .3 .3 2 .4 .5 2", "kpt_shape"),
         ("1 .35 .4 .3 .4", "class 1"),
     ],

@@ -130,7 +130,7 @@ def test_each_page_of_a_stack_is_a_picture_and_a_thumbnail_is_none(tmp_path, war
         f"{name}#{n}" for name in ("a.dcm", "b.tif") for n in (1, 2, 3)
     ]
     assert [error(photo.load(), page).max() for photo, page in zip(photos, 2 * stack, strict=True)] == [0] * 6
-    assert len({photo.digest for photo in photos}) == 6 and not warned()
+    assert len({photo.digest for photo in photos}) == 6 and "pages" not in warned()
     assert len(given_photos([tmp_path / "a.dcm"])) == 1 and "a.dcm has 3 pages" in warned()
 
 
@@ -173,7 +173,7 @@ def test_the_limit_is_checked_before_damage_is_found(tmp_path, name):
         (tmp_path / name).write_bytes(imagecodecs.png_encode(deep(COLOUR, 12)))
     content = (tmp_path / name).read_bytes()
     (tmp_path / name).write_bytes(content[: len(content) // 2])
-    with pytest.raises(InputError, match=r"dataset\.max_pixels"):
+    with pytest.raises(InputError, match="over the limit of 1,000 pixels"):
         upright_size(tmp_path / name, 1000)
     with pytest.raises(InputError, match=f"Cannot read the image .*{name}"):
         load_image(tmp_path / name)

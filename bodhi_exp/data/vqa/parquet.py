@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from threading import Lock
 from typing import Any
@@ -12,6 +12,7 @@ import xxhash
 from PIL import Image
 
 from bodhi_exp.core.errors import InputError
+from bodhi_exp.data.decoders import Samples
 from bodhi_exp.data.images import UnreadableImageError
 from bodhi_exp.data.photos import Photo
 
@@ -64,7 +65,9 @@ class EmbeddedPhoto(Photo):
         with _READING:
             column = _column(cell.file, cell.group, cell.column, cell.file.stat().st_mtime_ns)
         try:
-            yield Photo(self.name, _content(column[cell.row].as_py()), max_pixels=self.max_pixels)
+            yield Photo(
+                self.name, _content(column[cell.row].as_py()), max_pixels=self.max_pixels, scale=self.scale
+            )
         except UnreadableImageError as error:
             raise UnreadableImageError(f"{cell.file}, image {self.name}: {error}") from None
 
@@ -76,8 +79,15 @@ class EmbeddedPhoto(Photo):
         with self._unpacked() as photo:
             return photo.upright_size()
 
-    @cached_property
-    def digest(self) -> str:
+    def is_deep(self) -> bool:
+        with self._unpacked() as photo:
+            return photo.is_deep()
+
+    def stored_samples(self) -> Samples | None:
+        with self._unpacked() as photo:
+            return photo.stored_samples()
+
+    def _stored_digest(self) -> str:
         return self.cell.digest
 
 

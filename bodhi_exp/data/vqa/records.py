@@ -20,7 +20,12 @@ from bodhi_exp.data.vqa.stems import Stemmed
 
 _HEADER_WITHIN = 30
 _NUMBERED = re.compile(r"answer\d+")
-_TEXTS = re.compile(r"""\[\s*(['"{].*['"}]\s*,?\s*)?\]|\('.*['"],.*\)""", re.DOTALL)
+# A list, a tuple, a set or a dict of texts, as Python writes it, perhaps within a call such as array(...).
+_TEXTS = re.compile(
+    r"""\[\s*(['"{].*['"}]\s*,?\s*)?\]|\(['"].*['"],.*\)|\{\s*['"].*\}|set\(\)"""
+    r"""|[\[({]?(array|(frozen)?set|np\.str_)\([\[{'"].*""",
+    re.DOTALL,
+)
 
 
 @lru_cache(maxsize=1024)
@@ -90,7 +95,7 @@ class Record:
         if isinstance(given, str):
             plural = (column or "answers").endswith("answers") and self.raw(column or "answers") is not None
             given = _listed(given.strip(), self.place, plural=plural)
-        elif isinstance(given, dict) and isinstance(given.get("answer"), list):  # Hugging Face's Sequence
+        if isinstance(given, dict) and isinstance(given.get("answer"), list):  # Hugging Face's Sequence
             given = [dict(zip(given, row, strict=True)) for row in zip(*given.values(), strict=True)]
         numbered = [] if column else [v for name, v in self.values.items() if _NUMBERED.fullmatch(name)]
         return tuple(
@@ -106,16 +111,24 @@ class Record:
         return Stemmed.of(written, answer or written) if written else answer
 
 
+def _literal(node: ast.expr) -> Any:
+    """Return a Python literal as a dict or a list. A set keeps its written order, which decides ties."""
+    if isinstance(node, ast.Set):
+        return list(map(ast.literal_eval, node.elts))
+    value = ast.literal_eval(node)
+    return value if isinstance(value, dict) else list(value)
+
+
 def _listed(cell: str, place: str, *, plural: bool) -> Any:
     """Return the list that a cell spells, or the cell. As a single answer, "[1, 2]" or "[blank]" is only text."""
-    if not ((plural and cell.startswith("[")) or _TEXTS.fullmatch(cell)):
+    if not ((plural and cell.startswith(("[", "{"))) or _TEXTS.fullmatch(cell)):
         return cell
     with suppress(InputError):
         return parse_json(cell, place)
     # pandas writes lists in Python's notation; NumPy's, without commas, would be joined into one.
     if not re.search(r"""[^,\s\[]['"]\s+['"]""", cell):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return list(ast.literal_eval(cell))
+            return _literal(ast.parse(cell, mode="eval").body)
     raise InputError(f'{place}: cannot read the answers {cell[:60]}. Write them as ["yes", "no"].')
 
 

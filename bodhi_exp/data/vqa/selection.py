@@ -7,7 +7,7 @@ from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.identity import digest
 from bodhi_exp.core.streams import stream
 from bodhi_exp.data.folder import Folder
-from bodhi_exp.data.photos import PhotoSource
+from bodhi_exp.data.photos import PhotoSource, scale_metrics
 from bodhi_exp.data.vqa.base import NEUTRAL, Question, QuestionSource, Split, by_image
 
 
@@ -19,12 +19,15 @@ def questions_of(dataset: QuestionSource | PhotoSource, purpose: Split) -> list[
     return dataset.questions(purpose)
 
 
-def data_counts(dataset: QuestionSource, purpose: Split, questions: Sequence[Question]) -> dict[str, int]:
-    """Return the numbers of questions and images, and what the data set skipped, as metrics."""
+def data_counts(
+    dataset: QuestionSource, purpose: Split, questions: Sequence[Question]
+) -> dict[str, int | str]:
+    """Return the numbers of questions and images, what the data set skipped and its scale, as metrics."""
     return {
         "questions": len(questions),
         "images": len({q.content for q in questions}),
         **dataset.counts(purpose),
+        **scale_metrics(question.photo for question in questions),
     }
 
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar, Literal, get_args
 
@@ -12,6 +12,7 @@ from bodhi_exp.core.errors import at_least, one_of, require
 from bodhi_exp.core.identity import digest
 from bodhi_exp.core.progress import warn
 from bodhi_exp.data.images import MAX_PIXELS, UnreadableImageError
+from bodhi_exp.data.photos import Photo, SharedScale, ValueRange, require_deep, value_range_condition
 from bodhi_exp.data.vqa.base import Question, Split
 from bodhi_exp.data.vqa.content import Contents, split_of
 from bodhi_exp.data.vqa.stems import spelled_out
@@ -80,6 +81,7 @@ class VqaSource(ABC):
             other, and "official" on the official parts. Both take all of a `subset` that was named.
         limit: Use at most this many images.
         skip_unreadable: Skip and count missing or damaged images in place of stopping.
+        value_range: As for a `PhotoSource`.
     """
 
     subset: str | None = None
@@ -87,6 +89,7 @@ class VqaSource(ABC):
     limit: int | None = None
     skip_unreadable: bool = False
     max_pixels: int = MAX_PIXELS
+    value_range: ValueRange = None
 
     subsets_share_images: ClassVar[bool] = False
     # The names of the official parts. The first that is present serves.
@@ -99,6 +102,7 @@ class VqaSource(ABC):
             (known, f"{problem} An official part is chosen with dataset.subset={self.split}."),
             at_least("dataset.limit", 1 if self.limit is None else self.limit, 1),
             at_least("dataset.max_pixels", self.max_pixels, 1),
+            value_range_condition(self.value_range),
         )
 
     @abstractmethod
@@ -221,13 +225,26 @@ class VqaSource(ABC):
             seen = "which published models may have been trained on"
             yield f"The questions are drawn from a pool with the official training part, {train}, {seen}.{remedy}"
 
-    def _readable(self, subsets: Sequence[str]) -> Iterator[list[Question]]:
-        """Yield the questions about each file, or an empty list for a file that is skipped."""
+    def _groups(self, subsets: Sequence[str]) -> Iterator[list[Question]]:
         listed = [self._listing(name).files for name in subsets]
         for name in dict.fromkeys(name for files in listed for name in files):
-            group = self.completed([question for files in listed for question in files.get(name, ())])
+            yield self.completed([question for files in listed for question in files.get(name, ())])
+
+    def _all_photos(self) -> list[Photo]:
+        return [group[0].photo for group in self._groups(list(self._subsets))]
+
+    @cached_property
+    def _scaled(self) -> SharedScale:
+        return SharedScale(self._all_photos, self.value_range)
+
+    def _readable(self, subsets: Sequence[str]) -> Iterator[list[Question]]:
+        """Yield the questions about each file, or an empty list for a file that is skipped."""
+        for group in self._groups(subsets):
             try:
                 group[0].photo.check_header()
+                photo = self._scaled(group[0].photo)
+                if photo.scale:
+                    group[:] = [replace(question, photo=photo) for question in group]
                 self._contents.learn(group[0].photo)
             except UnreadableImageError:
                 if not self.skip_unreadable:
@@ -272,4 +289,5 @@ class VqaSource(ABC):
         if selection.shared:
             problem = "Every official training image is in the test part too: set dataset.split=auto."
         require((selection.questions, problem))
+        require_deep(self.value_range, (question.photo for question in selection.questions))
         return selection

@@ -25,7 +25,7 @@ from bodhi_exp.data.vqa.source import Listed, Listing, VqaSource
 from bodhi_exp.data.vqa.stems import Stemmed, spelled_out
 
 # They choose among the questions that were parsed, so one entry serves all their values.
-_CHOOSING = ("subset", "split", "limit", "skip_unreadable", "max_pixels", "masks")
+_CHOOSING = ("subset", "split", "limit", "skip_unreadable", "max_pixels", "value_range", "masks")
 
 
 def _encoded(questions: Sequence[Question]) -> bytes:

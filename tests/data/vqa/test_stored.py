@@ -29,7 +29,7 @@ def start(tmp_path, monkeypatch):
 
 
 def forbid(monkeypatch):
-    for module, name in [(records, "read_json"), (records, "parquet_rows"), (photos, "load_image")]:
+    for module, name in [(records, "read_json"), (records, "parquet_rows"), (photos, "read_image")]:
         monkeypatch.setattr(module, name, lambda *_, name=name, **__: pytest.fail(f"{name} was called"))
 
 
