@@ -174,7 +174,8 @@ def _notes(tallies: Sequence[LayerTally]) -> list[str]:
         notes.append(
             f"Patterns and correlated pairs were sought in the first {100 * seen:.2g}% of the vectors only. Exact "
             f"repeats were sought in the first {BITS} values of every vector{' that is held finely' * coarse}"
-            + f", and near ones in each layer's first {LEADING_VECTORS:,}" * later
+            + f", and near ones in each layer's first {LEADING_VECTORS:,}, as was noise that cancels in small pools"
+            * later
             + "."
         )
     if tallies[0].noise.clip_norm is not None and not skipped_clip_would_show(tallies):

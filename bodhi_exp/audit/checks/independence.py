@@ -8,12 +8,14 @@ import torch
 from scipy import special
 
 from bodhi_exp.audit.checks.base import Test, levels, name_vector, pooled
+from bodhi_exp.audit.checks.pooling import check_pooling, too_small_p
 from bodhi_exp.audit.checks.repeats import check_repeats
-from bodhi_exp.audit.checks.tally import NEARLY, LayerTally
+from bodhi_exp.audit.checks.tally import HISTOGRAM_SHIFT, NEARLY, LayerTally
 from bodhi_exp.audit.checks.totals import symmetric_p
 from bodhi_exp.mechanisms.families import Floats
 
 _MAX_COMPARED = 1024  # rows or columns that are compared pair by pair
+_FULL_BIN = 20  # so many expected values make a count nearly normal
 
 
 def _gram(rows: Floats) -> torch.Tensor:
@@ -85,6 +87,25 @@ def _constraints(tallies: Sequence[LayerTally]) -> Iterator[Test]:
             yield Test(f"independence/{kind}", scope, layer, float(p), finding)
 
 
+def _too_even(tallies: Sequence[LayerTally]) -> Iterator[Test]:
+    """Stratified and quasi-random draws fill a histogram more evenly than chance does: Pearson's test, reversed."""
+    edges = (np.arange(0x7F800000 >> HISTOGRAM_SHIFT, dtype=np.uint32) << HISTOGRAM_SHIFT).view(np.float32)
+    for scope, layer, where, members in levels(tallies):
+        shares = np.diff(members[0].noise.law.cdf(edges.astype(np.float64)))
+        counts = np.sum([tally.histogram for tally in members], axis=0).reshape(
+            2, -1
+        )  # positive, then negative
+        expected = shares * counts.sum()
+        full = np.flatnonzero(expected >= _FULL_BIN)
+        errors = np.square(counts[:, full] - expected[full]) / expected[full]
+        p = too_small_p(float(errors.sum()) / (errors.size - 1), errors.size - 1) if len(full) > 5 else 1.0
+        finding = (
+            f"Independence: the noise {where} follows its distribution more closely than independent draws do. "
+            "Is it stratified or quasi-random?"
+        )
+        yield Test("independence/even", scope, layer, p, finding)
+
+
 def _features(tallies: Sequence[LayerTally]) -> Iterator[Test]:
     for scope, layer, where, members in levels(tallies):
         products, squares = (
@@ -105,12 +126,14 @@ def _features(tallies: Sequence[LayerTally]) -> Iterator[Test]:
 
 
 def check_independence(tallies: Sequence[LayerTally]) -> Iterator[Test]:
-    """Yield the tests for noise that is shared, repeated, normalised or tied to the features."""
+    """Yield the tests for noise that is shared, repeated, normalised, cancelling or tied to the features."""
     noised = [tally for tally in tallies if tally.ratio > 0]
     yield from _neighbours(noised)
     yield from check_repeats(noised)
     yield from _features(noised)
     yield from _constraints(noised)
+    yield from check_pooling(noised)
+    yield from _too_even(noised)
     if len(noised) > 1:
         length = min(tally.block.size for tally in noised)
         streams = np.sign(np.stack([tally.block.ravel()[:length] for tally in noised]))

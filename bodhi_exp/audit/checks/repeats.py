@@ -30,8 +30,10 @@ def _same_signatures(tallies: Sequence[LayerTally]) -> Test:
     )
     images = np.unique(origins[repeats, 0])
     places = f" The repeats are in {name_several('image', images)}." * bool(images[0] >= 0)
-    finding = f"Independence: {first} has the same noise as {second}.{places} Is a seed reused?"
-    expected = len(codes) ** 2 / 2 * max(tally.signatures.agreement for tally in tallies) ** BITS
+    finding = (
+        f"Independence: {first} has the same noise as {second}, or its opposite.{places} Is a seed reused?"
+    )
+    expected = len(codes) ** 2 * max(tally.signatures.agreement for tally in tallies) ** BITS
     p = expected / len(repeats)  # Markov's inequality
     return Test("independence/repeats", "vector", None, p, finding, explanatory=2)
 

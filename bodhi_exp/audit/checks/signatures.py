@@ -18,14 +18,16 @@ def _of_signs(positive: NDArray[np.bool_]) -> NDArray[np.uint64]:
     if positive.size < BITS:
         return np.empty(0, np.uint64)
     windows = sliding_window_view(positive.ravel(), BITS)[:: positive.shape[1]]
-    return np.ascontiguousarray(np.packbits(windows, axis=1)).view(np.uint64)[:, 0]
+    codes = np.ascontiguousarray(np.packbits(windows, axis=1)).view(np.uint64)[:, 0]
+    return np.minimum(codes, ~codes)  # the same for noise and its opposite
 
 
 def _of_digits(residuals: Floats) -> NDArray[np.uint64]:
     """Each value's sign and the fraction of its logarithm, which is all but uniform at any scale (Benford's law)."""
-    bits = -(-BITS // residuals.shape[1])
+    bits = -(-(BITS + 1) // residuals.shape[1])
+    signs = (residuals > 0) == (residuals[:, :1] > 0)
     fractions = np.log2(np.abs(residuals).clip(1e-30)) % 1
-    codes = (fractions * 2 ** (bits - 1)).astype(np.uint64) * np.uint64(2) + (residuals > 0)
+    codes = (fractions * 2 ** (bits - 1)).astype(np.uint64) * np.uint64(2) + signs
     weights = (
         np.random.default_rng(0).integers(2**63, size=residuals.shape[1], dtype=np.uint64) * np.uint64(2) + 1
     )
@@ -34,7 +36,7 @@ def _of_digits(residuals: Floats) -> NDArray[np.uint64]:
 
 @dataclass
 class Signatures:
-    """A 64-bit code of each vector's noise, and where the vector is. Equal codes reveal a repeat.
+    """A 64-bit code of each vector's noise, and where the vector is. Equal codes reveal a repeat, of either sign.
 
     That takes sixteen bytes for each vector, or twice that for one of under 64 values.
 

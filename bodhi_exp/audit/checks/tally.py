@@ -14,6 +14,7 @@ from bodhi_exp.audit.checks.coarse import CoarseSample
 from bodhi_exp.audit.checks.grids import detect_grid
 from bodhi_exp.audit.checks.rounding import Rounding, detect_precision, spacing
 from bodhi_exp.audit.checks.signatures import BITS, Signatures
+from bodhi_exp.audit.checks.spanning import SpanningSample
 from bodhi_exp.audit.checks.totals import Places, Totals, symmetric_p
 from bodhi_exp.core.arrays import PRECISIONS, dot
 from bodhi_exp.mechanisms.families import Floats
@@ -63,7 +64,7 @@ class LayerTally:
         self.signatures = Signatures()
         self.leading: list[tuple[Floats, Ints]] = []  # the first values of the first vectors
         self.images, self.positions = Places(), Places()
-        self.coarse = CoarseSample()
+        self.coarse, self.spanning = CoarseSample(), SpanningSample(dim)
         self.block: Floats = np.empty((0, dim), dtype=np.float32)  # the first vectors' residuals
         self.block_origins: Ints = np.empty((0, 2), dtype=np.int64)
         self._pending: list[tuple[Floats, Floats, Floats, Ints]] = []
@@ -161,6 +162,7 @@ class LayerTally:
             residuals = residuals + gaps * (self.rng.random(gaps.shape, dtype=np.float32) - 0.5)
         bits = (residuals[live] if gaps.ndim else residuals.ravel()).view(np.uint32)
         self.histogram += np.bincount(bits >> HISTOGRAM_SHIFT, minlength=len(self.histogram))
+        self.spanning.add(residuals, origins)
         # Too coarse a gap ties a residual's sign to its feature; a zero drops out of every sum below.
         usable = residuals * fine if gaps.ndim else residuals * ~unchanged
         signs = np.sign(usable)
