@@ -43,7 +43,10 @@ def test_correct_mechanisms_get_bounds_just_below_their_budgets():
         bodhi_exp.audit_mechanism(laplace),
         bodhi_exp.audit_mechanism(gaussian, epsilon=4.38, delta=1e-5),
     )
-    assert first.verdict == second.verdict == "not_refuted" and not first.findings and not second.findings
+    assert first.verdict == second.verdict == "not_refuted"
+    assert [finding[:32] for finding in first.findings + second.findings] == [
+        "The verdict is for finite inputs"
+    ] * 2
     assert 0.88 < first.epsilon_lower <= 1 and 0.9 < second.mu_lower <= 1
     assert bodhi_exp.audit_mechanism(laplace) == first != bodhi_exp.audit_mechanism(laplace, seed=1)
 
@@ -63,7 +66,7 @@ def test_a_correct_mechanism_is_seldom_called_violated(name):
 def test_rows_that_share_harmless_randomness_are_counted_one_call_at_a_time():
     mechanism = CORRECT["Laplace, on a random half that a batch shares"][0]
     result = bodhi_exp.audit_mechanism(mechanism, 4, trials=6000)
-    assert result.verdict == "not_refuted" and "one input in each call" in result.findings[0]
+    assert result.verdict == "not_refuted" and "one input in each call" in result.findings[-1]
 
 
 def test_with_nothing_to_find_the_bounds_are_zero():

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from bodhi_exp.audit.blackbox.bounds import epsilon_bound, gaussian_epsilon, mu_bound
 from bodhi_exp.audit.blackbox.causes import likely_cause
 from bodhi_exp.audit.blackbox.draws import Sampler
+from bodhi_exp.audit.blackbox.extremes import allowing_refusals, beyond_the_numbers, overflowing_pairs
 from bodhi_exp.audit.blackbox.game import Aim, Count
 from bodhi_exp.audit.blackbox.inputs import against_zeros, candidates, given_pairs
 from bodhi_exp.audit.blackbox.search import Game, run_game
@@ -124,7 +125,8 @@ def audit_mechanism(
         mechanism: A module or function with its own randomness, from a float32 tensor (batch, *shape) to a tensor or
             an array with one row for each input.
         trials: Draws for each input of a pair. A fifth of them choose the test, and the rest count its errors.
-        pairs: The pairs of inputs that are neighbours, which then give the shape. By default any two are.
+        pairs: The pairs of inputs that are neighbours, which then give the shape. They may hold NaN or
+            infinity. By default any two finite inputs are neighbours.
         alpha: The most that a correct mechanism is called violated.
         seed: For the global generators of torch, NumPy and Python, from which the mechanism may draw.
         mu: Declares a Gaussian trade-off curve too, with this sensitivity over sigma. That can be refuted from far
@@ -149,8 +151,14 @@ def audit_mechanism(
     declared = {"epsilon": epsilon} | ({} if mu is None else {"mu": mu})
     weights = next(mechanism.parameters(), None) if isinstance(mechanism, nn.Module) else None
     sampler = Sampler(mechanism, torch.device("cpu") if weights is None else weights.device)
+    with seeded_globally(stream(seed, "extremes")), torch.no_grad():
+        if pairs is None:
+            tried += overflowing_pairs(sampler, shape)
+        else:
+            sampler = allowing_refusals(sampler, tried)
     with seeded_globally(stream(seed, "black box")), torch.no_grad():
         game = run_game(sampler, tried, trials, aims, from_zeros=adjacency == "zero")
+        unchecked = beyond_the_numbers(sampler, shape) if pairs is None else []
 
     level, lower, counts = alpha / len(declared), dict[str, float](), dict[str, Count]()
     for aim, count in game.counts.items():
@@ -161,7 +169,10 @@ def audit_mechanism(
     if broken:
         findings += [_evidence(counts[kind], kind, lower[kind], declared[kind]) for kind in broken]
         excess = max(lower[kind] / declared[kind] for kind in broken)
-        findings.append(f"Likely cause: {_cause(game, shown, excess, pure=not delta)}.")
+        cause = _cause(game, shown, excess, pure=not delta)
+        if sampler.refusal_width is not None:
+            cause = "the mechanism raises an error for one input of a pair only, which tells whoever sees it"
+        findings.append(f"Likely cause: {cause}.")
     elif delta and mu is None and (implied := gaussian_epsilon(lower["mu"], delta)) > epsilon:
         findings.append(
             f"If the noise is Gaussian, the budget is broken: mu is at least {lower['mu']:.3g}, which then means an "
@@ -170,6 +181,8 @@ def audit_mechanism(
     most = Count(shown.test, 0, 0, shown.trials).bound(aims[1].formula, level * aims[1].share)
     if not counts["epsilon"].false_positives + counts["epsilon"].false_negatives or most <= epsilon:
         findings.append(f"These trials can show no epsilon above {most:.3g}. The true one may be far higher.")
+    if not broken:
+        findings += unchecked
     findings += _limits(game)
     figures = {"false_positives": shown.false_positives, "false_negatives": shown.false_negatives}
     figures |= {"held_out_trials": shown.trials, "pairs_tried": len(game.glances)}

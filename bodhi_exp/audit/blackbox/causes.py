@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from bodhi_exp.audit.blackbox.game import Count, Look
 from bodhi_exp.audit.blackbox.inputs import HUGE, LARGE
 from bodhi_exp.audit.blackbox.scores import Moments
+from bodhi_exp.core.arrays import all_finite
 
 
 def _length(moments: Moments) -> float:
@@ -42,8 +43,10 @@ def likely_cause(count: Count, looks: Sequence[Look], excess: float, *, pure: bo
     test = count.test
     own = next(one for one in reversed(looks) if one.pair is test.pair)
     variances, totals = own.moments.variances.amax(dim=0), own.moments.variances.sum(dim=1)
+    if not (all_finite(test.pair.first) and all_finite(test.pair.second)) and not (own.finite and excess < 2):
+        return "NaN or infinity in an input gets through, as neither a clamp nor a clip removes NaN"
     if not own.finite:
-        return "one input gives NaN or infinity, as a division by a zero norm does"
+        return "one input gives NaN or infinity, as an overflow or a division by a zero norm does"
     if (
         (cause := _of_the_clip(looks, own))
         and (variances.any() or "missing" in cause)

@@ -10,6 +10,7 @@ from torch import Tensor
 from bodhi_exp.core.arrays import as_tensor, widened
 from bodhi_exp.core.errors import require
 
+REFUSALS = (ValueError, AssertionError, RuntimeError, ArithmeticError)
 _VALUES_IN_A_BATCH, _MOST_ROWS = 1 << 19, 250
 
 
@@ -34,15 +35,22 @@ class Sampler:
     Args:
         rows: The most inputs in one call.
         layout: How one input is given. By default a batch holds copies of it.
+        refusal_width: If given, an error that the mechanism raises counts as an output of so many NaNs.
     """
 
     mechanism: Callable[[Tensor], Any]
     device: torch.device
     rows: int = _MOST_ROWS
     layout: Layout | None = None
+    refusal_width: int | None = None
 
     def _call(self, batch: Tensor) -> Tensor:
-        output = self.mechanism(batch.to(self.device))
+        try:
+            output = self.mechanism(batch.to(self.device))
+        except REFUSALS:
+            if self.refusal_width is None:
+                raise
+            return torch.full((len(batch), self.refusal_width), torch.nan)
         require(
             (
                 hasattr(output, "shape"),
@@ -53,8 +61,8 @@ class Sampler:
         values = values.dequantize() if values.is_quantized else values
         problem = f"The mechanism gave the shape {[*values.shape]} for {len(batch)} inputs: return one row for each."
         require((values.ndim and len(values) == len(batch) and values.numel(), problem))
-        # A copy of the user's own buffer, which it may fill again.
-        return widened(values).to("cpu", copy=True).reshape(len(batch), -1)
+        # A copy of the user's own buffer, which it may fill again. It is widened on the CPU, as MPS has no float64.
+        return widened(values.to("cpu", copy=True)).reshape(len(batch), -1)
 
     def _alone(self, value: Tensor, layout: Layout) -> Tensor:
         batch = value.new_zeros(layout.size, *value.shape)

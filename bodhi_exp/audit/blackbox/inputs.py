@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bodhi_exp.core.arrays import all_finite, as_tensor
+from bodhi_exp.core.arrays import as_tensor
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.streams import stream
 
@@ -58,7 +58,7 @@ def against_zeros(pair: Pair) -> Pair:
 
 
 def given_pairs(pairs: Any) -> list[Pair]:
-    """Return a user's pairs, checked."""
+    """Return a user's pairs, checked. They may hold NaN and infinity."""
     found = []
     for number, pair in enumerate(pairs):
         two = hasattr(pair, "__len__") and len(pair) == 2
@@ -68,8 +68,7 @@ def given_pairs(pairs: Any) -> list[Pair]:
             (
                 first.shape == second.shape,
                 f"pairs[{number}] has the shapes {[*first.shape]} and {[*second.shape]}.",
-            ),
-            (all_finite(first) and all_finite(second), f"pairs[{number}] holds NaN or infinity."),
+            )
         )
         found.append(Pair(first, second, f"pair {number} of those given"))
     require((found, "pairs is empty: give some, or None to take any two inputs as neighbours."))

@@ -6,10 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from bodhi_exp.audit.blackbox.draws import Layout, Sampler
+from bodhi_exp.audit.blackbox.draws import REFUSALS, Layout, Sampler
 from bodhi_exp.audit.blackbox.scores import Moments
 
-REFUSALS = (ValueError, AssertionError, RuntimeError)
 _CALLS, _SINGLE_CALLS = 12, 100
 
 

@@ -10,13 +10,17 @@ from torch import Tensor
 from bodhi_exp.core.arrays import all_finite
 
 _FEW, _HASHED, _WIDEST_COVARIANCE = 16, 32, 1024
+_LARGEST = 1e15  # sums of squares of this still fit float32
 
 Score = Callable[[Tensor], Tensor]
 
 
 def finite(outputs: Tensor) -> Tensor:
-    """Return the outputs with 0 in place of NaN and infinity."""
-    return outputs if all_finite(outputs) else outputs.nan_to_num(0, 0, 0)
+    """Return the outputs with 0 in place of NaN and infinity, and cut to a size that can be squared."""
+    low, high = outputs.aminmax()
+    if low >= -_LARGEST and high <= _LARGEST:
+        return outputs
+    return outputs.nan_to_num(0, 0, 0).clamp(-_LARGEST, _LARGEST)
 
 
 @dataclass(frozen=True)
@@ -87,6 +91,16 @@ def _repeats(first: Tensor, second: Tensor, columns: Tensor) -> Score:
     )
 
 
+def _not_finite(first: Tensor, second: Tensor) -> Score:
+    """Whether NaN and either infinity stand where one input's outputs have them more often than the other's."""
+
+    def marks(outputs: Tensor) -> Tensor:
+        return torch.cat([outputs.isnan(), outputs.isposinf(), outputs.isneginf()], dim=1).float()
+
+    weights = marks(second).mean(dim=0) - marks(first).mean(dim=0)
+    return lambda outputs: marks(outputs) @ weights
+
+
 def _whitened(first: Tensor, second: Tensor, moments: Moments) -> Score:
     """The projection that allows for noise which values share, and so looks where there is least."""
     spread = moments.variance.sqrt()
@@ -119,11 +133,11 @@ def scores(first: Tensor, second: Tensor, change: Tensor, *, thorough: bool) -> 
     if width > len(few):
         yield "shift", _projection(centre, weights)
         if len(change) == width and change.count_nonzero() > 1:
-            yield "shift", _projection(centre, change.to(centre) / moments.variance.median())
+            yield "shift", _projection(centre, finite(change).to(centre) / moments.variance.median())
         if thorough:
             yield "shift", _l1_difference(moments, slice(None))
     if not (all_finite(first) and all_finite(second)):
-        yield "not finite", lambda outputs: (~outputs.isfinite()).sum(dim=1).float()
+        yield "not finite", _not_finite(first, second)
     yield "repeats", _repeats(first, second, torch.cat([few[:1], torch.arange(min(width, _HASHED))]))
     totals, middle = moments.variances.sum(dim=1), moments.means[moments.variances.sum(dim=1).argmin()]
     if totals.max() > totals.min() * (1 + 4 / math.sqrt(moments.count * width)):

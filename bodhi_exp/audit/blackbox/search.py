@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from bodhi_exp.audit.blackbox.draws import Layout, Sampler
+from bodhi_exp.audit.blackbox.draws import REFUSALS, Layout, Sampler
 from bodhi_exp.audit.blackbox.game import Aim, Count, Look, look, play
 from bodhi_exp.audit.blackbox.inputs import Pair, against_zeros, on_axis
-from bodhi_exp.audit.blackbox.layouts import REFUSALS, differs_alone, sharing_noise
+from bodhi_exp.audit.blackbox.layouts import differs_alone, sharing_noise
 from bodhi_exp.core.errors import InputError
 
 _SEARCH_SHARE, _GLANCE, _FINALISTS = 0.2, 600, 3
@@ -95,7 +95,9 @@ def run_game(
     # Several calls in each look, so that a fixed seed shows, as the same batch again.
     sampler = replace(sampler, rows=min(sampler.rows, search // 3, _GLANCE // 3))
     looks, refused = screen(sampler, pairs, search)
-    inputs = sorted((one.pair.first for one in looks), key=lambda value: float(value.abs().sum()))
+    inputs = sorted(
+        (one.pair.first for one in looks), key=lambda value: float(value.abs().sum().nan_to_num(math.inf))
+    )
     if layout := sharing_noise(sampler, inputs[0]):
         trials = min(trials, max(_FEWEST_TRIALS, 2 * trials // layout.size))
         sampler, search = replace(sampler, layout=layout), int(_SEARCH_SHARE * trials)
