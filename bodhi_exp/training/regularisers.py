@@ -18,6 +18,7 @@ from bodhi_exp.training.optimiser import restore_state, saved_state
 
 SIDE = 32  # pixels; both papers work at this size
 _PATCH, _HIDDEN, _INVERTER_RATE, _WINDOW = 4, 256, 1e-3, 7
+_SAME = 1e-6  # rows whose squared distance is so small a share of their squares differ by rounding only
 
 
 @dataclass(frozen=True)
@@ -82,16 +83,31 @@ class Regulariser(ABC):
         """Return a new penalty for one client, whose activations have `width` channels."""
 
 
+def _distances(rows: Tensor) -> Tensor:
+    """Return the distances between rows of shape (n, width), in float64 on the CPU.
+
+    The backward pass of `cdist` holds n x n x width values on CUDA, and MPS has no float64. So the wide rows meet
+    only in one float32 product, once they are centred and scaled so that it neither cancels nor overflows.
+    """
+    centred = rows.float() - rows.float().mean(dim=0)
+    centred = centred / centred.detach().abs().max().clamp(min=1e-30)
+    products = (centred @ centred.T).cpu().double()
+    lengths = products.diagonal()[:, None] + products.diagonal()
+    squares = lengths - 2 * products
+    apart = squares > _SAME * lengths  # the root has no slope at 0
+    return torch.where(apart, squares, 1).sqrt() * apart
+
+
 def distance_correlation(first: Tensor, second: Tensor) -> Tensor:
     """Return Szekely's distance correlation between the rows of two tables."""
 
     def centred(rows: Tensor) -> Tensor:
-        distances = torch.cdist(rows, rows, compute_mode="donot_use_mm_for_euclid_dist")
+        distances = _distances(rows)
         return distances - distances.mean(dim=0) - distances.mean(dim=1, keepdim=True) + distances.mean()
 
-    a, b = centred(first.double()), centred(second.double())
+    a, b = centred(first), centred(second)
     squared = (a * b).mean() / (a.square().mean() * b.square().mean()).clamp(min=1e-60).sqrt()
-    return squared.clamp(min=1e-12).sqrt().float()
+    return squared.clamp(min=1e-12).sqrt().float().to(second.device)
 
 
 @dataclass(frozen=True)

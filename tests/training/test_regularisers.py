@@ -36,6 +36,23 @@ def test_distance_correlation_is_szekelys_sum_of_three_means(seed, count):
     assert distance_correlation(torch.tensor(x), torch.tensor(y)) == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.parametrize(("unit", "offset"), [(1, 0), (1, 1000), (1e25, 0)])
+def test_distance_correlation_and_its_gradient_match_float64_on_wide_rows_with_a_repeat(unit, offset):
+    def exact(*tables):
+        a, b = ((rows[:, None] - rows).norm(dim=2) for rows in tables)
+        a, b = (d - d.mean(0) - d.mean(1, keepdim=True) + d.mean() for d in (a, b))
+        return ((a * b).sum() / (a.norm() * b.norm())).sqrt()
+
+    torch.manual_seed(0)
+    pixels, sent = torch.rand(6, 5), unit * torch.randn(6, 3) @ torch.randn(3, 100_000) + offset
+    pixels[1], sent[1] = pixels[0], sent[0]
+    wide = sent.double().requires_grad_()
+    found, expected = distance_correlation(pixels, sent.requires_grad_()), exact(pixels.double(), wide)
+    (found + expected).backward()
+    assert found.item() == pytest.approx(expected.item(), abs=1e-5)
+    assert (sent.grad - wide.grad).norm() < 1e-3 * wide.grad.norm()
+
+
 def test_ssim_is_scikit_images():
     first, noise = np.random.default_rng(0).random((2, 3, 32, 32))
     second = 0.6 * first + 0.4 * noise
