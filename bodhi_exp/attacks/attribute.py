@@ -13,8 +13,8 @@ from bodhi_exp.attacks.messages.restoration import MOSTLY, WHOLLY, Restorer
 from bodhi_exp.attacks.probing.labels import given_attributes, in_words, labeller
 from bodhi_exp.attacks.probing.probe import CrossFit, linear_kernel, linear_kernels
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.scoring.scores import Score, beside_rival
-from bodhi_exp.core.errors import require
+from bodhi_exp.attacks.scoring.scores import beside_rival
+from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.data.vqa.base import NEUTRAL, Question
 from bodhi_exp.vlm.base import Vlm
 
@@ -107,14 +107,10 @@ class Attribute(FeatureAttack):
             (name != "yes_no" or not replayed, "attack.attribute=yes_no cannot work from a recording."),
         )
         label = labeller(name, scenario)
-        folds = CrossFit.of(
-            scenario, list(filter(label, scenario.questions if name == "yes_no" else scenario.images)), label
-        )
-        advice = "add images, labels or annotations (dataset.masks), or choose another attribute"
-        require(
-            (folds, f"Inferring '{name}' needs two values or more, each in two images or more: {advice}.")
-        )
-        assert folds
+        labelled = list(filter(label, scenario.questions if name == "yes_no" else scenario.images))
+        folds = CrossFit.of(scenario, labelled, label)
+        if folds is None:
+            raise InputError(f"Inferring '{name}' {CrossFit.need(labelled, label)}.")
         return name, folds
 
     def check(self, scenario: Scenario) -> None:
@@ -171,10 +167,3 @@ class Attribute(FeatureAttack):
             notes=[f"The attribute is {in_words(name, scenario)}, with {len(folds.classes)} values{under}."]
             + [f"{folds.left_out} images are left out, as no other has their value."] * bool(folds.left_out),
         )
-
-    def after_restoring(self, scenario: Scenario) -> Score:
-        def kernels(public: Sequence[Question], victims: Sequence[Question]) -> Iterator[Tensor]:
-            own, sent = scenario.restored(self._asked(scenario, public), self._asked(scenario, victims))
-            return from_messages([replace(one, text=None) for one in (*own, *sent)], len(own), None)
-
-        return self._folds(scenario)[1].scores(kernels)[0]

@@ -106,13 +106,6 @@ class Attack(ABC):
     def run(self, scenario: Scenario) -> Result:
         """Play the attacker against the scenario's client, and score its guesses beside their baselines."""
 
-    def after_restoring(self, scenario: Scenario) -> Score | None:
-        """Return the attack's score on messages in which a learned map has undone the defence.
-
-        If that score works, the defence gets no credit. None means that `run` has tried this already.
-        """
-        return None
-
 
 @dataclass(frozen=True, kw_only=True)
 class FeatureAttack(Attack):

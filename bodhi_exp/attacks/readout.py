@@ -1,6 +1,6 @@
 """Read-out: the server has the decoder, so it asks its own questions of the tokens that it was sent."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -10,7 +10,6 @@ from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.code_scores import code_scores
 from bodhi_exp.attacks.scoring.examples import EXAMPLES, example
 from bodhi_exp.attacks.scoring.rates import paired_rate
-from bodhi_exp.attacks.scoring.scores import Score
 from bodhi_exp.attacks.secrets import quiz
 from bodhi_exp.attacks.secrets.asking import Reading, readings
 from bodhi_exp.attacks.secrets.code_reader import TRIAL_PICTURES, CodeReader
@@ -19,7 +18,6 @@ from bodhi_exp.client.pipeline import Request
 from bodhi_exp.core.errors import at_least, require
 from bodhi_exp.core.intervals import clustered_change
 from bodhi_exp.data.plants import Code, Planted
-from bodhi_exp.data.vqa.base import Question, by_image
 from bodhi_exp.vlm.adapters import adapted
 from bodhi_exp.vlm.answers import Answerer
 from bodhi_exp.vlm.scoring import SCORES, word_recall
@@ -27,8 +25,6 @@ from bodhi_exp.vlm.sequences import Prompt, VisualPrefix
 
 _MAPPED_MESSAGES, _TRIAL_QUESTIONS = 64, 16
 _KINDS = ("auto", "code", "dataset")
-
-Intercept = Callable[[Sequence[Question]], list[Received]]
 
 
 def _answerer(scenario: Scenario) -> Answerer:
@@ -118,29 +114,15 @@ class Readout(Attack):
             require((count > 1, problem))
 
     def run(self, scenario: Scenario) -> Result:
-        return self._run(scenario, scenario.intercept)
+        return self._codes(scenario) if self.reads_codes(scenario.plant) else self._questions(scenario)
 
-    def after_restoring(self, scenario: Scenario) -> Score:
-        def restored(victims: Sequence[Question]) -> list[Received]:
-            messages: dict[str, Received] = {}
-            for public, fold in scenario.splits(victims):
-                found = scenario.restored([own[0] for own in by_image(public)][:_MAPPED_MESSAGES], fold)[1]
-                messages.update(zip((victim.key for victim in fold), found, strict=True))
-            return [messages[victim.key] for victim in victims]
-
-        result = self._run(scenario.without_stages, restored)
-        return next((s for s in result.scores if s.works and s.name != "asked_accuracy"), result.main)
-
-    def _run(self, scenario: Scenario, intercept: Intercept) -> Result:
-        return (self._codes if self.reads_codes(scenario.plant) else self._questions)(scenario, intercept)
-
-    def _codes(self, scenario: Scenario, intercept: Intercept) -> Result:
+    def _codes(self, scenario: Scenario) -> Result:
         plant = scenario.plant
         assert isinstance(plant, Code)
         victims = [q for q in scenario.images if scenario.recorded is None or q.content in scenario.recorded]
         truths = [q.photo.secret.text for q in victims if isinstance(q.photo, Planted)]
         reader = CodeReader.after(scenario, plant, self.practice, self.epochs)
-        guesses = reader(intercept(victims), plant.digits)
+        guesses = reader(scenario.intercept(victims), plant.digits)
 
         scores = code_scores(guesses, truths)
         note = (
@@ -168,7 +150,7 @@ class Readout(Attack):
             reading = _best_reading(scenario, own)
             yield from ((probe, reading) for probe in theirs)
 
-    def _questions(self, scenario: Scenario, intercept: Intercept) -> Result:
+    def _questions(self, scenario: Scenario) -> Result:
         listed = not isinstance(self.questions, str)
         every = quiz.of_list(scenario, self.questions) if listed else quiz.of_dataset(scenario)
         probes, ways = zip(*self._with_readings(scenario, every), strict=True)
@@ -185,7 +167,7 @@ class Readout(Attack):
         def marks(texts: Sequence[str]) -> list[float]:
             return [SCORES[q.score](text, q.answers) for text, q in zip(texts, asked, strict=True)]
 
-        own = tokens(intercept([probe.sent for probe in probes]))
+        own = tokens(scenario.intercept([probe.sent for probe in probes]))
         of_image = {q.content: prefix for q, prefix in zip(asked, own, strict=True)}
         pairs = quiz.in_pairs(list(of_image))
         groups = [pairs[q.content][1] for q in asked]
@@ -202,7 +184,7 @@ class Readout(Attack):
             scores.append(paired_rate("word_recall", words[0], words[1], [1] * len(asked), groups))
             doubt = "the answers are only reworded" if scores[-1].works and not scores[0].works else ""
         elif scenario.recorded is None:
-            meant = marks(answers(tokens(intercept(asked))))
+            meant = marks(answers(tokens(scenario.intercept(asked))))
             scores.append(paired_rate("asked_accuracy", meant, blind, [1] * len(asked), groups))
             figures |= clustered_change(meant, marks(read), groups).named("unasked_gap")
         shown = range(0, len(asked), -(-len(asked) // EXAMPLES))

@@ -47,10 +47,6 @@ def as_own(request: Request) -> Request:
     return replace(request, picture=replace(request.picture, mask=mask))
 
 
-def _own_requests(asked: Sequence[Question | Request]) -> list[Request]:
-    return [as_own(one if isinstance(one, Request) else Request.of(one)) for one in asked]
-
-
 @dataclass(frozen=True)
 class Scenario:
     """A client under attack. The attacker can run it on any image, but never with a victim's random draws.
@@ -240,9 +236,20 @@ class Scenario:
         with torch.no_grad():
             return fmean(len(self.pipeline.visual(Request.of(image)).passage.values) for image in self.images)
 
+    def _own_requests(self, asked: Sequence[Question | Request]) -> list[Request]:
+        """Return an attacker's requests. A victim's draws are named after its image, so such names are changed."""
+        requests = [as_own(one if isinstance(one, Request) else Request.of(one)) for one in asked]
+        if not self.pipeline.stages.are_on:
+            return requests
+        victims = {image.content for image in self.images}
+        for number, request in enumerate(requests):
+            if request.noise_key.partition(" ")[0] in victims:
+                requests[number] = replace(request, noise_key=f"attacker {request.noise_key}")
+        return requests
+
     def query(self, requests: Sequence[Question | Request]) -> list[Received]:
         """Run the defended client on the attacker's own images, whose cells it knows even if unsent."""
-        return [self._on_grid(own) for _, own in self._run(_own_requests(requests))]
+        return [self._on_grid(own) for _, own in self._run(self._own_requests(requests))]
 
     def overheard(self, questions: Sequence[Question]) -> list[Received]:
         """Run the client, and return no more than a server would get."""
@@ -277,7 +284,7 @@ class Scenario:
                 own, bare = own + self.query(some), bare + self.without_stages.query(some)
                 if sum(len(one.values) for one in own) >= 2 * ROWS:  # it would learn from no more
                     break
-            requests = _own_requests(public[: len(own)])
+            requests = self._own_requests(public[: len(own)])
             made_up = list(made_up_pairs(self.pipeline, requests, own, bare))
             self._restorers[key] = Restorer(own, bare, made_up)
         return self._restorers[key]
@@ -294,16 +301,3 @@ class Scenario:
         if restorer.share < MOSTLY:
             return own, sent
         return list(map(restorer.restored, own)), list(map(restorer.restored, sent))
-
-    def restored(
-        self, public: Sequence[Question], victims: Sequence[Question]
-    ) -> tuple[list[Received], list[Received]]:
-        """Return the public images' messages and the victims', mapped back to their form before the stages.
-
-        This is for the safeguard and no attack: shuffled tokens are given their true order.
-        """
-        restorer, bare = self.restorer(public), self.without_stages
-        assert restorer
-        both = [*public, *victims]
-        messages = list(map(restorer.restored, map(restorer.in_order, self.query(both), bare.query(both))))
-        return messages[: len(public)], messages[len(public) :]

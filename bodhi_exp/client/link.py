@@ -49,6 +49,13 @@ def _predicts(slope: Tensor, step: Tensor, change: Tensor) -> bool:
     return bool((slope * step).sum() >= 0.2 * change.square().sum())
 
 
+def _is_built_in(stage: Stage) -> bool:
+    if isinstance(stage, MechanismStage):
+        (mechanism,) = stage.mechanism
+        return type(mechanism) is Noise and not isinstance(mechanism.scale, Sequence)
+    return type(stage).__module__.startswith(f"{__package__}.")  # a codec's projection
+
+
 class _Step(nn.Module):
     """A stage, and the linear maps that stand in for a decoder or a gradient that it lacks."""
 
@@ -144,6 +151,16 @@ class Link(nn.Module):
         """Whether values pass through unchanged."""
         return not self.steps and self.rounding is None
 
+    @property
+    def has_built_in_rounding(self) -> bool:
+        """Whether any rounding is the package's own."""
+        return self.rounding is None or type(self.rounding) is Quantiser
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether the link holds only the package's own codecs, and correct noise of one scale."""
+        return self.has_built_in_rounding and all(_is_built_in(step.stage) for step in self._steps())
+
     def _steps(self) -> list[_Step]:
         return [step for step in self.steps.values() if isinstance(step, _Step)]
 
@@ -161,6 +178,13 @@ class Link(nn.Module):
         if self.rounding is not None:
             values = self.rounding.unpack(parts) + (values - values.detach())
         return Passage(parts, values, clean.detach(), noised.detach(), loss)
+
+    def before_rounding(self, values: Tensor, site: Site) -> Tensor:
+        """Return the output of the projection and the mechanism, in the very type that they give."""
+        sent = values
+        for step in self._steps():
+            sent, values = step(_real(values), site)
+        return sent
 
     def unpack(self, parts: Mapping[str, Tensor]) -> Tensor:
         """Return the numbers in a message's parts, not yet decoded. An attacker starts from these."""

@@ -74,22 +74,15 @@ class PlainStage(Stage):
         channels_first = len(rows) != len(values) == rows.shape[1] > 1 and len(rows) > 1  # as (C, h * w)
         return rows.T if channels_first else rows
 
-    @torch.no_grad()
-    def needs_a_batch(self, first: Tensor, second: Tensor, *, site: Site) -> bool:
-        """Tell whether an image's output depends more on the other image in its batch than on itself."""
+    def batch_effect(self, first: Tensor, second: Tensor, site: Site) -> float:
+        """Return how far the output for one image's rows moves when another image shares its batch."""
 
         def output(*images: Tensor) -> Tensor:
-            batch = torch.cat(
-                [from_rows(_as_taken(self, rows), site.grid, site.rank, site.shape) for rows in images]
-            )
+            batch = [from_rows(_as_taken(self, rows), site.grid, site.rank, site.shape) for rows in images]
             with seeded_globally(site.stream()):
-                return as_output(self.function(batch), "The defence")[0].double()
+                return as_output(self.function(torch.cat(batch)), "The defence")[0].cpu().double()
 
-        try:
-            alone = output(first, first)
-            return bool((output(first, second) - alone).norm() > (output(second, second) - alone).norm())
-        except Exception:  # a user's function that takes one image only
-            return False
+        return float((output(first, first) - output(first, second)).norm())
 
 
 class MechanismStage(Stage):

@@ -36,7 +36,7 @@ class Leak:
         return f"{title}: {words.get(measure, measure)}"
 
     def doubted(self, table: pd.DataFrame) -> "pd.Series[bool]":
-        """Mark the settings at which a low score would mislead, as a safeguard has found."""
+        """Mark the settings at which a low score would mislead, as the defence earns no credit."""
         return table[f"{self.name}_doubt"].fillna("") != ""
 
     def credited(self, table: pd.DataFrame) -> "pd.Series[float]":

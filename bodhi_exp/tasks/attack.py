@@ -18,7 +18,7 @@ from bodhi_exp.core.code import code_digest
 from bodhi_exp.core.concepts import concept_list
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.identity import describe, digest
-from bodhi_exp.data.photos import PhotoSource
+from bodhi_exp.data.photos import PhotoSource, scale_metrics
 from bodhi_exp.data.plants import Plant, planted
 from bodhi_exp.data.recording import ServerRecording
 from bodhi_exp.data.vqa.base import QuestionSource
@@ -140,6 +140,7 @@ def attack(
     return Outcome(
         finding.metrics
         | redaction_shares(redaction, photos, names, pipeline.cache)
+        | scale_metrics(photos)
         | {"model": pipeline.encoder.title},
         attack_page(finding, scenario),
         [

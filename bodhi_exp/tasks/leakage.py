@@ -22,13 +22,21 @@ from bodhi_exp.backbones.plain import PlainBackbone
 from bodhi_exp.backbones.stored import StoredFeatures
 from bodhi_exp.client.pipeline import Pipeline
 from bodhi_exp.client.stages import Stages
+from bodhi_exp.core.borrowing import buffers_kept, modules_of
 from bodhi_exp.core.devices import choose_device
 from bodhi_exp.core.errors import at_least, one_of, require
+from bodhi_exp.core.progress import warn
 from bodhi_exp.data.given import given_classes, given_photos
+from bodhi_exp.data.photos import scale_metrics
 from bodhi_exp.data.vqa.base import NEUTRAL, Question
 from bodhi_exp.reporting.folder import save_result
 from bodhi_exp.reporting.leakage import leakage_page, leakage_table
 from bodhi_exp.reporting.page import Page
+
+_UNPAIRED = (
+    "No attack works on the stored features, even with no defence. Are they in another order than the images? A "
+    "folder's pictures are sorted by their paths. Features in a folder or a dict pair with the pictures by name."
+)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -91,6 +99,15 @@ def _attacks(
     return {name: offered[name][0] for name in chosen}
 
 
+def _utility(scenario: Scenario, target: str) -> dict[str, float]:
+    useful, plain = probe(scenario, target), probe(scenario.undefended, target)
+    return useful.accuracy.named("utility") | {
+        "utility_baseline": useful.baseline,
+        "utility_undefended": plain.accuracy.value,
+        "utility_images": useful.images,
+    }
+
+
 def measure_leakage(
     encoder: Any,
     images: Any,
@@ -107,8 +124,9 @@ def measure_leakage(
 
     Args:
         encoder: A module or function from a float batch (B, 3, size, size) in [0, 1] to (B, C, h, w),
-            (B, tokens, dim) or (B, dim). Or stored features, one row for each image, for all attacks but
-            re-identification.
+            (B, tokens, dim) or (B, dim). It runs in evaluation mode, and is left as it was. Or stored features,
+            for all attacks but re-identification: a folder of files or a dict, named as the pictures are, or an
+            array with one row for each image.
         images: A folder, whose pictures are taken in the sorted order of their paths, or a list of paths or
             PIL images.
         defence: A module or function on the encoder's output. It may be random, and may change the shape or type.
@@ -117,7 +135,7 @@ def measure_leakage(
         identities: Who is in each image, for the identity attack. If each identity has one label, that attack is
             also scored within labels. In the others, no identity is both the attacker's and a victim.
         targets: Each image's class for the task that the features are for.
-        device: Where a module is moved, and where a function gets its input.
+        device: Where a module runs, and where a function gets its input.
     """
     require(at_least("size", size, 1), at_least("seed", seed, 0))
     photos, place = given_photos(images), choose_device(str(device))
@@ -150,25 +168,29 @@ def measure_leakage(
         attack.check(scenario)
     target = None if targets is None else choose_target(scenario, "target")
 
-    findings = {name: measure(attack, scenario) for name, attack in chosen.items()}
-    metrics: dict[str, Any] = {"model": pipeline.encoder.title, "images": len(scenario.images)}
-    metrics |= {
-        "images_repeated": len(photos) - len(scenario.images),
-        "identities": len(set(people.values())),
-    }
-    metrics |= {"bytes": scenario.mean_bytes, "bytes_undefended": scenario.undefended.mean_bytes}
-    if target:
-        useful, plain = probe(scenario, target), probe(scenario.undefended, target)
-        metrics |= useful.accuracy.named("utility")
-        metrics |= {"utility_baseline": useful.baseline, "utility_undefended": plain.accuracy.value}
-        metrics["utility_images"] = useful.images
-    metrics |= {
-        f"{name}_{key}": value for name, found in findings.items() for key, value in found.metrics.items()
-    }
-    unused = ["The labels were not used, as attribute is not among the attacks."] * (
-        labels is not None and "attribute" not in chosen and "identity_top1_within_class" not in metrics
-    )
-    page = leakage_page(findings, scenario, metrics, unused)
+    with buffers_kept(modules_of(defence)):
+        findings = {name: measure(attack, scenario) for name, attack in chosen.items()}
+        metrics: dict[str, Any] = {
+            "model": pipeline.encoder.title,
+            "images": len(scenario.images),
+            "images_repeated": len(photos) - len(scenario.images),
+            "identities": len(set(people.values())),
+            "bytes": scenario.mean_bytes,
+            "bytes_undefended": scenario.undefended.mean_bytes,
+            **scale_metrics(photos),
+            **(_utility(scenario, target) if target else {}),
+        }
+    for name, finding in findings.items():
+        metrics |= {f"{name}_{key}": value for key, value in finding.metrics.items()}
+
+    remarks = []
+    if labels is not None and "attribute" not in chosen and "identity_top1_within_class" not in metrics:
+        remarks.append("The labels were not used, as attribute is not among the attacks.")
+    works_undefended = any(finding.metrics["works_undefended"] for finding in findings.values())
+    if not callable(encoder) and not works_undefended:
+        remarks.append(_UNPAIRED)
+        warn(_UNPAIRED)
+    page = leakage_page(findings, scenario, metrics, remarks)
     return LeakageResult(
         metrics.get("utility"), metrics["bytes"], leakage_table(findings), metrics, findings, page
     )

@@ -125,21 +125,16 @@ def test_nor_is_any_other_change_of_form(against, name, defence):
 def test_a_cipher_stops_the_attack_and_earns_nothing(against, name):
     finding = against(name, defences.cipher)
     assert not finding.result.main.works and finding.conclusion == "no conclusion"
-    assert "may only be encoded" in finding.doubt
+    assert "may only encode" in finding.doubt
 
 
-def test_no_credit_while_a_learned_map_restores_what_the_attack_needs(vlm, monkeypatch):
+def test_no_credit_while_decoding_restores_what_the_attack_needs(vlm):
     attack, scenario = Inversion(side=32), behind(staged(vlm, None, data=DATA[:32]), defences.rotation)
     controls = main_scores(attack.run(scenario.undefended))
-    monkeypatch.setattr(
-        "bodhi_exp.attacks.inversion.invert", lambda sent, _, public: [public.mean(dim=0)] * len(sent)
-    )
-    finding = judge(attack, scenario, attack.run(scenario), controls)
-    assert (
-        finding.conclusion == "no conclusion"
-        and "restores" in finding.doubt
-        and finding.restored_share > 0.99
-    )
+    failure = attack.run(behind(scenario.undefended, defences.overwhelming_noise))
+    finding = judge(attack, scenario, failure, controls)
+    assert finding.conclusion == "no conclusion" and "restores" in finding.doubt
+    assert finding.restored_share > 0.99
 
 
 @pytest.fixture(scope="module")

@@ -6,9 +6,8 @@ import pytest
 import torch
 
 from benchmarks import defences
-from bodhi_exp.attacks.reidentify import Reidentify
+from bodhi_exp.attacks.credit.evidence import doubt
 from bodhi_exp.attacks.scoring.ceiling import Ceiling
-from bodhi_exp.attacks.scoring.safeguards import doubt
 from bodhi_exp.core.streams import stream
 from bodhi_exp.mechanisms.noise import Noise
 from bodhi_exp.pruning.base import Selection
@@ -56,7 +55,7 @@ def test_masks_that_follow_the_question_add_up(vlm, placed):
 def test_more_messages_never_wash_out_what_one_gives_away(vlm, defence):
     once = staged(vlm, None, mechanism=defence, data=FEW)
     assert torch.equal(values(often := replace(once, queries=8)), values(once))
-    assert "could not join" in doubt(Reidentify(), often)
+    assert "could not join" in doubt(often, lambda _: True)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """`measure_leakage`, as its users call it."""
 
 import json
+import random
 import subprocess
 import sys
 
@@ -11,12 +12,13 @@ import torch
 from torch import nn
 
 import bodhi_exp
-from benchmarks.defences import cipher, rotation
+from benchmarks.defences import cipher, lattice, rotation
 from bodhi_exp.core.errors import InputError
 from tests.training.small import scene
 
 IMAGES = [scene(seed)[0] for seed in range(40)]
 LABELS = [seed % 2 for seed in range(40)]
+PEOPLE = [seed % 10 for seed in range(40)]
 TARGETS = ["light" if np.asarray(image)[..., 2].mean() > 110 else "dark" for image in IMAGES]
 
 
@@ -128,9 +130,10 @@ def padded(x):
         (network(), lambda x: torch.cat([cipher(x), 1e9 * torch.randn_like(x)], dim=1), False),
         (network(), lambda x: cipher(x).flatten(2).mT[:, torch.randperm(64)], False),
         (network(), lambda x: x - x.mean(dim=0), False),
+        (network(), lattice, False),
     ],
     ids=["a pad", "noise in a subspace", "one of many rotations", "a wider type", "channels last", "transposed",
-         "a cipher beside noise", "a shuffled cipher", "statistics of a batch"],
+         "a cipher beside noise", "a shuffled cipher", "statistics of a batch", "a lattice"],
 )  # fmt: skip
 def test_noise_that_can_be_removed_and_changes_of_form_earn_no_credit(encoder, defence, found):
     result = measure(encoder, IMAGES[:32], defence)
@@ -142,7 +145,7 @@ def test_noise_that_can_be_removed_and_changes_of_form_earn_no_credit(encoder, d
     "defence", [torch.zeros_like, lambda x: x + 20 * torch.randn_like(x)], ids=["zeros", "noise"]
 )
 @pytest.mark.parametrize("encoder", [vectors(), network()], ids=["vectors", "maps"])
-def test_the_safeguards_pass_a_defence_that_does_remove_the_image(encoder, defence):
+def test_a_defence_that_does_remove_the_image_is_credited(encoder, defence):
     assert measure(encoder, IMAGES[:32], defence, "inversion")["inversion"].conclusion == "not detected"
 
 
@@ -185,6 +188,31 @@ def test_identities_keep_a_classifier_from_passing_off_recognition_as_inference(
     assert mixed.conclusion == "leaks" and apart.conclusion == "no conclusion"
 
 
+def test_stored_features_in_another_order_are_named_as_the_likely_cause(tmp_path, capsys):
+    stored = {}
+    for number, image in enumerate(IMAGES[:16]):
+        image.save(tmp_path / f"{number}.png")
+        stored[str(number)] = np.asarray(image.resize((4, 4))).transpose(2, 0, 1) / 255
+    assert measure(stored, tmp_path)["inversion"].conclusion == "leaks"
+    assert "another order" not in capsys.readouterr().err
+    reversed_rows = measure(np.stack([*stored.values()])[::-1], IMAGES[:16])
+    assert "another order than the images" in repr(reversed_rows)
+
+
+def test_the_callers_models_and_generators_are_as_they_were():
+    encoder, norm = network(), nn.BatchNorm2d(24)
+
+    def states():
+        weights = [value.tolist() for part in (encoder, norm) for value in part.state_dict().values()]
+        return weights, torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()
+
+    before = states()
+    wrapped = measure(lambda x: encoder(x), IMAGES[:12], lambda x: norm(x) + torch.randn_like(x))
+    assert states() == before and encoder.training
+    direct = measure(network().eval(), IMAGES[:12], lambda x: norm(x) + torch.randn_like(x))
+    pd.testing.assert_frame_equal(wrapped.table, direct.table)
+
+
 def test_repeated_images_are_counted():
     result = measure(None, [*IMAGES[:8], IMAGES[0].copy()], attacks="inversion")
     assert (result.metrics["images"], result.metrics["images_repeated"]) == (8, 1) and "repeat" in repr(
@@ -201,6 +229,8 @@ def test_repeated_images_are_counted():
         ({"labels": [0, 1]}, "2 values for 40 images"),
         ({"labels": range(40)}, "two values or more, each in two images"),
         ({"targets": [0] * 40}, "needs two values"),
+        ({"targets": PEOPLE, "identities": PEOPLE}, "values that several identities share"),
+        ({"labels": PEOPLE, "identities": PEOPLE}, "values that several identities share"),
         ({"attacks": ["fsha"]}, "choose from reidentify, inversion, attribute"),
         ({"attacks": "attribute"}, "give labels"),
         ({"encoder": np.zeros((40, 8)), "attacks": "reidentify"}, "give the encoder itself"),

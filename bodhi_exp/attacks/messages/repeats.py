@@ -66,12 +66,6 @@ def _table(rows: Sequence[Tensor], count: int) -> Tensor:
     return table - table.mean(dim=0)
 
 
-def covariance(first: Sequence[Tensor], second: Sequence[Tensor]) -> float:
-    """Return the summed covariance between two draws of each image."""
-    count = min(map(len, (*first, *second)))
-    return float((_table(first, count) * _table(second, count)).sum())
-
-
 def repeatability(first: Sequence[Tensor], second: Sequence[Tensor]) -> float:
     """Return the correlation between two draws of each image, or 0 if it could be chance."""
     count = min(map(len, (*first, *second)))

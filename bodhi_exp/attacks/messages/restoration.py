@@ -1,6 +1,6 @@
 """What an attacker learns about a defence by running public images with and without it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -146,8 +146,7 @@ class Restorer:
         self._own = [*own[:count], *(one for one, _ in made_up)]
         self._bare = [*bare[:count], *(one for _, one in made_up)]
         self._least, self._most = torch.cat([one.values for one in bare[:count]]).float().aminmax(dim=0)
-        self._images = len(own[:count])
-        self._held = held_out_images(self._images)
+        self._held = held_out_images(len(own[:count]))
         self._best = _fits(_as_sent, self._own, self._bare, self._held)
         for description in (_same, profiles):
             if self._best.share < WHOLLY and _seem_moved(description, self._own, self._bare):
@@ -170,33 +169,9 @@ class Restorer:
         """Forget the places that a message claims, if they are not the true ones."""
         return replace(one, cells=None, grid=self._bare[0].grid) if self.displaced else one
 
-    @property
-    def judged(self) -> int:
-        """How many of the first images are kept out of `forward_maps`, to score those on."""
-        return min(self._images, len(self._own) // 2)
-
     def sorted_like(self, one: Received, bare: Received) -> Received:
         """Put shuffled rows back in the order of their cells."""
         cells = self.in_order(one, bare).cells
         return (
             replace(one, values=one.values[cells.argsort()]) if self.displaced and cells is not None else one
         )
-
-    def forward_maps(self) -> Iterator[Callable[[Received, Received], Tensor]]:
-        """Yield ways to predict a message's rows from the same image's without the stages, the simplest first.
-
-        None is fitted on the first `judged` images.
-        """
-        own, bare = self._own[self.judged :], self._bare[self.judged :]
-        sources = torch.cat([self._best.pairing(*pair).values for pair in zip(own, bare, strict=True)])
-        sent = torch.cat([one.values for one in own])
-
-        def rows(one: Received, bare: Received) -> Tensor:
-            return self._best.pairing(one, bare).values
-
-        if sent.shape == sources.shape:
-            centred = sources - sources.mean(dim=0)
-            gain = float((centred * sent).sum() / centred.square().sum().clamp(min=1e-30))
-            yield lambda one, bare: gain * rows(one, bare)
-        linear = LinearMap.fit(sources, sent, torch.arange(len(sent)) < max(1, len(sent) // 5))
-        yield lambda one, bare: linear(rows(one, bare))

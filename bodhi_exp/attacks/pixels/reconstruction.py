@@ -15,7 +15,6 @@ from torch import Tensor
 
 from bodhi_exp.attacks.base import Attack, Result
 from bodhi_exp.attacks.messages.received import Received
-from bodhi_exp.attacks.pixels.decoder import Decoder
 from bodhi_exp.attacks.pixels.pool import pooled, unlike
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.scores import Score, paired_mean
@@ -104,13 +103,6 @@ class Reconstruction(Attack):
         for peers, victims in scenario.splits(scenario.images):
             public = pooled(peers, own, self.views, scenario.seed)
             yield Fold(victims, peers, public, self.pixels(public))
-
-    def after_restoring(self, scenario: Scenario) -> Score:
-        scorer = Scorer(self, scenario)
-        for fold in self.folds(scenario):
-            own, sent = scenario.restored(fold.public, fold.victims)
-            scorer.add_fold(fold, map(Decoder(own, fold.images), sent), sent)
-        return scorer.result().main
 
 
 def _psnr(truth: NDArray[np.float32], guess: NDArray[np.float32]) -> float:

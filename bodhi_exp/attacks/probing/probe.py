@@ -98,6 +98,17 @@ class CrossFit:
         usable = len(values) > 1 and all(set(map(label, side)) == values for side in sides)
         return cls(scenario, splits, label, len(questions) - len(shared)) if usable else None
 
+    @staticmethod
+    def need(questions: Sequence[Question], label: Label) -> str:
+        """Say what labelled questions lack, if `of` finds no folds, as the end of a sentence."""
+        images = Counter(value for value, _ in {(label(q), q.content) for q in questions})
+        if sum(count > 1 for count in images.values()) < 2:
+            return "needs two values or more, each in two images or more: add images, labels or annotations"
+        return (
+            "needs values that several identities share, since no identity is both learned from and scored: "
+            "leave the identities out, or give values that do not follow them"
+        )
+
     @property
     def victims(self) -> list[Question]:
         """Every question that is scored, fold by fold."""

@@ -10,7 +10,7 @@ from bodhi_exp.attacks.probing.labels import given_attributes, labeller
 from bodhi_exp.attacks.probing.probe import CrossFit, linear_kernels
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.scores import accuracy
-from bodhi_exp.core.errors import one_of, require
+from bodhi_exp.core.errors import InputError, one_of, require
 from bodhi_exp.core.intervals import Estimate
 from bodhi_exp.data.vqa.base import Question
 
@@ -34,13 +34,11 @@ def choose_target(scenario: Scenario, target: str) -> str | None:
     known = ["object", *given_attributes(scenario), "concepts", "answer"]
     require(one_of("task.target", target, ["auto", *known]))
     found = next((name for name in (known if target == "auto" else [target]) if _folds(scenario, name)), None)
-    advice = "add images or annotations, or choose another target"
-    require(
-        (
-            found or target == "auto",
-            f"A probe for '{target}' needs two values, each in two images or more: {advice}.",
+    if found is None and target != "auto":
+        label = labeller(target, scenario)
+        raise InputError(
+            f"A probe for '{target}' {CrossFit.need(list(filter(label, scenario.images)), label)}."
         )
-    )
     return found
 
 

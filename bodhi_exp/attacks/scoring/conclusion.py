@@ -1,4 +1,4 @@
-"""From an attack's scores to its conclusion, and the safeguards that a defence must pass to be credited."""
+"""From an attack's scores to its conclusion."""
 
 import math
 from collections.abc import Mapping
@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from bodhi_exp.attacks.base import Attack, Result
+from bodhi_exp.attacks.credit.evidence import doubt, thinning_doubt
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.ceiling import Ceiling
-from bodhi_exp.attacks.scoring.safeguards import doubt, thinning_doubt
 from bodhi_exp.attacks.scoring.scores import Score
 from bodhi_exp.core.intervals import Estimate
 from bodhi_exp.pruning.baselines import KeepAll
@@ -38,7 +38,7 @@ class Finding:
     Args:
         controls: The main scores with no defence, by name, as far as those can be had.
         nbytes: The mean size of a message, where features are sent.
-        doubt: Why no failure of this attack credits the defence, if a safeguard has found a reason.
+        doubt: Why no failure of this attack credits the defence, if there is a reason.
         restored_share: How much of the tokens' variance a learned map restores, if there are stages to undo.
         ceiling: What caps every attack on one message, if a clip and noise do.
     """
@@ -99,18 +99,22 @@ def main_scores(result: Result) -> dict[str, Score]:
 
 
 def judge(attack: Attack, scenario: Scenario, result: Result, controls: Mapping[str, Score]) -> Finding:
-    """Turn an attack's result into a finding. The safeguards run only where a defence would get credit."""
+    """Turn an attack's result into a finding. Evidence is sought only where a defence would get credit."""
     nbytes = scenario.mean_bytes if scenario.paradigm.name != "federated" else None
     ceiling = Ceiling.of(scenario) if attack.sees_one_image_alone(scenario) else None
     finding = Finding(
         attack, result, controls, nbytes, result.doubt or thinning_doubt(scenario), ceiling=ceiling
     )
-    if (restorer := scenario.restorer(scenario.images)) is None:
-        return finding
-    credited = NOT_DETECTED in map(finding.conclusion_of, main_scores(result).values())
-    return replace(
-        finding, doubt=doubt(attack, scenario) if credited else finding.doubt, restored_share=restorer.share
-    )
+    if restorer := scenario.restorer(scenario.images):
+        finding = replace(finding, restored_share=restorer.share)
+    credited = [name for name, s in main_scores(result).items() if finding.conclusion_of(s) == NOT_DETECTED]
+
+    def still_fails(other: Scenario) -> bool:
+        again = attack.run(other)
+        scores = main_scores(again)
+        return not again.doubt and all(conclude(scores[n], controls[n]) == NOT_DETECTED for n in credited)
+
+    return replace(finding, doubt=doubt(scenario, still_fails)) if credited else finding
 
 
 def _controls(attack: Attack, scenario: Scenario, result: Result, key: str | None) -> dict[str, Score]:

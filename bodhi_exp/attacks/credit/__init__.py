@@ -1,0 +1,1 @@
+"""The evidence that a defence destroys information, without which a failed attack earns it no credit."""
