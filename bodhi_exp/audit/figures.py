@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import psutil
 
@@ -15,7 +16,7 @@ _WORKING_COPIES = 3  # of a batch's features: the model's own, the cached ones, 
 
 
 def with_group_figures(
-    result: AuditResult, figures: Mapping[str, float], min_group_coverage: float, expected: float
+    result: AuditResult, figures: Mapping[str, Any], min_group_coverage: float, expected: float
 ) -> AuditResult:
     """Add the groups' figures and each estimate's error, and flag groups that got too little of the noise.
 
@@ -53,7 +54,7 @@ def estimate_needs(source: Photographs | GivenFeatures, settings: AuditSettings)
     samples = sum(3 * 4 * settings.max_vectors * values.shape[-1] for values in layers)
     memory = (psutil.Process().memory_info().rss + working + samples) / 1e9
     return {
-        "images": source.counts()["images"],
+        "images": int(source.counts()["images"]),
         "layers": len(layers),
         "memory_gb": memory,
         "cache_gb": cached / 1e9,

@@ -17,7 +17,7 @@ from bodhi_exp.core.progress import track
 from bodhi_exp.core.streams import stream
 from bodhi_exp.data.image_pairs import ImagePairs
 from bodhi_exp.data.pairs import LayerPair
-from bodhi_exp.data.photos import Photo, PhotoSource
+from bodhi_exp.data.photos import Photo, PhotoSource, scale_metrics
 from bodhi_exp.grouping.base import Grouping, Scene
 from bodhi_exp.grouping.grouper import Grouped, Grouper, group_scene, selector
 from bodhi_exp.grouping.localisation import POSITIVE_COVERAGE
@@ -38,7 +38,7 @@ class Photographs:
     grouper: Grouper
     on_annotations: bool
 
-    def counts(self) -> dict[str, int]:
+    def counts(self) -> dict[str, int | str]:
         """Return the number of images, how many were not in the cache, and what the data set left out."""
         return {
             "images": len(self.dataset.photos()),
@@ -46,6 +46,7 @@ class Photographs:
             "images_scored": self.grouper.scored,
             "images_grouped": self.grouper.grouped,
             **self.dataset.counts(),
+            **scale_metrics(self.dataset.photos()),
         }
 
     def _grouped(self) -> Iterator[tuple[int, Photo, Grouped, Any]]:

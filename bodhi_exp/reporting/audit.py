@@ -26,6 +26,7 @@ _VERDICTS: dict[str, tuple[str, Any]] = {
 _DATA_COUNTS = {
     "images_skipped": "unreadable images were skipped",
     "files_left_out": "files of other formats were left out",
+    "masks_left_out": "masks and label pictures lay among the photographs, and were left out",
     "pages_left_out": "pages or frames after a file's first were left out",
     "images_unlisted": "pictures lay beside the data set without being a part of it, and were left out",
     "labels_without_image": "files of labels had no picture, and were left out",
@@ -100,6 +101,10 @@ def _meaning(result: AuditResult, alpha: float) -> list[str]:
             f"The noise is {format_value(float(f'{ratio:.3g}'))} times the spread of the sensitive features.{swamped}"
         )
     points += [f"{figures[name]} {words}." for name, words in _DATA_COUNTS.items() if figures.get(name)]
+    if "value_range" in figures:
+        points.append(
+            f"Pictures of more than 8 bits were read with black to white at {figures['value_range']}."
+        )
     if result.verdict == "mismatch":
         points.append("To test a pipeline that is more than a clip and noise, use audit_mechanism.")
     return [*points, *result.notes]
