@@ -60,6 +60,7 @@ CASES = {
     "frontier": "task=frontier vlm=llava {coarse} {table} task.attacks.inversion=null task.attacks.attribute=null "
     "task.defences.noise.noise=[1] " + " ".join(f"task.defences.{name}=null" for name in UNTRIED),
 }
+WITH_STATISTICS = {"audit", "calibration"}  # `statistics_device` leaves their float64 on any device but MPS
 HOUSEKEEPING = {"cache", "report", "reproduce", "ui", "upload"}
 
 
@@ -118,7 +119,8 @@ def parts(bodhi, tmp_path_factory, model_folder, pruner_options):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_task_runs_on_the_device(bodhi, parts, tmp_path_factory, case):
+def test_a_task_runs_on_the_device(bodhi, parts, tmp_path_factory, monkeypatch, case):
+    monkeypatch.setattr(Placed, "has_float64", case in WITH_STATISTICS)
     command, before = parts(case), Placed.operations
     result = bodhi(*command, f"device={NAME}", folder=tmp_path_factory.getbasetemp() / case)
     assert result.status == 0, result.output
@@ -145,6 +147,14 @@ def test_measure_leakage_runs_on_the_device():
     assert len(result.table) == 4 and seen == {NAME}
 
 
+def test_a_black_box_on_the_device_may_give_integers():
+    class Signs(torch.nn.PReLU):
+        def forward(self, values):
+            return super().forward(values).sign().int()
+
+    assert bodhi_exp.audit_mechanism(Signs().to(NAME), 2, trials=100).verdict == "violated"
+
+
 def test_a_missing_move_is_caught_here_and_not_on_the_cpu(bodhi, parts, monkeypatch):
     def embed(vlm, ids):  # as the product's, but the tokens stay where they were made
         return vlm.model.get_input_embeddings()(torch.tensor(ids, dtype=torch.long))
@@ -164,9 +174,11 @@ def test_a_missing_move_is_caught_here_and_not_on_the_cpu(bodhi, parts, monkeypa
         lambda there, here: here[there.long()],
         lambda there, here: here.sum().add_(there.sum()),
         lambda there, here: there.numpy(),
+        lambda there, here: there.double(),
+        lambda there, here: here.double().to(NAME),
     ],
 )
-def test_the_device_refuses_what_cuda_does_and_allows_what_it_does(mistake):
+def test_the_device_refuses_what_cuda_or_mps_does_and_allows_what_both_do(mistake):
     there, here = torch.ones(2, device=NAME), torch.ones(2)
     with pytest.raises(PlacementError):
         mistake(there, here)

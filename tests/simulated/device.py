@@ -1,4 +1,4 @@
-"""A second device that computes on the CPU, and refuses what CUDA refuses: mixed placement, and `.numpy()`.
+"""A second device that computes on the CPU. As a GPU may, it refuses mixed placement, `.numpy()`, and float64.
 
 Registering it cannot be undone, and changes what PyTorch takes for the accelerator. So only a process of its own does.
 """
@@ -27,10 +27,13 @@ class Placed(torch.Tensor):
     """A tensor on the device. `held` has its values."""
 
     operations = 0
+    has_float64 = False  # CUDA has it, and MPS has not
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     @staticmethod
     def __new__(cls, held):
+        if held.dtype == torch.float64 and not cls.has_float64:
+            raise PlacementError(f"{NAME} has no float64.")
         layout = {"strides": held.stride(), "storage_offset": held.storage_offset(), "dtype": held.dtype}
         placed = cls._make_wrapper_subclass(cls, held.shape, **layout, device=f"{NAME}:0")
         placed.held = held
