@@ -49,6 +49,28 @@ def _correct_noise(label, shape, cases) -> Iterator[Row]:
     )
 
 
+def _cancelling(family) -> Iterator[Row]:
+    """Each image has its own marked tokens. A share of their noise's mean is taken away, and the variance restored."""
+    rng = stream(0, "statistics", "cancelling", family)
+    for share in (0, 0.2, 1):
+        verdicts = []
+        for _ in range(TRIALS):
+            clean, marked = rng.standard_normal((16, 49, 32)), rng.random((16, 49, 1)) < 0.5
+            noise = _draw(rng, family, clean.shape) * marked
+            left = (
+                noise - share * noise.sum(axis=1, keepdims=True) / marked.sum(axis=1, keepdims=True)
+            ) * marked
+            observed = clean + left * noise.std() / left.std()
+            declared = {"family": family, "scale": 1, "sensitive": marked[..., 0], "replicates": 0}
+            verdicts.append(bodhi_exp.audit_features(clean, observed, **declared).verdict)
+        if share:
+            caught = [verdict == "mismatch" for verdict in verdicts]
+            yield rate(f"Noise less {share:.0%} of an image's mean, {family}", caught, 0.9, at_least=True)
+        else:
+            flagged = [verdict != "consistent" for verdict in verdicts]
+            yield rate(f"False alarms, {family}, marked tokens of 16 images", flagged, 0.05, at_least=False)
+
+
 def _empa_flags(family, factor):
     rng, flags = stream(0, "statistics", "empa", family, factor), []
     for trial in range(TRIALS):
@@ -81,6 +103,7 @@ def measure() -> Iterator[Row]:
         verdicts = [_judge(rng, family, (1, 1000, 200), torch.float32, 0.99).verdict for _ in range(TRIALS)]
         caught = [verdict == "under_noised" for verdict in verdicts]
         yield rate(f"1% too little, {family}, 200,000 values", caught, 0.96, at_least=True)
+        yield from _cancelling(family)
         yield rate(f"EMPA's false alarms, {family}", _empa_flags(family, 1.0), 0.05, at_least=False)
         yield rate(f"EMPA at 10% too little, {family}", _empa_flags(family, 0.9), 0.9, at_least=True)
     every = [(family, dtype) for family in ("laplace", "gaussian") for dtype in DTYPES]

@@ -16,6 +16,7 @@ from bodhi_exp.assessors.base import Assessment, Assessor, Evidence, Several, Va
 from bodhi_exp.assessors.empa import Empa
 from bodhi_exp.assessors.references import SimulatedReference
 from bodhi_exp.audit.auditor import MAX_VALUES
+from bodhi_exp.audit.checks.pixel_pooling import cancelling_pixel_noise
 from bodhi_exp.audit.group_statistics import covered_patches
 from bodhi_exp.audit.magnitudes import Magnitudes
 from bodhi_exp.audit.pixel_metrics import PictureComparison, psnr
@@ -195,6 +196,10 @@ def audit_pixels(
     judgement = judge_simulated(
         p_value(seen), measured["features"], expected, weaker_p, ratios["features"], settings.alpha
     )
+    regions = [target.region for target in targets]
+    cancelling = cancelling_pixel_noise(simulator.pictures, seen_pictures, regions, stream(seed, "dither"))
+    if cancelling:
+        judgement = Judgement("mismatch", cancelling, ratio=judgement.ratio, shortfall=judgement.shortfall)
     note = (
         "Pixel noise has no exact test: EMPA's verdict and the rough scale rest on simulations "
         f"of {len(targets)} images."

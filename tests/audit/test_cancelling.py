@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from scipy import stats
 
+from bodhi_exp.audit.checks.pixel_pooling import cancelling_pixel_noise
 from bodhi_exp.audit.checks.pooling import Pools, too_small_p
 from tests.audit.test_verdict import FAMILIES, draw, judge
 
@@ -124,3 +126,12 @@ def test_the_bound_holds_for_independent_noise(family, size):
         sums = np.stack([noise.sum(axis=2), np.square(noise).sum(axis=2)], axis=1)
         p = np.array([too_small_p(Pools.of(one).ratios / number, number) for one in sums])
         assert all((p <= level).mean() <= level for level in (0.01, 0.05, 0.3))
+
+
+@pytest.mark.parametrize("scale", [0.3, 12, 1000])
+def test_correct_noise_on_pixels_passes_though_it_is_clamped_in_opposite_directions(scale):
+    rng = np.random.default_rng(0)
+    clean = np.resize(np.array([0, 255, 2, 253, 30, 225, 128, 127], np.uint8), (3, 64, 64, 4)).T
+    observed = (clean + scale * rng.laplace(size=clean.shape)).clip(0, 255).round().astype(np.uint8)
+    pictures = ([Image.fromarray(one) for one in side] for side in (clean, observed))
+    assert not cancelling_pixel_noise(*pictures, np.ones((4, 64, 64), bool), rng)

@@ -2,6 +2,7 @@ import io
 
 import numpy as np
 import torch
+from PIL import Image
 
 from bodhi_exp.assessors.auditor import AuditSettings
 from bodhi_exp.assessors.empa import Empa
@@ -34,3 +35,18 @@ def test_correct_pixel_noise_is_rarely_flagged(model_folder, tmp_path):
             ).verdict
         )
     assert verdicts.count("consistent") >= 0.85 * TRIALS
+
+
+def test_pixel_noise_less_its_mean_over_the_pictures_is_a_mismatch(model_folder, tmp_path):
+    extractor = Extractor(Siglip(name=str(model_folder("siglip")), device="cpu"), Cache(tmp_path))
+    noise = np.random.default_rng(0).normal(0, 0.05 * 255, (20, 48, 48, 3))
+    targets = []
+    for photo, own in zip(Sample().photos(), noise - noise.mean(axis=0), strict=False):
+        (clean := photo.load().resize((48, 48))).save(buffer := io.BytesIO(), "PNG")
+        seen = Image.fromarray((np.asarray(clean) + own).clip(0, 255).round().astype(np.uint8))
+        targets.append(
+            Target(Photo(photo.name, buffer.getvalue()), np.ones((48, 48), bool), lambda _, x=seen: x)
+        )
+    declared, settings = Noise(family="gaussian", scale=0.05), AuditSettings(replicates=19)
+    result = audit_pixels(targets, extractor, declared, Empa(components=2), settings, 0, torch.device("cpu"))
+    assert result.verdict == "mismatch" and "one position in up to 8 images" in result.findings[0]

@@ -14,6 +14,7 @@ import numpy as np
 from scipy import fft
 
 from bodhi_exp.audit.checks.base import Test, levels, pooled
+from bodhi_exp.audit.checks.spanning import SpanningSample
 from bodhi_exp.audit.checks.tally import LayerTally
 from bodhi_exp.audit.checks.totals import symmetric_p
 from bodhi_exp.mechanisms.families import Floats
@@ -86,9 +87,8 @@ def _over_vectors(sums: Floats, origins: Any) -> Iterator[tuple[str, Floats]]:
         yield f"one position in up to {size:,} images", pools
 
 
-def _poolings(tally: LayerTally) -> dict[str, Pools]:
-    """Return a layer's pools, by the words for what each one averages."""
-    sample = tally.spanning
+def sample_pools(sample: SpanningSample) -> dict[str, Pools]:
+    """Return a sample's pools over vectors and images, by the words for what each one averages."""
     vectors = sample.vector_sums[..., None]
     found = {
         "all vectors": Pools.of(sample.channel_sums),
@@ -99,6 +99,11 @@ def _poolings(tally: LayerTally) -> dict[str, Pools]:
         found[words] = Pools.of(sums)
     for words, sums in _over_vectors(vectors, sample.origins):
         found[f"all channels and {words}"] = Pools.of(sums)
+    return found
+
+
+def _poolings(tally: LayerTally) -> dict[str, Pools]:
+    found = sample_pools(tally.spanning)
     channels = _with_squares(tally.block[: math.ceil(_CHANNELS_POOLED / tally.dim)].T)
     for size, sums in _runs(channels, np.zeros(tally.dim)):
         found[f"up to {size:,} channels"] = Pools.of(sums)
@@ -123,7 +128,7 @@ def _over_layers(tallies: Sequence[LayerTally]) -> dict[str, Pools]:
     return found
 
 
-def _most_cancelled(poolings: Sequence[dict[str, Pools]], rounding: float) -> tuple[float, str, float]:
+def most_cancelled(poolings: Sequence[dict[str, Pools]], rounding: float) -> tuple[float, str, float]:
     """Join some layers' pools, and return the corrected p-value, the words and the mean ratio of the most suspect.
 
     Args:
@@ -139,6 +144,14 @@ def _most_cancelled(poolings: Sequence[dict[str, Pools]], rounding: float) -> tu
         if number
     ]
     return min(found, default=(1.0, "", 1.0), key=lambda one: (one[0], one[2]))
+
+
+def cancelling_finding(where: str, words: str, ratio: float) -> str:
+    """Return what to tell the user of the pools that `most_cancelled` found."""
+    return (
+        f"Independence: the noise {where} cancels. Its mean over {words} has {ratio:.2g} times the variance "
+        "that independent noise leaves. Is it centred, stratified or drawn in opposite pairs?"
+    )
 
 
 def _far_apart(tally: LayerTally) -> Test:
@@ -172,12 +185,8 @@ def check_pooling(tallies: Sequence[LayerTally]) -> Iterator[Test]:
             found.append(_over_layers(members))
         totals = pooled(members)
         rounding = float(totals.square_gaps) / max(float(totals.squares), 1e-30) / 12
-        p, words, ratio = _most_cancelled(found, rounding)
-        finding = (
-            f"Independence: the noise {where} cancels. Its mean over {words} has {ratio:.2g} times the variance "
-            "that independent noise leaves. Is it centred, stratified or drawn in opposite pairs?"
-        )
-        yield Test("independence/cancelling", scope, layer, p, finding)
+        p, words, ratio = most_cancelled(found, rounding)
+        yield Test("independence/cancelling", scope, layer, p, cancelling_finding(where, words, ratio))
     for tally in tallies:
         # Too coarse a gap ties a residual's sign to its feature, and features may repeat.
         if tally.vectors > 1 and tally.sums["coarse"] <= 0.01 * tally.vectors * tally.dim:
