@@ -19,6 +19,7 @@ NAMES = [
     "training",
     "adaptation",
     "coverage",
+    "redaction",
 ]
 
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from bodhi_exp.grouping.mdav import mdav
     from bodhi_exp.mixture.em import fit_mixture
     from bodhi_exp.pruning.pretrained import load_pruner
+    from bodhi_exp.redaction.preview import redact
     from bodhi_exp.tasks.leakage import measure_leakage
     from bodhi_exp.vlm.scoring import vqa_accuracy
 
@@ -26,6 +27,7 @@ __all__ = [
     "load_results",
     "mdav",
     "measure_leakage",
+    "redact",
     "vqa_accuracy",
 ]
 
@@ -38,6 +40,7 @@ _HOMES = {
     "load_results": "app.results",
     "mdav": "grouping.mdav",
     "measure_leakage": "tasks.leakage",
+    "redact": "redaction.preview",
     "vqa_accuracy": "vlm.scoring",
 }
 

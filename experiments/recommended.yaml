@@ -1,5 +1,5 @@
 # @package _global_
-# The recommended defence: blank private text, then send under 8 kB. It does not hide which photograph it was.
+# The recommended defence: blank all text and barcodes, then send under 8 kB. It does not hide which photograph it was.
 # Add task=attack or task=finetune to attack it or to train behind it.
 defaults:
   - override /task: prune

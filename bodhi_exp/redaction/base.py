@@ -8,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
+import xxhash
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
@@ -69,7 +70,7 @@ class Redaction(ABC):
         return found + self.margin * torch.tensor([-1, -1, 1, 1])
 
     @cached_property
-    def _digests(self) -> dict[tuple[str, bytes], str]:
+    def _digests(self) -> dict[tuple[str, str], str]:
         return {}
 
     def applied(self, picture: Picture, cache: Cache) -> Picture:
@@ -84,7 +85,8 @@ class Redaction(ABC):
             pixels[painted(boxes, (pixels.shape[0], pixels.shape[1]))] = _GREY
             return Image.fromarray(pixels)
 
-        if (key := (picture.content, boxes.numpy().tobytes())) not in self._digests:
+        key = picture.content, xxhash.xxh3_128_hexdigest(boxes.numpy().tobytes())
+        if key not in self._digests:
             self._digests[key] = pixel_digest(load())
         return replace(picture, content=self._digests[key], load=load, scene=picture.origin)
 

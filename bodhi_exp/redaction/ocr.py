@@ -1,18 +1,16 @@
-"""Redaction of private text, by optical character recognition (OCR) and regular expressions.
+"""Redaction of text and barcodes, by optical character recognition (OCR).
 
 It stands in for VisShield, whose weights are not published.
 """
 
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
-from importlib import metadata
+from functools import cached_property
+from importlib import import_module, metadata
 from importlib.util import find_spec
-from pathlib import Path
-from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -24,79 +22,56 @@ from bodhi_exp.core.identity import digest
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.pictures import Picture
 from bodhi_exp.redaction.base import Redaction
-
-# Four digits close together, as in a number plate, a telephone number or a date; and an e-mail address.
-PATTERNS = (r"(\d\D{0,2}){4}", r"\S@\S")
-_MODELS = {
-    "Det": "PP-OCRv6_det_small.onnx",
-    "Cls": "ch_ppocr_mobile_v2.0_cls_mobile.onnx",
-    "Rec": "PP-OCRv6_rec_small.onnx",
-}
+from bodhi_exp.redaction.networks import MODELS
+from bodhi_exp.redaction.patterns import matching, transcribe
 
 
-@cache
-def _engine() -> Any:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    import onnxruntime
-    import rapidocr
-
-    onnxruntime.disable_telemetry_events()
-    # Given the paths of the models in its own package, it downloads nothing.
-    folder = Path(rapidocr.__file__).parent / "models"
-    settings: dict[str, Any] = {f"{part}.model_path": str(folder / name) for part, name in _MODELS.items()}
-    settings |= {"Global.text_score": 0.0, "Global.log_level": "error"}
-    return rapidocr.RapidOCR(
-        params=settings | {"EngineConfig.onnxruntime.intra_op_num_threads": torch.get_num_threads()}
-    )
+def _boxes(image: Image.Image, patterns: Sequence[str] | None) -> Entry:
+    # These two need OpenCV, which comes with the extra.
+    text, barcodes = import_module("bodhi_exp.redaction.text"), import_module("bodhi_exp.redaction.barcodes")
+    found = [*text.find_text(image), *barcodes.find_barcodes(image)]
+    if patterns is not None:
+        read, illegible = transcribe(image, found)
+        found = [*matching(read, patterns), *illegible]
+    boxes = np.concatenate([np.zeros((0, 4)), *(rectangle.boxes() for rectangle in found)])
+    return {"boxes": torch.from_numpy(boxes / (image.size * 2)).clamp(0, 1)}
 
 
-def _lines(image: Image.Image) -> tuple[Sequence[str], Tensor]:
-    found = _engine()(image, use_cls=False)
-    lines = getattr(found, "txts", None) or ()
-    return lines, torch.as_tensor(found.boxes if lines else []).reshape(-1, 4, 2) / torch.tensor(image.size)
-
-
-def _read(image: Image.Image) -> Entry:
-    """Return a box around each line of text, and the lines as UTF-8.
-
-    It reads both ways up, since RapidOCR's own guess sometimes turns a legible line over.
-    """
-    (lines, corners), (turned_lines, turned) = _lines(image), _lines(image.rotate(180))
-    corners = torch.cat([corners, 1 - turned])
-    text = torch.tensor(list("\n".join([*lines, *turned_lines]).encode()), dtype=torch.uint8)
-    return {"boxes": torch.cat([corners.amin(dim=1), corners.amax(dim=1)], dim=1), "text": text}
-
-
-def _is_pattern(text: str) -> bool:
+def _is_pattern(text: object) -> bool:
     try:
-        return bool(re.compile(text))
+        return isinstance(text, str) and bool(re.compile(text))
     except re.error:
         return False
 
 
 @dataclass(frozen=True, kw_only=True)
 class Ocr(Redaction):
-    """Blanks each line of text that matches one of `patterns`: regular expressions, which ignore case."""
+    """Blanks all text, whether or not it can be read, and barcodes and QR codes.
 
-    patterns: Sequence[str] = PATTERNS
+    Args:
+        patterns: Regular expressions, which ignore case. If given, a line that is read clearly and matches none
+            of them is left as it is.
+    """
+
+    patterns: Sequence[str] | None = None
 
     def conditions(self) -> list[tuple[object, str]]:
-        return [
-            *super().conditions(),
-            (
-                self.patterns and not isinstance(self.patterns, str),
-                "redaction.patterns must list a regular expression or more: ['.'] blanks all text.",
-            ),
-            *(
-                (_is_pattern(p), f"redaction.patterns holds {p}, which is no regular expression.")
-                for p in self.patterns
-            ),
+        if self.patterns is None:
+            return super().conditions()
+        if not self.patterns or isinstance(self.patterns, str) or not isinstance(self.patterns, Sequence):
+            problem = (
+                "redaction.patterns must list a regular expression or more, or be null to blank all text."
+            )
+            return [*super().conditions(), (False, problem)]
+        return super().conditions() + [
+            (_is_pattern(p), f"redaction.patterns holds {p}, which is no regular expression in quotes.")
+            for p in self.patterns
         ]
 
     def check(self, photos: Sequence[Photo]) -> None:
-        """Raise if RapidOCR is not installed."""
-        if not (find_spec("rapidocr") and find_spec("onnxruntime")):
-            raise missing_extra("redaction=ocr", "ocr", "RapidOCR or ONNX Runtime is not installed")
+        """Raise if the extra is not installed."""
+        if not all(map(find_spec, ("rapidocr", "onnxruntime", "cv2"))):
+            raise missing_extra("redaction=ocr", "ocr", "RapidOCR, ONNX Runtime or OpenCV is not installed")
 
     def fingerprint(self) -> str:
         """Return a digest of RapidOCR's version and models, for cache keys."""
@@ -104,15 +79,9 @@ class Ocr(Redaction):
 
     @cached_property
     def _identity(self) -> str:
-        return digest(_MODELS, [found.version for found in metadata.distributions(name="rapidocr")])
-
-    @cached_property
-    def _code(self) -> str:
-        return code_digest(_read)
+        return digest(MODELS, [found.version for found in metadata.distributions(name="rapidocr")])
 
     def find(self, picture: Picture, cache: Cache) -> Tensor:
-        key = digest(self._identity, self._code, picture.content)
-        found = cache.fetch("text", key, lambda: _read(picture.load()))
-        lines = bytes(found["text"].tolist()).decode().split("\n")[: len(found["boxes"])]
-        private = [any(re.search(p, line, re.IGNORECASE) for p in self.patterns) for line in lines]
-        return found["boxes"][torch.tensor(private, dtype=torch.bool)]
+        patterns = None if self.patterns is None else list(self.patterns)
+        key = digest(self._identity, code_digest(_boxes), patterns, picture.content)
+        return cache.fetch("text", key, lambda: _boxes(picture.load(), patterns))["boxes"]

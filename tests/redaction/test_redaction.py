@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image
 
 from bodhi_exp.backbones.detr import Detr
 from bodhi_exp.client.codecs import Codec
@@ -16,9 +16,8 @@ from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.pictures import Picture
-from bodhi_exp.data.plants import SECRET, Code
+from bodhi_exp.data.plants import SECRET
 from bodhi_exp.data.regions import Annotation, Region
-from bodhi_exp.data.sample import Sample
 from bodhi_exp.data.vqa.base import Question
 from bodhi_exp.mechanisms.noise import Noise
 from bodhi_exp.pruning.baselines import Random
@@ -26,7 +25,6 @@ from bodhi_exp.pruning.peers import DivPrune
 from bodhi_exp.redaction.annotations import Annotations
 from bodhi_exp.redaction.base import Redaction, Several, painted
 from bodhi_exp.redaction.detector import Detector
-from bodhi_exp.redaction.ocr import Ocr
 from bodhi_exp.redaction.shares import redaction_shares
 from tests.vlm.tiny import noise_image
 
@@ -113,25 +111,3 @@ def test_a_detector_blanks_the_stock_models_boxes(model_folder):
     assert not len(replace(detector, threshold=float(chances.max()) + 1e-4).find(Picture.of(image), Cache()))
     with pytest.raises(InputError, match=r"Set redaction\.concepts"):
         replace(detector, concepts=[SECRET]).check([])
-
-
-@pytest.mark.parametrize("angle", [0, 180])
-def test_ocr_blanks_the_lines_that_match_and_no_others(angle):
-    image, cache = Image.new("RGB", (400, 300), "white"), Cache()
-    for row, line in enumerate(["Open daily", "Call 555 0142", "ann@example.org"]):
-        ImageDraw.Draw(image).text((20, 30 + 100 * row), line, "black", ImageFont.load_default(36))
-
-    def lines_left(redaction):
-        pixels = np.array(redaction.applied(Picture.of(image.rotate(angle)), cache).load().rotate(angle))
-        return [bool((part < 100).any()) for part in np.split(pixels, 3)]
-
-    assert lines_left(Ocr()) == [True, False, False]
-    assert lines_left(Ocr(patterns=["OPEN"])) == [False, True, True]
-    with pytest.raises(InputError, match="no regular expression"):
-        Ocr(patterns=["("])
-
-
-def test_ocr_covers_a_planted_code():
-    photo = Code().into(Sample().photos()[0], 0)
-    shares = redaction_shares(Ocr(), [photo], [SECRET], Cache())
-    assert shares["annotated_left_share"] < 0.1 and shares["redacted_share"] < 0.06

@@ -1,0 +1,109 @@
+"""Narrowing the text that is blanked to the lines that match a pattern, and those that cannot be ruled out."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+
+import numpy as np
+from PIL import Image
+
+from bodhi_exp.redaction.networks import Reading, readings
+from bodhi_exp.redaction.rectangles import Rectangle
+
+_LEGIBLE, _PLAUSIBLE = 0.9, 0.5  # mean confidences
+
+
+def _confidence(reading: Reading) -> float:
+    return float(np.mean(reading.confidences)) if reading.text.strip() else 0
+
+
+def _covered(rectangle: Rectangle, others: Sequence[Rectangle]) -> float:
+    """Return the share of a rectangle that lies in any of the others. A much taller one is not the same text."""
+    points = rectangle.points(4, 32)
+    inside = np.zeros(points.shape[:2], dtype=bool)
+    for other in others:
+        reach = (rectangle.length + rectangle.height + other.length + other.height) / 2
+        is_near = abs(other.x - rectangle.x) < reach and abs(other.y - rectangle.y) < reach
+        if is_near and other.height < 3 * rectangle.height:
+            inside |= other.holds(points)
+    return float(inside.mean())
+
+
+def transcribe(image: Image.Image, found: Iterable[Rectangle]) -> tuple[list[Reading], list[Rectangle]]:
+    """Return every plausible reading of some finds, and the finds that are illegible. Repeats are read once."""
+    read: list[Reading] = []
+    legible: list[Rectangle] = []
+    illegible: list[Rectangle] = []
+    for rectangle in found:
+        if _covered(rectangle, [one.grown(one.height / 4) for one in legible]) > 0.9:
+            continue
+        ways = readings(image, rectangle)
+        read += [way for way in ways if _confidence(way) > _PLAUSIBLE]
+        (legible if max(map(_confidence, ways)) > _LEGIBLE else illegible).append(rectangle)
+    return read, [rectangle for rectangle in illegible if _covered(rectangle, legible) < 0.5]
+
+
+@dataclass(frozen=True)
+class _Row:
+    """Readings that stand side by side, such as the digits in a form's boxes."""
+
+    pieces: tuple[Reading, ...]
+
+    @cached_property
+    def spellings(self) -> set[str]:
+        """The text as it was read, without its spaces, and without the marks that boxes' frames are read as."""
+        text = " ".join(piece.text.strip() for piece in self.pieces)
+        return {text, text.replace(" ", ""), re.sub(r"[\s|\[\]_]", "", text)}
+
+
+def _neighbours(read: Sequence[Reading]) -> Iterator[tuple[int | None, list[int]]]:
+    """Yield for each reading the index of the next one in its row, if any, and those of the ones just below it."""
+    centres = np.array([[one.rectangle.x, one.rectangle.y] for one in read])
+    lengths, heights = np.array([[one.rectangle.length, one.rectangle.height] for one in read]).T
+    directions = np.array([one.rectangle.axes[0] for one in read])
+    for own in (one.rectangle for one in read):
+        along, down = own.axes @ (centres - [own.x, own.y]).T
+        gap, height = np.abs(along) - (lengths + own.length) / 2, np.maximum(heights, own.height)
+        is_near = (directions @ own.axes[0] > 0.9) & (gap < 2 * height)
+        is_level = np.abs(down) < height / 2
+        after = np.flatnonzero(is_near & is_level & (along > own.length / 2))
+        below = np.flatnonzero(is_near & ~is_level & (down > 0) & (down < 2 * height))
+        yield (int(after[along[after].argmin()]) if len(after) else None), below.tolist()
+
+
+def _wraps(pattern: re.Pattern[str], upper: _Row, lower: _Row) -> bool:
+    """Tell whether a match starts in one row and needs the next to be complete."""
+    for first, joint, second in product(upper.spellings, ("", " "), lower.spellings):
+        for match in pattern.finditer(first + joint + second):
+            if match.start() < len(first) and match.end() > len(first + joint):
+                head, tail = first[match.start() :], second[: match.end() - len(first + joint)]
+                if not (pattern.search(head) or pattern.search(tail)):
+                    return True
+    return False
+
+
+def matching(read: Sequence[Reading], patterns: Sequence[str]) -> list[Rectangle]:
+    """Return the rectangles of the rows of text that hold a match, or a part of one that wraps onto the next row."""
+    if not read:
+        return []
+    following, below = zip(*_neighbours(read), strict=True)
+    chains = []
+    for start in sorted(set(range(len(read))) - set(following)):
+        chain = [start]
+        while following[chain[-1]] not in (None, *chain):
+            chain.append(following[chain[-1]])
+        chains.append(chain)
+    rows = [_Row(tuple(read[index] for index in chain)) for chain in chains]
+
+    compiled = [re.compile(pattern, re.IGNORECASE) for pattern in patterns]
+    private = [one for one in read if any(pattern.search(one.text) for pattern in compiled)]
+    for row, chain in zip(rows, chains, strict=True):
+        if any(pattern.search(text) for pattern, text in product(compiled, row.spellings)):
+            private += row.pieces
+        under = {index for own in chain for index in below[own]}
+        for lower, other in zip(rows, chains, strict=True):
+            if not under.isdisjoint(other) and any(_wraps(pattern, row, lower) for pattern in compiled):
+                private += [*row.pieces, *lower.pieces]
+    return list(dict.fromkeys(one.rectangle for one in private))
