@@ -23,16 +23,14 @@ from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.pictures import Picture
 from bodhi_exp.redaction.base import Redaction
 from bodhi_exp.redaction.networks import MODELS
-from bodhi_exp.redaction.patterns import matching, transcribe
+from bodhi_exp.redaction.patterns import narrowed
 
 
 def _boxes(image: Image.Image, patterns: Sequence[str] | None) -> Entry:
     # These two need OpenCV, which comes with the extra.
-    text, barcodes = import_module("bodhi_exp.redaction.text"), import_module("bodhi_exp.redaction.barcodes")
-    found = [*text.find_text(image), *barcodes.find_barcodes(image)]
-    if patterns is not None:
-        read, illegible = transcribe(image, found)
-        found = [*matching(read, patterns), *illegible]
+    text = list(import_module("bodhi_exp.redaction.text").find_text(image))
+    barcodes = list(import_module("bodhi_exp.redaction.barcodes").find_barcodes(image))
+    found = text + barcodes if patterns is None else narrowed(image, text, barcodes, patterns)
     boxes = np.concatenate([np.zeros((0, 4)), *(rectangle.boxes() for rectangle in found)])
     return {"boxes": torch.from_numpy(boxes / (image.size * 2)).clamp(0, 1)}
 

@@ -31,18 +31,27 @@ def _covered(rectangle: Rectangle, others: Sequence[Rectangle]) -> float:
     return float(inside.mean())
 
 
-def transcribe(image: Image.Image, found: Iterable[Rectangle]) -> tuple[list[Reading], list[Rectangle]]:
-    """Return every plausible reading of some finds, and the finds that are illegible. Repeats are read once."""
+def _surrounds(rectangle: Rectangle, lines: Sequence[Rectangle]) -> bool:
+    """Tell whether a find is a block around any of some lines, as a coarse scale sees a paragraph."""
+    centres = np.array([[line.x, line.y] for line in lines if 2 * line.height < rectangle.height])
+    return bool(rectangle.holds(centres.reshape(-1, 2)).any())
+
+
+def _transcribe(image: Image.Image, found: Iterable[Rectangle]) -> tuple[list[Reading], list[Rectangle]]:
+    """Return every plausible reading of some finds, and the finds that are legible. Repeats are read once."""
     read: list[Reading] = []
     legible: list[Rectangle] = []
-    illegible: list[Rectangle] = []
+    passed: list[Rectangle] = []
     for rectangle in found:
-        if _covered(rectangle, [one.grown(one.height / 4) for one in legible]) > 0.9:
+        if _covered(rectangle, passed) > 0.9:
             continue
         ways = readings(image, rectangle)
-        read += [way for way in ways if _confidence(way) > _PLAUSIBLE]
-        (legible if max(map(_confidence, ways)) > _LEGIBLE else illegible).append(rectangle)
-    return read, [rectangle for rectangle in illegible if _covered(rectangle, legible) < 0.5]
+        least = _LEGIBLE if _surrounds(rectangle, legible) else _PLAUSIBLE
+        read += [way for way in ways if _confidence(way) > least]
+        if max(map(_confidence, ways)) > _LEGIBLE:
+            legible.append(rectangle)
+            passed.append(rectangle.grown(rectangle.height / 4))
+    return read, legible
 
 
 @dataclass(frozen=True)
@@ -107,3 +116,16 @@ def matching(read: Sequence[Reading], patterns: Sequence[str]) -> list[Rectangle
             if not under.isdisjoint(other) and any(_wraps(pattern, row, lower) for pattern in compiled):
                 private += [*row.pieces, *lower.pieces]
     return list(dict.fromkeys(one.rectangle for one in private))
+
+
+def narrowed(
+    image: Image.Image, text: Sequence[Rectangle], barcodes: Sequence[Rectangle], patterns: Sequence[str]
+) -> list[Rectangle]:
+    """Return what is still to be blanked of some finds, once the legible lines that match no pattern are spared."""
+    read, legible = _transcribe(image, text)
+    private = matching(read, patterns)
+    centres = {(rectangle.x, rectangle.y) for rectangle in private}
+    spared = [line for line in legible if (line.x, line.y) not in centres]
+    # A line is found several times, and bold print also as a barcode. Sparing it takes dropping all of those.
+    others = [*(one for one in text if not _surrounds(one, spared)), *barcodes]
+    return private + [one for one in others if not _covered(one, spared) or _covered(one, legible) < 0.5]

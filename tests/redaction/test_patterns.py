@@ -76,3 +76,18 @@ def test_a_match_spans_neighbours_only(pattern, expected):
 def test_patterns_must_be_a_list_of_regular_expressions(patterns):
     with pytest.raises(InputError, match="regular expression"):
         Ocr(patterns=patterns)
+
+
+def test_a_paragraph_is_not_blanked_whole_for_one_line():
+    texts = [
+        "Dear customer,",
+        "thank you for your",
+        "order of Monday.",
+        "Please call us on",
+        "555 0142 today",
+        "for any question.",
+    ]
+    image, masks = lines(*texts, spacing=32)
+    ImageDraw.Draw(image).rectangle((4, 4, image.width - 5, image.height - 5), outline="black")
+    left = shares_left(image, masks, Ocr(patterns=[r"\d{4}"]))
+    assert left[4] == 0 and min(left[:3]) == 1
