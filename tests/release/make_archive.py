@@ -3,7 +3,8 @@
     python -m tests.release.make_archive COMMIT EMPTY_FOLDER
 
 The release is taken from git and run as a program. MLflow records absolute paths and the host, so use a
-folder and a host with neutral names.
+folder and a host with neutral names, such as /release under `unshare --uts`. Then add the commit to
+`RELEASES` in conftest.py.
 """
 
 import json
@@ -19,7 +20,7 @@ from pathlib import Path
 import torch
 
 from tests import small_models
-from tests.release.commands import RUNS, SWEEP
+from tests.release.commands import RUNS, SAVED, SWEEP
 from tests.training.small import questions
 from tests.vlm import tiny
 
@@ -55,16 +56,17 @@ def write_data(root):
 def main(commit, root):
     write_models(root / "models")
     write_data(root)
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory(dir=root) as name:
         source = Path(name)
         packed = subprocess.run(
             ["git", "archive", commit], cwd=HERE.parents[1], check=True, capture_output=True
         )
         subprocess.run(["tar", "-x", "-C", source], input=packed.stdout, check=True)
         commands = [[*overrides, f"hydra.run.dir=runs/{run}"] for run, overrides in RUNS.items()]
-        for command in [*commands, [*SWEEP, "hydra.sweep.dir=runs/sweep"]]:
+        commands.append([*SWEEP, "hydra.sweep.dir=runs/sweep"])
+        for arguments in [*([source / "run.py", *command] for command in commands), ["-c", SAVED]]:
             subprocess.run(
-                [sys.executable, source / "run.py", *command],
+                [sys.executable, *arguments],
                 cwd=root,
                 env=os.environ | {"PYTHONPATH": name, "OMP_NUM_THREADS": "1"},
                 check=True,
@@ -74,6 +76,7 @@ def main(commit, root):
         (root / "docs").mkdir()
         for page in (source / "README.md", *source.glob("docs/*.md")):
             shutil.copy(page, root / "docs")
+        shutil.copytree(source / "docs/reference", root / "docs/reference")
     shutil.rmtree(root / "outputs/cache")
     for picture in [
         *root.glob("runs/**/*.html"),

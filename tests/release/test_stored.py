@@ -1,6 +1,7 @@
 """What a release stored still opens, and the same seeds still give its numbers."""
 
 import json
+import re
 import shutil
 
 import pandas as pd
@@ -15,15 +16,25 @@ from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.manifest import Format
 from bodhi_exp.reporting.folder import RUN_FOLDER
 from tests.conftest import contents
-from tests.release.commands import DATA, DTP, MODEL, NOISE, RUNS, SWEEP
+from tests.release.commands import DATA, DTP, MODEL, NOISE, PCA, RUNS, SWEEP
+from tests.release.conftest import FIRST, SECOND, of, runs
 
 MAY_DIFFER = ("_ms", "seconds", "adapter", "checkpoint")  # times and places
 # These intervals were too narrow for so few images, such as [0, 0] for a change that none of them showed.
 WIDENED = ("auc", "balanced_accuracy", "tpr_", "accuracy", "gain", "lead_", "retained", "annotated_")
+# The settings that a run needs today to be the release's: a pruner is taught more, and a projection sees more.
+AS_RELEASED = {
+    "pruner": ["task.borrowed_questions=0", "task.off_topic=false"],
+    "projected": ["codec.tokens_per_channel=0"],
+}
 
 
 def stored(release, name):
     return RUN_FOLDER.read(release / "runs" / name / "metrics.json")
+
+
+def single_runs(release):
+    return sum((release / "runs" / name).is_dir() for name in RUNS)
 
 
 def assert_same_numbers(found, expected):
@@ -44,11 +55,9 @@ def assert_same_numbers(found, expected):
     assert all(found[name] == value for name, value in expected.items() if name not in numbers)
 
 
-@pytest.mark.parametrize("name", RUNS)
+@runs({FIRST: [name for name in RUNS if name != "projected"]})
 def test_a_small_run_gives_the_releases_numbers(release, bodhi, name):
-    # A new pruner is taught more by default.
-    as_released = ["task.borrowed_questions=0", "task.off_topic=false"] if name == "pruner" else []
-    result = bodhi(*RUNS[name], *as_released)
+    result = bodhi(*RUNS[name], *AS_RELEASED.get(name, []))
     assert_same_numbers(result.metrics, stored(release, name))
     for table in (release / "runs" / name).glob("*.csv"):
         old, new = pd.read_csv(table), pd.read_csv(result.folder / table.name)
@@ -61,7 +70,7 @@ def test_a_small_run_gives_the_releases_numbers(release, bodhi, name):
         )
 
 
-@pytest.mark.parametrize("name", ["audit", "pruner", "prune", "u_shaped", "membership"])
+@runs({FIRST: ["audit", "pruner", "prune", "u_shaped", "membership"], SECOND: ["prune", "projected"]})
 def test_its_run_is_repeated_from_its_folder(release, bodhi, name):
     assert_same_numbers(bodhi("--rerun", f"runs/{name}").metrics, stored(release, name))
 
@@ -71,22 +80,50 @@ def test_a_new_run_into_its_folder_keeps_all_of_it_aside(release, bodhi):
     assert bodhi("--rerun", folder, "epsilon=5", folder=folder).metrics["epsilon_hat"] == pytest.approx(
         5, rel=0.1
     )
-    assert contents(folder / "earlier/1") == before
+    after = contents(folder / "earlier/1")
+    for files in (before, after):
+        if "job.json" in files:  # it says where the run now lies
+            files["job.json"] = re.sub(rb'"folder": ".*"', b"", files["job.json"])
+    assert after == before
 
 
-@pytest.mark.parametrize("name", ["split", "u_shaped", "federated"])
+@runs({FIRST: ["split", "u_shaped", "federated"], SECOND: ["split", "federated", "projected"]})
 def test_fine_tuning_resumes_from_its_checkpoint_and_leaves_it_as_it_was(release, bodhi, name):
     for last in (folder := release / "runs" / name).glob("checkpoint/*/*-0002.safetensors"):
         last.unlink()
     before = {path: path.read_bytes() for path in folder.rglob("*.*")}
-    resumed = bodhi(*RUNS[name], f"task.resume={folder}")
+    command = [*RUNS[name], *AS_RELEASED.get(name, []), f"task.resume={folder}"]
+    resumed = bodhi(*command)
     assert "Round 2" in resumed.output and "Round 1" not in resumed.output
     assert_same_numbers(resumed.metrics, stored(release, name))
     assert before == {path: path.read_bytes() for path in folder.rglob("*.*")}
-    other = bodhi(*RUNS[name], f"task.resume={folder}", "codec=int8")
-    assert other.status == 2 and "codec.bits=None (now 8)" in other.output
+    other = bodhi(*command, "codec.bits=2" if name == "projected" else "codec=int2")
+    assert other.status == 2 and re.search(r"codec.bits=\w+ \(now 2\)", other.output)
 
 
+@of(SECOND)
+def test_what_it_stored_behind_a_projection_is_used_with_that_projection_only(release, bodhi):
+    attack = ["task=attack", "attack=reidentify", *MODEL, *DATA, *PCA, "paradigm=split"]
+    replay = [*attack, "recording=runs/projected"]
+    shutil.copytree("runs/projected/adapter", "elsewhere/adapter")
+    for command, remedy in [
+        ([*RUNS["projected"], "task.resume=runs/projected"], "codec.tokens_per_channel=0"),
+        (replay, "codec.tokens_per_channel=0"),
+        ([*attack, "adapter=runs/projected"], "codec.tokens_per_channel=0"),
+        ([*attack, "adapter=elsewhere/adapter"], "the codec of its run"),
+    ]:
+        refused = bodhi(*command)
+        assert refused.status == 2 and remedy in " ".join(refused.output.split()), refused.output
+    assert bodhi(*replay, *AS_RELEASED["projected"]).metrics["top1"] == 1
+    assert bodhi(*attack, "adapter=elsewhere/adapter", *AS_RELEASED["projected"]).status == 0
+
+
+@of(SECOND)
+def test_its_list_of_members_gives_its_attack_the_same_candidates(release, bodhi):
+    assert_same_numbers(bodhi(*RUNS["membership"]).metrics, stored(release, "membership"))
+
+
+@of(FIRST)
 def test_its_recording_is_attacked_as_a_new_one_is(release, bodhi):
     attack = ["task=attack", "attack=inversion", "attack.side=16", *MODEL, *DATA, *DTP, *NOISE]
     old, new = (
@@ -105,15 +142,23 @@ def test_its_sweep_reports_and_its_command_runs_on_in_the_same_store(release, ca
     old = {one.info.run_id: one.data.metrics for one in store.search("")}
     assert run([*SWEEP, "hydra.sweep.dir=later"]) == 0, capsys.readouterr()
     pd.testing.assert_frame_equal(pd.read_csv(release / "later/cells.csv")[cells.columns], cells, rtol=2e-3)
-    assert len(old) == len(RUNS) + 5 and all(store.client.get_run(n).data.metrics == old[n] for n in old)
+    assert len(old) == single_runs(release) + 5 and all(
+        store.client.get_run(n).data.metrics == old[n] for n in old
+    )
 
 
 def test_its_sweep_and_its_workdir_load_as_tables(release):
     cells, sweep = pd.read_csv(release / "runs/sweep/cells.csv"), bodhi_exp.load_results("runs/sweep")
     pd.testing.assert_frame_equal(sweep[["epsilon", "seed", "bas"]], cells[["epsilon", "seed", "bas"]])
     table = bodhi_exp.load_results("outputs").set_index("folder")
-    assert len(table) == len(RUNS) + 4 and table.run_id.notna().all()
+    assert len(table) == single_runs(release) + 4 and table.run_id.notna().all()
     assert table.bas[table.index.str.endswith("runs/audit")].tolist() == [stored(release, "audit")["bas"]]
+
+
+@of(SECOND)
+def test_a_result_that_it_saved_from_python_loads(release):
+    saved = json.loads((release / "saved/metrics.json").read_text())
+    assert bodhi_exp.load_results("saved")["reidentify_top1"].tolist() == [saved["reidentify_top1"]]
 
 
 def test_an_older_version_goes_through_every_upgrade_and_a_newer_one_is_refused(tmp_path):
