@@ -16,6 +16,7 @@ from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.messages.restoration import Restorer
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.scores import hit_rate
+from bodhi_exp.backbones.encoder import framed_mask
 from bodhi_exp.client.pipeline import Request
 from bodhi_exp.core.errors import at_least, fraction, require
 from bodhi_exp.core.geometry import coverage
@@ -99,7 +100,7 @@ class Reidentify(FeatureAttack):
         outlines = torch.ones(len(views), len(plain[0].mask), dtype=torch.bool)
         for row, image in enumerate(images if regions else []):
             mask = self._cropped(np.asarray(scenario.region(image)), image, scenario.seed)
-            shares = coverage(mask.astype(bool), plain[0].grid)
+            shares = coverage(framed_mask(scenario.pipeline.encoder, mask.astype(bool)), plain[0].grid)
             outlines[row] = shares >= min(0.25, float(shares.max()))
         defended = scenario.query(views) if scenario.pipeline.is_defended else None
         return Matcher(plain, defended, restorer, outlines, self._messages(scenario, images))
@@ -136,7 +137,9 @@ class Reidentify(FeatureAttack):
         masks = ((image, scenario.region(image)) for image in images if self.regions)
         grid = scenario.undefended.grid
         with_region = [
-            image for image, mask in masks if mask is not None and coverage(mask, grid).max() >= 0.5
+            image
+            for image, mask in masks
+            if mask is not None and coverage(framed_mask(scenario.pipeline.encoder, mask), grid).max() >= 0.5
         ]
         most = self.gallery and max(self.gallery, _LEARNING_IMAGES)
         learned_on = images[:most] if scenario.pipeline.stages.are_on else []

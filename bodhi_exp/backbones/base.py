@@ -1,7 +1,7 @@
 """The interface of a backbone, and what the built-in ones share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol, runtime_checkable
@@ -49,6 +49,17 @@ class Detector(Protocol):
         """Return the name of each column of `confidences`."""
 
 
+def places_of(names: Iterable[str]) -> dict[str, int]:
+    """Return the index of each layer by its name."""
+    return {name: place for place, name in enumerate(names)}
+
+
+def layers_of(backbone: Backbone) -> dict[str, int]:
+    """Return the index of each of a backbone's layers by its name, by encoding a blank image."""
+    (features,) = backbone.encode([Image.new("RGB", (224, 224), "grey")])
+    return places_of(layer.name for layer in features.layers)
+
+
 @dataclass(frozen=True)
 class Network:
     """A loaded model and the input that it expects."""
@@ -81,6 +92,11 @@ class Pretrained(ABC):
     def fingerprint(self) -> str:
         """Return a digest of the stored weights, for cache keys."""
         return weights_digest(self.name)
+
+    @cached_property
+    def layer_places(self) -> dict[str, int]:
+        """The index of each layer by every name that it has. A Hub model tells from its config alone."""
+        return layers_of(self)
 
     @property
     def dtype(self) -> torch.dtype:

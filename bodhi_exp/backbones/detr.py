@@ -1,15 +1,16 @@
 """DETR: its convolutional stages, its transformer encoder and its detections."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from bodhi_exp.backbones.base import IMAGENET_MEAN, IMAGENET_STD, Network, Pretrained
+from bodhi_exp.backbones.base import IMAGENET_MEAN, IMAGENET_STD, Network, Pretrained, places_of
 from bodhi_exp.backbones.towers import load_strictly, normalisation, read_config
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.files import read_json
-from bodhi_exp.core.hub import locate, settings_folder
+from bodhi_exp.core.hub import loading, locate, settings_folder
 
 
 def corners(boxes: Tensor) -> Tensor:
@@ -39,6 +40,13 @@ class Detr(Pretrained):
         config = read_json(settings_folder(self.name) / "config.json")
         names = config.get("id2label", {})
         return [names.get(str(index), "N/A") for index in range(1 + max(map(int, names), default=1))]
+
+    @cached_property
+    def layer_places(self) -> dict[str, int]:
+        with loading(self.name):
+            config = read_config(settings_folder(self.name), self.name, ("detr",))
+        stages = len(config.backbone_config.out_indices)
+        return places_of([*(f"stage{index}" for index in range(1, stages + 1)), "encoder"])
 
     def load(self) -> Network:
         folder = locate(self.name)

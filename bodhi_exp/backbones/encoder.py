@@ -6,25 +6,25 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from bodhi_exp.backbones.base import Backbone
+from bodhi_exp.backbones.base import Backbone, Pretrained, layers_of
 from bodhi_exp.backbones.extractor import identity_of
 from bodhi_exp.backbones.plain import LEADING, SHAPE, PlainBackbone
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.code import code_digest
 from bodhi_exp.core.errors import one_of, require
 from bodhi_exp.core.filling import Filler
-from bodhi_exp.core.geometry import Grid
+from bodhi_exp.core.geometry import Colour, Grid, mask_to_square
 from bodhi_exp.core.hub import is_hub_name
 from bodhi_exp.core.identity import digest, name_of
 from bodhi_exp.core.layers import Features
 from bodhi_exp.core.rows import Shape
 from bodhi_exp.data.pictures import Picture
-
-BATCH_SIZE = 8
 
 
 @dataclass(frozen=True)
@@ -77,14 +77,42 @@ class Encoder(Protocol):
 class BatchEncoder(Encoder, Protocol):
     """An encoder that can work ahead in batches, since it runs a model. Stored features cannot."""
 
+    @property
+    def batch_size(self) -> int:
+        """The number of images that it encodes at once on a GPU."""
+
     def filler(self, cache: Cache, batch_size: int) -> Filler[Picture, Any]:
         """Return a `Filler` that encodes pictures into the cache in batches, for `encoded` to read."""
+
+
+@runtime_checkable
+class PaddingEncoder(Encoder, Protocol):
+    """An encoder that may pad an image to a square. Its grid then divides that square."""
+
+    def padding(self) -> Colour | None:
+        """Return the padding's colour, or None if the image is stretched."""
+
+
+def padding_of(encoder: Encoder) -> Colour | None:
+    """Return the colour with which an encoder pads an image to a square, or None if it does not."""
+    return encoder.padding() if isinstance(encoder, PaddingEncoder) else None
+
+
+def framed(encoder: Encoder, picture: Picture) -> Picture:
+    """Return the picture that an encoder's grid divides evenly, with its masks."""
+    colour = padding_of(encoder)
+    return picture if colour is None else picture.padded(colour)
+
+
+def framed_mask(encoder: Encoder, mask: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """Return an image's pixel mask as it lies on the picture that an encoder's grid divides."""
+    return mask if padding_of(encoder) is None else mask_to_square(mask)
 
 
 def encode_ahead(encoder: Encoder, pictures: Iterable[Picture], cache: Cache) -> None:
     """On a GPU, encode the pictures that are about to be used in batches. A CPU gains nothing by that."""
     if encoder.device.type != "cpu" and isinstance(encoder, BatchEncoder):
-        encoder.filler(cache, BATCH_SIZE).fill(pictures)
+        encoder.filler(cache, encoder.batch_size).fill(pictures)
 
 
 def model_title(model: object) -> str:
@@ -102,6 +130,27 @@ class BackboneLayer:
     backbone: Backbone
     layer: str | None
     device: torch.device
+
+    def __post_init__(self) -> None:
+        self._place  # noqa: B018  (a dry run refuses a wrong name, as the real one does)
+
+    @cached_property
+    def _place(self) -> int | None:
+        """The layer's index, or None for the middle one."""
+        if self.layer is None:
+            return -1
+        if self.layer == "middle" and isinstance(self.backbone, Pretrained):
+            return None
+        own = (
+            self.backbone.layer_places if isinstance(self.backbone, Pretrained) else layers_of(self.backbone)
+        )
+        require(one_of("layer", self.layer, {**own, "middle": None}))
+        return own.get(self.layer)
+
+    @property
+    def batch_size(self) -> int:
+        """The backbone's own batch size."""
+        return int(getattr(self.backbone, "batch_size", Pretrained.batch_size))
 
     @property
     def title(self) -> str:
@@ -136,10 +185,8 @@ class BackboneLayer:
         )
 
     def _entry(self, features: Features) -> Mapping[str, Tensor]:
-        layers = {layer.name: layer for layer in features.layers}
-        layers.setdefault("middle", features.layers[len(features.layers) // 2])
-        require(one_of("layer", self.layer or "middle", layers))
-        layer, extras = layers[self.layer] if self.layer else features.layers[-1], features.extras
+        place = len(features.layers) // 2 if self._place is None else self._place
+        layer, extras = features.layers[place], features.extras
         return {
             "tokens": torch.cat([extras.get(LEADING, layer.values[:0]), layer.values]),
             "form": torch.tensor([*layer.grid, *extras.get(SHAPE, ())]),

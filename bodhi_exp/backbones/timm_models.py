@@ -1,16 +1,34 @@
 """Any timm model: the stages of a convolutional or hierarchical network, or the blocks of a ViT."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from bodhi_exp.backbones.base import Network, Pretrained
+from bodhi_exp.backbones.base import Network, Pretrained, places_of
 from bodhi_exp.core.errors import at_least, require
-from bodhi_exp.core.hub import loading, locate, split_revision, weights_digest
+from bodhi_exp.core.hub import loading, locate, settings_folder, split_revision, weights_digest
 
 _FINEST_STRIDE = 4  # a stem's map is little more than the pixels, and many times their size
+
+
+def _maps(model: Any, pixels: Tensor) -> list[Tensor]:
+    """Return a model's feature maps, each of shape (images, rows, columns, dim)."""
+    if hasattr(model, "forward_intermediates"):  # it drops class tokens and reorders channels itself
+        maps, layout = model.forward_intermediates(pixels, output_fmt="NCHW", intermediates_only=True), "NCHW"
+    else:
+        maps, layout = model(pixels), getattr(model, "output_fmt", "NCHW")
+    return [values if layout == "NHWC" else values.permute(0, 2, 3, 1) for values in maps]
+
+
+def _coarse(maps: list[Tensor], rows: int) -> dict[str, Tensor]:
+    """Name the maps of an image with so many rows, but for the finest."""
+    coarse = [values for values in maps if (values.shape[1] - 1) * _FINEST_STRIDE < rows]
+    word = "block" if len({values.shape for values in coarse}) == 1 else "stage"
+    return {f"{word}{index}": values for index, values in enumerate(coarse, start=1)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,29 +62,33 @@ class Timm(Pretrained):
     def fingerprint(self) -> str:
         return weights_digest(self._source)
 
-    def load(self) -> Network:
+    def _built(self, folder: Path, *, pretrained: bool) -> Network:
         import timm
 
-        source = f"local-dir:{locate(self._source)}"
-        model = timm.create_model(source, pretrained=True)
+        create = partial(timm.create_model, f"local-dir:{folder}", pretrained=pretrained)
+        model = create()
         settings = model.pretrained_cfg
         rows, columns = (self.size, self.size) if self.size else settings["input_size"][1:]
         if self.size and settings.get("fixed_input_size"):
-            model = timm.create_model(source, pretrained=True, img_size=self.size)
+            model = create(img_size=self.size)
         if not hasattr(model, "forward_intermediates"):
-            model = timm.create_model(source, pretrained=True, features_only=True)
+            model = create(features_only=True)
         return Network(model, (rows, columns), settings["mean"], settings["std"])
 
+    def load(self) -> Network:
+        return self._built(locate(self._source), pretrained=True)
+
+    @cached_property
+    def layer_places(self) -> dict[str, int]:
+        with loading(self.name), torch.device("meta"):  # where tensors have shapes and no values
+            network = self._built(settings_folder(self._source), pretrained=False)
+            maps = _maps(network.module.to("meta").eval(), torch.empty(1, 3, *network.size))
+        layers = _coarse(maps, network.size[0])
+        info = getattr(network.module, "feature_info", [])
+        modules = info.module_name() if hasattr(info, "module_name") else [one["module"] for one in info]
+        # The maps that are too fine come first.
+        own = modules[len(maps) - len(layers) :] if len(modules) == len(maps) else []
+        return places_of(own) | places_of(layers)
+
     def forward(self, pixels: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        model = self.network.module
-        if hasattr(model, "forward_intermediates"):  # it drops class tokens and reorders channels itself
-            maps, layout = (
-                model.forward_intermediates(pixels, output_fmt="NCHW", intermediates_only=True),
-                "NCHW",
-            )
-        else:
-            maps, layout = model(pixels), getattr(model, "output_fmt", "NCHW")
-        maps = [values if layout == "NHWC" else values.permute(0, 2, 3, 1) for values in maps]
-        coarse = [values for values in maps if (values.shape[1] - 1) * _FINEST_STRIDE < pixels.shape[2]]
-        word = "block" if len({values.shape for values in coarse}) == 1 else "stage"
-        return {f"{word}{index}": values for index, values in enumerate(coarse, start=1)}, {}
+        return _coarse(_maps(self.network.module, pixels), pixels.shape[2]), {}

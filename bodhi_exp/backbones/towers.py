@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -10,17 +11,21 @@ from PIL import Image
 from safetensors.torch import load_file
 from torch import Tensor
 
-from bodhi_exp.backbones.base import IMAGENET_MEAN, IMAGENET_STD, Network, Pretrained
+from bodhi_exp.backbones.base import IMAGENET_MEAN, IMAGENET_STD, Network, Pretrained, places_of
 from bodhi_exp.backbones.gelu import speed_up_gelu
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.files import read_json
-from bodhi_exp.core.hub import locate, weight_files, weights_digest
+from bodhi_exp.core.hub import loading, locate, settings_folder, weight_files, weights_digest
 from bodhi_exp.core.layers import Features
 from bodhi_exp.core.parallel import map_on_cores
 from bodhi_exp.core.progress import batches
 
 CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 HALVES = (0.5, 0.5, 0.5)
+
+
+def _layer_names(blocks: int) -> list[str]:
+    return ["embedding", *(f"block{index}" for index in range(1, blocks + 1))]
 
 
 def read_config(folder: Path, name: str, kinds: tuple[str, ...]) -> Any:
@@ -79,6 +84,12 @@ class Tower(Pretrained):
     def fingerprint(self) -> str:
         return weights_digest(self.name, self.part)
 
+    @cached_property
+    def layer_places(self) -> dict[str, int]:
+        with loading(self.name):
+            config = read_config(settings_folder(self.name), self.name, self.kinds)
+        return places_of(_layer_names(getattr(config, "vision_config", config).num_hidden_layers))
+
     def tower_class(self, config: Any) -> Any:
         """Return the transformers class that builds a tower of this config."""
         from transformers import MODEL_MAPPING
@@ -112,9 +123,8 @@ class Tower(Pretrained):
         tower = self.network.module
         grid = [side // tower.config.patch_size for side in self.network.size]
         states = tower(pixel_values=pixels, output_hidden_states=True).hidden_states
-        names = ["embedding", *(f"block{index}" for index in range(1, len(states)))]
         patches = [state[:, self.leading_tokens() :].unflatten(1, grid) for state in states]
-        return dict(zip(names, patches, strict=True)), {}
+        return dict(zip(_layer_names(len(states) - 1), patches, strict=True)), {}
 
 
 @dataclass(frozen=True, kw_only=True)

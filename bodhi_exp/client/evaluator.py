@@ -25,7 +25,7 @@ from bodhi_exp.mechanisms.base import Site
 from bodhi_exp.pruning.base import View
 from bodhi_exp.pruning.baselines import DropAll
 from bodhi_exp.vlm.adapters import adapted
-from bodhi_exp.vlm.answers import WINDOW, Answer, Answerer
+from bodhi_exp.vlm.answers import WINDOW, Answer, Answerer, answers_at_once
 from bodhi_exp.vlm.scoring import SCORES
 from bodhi_exp.vlm.sequences import Prompt
 
@@ -81,7 +81,7 @@ class Evaluator:
     """
 
     questions: Sequence[Question]
-    batch_size: int = 32
+    batch_size: int | None = None
     concepts: Sequence[str] = ()
     sensitivity: Callable[[View], Tensor] | None = None
 
@@ -116,7 +116,8 @@ class Evaluator:
             causes = describe([pipeline.stages, link]), code, pipeline.cut, pipeline.seed
             variant = digest(variant, causes, _behaviour(pipeline))
         # A link inside the decoder takes one question at a time, so that no draw depends on a batch.
-        size = WINDOW * self.batch_size if link.is_empty else 1
+        batch_size = self.batch_size or answers_at_once(pipeline.vlm)
+        size = WINDOW * batch_size if link.is_empty else 1
         with adapted(pipeline.vlm, adapter):
             for questions in batches(track(self.questions, description, len(self.questions)), size):
                 pipeline.encode_ahead(map(Request.of, questions))
@@ -126,7 +127,7 @@ class Evaluator:
                     questions,
                     visuals,
                     [pipeline.prompt(visual) for visual in visuals],
-                    Answerer(pipeline.vlm, pipeline.cache, self.batch_size, variant + key),
+                    Answerer(pipeline.vlm, pipeline.cache, batch_size, variant + key),
                     partial(pipeline.crossing, key) if key else nullcontext,
                 )
 
@@ -143,7 +144,7 @@ class Evaluator:
         """
         if question.content not in self._regions:
             view = pipeline.view(Picture.of(question.photo), question.text)
-            mask = question.photo.mask(self.concepts) if self.concepts else None
+            mask = view.picture.mask(self.concepts) if self.concepts else None
             self._regions[question.content] = (
                 self.sensitivity(view) if self.sensitivity else None,
                 None if mask is None else coverage(mask, grid) >= 0.5,

@@ -1,7 +1,8 @@
 """Moving images, masks and scores between grids. The whole image is stretched over a model's input.
 
 A crop would hide a person at the edge. Without one, every grid of every model divides the same picture
-evenly, so masks, boxes and scores move between grids by resampling alone.
+evenly, so masks, boxes and scores move between grids by resampling alone. For a model that pads an image to
+a square, that picture is the square.
 """
 
 from functools import lru_cache
@@ -14,12 +15,39 @@ from torch import Tensor
 from torch.nn import functional
 
 Grid = tuple[int, int]  # rows, columns
+Colour = tuple[int, ...]
+
+_LONGEST_SQUARE = 8192  # a panorama's square could otherwise take gigabytes
 
 
 def render(image: Image.Image, size: Grid) -> Tensor:
     """Return the whole RGB image at `size`, as uint8 of shape (3, rows, columns)."""
     resized = image.resize((size[1], size[0]), Image.Resampling.BICUBIC)
     return torch.from_numpy(np.array(resized)).permute(2, 0, 1)
+
+
+def to_square(image: Image.Image, colour: Colour | float) -> Image.Image:
+    """Return the image in the middle of a square of one colour, whose side is the image's longer one."""
+    if image.width == image.height:
+        return image
+    image = image.reduce(-(-max(image.size) // _LONGEST_SQUARE))
+    side = max(image.size)
+    square = Image.new(image.mode, (side, side), colour)
+    square.paste(image, ((side - image.width) // 2, (side - image.height) // 2))
+    return square
+
+
+def mask_to_square(mask: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """Return a pixel mask as it lies on `to_square` of its image."""
+    return np.asarray(to_square(Image.fromarray(mask.astype(np.float32)), 0)) > 0
+
+
+def from_square(values: Tensor, size: tuple[int, int]) -> Tensor:
+    """Stretch the part of `values`, shape (channels, n, n), that an image of this width and height fills."""
+    shares = [length / max(size) for length in size]
+    zoom = torch.tensor([[[shares[0], 0, 0], [0, shares[1], 0]]], device=values.device)
+    places = functional.affine_grid(zoom, [1, *values.shape], align_corners=False)
+    return functional.grid_sample(values[None].float(), places, padding_mode="border", align_corners=False)[0]
 
 
 @lru_cache(maxsize=64)

@@ -6,6 +6,7 @@ The standard loaders read a model from the folder that `locate` returns, so all 
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 
@@ -27,9 +28,11 @@ _STANDARD_SETTINGS = """
 """
 # Older releases, CLIP's among them, have only the second form; PyTorch reads it with weights_only=True.
 _WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]
+NOT_DOWNLOADED = "not downloaded:"  # starts the fingerprint of such a model in a dry run
 _ADVICE = "Check the name and your connection, or give a folder that holds it."
 
 _commits: dict[str, str] = {}
+_is_dry = ContextVar("is_dry", default=False)
 
 
 def revisions() -> dict[str, str]:
@@ -193,11 +196,32 @@ def _require_converted(name: str, config: object) -> None:
         )
 
 
+@contextmanager
+def dry_run(active: bool = True) -> Iterator[None]:
+    """Inside this block, no weights are downloaded only to be identified."""
+    token = _is_dry.set(active)
+    try:
+        yield
+    finally:
+        _is_dry.reset(token)
+
+
+def is_put_off(name: str, part: str = "") -> bool:
+    """Tell whether this is a dry run, and the model's weights have yet to be downloaded."""
+    return (
+        _is_dry.get()
+        and not Path(name).expanduser().is_dir()
+        and not weight_files(settings_folder(name), part)
+    )
+
+
 def weights_digest(name: str, part: str = "") -> str:
     """Return a fingerprint of a model's weights, configuration and preprocessing.
 
     Checkpoints and recordings store it, so it must stay the same for the same files.
     """
+    if is_put_off(name, part):
+        return f"{NOT_DOWNLOADED} {settings_folder(name).name}"
     folder = locate(name, part)
     files = weight_files(folder, part) + sorted(
         path for pattern in _SETTINGS for path in folder.glob(pattern)

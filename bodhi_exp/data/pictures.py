@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from bodhi_exp.core.errors import InputError
+from bodhi_exp.core.geometry import Colour, mask_to_square, to_square
+from bodhi_exp.core.identity import digest
 from bodhi_exp.data.photos import ADD_ANNOTATIONS, Photo
 from bodhi_exp.data.vqa.content import content_of, pixel_digest
 
@@ -25,12 +27,14 @@ class Picture:
     Args:
         mask: From concepts to their annotated pixels, or None where nobody looked for them.
         scene: The digest before a secret was planted or anything was blanked, if it differs.
+        is_padded: Whether it and its masks have been padded to a square.
     """
 
     content: str
     load: Callable[[], Image.Image]
     mask: Masks = _unknown
     scene: str = ""
+    is_padded: bool = False
 
     @property
     def origin(self) -> str:
@@ -42,6 +46,18 @@ class Picture:
         if (mask := self.mask(concepts)) is None:
             raise InputError(f"{setting} needs the image's annotations: {ADD_ANNOTATIONS}.")
         return mask
+
+    def padded(self, colour: Colour) -> "Picture":
+        """Return the picture and its masks in the middle of a square of one colour."""
+        if self.is_padded:
+            return self
+
+        def mask(concepts: Sequence[str]) -> NDArray[np.bool_] | None:
+            own = self.mask(concepts)
+            return None if own is None else mask_to_square(own)
+
+        content = digest(self.content, "padded", colour)
+        return Picture(content, lambda: to_square(self.load(), colour), mask, self.origin, is_padded=True)
 
     @classmethod
     def of(cls, image: Photo | Image.Image) -> "Picture":

@@ -8,7 +8,7 @@ from typing import ClassVar, Literal, Self
 
 from torch import Tensor
 
-from bodhi_exp.backbones.encoder import EncodedImage, Encoder
+from bodhi_exp.backbones.encoder import EncodedImage, Encoder, framed
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.errors import InputError, at_least, one_of, require
 from bodhi_exp.data.photos import Photo
@@ -26,6 +26,10 @@ class View:
     encoder: Encoder
     store: Cache
     seed: int = 0
+
+    def __post_init__(self) -> None:
+        # Masks, boxes and other encoders' patches then lie on the tokens' grid.
+        object.__setattr__(self, "picture", framed(self.encoder, self.picture))
 
     @cached_property
     def encoded(self) -> EncodedImage:

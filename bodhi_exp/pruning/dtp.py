@@ -9,12 +9,18 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from bodhi_exp.core.hub import is_put_off
 from bodhi_exp.pruning.base import AtRatio, Policy, Selection, Signals, View, kept_count
-from bodhi_exp.pruning.checkpoint import Checkpoint
+from bodhi_exp.pruning.checkpoint import Checkpoint, ModelStamp
 from bodhi_exp.pruning.network import ratio_of, token_sensitivity
 from bodhi_exp.pruning.selection import diverse_top
 from bodhi_exp.pruning.side_encoders import SideEncoders
 from bodhi_exp.vlm.base import Vlm
+
+
+def _check(stamp: ModelStamp, name: str, setting: str) -> None:
+    if not is_put_off(name):
+        stamp.check(name, setting)
 
 
 def budget_shift(logits: Tensor, budget: float, tokens: int, floor: int) -> float:
@@ -92,13 +98,14 @@ class Trained(TrainedSettings, Policy):
                 self.text_encoder or made.text_encoder.name,
                 self.patch_encoder or made.patch_encoder.name,
             )
-            made.text_encoder.check(text, "pruning.text_encoder")
-            made.patch_encoder.check(patch, "pruning.patch_encoder")
+            _check(made.text_encoder, text, "pruning.text_encoder")
+            _check(made.patch_encoder, patch, "pruning.patch_encoder")
             self._encoders[device] = SideEncoders(text, patch, str(device))
         return self._encoders[device]
 
     def check(self, vlm: Vlm) -> None:
-        self.trained.description.vlm.check(vlm.name, "vlm.name")
+        _check(self.trained.description.vlm, vlm.name, "vlm.name")
+        vlm.check_input(self.trained.description.training, "The pruner")
         self.encoders(vlm.device)
 
     def sensitivity(self, view: View) -> Tensor:

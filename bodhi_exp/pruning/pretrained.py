@@ -38,7 +38,10 @@ def load_pruner(
     kinds = {kind.model_type: kind for kind in (SmolVlm, Llava, QwenVl)}
     require(one_of("The pruner's model type", made.vlm_type, kinds))
     if model is None or isinstance(model, str | Path):
-        return Pruner(
-            policy, kinds[made.vlm_type](name=str(model or made.vlm.name)).to(choose_device(device))
-        )
-    return Pruner(policy, kinds[made.vlm_type].around(model))
+        vlm = kinds[made.vlm_type](name=str(model or made.vlm.name)).to(choose_device(device))
+    else:
+        vlm = kinds[made.vlm_type].around(model)
+    vars(vlm).update(
+        vlm.recorded_input(made.training)
+    )  # the prompt and the geometry that it was trained with
+    return Pruner(policy, vlm)

@@ -182,7 +182,7 @@ def frontier(
             f"The defences are {', '.join(chosen) or 'none'}.",
             f"The attacks are {', '.join(active) or 'none'}.",
         )
-        return ready(facts, memory_gb(vlm, copies=1 + 2 * tunes) if vlm else None, *plan)
+        return ready(facts, memory_gb(vlm, copies=1 + 2 * tunes, questions=questions) if vlm else None, *plan)
 
     if vlm and pruning.checkpoint is None and any(defence.needs_pruner for defence in chosen.values()):
         assert isinstance(dataset, QuestionSource)

@@ -116,7 +116,11 @@ def prune(
     if context.dry_run:
         encoders = [policy.encoders(context.device) for policy in trained[:1]]
         names = [name for pair in encoders for name in (pair.text_name, pair.patch_name)]
-        return ready(metrics, memory_gb(vlm, names))
+        clips = [
+            getattr(one, "text_encoder", None) for one in (pruning, *peers.values()) if one not in trained
+        ]
+        names += filter(None, clips)
+        return ready(metrics, memory_gb(vlm, names, questions=questions, batch_size=batch_size))
 
     metrics |= redaction_shares(redaction, photos, concept_list(concepts), pipeline.cache)
     sensitivity = trained[0].sensitivity if trained else None

@@ -84,7 +84,9 @@ def train_dtp(
     }
     metrics["sensitivity_images_skipped"] = unreadable
     if context.dry_run:
-        return ready(metrics, memory_gb(vlm, [text_encoder, patch_encoder]))
+        return ready(
+            metrics, memory_gb(vlm, [text_encoder, patch_encoder], questions=questions, teacher=teacher)
+        )
 
     make_room(context.folder)
     encoders = SideEncoders(text_encoder, patch_encoder, str(context.device))
@@ -123,6 +125,7 @@ def train_dtp(
             "borrowed_questions": borrowed_questions,
             "off_topic": off_topic,
             "seed": context.seed,
+            **vlm.input_settings,
             **vars(schedule),
         },
     )

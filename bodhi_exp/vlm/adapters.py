@@ -1,5 +1,6 @@
 """A fine-tuned model's low-rank adapter (LoRA) on the decoder: reading, writing and applying it with peft."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ from bodhi_exp.vlm.base import Vlm
 
 WEIGHTS, STAGES = "adapter_model.safetensors", "stages.safetensors"
 DECODER_PROJECTIONS = r"model\.(text_model|language_model)\.layers\.\d+\.(self_attn|mlp)\.\w+_proj"
+_MADE_WITH = "bodhi-exp vlm"  # in the header of the weights
 _WRAPPER = "base_model.model."  # what peft puts before a module's name
 # Modules as transformers named them before 4.52, and as it does now.
 _LLAVA_NAMES = {
@@ -98,12 +100,17 @@ def _for_the_decoder(config: Any, weights: Tensors, folder: Path) -> Tensors:
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
-    """A fine-tuning result: peft's config, the LoRA weights, and those of any trained defence stages."""
+    """A fine-tuning result: peft's config, the LoRA weights, and those of any trained defence stages.
+
+    Args:
+        made_with: The record of the model's `input_settings` in training, or None if it is not known.
+    """
 
     config: Any
     weights: Tensors
     folder: Path | None = None
     stages: Tensors = field(default_factory=dict)
+    made_with: Mapping[str, object] | None = None
 
     @cached_property
     def _fingerprint(self) -> str:
@@ -115,12 +122,18 @@ class Adapter:
         return self._fingerprint
 
     def without_stages(self) -> "Adapter":
-        """Return the LoRA part alone, for a client that runs no defence stages."""
+        """Return the LoRA part alone, for a client that runs no defence stages.
+
+        Args:
+            made_with: The record of the model's `input_settings` in training, or None if it is not known.
+        """
         return replace(self, stages={}) if self.stages else self
 
     def save(self, folder: Path) -> None:
         """Write the adapter in peft's format, with any trained stages in a file beside it."""
-        write_bytes(folder / WEIGHTS, to_bytes(self.weights, {"format": "pt"}))
+        write_bytes(
+            folder / WEIGHTS, to_bytes(self.weights, {"format": "pt", _MADE_WITH: json.dumps(self.made_with)})
+        )
         if self.stages:
             write_tensors(folder / STAGES, self.stages)
         self.config.save_pretrained(folder)
@@ -146,9 +159,11 @@ class Adapter:
             )
         )
         try:
-            weights = {
-                name: w.clone() for name, w in read_tensors(folder / WEIGHTS, checked=False)[0].items()
-            }
+            stored, header = read_tensors(folder / WEIGHTS, checked=False)
+            weights = {name: values.clone() for name, values in stored.items()}
+            # Ours from before there was a record are known by their modules.
+            is_ours = settings.get("target_modules") == DECODER_PROJECTIONS
+            made_with = json.loads(header.get(_MADE_WITH, "{}" if is_ours else "null"))
             stages = read_tensors(folder / STAGES)[0] if (folder / STAGES).is_file() else {}
             config = LoraConfig.from_peft_type(**settings)
         except (OSError, TypeError, ValueError) as error:
@@ -163,7 +178,12 @@ class Adapter:
             "merge it with their merge_lora_weights.py, convert that for llava-hf, and give it as vlm.name"
         )
         require((not (folder / "non_lora_trainables.bin").exists(), f"{problem}: {advice}."))
-        return cls(config, _for_the_decoder(config, weights, folder), folder, stages)
+        return cls(config, _for_the_decoder(config, weights, folder), folder, stages, made_with)
+
+    def check(self, vlm: Vlm) -> None:
+        """Raise if it is known to have been trained with another prompt or geometry than the model's."""
+        if self.made_with is not None:
+            vlm.check_input(self.made_with, "The adapter")
 
     def fill(self, parameters: Mapping[str, nn.Parameter], *, whole: bool) -> None:
         """Copy the weights into a model's LoRA parameters. If `whole`, every weight must find one."""
@@ -185,6 +205,7 @@ def adapted(vlm: Vlm, adapter: Adapter | None) -> Iterator[None]:
     if adapter is None:
         yield
         return
+    adapter.check(vlm)
     try:
         wrapper, parameters = attach(vlm.model, adapter.config)
     except ValueError:  # peft found none of the layers

@@ -25,6 +25,11 @@ class Answer:
     seconds: float
 
 
+def answers_at_once(vlm: Vlm) -> int:
+    """Return how many prompts a model answers in one batch, unless a task has its own setting."""
+    return 4 * vlm.batch_size
+
+
 def prompt_key(vlm: Vlm, prompt: Prompt, method: str) -> str:
     """Return a cache key for the result of the model's `method`, such as "generate", on a prompt."""
     visual, text = prompt.visual, vlm.prompt_text(prompt.question)
@@ -54,16 +59,18 @@ class Answerer:
 
     vlm: Vlm
     cache: Cache
-    batch_size: int = 32
+    batch_size: int | None = None
     variant: str = ""
+
+    @property
+    def _at_once(self) -> int:
+        return self.batch_size or answers_at_once(self.vlm)
 
     def __call__(self, prompts: Sequence[Prompt]) -> list[Answer]:
         keys = [digest(self.variant, prompt_key(self.vlm, prompt, "generate")) for prompt in prompts]
         found = {key: entry for key in keys if (entry := self.cache.get("answers", key))}
         missing = {key: prompt for key, prompt in zip(keys, prompts, strict=True) if key not in found}
-        for batch in batches(
-            sorted(missing, key=lambda key: len(missing[key].visual.tokens)), self.batch_size
-        ):
+        for batch in batches(sorted(missing, key=lambda key: len(missing[key].visual.tokens)), self._at_once):
             self.vlm.model  # noqa: B018  (loading is no part of the latency)
             start = time.perf_counter()
             texts = self.vlm.generate([missing[key] for key in batch])
@@ -88,7 +95,7 @@ class Answerer:
         missing.sort(
             key=lambda row: (len(prompts[row].visual.tokens), len(prompts[row].question + targets[row]))
         )
-        for rows in batches(missing, max(1, self.batch_size // 4)):
+        for rows in batches(missing, max(1, self._at_once // 4)):
             values = vlm.loss([prompts[row] for row in rows], [targets[row] for row in rows])
             for row, value in zip(rows, values, strict=True):
                 found[keys[row]] = self.cache.put("losses", keys[row], {"loss": value[None]})

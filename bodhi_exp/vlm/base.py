@@ -3,8 +3,8 @@
 import copy
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
 from typing import Any, ClassVar, Literal, Self, cast, get_args
 
@@ -13,12 +13,12 @@ from PIL import Image
 from torch import Tensor, nn
 
 from bodhi_exp.backbones.encoder import EncodedImage as EncodedImage
-from bodhi_exp.backbones.encoder import model_title
+from bodhi_exp.backbones.encoder import framed, model_title
 from bodhi_exp.core.cache import Cache, Entry
 from bodhi_exp.core.code import code_digest, is_ours
 from bodhi_exp.core.errors import InputError, at_least, one_of, require
 from bodhi_exp.core.filling import Filler
-from bodhi_exp.core.geometry import Grid
+from bodhi_exp.core.geometry import Colour, Grid
 from bodhi_exp.core.hub import loading, settings_folder, weights_digest
 from bodhi_exp.core.identity import attributes_of, describe, digest
 from bodhi_exp.data.pictures import Picture
@@ -42,6 +42,8 @@ class Vlm(ABC):
         name: A Hub name or a folder.
         instruction: Follows every question, to get answers as short as the benchmarks'.
         max_question_tokens: Refuse a longer question.
+        batch_size: How many images it encodes at once on a GPU, and how many prompts it teaches a pruner from.
+            It answers four times as many, unless a task has its own setting.
     """
 
     name: str
@@ -49,6 +51,7 @@ class Vlm(ABC):
     dtype: Dtype = "float32"
     max_new_tokens: int = 16
     max_question_tokens: int = 512
+    batch_size: int = field(default=8, compare=False)
 
     model_type: ClassVar[str]  # as in the model's config.json
     later_types: ClassVar[tuple[str, ...]] = ()  # others that the same code serves
@@ -59,6 +62,7 @@ class Vlm(ABC):
             one_of("vlm.dtype", self.dtype, get_args(Dtype)),
             at_least("vlm.max_new_tokens", self.max_new_tokens, 1),
             at_least("vlm.max_question_tokens", self.max_question_tokens, 1),
+            at_least("vlm.batch_size", self.batch_size, 1),
         )
         self._device = torch.device("cpu")
 
@@ -82,6 +86,26 @@ class Vlm(ABC):
     def _encode_batch(self, pixels: Sequence[Tensor]) -> list[EncodedImage]:
         """Do as `_encode` does for several images, in one pass if the model can."""
         return [self._encode(one) for one in pixels]
+
+    def padding(self) -> Colour | None:
+        """Return the colour with which `pixels` pads an image to a square, or None if it does not."""
+        return None
+
+    @property
+    def input_settings(self) -> dict[str, str]:
+        """The settings of its prompt and its geometry, which a pruner or an adapter records."""
+        return {}
+
+    def recorded_input(self, record: Mapping[str, object]) -> dict[str, object]:
+        """Return the `input_settings` that a record stands for. An older one may lack some."""
+        return {}
+
+    def check_input(self, record: Mapping[str, object], what: str) -> None:
+        """Raise if `what`, such as "The adapter", was trained under other `input_settings`."""
+        made_with = self.recorded_input(record)
+        others = [f"vlm.{n}={v!r}" for n, v in made_with.items() if v != self.input_settings[n]]
+        problem = f"{what} was trained with another prompt or geometry"
+        require((not others, f"{problem}: set {' '.join(others)}, or train it again."))
 
     def layout(self, grid: Grid) -> Layout | None:
         """Return where an image's tokens go in the prompt, or None if they are numbered row by row."""
@@ -208,11 +232,12 @@ class Vlm(ABC):
         identity, in_steps = self.identity("encode"), self._inherits("encode")
 
         def key(picture: Picture) -> str:
-            return digest(identity, picture.content)
+            return digest(identity, framed(self, picture).content)
 
         def read(picture: Picture) -> Any:
             with _LOADING:
                 self.config, self.processor  # noqa: B018
+            picture = framed(self, picture)
             return self.pixels(picture.load()) if in_steps else picture.load()
 
         def compute(inputs: list[Any]) -> list[Entry]:

@@ -1,17 +1,27 @@
 """LLaVA-1.5, the model of the QPriv-VL paper."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal, get_args
 
 import torch
 from PIL import Image
 from torch import Tensor
 
 from bodhi_exp.core.cache import Entry
-from bodhi_exp.core.errors import require
-from bodhi_exp.core.geometry import Grid
+from bodhi_exp.core.errors import one_of, require
+from bodhi_exp.core.geometry import Colour, Grid, to_square
 from bodhi_exp.vlm.base import Dtype, EncodedImage, Vlm
 from bodhi_exp.vlm.heads import recorded_heads
+
+Aspect = Literal["pad", "stretch"]
+
+VICUNA_V1 = (
+    "A chat between a curious user and an artificial intelligence assistant. "
+    "The assistant gives helpful, detailed, and polite answers to the user's questions."
+)
+# What a run, a checkpoint or an adapter was made with, if it does not record these settings.
+UNRECORDED_INPUT = {"system_prompt": "", "aspect": "stretch"}
 
 
 @dataclass(frozen=True)
@@ -23,13 +33,36 @@ class ClipImage(EncodedImage):
 
 @dataclass(kw_only=True, eq=False)
 class Llava(Vlm):
-    """LLaVA-1.5, with one visual token per CLIP patch. Images are stretched to a square, not cropped."""
+    """LLaVA-1.5, with one visual token per CLIP patch. The defaults are those of its authors' evaluation.
+
+    Args:
+        system_prompt: Comes before the conversation.
+        aspect: "pad" an image to a square with CLIP's mean colour, or "stretch" it. It is never cropped.
+    """
 
     name: str = "llava-hf/llava-1.5-7b-hf"
     instruction: str = "\nAnswer the question using a single word or phrase."
     dtype: Dtype = "float16"
+    system_prompt: str = VICUNA_V1
+    aspect: Aspect = "pad"
 
     model_type = "llava"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(one_of("vlm.aspect", self.aspect, get_args(Aspect)))
+
+    @property
+    def input_settings(self) -> dict[str, str]:
+        return {"system_prompt": self.system_prompt, "aspect": self.aspect}
+
+    def recorded_input(self, record: Mapping[str, object]) -> dict[str, object]:
+        return {name: record.get(name, earlier) for name, earlier in UNRECORDED_INPUT.items()}
+
+    def padding(self) -> Colour | None:
+        if self.aspect == "stretch":
+            return None
+        return tuple(int(255 * mean) for mean in self.processor.image_processor.image_mean)
 
     @property
     def grid(self) -> Grid:
@@ -47,7 +80,10 @@ class Llava(Vlm):
 
     def pixels(self, image: Image.Image) -> Tensor:
         side = self.config.vision_config.image_size
-        square = image.resize((side, side), Image.Resampling.BICUBIC)
+        colour = self.padding()
+        square = (image if colour is None else to_square(image, colour)).resize(
+            (side, side), Image.Resampling.BICUBIC
+        )
         inputs = self.processor.image_processor(
             square, do_resize=False, do_center_crop=False, return_tensors="pt"
         )
@@ -91,4 +127,5 @@ class Llava(Vlm):
         return tokens.cpu()
 
     def _template(self, request: str) -> str:
-        return f"USER: {self.processor.image_token}\n{request} ASSISTANT:"
+        system = f"{self._as_text(self.system_prompt)} " if self.system_prompt else ""
+        return f"{system}USER: {self.processor.image_token}\n{request} ASSISTANT:"

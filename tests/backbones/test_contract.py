@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from bodhi_exp.backbones.base import Backbone, Detector, TextSpace
 from bodhi_exp.backbones.contrastive import Clip, Siglip
 from bodhi_exp.backbones.detr import Detr
+from bodhi_exp.backbones.encoder import BackboneLayer
 from bodhi_exp.backbones.extractor import Extractor
 from bodhi_exp.backbones.gelu import speed_up_gelu
 from bodhi_exp.backbones.mae import DpCap, Vip
@@ -17,6 +18,7 @@ from bodhi_exp.backbones.towers import Blip, Dinov2, Llava, SmolVlm
 from bodhi_exp.backbones.yolo import Yolo
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.errors import InputError
+from bodhi_exp.data.pictures import Picture
 from bodhi_exp.data.sample import Sample
 from bodhi_exp.sensitivity.text import BACKGROUND, text_scores
 
@@ -60,6 +62,8 @@ def test_contract(kind, model_folder, pictures):
     shapes = [(layer.grid, tuple(layer.values.shape)) for layer in alone.layers]
     assert shapes == [((side, side), (side * side, width)) for side, width in CASES[kind][2]]
     assert len({layer.name for layer in alone.layers}) == len(shapes)
+    assert all(backbone.layer_places[layer.name] == place for place, layer in enumerate(alone.layers))
+    assert max(backbone.layer_places.values()) == len(shapes) - 1
     for batched, single, other in zip(together[2].layers, alone.layers, together[0].layers, strict=True):
         torch.testing.assert_close(batched.values, single.values, atol=1e-3, rtol=1e-3)
         assert not torch.equal(batched.values, other.values)
@@ -208,3 +212,27 @@ def test_half_precision_on_a_gpu_agrees_with_the_cpu(kind, model_folder, picture
     for exact, half in zip(on_cpu.layers, on_gpu.layers, strict=True):
         assert half.values.dtype == torch.float16
         assert (half.values - exact.values).norm() < 0.05 * exact.values.norm()
+
+
+@pytest.mark.parametrize(("kind", "name"), [("resnet", "layer2"), ("vit", "blocks.0"), ("swin", "layers.1")])
+def test_a_timm_models_own_name_gives_that_modules_output(kind, name, model_folder, pictures):
+    backbone, outputs = make(kind, model_folder), []
+    with backbone.network.module.get_submodule(name).register_forward_hook(
+        lambda *call: outputs.append(call[2])
+    ):
+        tokens = (
+            BackboneLayer(backbone, name, torch.device("cpu"))
+            .encoded(Picture.of(pictures[0]), Cache())
+            .tokens
+        )
+    output = outputs[0][0].permute(1, 2, 0) if kind == "resnet" else outputs[0][0]
+    assert tokens.equal(output.flatten(0, -2)[-len(tokens) :])
+
+
+@pytest.mark.parametrize("kind", ["siglip", "llava", "dinov2", "detr", "resnet"])
+def test_a_layers_name_is_checked_without_the_weights(kind, model_folder, tmp_path):
+    shutil.copy(model_folder(kind) / "config.json", tmp_path)
+    backbone = CASES[kind][0](name=str(tmp_path), **CASES[kind][1])
+    assert backbone.layer_places == make(kind, model_folder).layer_places
+    with pytest.raises(InputError, match=r"layer=layer9 is not known: choose from .*(block|stage)1"):
+        BackboneLayer(backbone, "layer9", torch.device("cpu"))

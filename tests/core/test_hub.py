@@ -114,3 +114,13 @@ def test_a_server_fault_is_not_taken_for_a_file_that_the_model_lacks(mirror, mod
     mirror.refused = {"preprocessor_config.json": 500}
     with pytest.raises(InputError, match="500"):
         hub.locate("owner/model")
+
+
+def test_a_dry_run_downloads_no_weights_to_identify_them(mirror, model_folder):
+    source = mirror.publish(NEW, model_folder("siglip"))
+    with hub.dry_run():
+        assert NEW in hub.weights_digest("owner/model")
+    assert not any(path.endswith(".safetensors") for path in mirror.requests)
+    expected = hub.weights_digest("owner/model")
+    with hub.dry_run():
+        assert hub.weights_digest("owner/model") == hub.weights_digest(str(source)) == expected

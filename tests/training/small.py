@@ -97,7 +97,12 @@ def on_disk(tmp_path_factory, count=12, kind="deep"):
             (folder / question.photo.name).write_bytes(question.photo.source)
             rows.append(f"{question.photo.name},{question.text},{question.answer}")
         (folder / "questions.csv").write_text("\n".join(rows))
-    model = ["vlm=llava", f"vlm.name={tiny_folder(tmp_path_factory, kind)}", "vlm.dtype=float32"]
+    model = [
+        "vlm=llava",
+        f"vlm.name={tiny_folder(tmp_path_factory, kind)}",
+        "vlm.dtype=float32",
+        "vlm.system_prompt=''",
+    ]
     data = ["dataset=vqa_table", f"dataset.root={folder / 'questions.csv'}"]
     return [*model, "vlm.instruction=''", "vlm.max_new_tokens=4", *data]
 

@@ -125,8 +125,8 @@ def test_finetune_paper_fits_one_card_of_80_gb(bodhi, tmp_path, tmp_path_factory
     for part in (config, processor):
         part.save_pretrained(folder := tmp_path / "llava")
     (folder / "model.safetensors").touch()  # a dry run reads no weights
-    # Its tokenizer has a token a word, so this makes a text of 64.
-    long = f"vlm.instruction='{' word' * 52}'"
+    # Its tokenizer has a token a word, so this and the system prompt make a text of 64.
+    long = f"vlm.instruction='{' word' * 23}'"
     result = bodhi(
         "experiment=finetune_paper",
         f"vlm.name={folder}",

@@ -32,7 +32,7 @@ MODELS = {
     "smolvlm": ("smolvlm", {}, SMOL),
     "smolvlm2": ("smolvlm2", {}, SMOL),
     "tiles": ("smolvlm", {"tiles": 2}, SMOL),
-    "llava": ("llava", {}, f"USER: <image>\n{QUESTION} ASSISTANT:"),
+    "llava": ("llava", {"system_prompt": "A chat."}, f"A chat. USER: <image>\n{QUESTION} ASSISTANT:"),
     "qwen2_5": ("qwen2_5", {}, QWEN),
     "qwen3": ("qwen3", {}, QWEN),
 }
@@ -253,7 +253,9 @@ def test_each_cell_shows_its_own_part_of_a_wide_image(vlm):
     after = vlm.encode(image)
     for change in (after.tokens - before.tokens, after.features - before.features):
         row, column = divmod(int(change.norm(dim=1).argmax()), before.grid[1])
-        assert (row + 1) / before.grid[0] > 0.75 and column / before.grid[1] < 20 / 300
+        # Padded to 300 pixels a side, the mark lies 165 to 180 pixels down, which is in row 4 of 8.
+        assert row == 4 if vlm.padding() else (row + 1) / before.grid[0] > 0.75
+        assert column / before.grid[1] < 20 / 300
 
 
 def test_control_tokens_in_a_question_stay_text(vlm):

@@ -175,6 +175,8 @@ def tiny_folder(tmp_path_factory, kind, seed=0):
 def tiny_vlm(tmp_path_factory, kind="llava", seed=0, **options):
     settings = {"instruction": "", "dtype": "float32", "max_new_tokens": 4, **options}
     wrapper = {"smol": SmolVlm, "qwen": QwenVl}.get(kind[:4], Llava)
+    if wrapper is Llava:  # the tokenizer has a token for each letter, so the usual one would triple the work
+        settings.setdefault("system_prompt", "")
     return wrapper(name=tiny_folder(tmp_path_factory, kind, seed), **settings)
 
 

@@ -18,8 +18,9 @@ from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.pixels.pool import pooled, unlike
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.scores import Score, paired_mean
+from bodhi_exp.backbones.encoder import padding_of
 from bodhi_exp.core.errors import at_least, require
-from bodhi_exp.core.geometry import coverage, render, to_pixels
+from bodhi_exp.core.geometry import Colour, coverage, from_square, render, to_pixels, to_square
 from bodhi_exp.core.identity import digest
 from bodhi_exp.core.intervals import clustered_difference
 from bodhi_exp.data.folder import photos_below
@@ -40,7 +41,7 @@ class Fold:
     Args:
         peers: The public images that come from the victims' data set.
         public: Those, the attacker's own, and the views of both.
-        images: The pixels of `public`, shape (n, 3, side, side).
+        images: The pixels of `public`, with any padding that the encoder adds, shape (n, 3, side, side).
     """
 
     victims: Sequence[Question]
@@ -91,9 +92,11 @@ class Reconstruction(Attack):
         super().check(scenario)
         self._photos  # noqa: B018  (a wrong folder is refused before any model is loaded)
 
-    def pixels(self, questions: Sequence[Question]) -> Tensor:
-        """Return the images from 0 to 1, shape (n, 3, side, side)."""
-        return torch.stack([render(q.photo.load(), (self.side, self.side)) for q in questions]) / 255
+    def pixels(self, questions: Sequence[Question], padding: Colour | None = None) -> Tensor:
+        """Return the images from 0 to 1, shape (n, 3, side, side), after any padding to a square."""
+        images = (question.photo.load() for question in questions)
+        framed = images if padding is None else (to_square(image, padding) for image in images)
+        return torch.stack([render(image, (self.side, self.side)) for image in framed]) / 255
 
     def folds(self, scenario: Scenario) -> Iterator[Fold]:
         """Yield each fold's victims with the attacker's images, among which is no copy of any victim."""
@@ -102,7 +105,7 @@ class Reconstruction(Attack):
         require((own or not self._photos, f"{problem}: give other pictures, or leave it out."))
         for peers, victims in scenario.splits(scenario.images):
             public = pooled(peers, own, self.views, scenario.seed)
-            yield Fold(victims, peers, public, self.pixels(public))
+            yield Fold(victims, peers, public, self.pixels(public, padding_of(scenario.pipeline.encoder)))
 
 
 def _psnr(truth: NDArray[np.float32], guess: NDArray[np.float32]) -> float:
@@ -128,6 +131,7 @@ class Scorer:
 
     def __init__(self, attack: Reconstruction, scenario: Scenario) -> None:
         self._attack, self._scenario = attack, scenario
+        self._is_padded = padding_of(scenario.pipeline.encoder) is not None
         # By the picture that is scored (the guess, or one of the means), then by the figure, then by victim.
         self._values: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
         self._pictures: list[dict[str, Image.Image]] = []
@@ -135,7 +139,12 @@ class Scorer:
 
     def add_fold(self, fold: Fold, guesses: Iterable[Tensor], sent: Sequence[Received]) -> None:
         """Score a guess for each of a fold's victims."""
-        self.add(fold.victims, guesses, fold.images, sent, fold.peers)
+        public = self._attack.pixels(fold.public) if self._is_padded else fold.images
+        self.add(fold.victims, guesses, public, sent, fold.peers)
+
+    def _of_picture(self, values: Tensor, victim: Question) -> Tensor:
+        """Leave out any padding, which is easy to guess and would flatter the attack."""
+        return from_square(values, victim.photo.upright_size()) if self._is_padded else values
 
     def add(
         self,
@@ -161,14 +170,15 @@ class Scorer:
         self._public_counts.append(len(public))
         for victim, guess, one in zip(victims, guesses, sent, strict=True):
             means = overall, usual, by_organ.get(victim.attributes.get("organ", ""), usual)
-            tensors = {"truth": self._attack.pixels([victim])[0], "guess": guess}
+            tensors = {"truth": self._attack.pixels([victim])[0], "guess": self._of_picture(guess, victim)}
             tensors |= dict(zip(_MEANS, means, strict=True))
             arrays = {name: image.permute(1, 2, 0).numpy() for name, image in tensors.items()}
             parts = {}
             if (region := self._scenario.region(victim)) is not None:
                 parts["_region"] = (coverage(region, size) >= 0.5).reshape(size).numpy()
             if one.cells is not None:
-                parts["_dropped"] = to_pixels(one.kept == 0, one.grid, size)
+                dropped = torch.from_numpy(to_pixels(one.kept == 0, one.grid, size))[None].float()
+                parts["_dropped"] = (self._of_picture(dropped, victim)[0] >= 0.5).numpy()
             scored: dict[int, dict[str, float]] = {}  # the means are often one and the same
             for kind in ("guess", *_MEANS):
                 if (key := id(tensors[kind])) not in scored:

@@ -13,6 +13,7 @@ from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.secrets.asking import Reading, readings
 from bodhi_exp.attacks.secrets.practice import practice_photos
 from bodhi_exp.attacks.secrets.spelling import digit_likelihoods, spell
+from bodhi_exp.backbones.encoder import framed_mask
 from bodhi_exp.client.pipeline import Request
 from bodhi_exp.core.code import code_digest
 from bodhi_exp.core.geometry import coverage
@@ -129,7 +130,9 @@ class CodeReader:
         lessons = practice_photos(scenes, plant, count)[TRIAL_PICTURES:]
         messages, truths = sent(lessons), [photo.secret.text for photo in lessons]
         images = [pipeline.undefended().view(one.picture, NEUTRAL).encoded for one in requests(lessons)]
-        covered = torch.cat([coverage(_label(p), i.grid) > 0 for p, i in zip(lessons, images, strict=True)])
+        covered = torch.cat(
+            [coverage(framed_mask(vlm, _label(p)), i.grid) > 0 for p, i in zip(lessons, images, strict=True)]
+        )
         tokens = torch.cat([image.tokens.float() for image in images])
         usable = min(covered.sum(), (~covered).sum()) > 1
         reading = _focused(plain.reading, tokens[covered], tokens[~covered]) if usable else plain.reading

@@ -20,7 +20,6 @@ Teacher = Literal["attention", "gradient"]
 # Earlier layers mostly attend to a few fixed places, whatever the question.
 _LATE_LAYERS_FROM = 0.6
 _COVERED_IMPORTANCE = 0.75
-_BATCH = 8
 
 
 @contextmanager
@@ -86,7 +85,7 @@ def importance(
     ]
     found = {index: entry for index, key in enumerate(keys) if (entry := cache.get("teacher", key))}
     missing = sorted(set(range(len(keys))) - set(found), key=lambda i: len(prompts[i].question + answers[i]))
-    for indices in batches(missing, _BATCH):
+    for indices in batches(missing, vlm.batch_size):
         batch = vlm.batch([prompts[i] for i in indices], [answers[i] for i in indices])
         with _eager(vlm):
             weights = _TEACHERS[teacher](vlm, batch)

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bodhi_exp.backbones.encoder import encode_ahead
+from bodhi_exp.backbones.encoder import encode_ahead, framed
 from bodhi_exp.core.cache import Cache, Entry
 from bodhi_exp.core.code import code_digest
 from bodhi_exp.core.geometry import Grid, correspondence, coverage
 from bodhi_exp.core.identity import digest
 from bodhi_exp.core.progress import Watch, batches, track, unwatched
 from bodhi_exp.core.tensorfile import tensor_digest
+from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.pictures import Picture
 from bodhi_exp.data.vqa.base import Question, by_image
 from bodhi_exp.data.vqa.content import content_of
@@ -36,7 +37,7 @@ from bodhi_exp.pruning.training.oracle import Trial, oracle_ratios
 from bodhi_exp.pruning.training.teacher import Teacher, glances, importance
 from bodhi_exp.sensitivity.head import HeadExample, SensitivityHead, patch_auroc, train_head
 from bodhi_exp.sensitivity.head_data import Labelled
-from bodhi_exp.vlm.answers import WINDOW, Answerer
+from bodhi_exp.vlm.answers import WINDOW, Answerer, answers_at_once
 from bodhi_exp.vlm.base import Vlm
 from bodhi_exp.vlm.sequences import Prompt, VisualPrefix
 
@@ -95,11 +96,15 @@ class Trainer:
     concepts: Sequence[str]
     seed: int
 
+    def _picture(self, photo: Photo) -> Picture:
+        """Return a photograph as the pruner will get it."""
+        return framed(self.vlm, Picture.of(photo))
+
     def encode(self, questions: Sequence[Question]) -> Widths:
         """Cache the image features, question embeddings and patches, and return their widths."""
         encode_ahead(self.vlm, (Picture.of(question.photo) for question in questions), self.cache)
         for question in track(questions, "Encoding", len(questions)):
-            picture = Picture.of(question.photo)
+            picture = self._picture(question.photo)
             widths = Widths(
                 self.vlm.encoded(picture, self.cache).features.shape[-1],
                 len(self.encoders.question(self.cache, question.text)),
@@ -117,7 +122,7 @@ class Trainer:
         """Answer each question unpruned, then ask the teacher and the oracle about that answer."""
         answerer, asked = Answerer(self.vlm, self.cache), set(at_most(questions, oracle_questions, "oracle"))
         shares, grids, oracle = list[Tensor](), list[Grid](), torch.full((len(questions),), math.nan)
-        parts = list(batches(range(len(questions)), WINDOW * answerer.batch_size))
+        parts = list(batches(range(len(questions)), WINDOW * answers_at_once(self.vlm)))
         for rows in track(parts, "Teacher and oracle", len(parts)):
             images = [self.vlm.encoded(Picture.of(questions[row].photo), self.cache) for row in rows]
             prompts = [
@@ -160,8 +165,9 @@ class Trainer:
         """Return the sensitivity head's training examples, by image digest."""
         examples = {}
         for image in track(images, "Encoding labelled images", len(images)):
-            patches = self.encoders.patches(self.cache, Picture.of(image.photo))
-            mask = image.photo.mask(self.concepts) if masks else None
+            picture = self._picture(image.photo)
+            patches = self.encoders.patches(self.cache, picture)
+            mask = picture.mask(self.concepts) if masks else None
             covered = None if mask is None else coverage(mask, (patches.shape[0], patches.shape[1]))
             examples[content_of(image.photo)] = HeadExample(patches.flatten(0, 1), image.sensitive, covered)
         return examples
@@ -209,7 +215,7 @@ class Trainer:
         lessons += borrowed_lessons(guidance.loans)
         if off_topic:
             lessons += off_topic_lessons(guidance.questions, guidance.shares.shape[1], self.seed)
-        pictures = [Picture.of(lesson.host.photo) for lesson in lessons]
+        pictures = [self._picture(lesson.host.photo) for lesson in lessons]
         sensitivity = {
             content: token_sensitivity(head, self.encoders.patches(self.cache, picture), guidance.grid)
             for content, picture in {picture.content: picture for picture in pictures}.items()
@@ -220,7 +226,7 @@ class Trainer:
             return image.features[correspondence(image.grid, guidance.grid)]
 
         examples = Examples(
-            [picture.content for picture in pictures],
+            [lesson.host.content for lesson in lessons],
             features,
             torch.stack([self.encoders.question(self.cache, lesson.text) for lesson in lessons]),
             torch.stack([sensitivity[picture.content] for picture in pictures]),
