@@ -17,6 +17,7 @@ from bodhi_exp.core.code import code_digest, is_framework, is_ours
 from bodhi_exp.core.tensorfile import tensor_digest
 
 _OF_ANY_MODULE = frozenset(vars(nn.Module()))
+_PLACES = ("name", "root", "checkpoint", "text_encoder", "patch_encoder")
 
 
 def digest(*parts: object) -> str:
@@ -50,6 +51,7 @@ def describe(component: object, *, code: bool = True) -> Any:
     """Return a component's class, code, settings and weights as JSON-like values.
 
     Dataclass fields with `compare=False`, such as a batch size, do not affect results and are left out.
+    So are the paths of a built-in component that has a `fingerprint` of what they hold, so that its files may move.
 
     Args:
         code: False leaves the code out, for what is stored and must still match after an edit.
@@ -79,7 +81,10 @@ def _describe(value: Any, code: bool, within: tuple[int, ...]) -> Any:
     kind = type(value)
     content = value.fingerprint() if hasattr(value, "fingerprint") else None
     made = inner(kind) if code else kind.__name__
-    return [made, content, inner(settings) if (settings := _settings(value)) else _opaque(value)]
+    settings = _settings(value)
+    if content is not None and is_ours(kind.__module__):
+        settings = {name: setting for name, setting in settings.items() if name not in _PLACES}
+    return [made, content, inner(settings) if settings else _opaque(value)]
 
 
 def attributes_of(component: Any) -> dict[str, Any]:
