@@ -1,14 +1,17 @@
 """Reading a sweep back, from its folder or from MLflow alone. Also `task=report`."""
 
 import json
+import os
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
+from rich.console import Console
 from rich.table import Table as TerminalTable
 
 from bodhi_exp.app.config.paths import shareable
@@ -41,13 +44,21 @@ class _Run:
     curve: Callable[[str], dict[int, float]]
     file: Callable[[str], bytes]
 
-    def result(self, varied: Mapping[str, str], options: Summary) -> CellResult:
-        """Return what the summary shows of this run: its figures if it finished, or else its error."""
+    @property
+    def headline(self) -> list[str]:
+        """The names of its main metrics, in order. Some may be text, or undefined."""
+        return self.tags.get("bodhi.headline", "").split(",")
+
+    def result(self, varied: Mapping[str, str], options: Summary, measured: Collection[str]) -> CellResult:
+        """Return what the summary shows of this run: its figures if it finished, or else its error.
+
+        `measured` are the metrics for which any run of the sweep has a number.
+        """
         if self.status != "FINISHED":
             stored = Path(self.tags.get("folder", ""), "error.txt")
             cause = (
                 read_text(stored)
-                if "folder" in self.tags and stored.is_file()
+                if "folder" in self.tags and os.access(stored, os.R_OK)  # it may be another user's
                 else self.tags.get("error", "")
             )
             return CellResult(varied, self.status, error=cause.strip().rpartition("\n")[2])
@@ -65,6 +76,7 @@ class _Run:
             pictures={name: self._drawing(name) for name in options.pictures},
             findings=self.tags.get("bodhi.findings", "").splitlines(),
             folder=Path(self.tags["folder"]) if "folder" in self.tags else None,
+            score=next((name for name in self.headline if name in measured), ""),
         )
 
     def _drawing(self, name: str) -> dict[str, bytes]:
@@ -77,19 +89,21 @@ class _Run:
 def _sweep(name: str, manifest: Mapping[str, Any], runs: Mapping[str, _Run]) -> Sweep:
     """`runs` has each cell's run under its key."""
     options, chosen = Summary(**manifest["summary"]), [runs.get(cell["key"]) for cell in manifest["cells"]]
+    finished = [run for run in chosen if run and run.status == "FINISHED"]
+    measured = {name for run in finished for name in run.metrics if name not in _DEPENDS_ON_CACHE}
     cells = [
-        run.result(cell["varied"], options) if run else CellResult(cell["varied"], "NOT RUN")
+        run.result(cell["varied"], options, measured) if run else CellResult(cell["varied"], "NOT RUN")
         for cell, run in zip(manifest["cells"], chosen, strict=True)
     ]
     setup = {key: dict.fromkeys(cell.setup[key] for cell in cells if key in cell.setup) for key in _SETUP}
-    headline = [name for run in chosen if run for name in run.tags.get("bodhi.headline", "").split(",")]
-    measured = {name for cell in cells for name in cell.metrics}
+    # Every run's first metric comes before any run's second.
+    headline = chain(*zip_longest(*([name for name in run.headline if name in measured] for run in finished)))
     return Sweep(
         title=options.title or name,
         note=options.note or "",
         setup=" ".join(f"{key}={','.join(values)}" for key, values in setup.items() if values),
         cells=cells,
-        metrics=list(options.metrics) or [name for name in dict.fromkeys(headline) if name in measured],
+        metrics=list(options.metrics) or [name for name in dict.fromkeys(headline) if name],
         x=options.x,
         over=options.over,
         tradeoff=options.tradeoff,
@@ -146,12 +160,8 @@ def sweep_in_store(store: Store, parent: Any) -> Sweep:
     )
 
 
-def show_sweep(folder: Path, sweep: Sweep) -> None:
-    """Print a sweep's table, its flagged cells and the path of its report."""
-    out, frame = terminal(), replace(sweep, metrics=sweep.shown[:3]).readable()
-    out.print(sweep.title, style="bold")
-    for sentence in sweep.lead():
-        out.print(sentence)
+def _show_table(out: Console, sweep: Sweep) -> None:
+    frame = replace(sweep, metrics=sweep.shown[:3]).readable()
     table = TerminalTable(*map(str, frame.columns))
     for column in table.columns:
         column.overflow = "fold"
@@ -160,6 +170,16 @@ def show_sweep(folder: Path, sweep: Sweep) -> None:
     out.print(table)
     if (more := len(frame) - _TERMINAL_ROWS) > 0:
         out.print(f"The report has {more} more rows.")
+
+
+def show_sweep(folder: Path, sweep: Sweep) -> None:
+    """Print a table for each of a sweep's `parts`, its flagged cells and the path of its report."""
+    out = terminal()
+    out.print(sweep.title, style="bold")
+    for sentence in sweep.lead():
+        out.print(sentence)
+    for part in sweep.parts:
+        _show_table(out, part)
     flagged = [cell for cell in sweep.cells if cell.flagged]
     for cell in flagged[:_TERMINAL_FLAGS]:
         out.print(f"Flagged, {cell.name}: {reason_of(cell)}")

@@ -89,7 +89,8 @@ def label_of(factors: Sequence[str], settings: Sequence[Setting]) -> str:
 
 def constants(sweep: Sweep) -> list[str]:
     """Return a sentence for each main metric that no setting changes."""
-    grids = {metric: MetricGrid.of(sweep, metric) for metric in sweep.shown if sweep.factors}
+    common = [metric for metric in sweep.shown if all(part.has(metric) for part in sweep.parts)]
+    grids = {metric: MetricGrid.of(sweep, metric) for metric in common if sweep.factors}
     return [
         f"{capital(quantity(metric).words)}: {grid.spreads[()].text(metric)}"
         + ", where it is defined" * any(not spread.n for spread in sweep.spreads(metric).values())

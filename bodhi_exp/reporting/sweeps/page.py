@@ -22,8 +22,8 @@ def reason_of(cell: CellResult) -> str:
 
 
 def report_of(cell: CellResult) -> Path | None:
-    """Return a cell's report, if it is still there."""
-    return path if cell.folder and (path := cell.folder / "report.html").is_file() else None
+    """Return a cell's report, if it is still there and this user may read it."""
+    return path if cell.folder and os.access(path := cell.folder / "report.html", os.R_OK) else None
 
 
 def sweep_page(sweep: Sweep, folder: Path) -> Page:

@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
@@ -21,7 +21,10 @@ Setting = tuple[str, ...]  # a value for each of a sweep's factors
 
 @dataclass(frozen=True)
 class CellResult:
-    """The result of one run of a sweep. `findings` say why it was flagged, and `error` why it failed."""
+    """The result of one run of a sweep.
+
+    `findings` say why it was flagged, and `error` why it failed. `score` names its main metric.
+    """
 
     varied: Mapping[str, str]
     status: str
@@ -35,6 +38,7 @@ class CellResult:
     pictures: Mapping[str, Drawing] = field(default_factory=dict)
     findings: Sequence[str] = ()
     folder: Path | None = None
+    score: str = ""
 
     @property
     def name(self) -> str:
@@ -103,6 +107,23 @@ class Sweep:
             groups[tuple(cell.varied[key] for key in self.factors)].append(cell)
         return dict(groups)
 
+    @cached_property
+    def parts(self) -> list["Sweep"]:
+        """The sweep, divided where its settings have different main metrics, as two attacks may.
+
+        A setting that has no result goes with the first part.
+        """
+        first = next((cell.score for cell in self.cells if cell.score), "")
+        parts: dict[str, list[CellResult]] = defaultdict(list)
+        for cells in self.groups.values():
+            parts[next((cell.score for cell in cells if cell.score), first)] += cells
+        if len(parts) == 1:
+            return [self]
+        return [
+            replace(self, cells=cells, metrics=sorted(self.metrics, key=lambda name: name != score))
+            for score, cells in parts.items()
+        ]
+
     def _repetitions(self, cells: Sequence[CellResult], metric: str) -> dict[Setting, Metrics]:
         """Seeds on one fold share its images, so they count once, by their mean. An event counts in every run."""
         folds = [key for key in self.repeated if key != "seed"]
@@ -134,11 +155,17 @@ class Sweep:
         return pd.DataFrame(rows, columns=[*self.factors, "metric", "n", "mean", "std", "ci_low", "ci_high"])
 
     def table(self) -> pd.DataFrame:
-        """Return one row per setting, as text, under the keys. A figure that some runs lack says so."""
+        """Return one row per setting, as text, under the keys. A figure that some runs lack says so.
+
+        A setting is left blank under the metrics of other `parts`.
+        """
+        measured = {key: part.shown for part in self.parts for key in part.groups}
         spreads, rows = {name: self.spreads(name) for name in self.shown}, []
         for key, cells in self.groups.items():
             texts = [
                 own[key].text(name) + _fewer(own[key].n, len(self._repetitions(cells, name)))
+                if name in measured[key]
+                else ""
                 for name, own in spreads.items()
             ]
             rows.append([*key, sum(cell.status == "FINISHED" for cell in cells), *texts])

@@ -39,7 +39,7 @@ class Spread:
         values, kind = sorted(run[metric] for run in runs if metric in run), quantity(metric)
         if not values:
             return cls(0, *[math.nan] * 4)
-        low, high = t_interval(values) if values[0] < values[-1] else (math.nan, math.nan)
+        low, high = t_interval(values)
         if kind.event:
             low, high = binomial_interval(sum(values), len(values))
         elif kind.low <= values[0] and values[-1] <= kind.high:  # a user's metric may only share the name
