@@ -40,7 +40,14 @@ from bodhi_exp.reporting.overlays import overlay_groups
 from bodhi_exp.reporting.page import Chart, Page
 from bodhi_exp.sensitivity.base import Sensitivity
 from bodhi_exp.sensitivity.concepts import Concepts
-from bodhi_exp.tasks.audit_steps import assess, attack_code, attacks_on, gather, sensitive_spread
+from bodhi_exp.tasks.audit_steps import (
+    assess,
+    attack_code,
+    attacks_on,
+    gather,
+    sensitive_spread,
+    try_mechanism,
+)
 from bodhi_exp.tasks.base import Context, Outcome
 from bodhi_exp.tasks.unused import Unused, because, of_noise
 
@@ -206,7 +213,11 @@ def audit(
     applied = as_mechanism(NoNoise() if mechanism is None else mechanism)
     on_pixels = _is_on_pixels(dataset, noise_space)
     tradeoff = tradeoff and _can_attack(dataset, applied, on_pixels)
+    if noise_to_feature is not None and (declared is None or not isinstance(applied, Noise) or on_pixels):
+        raise InputError("task.noise_to_feature needs a built-in mechanism and reference, on features.")
     if context.dry_run:
+        if mechanism is not None and not on_pixels:
+            try_mechanism(source, applied, seed)
         needs = estimate_needs(source, settings)
         lead = (
             f"The settings and the data are in order. Expect about {needs['memory_gb']:.1f} GB of memory and "
@@ -215,8 +226,7 @@ def audit(
         return Outcome(needs, Page("Dry run: nothing was audited", [lead]), list(needs))
 
     if noise_to_feature is not None:
-        if declared is None or not isinstance(applied, Noise) or on_pixels:
-            raise InputError("task.noise_to_feature needs a built-in mechanism and reference, on features.")
+        assert declared and isinstance(applied, Noise)
         scale = noise_to_feature * sensitive_spread(source) / math.sqrt(declared.law.variance)
         declared, applied = replace(declared, scale=scale), replace(applied, scale=scale)
 

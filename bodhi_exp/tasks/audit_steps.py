@@ -17,7 +17,7 @@ from bodhi_exp.core.arrays import widened
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.identity import digest
 from bodhi_exp.data.photos import PhotoSource
-from bodhi_exp.mechanisms.base import Mechanism
+from bodhi_exp.mechanisms.base import Mechanism, Site
 from bodhi_exp.mechanisms.noise import NoNoise
 from bodhi_exp.reporting.features import FeatureSample
 from bodhi_exp.reporting.page import Chart
@@ -25,6 +25,8 @@ from bodhi_exp.tasks.base import Context
 
 if TYPE_CHECKING:
     from bodhi_exp.attacks.audited import AuditedFeatures
+
+_TRIED = 256  # vectors
 
 
 def sensitive_spread(source: Photographs | GivenFeatures) -> float:
@@ -36,6 +38,17 @@ def sensitive_spread(source: Photographs | GivenFeatures) -> float:
     scatter = sum(layer.scatter for layer in layers.values())
     require((scatter > 0, "task.noise_to_feature needs sensitive features that vary."))
     return math.sqrt(scatter / sum(layer.sensitive * layer.dim for layer in layers.values()))
+
+
+def try_mechanism(source: Photographs | GivenFeatures, mechanism: Mechanism, seed: int) -> None:
+    """Apply a mechanism to a few vectors of each layer, so that a dry run refuses one that does not fit them."""
+    if isinstance(source, Photographs):
+        (features,) = source.grouper.extractor.backbone.encode([source.dataset.photos()[0].load()])
+        layers = [layer.values for layer in features.layers]
+    else:
+        layers = [next(pair.blocks())[0] for pair in source.pairs]
+    for depth, values in enumerate(layers):
+        mechanism.apply(values[:_TRIED].clone(), Site(seed, "dry run", depth, len(layers)))
 
 
 @dataclass(frozen=True)

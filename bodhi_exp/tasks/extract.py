@@ -84,21 +84,18 @@ def extract(
     own, vlm = photos[shard::shards], _model(vlm, dataset, layer)
     if redaction:
         redaction.check(own)
+    encoder: BatchEncoder | None = vlm.to(context.device) if vlm else None
+    if encoder is None and layer is not None:
+        name = None if layer == "last" else layer
+        encoder = BackboneLayer(as_backbone(backbone, context.device), name, context.device)
     if context.dry_run:
         return ready({"images": len(own)})
 
     start, cache = time.perf_counter(), context.cache
-    if vlm is None and layer is None:
+    if encoder is None:
         title, items = model_title(backbone), list[Any](own)
         filler: Filler[Any, Any] = Extractor(as_backbone(backbone, context.device), cache).filler()
     else:
-        encoder: BatchEncoder = (
-            vlm.to(context.device)
-            if vlm
-            else BackboneLayer(
-                as_backbone(backbone, context.device), None if layer == "last" else layer, context.device
-            )
-        )
         pictures = map(Picture.of, track(own, "Reading", len(own)))
         items = [redaction.applied(picture, cache) if redaction else picture for picture in pictures]
         title, filler = encoder.title, encoder.filler(cache, batch_size)

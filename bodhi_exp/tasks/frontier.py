@@ -175,6 +175,9 @@ def frontier(
             defence.pruning if isinstance(defence.pruning, Policy) else KeepAll(),
             1.0 if defence.noise else None,
         )
+        if pruning.checkpoint or not defence.needs_pruner:
+            for _, policy, _ in defence.strengths(pruning):
+                replace(client, policy=policy).check()
     facts: dict[str, float] = {"images": len(plain.images), "questions": len(questions)}
     facts |= {"tuning_questions": len(lessons)} if tunes else {}
     if context.dry_run:
