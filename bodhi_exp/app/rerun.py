@@ -133,6 +133,8 @@ def _overrides(folder: Path, record: RunRecord | None, further: Sequence[str]) -
         )
     )
     stored = dict(stored or {}) if record else _as_it_ran(dict(stored or {}))
+    if (stored.get("codec") or {}).get("_target_") == "bodhi_exp.client.codecs.Pca":
+        stored["codec"].setdefault("tokens_per_channel", 0)  # a run that lacks it had no added views
     if record and record.command.origin and Path(record.command.origin) != Path.cwd():
         stored = anchored(stored, Path(record.command.origin))
     with composing() as compose:

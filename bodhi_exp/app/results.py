@@ -14,6 +14,7 @@ from bodhi_exp.app.config.sources import read_config
 from bodhi_exp.app.summary import MANIFEST, SWEEP
 from bodhi_exp.app.sweeps.cells import attempts
 from bodhi_exp.app.tracking import record
+from bodhi_exp.app.tracking.folder import is_ours
 from bodhi_exp.app.tracking.record import RunRecord
 from bodhi_exp.app.tracking.store import Store, local_uri
 from bodhi_exp.core.errors import InputError, require
@@ -45,7 +46,7 @@ def _recorded(run: RunRecord, folder: Path, sweep: Path | None = None) -> _Run:
         if run.status == "FINISHED" and (folder / "metrics.json").is_file()
         else run.metrics
     )
-    return _Run(folder, run.status, run.parameters, metrics, run.run_id, sweep)
+    return _Run(folder, "KILLED" if run.has_died else run.status, run.parameters, metrics, run.run_id, sweep)
 
 
 def _in_folders(top: Path) -> Iterator[_Run]:
@@ -67,7 +68,7 @@ def _without_records(top: Path) -> Iterator[_Run]:
     for folder in sorted(path.parent for path in top.rglob("metrics.json")):
         # MLflow's own copy, or a result that MLflow lists under its first folder.
         is_copy = folder.name == "artifacts" or folder.parent.name == "earlier"
-        if is_copy or (folder / record.FILE).exists() or not (folder / "config.yaml").is_file():
+        if is_copy or (folder / record.FILE).exists() or not is_ours(folder / "config.yaml"):
             continue
         with suppress(InputError):
             config, metrics = read_config(folder / "config.yaml"), _stored_metrics(folder)
@@ -77,6 +78,14 @@ def _without_records(top: Path) -> Iterator[_Run]:
                 if sweep and folder.name[4:].isdecimal():
                     settings |= SWEEP.read(sweep / MANIFEST)["cells"][int(folder.name[4:])]["varied"]
                 yield _Run(folder, "FINISHED", settings, metrics, None, sweep)
+
+
+def _saved(top: Path) -> Iterator[_Run]:
+    """Yield the results that were saved from Python. They have neither a record nor a config."""
+    for folder in sorted(path.parent for path in top.rglob("metrics.json")):
+        of_a_run = record.FORMAT.is_at(folder / record.FILE) or is_ours(folder / "config.yaml")
+        if not of_a_run and is_ours(folder / "metrics.json") and is_ours(folder / "summary.html"):
+            yield _Run(folder, "FINISHED", {}, _stored_metrics(folder))
 
 
 def _in_store(workdir: Path) -> Iterator[_Run]:
@@ -99,7 +108,8 @@ def _in_store(workdir: Path) -> Iterator[_Run]:
 
 
 def _runs(top: Path) -> list[_Run]:
-    recorded, older = list(_in_folders(top)), {run.folder: run for run in _without_records(top)}
+    recorded = [*_in_folders(top), *_saved(top)]
+    older = {run.folder: run for run in _without_records(top)}
     workdir = next((folder for folder in (top, *top.parents) if (folder / "mlflow.db").is_file()), None)
     if workdir is None or (workdir != top and not older):
         return [*older.values(), *recorded]
@@ -123,13 +133,18 @@ def _typed(text: str) -> Any:
 
 
 def load_results(folder: str | os.PathLike[str]) -> pd.DataFrame:
-    """Return one row for each run of a sweep's folder or of a work directory.
+    """Return one row for each run in and below a folder, such as a sweep's, a work directory or a saved result's.
 
     The columns are the settings that were used, the metrics, `status`, `sweep` (the sweep's folder, if any),
     `run_id` (in MLflow) and `folder`. A metric that has a setting's name gets the suffix `_result`.
     """
     top = existing_folder(str(folder), "folder").resolve()
-    require((runs := _runs(top), f"{top} holds no run: give a sweep's folder, or a workdir."))
+    require(
+        (
+            runs := _runs(top),
+            f"{top} holds no run: give a sweep's folder, a workdir, or a saved result's folder.",
+        )
+    )
     settings = pd.DataFrame([{name: _typed(value) for name, value in run.settings.items()} for run in runs])
     places = pd.DataFrame(
         {

@@ -1,5 +1,6 @@
 """Hydra's job: build the task, run it in its folder, and record how it really ended."""
 
+import json
 import os
 from collections.abc import Mapping
 from contextlib import suppress
@@ -22,20 +23,19 @@ from bodhi_exp.app.failures import MISTAKE, SUCCESS, VIOLATION, JobError, diagno
 from bodhi_exp.app.output import show_outcome, write_config
 from bodhi_exp.app.sweeps.cells import Cell, Roster
 from bodhi_exp.app.sweeps.workers import settle_in
-from bodhi_exp.app.tracking.folder import is_free
+from bodhi_exp.app.tracking.folder import earlier_files, is_free
 from bodhi_exp.app.tracking.notes import run_note
 from bodhi_exp.app.tracking.record import Invocation, RunRecord
-from bodhi_exp.app.tracking.tracker import Connection, Tracker
+from bodhi_exp.app.tracking.tracker import STATE, Connection, Tracker
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.devices import choose_device
 from bodhi_exp.core.errors import nearest, require
-from bodhi_exp.core.files import WORKDIR_MARK, set_aside
+from bodhi_exp.core.files import WORKDIR_MARK
+from bodhi_exp.core.hub import revisions
 from bodhi_exp.core.progress import Watch, console, unwatched, warn
 from bodhi_exp.core.torchrun import torchrun_rank
-from bodhi_exp.reporting.folder import plain_metrics, write_result
+from bodhi_exp.reporting.folder import plain_metrics, result_files
 from bodhi_exp.tasks.base import Context, Latest, Outcome
-
-_STATE = ("checkpoint", "recording", "adapter", "members.json")  # what training leaves, and may resume from
 
 
 @dataclass
@@ -86,7 +86,8 @@ def invocation(hydra: Any, config_dir: Path | str | None, workdir: Path | None) 
     return Invocation(typed(hydra), choices, hydra.runtime.cwd, parts, home, hydra.job.config_name)
 
 
-def _perform(job: Job, context: Context) -> Outcome:
+def perform(job: Job, context: Context) -> Outcome:
+    """Call a job's task, and record nothing."""
     given = {"context": context} if "context" in parameters(job.task.func) else {}
     outcome: Outcome = job.task(**given, **job.components)
     return outcome
@@ -95,11 +96,10 @@ def _perform(job: Job, context: Context) -> Outcome:
 def _store_outcome(job: Job, tracker: Tracker, outcome: Outcome) -> None:
     """Write a result into its folder, and end its record. MLflow is not told yet."""
     record, metrics = tracker.record, plain_metrics(outcome.metrics)
-    written = write_result(tracker.folder, metrics, outcome.page)
-    tracker.wrote(*written)
+    written = tracker.write(result_files(metrics, outcome.page))
     shared = [name for name, shareable in written.items() if shareable]
     record.attachments = ["config.yaml", *shared, *["report.html"] * job.settings.log_full_report]
-    record.needs = ["metrics.json", *(name for name in _STATE if (tracker.folder / name).exists())]
+    record.needs = ["metrics.json", *(name for name in STATE if (tracker.folder / name).exists())]
     record.metrics = {name: float(value) for name, value in metrics.items() if isinstance(value, int | float)}
     record.tags |= {name: value for name, value in metrics.items() if isinstance(value, str)}
     record.tags |= {
@@ -107,6 +107,8 @@ def _store_outcome(job: Job, tracker: Tracker, outcome: Outcome) -> None:
         "bodhi.violation": str(int(outcome.violation)),
     }
     record.tags |= {"bodhi.findings": "\n".join(outcome.findings)} if outcome.findings else {}
+    if commits := revisions():
+        record.tags["revisions"] = json.dumps(commits, sort_keys=True)
     record.note = run_note(
         outcome.page, {name: metrics[name] for name in outcome.headline if name in metrics}
     )
@@ -122,10 +124,10 @@ def _run_tracked(job: Job, workspace: Workspace, tracker: Tracker) -> Outcome:
     record.tags |= {f"fingerprint.{part}": value for part, value in job.fingerprints.items()}
     record.tags |= {f"version.{library}": version for library, version in versions().items()}
     record.tags["device"] = str(context.device)
-    tracker.wrote("config.yaml")
     with tracker.running():
+        tracker.will_write("config.yaml")
         write_config(tracker.folder, job.config)  # there even if the task fails
-        _store_outcome(job, tracker, outcome := _perform(job, context))
+        _store_outcome(job, tracker, outcome := perform(job, context))
     return outcome
 
 
@@ -133,18 +135,21 @@ def run_untracked(
     job: Job, workspace: Workspace, folder: Path, command: Invocation | None = None
 ) -> tuple[Outcome, Path | None]:
     """Run housekeeping or a dry run. Return the outcome, and its folder if it was written."""
-    outcome = _perform(job, workspace.context(job, folder))
+    outcome = perform(job, workspace.context(job, folder))
     if job.settings.dry_run and not is_free(folder):
         return outcome, None
+    needs_no_report = job.settings.dry_run or folder == job.workdir
     if folder == job.workdir:  # the cache's, which Hydra need not make, as the disk may be full
         folder = folder / "runs" / f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{os.urandom(3).hex()}"
     tracker = Tracker(RunRecord("", command=command or Invocation()), folder, None)
     try:
         tracker.claim("hydra.run.dir")
+        tracker.will_write("config.yaml")
         write_config(folder, job.config)
-        tracker.wrote("config.yaml")
         _store_outcome(job, tracker, outcome)
     except OSError as error:
+        if not needs_no_report:
+            raise
         warn(f"No report was written: {error.strerror}.")
         return outcome, None
     return outcome, folder
@@ -154,18 +159,22 @@ def _run_alone(config: DictConfig, hydra: Any, command: Command) -> dict[str, An
     workspace, folder = workspace_of(command.id), Path(hydra.runtime.output_dir).resolve()
     job = build_job(config, workspace.built)
     if torchrun_rank():  # rank 0 alone reports and logs the run
-        _perform(job, workspace.context(job, folder))
+        perform(job, workspace.context(job, folder))
         return {}
     workspace.warn_of_unused(job)
     asked = invocation(hydra, command.config_dir, job.workdir)
+    if job.is_experiment:
+        job.fingerprints  # noqa: B018  (a missing file or model is found before an earlier result is moved)
     if not job.tracked:
+        if job.is_experiment:  # a dry run, which must refuse what the real one would
+            Connection(job.workdir, look=True).open()
+            earlier_files(folder, RunRecord.read(folder), "hydra.run.dir", job.writes)
         outcome, written = run_untracked(job, workspace, folder, asked)
         show_outcome(written, outcome)
     else:
         name = " ".join(job.choices.get(g, g) for g in ("task", "backbone", "dataset") if job.usage.uses(g))
         record = RunRecord(name, command=asked)
         tracker = Tracker(record, folder, connection := workspace.connection(job.workdir))
-        job.fingerprints  # noqa: B018  (a missing file or model is found before an earlier result is moved)
         connection.open()
         tracker.claim("hydra.run.dir", job.writes)
         show_outcome(folder, outcome := _run_tracked(job, workspace, tracker))
@@ -194,9 +203,8 @@ def _run_cell(config: DictConfig, hydra: Any, roster: Roster, cell: Cell) -> Any
             ):
                 return _returned(job, earlier)
         tracker.record.key = job.key
-        earlier, claimed = tracker.claim("hydra.sweep.dir", job.writes), True
-        if earlier and earlier.key and earlier.key != job.key:  # never resume from other data or code
-            set_aside(folder, _STATE)
+        tracker.claim("hydra.sweep.dir", job.writes)
+        claimed = True
         _run_tracked(job, workspace, tracker)
     except (Exception, SystemExit) as error:
         if is_preemption(error):

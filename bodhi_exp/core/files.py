@@ -5,7 +5,7 @@ import os
 import re
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,9 @@ from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.progress import warn_once
 
 WORKDIR_MARK = ".bodhi-workdir"
+# What `atomic` names a file until it is whole. SQLite keeps a journal beside it.
+_PARTIAL = re.compile(r"\..+\.[0-9a-f]{32}\.partial(-journal)?")
+_MOVES = ".bodhi-move-*.json"
 # Plain ASCII, such as a COCO mask, can happen to be valid in these two.
 _DETECTION: dict[str, Any] = {"compat_names": False, "exclude_encodings": ("utf-7", "hz")}
 
@@ -27,6 +30,13 @@ def atomic(path: Path) -> Iterator[Path]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def remove_partial_files(paths: Iterable[Path]) -> None:
+    """Delete those of the paths that a killed `atomic` left. No process may still be writing them."""
+    for path in list(paths):
+        if _PARTIAL.fullmatch(path.name):
+            path.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -46,21 +56,48 @@ def write_bytes(path: Path, content: bytes) -> None:
         ) from None
 
 
-def set_aside(folder: Path, names: Iterable[str], *, anew: bool = False) -> Path | None:
-    """Move those of a folder's files and subfolders that exist to `earlier/N` in it, and return that.
+def _earlier(folder: Path) -> list[Path]:
+    places = [path for path in (folder / "earlier").glob("*") if path.name.isdecimal()]
+    return sorted(places, key=lambda path: int(path.name))
 
-    They join the last result that was moved there, unless they are to start `anew` or their names are taken.
+
+def next_earlier(folder: Path) -> Path:
+    """Return the `earlier/N` in a folder that the next result to be set aside gets."""
+    places = _earlier(folder)
+    return folder / "earlier" / str(int(places[-1].name) + 1 if places else 1)
+
+
+def set_aside(folder: Path, names: Iterable[str], place: Path | None = None) -> None:
+    """Move those of a folder's files and subfolders that exist to `place`, which is an `earlier/N` in it.
+
+    By default they join the last result that was moved there, unless their names are taken. The move is noted
+    first, so that `finish_moves` can complete it after a kill.
     """
-    if not (present := [name for name in names if (folder / name).exists()]):
-        return None
-    numbers = sorted(int(path.name) for path in (folder / "earlier").glob("*") if path.name.isdecimal())
-    results = [] if anew else [n for n in numbers if (folder / f"earlier/{n}/metrics.json").exists()]
-    joins = results and not any((folder / f"earlier/{results[-1]}" / name).exists() for name in present)
-    place = folder / "earlier" / str(results[-1] if joins else max(numbers, default=0) + 1)
-    for name in present:
-        (place / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).rename(place / name)
-    return place
+    finish_moves(folder)
+    present = [name for name in names if (folder / name).exists()]
+    if not present:
+        return
+    if place is None:
+        results = [path for path in _earlier(folder) if (path / "metrics.json").exists()]
+        joins = results and not any((results[-1] / name).exists() for name in present)
+        place = results[-1] if joins else next_earlier(folder)
+    note = folder / _MOVES.replace("*", uuid.uuid4().hex)
+    write_text(note, json.dumps({"number": int(place.name), "names": present}))
+    finish_moves(folder)
+
+
+def finish_moves(folder: Path) -> None:
+    """Carry out the moves that `set_aside` has noted in a folder."""
+    for note in list(folder.glob(_MOVES)):
+        with suppress(FileNotFoundError):  # under torchrun, another party may be making the same moves
+            move = json.loads(note.read_bytes())
+            for name in move["names"]:
+                target = folder / "earlier" / str(move["number"]) / name
+                if (folder / name).exists() and not target.exists():
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    with suppress(FileNotFoundError):
+                        (folder / name).rename(target)
+            note.unlink()
 
 
 def text_and_warning(path: Path, encoding: str | None = None) -> tuple[str, str]:

@@ -31,10 +31,14 @@ class Format:
         """The version that this release writes."""
         return 1 + len(self.upgrades)
 
-    def write(self, path: Path, content: Content) -> None:
-        """Write the content as JSON, stamped with the format's name and its current version."""
+    def text(self, content: Content) -> str:
+        """Return the content as JSON, stamped with the format's name and its current version."""
         stamp = ({"format": self.name} if self.name else {}) | {self.version_key: self.version}
-        write_text(path, json.dumps(stamp | content, indent=2) + "\n")
+        return json.dumps(stamp | content, indent=2) + "\n"
+
+    def write(self, path: Path, content: Content) -> None:
+        """Store the content's `text`, whole or not at all."""
+        write_text(path, self.text(content))
 
     def holds(self, content: Any) -> bool:
         """Tell whether some parsed JSON is of this format, of any version."""

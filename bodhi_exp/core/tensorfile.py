@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load, save, save_file
+from safetensors.torch import load, save
 from torch import Tensor
 
 from bodhi_exp.core.files import atomic
@@ -61,8 +61,8 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], **header: str) -> N
     plain = stored(tensors)
     header["layout"] = _layout(plain)
     try:
-        with atomic(path) as temporary:
-            save_file(plain, temporary, header | {"checksum": _checksum(plain, header)})
+        with atomic(path) as temporary:  # after a kill, save_file would leave a temporary file of its own
+            temporary.write_bytes(save(plain, header | {"checksum": _checksum(plain, header)}))
     except (OSError, SafetensorError) as error:
         raise TensorFileError("the disk is full" if "No space" in str(error) else str(error)) from None
 

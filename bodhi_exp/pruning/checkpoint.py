@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 import xxhash
 from pydantic import BaseModel, ValidationError
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from bodhi_exp.core.errors import InputError, require
-from bodhi_exp.core.files import existing_folder, read_json, set_aside, write_bytes
+from bodhi_exp.core.files import existing_folder, read_json, remove_partial_files, set_aside, write_bytes
 from bodhi_exp.core.hub import loading, locate, weight_files
 from bodhi_exp.core.identity import digest
 from bodhi_exp.core.manifest import Format
@@ -182,16 +182,22 @@ class Checkpoint:
         )
 
 
+def _are_a_pruners(weights: Path) -> bool:
+    try:
+        with safe_open(weights, framework="pt") as file:
+            return {"trained_on", "0/ratio_logits"} <= set(file.keys())
+    except (OSError, SafetensorError):
+        return False
+
+
 def make_room(run: Path) -> None:
     """Move an earlier pruner in a run's folder aside. Refuse to replace files that are not a pruner's."""
-    files = [
-        name for name in ("checkpoint/config.json", "checkpoint/model.safetensors") if (run / name).exists()
-    ]
+    config, weights = "checkpoint/config.json", "checkpoint/model.safetensors"
+    if (run / config).exists():
+        ours = FORMAT.is_at(run / config)
+    else:  # a kill may have come between the two
+        ours = not (run / weights).exists() or _are_a_pruners(run / weights)
     problem = f"{run / 'checkpoint'} holds files that bodhi-exp did not write and the run would replace"
-    require(
-        (
-            not files or FORMAT.is_at(run / "checkpoint/config.json"),
-            f"{problem}: choose another hydra.run.dir.",
-        )
-    )
-    set_aside(run, files)
+    require((ours, f"{problem}: choose another hydra.run.dir."))
+    remove_partial_files(run.glob("checkpoint/.*"))
+    set_aside(run, [config, weights])

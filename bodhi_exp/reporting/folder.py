@@ -1,19 +1,21 @@
 """A result's files: its metrics, both versions of its page, and its tables and charts."""
 
 import math
-from collections.abc import Iterator, Mapping
-from itertools import chain, count
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from bodhi_exp.core.errors import require
-from bodhi_exp.core.files import write_text
+from bodhi_exp.core.files import atomic, remove_partial_files
 from bodhi_exp.core.manifest import Format
-from bodhi_exp.core.progress import warn
 from bodhi_exp.reporting.page import Chart, Page, Table, render_page
 from bodhi_exp.reporting.tables import to_csv
 
+_UNFINISHED, _SAVING = ".bodhi-saving.json", Format("bodhi-exp unfinished save")
 RUN_FOLDER = Format("", version_key="format_version")
 
 Metric = float | int | str | None
@@ -32,52 +34,75 @@ def plain_metrics(metrics: Mapping[str, Any]) -> dict[str, Metric]:
     return {name: plain(value) for name, value in metrics.items()}
 
 
-def _files(page: Page) -> Iterator[tuple[str, str | bytes, bool]]:
-    """Yield the name and the content of each table and chart, and whether it is safe to share."""
+@dataclass(frozen=True)
+class ResultFile:
+    """A file that is ready to be written, and whether it is safe to share."""
+
+    name: str
+    content: bytes
+    shareable: bool
+
+
+def _text_file(name: str, text: str, *, shareable: bool) -> ResultFile:
+    return ResultFile(name, text.encode(errors="backslashreplace"), shareable)
+
+
+def page_files(page: Page) -> list[ResultFile]:
+    """Return both versions of a page, and its tables and charts."""
+    files = [
+        _text_file("report.html", render_page(page, private=True), shareable=False),
+        _text_file("summary.html", render_page(page.shared or page, private=False), shareable=True),
+    ]
+    shareable = (
+        page.shared is None
+    )  # a page has a stand-in if its tables and charts name a file or a question
     for block in page.blocks:
         if isinstance(block, Table):
-            yield f"{block.name}.csv", to_csv(block.frame), not block.private
+            text = to_csv(block.frame)
+            files.append(_text_file(f"{block.name}.csv", text, shareable=shareable and not block.private))
         elif isinstance(block, Chart):
-            yield from (
-                (f"{block.name}.{suffix}", file, not block.private) for suffix, file in block.drawing.items()
-            )
-    yield from ((name, text, True) for name, text in page.texts.items())
+            for suffix, content in block.drawing.items():
+                files.append(ResultFile(f"{block.name}.{suffix}", content, shareable and not block.private))
+    return files + [_text_file(name, text, shareable=shareable) for name, text in page.texts.items()]
 
 
-def write_page(folder: Path, page: Page) -> dict[str, bool]:
-    """Write both versions of a page, and its tables and charts. Return whether each file is safe to share.
-
-    A table or a chart whose name is taken gets another.
-    """
-    write_text(folder / "report.html", render_page(page, private=True))
-    write_text(folder / "summary.html", render_page(page.shared or page, private=False))
-    written = {"report.html": False, "summary.html": True}
-    for name, content, shareable in _files(page):
-        others = (Path(name).with_stem(f"{Path(name).stem}-{number}").name for number in count(1))
-        if (free := next(one for one in chain([name], others) if not (folder / one).exists())) != name:
-            warn(f"{folder / name} is not this run's, and is left as it is. The run's own is {free}.")
-        if isinstance(content, str):
-            write_text(folder / free, content)
-        else:
-            (folder / free).write_bytes(content)
-        # A page has a stand-in because its own tables and charts name a file or a question.
-        written[free] = shareable and page.shared is None
-    return written
+def result_files(metrics: Mapping[str, Any], page: Page) -> list[ResultFile]:
+    """Return a result's files. `metrics.json` is the last, so a folder that has it has them all."""
+    text = RUN_FOLDER.text(plain_metrics(metrics))
+    return [*page_files(page), _text_file("metrics.json", text, shareable=True)]
 
 
-def write_result(folder: Path, metrics: Mapping[str, Any], page: Page) -> dict[str, bool]:
-    """Write a result. Return whether each file is safe to share."""
-    written = write_page(folder, page)
-    RUN_FOLDER.write(folder / "metrics.json", plain_metrics(metrics))
-    return {"metrics.json": True, **written}
+def checksums_of(files: Iterable[ResultFile]) -> dict[str, str]:
+    """Return each file's checksum by its name. Stored before the files, these tell them from the user's."""
+    return {file.name: xxhash.xxh3_128_hexdigest(file.content) for file in files}
+
+
+def write_files(folder: Path, files: Iterable[ResultFile]) -> None:
+    """Write the files in order, each whole or not at all."""
+    for file in files:
+        with atomic(folder / file.name) as temporary:
+            temporary.write_bytes(file.content)
+
+
+def remove_written(folder: Path, checksums: Mapping[str, str]) -> None:
+    """Delete the files that are still just as they were written."""
+    for name, checksum in checksums.items():
+        path = folder / name
+        if path.is_file() and xxhash.xxh3_128_hexdigest(path.read_bytes()) == checksum:
+            path.unlink()
 
 
 def save_result(folder: Path, metrics: Mapping[str, Any], page: Page) -> Path:
-    """Write a result where it replaces no file, and return its report."""
-    names = ["metrics.json", "report.html", "summary.html", *(name for name, *_ in _files(page))]
-    taken = [name for name in names if (folder / name).exists()]
+    """Write a result where it replaces no file but those of an interrupted save, and return its report."""
+    files, unfinished = result_files(metrics, page), folder / _UNFINISHED
+    if unfinished.exists():
+        remove_written(folder, _SAVING.read(unfinished)["checksums"])
+    taken = [file.name for file in files if (folder / file.name).exists()]
     require(
         (not taken, f"{folder} already holds {', '.join(taken)}: choose another folder, or remove those.")
     )
-    write_result(folder, metrics, page)
+    remove_partial_files(folder.glob(".*"))
+    _SAVING.write(unfinished, {"checksums": checksums_of(files)})
+    write_files(folder, files)
+    unfinished.unlink()
     return folder / "report.html"

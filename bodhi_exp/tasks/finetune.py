@@ -14,7 +14,7 @@ from bodhi_exp.client.stages import Place, Stages
 from bodhi_exp.core.concepts import concept_list
 from bodhi_exp.core.errors import at_least, positive, require
 from bodhi_exp.core.files import existing_folder
-from bodhi_exp.core.intervals import clustered_mean, clustered_rate
+from bodhi_exp.core.intervals import clustered_change, clustered_difference, clustered_mean, clustered_rate
 from bodhi_exp.core.progress import batches, track
 from bodhi_exp.core.torchrun import torchrun_rank
 from bodhi_exp.data.plants import Plant, planted
@@ -146,12 +146,14 @@ def finetune(
             isinstance(pruning, Trained) and pruning.trained.has_seen(question.origin) for question in test
         ),
     }
+    earlier = existing_folder(resume, "task.resume") if resume else None
     if context.dry_run:
+        run.check(channel, resume=earlier, fresh=force)
         budget = Budget(run, channel, batch_size)
         outcome = ready(metrics, round(max(budget.peaks.values()) / 1e9, 1))
         return replace(outcome, page=with_budget(outcome.page, budget))
 
-    run.prepare(channel, resume=existing_folder(resume, "task.resume") if resume else None, fresh=force)
+    run.prepare(channel, resume=earlier, fresh=force)
     if torchrun_rank() is None:  # so that no client loads an encoder of its own
         for requests in batches(map(Request.of, track(run.trained_on(), "Encoding and pruning")), _AHEAD):
             pipeline.encode_ahead(requests)
@@ -201,17 +203,18 @@ def _records(
 
 
 def _results(before: pd.DataFrame, after: pd.DataFrame, rounds: pd.DataFrame) -> dict[str, Metric]:
-    columns = {
-        "gain": (after["score"] - before["score"], -1, 1),
-        "test_loss_before": (before["loss"], 0, None),
-        "test_loss": (after["loss"], 0, None),
-        "test_loss_change": (after["loss"] - before["loss"], None, None),
+    images = after["image_digest"]
+    estimates = {
+        "accuracy_before": clustered_rate(before["score"], images),
+        "accuracy": clustered_rate(after["score"], images),
+        "gain": clustered_change(after["score"], before["score"], images),
+        "test_loss_before": clustered_mean(before["loss"], images).within(0, None),
+        "test_loss": clustered_mean(after["loss"], images).within(0, None),
+        "test_loss_change": clustered_difference(after["loss"], before["loss"], images),
     }
     results: dict[str, Metric] = {}
-    for name, run in {"accuracy_before": before, "accuracy": after}.items():
-        results |= clustered_rate(run["score"], run["image_digest"]).named(name)
-    for name, (values, *bounds) in columns.items():
-        results |= clustered_mean(values, after["image_digest"]).within(*bounds).named(name)
+    for name, estimate in estimates.items():
+        results |= estimate.named(name)
     return results | {
         "final_loss": rounds["loss"].iloc[-1],
         "tokens": rounds["tokens"].mean(),

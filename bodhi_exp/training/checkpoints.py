@@ -1,6 +1,7 @@
 """Each party's checkpoints. It keeps its last two, so that all parties always have a round in common."""
 
 import json
+import shutil
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -10,6 +11,7 @@ from typing import Any
 
 from bodhi_exp.client.settings import differences
 from bodhi_exp.core.errors import InputError, require
+from bodhi_exp.core.files import atomic, remove_partial_files
 from bodhi_exp.core.manifest import Content, Format
 from bodhi_exp.core.progress import Watch
 from bodhi_exp.core.tensorfile import TensorFileError, Tensors, read_header, read_tensors, write_tensors
@@ -72,8 +74,25 @@ class Checkpoints:
             )
 
     def claim(self, settings: Mapping[str, Any]) -> None:
-        """Record the run's settings, with which `check` compares a later run's."""
+        """Record the run's settings, with which `check` compares a later run's. Clear away what a kill left."""
         FORMAT.write(self.folder / "run.json", {"settings": settings})
+        remove_partial_files([*self.folder.glob(".*"), *self._recording.rglob(".*")])
+        for round_number in self.rounds()[1:-2]:
+            self._path("state", round_number).unlink()
+
+    def take_from(self, other: "Checkpoints") -> None:
+        """Copy another run's rounds and recording, unless this one has come as far since."""
+        if max(other.rounds()) <= max(self.rounds()):
+            return
+        # The states go last, so a round is whole if its state is there.
+        paths = [*other._recording.glob("round-*/[!.]*"), *other.folder.glob("adapters-*")]
+        for path in [*paths, *sorted(other.folder.glob("state-*"))]:
+            with atomic(self.run / path.relative_to(other.run)) as temporary:
+                shutil.copyfile(path, temporary)
+
+    @property
+    def _recording(self) -> Path:
+        return self.run / "recording" / party_name(self.rank)
 
     def _path(self, kind: str, round_number: int) -> Path:
         return self.folder / f"{kind}-{round_number:04}.safetensors"

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -103,8 +102,8 @@ class Run:
             adapter.save(folder / "adapter" / name)
         return adapters
 
-    def prepare(self, transport: Transport, *, resume: Path | None = None, fresh: bool = False) -> None:
-        """Make the folders of this host's parties ready. No model is loaded."""
+    def check(self, transport: Transport, *, resume: Path | None = None, fresh: bool = False) -> list[int]:
+        """Raise if the run cannot start in its folder, and change nothing. Return the ranks of this host's parties."""
         ranks, folder = self.ranks, self.plan.folder
         if (rank := torchrun_rank()) is not None:
             size = int(os.environ["WORLD_SIZE"])
@@ -124,27 +123,7 @@ class Run:
                 Checkpoints(resume, rank).check(self.plan.settings)
             if not fresh:
                 Checkpoints(folder, rank).check(self.plan.settings)
-        self._make_room(ranks, fresh=fresh and not (resume and resume.resolve() == folder.resolve()))
-        for rank in ranks:
-            name = party_name(rank)
-            # The same command, run again, must not undo the rounds that it has added since.
-            if resume and max(Checkpoints(resume, rank).rounds()) > max(Checkpoints(folder, rank).rounds()):
-                for part in (part for part in ("recording", "checkpoint") if (resume / part / name).is_dir()):
-                    shutil.copytree(resume / part / name, folder / part / name, dirs_exist_ok=True)
-            Checkpoints(folder, rank).claim(self.plan.settings)
-            if self.plan.record:
-                manifest = folder / "recording" / name / recording.MANIFEST
-                details = {"settings": self.plan.settings, "cuts": self.plan.layout.cuts}
-                recording.FORMAT.write(manifest, details)
-
-    def _make_room(self, own: Sequence[int], *, fresh: bool) -> None:
-        """Move an earlier run's adapter aside and, if `fresh`, its rounds. Other hosts move their own."""
-        folder, others = self.plan.folder, {party_name(rank) for rank in self.ranks if rank not in own}
-        results = (
-            []
-            if torchrun_rank()
-            else [name for name in ("adapter", members.FILE) if (folder / name).exists()]
-        )
+        results = self._results()
         ours = (
             not results
             or any(folder.glob("checkpoint/*/run.json"))
@@ -154,13 +133,37 @@ class Run:
             f"{folder} holds {' and '.join(results)}, which bodhi-exp did not write and the run would replace"
         )
         require((ours, f"{problem}: choose another hydra.run.dir."))
+        return ranks
+
+    def prepare(self, transport: Transport, *, resume: Path | None = None, fresh: bool = False) -> None:
+        """Make the folders of this host's parties ready. No model is loaded."""
+        ranks, folder = self.check(transport, resume=resume, fresh=fresh), self.plan.folder
+        self._make_room(ranks, fresh=fresh and not (resume and resume.resolve() == folder.resolve()))
+        for rank in ranks:
+            name = party_name(rank)
+            Checkpoints(folder, rank).claim(self.plan.settings)
+            if resume:
+                Checkpoints(folder, rank).take_from(Checkpoints(resume, rank))
+            if self.plan.record:
+                manifest = folder / "recording" / name / recording.MANIFEST
+                details = {"settings": self.plan.settings, "cuts": self.plan.layout.cuts}
+                recording.FORMAT.write(manifest, details)
+
+    def _results(self) -> list[str]:
+        """Return the final files of an earlier run in the folder. Under torchrun they are rank 0's concern."""
+        names = () if torchrun_rank() else ("adapter", members.FILE)
+        return [name for name in names if (self.plan.folder / name).exists()]
+
+    def _make_room(self, own: Sequence[int], *, fresh: bool) -> None:
+        """Move an earlier run's adapter aside and, if `fresh`, its rounds. Other hosts move their own."""
+        folder, others = self.plan.folder, {party_name(rank) for rank in self.ranks if rank not in own}
         parties = [
             f"{part}/{path.name}"
             for part in ("checkpoint", "recording")
             for path in (*folder.glob(f"{part}/server"), *folder.glob(f"{part}/client-*"))
             if fresh and path.name not in others
         ]
-        set_aside(folder, [*results, *parties])
+        set_aside(folder, [*self._results(), *parties])
 
     def _party(self, rank: int, device: torch.device) -> Party:
         pipeline = self.plan.pipeline

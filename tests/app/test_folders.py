@@ -2,6 +2,7 @@
 
 import errno
 import json
+import os
 import re
 import shutil
 from pathlib import Path
@@ -13,8 +14,12 @@ from safetensors.torch import save_file
 
 from bodhi_exp.app.main import run
 from bodhi_exp.app.tracking.store import Store, tracking_uri
+from bodhi_exp.pruning.checkpoint import Checkpoint, make_room
 from tests.conftest import contents
+from tests.interruptions import restore, stops_of
+from tests.pruning.small_run import make_data, trained
 from tests.training.small import on_disk
+from tests.vlm.tiny import tiny_folder
 
 QUICK = ["dataset=synthetic", "replicates=0"]
 
@@ -184,3 +189,77 @@ def test_a_workdir_in_the_home_folder_stays_whole(bodhi, tmp_path, monkeypatch, 
     monkeypatch.chdir(tmp_path)
     assert run([*flags, *QUICK, f"workdir='~/{bodhi.workdir.name}'"]) == 0
     assert list(bodhi.workdir.rglob("report.html")) and not (tmp_path / "~").exists()
+
+
+@pytest.mark.parametrize("beside", [True, False], ids=["shared folder", "own folders"])
+def test_a_second_user_of_a_database_needs_nothing_of_the_firsts(
+    tmp_path, empty_database, monkeypatch, beside
+):
+    (shared := tmp_path / "shared").mkdir()
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"sqlite:///{shutil.copy(empty_database, shared)}")
+    if not beside:  # as with PostgreSQL, and as a release left an experiment
+        access = os.access
+        monkeypatch.setattr(os, "access", lambda path, mode: Path(path) != shared and access(path, mode))
+    first, second = tmp_path / "first", tmp_path / "second"
+    assert run([*QUICK, f"workdir={first}"]) == 0
+    shutil.rmtree(first)
+    first.touch()  # nobody can write below it
+    assert run(["-m", *QUICK, "seed=1", f"workdir={second}"]) == 0
+    assert run(["task=report", f"workdir={second}"]) == 0
+    store = Store(uri, second)
+    for one in store.search("")[:2]:
+        assert one.info.status == "FINISHED" and store.client.list_artifacts(one.info.run_id)
+        assert one.info.artifact_uri.startswith((shared if beside else second).as_uri())
+
+
+def test_an_experiment_keeps_the_place_that_its_owner_chose(tmp_path, empty_database, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"sqlite:///{shutil.copy(empty_database, tmp_path)}")
+    Store(uri, tmp_path).client.create_experiment("team", (tmp_path / "nfs/artifacts").as_uri())
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "team")
+    assert run([*QUICK, f"workdir={tmp_path}/mine"]) == 0
+    assert list(tmp_path.glob("nfs/artifacts/*/artifacts/metrics.json"))
+
+
+def test_moved_inputs_keep_their_cached_results_and_changed_ones_do_not(bodhi, tmp_path_factory, tmp_path):
+    first = tmp_path / "first"
+    shutil.copytree(trained(tmp_path_factory)[0], first / "pruner")
+    for kind in ("llava", "clip", "dinov2"):
+        shutil.copytree(tiny_folder(tmp_path_factory, kind), first / kind)
+    make_data(first)
+
+    def entries_after(folder):
+        words = ["task=frontier", "vlm=llava", f"vlm.name={folder}/llava", "vlm.dtype=float32"]
+        words += ["vlm.max_new_tokens=2", "dataset=vqa_table", f"dataset.root={folder}/questions.csv"]
+        words += [f"pruning.checkpoint={folder}/pruner", f"public_images={folder}/labels", "codec=int8"]
+        words += [f"pruning.text_encoder={folder}/clip", f"pruning.patch_encoder={folder}/dinov2"]
+        idle = ("random", "fixed", "divprune", "dtp_blanked", "noise", "dtp_noise")
+        words += [*(f"task.defences.{name}=null" for name in idle), "task.defences.dtp.keep=[0.5]"]
+        result = bodhi(
+            *words, "task.attacks.inversion=null", "task.attacks.attribute=null", "task.timed_questions=0"
+        )
+        assert result.status == 0, result.output
+        entries = bodhi.workdir.glob("cache/*/*.safetensors")
+        return {path for path in entries if path.parent.name != "questions"}  # a parsed table holds its paths
+
+    before = entries_after(first)
+    moved = first.rename(tmp_path / "moved")
+    assert entries_after(moved) == before
+    pruner = Checkpoint.load(moved / "pruner")
+    next(pruner.members[1].network.parameters()).add_(1)
+    pruner.save(moved / "pruner")
+    assert entries_after(moved) > before
+
+
+def test_a_pruner_whose_saving_was_stopped_makes_way_for_the_next(tmp_path, tmp_path_factory):
+    pruner = Checkpoint.load(trained(tmp_path_factory)[0])
+
+    def work():
+        make_room(tmp_path)
+        pruner.save(tmp_path / "checkpoint")
+
+    work()
+    expected = contents(tmp_path / "checkpoint")
+    for stop in stops_of(tmp_path, work):
+        restore(tmp_path, stop.state)
+        work()
+        assert contents(tmp_path / "checkpoint") == contents(tmp_path / "earlier/1/checkpoint") == expected

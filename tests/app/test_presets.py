@@ -13,6 +13,7 @@ from bodhi_exp.app.config.job import Job, build_job
 from bodhi_exp.app.config.mistakes import composing
 from bodhi_exp.app.config.overrides import expand, leaves
 from bodhi_exp.app.config.sources import PRESETS, presets, read_config, register
+from bodhi_exp.app.runner import Workspace
 from bodhi_exp.app.sweeps import plan
 from bodhi_exp.backbones.detr import Detr
 from bodhi_exp.backbones.yolo import Yolo
@@ -66,7 +67,7 @@ def planned(stand_ins, tmp_path_factory):
 
         def cells(name, size, *overrides):
             overrides = [f"experiment={name}", f"size={size}", workdir, *overrides]
-            return plan.plan_grid(master, loader, overrides, axes_of(name, size), {}).cells
+            return plan.plan_grid(master, loader, overrides, axes_of(name, size), Workspace()).cells
 
         yield cells
 

@@ -5,9 +5,11 @@ import shutil
 
 import pandas as pd
 import pytest
+import torch
 
 import bodhi_exp
 from bodhi_exp.core.errors import InputError
+from tests.training.small import on_disk, scene
 
 QUICK = ["dataset=synthetic", "replicates=0"]
 
@@ -61,3 +63,30 @@ def test_flagged_cells_are_named_with_their_reason_and_a_link(bodhi):
     }
     (cell,) = bodhi.store.search("tags.verdict = 'mismatch'")
     assert cell.data.tags["mlflow.note.content"].startswith("**Mismatch")
+
+
+def test_saved_results_load_alone_and_beside_runs(bodhi, tmp_path):
+    images = [scene(seed)[0] for seed in range(8)]
+    torch.manual_seed(0)
+    result = bodhi_exp.measure_leakage(torch.nn.Conv2d(3, 4, 4, 4), images, attacks="reidentify", size=16)
+    run = bodhi(*QUICK, "log_full_report=true")
+    (second := bodhi.workdir / "saved/artifacts").mkdir(parents=True)
+    (second / "config.yaml").write_text("mine: 1")
+    for folder in (first := bodhi.workdir / "saved/a", second):
+        result.save(folder)
+    (row,) = bodhi_exp.load_results(first).itertuples()
+    assert (row.reidentify_top1, row.status) == (result["reidentify"].metrics["top1"], "FINISHED")
+    assert bodhi_exp.load_results(first.parent).folder.tolist() == [str(first), str(second)]
+    assert bodhi_exp.load_results(bodhi.workdir).folder.tolist() == [str(run.folder), str(first), str(second)]
+
+
+def test_a_sweep_over_attacks_shows_each_ones_own_score(bodhi, small_siglip, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "250")
+    data = [*on_disk(tmp_path_factory)[-2:], "attack.layer=middle", small_siglip[0]]
+    result = bodhi("-m", "task=attack", "attack=inversion,reidentify", "attack.side=8", *data)
+    table = pd.read_csv(result.folder / "table.csv", keep_default_na=False).set_index("attack")
+    assert list(table)[1:3] == ["psnr", "top1"]
+    assert table.top1["inversion"] == table.psnr["reidentify"] == ""
+    for attack, score in table.index.to_series().map({"inversion": "psnr", "reidentify": "top1"}).items():
+        (row,) = re.findall(f"│ {attack} .*", result.output)
+        assert row.split("│")[3].strip() == table[score][attack] != "n/a"

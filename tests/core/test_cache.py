@@ -5,7 +5,6 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from bodhi_exp.core import tensorfile
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.errors import InputError
 
@@ -46,11 +45,11 @@ def test_the_least_recently_used_entries_go_first(tmp_path):
 
 
 def test_a_full_disk_is_a_clear_error_and_leaves_nothing(tmp_path, monkeypatch):
-    def fill(tensors, path, header):
-        path.write_bytes(b"part")
+    def fill(path, content):
+        path.write_text("part")
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(tensorfile, "save_file", fill)
+    monkeypatch.setattr(type(tmp_path), "write_bytes", fill)
     with pytest.raises(InputError, match="disk is full"):
         Cache(tmp_path).put("kind", "key", ENTRY)
     assert not list((tmp_path / "kind").iterdir())

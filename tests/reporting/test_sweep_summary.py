@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from bodhi_exp.reporting.figures import COLUMN, panels
-from bodhi_exp.reporting.folder import write_page
+from bodhi_exp.reporting.folder import page_files, write_files
 from bodhi_exp.reporting.sweeps.charts import _along, sweep_charts
 from bodhi_exp.reporting.sweeps.grid import constants
 from bodhi_exp.reporting.sweeps.page import sweep_page
@@ -131,7 +131,8 @@ def test_effects_are_paired_by_repetition():
 
 
 def test_the_tables_have_headers_in_words_and_booktabs_rules(tmp_path):
-    write_page(tmp_path, sweep_page(sweep_of(AXES, lambda **s: {"bas_p_value": s["seed"] / 2}), tmp_path))
+    sweep = sweep_of(AXES, lambda **s: {"bas_p_value": s["seed"] / 2})
+    write_files(tmp_path, page_files(sweep_page(sweep, tmp_path)))
     text = (tmp_path / "summary.tex").read_text()
     assert (
         "p-value of BAS" in text and r"$\varepsilon$" in text and r"\_" not in text and r"\hline" not in text
@@ -214,8 +215,9 @@ def test_a_swept_setting_gets_the_scale_on_which_its_labels_do_not_overlap(level
 def test_no_file_that_names_a_swept_path_is_called_safe_to_share(tmp_path):
     axes = {"dataset.root": ["patients/ada", "patients/bob"]}
     sweep = sweep_of(axes, lambda **_: {"recall": 0.5}, shareable=lambda _, value: f"#{ord(value[-1])}")
-    written = write_page(tmp_path, sweep_page(sweep, tmp_path))
-    naming = {name for name in written if b"patients" in (tmp_path / name).read_bytes()}
+    files = page_files(sweep_page(sweep, tmp_path))
+    written = {file.name: file.shareable for file in files}
+    naming = {file.name for file in files if b"patients" in file.content}
     assert {"summary.md", "summary.csv", "cells.csv"} <= naming
     assert written["summary.html"] and not any(written[name] for name in naming)
 

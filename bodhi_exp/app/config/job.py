@@ -78,9 +78,14 @@ class Job:
         return workdir_of(self.settings.workdir, self.origin)
 
     @property
+    def is_experiment(self) -> bool:
+        """Whether its task measures something, and is not housekeeping."""
+        return not _is_housekeeping(self.task.func)
+
+    @property
     def tracked(self) -> bool:
         """Whether the run is logged to MLflow. Dry runs and housekeeping tasks are not."""
-        return not self.settings.dry_run and not _is_housekeeping(self.task.func)
+        return not self.settings.dry_run and self.is_experiment
 
     @property
     def writes(self) -> Sequence[str]:

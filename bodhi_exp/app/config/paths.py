@@ -12,7 +12,7 @@ _PATHS = {
     "text_encoder", "patch_encoder", "adapter", "recording", "resume", "public_images", "folder",
     "annotations", "classes", "coco", "mot", "vqav2", "vqa_rad",
 }  # fmt: skip
-_HUB_MODEL = re.compile(r"\w[\w.-]*/[\w.-]+")
+_HUB_MODEL = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?")
 
 
 def anchored(node: Any, origin: Path, key: str = "") -> Any:

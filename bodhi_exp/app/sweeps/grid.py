@@ -18,8 +18,10 @@ from bodhi_exp.app.output import terminal
 from bodhi_exp.app.runner import run_untracked, workspace_of
 from bodhi_exp.app.summary import show_sweep, sweep_in_folder
 from bodhi_exp.app.sweeps.cells import Cell, Roster
-from bodhi_exp.app.sweeps.parent import Parent, alone, content_of
+from bodhi_exp.app.sweeps.parent import SWEEPERS_FILES, Parent, alone, content_of
 from bodhi_exp.app.sweeps.plan import GridPlan, plan_grid
+from bodhi_exp.app.tracking.folder import earlier_files
+from bodhi_exp.app.tracking.record import RunRecord
 from bodhi_exp.app.tracking.tracker import Connection
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.progress import batches, console, track, warn
@@ -46,12 +48,14 @@ def _launch(launcher: Launcher, cells: Sequence[Cell], parent: Parent, roster: R
 
 
 def _dry_run(plan: GridPlan, folder: Path, command: Command) -> None:
+    (connection := Connection(plan.job.workdir, look=True)).open()
+    earlier = None if plan.job.settings.force else Parent.resumable(connection, plan.identity, plan.cells)
+    if earlier is None:
+        earlier_files(folder, RunRecord.read(folder), "hydra.sweep.dir", SWEEPERS_FILES[:1])
     failed = [(cell, cell.failure[1]) for cell in plan.cells if cell.failure]
     for cell, message in failed:
         console.print(f"{cell.title} would fail: {message}")
     outcome, _ = run_untracked(plan.job, workspace_of(command.id), folder)
-    connection = Connection(plan.job.workdir, look=True)
-    earlier = None if plan.job.settings.force else Parent.resumable(connection, plan.identity, plan.cells)
     done = f", and {len(earlier.finished(plan.cells))} have finished already" if earlier else ""
     ready = f"{len(plan.cells) - len(failed)} of {len(plan.cells)} cells are ready{done}."
     terminal().print(f"{ready} The first:", *outcome.page.lead)
@@ -68,7 +72,7 @@ def run_grid(
 ) -> list[JobReturn]:
     """Run the cells that have not finished, and sum up."""
     command, folder = CURRENT.get(), Path(config.hydra.sweep.dir).resolve()
-    plan = plan_grid(config, loader, overrides, preset, (workspace := workspace_of(command.id)).built)
+    plan = plan_grid(config, loader, overrides, preset, workspace := workspace_of(command.id))
     cells, settings, results = plan.cells, plan.job.settings, list[JobReturn]()
     if settings.dry_run:
         _dry_run(plan, folder, command)

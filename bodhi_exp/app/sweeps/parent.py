@@ -20,13 +20,14 @@ from bodhi_exp.app.runner import invocation
 from bodhi_exp.app.summary import MANIFEST, SWEEP, show_sweep, sweep_in_folder
 from bodhi_exp.app.sweeps.cells import Attempt, Cell, Roster, attempts
 from bodhi_exp.app.sweeps.workers import DIED
+from bodhi_exp.app.tracking.folder import earlier_files
 from bodhi_exp.app.tracking.notes import sweep_note
-from bodhi_exp.app.tracking.record import RunRecord
+from bodhi_exp.app.tracking.record import FILE, RunRecord
 from bodhi_exp.app.tracking.tracker import Connection, Tracker
-from bodhi_exp.core.files import WORKDIR_MARK, write_text
+from bodhi_exp.core.files import WORKDIR_MARK, next_earlier, remove_partial_files, set_aside, write_text
 from bodhi_exp.core.identity import digest
 from bodhi_exp.core.progress import console
-from bodhi_exp.reporting.folder import write_page
+from bodhi_exp.reporting.folder import page_files, remove_written
 from bodhi_exp.reporting.sweeps.page import sweep_page
 
 SWEEPERS_FILES = ("multirun.yaml", "optimization_results.yaml")
@@ -53,6 +54,7 @@ def alone(workdir: Path, identity: str) -> Iterator[None]:
         console.print("The same sweep is running in another process. Waiting for it.")
         lock.acquire()
     try:
+        remove_partial_files(_index(workdir, identity).parent.glob(f".{identity}.*"))
         yield
     finally:
         lock.release()
@@ -115,6 +117,8 @@ class Parent:
                         if store.status(record.run_id) == "DELETED":
                             continue
                         parent.children = store.child_statuses(record.run_id)
+                if not connection.look:
+                    remove_partial_files(folder.rglob(".*"))
                 return parent
         return None
 
@@ -142,7 +146,8 @@ class Parent:
         """Tell whether nothing is left to run, to send or to write."""
         sent = all(self.children.get(record.run_id or "") == "FINISHED" for record in finished.values())
         with self.connection.store() as store:
-            sent = sent and store is not None and store.status(self.record.run_id or "") == "FINISHED"
+            run = self.record.run_id
+            sent = sent and store is not None and run is not None and store.status(run) == "FINISHED"
         same = self.record.key == digest(asdict(options)) and self.record.is_whole(self.folder)
         return len(finished) == len(cells) and sent and same
 
@@ -153,19 +158,18 @@ class Parent:
         by_sweeper = SWEEPERS_FILES[: 1 if is_grid(config.hydra) else None]
         if self.resumed:
             console.print(f"Resuming the sweep in {self.folder}.")
-            for name in {*record.files} - {MANIFEST}:  # its own summary, which is written again
-                (self.folder / name).unlink(missing_ok=True)
+            self._remove_summary(by_sweeper)
             with self.connection.store() as store:
                 if store and record.run_id and not store.status(record.run_id):
                     record.run_id = None
-            record.files, record.attachments, record.tags["error"] = [MANIFEST], [], ""
+            record.tags["error"] = ""
         else:
             self.tracker.claim("hydra.sweep.dir", by_sweeper)
             inside = self.folder.is_relative_to(workdir)
-            listed = [*_listed(workdir, identity := record.tags["bodhi.sweep"])]
-            listed.append(str(self.folder.relative_to(workdir) if inside else self.folder))
+            identity, place = record.tags["bodhi.sweep"], self.folder
+            place = place.relative_to(workdir) if inside else place
+            listed = [*(line for line in _listed(workdir, identity) if line != str(place)), str(place)]
             write_text(_index(workdir, identity), "\n".join(listed) + "\n")
-        self.tracker.wrote(MANIFEST, *by_sweeper)
         config.hydra.sweep.dir = str(self.folder)
         config.hydra.overrides.hydra.append(f"hydra.sweep.dir={literal(self.folder)}")
         record.command = replace(
@@ -175,12 +179,23 @@ class Parent:
         command.folder, launcher = self.folder, config.hydra.launcher
         workers = min(effective_n_jobs(launcher.n_jobs), jobs) if "n_jobs" in launcher else None
         with self.tracker.running():
+            self.tracker.will_write(MANIFEST, *by_sweeper)
             known = Roster(
                 self.folder, command.id, record.id, None if self.connection.lost else record.run_id, str(workdir),
                 record.command.origin, record.command.config_dir, os.getpid(), workers, **roster,
             )  # fmt: skip
             known.write()
             yield known
+
+    def _remove_summary(self, by_sweeper: Sequence[str]) -> None:
+        """Clear the way for a new summary. A file that may not be as we wrote it is moved aside, not deleted."""
+        record, folder = self.record, self.folder
+        names = earlier_files(folder, record, "hydra.sweep.dir with force=true", by_sweeper)
+        remove_written(folder, record.checksums)
+        for name in {"error.txt", *by_sweeper} & set(record.files):
+            (folder / name).unlink(missing_ok=True)
+        set_aside(folder, sorted(names - {FILE, MANIFEST}), next_earlier(folder))
+        record.files, record.checksums, record.attachments = [MANIFEST], {}, []
 
     def describe(self, cells: Sequence[Cell], options: Summary) -> None:
         """Write the manifest, from which MLflow's runs alone give the summary."""
@@ -220,11 +235,10 @@ class Parent:
     def conclude(self, cells: Sequence[Cell], roster: Roster, command: Command) -> None:
         """Write the summary, end the parent run, and give the command the worst of its cells' statuses."""
         records = self._settle(cells, roster)
-        written = write_page(
-            self.folder, page := sweep_page(sweep := sweep_in_folder(self.folder), self.folder)
-        )
+        sweep = sweep_in_folder(self.folder)
+        page = sweep_page(sweep, self.folder)
+        written = self.tracker.write(page_files(page))
         self.record.note = sweep_note(page, written)
-        self.tracker.wrote(*written)
         self.record.attachments = [MANIFEST, *(name for name, shareable in written.items() if shareable)]
         self.record.needs = [MANIFEST, *written]
         ended = [record.exit_status if record and record.ended else CRASH for record in records]

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from hydra.core.config_loader import ConfigLoader
@@ -17,6 +18,7 @@ from bodhi_exp.app.config.mistakes import compose_leniently
 from bodhi_exp.app.config.overrides import expand, key_of, parse, values_of
 from bodhi_exp.app.config.usage import complaints
 from bodhi_exp.app.failures import JobError, diagnose
+from bodhi_exp.app.runner import Workspace, perform
 from bodhi_exp.app.sweeps.cells import Cell
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.identity import digest
@@ -112,9 +114,12 @@ def plan_grid(
     loader: ConfigLoader,
     overrides: Sequence[str],
     preset: Mapping[str, Any],
-    built: dict[str, Any],
+    workspace: Workspace,
 ) -> GridPlan:
-    """Check every cell, and warn of the settings that none uses. Raise if none is sound."""
+    """Check every cell, and warn of the settings that none uses. Raise if none is sound.
+
+    In a dry run each cell's task makes its own checks too, once for all seeds.
+    """
     grid = expand(overrides, preset, loader)
     known = {text: values_of([text]) for text in {text for cell in grid for text in cell}}
     values = [{key: value for text in cell for key, value in known[text].items()} for cell in grid]
@@ -128,13 +133,18 @@ def plan_grid(
 
     configs, outer = _Configs(master, loader, varied), HydraConfig.instance().cfg
     cells, usages, given, first, shared = [], [], dict[str, None](), None, None
+    rehearsed = set[str]()
     for number, cell in enumerate(track(_fitted(grid, configs, varied, overrides), "Checking the cells")):
         own = {key: values[number][key] for key in varied}
         planned = Cell(number, cell, own, f"failed-{digest(own)[:8]}", subdir=f"cell{number:03}")
         try:
             with configs.as_job(number, cell) as (config, subdir, problems):
                 planned = replace(planned, subdir=subdir)
-                job = build_job(config, built, problems, judge=False)
+                job = build_job(config, workspace.built, problems, judge=False)
+                setting = digest({key: value for key, value in own.items() if key != "seed"})
+                if job.settings.dry_run and setting not in rehearsed:
+                    perform(job, workspace.context(job, Path(master.hydra.sweep.dir).resolve()))
+                    rehearsed.add(setting)
                 cells.append(
                     replace(planned, key=f"{job.key}-{digest(own)[:8]}", settings_key=job.settings_key)
                 )

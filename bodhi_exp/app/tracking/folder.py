@@ -1,14 +1,12 @@
-"""Taking a folder for a run. An earlier result is moved aside, and a file of the user's is never touched."""
+"""Telling which files in a folder are an earlier run's. A file of the user's is never touched."""
 
+import re
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from bodhi_exp.app.tracking import record
 from bodhi_exp.app.tracking.record import RunRecord
-from bodhi_exp.core.errors import InputError, require
-from bodhi_exp.core.files import read_json, read_text, set_aside
-from bodhi_exp.core.progress import console
+from bodhi_exp.core.errors import require
 
 RESERVED = (
     "metrics.json",
@@ -20,26 +18,39 @@ RESERVED = (
     record.FILE,
 )
 _SAME_MOMENT = 10  # seconds
+_PAGE = rb"""(?s)<!DOCTYPE html>.*content="default-src 'none'; img-src data:;.*header\.good \{"""
+_VERSIONED = rb'(?s)\{.*"format_version": \d'
+# How our own files begin. A config of the user's may name a task too, but is not resolved.
+_SIGNS = {
+    "metrics.json": _VERSIONED,
+    "sweep.json": _VERSIONED,
+    "config.yaml": rb"(?s)(?!.*\$\{).*_target_: bodhi_exp\.(tasks|app)\.",
+    "report.html": _PAGE,
+    "summary.html": _PAGE,
+}
 
 
-def _unlisted(folder: Path) -> set[str]:
-    """Return the files of a result that has no record: the fixed ones, and the tables and charts made with them."""
-    ours = False
-    for name in ("metrics.json", "sweep.json"):
-        with suppress(InputError, TypeError):
-            ours |= "format_version" in read_json(folder / name)
-    with suppress(InputError):
-        ours |= (
-            "_target_: bodhi_exp.tasks." in (text := read_text(folder / "config.yaml")) and "${" not in text
-        )
-    if not ours:
-        return set()
-    fixed = {name for name in RESERVED if name != record.FILE and (folder / name).is_file()}
-    if "report.html" not in fixed:
-        return fixed
-    moment = (folder / "report.html").stat().st_mtime
-    tables = [path for suffix in ("csv", "png", "md", "tex") for path in folder.glob(f"*.{suffix}")]
-    return fixed | {path.name for path in tables if 0 <= path.stat().st_mtime - moment < _SAME_MOMENT}
+def is_ours(path: Path) -> bool:
+    """Tell by its content whether some release wrote a file that has a reserved name."""
+    return path.name in _SIGNS and path.is_file() and bool(re.match(_SIGNS[path.name], path.read_bytes()))
+
+
+def _unlisted(folder: Path, earlier: RunRecord | None) -> set[str]:
+    """Return our files that no record lists: a saved result's, and those that earlier releases left.
+
+    The first release kept no record, and the second listed its files only once it had written them all.
+    """
+    listed = earlier.files if earlier else ()
+    found = {name for name in _SIGNS if name not in listed and is_ours(folder / name)}
+    may_have_failed = earlier.status != "FINISHED" if earlier else bool(found)
+    if may_have_failed:
+        found.add("error.txt")
+    if "report.html" in found:  # its tables and charts were written straight after it
+        moment = (folder / "report.html").stat().st_mtime
+        for suffix in ("csv", "png", "pdf", "svg", "md", "tex"):
+            paths = [path for path in folder.glob(f"*.{suffix}") if path.is_file()]
+            found |= {path.name for path in paths if 0 <= path.stat().st_mtime - moment < _SAME_MOMENT}
+    return found
 
 
 def is_free(folder: Path) -> bool:
@@ -47,15 +58,17 @@ def is_free(folder: Path) -> bool:
     return not any((folder / name).exists() for name in RESERVED)
 
 
-def claim(folder: Path, setting: str, writes: Sequence[str] = ()) -> tuple[RunRecord, Path] | None:
-    """Make room for a result. Return the record of the one that was there, and where that is now.
+def earlier_files(
+    folder: Path, earlier: RunRecord | None, setting: str, writes: Sequence[str] = ()
+) -> set[str]:
+    """Return the names of the earlier result in a folder. Raise if a new one would replace any other file.
 
     Args:
+        earlier: The folder's record.
         setting: The one that chose the folder, for an error message.
         writes: Further files that the run will write.
     """
-    earlier = RunRecord.read(folder)
-    own = {record.FILE, *earlier.files} if earlier else _unlisted(folder)
+    own = _unlisted(folder, earlier) | ({record.FILE, *earlier.files} if earlier else set())
     theirs = [name for name in (*RESERVED, *writes) if name not in own and (folder / name).exists()]
     problem = f"{folder} holds {', '.join(theirs)}, which bodhi-exp did not write and the run would replace"
     require(
@@ -65,7 +78,4 @@ def claim(folder: Path, setting: str, writes: Sequence[str] = ()) -> tuple[RunRe
             f"A run is at work in {folder}: choose another {setting}.",
         ),
     )
-    place = set_aside(folder, sorted(own), anew=True)
-    if place and (place / "report.html").exists():
-        console.print(f"The earlier result in this folder is now in {place}.")
-    return (earlier, place) if earlier and place else None
+    return own

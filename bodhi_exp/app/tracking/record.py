@@ -14,7 +14,7 @@ import psutil
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.manifest import Format
 
-FILE, FORMAT = "job.json", Format("bodhi-exp job")
+FILE, FORMAT = "job.json", Format("bodhi-exp job", [lambda content: content | {"checksums": {}}])
 
 Status = Literal["RUNNING", "FINISHED", "FAILED", "KILLED"]
 
@@ -60,7 +60,9 @@ class RunRecord:
         key: Equal for two runs only if they compute the same result.
         parent: The `id` of its sweep's record.
         series: Values by step, with None where one is undefined.
-        files: What the run wrote at the top of its folder, but for its checkpoints and adapters.
+        files: What the run writes at the top of its folder, but for its checkpoints and adapters. A name is
+            stored here before its file exists, so a kill leaves no file that is not known to be the run's.
+        checksums: Those of its report, tables and figures.
         attachments: Those of them that go to MLflow.
         needs: What must still be in the folder for the run to count as finished.
         note: Its description in the dashboard, as Markdown. `RUN` stands for its `run_id`.
@@ -82,6 +84,7 @@ class RunRecord:
     metrics: dict[str, float] = field(default_factory=dict)
     series: dict[str, list[float | None]] = field(default_factory=dict)
     files: list[str] = field(default_factory=list)
+    checksums: dict[str, str] = field(default_factory=dict)
     attachments: list[str] = field(default_factory=list)
     needs: list[str] = field(default_factory=list)
     note: str = ""
@@ -122,6 +125,12 @@ class RunRecord:
         """Whether another process of this host is still at work on it."""
         mark, here = self.tags.get("bodhi.process", ""), self.tags.get("bodhi.host") == socket.gethostname()
         return self.status == "RUNNING" and here and not mark.startswith(f"{os.getpid()}:") and is_alive(mark)
+
+    @property
+    def has_died(self) -> bool:
+        """Whether its process was one of this host's, and ended without recording how."""
+        here = self.tags.get("bodhi.host") == socket.gethostname()
+        return self.status == "RUNNING" and here and not is_alive(self.tags.get("bodhi.process", ""))
 
     def is_whole(self, folder: Path) -> bool:
         """Tell whether the run finished, and its results are still there."""

@@ -1,4 +1,4 @@
-"""MLflow stores absolute paths. This points them at where a work directory is now."""
+"""MLflow stores absolute paths. This points them at where the files are, which its own interface cannot."""
 
 import sqlite3
 from contextlib import closing
@@ -10,7 +10,7 @@ _PATH_TAGS = ("folder", "checkpoint", "adapter")
 
 
 def relocate(workdir: Path) -> None:
-    """Update the store in a work directory that was moved or copied. MLflow's own interface cannot."""
+    """Update the store in a work directory that was moved or copied."""
     new = (workdir / "artifacts").as_uri()
     with closing(sqlite3.connect(workdir / "mlflow.db", timeout=60)) as database, database:
         # Ours are the experiments whose files lie directly in some work directory.
@@ -29,3 +29,14 @@ def relocate(workdir: Path) -> None:
                     f"WHERE substr({column}, 1, length(:start)) = :start AND {where}",
                     {"start": start, "now": now},
                 )
+
+
+def redirect(uri: str, run: str, artifacts: str) -> None:
+    """Have a new run in the database at `uri` keep its files below `artifacts`, and not in its experiment's place."""
+    from sqlalchemy import NullPool, create_engine, text
+
+    with create_engine(uri, poolclass=NullPool).begin() as database:
+        database.execute(
+            text("UPDATE runs SET artifact_uri = :place WHERE run_uuid = :run"),
+            {"place": f"{artifacts}/{run}/artifacts", "run": run},
+        )

@@ -13,12 +13,14 @@ from urllib.parse import unquote
 from filelock import FileLock
 
 from bodhi_exp.app.tracking.record import RunRecord, is_alive, milliseconds
-from bodhi_exp.app.tracking.relocation import relocate
+from bodhi_exp.app.tracking.relocation import redirect, relocate
 from bodhi_exp.core.errors import InputError
-from bodhi_exp.core.files import atomic
+from bodhi_exp.core.files import atomic, remove_partial_files
 
 FORMAT = "1"
 EXPERIMENT = "bodhi-exp"
+_KIND = {"mlflow.experimentKind": "custom_model_development"}  # opens on runs, not on traces
+_DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 _ENVIRONMENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
@@ -75,14 +77,37 @@ def tracking_uri(workdir: Path) -> str:
     return os.environ.get("MLFLOW_TRACKING_URI") or local_uri(workdir)
 
 
+def _sqlite_file(uri: str) -> Path | None:
+    if not uri.startswith("sqlite:///"):
+        return None
+    return Path(unquote(uri.removeprefix("sqlite:///").partition("?")[0])).absolute()
+
+
+def _artifact_folder(uri: str, workdir: Path) -> str | None:
+    """Return where this user's files go, or None if the store keeps files itself. A database keeps none.
+
+    Whoever shares an SQLite file shares its folder too. Any other database's users may have no disk in common.
+    """
+    if not uri.startswith(_DATABASES):
+        return None
+    if database := _sqlite_file(uri):
+        beside = database.parent / "artifacts"
+        if os.access(beside if beside.exists() else beside.parent, os.W_OK):
+            return beside.as_uri()
+    return (workdir / "artifacts").as_uri()
+
+
 def _create_database(path: Path, artifacts: Path) -> None:
     """Migrate under a lock and a temporary name: a half-made or contested store does not recover."""
+    if path.exists():  # the lock may be another user's
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_name(f".{path.name}.lock")):
         if path.exists():
             return
         from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
+        remove_partial_files(path.parent.glob(f".{path.name}.*"))
         with atomic(path) as temporary:
             SqlAlchemyStore(_sqlite_uri(temporary), artifacts.as_uri()).engine.dispose()
 
@@ -115,17 +140,22 @@ class Store:
         self._tags: dict[str, dict[str, str]] = {}  # what each run is known to have
         self._described: set[str] = set()
         workdir.mkdir(parents=True, exist_ok=True)
-        served = uri.startswith(("http", "databricks"))
         try:
-            if uri.startswith("sqlite:///"):
-                _create_database(
-                    Path(unquote(uri.removeprefix("sqlite:///").partition("?")[0])), workdir / "artifacts"
-                )
+            if database := _sqlite_file(uri):
+                _create_database(database, database.parent / "artifacts")
+            artifacts = _artifact_folder(uri, workdir)
             with FileLock(workdir / ".experiment.lock"):
                 if uri == local_uri(workdir):
                     relocate(workdir)
                 self.client = MlflowClient(uri)
-                self.experiment = self._experiment(name, None if served else (workdir / "artifacts").as_uri())
+                experiment = self._experiment(name, artifacts)
+            self.experiment = str(experiment.experiment_id)
+            # An experiment has one place for files, and we gave it that of whoever came first.
+            place = experiment.artifact_location
+            chosen_by_us = (
+                re.fullmatch("file:.*/artifacts", place) and _KIND.items() <= experiment.tags.items()
+            )
+            self._own_artifacts = artifacts if chosen_by_us and place != artifacts else None
             running = f"attributes.status = 'RUNNING' and tags.`bodhi.host` = '{socket.gethostname()}'"
             for run in [] if look else self.search(running):
                 if not is_alive(run.data.tags.get("bodhi.process", "")):
@@ -135,13 +165,12 @@ class Store:
         except Exception as error:  # MLflow passes on its drivers' own errors
             raise StoreError.of(uri, error) from None
 
-    def _experiment(self, name: str, artifacts: str | None) -> str:
+    def _experiment(self, name: str, artifacts: str | None) -> Any:
         from mlflow.exceptions import MlflowException
 
         if (found := self.client.get_experiment_by_name(name)) is None:
             try:
-                kind = {"mlflow.experimentKind": "custom_model_development"}  # opens on runs, not on traces
-                return str(self.client.create_experiment(name, artifacts, kind))
+                return self.client.get_experiment(self.client.create_experiment(name, artifacts, _KIND))
             except MlflowException:
                 if (found := self.client.get_experiment_by_name(name)) is None:  # else another host was first
                     raise
@@ -149,7 +178,7 @@ class Store:
             raise InputError(
                 f"The MLflow experiment {name} was deleted: restore it, or set MLFLOW_EXPERIMENT_NAME."
             )
-        return str(found.experiment_id)
+        return found
 
     def search(self, condition: str, *, deleted_too: bool = False) -> list[Any]:
         """Return every matching run, newest first."""
@@ -203,7 +232,11 @@ class Store:
         """Bring a record's run up to date, in as few requests as possible. Its status goes last."""
         from mlflow.entities import Metric, Param, RunTag
 
-        tags = _safe({**record.tags, "bodhi.format": FORMAT}, 5000)
+        tags = _safe({**record.tags, "bodhi.format": FORMAT, "bodhi.record": record.id}, 5000)
+        is_new = record.run_id is None
+        if is_new:  # a kill may have come between making its run and storing the id
+            for made in self.search(f"tags.`bodhi.record` = '{record.id}'"):
+                record.run_id, record.sent = str(made.info.run_id), {}
         if record.run_id is None:
             created = self.client.create_run(self.experiment, record.started, tags, record.name[:250])
             record.run_id, record.sent = str(created.info.run_id), {}
@@ -211,6 +244,8 @@ class Store:
         elif record.status == "RUNNING" and record.run_id not in self._tags:
             self.client.update_run(record.run_id, status="RUNNING")
         run, now = record.run_id, milliseconds()
+        if self._own_artifacts and is_new:
+            redirect(self.uri, run, self._own_artifacts)
         if record.note:
             tags = tags | {"mlflow.note.content": record.note.replace("=RUN)", f"={run})")[:5000]}
         points = [

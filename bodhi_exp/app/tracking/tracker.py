@@ -6,19 +6,22 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import cast
 
 from bodhi_exp.app.command import CURRENT
 from bodhi_exp.app.config.overrides import literal
 from bodhi_exp.app.failures import INTERRUPTED, diagnose, is_preemption
-from bodhi_exp.app.tracking.folder import claim
+from bodhi_exp.app.tracking.folder import earlier_files
 from bodhi_exp.app.tracking.helper import RemoteStore
 from bodhi_exp.app.tracking.record import RunRecord
-from bodhi_exp.app.tracking.store import Store, StoreError, tracking_uri
-from bodhi_exp.core.files import write_text
-from bodhi_exp.core.progress import warn
+from bodhi_exp.app.tracking.store import Store, StoreError, local_uri, tracking_uri
+from bodhi_exp.core.files import finish_moves, next_earlier, remove_partial_files, set_aside, write_text
+from bodhi_exp.core.progress import console, warn
+from bodhi_exp.reporting.folder import ResultFile, checksums_of, write_files
+
+STATE = ("checkpoint", "recording", "adapter", "members.json")  # what training leaves, and may resume from
 
 
 @dataclass
@@ -36,6 +39,9 @@ class Connection:
 
     def open(self) -> None:
         """Raise if the store's address is wrong. One that is only slow to answer is given up."""
+        is_local = tracking_uri(self.workdir) == local_uri(self.workdir)
+        if self.look and is_local and not (self.workdir / "mlflow.db").exists():
+            return
         try:
             self._opened()
         except StoreError as error:
@@ -84,22 +90,56 @@ class Tracker:
     connection: Connection | None
     _lock: threading.RLock = field(default_factory=threading.RLock)
 
-    def claim(self, setting: str, writes: Sequence[str] = ()) -> RunRecord | None:
-        """Take the folder, and return the record of the run that had it."""
-        if (moved := claim(self.folder, setting, writes)) is None:
-            return None
-        earlier, place = moved
+    def claim(self, setting: str, writes: Sequence[str] = ()) -> None:
+        """Take the folder, and move any earlier result in it aside. `earlier_files` explains the arguments."""
+        folder = self.folder
+        finish_moves(folder)
+        earlier = RunRecord.read(folder)
+        names, place = earlier_files(folder, earlier, setting, writes), next_earlier(folder)
+        remove_partial_files(folder.glob(".*"))
+        if earlier:
+            if self.record.key and earlier.key not in ("", self.record.key):
+                names |= set(STATE)  # a cell never resumes from other data or code
+            self._send_off(earlier, place)
+        set_aside(folder, sorted(names), place)
+        if (place / "metrics.json").exists():
+            console.print(f"The earlier result in this folder is now in {place}.")
+
+    def _send_off(self, earlier: RunRecord, place: Path) -> None:
+        """Tell an earlier run's record and MLflow where it is about to go, so that no kill can come between."""
+        if earlier.status == "RUNNING":
+            earlier.end("KILLED", INTERRUPTED)
         earlier.tags["folder"] = str(place)
-        earlier.write(place)
+        earlier.write(self.folder)
         if earlier.run_id and self.connection:
             with self.connection.store() as store:
                 if store and store.status(earlier.run_id):
                     store.tag(earlier.run_id, {"folder": str(place)})
-        return earlier
+                    store.catch_up(earlier, self.folder)
 
-    def wrote(self, *names: str) -> None:
-        """List files as the run's own, so that a later run in the folder may move them aside."""
-        self.record.files = sorted({*self.record.files, *names})
+    def will_write(self, *names: str) -> None:
+        """Store names as the run's own, before their files exist. A later run may move those aside."""
+        with self._lock:
+            self.record.files = sorted({*self.record.files, *names})
+            self.save()
+
+    def write(self, files: Sequence[ResultFile]) -> dict[str, bool]:
+        """Write a result's files, and return whether each is safe to share. One whose name is taken gets another."""
+        named: dict[str, ResultFile] = {}
+        for file in files:
+            name, number = file.name, 0
+            while name in named or (self.folder / name).exists():
+                number += 1
+                name = Path(file.name).with_stem(f"{Path(file.name).stem}-{number}").name
+            if number:
+                warn(
+                    f"{self.folder / file.name} is not this run's, and is left as it is. The run's own is {name}."
+                )
+            named[name] = replace(file, name=name)
+        self.record.checksums = checksums_of(named.values())
+        self.will_write(*named)
+        write_files(self.folder, named.values())
+        return {name: file.shareable for name, file in named.items()}
 
     def save(self) -> None:
         """Write the record to the run's folder, without telling MLflow."""
@@ -131,8 +171,8 @@ class Tracker:
         """End the run as failed. The message may quote a question or a file, so it stays in the folder."""
         self.record.tags["error"] = f"Exit status {status}. The cause is in error.txt, in the run's folder."
         self.record.end("FAILED", status)
-        self.wrote("error.txt")
         with suppress(OSError):  # a full disk must not hide the first error
+            self.will_write("error.txt")
             write_text(self.folder / "error.txt", message + "\n")
             self.sync()
 
@@ -147,7 +187,8 @@ class Tracker:
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt) or is_preemption(error):
                 self.record.end("KILLED", INTERRUPTED)
-                self.sync()
+                with suppress(OSError):
+                    self.sync()
             else:
                 self.fail(*diagnose(error))
             raise
