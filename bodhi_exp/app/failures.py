@@ -4,6 +4,7 @@ import errno
 import traceback
 
 from bodhi_exp.core.errors import InputError, RunError
+from bodhi_exp.core.memory import out_of_memory_advice
 
 SUCCESS, VIOLATION, MISTAKE, CRASH, INTERRUPTED = 0, 1, 2, 3, 130
 _FULL = (errno.ENOSPC, errno.EDQUOT)
@@ -35,6 +36,8 @@ def diagnose(error: BaseException) -> tuple[int, str]:
         return MISTAKE, str(error)
     if isinstance(error, RunError):
         return CRASH, str(error)
+    if advice := out_of_memory_advice(error):
+        return CRASH, advice
     number = error.errno if isinstance(error, OSError) else None
     if number in _FULL or "database or disk is full" in str(error):
         return (

@@ -23,6 +23,7 @@ from bodhi_exp.app.tracking.record import Invocation, RunRecord
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.files import WORKDIR_MARK
 from bodhi_exp.mechanisms.noise import Noise
+from bodhi_exp.vlm.llava import UNRECORDED_INPUT, Llava
 
 _OF_THE_COMMAND = ("workdir", "dry_run", "force", "summary", "objective")
 _ABSENT: Any = object()
@@ -135,6 +136,8 @@ def _overrides(folder: Path, record: RunRecord | None, further: Sequence[str]) -
     stored = dict(stored or {}) if record else _as_it_ran(dict(stored or {}))
     if (stored.get("codec") or {}).get("_target_") == "bodhi_exp.client.codecs.Pca":
         stored["codec"].setdefault("tokens_per_channel", 0)  # a run that lacks it had no added views
+    if (stored.get("vlm") or {}).get("_target_") == f"{Llava.__module__}.Llava":
+        stored["vlm"] = UNRECORDED_INPUT | stored["vlm"]
     if record and record.command.origin and Path(record.command.origin) != Path.cwd():
         stored = anchored(stored, Path(record.command.origin))
     with composing() as compose:

@@ -31,7 +31,7 @@ from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.devices import choose_device
 from bodhi_exp.core.errors import nearest, require
 from bodhi_exp.core.files import WORKDIR_MARK
-from bodhi_exp.core.hub import revisions
+from bodhi_exp.core.hub import dry_run, revisions
 from bodhi_exp.core.progress import Watch, console, unwatched, warn
 from bodhi_exp.core.torchrun import torchrun_rank
 from bodhi_exp.reporting.folder import plain_metrics, result_files
@@ -89,7 +89,10 @@ def invocation(hydra: Any, config_dir: Path | str | None, workdir: Path | None) 
 def perform(job: Job, context: Context) -> Outcome:
     """Call a job's task, and record nothing."""
     given = {"context": context} if "context" in parameters(job.task.func) else {}
-    outcome: Outcome = job.task(**given, **job.components)
+    with dry_run(job.settings.dry_run):
+        if job.settings.dry_run and job.is_experiment:
+            job.check_inputs()
+        outcome: Outcome = job.task(**given, **job.components)
     return outcome
 
 
@@ -163,8 +166,6 @@ def _run_alone(config: DictConfig, hydra: Any, command: Command) -> dict[str, An
         return {}
     workspace.warn_of_unused(job)
     asked = invocation(hydra, command.config_dir, job.workdir)
-    if job.is_experiment:
-        job.fingerprints  # noqa: B018  (a missing file or model is found before an earlier result is moved)
     if not job.tracked:
         if job.is_experiment:  # a dry run, which must refuse what the real one would
             Connection(job.workdir, look=True).open()
@@ -175,6 +176,7 @@ def _run_alone(config: DictConfig, hydra: Any, command: Command) -> dict[str, An
         name = " ".join(job.choices.get(g, g) for g in ("task", "backbone", "dataset") if job.usage.uses(g))
         record = RunRecord(name, command=asked)
         tracker = Tracker(record, folder, connection := workspace.connection(job.workdir))
+        job.fingerprints  # noqa: B018  (a missing file or model is found before an earlier result is moved)
         connection.open()
         tracker.claim("hydra.run.dir", job.writes)
         show_outcome(folder, outcome := _run_tracked(job, workspace, tracker))

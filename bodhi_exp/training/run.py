@@ -218,7 +218,8 @@ class Run:
         """Return named weights as an adapter, dividing them into LoRA's and the defence stages'."""
         stages = {name: values for name, values in weights.items() if name.startswith(PREFIX)}
         lora = {name: values for name, values in weights.items() if name not in stages}
-        return Adapter(self.plan.lora.config(self.plan.pipeline.vlm.name), lora, stages=stages)
+        vlm = self.plan.pipeline.vlm
+        return Adapter(self.plan.lora.config(vlm.name), lora, stages=stages, made_with=vlm.input_settings)
 
     def adapters(self, round_number: int) -> Mapping[str, Adapter]:
         """Return the adapter after a round under "", or each client's own under its name.

@@ -22,6 +22,7 @@ from bodhi_exp.app.config.paths import anchored
 from bodhi_exp.app.config.schema import Settings
 from bodhi_exp.app.config.sources import CONF, GROUP, preset_named, read_config
 from bodhi_exp.app.config.usage import Usage, complaints, references
+from bodhi_exp.backbones.base import Pretrained
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.code import code_digest
 from bodhi_exp.core.errors import InputError, nearest, require
@@ -111,6 +112,15 @@ class Job:
                 content[name] = digest([(path.relative_to(top), file_digest(path)) for path in files])
         late: Any = getattr(inspect.getmodule(self.task.func), "imported_late", lambda **_: [])
         return {**content, "code": code_digest(self.task.func, *late(**self.task.keywords))}
+
+    def check_inputs(self) -> None:
+        """Raise if a file is missing or a model is of the wrong kind. A real run finds that out as it loads them."""
+        self.fingerprints  # noqa: B018
+        for part in self.components.values():
+            if isinstance(part, Pretrained):
+                part.layer_places  # noqa: B018
+        if vlm := self.components.get("vlm"):
+            vlm.config  # noqa: B018
 
     @cached_property
     def settings_key(self) -> str:

@@ -24,6 +24,7 @@ from bodhi_exp.app.tracking.folder import earlier_files
 from bodhi_exp.app.tracking.record import RunRecord
 from bodhi_exp.app.tracking.tracker import Connection
 from bodhi_exp.core.errors import InputError
+from bodhi_exp.core.hub import dry_run
 from bodhi_exp.core.progress import batches, console, track, warn
 
 
@@ -72,7 +73,8 @@ def run_grid(
 ) -> list[JobReturn]:
     """Run the cells that have not finished, and sum up."""
     command, folder = CURRENT.get(), Path(config.hydra.sweep.dir).resolve()
-    plan = plan_grid(config, loader, overrides, preset, workspace := workspace_of(command.id))
+    with dry_run(config.dry_run is True):
+        plan = plan_grid(config, loader, overrides, preset, workspace := workspace_of(command.id))
     cells, settings, results = plan.cells, plan.job.settings, list[JobReturn]()
     if settings.dry_run:
         _dry_run(plan, folder, command)
