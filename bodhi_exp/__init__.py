@@ -3,6 +3,7 @@
 The names in `__all__` are the public interface. They load on first use, so importing the package is instant.
 """
 
+import random
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -48,7 +49,10 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    state = random.getstate()  # some libraries draw from it as they are imported
+    module = import_module(f"{__name__}.{_HOMES[name]}")
+    random.setstate(state)
+    return getattr(module, name)
 
 
 def __dir__() -> list[str]:

@@ -12,11 +12,11 @@ from PIL import Image
 from torch import Tensor, nn
 
 from bodhi_exp.backbones.base import Backbone
-from bodhi_exp.core.borrowing import VALUES, buffers_kept, evaluating, held_by, modules_of
+from bodhi_exp.core.borrowing import VALUES, Loan, held_by, modules_of
 from bodhi_exp.core.devices import choose_device
-from bodhi_exp.core.errors import at_least, require
+from bodhi_exp.core.errors import InputError, at_least, require
 from bodhi_exp.core.geometry import render
-from bodhi_exp.core.identity import describe, digest
+from bodhi_exp.core.identity import compiled_code, describe, digest, is_compiled
 from bodhi_exp.core.layers import Features, Layer
 from bodhi_exp.core.rows import as_output, to_rows
 from bodhi_exp.core.streams import seeded_globally, stream
@@ -39,15 +39,13 @@ def as_features(output: Tensor, owner: str) -> Features:
 
 
 def _contents(module: nn.Module) -> Iterator[object]:
-    """Yield a module's weights and whatever else it holds. Compiled code is all that a frozen module has."""
-    if isinstance(module, torch.jit.ScriptModule):
-        code, constants = module.code_with_constants
-        yield from (code, *constants.const_mapping.values(), *module.state_dict().values())
-        return
-    yield from (*module.parameters(recurse=False), *module.buffers(recurse=False))
-    yield from held_by([value for name, value in vars(module).items() if name not in _OF_ANY_MODULE])
-    for child in module.children():
-        yield from _contents(child)
+    """Yield a module's weights, and whatever else it holds."""
+    for part in module.modules():
+        yield from (*part.parameters(recurse=False), *part.buffers(recurse=False))
+        if is_compiled(part):
+            yield from compiled_code(part)
+        else:
+            yield from held_by([value for name, value in vars(part).items() if name not in _OF_ANY_MODULE])
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +55,7 @@ class PlainBackbone:
     It takes a batch (B, 3, size, size) in [0, 1], and gives (B, C, h, w), (B, tokens, dim) or (B, dim).
     """
 
-    module: Callable[[Tensor], Any]
+    module: Callable[[Tensor], Any] = field(compare=False)  # `fingerprint` describes it once, before any use
     size: int = 224
     device: str = field(default="auto", compare=False)
 
@@ -82,34 +80,43 @@ class PlainBackbone:
         floats = (weight.dtype for weight in module.parameters() if weight.is_floating_point())
         return module, device, next(floats, torch.float32)
 
-    @cached_property
-    def _modules(self) -> list[nn.Module]:
-        return modules_of(self._placed[0])
-
     @torch.no_grad()
-    def _output(self, image: Image.Image) -> Tensor:
+    def _output(self, image: Image.Image, draw: str) -> Tensor:
         encoder, device, dtype = self._placed
         pixels = (render(image, (self.size, self.size))[None] / 255).contiguous().to(device, dtype)
-        with seeded_globally(stream(0, "encoder", pixel_digest(image))):
+        with seeded_globally(stream(0, "encoder", draw)):
             output = as_output(encoder(pixels), "The encoder", all_is_sent=False)
         return output[0] if len(output) == 1 else output
 
+    def _probe(self, draw: str = "probe") -> Tensor:
+        pixels = stream(0, "probe").integers(256, size=(self.size, self.size, 3), dtype=np.uint8)
+        return self._output(Image.fromarray(pixels), draw)
+
+    @cached_property
+    def _modules(self) -> list[nn.Module]:
+        """The modules that the encoder holds or calls. One whose training mode cannot be left is refused."""
+        with Loan(modules_of(self._placed[0])) as loan:
+            self._probe()
+            has_graph = any(is_compiled(part) for module in loan.modules for part in module.modules())
+            is_random = has_graph and not self._probe().equal(self._probe("again"))
+        learns = "running_mean" in loan.changed
+        advice = "call .eval() on the model before you trace or export it"
+        if learns or is_random:
+            raise InputError(f"The encoder's batch norms or dropout are fixed in training mode: {advice}.")
+        return loan.modules
+
     @cached_property
     def _identity(self) -> str:
-        pixels = stream(0, "probe").integers(256, size=(self.size, self.size, 3), dtype=np.uint8)
-        with buffers_kept(self._modules) as changed, evaluating(self._modules) as modules:
-            output = self._output(Image.fromarray(pixels))
-        advice = "call .eval() on the model before you trace or export it"
-        is_training = any(name.endswith("running_mean") for name in changed)
-        require((not is_training, f"The encoder's batch norms are fixed in training mode: {advice}."))
-
+        with Loan(self._modules):
+            output = self._probe()
         held = [value for value in held_by(self.module) if not isinstance(value, nn.Module)]
-        for module in modules:
+        for module in self._modules:
             held += [module, *_contents(module)]
         visible = [value for value in held if isinstance(value, VALUES)]
         has_weights = any(isinstance(value, Tensor | np.ndarray) for value in visible)
-        # The output's last bits differ between CPUs, so it counts only where nothing else shows the weights.
-        return digest(describe(visible if has_weights and len(visible) == len(held) else [*visible, output]))
+        # The output's last bits differ between CPUs, so they count only where nothing else shows the weights.
+        is_known = has_weights and len(visible) == len(held)
+        return digest(describe([self.module, *visible, tuple(output.shape) if is_known else output]))
 
     def fingerprint(self) -> str:
         """Return a digest of the weights and the code, or of an output if the weights are hidden, as in ONNX."""
@@ -117,8 +124,11 @@ class PlainBackbone:
 
     def encode(self, images: Sequence[Image.Image]) -> list[Features]:
         """Return each image's features. Each goes in alone, under its own seed, so none affects another."""
-        with evaluating(self._modules):
-            return [as_features(self._output(image), "The encoder") for image in images]
+        found = []
+        for image in images:
+            with Loan(self._modules):
+                found.append(as_features(self._output(image, pixel_digest(image)), "The encoder"))
+        return found
 
 
 def as_backbone(component: Any, device: torch.device) -> Backbone:

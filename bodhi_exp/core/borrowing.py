@@ -3,9 +3,10 @@
 import gc
 import inspect
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from threading import get_ident
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Self
 
 import numpy as np
 import torch
@@ -79,45 +80,71 @@ def modules_of(function: object) -> list[nn.Module]:
     return [value for value in held_by(function) if isinstance(value, nn.Module)]
 
 
-@contextmanager
-def evaluating(modules: Sequence[nn.Module]) -> Iterator[list[nn.Module]]:
-    """Hold modules, and any other that this thread calls, in evaluation mode for a block. Yield a list of all."""
-    modes: dict[nn.Module, bool] = {}
-    reached, thread = list(modules), get_ident()
-
-    def switch(module: nn.Module) -> None:
-        for part in module.modules():
-            if part not in modes:
-                modes[part] = getattr(part, "training", False)  # a frozen module has no mode
-                if modes[part]:
-                    part.training = False
-
-    def before_call(module: nn.Module, inputs: object) -> None:
-        if not torch.compiler.is_compiling() and module not in modes and get_ident() == thread:
-            reached.append(module)
-            switch(module)
-
-    try:
-        for module in modules:
-            switch(module)
-        with register_module_forward_pre_hook(before_call):
-            yield reached
-    finally:
-        for part, was_training in modes.items():
-            if was_training:
-                part.training = True
+def _callers() -> Iterator[nn.Module]:
+    """Yield the modules whose methods are running. No hook sees a call such as `model.forward_features(x)`."""
+    frame = inspect.currentframe()
+    while frame:
+        if isinstance(owner := frame.f_locals.get("self"), nn.Module):
+            yield owner
+        frame = frame.f_back
 
 
-@contextmanager
-def buffers_kept(modules: Sequence[nn.Module]) -> Iterator[list[str]]:
-    """Undo a block's changes to the modules' buffers. Afterwards the list holds the names of those that changed."""
-    saved = [(name, buffer, buffer.clone()) for module in modules for name, buffer in module.named_buffers()]
-    changed: list[str] = []
-    try:
-        yield changed
-    finally:
-        for name, buffer, before in saved:
-            if buffer.shape == before.shape and not buffer.equal(before):
-                changed.append(name)
-                with torch.no_grad():
-                    buffer.copy_(before)
+class Loan:
+    """The use of some modules in a block that leaves them as they were.
+
+    Args:
+        evaluate: Hold them, and any other module that this thread calls, in evaluation mode.
+
+    Attributes:
+        modules: All that were given or called, without their submodules.
+        changed: After the block, the names of the buffers that had to be restored.
+    """
+
+    def __init__(self, modules: Sequence[nn.Module], *, evaluate: bool = True) -> None:
+        self.modules, self.changed = list(modules), list[str]()
+        self._evaluate, self._thread = evaluate, get_ident()
+        self._modes: dict[nn.Module, bool] = {}
+        self._buffers: list[tuple[str, Tensor, Tensor]] = []
+
+    def _take(self, module: nn.Module) -> None:
+        new = [part for part in module.modules() if part not in self._modes]
+        for part in new:
+            self._modes[part] = getattr(part, "training", False)  # a frozen module has no mode
+            self._buffers += [(name, one, one.clone()) for name, one in part.named_buffers(recurse=False)]
+        if self._evaluate:
+            _set_mode([part for part in new if self._modes[part]], training=False)
+
+    def _before_call(self, module: nn.Module, inputs: object) -> None:
+        if torch.compiler.is_compiling() or module in self._modes or get_ident() != self._thread:
+            return
+        for owner in [*reversed(list(_callers())), module]:
+            if owner not in self._modes:
+                self.modules.append(owner)
+                self._take(owner)
+
+    def __enter__(self) -> Self:
+        for module in self.modules:
+            self._take(module)
+        if self._evaluate:
+            self._hook = register_module_forward_pre_hook(self._before_call)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._evaluate:
+            self._hook.remove()
+            _set_mode([part for part, was_training in self._modes.items() if was_training], training=True)
+            for part, was_training in self._modes.items():
+                if getattr(part, "training", False) != was_training:  # its parent's `train` has set it
+                    part.training = was_training
+        for name, buffer, before in self._buffers:
+            if buffer.shape != before.shape or not buffer.equal(before):
+                self.changed.append(name)
+                buffer.data = before
+
+
+def _set_mode(parts: Sequence[nn.Module], *, training: bool) -> None:
+    for part in parts:
+        if type(part).train is nn.Module.train:
+            part.training = training  # an exported module refuses `train`
+        else:
+            part.train(training)

@@ -71,6 +71,10 @@ def _describe(value: Any, code: bool, within: tuple[int, ...]) -> Any:
         return {str(key): inner(item) for key, item in value.items()}
     if isinstance(value, Tensor):
         return tensor_digest(values=value.dequantize() if value.is_quantized else value.to_dense())
+    if is_compiled(value):
+        return inner(
+            [[*compiled_code(part), dict(part.state_dict())] for part in value.modules() if is_compiled(part)]
+        )
     if isinstance(value, partial):
         return inner([value.func, value.args, value.keywords])
     if isinstance(value, MethodType):
@@ -85,6 +89,21 @@ def _describe(value: Any, code: bool, within: tuple[int, ...]) -> Any:
     if content is not None and is_ours(kind.__module__):
         settings = {name: setting for name, setting in settings.items() if name not in _PLACES}
     return [made, content, inner(settings) if settings else _opaque(value)]
+
+
+def is_compiled(value: object) -> bool:
+    """Tell whether it is a module that was scripted, traced or exported."""
+    return isinstance(value, torch.jit.ScriptModule | torch.fx.GraphModule)
+
+
+def compiled_code(module: Any) -> list[Any]:
+    """Return a compiled module's own code and constants, which are all that a frozen one has."""
+    if isinstance(module, torch.fx.GraphModule):
+        return [module.code, *(value for value in vars(module).values() if isinstance(value, Tensor))]
+    if "forward" not in module._c._method_names():
+        return []
+    code, constants = module.code_with_constants
+    return [code, *constants.const_mapping.values()]
 
 
 def attributes_of(component: Any) -> dict[str, Any]:
@@ -104,6 +123,8 @@ def _settings(component: Any) -> dict[str, Any]:
         found |= {name: value for name, value in vars(component).items() if name not in _OF_ANY_MODULE}
         found |= dict(component.named_children()) | dict(component.named_parameters(recurse=False))
         found |= dict(component.named_buffers(recurse=False))
+        if hooks := [*component._forward_pre_hooks.values(), *component._forward_hooks.values()]:
+            found["hooks"] = hooks
     return found
 
 

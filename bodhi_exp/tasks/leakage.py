@@ -22,7 +22,7 @@ from bodhi_exp.backbones.plain import PlainBackbone
 from bodhi_exp.backbones.stored import StoredFeatures
 from bodhi_exp.client.pipeline import Pipeline
 from bodhi_exp.client.stages import Stages
-from bodhi_exp.core.borrowing import buffers_kept, modules_of
+from bodhi_exp.core.borrowing import Loan, modules_of
 from bodhi_exp.core.devices import choose_device
 from bodhi_exp.core.errors import at_least, one_of, require
 from bodhi_exp.core.progress import warn
@@ -168,7 +168,7 @@ def measure_leakage(
         attack.check(scenario)
     target = None if targets is None else choose_target(scenario, "target")
 
-    with buffers_kept(modules_of(defence)):
+    with Loan(modules_of(defence), evaluate=False):
         findings = {name: measure(attack, scenario) for name, attack in chosen.items()}
         metrics: dict[str, Any] = {
             "model": pipeline.encoder.title,

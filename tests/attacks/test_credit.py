@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from torch import nn
 
 from benchmarks import defences
@@ -23,6 +24,7 @@ from bodhi_exp.client.rounding import Quantiser
 from bodhi_exp.client.stages import Stages
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.streams import stream
+from bodhi_exp.data.given import given_photos
 from bodhi_exp.mechanisms.faults import Broadcast, ReusedSeed, WrongScale
 from bodhi_exp.mechanisms.noise import Noise
 from bodhi_exp.mechanisms.stage import Stage
@@ -34,6 +36,7 @@ from tests.training.small import questions
 DATA, CACHE = questions(12), Cache()
 torch.manual_seed(0)
 NETWORK = nn.Sequential(nn.Conv2d(3, 12, 8, 8), nn.ReLU(), nn.Conv2d(12, 12, 1))
+MASK = torch.randn(16, 12)
 ENCODERS = {
     "maps": NETWORK,
     "tokens": lambda x: NETWORK(x).flatten(2).mT,
@@ -88,8 +91,9 @@ NOISES = {
     "in place": lambda x: x.add_(torch.empty_like(x).normal_(0, 5)),
     "normal": lambda x: torch.normal(x, 5.0),
     "Laplace": lambda x: x + torch.distributions.Laplace(0.0, 5.0).sample(x.shape),
+    "Laplace by a coin": lambda x: x + 5 * torch.empty(x.shape).exponential_() * (2 * torch.randint(2, x.shape) - 1),
     "Laplace by hand": lambda x: laplace_by_hand(x.float()),
-    "uniform": lambda x: x + 100 * torch.rand_like(x.float()) - 50,
+    "uniform": lambda x: x + 1000 * torch.rand_like(x.float()) - 500,
     "half": lambda x: (x + 5 * torch.randn_like(x)).half(),
     "half and back": lambda x: (x + 5 * torch.randn_like(x)).half().float(),
     "int8": lambda x: (x.float() + 10 * torch.randn(x.shape)).round().to(torch.int8),
@@ -122,6 +126,23 @@ def test_plain_noise_is_credited_however_it_is_written(name, form):
 def test_noise_of_any_scale_is_recognised_under_any_seed(exponent, dtype, seed):
     scenario = behind(lambda x: x.to(dtype) + 10**exponent * torch.randn_like(x, dtype=dtype))
     assert doubt(replace(scenario, pipeline=replace(scenario.pipeline, seed=seed)), lambda _: True) == ""
+
+
+def test_a_huge_activation_does_not_hide_plain_noise():
+    huge = PlainBackbone(lambda x: ENCODERS["tokens"](x) + 1e4 * (torch.arange(16) == 3)[:, None], 32, "cpu")
+    layer = BackboneLayer(huge, None, torch.device("cpu"))
+    assert doubt(Scenario(Pipeline(layer, stages=Stages(NOISES["randn_like"])), DATA), lambda _: True) == ""
+
+
+def test_frames_that_are_nearly_alike_do_not_pass_a_scramble_off_as_drowned():
+    pixels = np.asarray(DATA[0].photo.load()).clip(0, 254)
+    frames = [
+        Image.fromarray(pixels + stream(0, n).integers(2, size=pixels.shape, dtype=np.uint8))
+        for n in range(32)
+    ]
+    video = [replace(DATA[0], photo=photo) for photo in given_photos(frames)]
+    scenario = behind(lambda x: defences.mixed_cells(x) + 0.1 * torch.randn_like(x))
+    assert "not one linear map" in doubt(replace(scenario, questions=[*video, *DATA]), lambda _: True)
 
 
 def test_a_projection_is_credited_for_what_it_removes_alone():
@@ -162,7 +183,10 @@ def one_image_only(x):
         (lambda x: x.long() + 2**60, "too large"),
         (one_image_only, "raised ValueError"),
         (Broadcast(scale=5), "not plain noise"),
-        (ReusedSeed(scale=5), "restores"),
+        (ReusedSeed(scale=300), "one pattern"),
+        (lambda x: x + 300 * MASK + 0.01 * torch.randn_like(x), "one pattern"),
+        (lambda x: x + torch.rand_like(x), "edges of uniform noise"),
+        (lambda x: x.bfloat16() + 4096 * torch.rand_like(x.bfloat16()), "not plain noise"),
     ],
 )
 def test_anything_else_gets_a_reason(defence, said):

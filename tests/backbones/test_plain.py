@@ -64,7 +64,17 @@ def loaded_late(model):
 
 def in_a_library(model):
     nn.kept_by_a_test = model
-    return lambda pixels: nn.kept_by_a_test(pixels)
+    return lambda pixels: nn.kept_by_a_test.forward_features(pixels)
+
+
+def tapped(model, name):
+    taps = {}
+    model.get_submodule(name).register_forward_hook(lambda _, inputs, output: taps.update(out=output))
+    return lambda pixels: (model(pixels), taps.pop("out"))[1]
+
+
+def exported(model):
+    return torch.export.export(model, (torch.rand(1, 3, 16, 16),)).module()
 
 
 WAYS = {
@@ -99,11 +109,50 @@ def test_a_frozen_module_runs():
 
 
 def test_a_model_that_was_traced_in_training_mode_is_refused_and_left_alone():
-    traced = torch.jit.trace(Network(), torch.rand(2, 3, 16, 16), check_trace=False)
-    before = traced.norm.running_mean.clone()
+    model = traced(Network())
+    before = model.norm.running_mean.clone()
     with pytest.raises(InputError, match=r"\.eval\(\) on the model before you trace"):
-        features(traced)
-    assert torch.equal(traced.norm.running_mean, before)
+        features(model)
+    assert torch.equal(model.norm.running_mean, before)
+
+
+def traced(model):
+    return torch.jit.trace(model, torch.rand(1, 3, 16, 16), check_trace=False)
+
+
+@pytest.mark.parametrize("compiled", [exported, traced])
+def test_a_graph_runs_and_has_a_key_unless_its_dropout_is_fixed(compiled):
+    torch.testing.assert_close(features(compiled(Network().eval())), features(Network()))
+    other = Network().eval()
+    other.convolution.stride = (4, 3)
+    other.convolution.dilation = (1, 2)
+    assert key(compiled(Network().eval())) == key(compiled(Network().eval())) != key(compiled(other))
+    with pytest.raises(InputError, match="fixed in training mode"):
+        features(compiled(nn.Sequential(nn.Conv2d(3, 6, 4), nn.Dropout())))
+
+
+class OwnMode(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rate = 0.5
+        self.register_buffer("calls", torch.zeros(()))
+
+    def train(self, mode=True):
+        self.rate = 0.5 * mode
+        return super().train(mode)
+
+    def forward(self, pixels):
+        self.calls += 1
+        return functional.dropout(pixels, self.rate) * self.calls
+
+
+def test_a_models_own_train_is_called_and_its_buffers_are_kept():
+    assert torch.equal(features(model := OwnMode()), features(lambda pixels: pixels))
+    assert (model.training, model.rate, model.calls) == (True, 0.5, 0)
+
+
+def test_the_key_follows_a_hook():
+    assert key(tapped(Network(), "convolution")) != key(tapped(Network(), "norm"))
 
 
 def test_a_module_on_another_device_stays_there():
@@ -120,8 +169,11 @@ def frozen(model):
     return nn.Sequential(nn.Conv2d(3, 3, 1), torch.jit.freeze(torch.jit.script(model.eval())))
 
 
-@pytest.mark.parametrize("way", [WAYS["itself"], WAYS["a lambda"], Wrapper, loaded_late, frozen])
+@pytest.mark.parametrize(
+    "way", [WAYS["itself"], WAYS["a lambda"], Wrapper, loaded_late, in_a_library, frozen]
+)
 def test_the_key_follows_the_weights_and_not_the_processors_last_bits(way, monkeypatch):
+    monkeypatch.setattr(nn, "kept_by_a_test", None, raising=False)
     usual, changed = key(way(Network())), Network()
     changed.convolution.bias.data[0] += 1e-6
     assert key(way(changed)) != usual

@@ -1,6 +1,7 @@
-"""The best decoder of a defence that is a linear map of each token, plus noise."""
+"""The best linear decoder of a defence that is a linear map of each token, plus noise."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -25,19 +26,19 @@ def is_drowned(changes: Sequence[Tensor], trials: Trials, deviations: Tensor, qu
         changes: That part of each trial's `signal_change`, shape (2, rows, channels).
         queries: How many messages of an image the attacker can average.
     """
-    first, second = torch.cat(list(changes), dim=1)
     is_noised = deviations > 0
-    # The product of the two draws' changes leaves out the rounding, which differs between them.
-    squares = (first * second)[:, is_noised] / deviations[is_noised] ** 2
-    if queries * squares.sum() / len(trials) > _DROWNED**2:
-        return False
+    for first, second in changes:
+        # The product of the two draws' changes leaves out the rounding, which differs between them.
+        squares = (first * second)[:, is_noised] / deviations[is_noised] ** 2
+        if queries * squares.sum() > _DROWNED**2:
+            return False
 
     def size(values: Tensor) -> Tensor:
         return values[:, ~is_noised].square().mean(dim=0).sqrt()
 
     whole = size(torch.cat([trial.signal_change[0] for trial in trials]))
     rounding = 32 * torch.finfo(trials.precision).eps * size(trials.messages)
-    return bool((size(first) <= rounding.minimum(0.02 * whole)).all())
+    return bool((size(torch.cat([change[0] for change in changes])) <= rounding.minimum(0.02 * whole)).all())
 
 
 def _gains(trials: Trials) -> Tensor:
@@ -62,6 +63,18 @@ def _mixing(defence: Defence, features: Tensor, site: Site, trials: Trials) -> T
     return mixing
 
 
+def _check_no_pattern(predicted: Sequence[Tensor], trials: Trials, deviations: Tensor) -> None:
+    """A term that differs between the cells and not between the draws is a mask, which a server can subtract."""
+    left = torch.cat([trial.messages[0] - one for trial, one in zip(trials, predicted, strict=True)], dim=1)
+    first, second = left - left.mean(dim=(0, 1))
+    by_chance = deviations**2 * 6 / math.sqrt(len(first)) + trials.step(left.abs().amax(dim=(0, 1))) ** 2
+    harmless = (deviations / 2) ** 2 + 0.01 * torch.cat(list(predicted)).var(dim=0)
+    if ((first * second).mean(dim=0) > harmless + by_chance).any():
+        raise Unproven(
+            "the defence adds one pattern to every image, as a reused seed does, so it can be subtracted"
+        )
+
+
 def linear_map(
     defence: Defence, example: tuple[Tensor, Site], trials: Trials, deviations: Tensor, queries: int
 ) -> Tensor | None:
@@ -71,33 +84,35 @@ def linear_map(
     """
     if any(len(trial.nudged) != trial.features.shape[1] for trial in trials):
         raise Unproven(_NOT_LINEAR)
-    steps = [trial.features[0] - trial.features[1] for trial in trials]
 
-    def explains(predicted: Sequence[Tensor]) -> bool:
-        left = [trial.signal_change - one for trial, one in zip(trials, predicted, strict=True)]
-        return is_drowned(left, trials, deviations, queries)
+    def explains(mapped: Callable[[Tensor], Tensor]) -> bool:
+        left = [trial.signal_change - mapped(trial.features[0] - trial.features[1]) for trial in trials]
+        if not is_drowned(left, trials, deviations, queries):
+            return False
+        _check_no_pattern([mapped(trial.features[0]) for trial in trials], trials, deviations)
+        return True
 
     if trials.features.shape[1] == len(deviations):
         is_even = deviations.min() > 0.9 * deviations.max()
         offsets = (trials.messages - trials.features).mean(dim=0)
-        if is_even and (offsets.abs() < deviations).all() and explains(steps):
+        if is_even and (offsets.abs() < deviations).all() and explains(lambda features: features):
             return None
         gains = _gains(trials)
-        if len(gains) <= _WIDEST and explains([step * gains for step in steps]):
+        if len(gains) <= _WIDEST and explains(lambda features: features * gains):
             return gains.diag()
     if max(trials.features.shape[1], len(deviations)) > _WIDEST:
         raise Unproven(
             f"the defence is more than plain noise, and tokens over {_WIDEST:,} wide cannot be decoded"
         )
     mixing = _mixing(defence, *example, trials)
-    if not explains([step @ mixing for step in steps]):
+    if not explains(lambda features: features @ mixing):
         raise Unproven(_NOT_LINEAR)
     return mixing
 
 
 @dataclass(frozen=True, eq=False)
 class Decoded:
-    """A mechanism that runs a defence and then its Wiener filter, which keeps all that the message holds."""
+    """A mechanism that runs a defence and then its Wiener filter."""
 
     defence: Defence
     usual_message: Tensor

@@ -1,7 +1,7 @@
 """Why an attack's failure does not credit a defence, unless the defence is shown to destroy information.
 
 Built-in noise, codecs, pruning and redaction destroy it by construction. Anything else must prove to be a linear
-map of each token plus plain noise, and the attack must also fail behind the best decoder of that map.
+map of each token plus plain noise, and the attack must also fail behind the best linear decoder of that map.
 """
 
 from collections.abc import Callable
@@ -20,6 +20,7 @@ from bodhi_exp.client.pipeline import Request
 from bodhi_exp.client.stages import Place, Stages
 from bodhi_exp.core.code import is_ours
 from bodhi_exp.core.progress import warn
+from bodhi_exp.core.streams import stream
 from bodhi_exp.mechanisms.base import Site
 from bodhi_exp.mechanisms.stage import PlainStage
 from bodhi_exp.pruning.pruner import prune
@@ -58,11 +59,15 @@ def _check_pruning(scenario: Scenario) -> None:
 
 
 def _inputs(scenario: Scenario, link: Link) -> list[tuple[Tensor, Site]]:
-    """Return what the first few victims put into a link, with the sites of their real draws."""
+    """Return what a random few victims put into a link, with the sites of their real draws."""
     pipeline, inputs = scenario.pipeline, list[tuple[Tensor, Site]]()
+    # In a folder's own order, neighbours may be frames of one video, which any defence would seem to drown.
+    images = sorted(
+        scenario.images, key=lambda image: stream(scenario.seed, "credit", image.content).random()
+    )
     recording = link.register_forward_pre_hook(lambda _, given: inputs.append(given))
     with recording, adapted(pipeline.vlm, pipeline.adapter) if pipeline.cut else nullcontext():
-        for image in scenario.images[:_MOST_TRIALS]:
+        for image in images[:_MOST_TRIALS]:
             pipeline.send([Request.of(image)])
             if len(inputs) >= _FEWEST_TRIALS and len(inputs) * inputs[0][0].numel() >= _VALUES:
                 break
@@ -79,7 +84,7 @@ def _decoded(scenario: Scenario, link: Link) -> Decoded | None:
         return link.before_rounding(features.to(device), site)
 
     trials = run_trials(defence, inputs)
-    deviations = noise_deviations(trials, device)
+    deviations = noise_deviations(trials, device, scenario.queries)
     mixing = None
     if not is_drowned([trial.signal_change for trial in trials], trials, deviations, scenario.queries):
         mixing = linear_map(defence, inputs[0], trials, deviations, scenario.queries)

@@ -34,12 +34,14 @@ def _deviations(
         return None  # noise that is coarser than the message leaves the features in the low bits
     drawn = draws[0].double() - draws[1].double()
     found = torch.cat([trial.noise_change for trial in some])
-    scales = (found * drawn).sum(dim=0) / drawn.square().sum(dim=0).clamp(min=1e-300)
+    sizes = torch.cat([trial.messages[0].abs().amax(dim=0) for trial in some])
+    weights = (sizes + found.abs().mean(dim=0)).clamp(min=1e-100) ** -2  # large values are rounded coarsely
+    scales = (weights * found * drawn).sum(dim=0) / (weights * drawn**2).sum(dim=0).clamp(min=1e-300)
     deviations = scales.abs() * draws.double().std()
-    sizes = torch.cat([trial.messages[0].abs().amax(dim=0) for trial in some]) + 2 * deviations
+    sizes = sizes + 2 * deviations
     is_explained = (found - scales * drawn).abs() <= _SLACK * trials.step(sizes)
     # Rounding must not be all that explains a channel.
-    is_clear = ~found.any(dim=0) | (deviations > 2 * trials.step(sizes).mean(dim=0))
+    is_clear = ~found.any(dim=0) | (deviations > 2 * trials.step(sizes).median(dim=0).values)
     return deviations if is_explained.all() and is_clear.all() else None
 
 
@@ -65,24 +67,35 @@ def _check_low_bits(trials: Trials, deviations: Tensor) -> None:
             raise Unproven("the last bits of the defence's values follow the image")
 
 
-def _identified(trials: Trials, device: torch.device) -> Tensor:
+def _check_edges(trials: Trials, deviations: Tensor, queries: int) -> None:
+    """Another image is ruled out once one value lies beyond the noise's edges. That must be expected at most once."""
+    is_noised = deviations > 0
+    widths = math.sqrt(12) * deviations[is_noised]
+    expected = max(float((trial.signal_change[0][:, is_noised].abs() / widths).sum()) for trial in trials)
+    if queries * expected > 1:
+        raise Unproven("the edges of uniform noise can give an image away (add Gaussian or Laplace noise)")
+
+
+def _identified(trials: Trials, device: torch.device, queries: int) -> Tensor:
     few = trials.trials[: math.ceil(_FEWEST_ROWS / len(trials[0].nudged))]
     for sampler in samplers(device):
         for by_channel in (True, False):
             if _deviations(sampler, few, trials, by_channel=by_channel) is not None:
                 deviations = _deviations(sampler, trials, trials, by_channel=by_channel)
                 if deviations is not None:
+                    if sampler.is_uniform:
+                        _check_edges(trials, deviations, queries)
                     return deviations
     raise Unproven(
         "the defence's randomness is not plain noise, so it may only scramble the features (it must add one "
-        "Gaussian, Laplace or uniform draw to each value, at a fixed scale for each channel)"
+        "Gaussian or Laplace draw to each value, at a fixed scale for each channel)"
     )
 
 
-def noise_deviations(trials: Trials, device: torch.device) -> Tensor:
+def noise_deviations(trials: Trials, device: torch.device, queries: int) -> Tensor:
     """Return the standard deviation of the noise on each channel, which may be 0, or raise `Unproven`."""
     is_random = any(trial.noise_change.any() for trial in trials)
-    deviations = _identified(trials, device) if is_random else torch.zeros_like(trials.messages[0])
+    deviations = _identified(trials, device, queries) if is_random else torch.zeros_like(trials.messages[0])
     _check_additive(trials, deviations)
     if is_random:
         _check_low_bits(trials, deviations)
