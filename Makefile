@@ -4,36 +4,40 @@ WORKDIR ?= outputs
 
 .PHONY: run install test lint ui bench gpu-check reproduce
 
-run: install
+# Each of these files marks that .venv has what the name says.
+.venv/.core: EXTRAS =
+.venv/.extras: EXTRAS = [dicom,hdf5,heif,ocr,optuna]
+.venv/.dev: EXTRAS = [dev]
+.venv/.core .venv/.extras .venv/.dev: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --editable ".$(EXTRAS)"
+	touch .venv/.core $@
+
+run: .venv/.core
 	$(BIN)/python run.py $(ARGS)
 
-install: .venv/.installed
+install: .venv/.extras
 
-.venv/.installed: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --editable ".[dev]"
-	touch $@
-
-test: install
+test: .venv/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
 
-lint: install
+lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-ui: install
+ui: .venv/.core
 	$(BIN)/python run.py task=ui workdir="$(WORKDIR)" $(ARGS)
 
-bench: install
+bench: .venv/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # It installs nothing, so that it also runs offline, in a GPU host's own Python.
 gpu-check:
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu $(ARGS)
 
-reproduce: install
+reproduce: .venv/.core
 	$(BIN)/python run.py task=reproduce workdir="$(WORKDIR)" $(if $(COCO),task.coco="$(COCO)") \
 		$(if $(MOT),task.mot="$(MOT)") $(if $(VQAV2),task.vqav2="$(VQAV2)") \
 		$(if $(VQA_RAD),task.vqa_rad="$(VQA_RAD)") $(ARGS)

@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from bodhi_exp.client.pipeline import Pipeline
+from bodhi_exp.core.hub import NOT_DOWNLOADED
 from bodhi_exp.core.identity import describe, digest, name_of
 from bodhi_exp.mechanisms.stage import is_mechanism
 from bodhi_exp.redaction.base import Redaction
+from bodhi_exp.vlm.llava import UNRECORDED_INPUT
 
 # Where files and models lie may change. Their content counts in place of these settings.
 _PLACES = ("name", "checkpoint", "text_encoder", "patch_encoder", "root", "device")
@@ -22,7 +24,11 @@ def settings_of(**components: Any) -> dict[str, Any]:
             flat[name] = part
             continue
         is_dataclass = dataclasses.is_dataclass(part)
-        fields = [f.name for f in dataclasses.fields(part)] if is_dataclass else getattr(part, "__dict__", ())
+        fields = (
+            [f.name for f in dataclasses.fields(part) if f.compare]
+            if is_dataclass
+            else getattr(part, "__dict__", ())
+        )
         flat[name] = name_of(part)
         flat |= {
             f"{name}.{f}": getattr(part, f) for f in fields if f not in _PLACES and not f.startswith("_")
@@ -50,7 +56,10 @@ def differences(stored: Mapping[str, Any], current: Mapping[str, Any]) -> str:
     """Describe up to four settings that have changed, or return "". Those on one side only are ignored."""
     # As a release without these settings ran.
     stored = {"pruning.adapted": True, "vlm.tiles": 1, "codec.tokens_per_channel": 0, **stored}
-    changed = [name for name in stored if name in current and stored[name] != current[name]]
+    stored = {f"vlm.{name}": value for name, value in UNRECORDED_INPUT.items()} | stored
+    # A dry run cannot compare weights that it has not downloaded.
+    known = {name: value for name, value in current.items() if not str(value).startswith(NOT_DOWNLOADED)}
+    changed = [name for name in stored if name in known and stored[name] != known[name]]
     if current.get("mechanism.scale") is not None:  # the noise is then the same under either calibration
         changed = [name for name in changed if name != "mechanism.calibration"]
     return ", ".join(

@@ -116,6 +116,8 @@ def attack(
     questions, names = planted(questions_or_photos(dataset), plant, context.seed), concept_list(concepts)
     if vlm and (pipeline.cut or isinstance(attack, Readout) or not isinstance(attack, FeatureAttack)):
         check_questions(vlm, questions)  # the other attacks give the model no question
+    if vlm and adapter:
+        adapter.check(vlm)
     pipeline.check_photos(photos := [question.photo for question in questions])
     scenario = Scenario(
         replace(pipeline, adapter=adapter), questions, context.folder, names, folds,
@@ -125,7 +127,7 @@ def attack(
     if context.dry_run:
         return ready(
             {"images": len(scenario.images), "questions": len(questions)},
-            memory_gb(vlm, copies=3) if vlm else None,
+            memory_gb(vlm, copies=3, questions=questions) if vlm else None,
         )
 
     scenario = replaying(scenario, recording) if recording else scenario
