@@ -6,6 +6,9 @@ MODEL = [
     "vlm.dtype=float32",
     "vlm.instruction=''",
     "vlm.max_new_tokens=2",
+    # The first two releases had neither setting, and ran like this.
+    "vlm.system_prompt=''",
+    "vlm.aspect=stretch",
 ]
 DATA = ["dataset=vqa_table", "dataset.root=data/questions.csv"]
 ENCODERS = {"text_encoder": "models/clip", "patch_encoder": "models/dinov2"}
