@@ -26,7 +26,7 @@ def _gives_itself_away(sampler: Sampler, value: Tensor) -> bool:
 def overflowing_pairs(sampler: Sampler, shape: Sequence[int]) -> list[Pair]:
     """Return a pair with float32's largest number, if that overflows in the mechanism and smaller ones do not."""
     ones, largest = torch.ones(*shape), torch.finfo(torch.float32).max
-    if _gives_itself_away(sampler, largest * ones) and not _gives_itself_away(sampler, 10 * HUGE * ones):
+    if _gives_itself_away(sampler, largest * ones) and not _gives_itself_away(sampler, HUGE**2 * ones):
         return [Pair(0 * ones, largest * ones, f"all zeros, and all values {largest:.2g}", "zero", largest)]
     return []
 
