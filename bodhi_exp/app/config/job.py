@@ -24,7 +24,7 @@ from bodhi_exp.app.config.sources import CONF, GROUP, preset_named, read_config
 from bodhi_exp.app.config.usage import Usage, complaints, references
 from bodhi_exp.backbones.base import Pretrained
 from bodhi_exp.core.cache import Cache
-from bodhi_exp.core.code import code_digest
+from bodhi_exp.core.code import code_digest, is_ours
 from bodhi_exp.core.errors import InputError, nearest, require
 from bodhi_exp.core.identity import describe, digest, file_digest
 from bodhi_exp.mechanisms.noise import calibration_for
@@ -116,11 +116,13 @@ class Job:
     def check_inputs(self) -> None:
         """Raise if a file is missing or a model is of the wrong kind. A real run finds that out as it loads them."""
         self.fingerprints  # noqa: B018
-        for part in self.components.values():
+        for name, part in self.components.items():
+            if not self.usage.uses(name) or not is_ours(type(part).__module__):
+                continue
             if isinstance(part, Pretrained):
                 part.layer_places  # noqa: B018
-        if vlm := self.components.get("vlm"):
-            vlm.config  # noqa: B018
+            elif name == "vlm":
+                part.config  # noqa: B018
 
     @cached_property
     def settings_key(self) -> str:
