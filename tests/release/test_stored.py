@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 import bodhi_exp
 from bodhi_exp.app.main import run
+from bodhi_exp.app.tracking.record import RunRecord
 from bodhi_exp.app.tracking.store import Store, tracking_uri
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.manifest import Format
@@ -76,15 +77,19 @@ def test_its_run_is_repeated_from_its_folder(release, bodhi, name):
 
 
 def test_a_new_run_into_its_folder_keeps_all_of_it_aside(release, bodhi):
-    before = contents(folder := release / "runs/audit")
+    def held(folder):
+        """A record is written again, in today's version, to say where its run now lies."""
+        files, record = contents(folder), RunRecord.read(folder)
+        if record:
+            del record.tags["folder"]
+            files["job.json"] = record
+        return files
+
+    before = held(folder := release / "runs/audit")
     assert bodhi("--rerun", folder, "epsilon=5", folder=folder).metrics["epsilon_hat"] == pytest.approx(
         5, rel=0.1
     )
-    after = contents(folder / "earlier/1")
-    for files in (before, after):
-        if "job.json" in files:  # it says where the run now lies
-            files["job.json"] = re.sub(rb'"folder": ".*"', b"", files["job.json"])
-    assert after == before
+    assert held(folder / "earlier/1") == before
 
 
 @runs({FIRST: ["split", "u_shaped", "federated"], SECOND: ["split", "federated", "projected"]})
