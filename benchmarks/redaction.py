@@ -1,6 +1,6 @@
 """What `redaction=ocr` leaves of text and barcodes, and what it blanks of photographs.
 
-Its thresholds were chosen on COCO train2017 and on seeds below 100. These use val2017 and later seeds.
+Its thresholds were chosen on COCO train2017 and on seeds below 100. This uses val2017 and later seeds.
 """
 
 from collections.abc import Iterator

@@ -62,16 +62,18 @@ def _sure_characters(reading: Reading) -> int:
 def _is_text(image: Image.Image, find: _Find) -> bool:
     """Tell whether to believe the detector. It takes some objects for letters, so a large find needs a second sign."""
     line, side = find.line, find.scale * max(image.size)
-    if line.area < _SMALL_SHARE * image.width * image.height:
+    share, shape = line.area / (image.width * image.height), line.length / line.height
+    if share < _SMALL_SHARE:
         return True
-    shape = line.length / line.height
+    # In a thumbnail, or with its contrast evened out, a whole scene often passes for a letter or a word.
+    is_sharp = find.at_first_look and side > 100
+    may_be_scene = not is_sharp and share > 0.1 and min(image.size) >= 32
     is_long = (shape > 2 and find.score > 0.6) or (shape > 1.5 and find.score > 0.85)
-    if is_long and side > 64:  # in a thumbnail, so is a row of trees
+    if is_long and not may_be_scene:
         return True
     two_colours = _two_colour_share(line.cut(image, _ROWS))
-    is_plain = two_colours > 0.45
-    is_clear = (find.at_first_look and find.score > 0.5 and side > 256) or (is_long and find.score > 0.75)
-    if two_colours > 0.91 or (is_plain and is_clear):
+    is_plain = two_colours > (0.85 if may_be_scene else 0.45)
+    if two_colours > 0.93 or (is_plain and is_sharp and find.score > 0.55 and side > 256):
         return True
     needed = 1 if is_plain else 2  # a cup or a wheel is read as one letter
     return any(_sure_characters(reading) >= needed for reading in readings(image, line))
