@@ -46,3 +46,9 @@ def test_a_folder_or_a_store_that_cannot_be_used(bodhi, tmp_path, flags):
     store = bodhi.store
     store.client.delete_experiment(store.experiment)
     assert_both_refuse(bodhi, [*flags, *QUICK.split()], "was deleted")
+
+
+def test_it_adds_nothing_to_the_store(bodhi):
+    before = (bodhi.workdir / "mlflow.db").read_bytes()
+    assert bodhi(*QUICK.split(), "dry_run=true").status == 0
+    assert (bodhi.workdir / "mlflow.db").read_bytes() == before

@@ -127,7 +127,7 @@ def safe_key(name: str) -> str:
 class Store:
     """An open MLflow store, and our experiment in it.
 
-    Opening it marks this host's dead runs as killed, unless it is opened only to `look`.
+    Opening it makes the experiment and marks this host's dead runs as killed, unless it is opened only to `look`.
     """
 
     def __init__(self, uri: str, workdir: Path, *, look: bool = False) -> None:
@@ -139,6 +139,7 @@ class Store:
         self.uri = uri
         self._tags: dict[str, dict[str, str]] = {}  # what each run is known to have
         self._described: set[str] = set()
+        self.experiment, self._own_artifacts = "", None
         workdir.mkdir(parents=True, exist_ok=True)
         try:
             if database := _sqlite_file(uri):
@@ -148,6 +149,8 @@ class Store:
                 if uri == local_uri(workdir):
                     relocate(workdir)
                 self.client = MlflowClient(uri)
+                if look and self.client.get_experiment_by_name(name) is None:
+                    return
                 experiment = self._experiment(name, artifacts)
             self.experiment = str(experiment.experiment_id)
             # An experiment has one place for files, and we gave it that of whoever came first.
@@ -184,6 +187,8 @@ class Store:
         """Return every matching run, newest first."""
         from mlflow.entities import ViewType
 
+        if not self.experiment:
+            return []
         runs, token, view = [], None, ViewType.ALL if deleted_too else ViewType.ACTIVE_ONLY
         while True:
             page = self.client.search_runs(
