@@ -176,3 +176,13 @@ def test_an_older_version_goes_through_every_upgrade_and_a_newer_one_is_refused(
         Format("kind").read(path)
     with pytest.raises(InputError, match="not of the format other"):
         Format("other").read(path)
+
+
+def test_what_it_trained_is_refused_under_llavas_present_prompt_and_geometry(release, bodhi):
+    for command in (
+        RUNS["prune"],
+        RUNS["membership"],
+        [*RUNS["federated"], "task.resume=runs/federated"],
+    ):
+        result = bodhi(*(one for one in command if not one.startswith(("vlm.system_prompt", "vlm.aspect"))))
+        assert result.status == 2 and "vlm.aspect=" in result.output, result.output
