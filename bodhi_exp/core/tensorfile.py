@@ -25,8 +25,15 @@ def stored(tensors: Mapping[str, Tensor]) -> Tensors:
 
 
 def to_bytes(tensors: Mapping[str, Tensor], header: dict[str, str] | None = None) -> bytes:
-    """Return a file's content. With no header, equal tensors give equal bytes."""
-    return save(stored(tensors), header)
+    """Return a file's content. Equal tensors and headers give equal bytes."""
+    content = save(stored(tensors), header)
+    if not header:
+        return content
+    # safetensors writes a header's keys in a random order.
+    end = 8 + int.from_bytes(content[:8], "little")
+    text = json.dumps(json.loads(content[8:end]), sort_keys=True, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text + content[end:]
 
 
 def from_bytes(content: bytes) -> Tensors:

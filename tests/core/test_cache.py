@@ -3,10 +3,11 @@ import os
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.errors import InputError
+from bodhi_exp.core.tensorfile import read_header, to_bytes
 
 ENTRY = {
     "z": torch.arange(6.0).view(2, 3).T,
@@ -64,3 +65,11 @@ def test_only_what_the_cache_wrote_is_ever_removed(tmp_path):
         os.utime(path, (0, 0))
     cache.shrink(0)
     assert {path.stem for path in tmp_path.glob("x/*")} == {".env", "model", "b" * 32}
+
+
+def test_equal_tensors_and_headers_give_equal_files(tmp_path):
+    tensors, header = {"b": torch.ones(3), "a": torch.arange(2)}, {name: f'é "{name}"' for name in "abcde"}
+    (content,) = {to_bytes(tensors, header) for _ in range(5)}
+    (path := tmp_path / "file.safetensors").write_bytes(content)
+    torch.testing.assert_close(load_file(path), tensors)
+    assert read_header(path) == header
