@@ -58,7 +58,7 @@ def test_a_table_whose_name_is_taken_gets_another_and_only_ours_is_moved_later(b
 def test_nor_are_a_users_weights(bodhi, tuning, pruner_options, tmp_path, name):
     (path := tmp_path / "mine" / name).parent.mkdir(parents=True)
     path.write_text("mine")
-    pruner = ["task=train_dtp", *tuning[1:8], *pruner_options("task")]
+    pruner = ["task=train_dtp", *tuning[1:-5], *pruner_options("task")]
     result = bodhi(*(tuning if "adapter" in name else pruner), folder=tmp_path / "mine")
     assert result.status == 2 and "did not write" in result.output and path.read_text() == "mine"
 
@@ -86,7 +86,7 @@ def test_a_forced_fine_tuning_keeps_the_earlier_adapter_and_rounds_with_their_me
 def test_a_second_pruner_keeps_the_first(bodhi, tuning, pruner_options):
     pruner = [
         "task=train_dtp",
-        *tuning[1:8],
+        *tuning[1:-5],
         *pruner_options("task"),
         "task.epochs=1",
         "task.oracle_questions=2",
@@ -229,7 +229,8 @@ def test_moved_inputs_keep_their_cached_results_and_changed_ones_do_not(bodhi, t
 
     def entries_after(folder):
         words = ["task=frontier", "vlm=llava", f"vlm.name={folder}/llava", "vlm.dtype=float32"]
-        words += ["vlm.max_new_tokens=2", "dataset=vqa_table", f"dataset.root={folder}/questions.csv"]
+        words += ["vlm.system_prompt=''", "vlm.max_new_tokens=2"]
+        words += ["dataset=vqa_table", f"dataset.root={folder}/questions.csv"]
         words += [f"pruning.checkpoint={folder}/pruner", f"public_images={folder}/labels", "codec=int8"]
         words += [f"pruning.text_encoder={folder}/clip", f"pruning.patch_encoder={folder}/dinov2"]
         idle = ("random", "fixed", "divprune", "dtp_blanked", "noise", "dtp_noise")
