@@ -61,7 +61,7 @@ def layers_of(backbone: Backbone) -> dict[str, int]:
 
 
 @dataclass(frozen=True)
-class Network:
+class LoadedModel:
     """A loaded model and the input that it expects."""
 
     module: Any
@@ -82,7 +82,7 @@ class Pretrained(ABC):
         require(at_least("backbone.batch_size", self.batch_size, 1))
 
     @abstractmethod
-    def load(self) -> Network:
+    def load(self) -> LoadedModel:
         """Read the weights, and return the model with the input size and normalisation that it expects."""
 
     @abstractmethod
@@ -108,7 +108,7 @@ class Pretrained(ABC):
         return module.to(choose_device(self.device), self.dtype).eval().requires_grad_(False)
 
     @cached_property
-    def network(self) -> Network:
+    def network(self) -> LoadedModel:
         """The loaded model, on its device."""
         with loading(self.name):
             network = self.load()

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from bodhi_exp.backbones.base import IMAGENET_MEAN, IMAGENET_STD, Network, Pretrained, places_of
+from bodhi_exp.backbones.base import IMAGENET_MEAN, IMAGENET_STD, LoadedModel, Pretrained, places_of
 from bodhi_exp.backbones.towers import load_strictly, normalisation, read_config
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.files import read_json
@@ -48,13 +48,15 @@ class Detr(Pretrained):
         stages = len(config.backbone_config.out_indices)
         return places_of([*(f"stage{index}" for index in range(1, stages + 1)), "encoder"])
 
-    def load(self) -> Network:
+    def load(self) -> LoadedModel:
         folder = locate(self.name)
         config = read_config(folder, self.name, ("detr",))
         from transformers import DetrForObjectDetection
 
         model = load_strictly(DetrForObjectDetection, folder, config=config)
-        return Network(model, (self.size, self.size), *normalisation(folder, (IMAGENET_MEAN, IMAGENET_STD)))
+        return LoadedModel(
+            model, (self.size, self.size), *normalisation(folder, (IMAGENET_MEAN, IMAGENET_STD))
+        )
 
     def forward(self, pixels: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         model = self.network.module

@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from bodhi_exp.backbones.base import Network, Pretrained
+from bodhi_exp.backbones.base import LoadedModel, Pretrained
 from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.identity import file_digest
 
@@ -104,7 +104,7 @@ class MaeEncoder(Pretrained):
             (not found, f"The tensors of {self.name} do not fit backbone={self.option}: {found}. {advice}")
         )
 
-    def load(self) -> Network:
+    def load(self) -> LoadedModel:
         tensors = read_checkpoint(self._file).items()
         # Copies, so that the model does not stay mapped to the file.
         state = {
@@ -118,7 +118,7 @@ class MaeEncoder(Pretrained):
         if self.captions:
             state["pos_embed"] += state.pop(_IMAGE_TYPE)
         model.load_state_dict(state, assign=True)
-        return Network(model, (_SIDE, _SIDE))
+        return LoadedModel(model, (_SIDE, _SIDE))
 
     def forward(self, pixels: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         maps = self.network.module.forward_intermediates(pixels, output_fmt="NCHW", intermediates_only=True)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bodhi_exp.backbones.base import Network, Pretrained, places_of
+from bodhi_exp.backbones.base import LoadedModel, Pretrained, places_of
 from bodhi_exp.core.errors import at_least, require
 from bodhi_exp.core.hub import loading, locate, settings_folder, split_revision, weights_digest
 
@@ -62,7 +62,7 @@ class Timm(Pretrained):
     def fingerprint(self) -> str:
         return weights_digest(self._source)
 
-    def _built(self, folder: Path, *, pretrained: bool) -> Network:
+    def _built(self, folder: Path, *, pretrained: bool) -> LoadedModel:
         import timm
 
         create = partial(timm.create_model, f"local-dir:{folder}", pretrained=pretrained)
@@ -73,9 +73,9 @@ class Timm(Pretrained):
             model = create(img_size=self.size)
         if not hasattr(model, "forward_intermediates"):
             model = create(features_only=True)
-        return Network(model, (rows, columns), settings["mean"], settings["std"])
+        return LoadedModel(model, (rows, columns), settings["mean"], settings["std"])
 
-    def load(self) -> Network:
+    def load(self) -> LoadedModel:
         return self._built(locate(self._source), pretrained=True)
 
     @cached_property

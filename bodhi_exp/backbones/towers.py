@@ -11,7 +11,7 @@ from PIL import Image
 from safetensors.torch import load_file
 from torch import Tensor
 
-from bodhi_exp.backbones.base import IMAGENET_MEAN, IMAGENET_STD, Network, Pretrained, places_of
+from bodhi_exp.backbones.base import IMAGENET_MEAN, IMAGENET_STD, LoadedModel, Pretrained, places_of
 from bodhi_exp.backbones.gelu import speed_up_gelu
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.files import read_json
@@ -96,7 +96,7 @@ class Tower(Pretrained):
 
         return MODEL_MAPPING[type(config)]
 
-    def load(self) -> Network:
+    def load(self) -> LoadedModel:
         folder = locate(self.name, self.part)
         config = read_config(folder, self.name, self.kinds).vision_config
         side = config.image_size // config.patch_size * config.patch_size  # so that patches tile the image
@@ -104,7 +104,7 @@ class Tower(Pretrained):
         if hasattr(tower, "use_head"):
             tower.use_head = False  # the pooled vector is not a layer
         speed_up_gelu(tower)
-        return Network(tower, (side, side), *normalisation(folder, self.default_normalisation))
+        return LoadedModel(tower, (side, side), *normalisation(folder, self.default_normalisation))
 
     def leading_tokens(self) -> int:
         """Return how many class and register tokens come before the patches."""
@@ -167,7 +167,7 @@ class Dinov2(Tower):
     kinds = ("dinov2", "dinov2_with_registers")
     part = ""
 
-    def load(self) -> Network:
+    def load(self) -> LoadedModel:
         folder = locate(self.name)
         config = read_config(folder, self.name, self.kinds)
         fits = self.size > 0 and self.size % config.patch_size == 0
@@ -175,4 +175,6 @@ class Dinov2(Tower):
             (fits, f"backbone.size={self.size} must be a multiple of the patch size, {config.patch_size}.")
         )
         model = load_strictly(self.tower_class(config), folder)
-        return Network(model, (self.size, self.size), *normalisation(folder, (IMAGENET_MEAN, IMAGENET_STD)))
+        return LoadedModel(
+            model, (self.size, self.size), *normalisation(folder, (IMAGENET_MEAN, IMAGENET_STD))
+        )

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from bodhi_exp.backbones.base import Network, Pretrained
+from bodhi_exp.backbones.base import LoadedModel, Pretrained
 from bodhi_exp.backbones.detr import corners, tiling_size
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.extras import missing_extra
@@ -58,13 +58,13 @@ class Yolo(Pretrained):
         names = self.network.module.names
         return [str(names[index]) for index in range(len(names))]
 
-    def load(self) -> Network:
+    def load(self) -> LoadedModel:
         tasks = _ultralytics()
         model, _ = tasks.load_checkpoint(str(self._file))
         require((isinstance(model.model[-1], tasks.Detect), f"{self.name} is not a YOLO detector."))
         # An end-to-end head would otherwise keep one class per box and drop the rest.
         model.model[-1].postprocess = lambda predictions: predictions.transpose(1, 2)
-        return Network(model, (self.size, self.size), (0.0,), (1.0,))
+        return LoadedModel(model, (self.size, self.size), (0.0,), (1.0,))
 
     def forward(self, pixels: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         head = self.network.module.model[-1]

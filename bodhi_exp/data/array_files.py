@@ -6,7 +6,7 @@ import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,32 +27,12 @@ def _check_unpacked(path: Path, size: float, limit_gb: float) -> None:
     require((size <= limit_gb * 1e9, problem))
 
 
-def _check_header(file: IO[bytes], size: int) -> None:
-    """NumPy allocates what a header claims before it reads a value."""
-    formats = np.lib.format
-    read = (
-        formats.read_array_header_1_0 if formats.read_magic(file) == (1, 0) else formats.read_array_header_2_0
-    )
-    shape, _, dtype = read(file)
-    if not dtype.hasobject and math.prod(shape) * max(dtype.itemsize, 1) > size:
-        raise ValueError(f"its header claims the shape {shape}, which its {size:,} bytes cannot hold")
-
-
-def _from_npy(path: Path) -> Any:
-    with path.open("rb") as file:
-        _check_header(file, path.stat().st_size)
-    return np.load(path, mmap_mode="r", allow_pickle=False)
-
-
 def _from_zip(path: Path, limit_gb: float) -> Any:
     with zipfile.ZipFile(path) as archive:
         members = archive.infolist()
         _check_unpacked(path, sum(member.file_size for member in members), limit_gb)
         if any(member.filename.endswith("/data.pkl") for member in members):
             return _from_torch(path, limit_gb, mapped=True)
-        for member in members:
-            with archive.open(member) as file:
-                _check_header(file, member.file_size)
     with np.load(path, allow_pickle=False) as arrays:
         return dict(arrays)
 
@@ -122,7 +102,7 @@ def _read(path: Path, limit_gb: float) -> Any:
     with path.open("rb") as file:
         head = file.read(32)
     if head.startswith(b"\x93NUMPY"):
-        return _from_npy(path)
+        return np.load(path, mmap_mode="r", allow_pickle=False)
     if head.startswith(b"PK\x03\x04"):
         return _from_zip(path, limit_gb)
     if _OLD_TORCH_MAGIC in head:

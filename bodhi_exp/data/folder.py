@@ -7,7 +7,7 @@ from pathlib import Path
 from bodhi_exp.core.errors import require, some
 from bodhi_exp.core.files import existing_folder
 from bodhi_exp.core.progress import warn_once
-from bodhi_exp.data.images import SUFFIXES, Page, pages_of, scan_images
+from bodhi_exp.data.images import SUFFIXES, StackPage, pages_of, scan_images
 from bodhi_exp.data.label_pictures import label_pictures
 from bodhi_exp.data.photos import Photo, PhotoSource, on_one_scale
 
@@ -51,7 +51,9 @@ class Folder(PhotoSource):
 
     def listing(self) -> list[Photo]:
         return [
-            Photo(f"{name}#{number}" if isinstance(page, Page) else name, page, max_pixels=self.max_pixels)
+            Photo(
+                f"{name}#{number}" if isinstance(page, StackPage) else name, page, max_pixels=self.max_pixels
+            )
             for name, path in self._scan.pictures.items()
             for number, page in enumerate(pages_of(path), start=1)
         ]

@@ -17,8 +17,8 @@ from bodhi_exp.core.progress import warn_once
 from bodhi_exp.data.decoders import Opened
 from bodhi_exp.data.folder import Folder
 from bodhi_exp.data.images import (
-    Page,
     Source,
+    StackPage,
     find_images,
     name_of_picture,
     open_picture,
@@ -29,7 +29,7 @@ from bodhi_exp.data.masks import marked_pixels
 from bodhi_exp.data.photos import Photo, SharedScale, judged_scale, require_deep, source_digest
 from bodhi_exp.data.scales import Scale
 
-Partners = dict[str, list[Path | Page]]  # by the name of a clean picture
+Partners = dict[str, list[Path | StackPage]]  # by the name of a clean picture
 _RANGE = "set dataset.value_range to the values of black and white, such as [0,4095], [0,65535] or [0,1]"
 _WHOLE = Scale(integers=(0, 65535), floats=(0, 1))
 
@@ -97,12 +97,12 @@ class ImagePairs(Folder):
             found[_stem(name)].append(path)
         for photo in self.photos():
             paths = found[
-                _stem(photo.name.rpartition("#")[0] if isinstance(photo.source, Page) else photo.name)
+                _stem(photo.name.rpartition("#")[0] if isinstance(photo.source, StackPage) else photo.name)
             ]
             require(
                 (len(paths) == 1, f"dataset.{role} has {len(paths)} pictures for {photo.name}: give it one.")
             )
-            own = pages(photo.source.path) if isinstance(photo.source, Page) else [photo.source]
+            own = pages(photo.source.path) if isinstance(photo.source, StackPage) else [photo.source]
             theirs = pages(paths[0], animations=role == "masks")
             # A mask may have a page for each object, or one page for a whole stack.
             fits = len(theirs) == len(own) or (role == "masks" and 1 in (len(theirs), len(own)))

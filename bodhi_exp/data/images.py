@@ -53,26 +53,26 @@ class OversizedImageError(InputError):
 
 
 @dataclass(frozen=True)
-class Page:
+class StackPage:
     """One of the pictures in a file that holds several."""
 
     path: Path
     index: int
 
 
-Source = Path | Page | bytes
+Source = Path | StackPage | bytes
 
 
 def name_of_picture(source: str | Source) -> str:
     """Return what a message calls a picture."""
     if isinstance(source, bytes):
         return "an embedded image"
-    return str(source.path if isinstance(source, Page) else source)
+    return str(source.path if isinstance(source, StackPage) else source)
 
 
 @contextmanager
 def _reading(source: str | Source, max_pixels: int = 0) -> Iterator[Opened]:
-    content, index = (source.path, source.index) if isinstance(source, Page) else (source, 0)
+    content, index = (source.path, source.index) if isinstance(source, StackPage) else (source, 0)
     try:
         with (
             io.BytesIO(content) if isinstance(content, bytes) else Path(content).open("rb") as file,
@@ -103,7 +103,7 @@ def open_picture(source: str | Source, max_pixels: int) -> Iterator[Opened]:
         with _reading(source, max_pixels) as opened:
             if opened.pixels > max_pixels:
                 raise OversizedImageError(too_large)
-            if not isinstance(source, Page) and (count := len(opened.pages())) > 1:
+            if not isinstance(source, StackPage) and (count := len(opened.pages())) > 1:
                 warn_once(f"{name} has {count} pages or frames, and only the first is read.")
             yield opened
     except Image.DecompressionBombError:
@@ -218,18 +218,18 @@ def size_if_readable(source: Source, max_pixels: int) -> tuple[int, int]:
 
 def page_count(source: Source) -> int:
     """Return the number of pages or frames that a source stands for."""
-    if isinstance(source, Page):
+    if isinstance(source, StackPage):
         return 1
     with _reading(source) as opened:
         return len(opened.pages())
 
 
-def pages_of(path: Path, *, animations: bool = False) -> list[Path | Page]:
+def pages_of(path: Path, *, animations: bool = False) -> list[Path | StackPage]:
     """Return each page of a TIFF or DICOM stack, and on request each frame of an animation, or else the file."""
     if animations or path.suffix.lower() not in _SINGLE_SUFFIXES:
         with suppress(UnreadableImageError, Image.DecompressionBombError), _reading(path) as opened:
             if (indices := opened.pages()) != [0]:
-                return [Page(path, index) for index in indices]
+                return [StackPage(path, index) for index in indices]
     return [path]
 
 

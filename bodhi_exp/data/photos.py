@@ -22,8 +22,8 @@ from bodhi_exp.core.streams import stream
 from bodhi_exp.data.decoders import Samples
 from bodhi_exp.data.images import (
     MAX_PIXELS,
-    Page,
     Source,
+    StackPage,
     UnreadableImageError,
     advising_dataset_settings,
     is_deep,
@@ -43,7 +43,7 @@ ValueRange = Sequence[float] | Literal["each"] | None
 
 def source_digest(source: Source) -> str:
     """Return a fingerprint of a picture's file and, in a stack, of its place."""
-    if isinstance(source, Page):
+    if isinstance(source, StackPage):
         return digest(file_digest(source.path), source.index)
     return xxhash.xxh3_128_hexdigest(source) if isinstance(source, bytes) else file_digest(source)
 

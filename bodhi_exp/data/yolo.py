@@ -19,7 +19,7 @@ from bodhi_exp.data.photos import LazyPhotos, Photo
 from bodhi_exp.data.regions import Annotation, Region, enclosing_box
 from bodhi_exp.data.yolo_columns import check_fifth_number, check_keypoints
 from bodhi_exp.data.yolo_layouts import (
-    Description,
+    YoloConfig,
     description_files,
     images_of,
     is_note,
@@ -44,7 +44,7 @@ def _are_tracked(rows: Sequence[Sequence[float]]) -> bool:
 def read_labels(
     path: Path,
     size: tuple[int, int],
-    description: Description,
+    description: YoloConfig,
     encoding: str | None,
     *,
     outlines: bool,
@@ -158,14 +158,14 @@ class Yolo(AnnotatedSource):
         return frozenset(self._description.names.values())
 
     @cached_property
-    def _description(self) -> Description:
+    def _description(self) -> YoloConfig:
         if self.classes is not None:
-            return Description.read(self._located("classes", self.classes, "file"), self.encoding)
+            return YoloConfig.read(self._located("classes", self.classes, "file"), self.encoding)
         files, advice = description_files(self._root, self.encoding), "name the right file in dataset.classes"
         if not files and self.regions == "none":
-            return Description({}, {})
+            return YoloConfig({}, {})
         require((files, f"{self._root} has no data.yaml, classes.txt or obj.names: {advice}."))
-        first, *others = (Description.read(file, self.encoding) for file in files)
+        first, *others = (YoloConfig.read(file, self.encoding) for file in files)
         require((all(other == first for other in others), f"{some(files)} disagree: {advice}."))
         return first
 

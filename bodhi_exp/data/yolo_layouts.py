@@ -20,7 +20,7 @@ _YAML_SUFFIXES = (".yaml", ".yml")
 
 
 @dataclass(frozen=True)
-class Description:
+class YoloConfig:
     """What a `data.yaml`, or a plain list of names, says.
 
     Args:
@@ -36,7 +36,7 @@ class Description:
     has_keypoints: bool = False
 
     @classmethod
-    def read(cls, file: Path, encoding: str | None) -> "Description":
+    def read(cls, file: Path, encoding: str | None) -> "YoloConfig":
         """Read a YAML file with `names`, or a text file with a name on each line."""
         if file.suffix.lower() not in _YAML_SUFFIXES:
             return cls(dict(enumerate(class_names(file, encoding))), {})

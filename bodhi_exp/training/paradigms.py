@@ -9,7 +9,7 @@ from bodhi_exp.core.errors import at_least, one_of, positive, require
 
 
 @dataclass(frozen=True)
-class Layout:
+class LayerRanges:
     """The division of a decoder's `depth` layers into ranges, by up to two cuts.
 
     With cuts, the server has the middle range and the client the others. With none, one party has all.
@@ -79,9 +79,9 @@ class Paradigm:
         """Whether the clients send their adapters to the server to be averaged."""
         return self.has_server
 
-    def layout(self, depth: int) -> Layout:
+    def layout(self, depth: int) -> LayerRanges:
         """Return where a decoder of `depth` layers is cut, or raise if the cuts do not fit it."""
-        return Layout(depth)
+        return LayerRanges(depth)
 
     def client(self, pipeline: Pipeline) -> Pipeline:
         """Return the pipeline, checked, with the cut at which this paradigm's clients send."""
@@ -135,13 +135,13 @@ class Split(Divided):
 
     name = "split"
 
-    def layout(self, depth: int) -> Layout:
+    def layout(self, depth: int) -> LayerRanges:
         cut = depth // 2 if self.cut is None else self.cut
         problem = (
             f"paradigm.cut={cut} leaves a party none of the decoder's {depth} layers: give 1 to {depth - 1}."
         )
         require((0 < cut < depth, problem))
-        return Layout(depth, (cut,))
+        return LayerRanges(depth, (cut,))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,10 +156,10 @@ class UShaped(Divided):
 
     name = "u_shaped"
 
-    def layout(self, depth: int) -> Layout:
+    def layout(self, depth: int) -> LayerRanges:
         quarter = max(1, (depth + 2) // 4)
         first = quarter if self.cut is None else self.cut
         second = max(depth - quarter, min(first + 1, depth)) if self.second_cut is None else self.second_cut
         problem = f"paradigm.cut={first} and paradigm.second_cut={second} do not divide the decoder's {depth} layers"
         require((0 < first < second <= depth, f"{problem}: give 0 < cut < second_cut <= {depth}."))
-        return Layout(depth, (first, second))
+        return LayerRanges(depth, (first, second))

@@ -10,7 +10,7 @@ from bodhi_exp.client.pipeline import Pipeline
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.tensorfile import Tensors
 from bodhi_exp.training.adapters import Lora
-from bodhi_exp.training.paradigms import Layout, Paradigm
+from bodhi_exp.training.paradigms import LayerRanges, Paradigm
 from bodhi_exp.training.regularisers import Regulariser
 from bodhi_exp.training.schedule import Schedule
 from bodhi_exp.vlm.adapters import Adapter
@@ -68,7 +68,7 @@ class Plan:
         return self.pipeline.seed
 
     @cached_property
-    def layout(self) -> Layout:
+    def layout(self) -> LayerRanges:
         """The ranges of decoder layers that the clients and the server hold."""
         return self.paradigm.layout(self.pipeline.vlm.depth)
 

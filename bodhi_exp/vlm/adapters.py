@@ -122,11 +122,7 @@ class Adapter:
         return self._fingerprint
 
     def without_stages(self) -> "Adapter":
-        """Return the LoRA part alone, for a client that runs no defence stages.
-
-        Args:
-            made_with: The record of the model's `input_settings` in training, or None if it is not known.
-        """
+        """Return the LoRA part alone, for a client that runs no defence stages."""
         return replace(self, stages={}) if self.stages else self
 
     def save(self, folder: Path) -> None:

@@ -23,8 +23,7 @@ from bodhi_exp.core.hub import loading, settings_folder, weights_digest
 from bodhi_exp.core.identity import attributes_of, describe, digest
 from bodhi_exp.data.pictures import Picture
 from bodhi_exp.vlm.generation import decode_greedily, decode_thinned
-from bodhi_exp.vlm.heads import recorded_heads as recorded_heads
-from bodhi_exp.vlm.layout import VISUAL, Layout
+from bodhi_exp.vlm.layout import VISUAL, TokenLayout
 from bodhi_exp.vlm.loading import load_weights
 from bodhi_exp.vlm.sequences import IGNORED, Batch, Prompt, Segment, VisualPrefix, padded_to
 from bodhi_exp.vlm.thinning import run_decoder
@@ -107,7 +106,7 @@ class Vlm(ABC):
         problem = f"{what} was trained with another prompt or geometry"
         require((not others, f"{problem}: set {' '.join(others)}, or train it again."))
 
-    def layout(self, grid: Grid) -> Layout | None:
+    def layout(self, grid: Grid) -> TokenLayout | None:
         """Return where an image's tokens go in the prompt, or None if they are numbered row by row."""
         return None
 
@@ -192,11 +191,6 @@ class Vlm(ABC):
     def depth(self) -> int:
         """The number of decoder layers."""
         return int(self.config.text_config.num_hidden_layers)
-
-    @property
-    def token_count(self) -> int:
-        """The number of cells in `grid`."""
-        return self.grid[0] * self.grid[1]
 
     def encode(self, image: Image.Image) -> EncodedImage:
         """Return an RGB image's visual tokens, on the CPU."""
@@ -392,10 +386,10 @@ class Vlm(ABC):
         return embeddings
 
     @cached_property
-    def _layouts(self) -> dict[Grid, Layout | None]:
+    def _layouts(self) -> dict[Grid, TokenLayout | None]:
         return {}
 
-    def _layout_of(self, visual: VisualPrefix) -> Layout | None:
+    def _layout_of(self, visual: VisualPrefix) -> TokenLayout | None:
         if visual.grid and visual.grid not in self._layouts:
             self._layouts[visual.grid] = self.layout(visual.grid)
         return self._layouts[visual.grid] if visual.grid else None

@@ -9,7 +9,7 @@ VISUAL = -1
 
 
 @dataclass(frozen=True)
-class Layout:
+class TokenLayout:
     """The stretch of the prompt that one image fills, with one entry for each place in it.
 
     Args:

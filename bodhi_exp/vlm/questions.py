@@ -18,6 +18,6 @@ def check_questions(vlm: Vlm, questions: Iterable[Question]) -> None:
     if over := {text: count for text in doubtful if (count := vlm.question_tokens(text)) > limit}:
         longest = max(over, key=over.__getitem__)
         problem = f"Question {ids[longest]}, '{longest[:40]}...', makes {over[longest]} tokens"
-        others = f" {len(over) - 1:,} more are over it too." * (len(over) > 1)
+        others = f" {len(over) - 1:,} more are over it too." if len(over) > 1 else ""
         advice = "shorten it or raise vlm.max_question_tokens"
         raise InputError(f"{problem}, over the limit of {limit}: {advice}.{others}")

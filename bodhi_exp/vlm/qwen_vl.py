@@ -13,7 +13,7 @@ from bodhi_exp.core.errors import InputError, at_least, require
 from bodhi_exp.core.geometry import Grid
 from bodhi_exp.vlm.base import Dtype, EncodedImage, Vlm
 from bodhi_exp.vlm.heads import received_attention
-from bodhi_exp.vlm.layout import VISUAL, Layout
+from bodhi_exp.vlm.layout import VISUAL, TokenLayout
 
 
 def _with_deepstack(
@@ -69,10 +69,10 @@ class QwenVl(Vlm):
             layer.forward = partial(_with_deepstack, layer.forward, decoder.config.hidden_size)
         return decoder
 
-    def layout(self, grid: Grid) -> Layout:
+    def layout(self, grid: Grid) -> TokenLayout:
         cells = torch.arange(grid[0] * grid[1])
         offsets = torch.stack([torch.zeros_like(cells), cells // grid[1], cells % grid[1]], dim=1)
-        return Layout(cells, offsets, torch.full_like(cells, VISUAL))
+        return TokenLayout(cells, offsets, torch.full_like(cells, VISUAL))
 
     def pixels(self, image: Image.Image) -> Tensor:
         """Return the patches of each token, shape (rows, columns, patches, values)."""

@@ -14,7 +14,7 @@ from bodhi_exp.core.geometry import Grid
 from bodhi_exp.core.hub import loading, settings_folder
 from bodhi_exp.vlm.base import EncodedImage, Vlm
 from bodhi_exp.vlm.heads import received_attention, recorded_heads
-from bodhi_exp.vlm.layout import VISUAL, Layout
+from bodhi_exp.vlm.layout import VISUAL, TokenLayout
 
 _MOST_TILES = 6  # the vocabulary has no marks for further rows or columns
 
@@ -62,7 +62,7 @@ class SmolVlm(Vlm):
         squares: Tensor = tiles.unflatten(1, (self._side, self._side)).unflatten(0, (-1, columns))
         return squares.transpose(1, 2).flatten(0, 3)
 
-    def layout(self, grid: Grid) -> Layout | None:
+    def layout(self, grid: Grid) -> TokenLayout | None:
         if self.tiles == 1:
             return None
         rows, columns, each = grid[0] // self._side, grid[1] // self._side, self._side**2
@@ -72,7 +72,7 @@ class SmolVlm(Vlm):
         visual = ids == self.config.image_token_id
         by_tile = self._raster(torch.arange(rows * columns * each).view(-1, each), columns).argsort()
         cells = torch.zeros_like(ids).masked_scatter(visual, torch.cat([by_tile, torch.arange(-each, 0)]))
-        return Layout(cells, torch.arange(len(ids)), ids.masked_fill(visual, VISUAL))
+        return TokenLayout(cells, torch.arange(len(ids)), ids.masked_fill(visual, VISUAL))
 
     def pixels(self, image: Image.Image) -> Tensor:
         """Return one tile, shape (1, 3, side, side), or several, (rows + 1, columns, 3, side, side).

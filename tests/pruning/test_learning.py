@@ -9,7 +9,7 @@ from bodhi_exp.core.cache import Cache
 from bodhi_exp.data.vqa.base import Question
 from bodhi_exp.pruning.network import ThresholdPredictor, Widths
 from bodhi_exp.pruning.training.distillation import Examples, StudentSchedule, distil
-from bodhi_exp.pruning.training.oracle import Trial, oracle_ratios
+from bodhi_exp.pruning.training.oracle import AnsweredQuestion, oracle_ratios
 from bodhi_exp.pruning.training.teacher import importance, teacher_targets
 from bodhi_exp.vlm.answers import Answer
 from bodhi_exp.vlm.sequences import Prompt, VisualPrefix
@@ -82,7 +82,7 @@ def test_the_oracle_finds_the_most_pruning_that_keeps_the_answer(unpruned, needs
         return [Answer(unpruned if needs in prompt.visual.positions else otherwise, 0) for prompt in asked]
 
     prompt = Prompt(VisualPrefix.of(torch.zeros(64, 1)), "What?")
-    trial = Trial(Question("1", None, "What?", ("cat",)), prompt, unpruned, -torch.arange(64.0))
+    trial = AnsweredQuestion(Question("1", None, "What?", ("cat",)), prompt, unpruned, -torch.arange(64.0))
     assert oracle_ratios([trial], answerer, [0.1, 0.2, 0.3, 0.5, 0.7], 16) == [expected]
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import math
 import re
 import shutil
 import sys
@@ -87,7 +88,9 @@ def test_its_python_examples_run(release, capsys, monkeypatch):
     )
     exec(re.search(r"```python\n(.*?)```", pruning, re.S)[1], names := {})
     assert names["pruned"].prompt.visual.tokens.shape == (names["pruned"].mask.sum(), 32)
-    assert names["pruner"].vlm.token_count == len(names["pruned"].mask) and callable(names["pruner"].apply)
+    assert math.prod(names["pruner"].vlm.grid) == len(names["pruned"].mask) and callable(
+        names["pruner"].apply
+    )
     assert names["pruner"].vlm.generate([names["pruned"].prompt]) == [
         names["pruner"].answer("photo.jpg", "What is on the table?")
     ]

@@ -16,7 +16,7 @@ from bodhi_exp.data.pictures import Picture
 from bodhi_exp.pruning.baselines import KeepAll, Random
 from bodhi_exp.pruning.pruner import Pruner
 from bodhi_exp.pruning.training.teacher import glances
-from bodhi_exp.vlm.base import recorded_heads
+from bodhi_exp.vlm.heads import recorded_heads
 from bodhi_exp.vlm.layers import run_layers
 from bodhi_exp.vlm.llava import Llava
 from bodhi_exp.vlm.qwen_vl import QwenVl

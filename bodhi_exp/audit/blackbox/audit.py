@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from bodhi_exp.audit.blackbox.bounds import epsilon_bound, gaussian_epsilon, mu_bound
 from bodhi_exp.audit.blackbox.causes import likely_cause
-from bodhi_exp.audit.blackbox.draws import Sampler
+from bodhi_exp.audit.blackbox.draws import OutputSampler
 from bodhi_exp.audit.blackbox.extremes import allowing_refusals, beyond_the_numbers, overflowing_pairs
 from bodhi_exp.audit.blackbox.game import Aim, Count
 from bodhi_exp.audit.blackbox.inputs import against_zeros, candidates, given_pairs
-from bodhi_exp.audit.blackbox.search import Game, run_game
+from bodhi_exp.audit.blackbox.search import GameResult, run_game
 from bodhi_exp.core.errors import at_least, fraction, one_of, positive, require
 from bodhi_exp.core.streams import seeded_globally, stream
 from bodhi_exp.mechanisms.noise import ADJACENCIES
@@ -60,7 +60,7 @@ def _evidence(count: Count, name: str, lower: float, declared: float) -> str:
     )
 
 
-def _cause(game: Game, shown: Count, excess: float, *, pure: bool) -> str:
+def _cause(game: GameResult, shown: Count, excess: float, *, pure: bool) -> str:
     if game.layout and game.layout.twin is not None:
         rows = f"rows {game.layout.row} and {game.layout.twin} of {game.layout.size}"
         return (
@@ -73,7 +73,7 @@ def _cause(game: Game, shown: Count, excess: float, *, pure: bool) -> str:
     return alone * bool(game.layout) + cause
 
 
-def _limits(game: Game) -> list[str]:
+def _limits(game: GameResult) -> list[str]:
     recounted = (
         "The rows of a batch were not independent, so the errors were counted with one input in each call."
     )
@@ -150,7 +150,7 @@ def audit_mechanism(
     aims = _aims(delta)
     declared = {"epsilon": epsilon} | ({} if mu is None else {"mu": mu})
     weights = next(mechanism.parameters(), None) if isinstance(mechanism, nn.Module) else None
-    sampler = Sampler(mechanism, torch.device("cpu") if weights is None else weights.device)
+    sampler = OutputSampler(mechanism, torch.device("cpu") if weights is None else weights.device)
     with seeded_globally(stream(seed, "extremes")), torch.no_grad():
         if pairs is None:
             tried += overflowing_pairs(sampler, shape)

@@ -15,7 +15,7 @@ _VALUES_IN_A_BATCH, _MOST_ROWS = 1 << 19, 250
 
 
 @dataclass(frozen=True)
-class Layout:
+class BatchLayout:
     """A way to call the mechanism with one input at a time, in a batch of `size` rows of zeros.
 
     Args:
@@ -29,7 +29,7 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Sampler:
+class OutputSampler:
     """Draws outputs of the mechanism under test, flattened and on the CPU.
 
     Args:
@@ -41,7 +41,7 @@ class Sampler:
     mechanism: Callable[[Tensor], Any]
     device: torch.device
     rows: int = _MOST_ROWS
-    layout: Layout | None = None
+    layout: BatchLayout | None = None
     refusal_width: int | None = None
 
     def _call(self, batch: Tensor) -> Tensor:
@@ -64,7 +64,7 @@ class Sampler:
         # A copy of the user's own buffer, which it may fill again. It is widened on the CPU, as MPS has no float64.
         return widened(values.to("cpu", copy=True)).reshape(len(batch), -1)
 
-    def _alone(self, value: Tensor, layout: Layout) -> Tensor:
+    def _alone(self, value: Tensor, layout: BatchLayout) -> Tensor:
         batch = value.new_zeros(layout.size, *value.shape)
         batch[layout.row] = value
         outputs = self._call(batch)

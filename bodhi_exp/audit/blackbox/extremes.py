@@ -7,14 +7,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from bodhi_exp.audit.blackbox.draws import REFUSALS, Sampler
+from bodhi_exp.audit.blackbox.draws import REFUSALS, OutputSampler
 from bodhi_exp.audit.blackbox.inputs import HUGE, Pair
 from bodhi_exp.core.errors import InputError
 
 _ROWS = 2  # batch normalisation refuses one
 
 
-def _gives_itself_away(sampler: Sampler, value: Tensor) -> bool:
+def _gives_itself_away(sampler: OutputSampler, value: Tensor) -> bool:
     """Tell whether an input's outputs are not finite, or huge as after a cast of NaN, unlike those of zeros."""
     try:
         usual, found = (sampler.draw(one, _ROWS) for one in (torch.zeros_like(value), value))
@@ -23,7 +23,7 @@ def _gives_itself_away(sampler: Sampler, value: Tensor) -> bool:
     return bool(usual.isfinite().all() and not (found.abs() <= HUGE * (1 + usual.abs().max())).all())
 
 
-def overflowing_pairs(sampler: Sampler, shape: Sequence[int]) -> list[Pair]:
+def overflowing_pairs(sampler: OutputSampler, shape: Sequence[int]) -> list[Pair]:
     """Return a pair with float32's largest number, if that overflows in the mechanism and smaller ones do not."""
     ones, largest = torch.ones(*shape), torch.finfo(torch.float32).max
     if _gives_itself_away(sampler, largest * ones) and not _gives_itself_away(sampler, HUGE**2 * ones):
@@ -31,7 +31,7 @@ def overflowing_pairs(sampler: Sampler, shape: Sequence[int]) -> list[Pair]:
     return []
 
 
-def beyond_the_numbers(sampler: Sampler, shape: Sequence[int]) -> list[str]:
+def beyond_the_numbers(sampler: OutputSampler, shape: Sequence[int]) -> list[str]:
     """Return a finding if NaN or infinity in an input shows in the output."""
     passed = []
     for name, number in {"NaN": math.nan, "infinity": math.inf}.items():
@@ -47,7 +47,7 @@ def beyond_the_numbers(sampler: Sampler, shape: Sequence[int]) -> list[str]:
     ]
 
 
-def allowing_refusals(sampler: Sampler, pairs: Sequence[Pair]) -> Sampler:
+def allowing_refusals(sampler: OutputSampler, pairs: Sequence[Pair]) -> OutputSampler:
     """Return a sampler for which an error is an output too, if the mechanism refuses just one input of a pair."""
     for pair in pairs:
         widths, errors = [], []

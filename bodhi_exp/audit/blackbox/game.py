@@ -8,7 +8,7 @@ from scipy import special
 from torch import Tensor
 
 from bodhi_exp.audit.blackbox.bounds import Bound, upper_rate
-from bodhi_exp.audit.blackbox.draws import Sampler
+from bodhi_exp.audit.blackbox.draws import OutputSampler
 from bodhi_exp.audit.blackbox.inputs import Pair
 from bodhi_exp.audit.blackbox.scores import Moments, Score, scores
 from bodhi_exp.core.arrays import all_finite
@@ -34,7 +34,7 @@ class Aim:
 
 
 @dataclass(frozen=True)
-class Test:
+class Distinguisher:
     """A rule that guesses which of a pair's two inputs gave an output.
 
     It names the input `positive` (0 or 1) where `sign` times the score is above the threshold.
@@ -70,7 +70,7 @@ class Look:
 
     pair: Pair
     moments: Moments
-    tests: Mapping[Aim, Test]
+    tests: Mapping[Aim, Distinguisher]
     finite: bool
 
 
@@ -82,7 +82,7 @@ class Count:
         clustered: Whether the errors came in clusters, call by call, so that the draws were not independent.
     """
 
-    test: Test
+    test: Distinguisher
     false_positives: int
     false_negatives: int
     trials: int
@@ -103,7 +103,7 @@ def _cautious(rates: np.ndarray, count: int, caution: float) -> np.ndarray:
 
 def _tests(
     pair: Pair, name: str, score: Score, sides: Sequence[Tensor], aims: Sequence[Aim]
-) -> dict[Aim, Test]:
+) -> dict[Aim, Distinguisher]:
     """Return the score's best test for each aim, of either tail and for either input."""
     values = [np.sort(np.nan_to_num(score(side).double().numpy())) for side in sides]
     levels, count = np.unique(np.concatenate(values)), len(values[0])
@@ -123,13 +123,13 @@ def _tests(
         promises = np.concatenate([promises, paired[None]])
         kind, positive, cut = map(int, np.unravel_index(promises.argmax(), promises.shape))
         sign, mirror = 1 if kind else -1, float(cuts[mirrors[cut]]) if kind == 2 else None
-        best[aim] = Test(
+        best[aim] = Distinguisher(
             pair, name, score, sign, sign * float(cuts[cut]), positive, float(promises.max()), mirror
         )
     return best
 
 
-def look(sampler: Sampler, pair: Pair, count: int, aims: Sequence[Aim], *, thorough: bool) -> Look:
+def look(sampler: OutputSampler, pair: Pair, count: int, aims: Sequence[Aim], *, thorough: bool) -> Look:
     """Fit the scores on a third of `count` draws of each input, and choose among them on the rest."""
     known, unseen = (
         [sampler.draw(value, size) for value in (pair.first, pair.second)]
@@ -164,7 +164,7 @@ def _clustered(errors: np.ndarray, sizes: np.ndarray) -> bool:
     return len(sizes) > 1 and special.chdtrc(len(sizes) - 1, 2 * deviance.sum() / _DISPERSION_FORGIVEN) < 1e-3
 
 
-def play(sampler: Sampler, tests: Mapping[Aim, Test], trials: int) -> dict[Aim, Count]:
+def play(sampler: OutputSampler, tests: Mapping[Aim, Distinguisher], trials: int) -> dict[Aim, Count]:
     """Count each test's errors on draws that had no part in choosing it. Tests on one pair share those."""
     calls: dict[Aim, tuple[list[tuple[int, int, int]], ...]] = {aim: ([], []) for aim in tests}
     for pair in dict.fromkeys(test.pair for test in tests.values()):

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from bodhi_exp.audit.blackbox.draws import REFUSALS, Layout, Sampler
+from bodhi_exp.audit.blackbox.draws import REFUSALS, BatchLayout, OutputSampler
 from bodhi_exp.audit.blackbox.game import Aim, Count, Look, look, play
 from bodhi_exp.audit.blackbox.inputs import Pair, against_zeros, on_axis
 from bodhi_exp.audit.blackbox.layouts import differs_alone, sharing_noise
@@ -16,7 +16,7 @@ _FEWEST_TRIALS = 1000  # where each takes a whole batch
 
 
 @dataclass(frozen=True)
-class Game:
+class GameResult:
     """The errors of the chosen tests on fresh draws, and what the search saw on its way to them.
 
     Args:
@@ -29,12 +29,12 @@ class Game:
     glances: Sequence[Look]
     closer: Sequence[Look]
     refused: int
-    layout: Layout | None
+    layout: BatchLayout | None
     recounted: bool
 
 
 def _glance(
-    sampler: Sampler, pairs: Sequence[Pair], count: int, aims: Sequence[Aim]
+    sampler: OutputSampler, pairs: Sequence[Pair], count: int, aims: Sequence[Aim]
 ) -> list[Look | Exception]:
     """Look briefly at every pair. A mechanism that checks its inputs' range may refuse some of our own."""
     looks: list[Look | Exception] = []
@@ -64,7 +64,7 @@ def _suspect_axes(looks: Sequence[Look], shape: Sequence[int]) -> list[Pair]:
 
 
 def _screen(
-    sampler: Sampler, pairs: Sequence[Pair], count: int, aims: Sequence[Aim], *, from_zeros: bool
+    sampler: OutputSampler, pairs: Sequence[Pair], count: int, aims: Sequence[Aim], *, from_zeros: bool
 ) -> tuple[list[Look], int]:
     """Return a brief look at each pair that the mechanism takes, and how many it refused."""
     found = _glance(sampler, pairs, count, aims)
@@ -88,8 +88,8 @@ def _promise(looks: Sequence[Look], aim: Aim) -> float:
 
 
 def run_game(
-    sampler: Sampler, pairs: Sequence[Pair], trials: int, aims: Sequence[Aim], *, from_zeros: bool
-) -> Game:
+    sampler: OutputSampler, pairs: Sequence[Pair], trials: int, aims: Sequence[Aim], *, from_zeros: bool
+) -> GameResult:
     """Choose a test for each aim on a fifth of the trials, and count its errors on the rest."""
     search, screen = int(_SEARCH_SHARE * trials), partial(_screen, aims=aims, from_zeros=from_zeros)
     # Several calls in each look, so that a fixed seed shows, as the same batch again.
@@ -103,12 +103,12 @@ def run_game(
         sampler, search = replace(sampler, layout=layout), int(_SEARCH_SHARE * trials)
         looks, refused = screen(sampler, pairs, search)
     elif differs_alone(sampler, inputs[-1]):
-        others = screen(alone := replace(sampler, layout=Layout()), pairs, search)
+        others = screen(alone := replace(sampler, layout=BatchLayout()), pairs, search)
         if _promise(others[0], aims[0]) > _promise(looks, aims[0]):
             sampler, (looks, refused) = alone, others
     closer = [look(sampler, pair, search, aims, thorough=True) for pair in _finalists(looks, aims[0])]
     best = {aim: max((one.tests[aim] for one in closer), key=lambda test: test.promise) for aim in aims}
     counts = play(sampler, best, trials - search)
     if recounted := any(count.clustered for count in counts.values()):
-        counts = play(replace(sampler, layout=Layout()), best, trials - search)
-    return Game(counts, looks, closer, refused, sampler.layout, recounted)
+        counts = play(replace(sampler, layout=BatchLayout()), best, trials - search)
+    return GameResult(counts, looks, closer, refused, sampler.layout, recounted)

@@ -20,7 +20,7 @@ _READING = Lock()  # or each thread would read its own copy of a row group, whic
 
 
 @dataclass(frozen=True)
-class Cell:
+class ImageCell:
     """Where an embedded image lies, and the digest of its bytes."""
 
     file: Path
@@ -57,7 +57,7 @@ def _column(file: Path, group: int, column: str, _modified: int) -> Any:
 class EmbeddedPhoto(Photo):
     """A photograph whose bytes lie in a cell of a Parquet file."""
 
-    cell: Cell
+    cell: ImageCell
 
     @contextmanager
     def _unpacked(self) -> Iterator[Photo]:
@@ -92,7 +92,7 @@ class EmbeddedPhoto(Photo):
 
 
 def parquet_rows(file: Path) -> Iterator[dict[str, Any]]:
-    """Yield each row, with a `Cell` in place of every embedded image."""
+    """Yield each row, with an `ImageCell` in place of every embedded image."""
     import pyarrow
     from pyarrow import parquet
 
@@ -104,7 +104,9 @@ def parquet_rows(file: Path) -> Iterator[dict[str, Any]]:
                     values = {name: _content(value) for name, value in row.items()}
                     for name, value in values.items():
                         if isinstance(value, bytes):
-                            values[name] = Cell(file, group, number, name, xxhash.xxh3_128_hexdigest(value))
+                            values[name] = ImageCell(
+                                file, group, number, name, xxhash.xxh3_128_hexdigest(value)
+                            )
                     yield values
     except (OSError, pyarrow.ArrowException) as error:
         raise InputError(f"Cannot read {file} as Parquet ({error}). Download or export it again.") from None

@@ -15,7 +15,7 @@ from typing import Any
 
 from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.files import check_size, parse_json, read_json, read_text
-from bodhi_exp.data.vqa.parquet import Cell, is_parquet, parquet_rows
+from bodhi_exp.data.vqa.parquet import ImageCell, is_parquet, parquet_rows
 from bodhi_exp.data.vqa.stems import Stemmed
 
 _HEADER_WITHIN = 30
@@ -49,7 +49,7 @@ def _one_line(text: str) -> str:
 
 
 def _cell(value: object, place: str, name: str) -> str:
-    if isinstance(value, list | dict | Cell):
+    if isinstance(value, list | dict | ImageCell):
         raise InputError(f"{place}: {name} must be one text, not {value!r:.60}.")
     return _one_line(value if isinstance(value, str) else as_text(value))
 
@@ -132,7 +132,7 @@ def _listed(cell: str, place: str, *, plural: bool) -> Any:
     raise InputError(f'{place}: cannot read the answers {cell[:60]}. Write them as ["yes", "no"].')
 
 
-def checked(path: Path, limit_gb: float) -> Path:
+def checked_file(path: Path, limit_gb: float) -> Path:
     """Return a path, after checking that it is a file within the size limit."""
     require((path.is_file(), f"{path} does not exist: check dataset.root."))
     check_size(path, limit_gb, "dataset.max_file_gb")
@@ -179,7 +179,7 @@ def json_records(
     path: Path, limit_gb: float, key: str | None = None, encoding: str | None = None
 ) -> list[Record]:
     """Return the records of a JSON list, which may stand under `key`."""
-    return _json_records(path, read_json(checked(path, limit_gb), encoding), key, ["question"])
+    return _json_records(path, read_json(checked_file(path, limit_gb), encoding), key, ["question"])
 
 
 def _json_lines(path: Path, text: str) -> Iterator[Record]:
@@ -261,7 +261,7 @@ def read_records(
     if is_parquet(path):
         yield from (Record.of(f"{path}, row {n}", row) for n, row in enumerate(parquet_rows(path), start=1))
         return
-    text = read_text(checked(path, limit_gb), encoding).rstrip("\x1a")
+    text = read_text(checked_file(path, limit_gb), encoding).rstrip("\x1a")
     if suffix not in (".json", ".jsonl", ".ndjson"):
         yield from _csv_records(path, text, marks)
     elif not text.lstrip().startswith("[") and (suffix != ".json" or re.search(r"\}\s*[\r\n]\s*\{", text)):

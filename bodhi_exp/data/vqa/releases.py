@@ -14,7 +14,7 @@ from bodhi_exp.core.files import existing_folder, walk_files
 from bodhi_exp.core.hub import download
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.vqa.base import Question
-from bodhi_exp.data.vqa.parquet import Cell, EmbeddedPhoto
+from bodhi_exp.data.vqa.parquet import EmbeddedPhoto, ImageCell
 from bodhi_exp.data.vqa.records import Record, as_text, json_records, read_records
 from bodhi_exp.data.vqa.source import Subsets
 from bodhi_exp.data.vqa.stored import StoredSource
@@ -25,7 +25,7 @@ _SYNONYMS = (("train2014", "train"), ("val2014", "validation", "validate", "val"
 
 def photo_at(value: object, folder: Path, max_pixels: int) -> Photo:
     """Return the photograph that a cell embeds, or names relative to `folder`."""
-    if isinstance(value, Cell):
+    if isinstance(value, ImageCell):
         return EmbeddedPhoto(value.digest[:16], value.file, max_pixels=max_pixels, cell=value)
     name = as_text(value).replace("\\", "/")
     return Photo(name, folder / Path(name).expanduser(), max_pixels=max_pixels)

@@ -217,8 +217,7 @@ class VqaSource(ABC):
         if self.split == "official":
             lacking, names = ("training", self.train_names) if test else ("test", self.test_names)
             yield f"The data set has no official {lacking} part ({names[0]}), so our own split stands in for it."
-        remedy = " Set dataset.split=official for figures that you compare."
-        remedy *= bool(train and test)
+        remedy = " Set dataset.split=official for figures that you compare." if train and test else ""
         if purpose == "train" and test:
             yield f"The training questions are drawn from a pool with the official test part, {test}.{remedy}"
         if purpose != "train" and train:

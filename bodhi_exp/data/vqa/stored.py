@@ -19,8 +19,8 @@ from bodhi_exp.core.progress import warn_once
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.vqa.base import Question
 from bodhi_exp.data.vqa.content import packed, unpacked
-from bodhi_exp.data.vqa.parquet import Cell, EmbeddedPhoto, is_parquet
-from bodhi_exp.data.vqa.records import checked
+from bodhi_exp.data.vqa.parquet import EmbeddedPhoto, ImageCell, is_parquet
+from bodhi_exp.data.vqa.records import checked_file
 from bodhi_exp.data.vqa.source import Listed, Listing, VqaSource
 from bodhi_exp.data.vqa.stems import Stemmed, spelled_out
 
@@ -56,7 +56,7 @@ class _Files(Mapping[str, Sequence[Question]]):
     def __getitem__(self, name: str) -> list[Question]:
         start, end = self._edges[(number := self._numbers[name]) : number + 2]
         source, cell, rows = json.loads(self._text[start:end].tobytes())
-        kind = partial(EmbeddedPhoto, cell=Cell(Path(cell[0]), *cell[1:])) if cell else Photo
+        kind = partial(EmbeddedPhoto, cell=ImageCell(Path(cell[0]), *cell[1:])) if cell else Photo
         photo = kind(name, Path(source), max_pixels=self._max_pixels)
         return [
             Question(
@@ -94,7 +94,7 @@ class StoredSource(VqaSource):
         self, parse: Callable[[], Mapping[str, Iterable[Listed]]], files: Sequence[Path], *causes: object
     ) -> dict[str, Listing]:
         """Return what `parse` lists, through the cache. It may depend only on the settings and the arguments."""
-        texts = [checked(file, self.max_file_gb) for file in files if not is_parquet(file)]
+        texts = [checked_file(file, self.max_file_gb) for file in files if not is_parquet(file)]
         settings = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in _CHOOSING}
         contents = [(file, file_digest(file)) for file in files]
         key = digest(code_digest(type(self)), settings, contents, causes, Path.home(), version("chardet"))

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
-from bodhi_exp.core.errors import nearest, one_of, require
+from bodhi_exp.core.errors import InputError, nearest, one_of, require
 from bodhi_exp.core.files import existing_folder, walk_files
 from bodhi_exp.data.images import find_images
 from bodhi_exp.data.vqa.base import Question, Score
@@ -121,7 +121,8 @@ class VqaTable(StoredSource):
             elif role in ("image", "question"):
                 problem = f"{self._file} has no {role} column among {', '.join(present):.200}"
                 problems.append(f"{problem}: name it with dataset.columns.{role}=NAME.")
-        require(*((False, problem) for problem in problems))
+        if problems:
+            raise InputError("\n".join(problems))
 
     def _answers(self, record: Record) -> tuple[str, ...]:
         named = self.columns.get("answer")

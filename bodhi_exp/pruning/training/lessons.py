@@ -34,7 +34,7 @@ OFF_TOPIC = (
 
 
 @dataclass(frozen=True)
-class Loan:
+class BorrowedQuestion:
     """Another image's question, `lent`, asked of the image of `host`.
 
     `shares` is each visual token's share of the decoder's attention for it, shape (n,).
@@ -66,7 +66,7 @@ def own_lessons(questions: Sequence[Question], shares: Tensor, oracle: Tensor) -
     return [Lesson(question, question.text, *targets) for question, *targets in rows]
 
 
-def borrowed_lessons(loans: Sequence[Loan]) -> list[Lesson]:
+def borrowed_lessons(loans: Sequence[BorrowedQuestion]) -> list[Lesson]:
     """Return a lesson per borrowed question, with no ratio, since the image may not answer it."""
     if not loans:
         return []

@@ -14,7 +14,7 @@ from bodhi_exp.vlm.sequences import Prompt
 
 
 @dataclass(frozen=True)
-class Trial:
+class AnsweredQuestion:
     """A question, its unpruned prompt and answer, and the teacher's utility of each token."""
 
     question: Question
@@ -35,7 +35,7 @@ class Trial:
 
 
 def oracle_ratios(
-    trials: Sequence[Trial], answerer: Answerer, ratios: Sequence[float], floor: int
+    trials: Sequence[AnsweredQuestion], answerer: Answerer, ratios: Sequence[float], floor: int
 ) -> list[float]:
     """Return the highest of the ratios at which each answer holds, or 0 if it holds at none."""
     found: dict[int, float] = {}

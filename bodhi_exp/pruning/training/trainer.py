@@ -27,13 +27,13 @@ from bodhi_exp.pruning.network import ThresholdPredictor, Widths, token_sensitiv
 from bodhi_exp.pruning.side_encoders import SideEncoders
 from bodhi_exp.pruning.training.distillation import Examples, StudentSchedule, distil
 from bodhi_exp.pruning.training.lessons import (
-    Loan,
+    BorrowedQuestion,
     borrowed,
     borrowed_lessons,
     off_topic_lessons,
     own_lessons,
 )
-from bodhi_exp.pruning.training.oracle import Trial, oracle_ratios
+from bodhi_exp.pruning.training.oracle import AnsweredQuestion, oracle_ratios
 from bodhi_exp.pruning.training.teacher import Teacher, glances, importance
 from bodhi_exp.sensitivity.head import HeadExample, SensitivityHead, patch_auroc, train_head
 from bodhi_exp.sensitivity.head_data import Labelled
@@ -59,7 +59,7 @@ class Guidance:
     shares: Tensor
     oracle: Tensor
     grid: Grid
-    loans: Sequence[Loan] = ()
+    loans: Sequence[BorrowedQuestion] = ()
 
     def rows(self, rows: Sequence[int]) -> "Guidance":
         """Return the targets of these questions only, and the loans among their images."""
@@ -132,7 +132,7 @@ class Trainer:
             shares += importance(self.vlm, self.cache, prompts, answers, teacher)
             grids += [image.grid for image in images]
             trials = {
-                row: Trial(questions[row], prompts[at], answers[at], shares[row])
+                row: AnsweredQuestion(questions[row], prompts[at], answers[at], shares[row])
                 for at, row in enumerate(rows)
                 if row in asked
             }
@@ -156,7 +156,7 @@ class Trainer:
                 image = self.vlm.encoded(Picture.of(host.photo), self.cache)
                 shares = glances(self.vlm, self.cache, VisualPrefix.of_cells(image), [q.text for q in lent])
                 loans += [
-                    Loan(host, q, _moved(row, image.grid, guidance.grid))
+                    BorrowedQuestion(host, q, _moved(row, image.grid, guidance.grid))
                     for q, row in zip(lent, shares, strict=True)
                 ]
         return replace(guidance, loans=loans)
