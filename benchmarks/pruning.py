@@ -57,7 +57,7 @@ def measure(dtype: Dtype = "float32", cache_folder: Path | None = None) -> Itera
     timed = [group[0] for group in by_image(questions)[:5]]
     with tempfile.TemporaryDirectory() as folder:
         context = Context(Path(folder), Cache(cache_folder or Path(folder) / "cache"), torch.device("cpu"))
-        train_dtp(context, vlm, dataset, CocoLabels())
+        train_dtp(vlm=vlm, dataset=dataset, sensitivity_data=CocoLabels()).run(context)
         policy = Dtp(checkpoint=folder, budget=0.4)
         steps = step_milliseconds(Pipeline(vlm, policy), timed)
         expected, seconds = zip(*(stock(vlm, question) for question in timed), strict=True)

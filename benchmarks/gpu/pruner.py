@@ -21,7 +21,8 @@ def measure(space: Workspace) -> Iterator[Result]:
     def train(seed: int) -> None:
         context = Context(folder / str(seed), Cache(folder / "cache"), space.device, seed)
         context.folder.mkdir()
-        train_dtp(context, vlm, space.table, FolderLabels(root=str(space.labelled_folder)), **encoders)
+        labels = FolderLabels(root=str(space.labelled_folder))
+        train_dtp(vlm=vlm, dataset=space.table, sensitivity_data=labels, **encoders).run(context)
 
     # With another seed, all that the frozen models gave comes from the cache.
     cold, warm = space.seconds(lambda: train(0)), space.seconds(lambda: train(1))

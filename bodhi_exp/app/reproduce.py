@@ -1,7 +1,7 @@
 """`task=reproduce`: run the paper's presets, and put its figures beside ours."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hydra.core.global_hydra import GlobalHydra
@@ -18,7 +18,7 @@ from bodhi_exp.core.files import existing_folder
 from bodhi_exp.core.progress import console
 from bodhi_exp.reporting.reproduction import Study, comparison, reproduction_page
 from bodhi_exp.reporting.tables import to_latex, to_markdown
-from bodhi_exp.tasks.base import Context, Outcome
+from bodhi_exp.tasks.base import Context, Outcome, Task
 
 
 def _quoted(path: Path) -> str:
@@ -52,64 +52,81 @@ def _trained_pruner(shared: Sequence[str], roots: Mapping[str, Path], size: str)
     return f"{done.folder}/cell000/checkpoint"
 
 
-def reproduce(
-    context: Context,
-    workdir: str,
-    size: str,
-    device: str,
-    force: bool,
-    cache_limit_gb: float,
-    coco: str | None = None,
-    mot: str | None = None,
-    only: Sequence[str] = (),
-    vqav2: str | None = None,
-    vqa_rad: str | None = None,
-    checkpoint: str | None = None,
-) -> Outcome:
-    """Run every preset that has a paper's result to compare with. Finished cells are not run again.
+@dataclass(frozen=True, kw_only=True)
+class reproduce(Task):
+    """Runs every preset that has a paper's result to compare with. Finished cells are not run again.
 
     Args:
         coco: COCO's folder. Without it, as without the other data, the built-in photographs stand in.
         checkpoint: The pruner. By default one is trained on `vqav2`, with a head from `coco`.
         only: Run just these presets; the report lists the others as not run.
     """
-    known = {name: preset for name, preset in presets().items() if "reason" in preset.get("summary", {})}
-    require(*(one_of("task.only", name, known) for name in only))
-    given = {"coco": coco, "mot": mot, "vqav2": vqav2, "vqa_rad": vqa_rad}
-    roots = {name: existing_folder(root, f"task.{name}") for name, root in given.items() if root}
-    shared = [f"workdir={_quoted(Path(workdir))}", f"device='{device}'", f"force={force}"]
-    shared += [f"cache_limit_gb={cache_limit_gb}", f"dry_run={context.dry_run}"]
-    studies, failed = [], []
-    for name in sorted(known, key=lambda name: (not name.startswith("table"), len(name) > 7, name)):
-        options = Summary(**known[name]["summary"])
-        overrides = [f"experiment={name}", *shared, *[f"size={size}"] * ("${sized" in str(known[name]))]
-        overrides += _data(options.data, roots)
-        sweep, problem = None, "it was left out by task.only"
-        if name in (only or known) and options.pruner and context.dry_run and not checkpoint:
-            problem = "a dry run trains no pruner"
-        elif name in (only or known):
-            try:
-                if options.pruner:
-                    checkpoint = checkpoint or _trained_pruner(shared, roots, size)
-                    overrides.append(f"pruning.checkpoint={_quoted(Path(checkpoint))}")
-                done, problem = _sweep(overrides), "this was a dry run"
-                sweep = done.folder and sweep_in_folder(done.folder)
-                failed += [name] if done.status else []
-            except (InputError, JobError) as error:
-                if diagnose(error)[0] != MISTAKE:
-                    raise
-                console.print(f"{name} was not run: {(problem := diagnose(error)[1])}")
-                failed.append(name)
-        studies.append(
-            Study(name, options.title or name, options.reason or "", options.paper, sweep or None, problem)
+
+    workdir: str
+    size: str
+    device: str
+    force: bool
+    cache_limit_gb: float
+    coco: str | None = None
+    mot: str | None = None
+    only: Sequence[str] = ()
+    vqav2: str | None = None
+    vqa_rad: str | None = None
+    checkpoint: str | None = None
+
+    is_experiment = False
+
+    def run(self, context: Context) -> Outcome:
+        return self._run_presets(is_dry=False)
+
+    def dry_run(self, context: Context) -> Outcome:
+        return self._run_presets(is_dry=True)
+
+    def _run_presets(self, *, is_dry: bool) -> Outcome:
+        known = {name: preset for name, preset in presets().items() if "reason" in preset.get("summary", {})}
+        require(*(one_of("task.only", name, known) for name in self.only))
+        given = {"coco": self.coco, "mot": self.mot, "vqav2": self.vqav2, "vqa_rad": self.vqa_rad}
+        roots = {name: existing_folder(root, f"task.{name}") for name, root in given.items() if root}
+        shared = [f"workdir={_quoted(Path(self.workdir))}", f"device='{self.device}'", f"force={self.force}"]
+        shared += [f"cache_limit_gb={self.cache_limit_gb}", f"dry_run={is_dry}"]
+        studies, failed, checkpoint = [], [], self.checkpoint
+        for name in sorted(known, key=lambda name: (not name.startswith("table"), len(name) > 7, name)):
+            options = Summary(**known[name]["summary"])
+            overrides = [f"experiment={name}", *shared]
+            if "${sized" in str(known[name]):
+                overrides.append(f"size={self.size}")
+            overrides += _data(options.data, roots)
+            sweep, problem = None, "it was left out by task.only"
+            if name in (self.only or known) and options.pruner and is_dry and not checkpoint:
+                problem = "a dry run trains no pruner"
+            elif name in (self.only or known):
+                try:
+                    if options.pruner:
+                        checkpoint = checkpoint or _trained_pruner(shared, roots, self.size)
+                        overrides.append(f"pruning.checkpoint={_quoted(Path(checkpoint))}")
+                    done, problem = _sweep(overrides), "this was a dry run"
+                    sweep = done.folder and sweep_in_folder(done.folder)
+                    failed += [name] if done.status else []
+                except (InputError, JobError) as error:
+                    if diagnose(error)[0] != MISTAKE:
+                        raise
+                    console.print(f"{name} was not run: {(problem := diagnose(error)[1])}")
+                    failed.append(name)
+            studies.append(
+                Study(
+                    name, options.title or name, options.reason or "", options.paper, sweep or None, problem
+                )
+            )
+        table = comparison(studies)
+        texts = {"reproduction.md": to_markdown(table), "reproduction.tex": to_latex(table)}
+        metrics = {
+            "presets": len(studies),
+            "presets_run": sum(s.sweep is not None for s in studies),
+            "failed": len(failed),
+        }
+        return Outcome(
+            metrics,
+            replace(reproduction_page(studies, self.size), texts=texts),
+            list(metrics),
+            violation=bool(failed),
         )
-    table = comparison(studies)
-    texts = {"reproduction.md": to_markdown(table), "reproduction.tex": to_latex(table)}
-    metrics = {
-        "presets": len(studies),
-        "presets_run": sum(s.sweep is not None for s in studies),
-        "failed": len(failed),
-    }
-    return Outcome(
-        metrics, replace(reproduction_page(studies, size), texts=texts), list(metrics), violation=bool(failed)
-    )

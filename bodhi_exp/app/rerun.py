@@ -138,6 +138,8 @@ def _overrides(folder: Path, record: RunRecord | None, further: Sequence[str]) -
         stored["codec"].setdefault("tokens_per_channel", 0)  # a run that lacks it had no added views
     if (stored.get("vlm") or {}).get("_target_") == f"{Llava.__module__}.Llava":
         stored["vlm"] = UNRECORDED_INPUT | stored["vlm"]
+    if stored["task"]["_target_"].endswith(".train_dtp"):  # a run that lacks these was made without them
+        stored["task"] = {"borrowed_questions": 0, "off_topic": False} | stored["task"]
     if record and record.command.origin and Path(record.command.origin) != Path.cwd():
         stored = anchored(stored, Path(record.command.origin))
     with composing() as compose:

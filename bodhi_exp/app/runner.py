@@ -15,7 +15,6 @@ from hydra.core.utils import env_override
 from omegaconf import DictConfig, read_write
 
 from bodhi_exp.app.command import CURRENT, Command
-from bodhi_exp.app.config.builder import parameters
 from bodhi_exp.app.config.job import SWEEP_VARIABLE, Job, build_job, versions
 from bodhi_exp.app.config.overrides import typed
 from bodhi_exp.app.config.usage import complaints
@@ -61,7 +60,7 @@ class Workspace:
         cache, device = self._caches.setdefault(place, Cache(*place)), choose_device(job.settings.device)
         if self._latest[0] != job.environment:  # which a component may read
             self._latest = job.environment, Latest()
-        return Context(folder, cache, device, job.settings.seed, job.settings.dry_run, log, self._latest[1])
+        return Context(folder, cache, device, job.settings.seed, log, self._latest[1])
 
     def warn_of_unused(self, job: Job) -> None:
         """Warn of each given setting that a job ignores, once for the whole command."""
@@ -88,12 +87,12 @@ def invocation(hydra: Any, config_dir: Path | str | None, workdir: Path | None) 
 
 def perform(job: Job, context: Context) -> Outcome:
     """Call a job's task, and record nothing."""
-    given = {"context": context} if "context" in parameters(job.task.func) else {}
-    with dry_run(job.settings.dry_run):
-        if job.settings.dry_run and job.is_experiment:
+    if not job.settings.dry_run:
+        return job.task.run(context)
+    with dry_run():
+        if job.task.is_experiment:
             job.check_inputs()
-        outcome: Outcome = job.task(**given, **job.components)
-    return outcome
+        return job.task.dry_run(context)
 
 
 def _store_outcome(job: Job, tracker: Tracker, outcome: Outcome) -> None:
@@ -167,9 +166,9 @@ def _run_alone(config: DictConfig, hydra: Any, command: Command) -> dict[str, An
     workspace.warn_of_unused(job)
     asked = invocation(hydra, command.config_dir, job.workdir)
     if not job.tracked:
-        if job.is_experiment:  # a dry run, which must refuse what the real one would
+        if job.task.is_experiment:  # a dry run, which must refuse what the real one would
             Connection(job.workdir, look=True).open()
-            earlier_files(folder, RunRecord.read(folder), "hydra.run.dir", job.writes)
+            earlier_files(folder, RunRecord.read(folder), "hydra.run.dir", job.task.writes)
         outcome, written = run_untracked(job, workspace, folder, asked)
         show_outcome(written, outcome)
     else:
@@ -178,7 +177,7 @@ def _run_alone(config: DictConfig, hydra: Any, command: Command) -> dict[str, An
         tracker = Tracker(record, folder, connection := workspace.connection(job.workdir))
         job.fingerprints  # noqa: B018  (a missing file or model is found before an earlier result is moved)
         connection.open()
-        tracker.claim("hydra.run.dir", job.writes)
+        tracker.claim("hydra.run.dir", job.task.writes)
         show_outcome(folder, outcome := _run_tracked(job, workspace, tracker))
         tracker.sync()
         connection.advise(folder)
@@ -205,7 +204,7 @@ def _run_cell(config: DictConfig, hydra: Any, roster: Roster, cell: Cell) -> Any
             ):
                 return _returned(job, earlier)
         tracker.record.key = job.key
-        tracker.claim("hydra.sweep.dir", job.writes)
+        tracker.claim("hydra.sweep.dir", job.task.writes)
         claimed = True
         _run_tracked(job, workspace, tracker)
     except (Exception, SystemExit) as error:

@@ -25,7 +25,7 @@ from bodhi_exp.core.files import read_text
 from bodhi_exp.core.manifest import Format
 from bodhi_exp.reporting.sweeps.page import reason_of, report_of, sweep_page
 from bodhi_exp.reporting.sweeps.results import CellResult, Sweep
-from bodhi_exp.tasks.base import Context, Outcome
+from bodhi_exp.tasks.base import Context, Outcome, Task
 
 MANIFEST, SWEEP = "sweep.json", Format("", version_key="format_version")
 _DEPENDS_ON_CACHE = ("images_encoded", "images_scored", "images_grouped")
@@ -201,9 +201,25 @@ def find_sweep(store: Store, wanted: str | None) -> Any:
     raise InputError(f"task.sweep={wanted} is not a sweep in this store. The latest are: {known}.")
 
 
-def report(context: Context, workdir: str, sweep: str | None = None) -> Outcome:
-    """Rebuild a past sweep's summary from the store alone."""
-    store = Store(tracking_uri(Path(workdir)), Path(workdir), look=context.dry_run)
-    found = sweep_in_store(store, parent := find_sweep(store, sweep))
-    metrics = {"sweep": parent.info.run_id, "cells": len(found.cells), "unfinished": found.unfinished}
-    return Outcome(metrics, sweep_page(found, context.folder))
+@dataclass(frozen=True, kw_only=True)
+class report(Task):
+    """Rebuilds a past sweep's summary from the store alone."""
+
+    workdir: str
+    sweep: str | None = None
+
+    is_experiment = False
+
+    def run(self, context: Context) -> Outcome:
+        return self._summary(Store(tracking_uri(Path(self.workdir)), Path(self.workdir)), context.folder)
+
+    def dry_run(self, context: Context) -> Outcome:
+        return self._summary(
+            Store(tracking_uri(Path(self.workdir)), Path(self.workdir), look=True), context.folder
+        )
+
+    def _summary(self, store: Store, folder: Path) -> Outcome:
+        parent = find_sweep(store, self.sweep)
+        found = sweep_in_store(store, parent)
+        metrics = {"sweep": parent.info.run_id, "cells": len(found.cells), "unfinished": found.unfinished}
+        return Outcome(metrics, sweep_page(found, folder))

@@ -7,6 +7,7 @@ from itertools import product
 from typing import Any
 
 from bodhi_exp.client.codecs import Codec
+from bodhi_exp.client.spec import ClientSpec
 from bodhi_exp.client.stages import Stages
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.identity import name_of
@@ -94,22 +95,26 @@ class Defence:
             words = [f"keep {share:.0%}"] * bool(share) + [f"noise {ratio:g}x"] * bool(ratio)
             yield ", ".join(words), policy.keeping(share) if share else policy, ratio or None
 
-    def stages(
-        self, deviation: float | None, shared: Stages, reference: Noise | NoNoise
-    ) -> tuple[Stages, Noise | NoNoise | None]:
-        """Return the stages with noise of this standard deviation, and any noise that they declare."""
+    def client(
+        self, shared: ClientSpec, policy: Policy, deviation: float | None, reference: Noise | NoNoise
+    ) -> tuple[ClientSpec, Noise | NoNoise | None]:
+        """Return the client with a policy and noise of this standard deviation, and any noise that it declares."""
         mechanism = self.mechanism
         if isinstance(mechanism, Noise):
             reference = Noise(**{part.name: getattr(mechanism, part.name) for part in fields(Noise)})
         if deviation is not None and isinstance(reference, Noise):
             reference = replace(reference, scale=deviation / math.sqrt(reference.law.variance))
             mechanism = replace(shared.mechanism if mechanism is None else mechanism, scale=reference.scale)
-        codec = shared.codec if self.codec is None else self.codec
-        applied = NoNoise() if mechanism is None else mechanism
-        stages = replace(
-            shared, mechanism=applied, codec=codec, regions=self.noise_regions, denoise=self.denoise
+        client = replace(
+            shared,
+            redaction=self.redaction,
+            pruning=policy,
+            mechanism=mechanism,
+            noise_regions=self.noise_regions,
+            codec=shared.codec if self.codec is None else self.codec,
+            denoise=self.denoise,
         )
-        return stages, reference if is_mechanism(mechanism) else None
+        return client, reference if is_mechanism(mechanism) else None
 
 
 def _has_scale(mechanism: object) -> bool:
@@ -128,7 +133,6 @@ def with_the_runs_own(
 
     The mechanism is added only if it has no scale to set; the others' noise then comes from `reference`.
     A defence that needs a VLM is left out for a backbone, with a warning.
-    Noise then comes from the reference. A defence that needs a VLM is left out for a backbone, with a warning.
     """
     chosen = {name: defence for name, defence in defences.items() if defence is not None}
     problem = f"needs _target_: {Defence.__module__}.Defence."

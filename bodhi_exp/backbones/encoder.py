@@ -162,9 +162,7 @@ class BackboneLayer:
 
     @cached_property
     def _identity(self) -> str:
-        return digest(
-            identity_of(self.backbone), self.layer, code_digest(BackboneLayer, methods=("encoded",))
-        )
+        return digest(identity_of(self.backbone), self.layer, code_digest(BackboneLayer))
 
     def encoded(self, picture: Picture, cache: Cache) -> EncodedImage:
         """Return a picture's tokens at this layer, on the CPU, computing them at most once."""

@@ -30,9 +30,7 @@ class Extractor:
     @cached_property
     def identity(self) -> str:
         """A digest of the backbone and of the code that reads photographs, for cache keys."""
-        return digest(
-            identity_of(self.backbone), code_digest(Photo, Features, methods=("load", "to_tensors"))
-        )
+        return digest(identity_of(self.backbone), code_digest(Photo, Features))
 
     @property
     def batch_size(self) -> int:

@@ -112,7 +112,7 @@ class Evaluator:
         link, adapter = pipeline.links.cut, pipeline.adapter
         variant = adapter.fingerprint() if adapter else ""
         if not link.is_empty:
-            code = code_digest(Link, Pipeline, methods=("crossing", "forward", "decode", "fit"))
+            code = code_digest(Link, Pipeline)
             causes = describe([pipeline.stages, link]), code, pipeline.cut, pipeline.seed
             variant = digest(variant, causes, _behaviour(pipeline))
         # A link inside the decoder takes one question at a time, so that no draw depends on a batch.

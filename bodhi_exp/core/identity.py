@@ -31,6 +31,14 @@ def file_digest(path: Path) -> str:
     return _content_digest(str(path), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
+def path_digest(path: Path) -> str:
+    """Return a fingerprint of a file's content, or of the names and the contents of all files below a folder."""
+    if not path.is_dir():
+        return file_digest(path) if path.is_file() else ""
+    files = sorted(file for file in path.rglob("*") if file.is_file() and file.suffix != ".pyc")
+    return digest([(file.relative_to(path), file_digest(file)) for file in files])
+
+
 @lru_cache(maxsize=65536)
 def _content_digest(path: str, *_status: int) -> str:
     state = xxhash.xxh3_128()

@@ -65,7 +65,7 @@ class ClipRelevance(Clip):
 
     @cached_property
     def _identity(self) -> str:
-        return digest(code_digest(ClipRelevance, methods=("relevance",)), self.fingerprint(), self.dtype)
+        return digest(code_digest(ClipRelevance), self.fingerprint(), self.dtype)
 
     def relevance(self, view: View) -> Tensor:
         """Return minus the cosine of each patch with the question, in CLIP's joint space, shape (n,)."""

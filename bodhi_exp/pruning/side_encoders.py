@@ -47,7 +47,7 @@ class SideEncoders:
         """A digest of the text encoder's code, weights and precision, for cache keys."""
         kind: type = type(self._text)
         return digest(
-            code_digest(kind, methods=("embed_text",)),
+            code_digest(kind),
             weights_digest(self.text_name),
             self._text.dtype,
         )
@@ -55,9 +55,7 @@ class SideEncoders:
     @cached_property
     def patch_identity(self) -> str:
         """A digest of DINOv2's code, weights and precision, for cache keys."""
-        return digest(
-            code_digest(Dinov2, methods=("encode",)), weights_digest(self.patch_name), self._patch.dtype
-        )
+        return digest(code_digest(Dinov2), weights_digest(self.patch_name), self._patch.dtype)
 
     def question(self, cache: Cache, text: str) -> Tensor:
         """Return a question's embedding, shape (width,)."""

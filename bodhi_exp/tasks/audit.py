@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, Protocol, runtime_checkable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal, Protocol, runtime_checkable
 
 import pandas as pd
-import pydantic
 
 from bodhi_exp.assessors.auditor import AuditSettings
 from bodhi_exp.assessors.base import Assessor, Several
@@ -20,8 +20,8 @@ from bodhi_exp.audit.result import AuditResult
 from bodhi_exp.backbones.extractor import Extractor
 from bodhi_exp.backbones.plain import as_backbone
 from bodhi_exp.core.concepts import concept_list
+from bodhi_exp.core.constraints import Count, Positive, Share
 from bodhi_exp.core.devices import statistics_device
-from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.identity import describe, digest
 from bodhi_exp.data.arrays import Arrays
 from bodhi_exp.data.image_pairs import ImagePairs
@@ -31,6 +31,7 @@ from bodhi_exp.data.recording import ClientRecording
 from bodhi_exp.grouping.base import Grouping
 from bodhi_exp.grouping.grouper import Grouper
 from bodhi_exp.grouping.threshold import Threshold
+from bodhi_exp.mechanisms.base import Mechanism
 from bodhi_exp.mechanisms.faults import INDEPENDENT
 from bodhi_exp.mechanisms.noise import Noise, NoNoise
 from bodhi_exp.mechanisms.stage import as_mechanism
@@ -41,14 +42,14 @@ from bodhi_exp.reporting.page import Chart, Page
 from bodhi_exp.sensitivity.base import Sensitivity
 from bodhi_exp.sensitivity.concepts import Concepts
 from bodhi_exp.tasks.audit_steps import (
+    Gathered,
     assess,
-    attack_code,
     attacks_on,
     gather,
     sensitive_spread,
     try_mechanism,
 )
-from bodhi_exp.tasks.base import Context, Outcome
+from bodhi_exp.tasks.base import Context, Outcome, Task
 from bodhi_exp.tasks.unused import Unused, because, of_noise
 
 _HEADLINE = (
@@ -72,210 +73,226 @@ class FeatureSource(Protocol):
         ...
 
 
-def _is_on_pixels(dataset: Any, noise_space: str) -> bool:
-    return noise_space == "pixels" or isinstance(dataset, ImagePairs)
+@dataclass(frozen=True, kw_only=True)
+class audit(Task):
+    """Finds the sensitive features, noises them unless the user already has, and checks that noise.
 
+    `conf/config.yaml` and `conf/task/audit.yaml` explain the options.
+    """
 
-def prepare(**components: Any) -> dict[str, Any]:
-    """Drop the components that this data set makes needless, and check the rest against each other."""
-    dataset, concepts = components["dataset"], concept_list(components["concepts"])
-    photos = isinstance(dataset, PhotoSource)
-    own_noise = isinstance(dataset, Arrays | ClientRecording | ImagePairs)
-    pixels = _is_on_pixels(dataset, components["noise_space"])
-    require(
-        (
-            photos or isinstance(dataset, FeatureSource),
-            f"task=audit cannot read {type(dataset).__name__}: use images or arrays.",
-        ),
-        (photos or not pixels, "noise_space=pixels needs a data set of images."),
-        (
-            not pixels or isinstance(components["reference"], Noise),
-            "Noise on pixels needs reference=laplace or gaussian.",
-        ),
-        (
-            not own_noise or components["noise_on"] == "auto",
-            "noise_on does not apply to your own noise: give masks.",
-        ),
-        (0 <= components["min_group_coverage"] <= 1, "min_group_coverage must be a share, from 0 to 1."),
-    )
-    if not photos:
-        needless = ["backbone", "sensitivity", *(["grouping"] if components["noise_on"] != "groups" else [])]
-        return components | dict.fromkeys([*needless, *(["mechanism"] if own_noise else [])])
-    dataset.check_concepts(concepts)
-    dataset.photos()
-    if isinstance(sensitivity := components["sensitivity"], Concepts):
-        components["sensitivity"] = sensitivity.for_backbone(components["backbone"], concepts)
-    return components | ({"mechanism": None} if own_noise else {})
+    dataset: PhotoSource | FeatureSource
+    backbone: Any
+    sensitivity: Sensitivity
+    grouping: Grouping
+    mechanism: Any
+    reference: Noise | NoNoise
+    assessor: Assessor
+    concepts: Sequence[str] | str
+    threshold: Threshold
+    settings: AuditSettings
+    noise_on: Literal["auto", "groups", "annotations"] = "auto"
+    noise_space: Literal["features", "pixels"] = "features"
+    min_group_coverage: Share = 0.0
+    fail_on_violation: bool = False
+    probe_factor: Positive | None = None
+    noise_to_feature: Positive | None = None
+    pixel_images: Count = 8
+    feature_plots: bool = False
+    tradeoff: bool = False
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.dataset, PhotoSource):
+            self.dataset.check_concepts(concept_list(self.concepts))
+            self.dataset.photos()
 
-def _can_attack(dataset: Any, mechanism: Any, on_pixels: bool) -> bool:
-    """The attacker expects independent noise of one scale, so it would give anything else false credit."""
-    by_channel = isinstance(getattr(mechanism, "scale", None), Sequence)
-    plain = type(mechanism) in INDEPENDENT and not by_channel and not on_pixels
-    return plain and isinstance(dataset, PhotoSource) and len({one.digest for one in dataset.photos()}) > 3
-
-
-def imported_late(tradeoff: bool = False, **_: Any) -> list[Any]:
-    """Return the code that these options import while the task runs, so that a change to it outdates a sweep."""
-    return list(attack_code()) if tradeoff else []
-
-
-def unused(
-    dataset: Any,
-    sensitivity: Any,
-    grouping: Any,
-    mechanism: Any,
-    reference: Any,
-    assessor: Any,
-    settings: AuditSettings,
-    noise_space: str,
-    noise_to_feature: Any,
-    **_: Any,
-) -> dict[str, Unused]:
-    """Return the settings that these arguments leave unused."""
-    photos, pixels = isinstance(dataset, PhotoSource), _is_on_pixels(dataset, noise_space)
-    assessed = "assessor", "task.settings.replicates", "task.settings.max_vectors", "task.probe_factor"
-    scales = [f"{part}.{name}" for part in ("mechanism", "reference") for name in ("epsilon", "scale")]
-    return {
-        **of_noise("mechanism", mechanism),
-        **of_noise("reference", reference, explained=True),
-        **because("task.noise_to_feature sets the scale", *scales, when=noise_to_feature),
-        **because(
-            "the data set holds features, not images", "backbone", "sensitivity", "concepts", when=not photos
-        ),
-        **because(
-            "no groups are made without noise_on=groups", "grouping", "task.threshold", when=not grouping
-        ),
-        **because("the data set brings its own noise", "mechanism", when=mechanism is None),
-        **because(
-            "no noise is declared", *assessed, "reference.family", when=not isinstance(reference, Noise)
-        ),
-        **because(
-            "the backbone scores the concepts itself",
-            "sensitivity.fallback",
-            when=isinstance(sensitivity, Concepts) and sensitivity.model is None,
-        ),
-        **because(
-            "it needs four images or more, and built-in, independent noise of one scale on their features",
-            "task.tradeoff",
-            when=not _can_attack(dataset, mechanism, pixels),
-        ),
-        **because(
-            "it needs EMPA, replicates, and noise that is declared on the features",
-            "task.settings.shortfall",
-            when=pixels
-            or not (
-                isinstance(assessor, Empa | Several) and settings.replicates and isinstance(reference, Noise)
+    def conditions(self) -> list[tuple[object, str]]:
+        has_photos, kind = isinstance(self.dataset, PhotoSource), type(self.dataset).__name__
+        can_scale = self._declared and isinstance(self._applied, Noise) and not self._on_pixels
+        return [
+            (
+                has_photos or isinstance(self.dataset, FeatureSource),
+                f"task=audit cannot read {kind}: use images or arrays.",
             ),
-        ),
-        **because("pixels have no exact test", "task.settings.grid", "task.settings.tolerance", when=pixels),
-        **because("the noise is not on pixels", "task.pixel_images", when=not pixels),
-        **because("the noise is on pixels", "task.probe_factor", "task.feature_plots", when=pixels),
-        **because("grouping.mdav is off", "grouping.k", when=getattr(grouping, "mdav", None) is False),
-        **because("grouping.ncp is off", "grouping.max_ncp", when=getattr(grouping, "ncp", None) is False),
-    }
+            (has_photos or not self._on_pixels, "noise_space=pixels needs a data set of images."),
+            (self._declared or not self._on_pixels, "Noise on pixels needs reference=laplace or gaussian."),
+            (
+                self._adds_noise or self.noise_on == "auto",
+                "noise_on does not apply to your own noise: give masks.",
+            ),
+            (
+                can_scale or not self.noise_to_feature,
+                "noise_to_feature needs a built-in mechanism and reference, on features.",
+            ),
+        ]
 
+    @property
+    def _on_pixels(self) -> bool:
+        return self.noise_space == "pixels" or isinstance(self.dataset, ImagePairs)
 
-def audit(
-    context: Context,
-    *,
-    dataset: PhotoSource | FeatureSource,
-    backbone: Any,
-    sensitivity: Sensitivity | None,
-    grouping: Grouping | None,
-    mechanism: Any,
-    reference: Noise | NoNoise,
-    assessor: Assessor,
-    concepts: Sequence[str] | str,
-    threshold: Threshold,
-    settings: AuditSettings,
-    noise_on: str = "auto",
-    noise_space: str = "features",
-    min_group_coverage: float = 0.0,
-    fail_on_violation: bool = False,
-    probe_factor: pydantic.PositiveFloat | None = None,
-    noise_to_feature: pydantic.PositiveFloat | None = None,
-    pixel_images: pydantic.PositiveInt = 8,
-    feature_plots: bool = False,
-    tradeoff: bool = False,
-) -> Outcome:
-    """Find the sensitive features, noise them unless the user already has, and check that noise."""
-    seed, device = context.seed, statistics_device(context.device)
-    source: Photographs | GivenFeatures
-    if isinstance(dataset, PhotoSource):
-        assert sensitivity and grouping
-        extractor = Extractor(as_backbone(backbone, context.device), context.cache)
-        grouper = Grouper(extractor, sensitivity, grouping, threshold, concept_list(concepts), seed)
-        source = Photographs(dataset, grouper, noise_on == "annotations")
-    else:
-        source = GivenFeatures(dataset.pairs(seed), grouping, threshold, seed)
-    declared = reference if isinstance(reference, Noise) else None
-    applied = as_mechanism(NoNoise() if mechanism is None else mechanism)
-    on_pixels = _is_on_pixels(dataset, noise_space)
-    tradeoff = tradeoff and _can_attack(dataset, applied, on_pixels)
-    if noise_to_feature is not None and (declared is None or not isinstance(applied, Noise) or on_pixels):
-        raise InputError("task.noise_to_feature needs a built-in mechanism and reference, on features.")
-    if context.dry_run:
-        if mechanism is not None and not on_pixels:
-            try_mechanism(source, applied, seed)
-        needs = estimate_needs(source, settings)
+    @property
+    def _adds_noise(self) -> bool:
+        """Whether the audit adds the noise that it checks, as the data set brings none."""
+        return not isinstance(self.dataset, Arrays | ClientRecording | ImagePairs)
+
+    @property
+    def _has_groups(self) -> bool:
+        return isinstance(self.dataset, PhotoSource) or self.noise_on == "groups"
+
+    @cached_property
+    def _applied(self) -> Mechanism:
+        return as_mechanism(self.mechanism) if self._adds_noise and self.mechanism is not None else NoNoise()
+
+    @property
+    def _declared(self) -> Noise | None:
+        return self.reference if isinstance(self.reference, Noise) else None
+
+    @cached_property
+    def _sensitivity(self) -> Sensitivity:
+        if isinstance(self.sensitivity, Concepts) and isinstance(self.dataset, PhotoSource):
+            return self.sensitivity.for_backbone(self.backbone, concept_list(self.concepts))
+        return self.sensitivity
+
+    @property
+    def _can_attack(self) -> bool:
+        """The attacker expects independent noise of one scale, so it would give anything else false credit."""
+        by_channel = isinstance(getattr(self._applied, "scale", None), Sequence)
+        if type(self._applied) not in INDEPENDENT or by_channel or self._on_pixels:
+            return False
+        return (
+            isinstance(self.dataset, PhotoSource) and len({one.digest for one in self.dataset.photos()}) > 3
+        )
+
+    def inputs(self) -> dict[str, Any]:
+        inputs = super().inputs()
+        return inputs | {"sensitivity": self._sensitivity} if "sensitivity" in inputs else inputs
+
+    def unused(self) -> dict[str, Unused]:
+        scales = "mechanism.epsilon", "mechanism.scale", "reference.epsilon", "reference.scale"
+        assessed = (
+            "assessor",
+            "settings.replicates",
+            "settings.max_vectors",
+            "probe_factor",
+            "reference.family",
+        )
+        grouped = "grouping", "threshold", "min_group_coverage"
+        scores_itself = isinstance(self._sensitivity, Concepts) and self._sensitivity.model is None
+        has_null = isinstance(self.assessor, Empa | Several) and self.settings.replicates and self._declared
+        attackable = "four images or more, and built-in, independent noise of one scale on their features"
+        unused = of_noise("mechanism", self.mechanism) if self._adds_noise else {}
+        unused |= of_noise("reference", self.reference, explained=True)
+        if not isinstance(self.dataset, PhotoSource):
+            unused |= because(
+                "the data set holds features, not images", "backbone", "sensitivity", "concepts"
+            )
+        if self._on_pixels:
+            unused |= because("pixels have no exact test", "settings.grid", "settings.tolerance")
+            unused |= because("the noise is on pixels", "probe_factor", "feature_plots")
+        else:
+            unused |= because("the noise is not on pixels", "pixel_images")
+        return unused | {
+            **because("task.noise_to_feature sets the scale", *scales, when=self.noise_to_feature),
+            **because("no groups are made without noise_on=groups", *grouped, when=not self._has_groups),
+            **because("the data set brings its own noise", "mechanism", when=not self._adds_noise),
+            **because("no noise is declared", *assessed, when=not self._declared),
+            **because("the backbone scores the concepts itself", "sensitivity.fallback", when=scores_itself),
+            **because(f"it needs {attackable}", "tradeoff", when=not self._can_attack),
+            **because(
+                "it needs EMPA, replicates, and noise that is declared on the features",
+                "settings.shortfall",
+                when=self._on_pixels or not has_null,
+            ),
+            **because("grouping.mdav is off", "grouping.k", when=not getattr(self.grouping, "mdav", True)),
+            **because(
+                "grouping.ncp is off", "grouping.max_ncp", when=not getattr(self.grouping, "ncp", True)
+            ),
+        }
+
+    def _source(self, context: Context) -> Photographs | GivenFeatures:
+        """Return the features, with the rule that finds the sensitive ones."""
+        if not isinstance(self.dataset, PhotoSource):
+            grouping = self.grouping if self._has_groups else None
+            return GivenFeatures(self.dataset.pairs(context.seed), grouping, self.threshold, context.seed)
+        extractor = Extractor(as_backbone(self.backbone, context.device), context.cache)
+        concepts = concept_list(self.concepts)
+        grouper = Grouper(extractor, self._sensitivity, self.grouping, self.threshold, concepts, context.seed)
+        return Photographs(self.dataset, grouper, self.noise_on == "annotations")
+
+    def dry_run(self, context: Context) -> Outcome:
+        source = self._source(context)
+        if self._adds_noise and not self._on_pixels:
+            try_mechanism(source, self._applied, context.seed)
+        needs = estimate_needs(source, self.settings)
         lead = (
             f"The settings and the data are in order. Expect about {needs['memory_gb']:.1f} GB of memory and "
             f"{needs['cache_gb']:.2g} GB of cache."
         )
         return Outcome(needs, Page("Dry run: nothing was audited", [lead]), list(needs))
 
-    if noise_to_feature is not None:
-        assert declared and isinstance(applied, Noise)
-        scale = noise_to_feature * sensitive_spread(source) / math.sqrt(declared.law.variance)
-        declared, applied = replace(declared, scale=scale), replace(applied, scale=scale)
+    def _noises(self, source: Photographs | GivenFeatures) -> tuple[Mechanism, Noise | None]:
+        """Return the noise that is applied and the noise that is declared, at any scale that the features set."""
+        applied, declared = self._applied, self._declared
+        if not (self.noise_to_feature and declared and isinstance(applied, Noise)):
+            return applied, declared
+        scale = self.noise_to_feature * sensitive_spread(source) / math.sqrt(declared.law.variance)
+        return replace(applied, scale=scale), replace(declared, scale=scale)
 
-    charts: Sequence[Chart] = ()
-    if on_pixels:
-        assert declared and isinstance(source, Photographs)
-        targets = source.pixel_targets(applied, statistics := GroupStatistics(), pixel_images)
-        result = audit_pixels(targets, source.grouper.extractor, declared, assessor, settings, seed, device)
-    else:
-        attacked = attacks_on(source, context) if tradeoff else None
-        auditor, plots = Auditor(declared, settings, seed), FeatureSample(seed) if feature_plots else None
-        parts = [
-            dataset,
-            backbone,
-            sensitivity,
-            grouping,
-            threshold,
-            concepts,
-            noise_on,
-            applied,
-            declared,
-            settings,
-        ]
-        seen = context.latest.fetch(
-            digest(describe(parts), seed, context.device, feature_plots, tradeoff),
-            lambda: gather(source, applied, auditor, plots, attacked, device),
+    def _gathered(
+        self,
+        context: Context,
+        source: Photographs | GivenFeatures,
+        applied: Mechanism,
+        declared: Noise | None,
+    ) -> Gathered:
+        """Pass over the features once. Cells of a sweep that differ only in their assessor share the pass."""
+        auditor = Auditor(declared, self.settings, context.seed)
+        plots = FeatureSample(context.seed) if self.feature_plots else None
+        attacked = attacks_on(source, context) if self.tradeoff and self._can_attack else None
+        causes = {name: value for name, value in self.inputs().items() if name != "assessor"}
+        return context.latest.fetch(
+            digest(describe(causes), context.seed, context.device),
+            lambda: gather(source, applied, auditor, plots, attacked, statistics_device(context.device)),
         )
-        statistics, charts = seen.statistics, seen.charts
-        result = assess(seen, assessor, probe_factor, settings.alpha)
-        result = replace(result, metrics={**result.metrics, **seen.tradeoff})
 
-    groups, images, self_test = statistics.layers(), pd.DataFrame(statistics.images), mechanism is not None
-    expected = declared.epsilon_at(1) if declared else math.nan
-    result = with_group_figures(
-        result, statistics.metrics(groups) | source.counts(), min_group_coverage, expected
-    )
-    pictures = [
-        (f"{photo.name} (highest score {peak:.2f})", overlay_groups(photo.load(), masks))
-        for photo, peak, masks in statistics.examples
-    ]
-    metrics = result.metrics
-    return Outcome(
-        {"verdict": result.verdict, **metrics, "self_test": int(self_test)},
-        audit_page(result, declared, settings.alpha, self_test, groups, images, pictures, charts),
-        [*_HEADLINE, *(name for name in metrics if f"{name}_p_value" in metrics and name not in _HEADLINE)],
-        _curves(result, groups, images),
-        violation=fail_on_violation and result.verdict != "consistent",
-        findings=result.findings,
-    )
+    def run(self, context: Context) -> Outcome:
+        source, alpha = self._source(context), self.settings.alpha
+        applied, declared = self._noises(source)
+        charts: Sequence[Chart] = ()
+        if self._on_pixels:
+            assert declared and isinstance(source, Photographs)
+            statistics, device = GroupStatistics(), statistics_device(context.device)
+            targets = source.pixel_targets(applied, statistics, self.pixel_images)
+            extractor = source.grouper.extractor
+            result = audit_pixels(
+                targets, extractor, declared, self.assessor, self.settings, context.seed, device
+            )
+        else:
+            seen = self._gathered(context, source, applied, declared)
+            statistics, charts = seen.statistics, seen.charts
+            result = assess(seen, self.assessor, self.probe_factor, alpha)
+            result = replace(result, metrics={**result.metrics, **seen.tradeoff})
+
+        groups, images = statistics.layers(), pd.DataFrame(statistics.images)
+        expected = declared.epsilon_at(1) if declared else math.nan
+        figures = statistics.metrics(groups) | source.counts()
+        result = with_group_figures(result, figures, self.min_group_coverage, expected)
+        pictures = [
+            (f"{photo.name} (highest score {peak:.2f})", overlay_groups(photo.load(), masks))
+            for photo, peak, masks in statistics.examples
+        ]
+        metrics = result.metrics
+        return Outcome(
+            {"verdict": result.verdict, **metrics, "self_test": int(self._adds_noise)},
+            audit_page(result, declared, alpha, self._adds_noise, groups, images, pictures, charts),
+            [
+                *_HEADLINE,
+                *(name for name in metrics if f"{name}_p_value" in metrics and name not in _HEADLINE),
+            ],
+            _curves(result, groups, images),
+            violation=self.fail_on_violation and result.verdict != "consistent",
+            findings=result.findings,
+        )
 
 
 def _curves(result: AuditResult, groups: pd.DataFrame, images: pd.DataFrame) -> dict[str, list[float]]:

@@ -1,9 +1,9 @@
 """The steps of `task=audit`: one pass over the features, and then the assessment of what it gathered."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -16,7 +16,6 @@ from bodhi_exp.audit.result import AuditResult
 from bodhi_exp.core.arrays import widened
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.identity import digest
-from bodhi_exp.data.photos import PhotoSource
 from bodhi_exp.mechanisms.base import Mechanism, Site
 from bodhi_exp.mechanisms.noise import NoNoise
 from bodhi_exp.reporting.features import FeatureSample
@@ -79,20 +78,16 @@ def gather(
     return Gathered(auditor, auditor.evidence(device), statistics, charts, tradeoff)
 
 
-def attack_code() -> tuple[type["AuditedFeatures"], Callable[[PhotoSource], Any]]:
-    """Import what `attacks_on` needs. A plain audit need not load the attacks."""
-    from bodhi_exp.attacks.audited import AuditedFeatures
-    from bodhi_exp.data.vqa.selection import questions_or_photos
-
-    return AuditedFeatures, questions_or_photos
-
-
 def attacks_on(source: Photographs | GivenFeatures, context: Context) -> "AuditedFeatures":
     """Return the observer that keeps some of the audited features, to attack them afterwards."""
+    from bodhi_exp.attacks.audited import AuditedFeatures  # a plain audit need not load the attacks
+    from bodhi_exp.data.vqa.selection import questions_or_photos
+
     assert isinstance(source, Photographs)
-    observer, images_of = attack_code()
     identity = digest(source.grouper.extractor.identity, source.dataset.fingerprint())
-    return observer(images_of(source.dataset), source.grouper.concepts, context.seed, context.cache, identity)
+    return AuditedFeatures(
+        questions_or_photos(source.dataset), source.grouper.concepts, context.seed, context.cache, identity
+    )
 
 
 def assess(seen: Gathered, assessor: Assessor, probe: float | None, alpha: float) -> AuditResult:

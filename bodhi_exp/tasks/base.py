@@ -1,16 +1,19 @@
-"""What every task is given, and what it gives back."""
+"""What a task is, what it is given, and what it gives back."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, ClassVar, TypeVar, cast
 
 import torch
 
 from bodhi_exp.core.cache import Cache
+from bodhi_exp.core.constraints import Checked
 from bodhi_exp.core.progress import Watch, unwatched
 from bodhi_exp.reporting.folder import Metric as Metric
 from bodhi_exp.reporting.page import Page
+from bodhi_exp.tasks.unused import Unused
 
 Value = TypeVar("Value")
 
@@ -36,7 +39,6 @@ class Context:
 
     Args:
         folder: The run's own folder, for files beyond the usual ones.
-        dry_run: Check the settings and the data, estimate memory, and do no more.
         log: Records curves while the task runs. They must be the start of the outcome's `series`.
     """
 
@@ -44,7 +46,6 @@ class Context:
     cache: Cache
     device: torch.device
     seed: int = 0
-    dry_run: bool = False
     log: Watch = unwatched
     latest: Latest = field(default_factory=Latest)
 
@@ -77,3 +78,31 @@ def ready(metrics: Mapping[str, Metric], memory_gb: float | None = None, *plan: 
         Page("Dry run", [f"The settings and the data are usable.{needs}", *plan]),
         ["questions", "images", "estimated_memory_gb"],
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task(Checked, ABC):
+    """A job's settings, and its work. A task's class is named as on the command line, as in `task=prune`.
+
+    A field takes the setting of its name from under `task` or, if that has none, from the config's top level.
+    """
+
+    is_experiment: ClassVar[bool] = True  # or is it housekeeping, which MLflow is not told of?
+    writes: ClassVar[Sequence[str]] = ()  # its own files that could be mistaken for its inputs
+
+    @abstractmethod
+    def run(self, context: Context) -> Outcome:
+        """Do the work."""
+
+    def dry_run(self, context: Context) -> Outcome:
+        """Refuse what `run` would refuse at once, and say what it would need. No weights are downloaded."""
+        return ready({})
+
+    def unused(self) -> dict[str, Unused]:
+        """Return the settings that the others leave without effect, each with the reason, as in "lora.rank"."""
+        return {}
+
+    def inputs(self) -> dict[str, Any]:
+        """Return the settings that decide the result. A stored result stands while their fingerprints do."""
+        unused = self.unused()
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.compare and f.name not in unused}

@@ -3,8 +3,9 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Annotated, Any
 
 import numpy as np
 import pandas as pd
@@ -21,8 +22,8 @@ from bodhi_exp.audit.features import observations
 from bodhi_exp.audit.verdict import FLAGS
 from bodhi_exp.backbones.extractor import Extractor
 from bodhi_exp.backbones.plain import as_backbone
+from bodhi_exp.core.constraints import Positive, at_least
 from bodhi_exp.core.devices import statistics_device
-from bodhi_exp.core.errors import at_least, positive, require
 from bodhi_exp.core.intervals import binomial_interval
 from bodhi_exp.core.progress import track
 from bodhi_exp.core.streams import stream
@@ -33,7 +34,8 @@ from bodhi_exp.mechanisms.families import FAMILIES
 from bodhi_exp.mechanisms.noise import Noise, NoNoise
 from bodhi_exp.reporting.calibration import calibration_page
 from bodhi_exp.reporting.page import Page
-from bodhi_exp.tasks.base import Context, Outcome
+from bodhi_exp.tasks.base import Context, Outcome, Task
+from bodhi_exp.tasks.unused import Unused, because
 
 LAYERS, VECTORS, CHANNELS = 4, 100, 50  # 20,000 noised values a trial
 _REAL_IMAGES = 32
@@ -119,70 +121,79 @@ def _paper_flags(trials: pd.DataFrame, alpha: float) -> pd.DataFrame:
     return flags
 
 
-def calibration(
-    context: Context,
-    *,
-    dataset: PhotoSource,
-    backbone: Any,
-    assessor: Assessor,
-    settings: AuditSettings,
-    trials: int = 200,
-    noise_to_feature: float = 1.0,
-) -> Outcome:
-    """Measure each assessor's false alarms and power, in trials on synthetic and on real features."""
-    require(
-        at_least("task.trials", trials, 4),
-        positive("task.noise_to_feature", noise_to_feature),
-        (isinstance(dataset, PhotoSource), "task=calibration needs a data set of images."),
-        (
-            settings.replicates + 1 >= 2 / settings.alpha,
-            "replicates is too few for any p-value to reach alpha.",
-        ),
-    )
-    if context.dry_run:
-        return Outcome(
-            {"images": len(dataset.photos())}, Page("Dry run: nothing was audited", ["The data is in order."])
-        )
-    sources = {
-        "synthetic": _synthetic_layers,
-        "real": _real_layers(dataset, Extractor(as_backbone(backbone, context.device), context.cache)),
-    }
-    rows, device = [], statistics_device(context.device)
-    for source, trial in track([(source, n) for source in sources for n in range(trials)], "Running trials"):
-        seed = int(stream(context.seed, "trial", source, trial).integers(2**62))
-        layers, family = sources[source](seed), list(FAMILIES)[trial % len(FAMILIES)]
-        results = _trial(
-            layers, _declared(layers, family, noise_to_feature), assessor, settings, seed, device
-        )
-        rows += [{"features": source, "family": family, "trial": trial, **row} for row in results]
-    records = pd.DataFrame(rows)
-    if trials // len(FAMILIES) >= 2 / settings.alpha:  # or no rank among a family's trials could reach alpha
-        records = records.join(_paper_flags(records, settings.alpha))
-    rates = pd.DataFrame(
-        [
-            (
-                source,
-                condition,
-                name,
-                count := int(flags.sum()),
-                trials,
-                count / trials,
-                *binomial_interval(count, trials),
+def _rates(records: pd.DataFrame, trials: int) -> pd.DataFrame:
+    """Return how often each assessor flagged each condition, with the correct ones first."""
+    rows = []
+    for (source, condition), runs in records.groupby(["features", "condition"], sort=False):
+        for assessor, flags in runs.loc[:, "verdict":].dropna(axis=1).items():
+            count = int(flags.sum())
+            rows.append(
+                (
+                    source,
+                    condition,
+                    assessor,
+                    count,
+                    trials,
+                    count / trials,
+                    *binomial_interval(count, trials),
+                )
             )
-            for (source, condition), runs in records.groupby(["features", "condition"], sort=False)
-            for name, flags in runs.loc[:, "verdict":].dropna(axis=1).items()
-        ],
-        columns=["features", "condition", "assessor", "flagged", "trials", "rate", "ci_low", "ci_high"],
-    ).sort_values("condition", key=lambda names: ~names.str.startswith(CORRECT), kind="stable")
-    correct, faulty = (
-        records[records.condition == CORRECT],
-        records[~records.condition.str.startswith(CORRECT)],
-    )
-    metrics = {
-        "trials": trials,
-        "false_alarm_rate": correct.verdict.mean(),
-        "inconclusive_rate": correct.inconclusive.mean(),
-        "interval_coverage": correct.covered.mean(),
-        "lowest_power": faulty.groupby(["features", "condition"]).verdict.mean().min(),
-    }
-    return Outcome(metrics, calibration_page(rates, metrics, settings.alpha, noise_to_feature), list(metrics))
+    columns = ["features", "condition", "assessor", "flagged", "trials", "rate", "ci_low", "ci_high"]
+    rates = pd.DataFrame(rows, columns=columns)
+    return rates.sort_values("condition", key=lambda names: ~names.str.startswith(CORRECT), kind="stable")
+
+
+@dataclass(frozen=True, kw_only=True)
+class calibration(Task):
+    """Measures each assessor's false alarms and power, in trials on synthetic and on real features."""
+
+    dataset: PhotoSource
+    backbone: Any
+    assessor: Assessor
+    settings: AuditSettings
+    trials: Annotated[int, at_least(4)] = 200
+    noise_to_feature: Positive = 1.0
+
+    def conditions(self) -> list[tuple[object, str]]:
+        can_reach_alpha = self.settings.replicates + 1 >= 2 / self.settings.alpha
+        return [
+            (isinstance(self.dataset, PhotoSource), "task=calibration needs a data set of images."),
+            (can_reach_alpha, "replicates is too few for any p-value to reach alpha."),
+        ]
+
+    def unused(self) -> dict[str, Unused]:
+        takes_all = self.settings.max_vectors >= VECTORS
+        return {
+            **because(f"a trial has only {VECTORS} vectors a layer", "settings.max_vectors", when=takes_all),
+            **because("a trial gives only p-values", "settings.shortfall"),
+        }
+
+    def dry_run(self, context: Context) -> Outcome:
+        page = Page("Dry run: nothing was audited", ["The data is in order."])
+        return Outcome({"images": len(self.dataset.photos())}, page)
+
+    def run(self, context: Context) -> Outcome:
+        extractor = Extractor(as_backbone(self.backbone, context.device), context.cache)
+        sources = {"synthetic": _synthetic_layers, "real": _real_layers(self.dataset, extractor)}
+        rows, device, alpha = [], statistics_device(context.device), self.settings.alpha
+        for source, trial in track(list(product(sources, range(self.trials))), "Running trials"):
+            seed = int(stream(context.seed, "trial", source, trial).integers(2**62))
+            layers, family = sources[source](seed), list(FAMILIES)[trial % len(FAMILIES)]
+            noise = _declared(layers, family, self.noise_to_feature)
+            results = _trial(layers, noise, self.assessor, self.settings, seed, device)
+            rows += [{"features": source, "family": family, "trial": trial, **row} for row in results]
+        records = pd.DataFrame(rows)
+        if self.trials // len(FAMILIES) >= 2 / alpha:  # or no rank among a family's trials could reach alpha
+            records = records.join(_paper_flags(records, alpha))
+
+        correct = records[records.condition == CORRECT]
+        faulty = records[~records.condition.str.startswith(CORRECT)]
+        metrics = {
+            "trials": self.trials,
+            "false_alarm_rate": correct.verdict.mean(),
+            "inconclusive_rate": correct.inconclusive.mean(),
+            "interval_coverage": correct.covered.mean(),
+            "lowest_power": faulty.groupby(["features", "condition"]).verdict.mean().min(),
+        }
+        page = calibration_page(_rates(records, self.trials), metrics, alpha, self.noise_to_feature)
+        return Outcome(metrics, page, list(metrics))

@@ -2,12 +2,15 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from bodhi_exp.backbones.encoder import BackboneLayer, BatchEncoder, model_title
 from bodhi_exp.backbones.extractor import Extractor
 from bodhi_exp.backbones.plain import as_backbone
-from bodhi_exp.core.errors import at_least, require
+from bodhi_exp.core.constraints import Count, CountOrZero
+from bodhi_exp.core.errors import require
 from bodhi_exp.core.filling import Filler
 from bodhi_exp.core.progress import track
 from bodhi_exp.data.photos import Photo, PhotoSource
@@ -17,32 +20,10 @@ from bodhi_exp.data.vqa.base import QuestionSource
 from bodhi_exp.data.vqa.selection import questions_or_photos
 from bodhi_exp.redaction.base import Redaction
 from bodhi_exp.reporting.page import Page
-from bodhi_exp.tasks.base import Context, Outcome, ready
+from bodhi_exp.tasks.base import Context, Outcome, Task, ready
 from bodhi_exp.tasks.unused import Unused, because
 from bodhi_exp.vlm.base import Vlm
 from bodhi_exp.vlm.smolvlm import SmolVlm
-
-
-def _model(vlm: Vlm | None, dataset: QuestionSource | PhotoSource, layer: str | None) -> Vlm | None:
-    return vlm or (SmolVlm() if isinstance(dataset, QuestionSource) and layer is None else None)
-
-
-def unused(vlm: Vlm | None, dataset: Any, layer: str | None, **_: Any) -> dict[str, Unused]:
-    """Return the settings that these arguments leave unused."""
-    of_vlm = _model(vlm, dataset, layer) is not None
-    return {
-        **because(
-            "a vlm is encoded in its place, unless task.layer is set and no vlm", "backbone", when=of_vlm
-        ),
-        **because("a vlm has one layer of tokens", "task.layer", when=of_vlm),
-        **because(
-            "the audit has no such setting",
-            "plant",
-            "redaction",
-            "task.batch_size",
-            when=not of_vlm and not layer,
-        ),
-    }
 
 
 def _fill(context: Context, filler: Filler[Any, Any], items: Sequence[Any], of_all: int) -> tuple[int, float]:
@@ -57,54 +38,84 @@ def _fill(context: Context, filler: Filler[Any, Any], items: Sequence[Any], of_a
     return encoded + filler.fill(track(items[len(first) :], "Encoding", len(items) - len(first))), needed
 
 
-def extract(
-    context: Context,
-    *,
-    dataset: QuestionSource | PhotoSource,
-    backbone: Any,
-    vlm: Vlm | None = None,
-    plant: Plant | None = None,
-    redaction: Redaction | None = None,
-    layer: str | None = None,
-    shards: int = 1,
-    shard: int = 0,
-    batch_size: int = 8,
-) -> Outcome:
-    """Encode one shard of the images. `conf/task/extract.yaml` explains the options."""
-    require(
-        at_least("task.shards", shards, 1),
-        at_least("task.batch_size", batch_size, 1),
-        (0 <= shard < shards, f"task.shard={shard} is not one of {shards} shards: give 0 to {shards - 1}."),
-    )
-    questions = planted(questions_or_photos(dataset), plant, context.seed)
-    photos: list[Photo] = list({id(question.photo): question.photo for question in questions}.values())
-    require(
-        (shards <= len(photos), f"task.shards={shards} is more than the {len(photos)} images: give fewer.")
-    )
-    own, vlm = photos[shard::shards], _model(vlm, dataset, layer)
-    if redaction:
-        redaction.check(own)
-    encoder: BatchEncoder | None = vlm.to(context.device) if vlm else None
-    if encoder is None and layer is not None:
-        name = None if layer == "last" else layer
-        encoder = BackboneLayer(as_backbone(backbone, context.device), name, context.device)
-    if context.dry_run:
-        return ready({"images": len(own)})
+@dataclass(frozen=True, kw_only=True)
+class extract(Task):
+    """Encodes one shard of the images. `conf/task/extract.yaml` explains the options."""
 
-    start, cache = time.perf_counter(), context.cache
-    if encoder is None:
-        title, items = model_title(backbone), list[Any](own)
-        filler: Filler[Any, Any] = Extractor(as_backbone(backbone, context.device), cache).filler()
-    else:
-        pictures = map(Picture.of, track(own, "Reading", len(own)))
-        items = [redaction.applied(picture, cache) if redaction else picture for picture in pictures]
-        title, filler = encoder.title, encoder.filler(cache, batch_size)
-    encoded, needed = _fill(context, filler, items, len(photos))
-    metrics = {
-        "images": len(own),
-        "encoded": encoded,
-        "cache_gb": needed,
-        "extract_seconds": time.perf_counter() - start,
-    }
-    sentence = f"The cache holds {title}'s features of {len(own)} images, of which {encoded} were new."
-    return Outcome({**metrics, "model": title}, Page("Extraction", [sentence]), ["model", *metrics])
+    dataset: QuestionSource | PhotoSource
+    backbone: Any
+    vlm: Vlm | None = None
+    plant: Plant | None = None
+    redaction: Redaction | None = None
+    layer: str | None = None
+    shards: Count = 1
+    shard: CountOrZero = 0
+    batch_size: Count = 8
+
+    def conditions(self) -> list[tuple[object, str]]:
+        problem = f"shard={self.shard} is not one of {self.shards} shards: give 0 to {self.shards - 1}."
+        return [(self.shard < self.shards, problem)]
+
+    @cached_property
+    def _vlm(self) -> Vlm | None:
+        """The VLM to encode with. A data set of questions takes the default one, unless a layer is named."""
+        if self.vlm is None and self.layer is None and isinstance(self.dataset, QuestionSource):
+            return SmolVlm()
+        return self.vlm
+
+    def unused(self) -> dict[str, Unused]:
+        if self._vlm:
+            in_its_place = "a vlm is encoded in its place, unless task.layer is set and no vlm"
+            return because(in_its_place, "backbone") | because("a vlm has one layer of tokens", "layer")
+        return because(
+            "the audit has no such setting", "plant", "redaction", "batch_size", when=not self.layer
+        )
+
+    def _encoder(self, context: Context) -> BatchEncoder | None:
+        """Return the encoder of what a client sends, or None for all of a backbone's layers, as an audit reads."""
+        if self._vlm:
+            return self._vlm.to(context.device)
+        if self.layer is None:
+            return None
+        layer = None if self.layer == "last" else self.layer
+        return BackboneLayer(as_backbone(self.backbone, context.device), layer, context.device)
+
+    def _photos(self, context: Context) -> tuple[list[Photo], int]:
+        """Return this shard's photographs, and the number of all."""
+        plant = None if "plant" in self.unused() else self.plant
+        questions = planted(questions_or_photos(self.dataset), plant, context.seed)
+        photos = list({id(question.photo): question.photo for question in questions}.values())
+        problem = f"task.shards={self.shards} is more than the {len(photos)} images: give fewer."
+        require((self.shards <= len(photos), problem))
+        own = photos[self.shard :: self.shards]
+        if self.redaction:
+            self.redaction.check(own)
+        return own, len(photos)
+
+    def dry_run(self, context: Context) -> Outcome:
+        self._encoder(context)
+        return ready({"images": len(self._photos(context)[0])})
+
+    def run(self, context: Context) -> Outcome:
+        encoder, (photos, of_all) = self._encoder(context), self._photos(context)
+        start, cache = time.perf_counter(), context.cache
+        if encoder is None:
+            title, extractor = (
+                model_title(self.backbone),
+                Extractor(as_backbone(self.backbone, context.device), cache),
+            )
+            encoded, needed = _fill(context, extractor.filler(), photos, of_all)
+        else:
+            pictures = [Picture.of(photo) for photo in track(photos, "Reading", len(photos))]
+            if self.redaction:
+                pictures = [self.redaction.applied(picture, cache) for picture in pictures]
+            title = encoder.title
+            encoded, needed = _fill(context, encoder.filler(cache, self.batch_size), pictures, of_all)
+        metrics = {
+            "images": len(photos),
+            "encoded": encoded,
+            "cache_gb": needed,
+            "extract_seconds": time.perf_counter() - start,
+        }
+        sentence = f"The cache holds {title}'s features of {len(photos)} images, of which {encoded} were new."
+        return Outcome({**metrics, "model": title}, Page("Extraction", [sentence]), ["model", *metrics])

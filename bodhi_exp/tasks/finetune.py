@@ -2,33 +2,33 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
 
 import pandas as pd
 
-from bodhi_exp.client.codecs import Codec
 from bodhi_exp.client.evaluator import Evaluator
 from bodhi_exp.client.pipeline import Pipeline, Request
-from bodhi_exp.client.stages import Place, Stages
+from bodhi_exp.client.spec import ClientSpec
+from bodhi_exp.client.stages import Place
 from bodhi_exp.core.concepts import concept_list
-from bodhi_exp.core.errors import at_least, positive, require
+from bodhi_exp.core.constraints import Count, CountOrZero, Positive
 from bodhi_exp.core.files import existing_folder
 from bodhi_exp.core.intervals import clustered_change, clustered_difference, clustered_mean, clustered_rate
 from bodhi_exp.core.progress import batches, track
 from bodhi_exp.core.torchrun import torchrun_rank
-from bodhi_exp.data.plants import Plant, planted
-from bodhi_exp.data.vqa.base import QuestionSource
+from bodhi_exp.data.plants import planted
+from bodhi_exp.data.vqa.base import Question, QuestionSource
 from bodhi_exp.data.vqa.selection import data_counts, questions_of
-from bodhi_exp.pruning.base import Policy
 from bodhi_exp.pruning.dtp import Trained
 from bodhi_exp.pruning.pruner import prune
-from bodhi_exp.redaction.base import Redaction
 from bodhi_exp.redaction.shares import REDACTION_HEADLINE, redaction_shares
 from bodhi_exp.reporting.finetune import adapter_sentences, finetune_page, regulariser_sentence, with_budget
 from bodhi_exp.reporting.page import Page
 from bodhi_exp.tasks.base import Context, Metric, Outcome, ready
-from bodhi_exp.tasks.unused import Unused, because, of_stages
+from bodhi_exp.tasks.client_task import ClientTask
+from bodhi_exp.tasks.unused import Unused, because, of_client, of_concepts
 from bodhi_exp.training.adapters import Lora
 from bodhi_exp.training.budget import Budget
 from bodhi_exp.training.paradigms import Paradigm
@@ -38,10 +38,8 @@ from bodhi_exp.training.schedule import Schedule
 from bodhi_exp.training.shards import hold_out
 from bodhi_exp.training.tuning import pretrained
 from bodhi_exp.vlm.adapters import Adapter
-from bodhi_exp.vlm.base import Vlm
 from bodhi_exp.vlm.questions import check_questions
 
-WRITES = ("questions.csv",)
 _HEADLINE = ["accuracy", "accuracy_before", "final_loss", "tokens", "bytes_up", "bytes_down", "seconds"]
 _AHEAD = 64  # images that are encoded before they are pruned
 _RECORD = (
@@ -59,133 +57,160 @@ _RECORD = (
 )
 
 
-def unused(paradigm: Paradigm, channel: Transport, **arguments: Any) -> dict[str, Unused]:
-    """Return the settings that these arguments leave unused."""
-    alone = channel == "in_process" or not paradigm.has_server
-    stages, regulariser = of_stages(**arguments), arguments["regulariser"]
-    if regulariser and regulariser.pretrains:
-        stages.pop("public_images", None)
-    return stages | {
-        **because("nothing is redacted", "concepts", when=arguments["redaction"] is None),
-        **because("no party has a process of its own", "task.timeout", when=alone),
-        **because(
-            "no adapter is sent",
-            "paradigm.adapter_bits",
-            "paradigm.average_every",
-            when=not paradigm.averages,
-        ),
-        **because("centralized training runs in one process", "task.channel", when=not paradigm.has_server),
-        **because(
-            "centralized training has no clients",
-            "paradigm.clients",
-            "paradigm.dirichlet",
-            when=not paradigm.has_server,
-        ),
-    }
-
-
-def finetune(
-    context: Context,
-    vlm: Vlm,
-    dataset: QuestionSource,
-    pruning: Policy,
-    mechanism: Any,
-    paradigm: Paradigm,
-    schedule: Schedule,
-    lora: Lora,
-    force: bool = False,
-    *,
-    plant: Plant | None = None,
-    redaction: Redaction | None = None,
-    noise_regions: Redaction | None = None,
-    denoise: bool = False,
-    regulariser: Regulariser | None = None,
-    concepts: str | Sequence[str] = ("person",),
-    codec: Codec | None = None,
-    public_images: str | None = None,
-    channel: Transport = "processes",
-    noise_at: Place = "tokens",
-    record: bool = False,
-    resume: str | None = None,
-    shuffle_images: bool = False,
-    round_questions: int = 32,
-    test_loss: bool = True,
-    batch_size: int = 32,
-    timeout: float = 3600,
-) -> Outcome:
-    """Train, then score the model before and after on images that no party had.
+@dataclass(frozen=True, kw_only=True)
+class finetune(ClientTask):
+    """Trains, and then scores the model before and after on images that no party had.
 
     `conf/task/finetune.yaml` explains the options.
     """
-    require(
-        at_least("task.round_questions", round_questions, 0),
-        at_least("task.batch_size", batch_size, 1),
-        positive("task.timeout", timeout),
-    )
-    train, test = questions_of(dataset, "train"), questions_of(dataset, "test")
-    if {question.content for question in train} & {question.content for question in test}:
-        train, test = hold_out(train)  # the user named one split or subset, so it has to serve for both
-    check_questions(vlm, [*train, *test])
-    train, test = (planted(side, plant, context.seed) for side in (train, test))
-    stages, cache = (
-        Stages.of(mechanism, codec, public_images, noise_at, noise_regions, denoise),
-        context.cache.with_memory(),
-    )
-    client = Pipeline(vlm.to(context.device), pruning, stages, cache, context.seed, redaction=redaction)
-    client.check_photos(photos := [question.photo for question in (*train, *test)])
-    run = Run.of(
-        train, client, context.folder, paradigm=paradigm, schedule=schedule, lora=lora,
-        record=record, control=shuffle_images, regulariser=regulariser,
-    )  # fmt: skip
-    pipeline = run.plan.pipeline
-    metrics: dict[str, Metric] = {
-        **data_counts(dataset, "test", test),
-        "training_questions": len(train),
-        "clients": len(run.shards),
-        "questions_on_pruner_images": sum(
-            isinstance(pruning, Trained) and pruning.trained.has_seen(question.origin) for question in test
-        ),
-    }
-    earlier = existing_folder(resume, "task.resume") if resume else None
-    if context.dry_run:
-        run.check(channel, resume=earlier, fresh=force)
-        budget = Budget(run, channel, batch_size)
-        outcome = ready(metrics, round(max(budget.peaks.values()) / 1e9, 1))
+
+    dataset: QuestionSource
+    paradigm: Paradigm
+    schedule: Schedule
+    lora: Lora
+    regulariser: Regulariser | None = None
+    channel: Transport = "processes"
+    noise_at: Place = "tokens"
+    record: bool = False
+    resume: str | None = None
+    force: bool = field(default=False, compare=False)
+    shuffle_images: bool = False
+    round_questions: CountOrZero = 32
+    test_loss: bool = True
+    batch_size: Count = 32
+    timeout: Positive = 3600
+
+    writes = ("questions.csv",)
+
+    @cached_property
+    def _client(self) -> ClientSpec:
+        return self.client_of(self.vlm, noise_at=self.noise_at)
+
+    @property
+    def _earlier_run(self) -> Path | None:
+        return existing_folder(self.resume, "task.resume") if self.resume else None
+
+    def unused(self) -> dict[str, Unused]:
+        is_central = not self.paradigm.has_server
+        unused = of_client(self._client, fits_more=bool(self.regulariser and self.regulariser.pretrains))
+        if self.plant is None:
+            unused |= of_concepts([question.photo for question in questions_of(self.dataset, "test")])
+        averaging = "paradigm.adapter_bits", "paradigm.average_every"
+        return unused | {
+            **because("nothing is redacted", "concepts", when=self.redaction is None),
+            **because(
+                "no party has a process of its own",
+                "timeout",
+                when=is_central or self.channel == "in_process",
+            ),
+            **because("no adapter is sent", *averaging, when=not self.paradigm.averages),
+            **because("centralized training runs in one process", "channel", when=is_central),
+            **because(
+                "centralized training has no clients",
+                "paradigm.clients",
+                "paradigm.dirichlet",
+                when=is_central,
+            ),
+        }
+
+    def _set_up(self, context: Context) -> tuple[Run, list[Question], list[Question]]:
+        """Return the run, with the questions for training and those for testing."""
+        train, test = questions_of(self.dataset, "train"), questions_of(self.dataset, "test")
+        if {question.content for question in train} & {question.content for question in test}:
+            train, test = hold_out(train)  # the user named one split or subset, so it has to serve for both
+        check_questions(self.vlm, [*train, *test])
+        train, test = (planted(side, self.plant, context.seed) for side in (train, test))
+        pipeline = self._client.pipeline(context.cache, context.device, context.seed)
+        pipeline.check_photos([question.photo for question in (*train, *test)])
+        run = Run.of(
+            train,
+            pipeline,
+            context.folder,
+            paradigm=self.paradigm,
+            schedule=self.schedule,
+            lora=self.lora,
+            record=self.record,
+            control=self.shuffle_images,
+            regulariser=self.regulariser,
+        )
+        return run, train, test
+
+    def _counts(self, run: Run, train: Sequence[Question], test: Sequence[Question]) -> dict[str, Metric]:
+        seen = 0
+        if isinstance(self.pruning, Trained):
+            seen = sum(self.pruning.trained.has_seen(question.origin) for question in test)
+        return {
+            **data_counts(self.dataset, "test", test),
+            "training_questions": len(train),
+            "clients": len(run.shards),
+            "questions_on_pruner_images": seen,
+        }
+
+    def dry_run(self, context: Context) -> Outcome:
+        run, train, test = self._set_up(context)
+        run.check(self.channel, resume=self._earlier_run, fresh=self.force)
+        budget = Budget(run, self.channel, self.batch_size)
+        outcome = ready(self._counts(run, train, test), round(max(budget.peaks.values()) / 1e9, 1))
         return replace(outcome, page=with_budget(outcome.page, budget))
 
-    run.prepare(channel, resume=earlier, fresh=force)
-    if torchrun_rank() is None:  # so that no client loads an encoder of its own
-        for requests in batches(map(Request.of, track(run.trained_on(), "Encoding and pruning")), _AHEAD):
-            pipeline.encode_ahead(requests)
-            for request in requests:
-                prune(pruning, pipeline.view(request.picture, request.question))
-    pretrained(run).train(channel, timeout, context.log)
-    if torchrun_rank():
-        return Outcome({}, Page("This client has finished", ["Rank 0 scores the run."]))
+    def run(self, context: Context) -> Outcome:
+        run, train, test = self._set_up(context)
+        pipeline = run.plan.pipeline
+        run.prepare(self.channel, resume=self._earlier_run, fresh=self.force)
+        if torchrun_rank() is None:
+            _encode_and_prune(pipeline, run.trained_on())
+        pretrained(run).train(self.channel, self.timeout, context.log)
+        if torchrun_rank():
+            return Outcome({}, Page("This client has finished", ["Rank 0 scores the run."]))
+        adapters = run.save(train)
 
-    adapters = run.save(train)
-    evaluator, first_few = Evaluator(test, batch_size), Evaluator(test[:round_questions], batch_size)
-    before = _records(evaluator, pipeline, {"": None}, losses=test_loss)
-    after = _records(evaluator, pipeline, adapters, losses=test_loss)
-    rounds = pd.DataFrame(run.history())
-    if round_questions:
-        rounds["accuracy"] = [
-            _records(first_few, pipeline, own, losses=False)["score"].mean() if own else math.nan
-            for own in map(run.adapters, range(1, schedule.rounds + 1))
+        evaluator = Evaluator(test, self.batch_size)
+        before = _records(evaluator, pipeline, {"": None}, losses=self.test_loss)
+        after = _records(evaluator, pipeline, adapters, losses=self.test_loss)
+        rounds = pd.DataFrame(run.history())
+        if self.round_questions:
+            rounds["accuracy"] = self._accuracy_by_round(run, test)
+        photos = [question.photo for question in (*train, *test)]
+        metrics = self._counts(run, train, test) | _results(before, after, rounds)
+        metrics["adapter"] = str(context.folder / "adapter")
+        metrics["stage_parameters"] = sum(values.numel() for values in pipeline.links.trainable().values())
+        metrics |= redaction_shares(self.redaction, photos, concept_list(self.concepts), pipeline.cache)
+
+        series = {f"round/{name}": list(rounds[name]) for name in rounds}
+        records = after.join(before[["prediction", "score", "loss"]].add_suffix("_before"))
+        rounds.insert(0, "round", rounds.index + 1)
+        setting = [
+            f"The model is {self.vlm.title}.",
+            *pipeline.sentences(),
+            *adapter_sentences(self.paradigm),
         ]
-    metrics |= _results(before, after, rounds) | {"adapter": str(context.folder / "adapter")}
-    series = {f"round/{name}": list(rounds[name]) for name in rounds}
-    records = after.join(before[["prediction", "score", "loss"]].add_suffix("_before"))
-    rounds.insert(0, "round", rounds.index + 1)
-    metrics["stage_parameters"] = sum(values.numel() for values in pipeline.links.trainable().values())
-    setting = [f"The model is {vlm.title}.", *pipeline.sentences()]
-    setting += adapter_sentences(paradigm)
-    metrics |= redaction_shares(redaction, photos, concept_list(concepts), cache)
-    if regulariser:
-        metrics |= {name: rounds[name].iloc[-1] for name in ("regulariser_value", "regulariser_baseline")}
-        setting.append(regulariser_sentence(regulariser, metrics))
-    page = finetune_page(paradigm.name, metrics, rounds, records, setting, control=shuffle_images)
-    return Outcome(metrics, page, [*_HEADLINE, *REDACTION_HEADLINE, "adapter"], series)
+        if self.regulariser:
+            metrics |= {name: rounds[name].iloc[-1] for name in ("regulariser_value", "regulariser_baseline")}
+            setting.append(regulariser_sentence(self.regulariser, metrics))
+        page = finetune_page(
+            self.paradigm.name, metrics, rounds, records, setting, control=self.shuffle_images
+        )
+        return Outcome(metrics, page, [*_HEADLINE, *REDACTION_HEADLINE, "adapter"], series)
+
+    def _accuracy_by_round(self, run: Run, test: Sequence[Question]) -> list[float]:
+        """Score the first few questions with each round's adapters, where those were kept."""
+        evaluator, accuracies = Evaluator(test[: self.round_questions], self.batch_size), []
+        for adapters in map(run.adapters, range(1, self.schedule.rounds + 1)):
+            if adapters:
+                accuracies.append(
+                    _records(evaluator, run.plan.pipeline, adapters, losses=False)["score"].mean()
+                )
+            else:
+                accuracies.append(math.nan)
+        return accuracies
+
+
+def _encode_and_prune(pipeline: Pipeline, questions: Sequence[Question]) -> None:
+    """Fill the cache, so that no client loads an encoder of its own."""
+    for requests in batches(map(Request.of, track(questions, "Encoding and pruning")), _AHEAD):
+        pipeline.encode_ahead(requests)
+        for request in requests:
+            prune(pipeline.policy, pipeline.view(request.picture, request.question))
 
 
 def _records(

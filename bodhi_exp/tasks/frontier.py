@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from statistics import fmean
-from typing import Any
+from typing import Annotated, Any
 
 import pandas as pd
 
@@ -16,13 +17,13 @@ from bodhi_exp.attacks.probing.labels import in_words
 from bodhi_exp.attacks.probing.utility import choose_target, probe
 from bodhi_exp.attacks.readout import Readout
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.victim import one_model, victim_pipeline
 from bodhi_exp.client.codecs import Codec
 from bodhi_exp.client.evaluator import Evaluator
 from bodhi_exp.client.pipeline import Pipeline
-from bodhi_exp.client.stages import Stages
+from bodhi_exp.client.spec import ClientSpec
 from bodhi_exp.core.concepts import concept_list
-from bodhi_exp.core.errors import InputError, at_least, fraction, require
+from bodhi_exp.core.constraints import Count, CountOrZero, Fraction, at_least
+from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.identity import digest
 from bodhi_exp.core.progress import console, warn
 from bodhi_exp.data.images import jpeg_bytes
@@ -38,9 +39,10 @@ from bodhi_exp.redaction.base import Redaction
 from bodhi_exp.reporting.frontier import frontier_page
 from bodhi_exp.reporting.tradeoffs import Leak, Usefulness
 from bodhi_exp.sensitivity.head_data import SensitivityData
-from bodhi_exp.tasks.base import Context, Metric, Outcome, ready
-from bodhi_exp.tasks.train_dtp import STUDENT, train_dtp
-from bodhi_exp.tasks.unused import Unused, because
+from bodhi_exp.tasks.base import Context, Metric, Outcome, Task, ready
+from bodhi_exp.tasks.client_task import is_chosen, pipeline_in
+from bodhi_exp.tasks.train_dtp import train_dtp
+from bodhi_exp.tasks.unused import Unused, because, of_concepts
 from bodhi_exp.training.adapters import Lora
 from bodhi_exp.training.paradigms import Paradigm
 from bodhi_exp.training.run import Run
@@ -50,194 +52,260 @@ from bodhi_exp.vlm.base import Vlm
 from bodhi_exp.vlm.memory import memory_gb
 from bodhi_exp.vlm.questions import check_questions
 
-# A client, its paradigm, the noise that it declares, and any run that tunes it first.
-_Setting = tuple[Pipeline, Paradigm, Noise | NoNoise | None, Run | None]
+_BUDGET = ("epsilon", "c", "scale", "calibration", "delta", "adjacency")
 
 
-def prepare(**components: Any) -> dict[str, Any]:
-    """Drop the model that is not under attack."""
-    return one_model(components, components["layer"])
+@dataclass(frozen=True)
+class _Setting:
+    """A defended client that has been checked, the noise that it declares, and any run that tunes it first."""
+
+    pipeline: Pipeline
+    paradigm: Paradigm
+    declared: Noise | NoNoise | None
+    tuning: Run | None
 
 
-def unused(
-    vlm: Vlm | None, pruning: SharedPruner, defences: Mapping[str, Any], mechanism: Any, **arguments: Any
-) -> dict[str, Unused]:
-    """Return the settings that these arguments leave unused."""
-    chosen = [defence for defence in defences.values() if isinstance(defence, Defence)]
-    prunes = vlm is not None and any(defence.needs_pruner for defence in chosen)
-    shared = Stages.of(mechanism, arguments["codec"], None)
-    fitted = shared.may_use_public or any(
-        d.codec or d.mechanism is not None or d.denoise or d.regulariser for d in chosen
-    )
-    fitted |= any(isinstance(attack, Readout) for attack in arguments["attacks"].values())
-    tunes = vlm is not None and any(defence.is_tuned for defence in chosen)
-    budget = ("epsilon", "c", "scale", "calibration", "delta", "adjacency")
-    scaled = [f"{part}.{name}" for part in ("mechanism", "reference") for name in budget]
-    noisy = any(defence.noise for defence in chosen)
-    return {
-        **because(
-            "the defences set the noise, as multiples of the tokens' spread",
-            *scaled,
-            when=isinstance(mechanism, Noise),
-        ),
-        **because(
-            "no defence adds noise", "mechanism", "reference", when=not noisy and isinstance(mechanism, Noise)
-        ),
-        **because("no defence is tuned", "schedule", "lora", "task.tuning_share", when=not tunes),
-        **because("no defence has a trained pruner", "pruning", when=not prunes),
-        **because("no pruner is trained", "sensitivity_data", when=not prunes or pruning.checkpoint),
-        **because("no codec or stage takes statistics", "public_images", when=not fitted),
-        **because("the backbone is attacked in its place", "vlm", "task.batch_size", when=vlm is None),
-    }
-
-
-def frontier(
-    context: Context,
-    *,
-    vlm: Vlm | None,
-    dataset: QuestionSource | PhotoSource,
-    sensitivity_data: SensitivityData,
-    pruning: SharedPruner,
-    mechanism: Any,
-    reference: Noise | NoNoise,
-    paradigm: Paradigm,
-    defences: Mapping[str, Defence | None],
-    attacks: Mapping[str, Attack | None],
-    backbone: Any = None,
-    layer: str | None = None,
-    plant: Plant | None = None,
-    redaction: Redaction | None = None,
-    codec: Codec | None = None,
-    schedule: Schedule | None = None,
-    lora: Lora | None = None,
-    public_images: str | None = None,
-    concepts: str | Sequence[str] = ("person",),
-    target: str = "auto",
-    questions_per_image: int | None = 1,
-    folds: int = 2,
-    batch_size: int = 32,
-    tuning_share: float = 0.5,
-    timed_questions: int = 1,
-) -> Outcome:
-    """Attack the undefended client, and then every defence with the attacks that worked.
+@dataclass(frozen=True, kw_only=True)
+class frontier(Task):
+    """Attacks the undefended client, and then every defence with the attacks that worked.
 
     `conf/task/frontier.yaml` explains the options.
     """
-    require(
-        at_least("task.questions_per_image", 1 if questions_per_image is None else questions_per_image, 1),
-        at_least("task.batch_size", batch_size, 1),
-        at_least("task.timed_questions", timed_questions, 0),
-        fraction("task.tuning_share", tuning_share, 0.5),
-        (
-            vlm is None or target == "auto",
-            "task.target is for a backbone's probe: a VLM is scored on its answers.",
-        ),
-    )
-    shared = Stages.of(mechanism, codec, public_images)
-    chosen = with_the_runs_own(defences, shared, reference, redaction, on_vlm=vlm is not None)
-    available = questions_or_photos(dataset) if vlm is None else questions_of(dataset, "all")
-    tunes = any(defence.is_tuned for defence in chosen.values())
-    lessons, available = _set_aside(planted(available, plant, context.seed), tuning_share if tunes else 0)
-    questions = per_image(available, questions_per_image, context.seed)
-    if vlm:
-        check_questions(vlm, [*lessons, *questions])
-    client = victim_pipeline(
-        vlm, backbone, layer, paradigm,
-        policy=KeepAll(), stages=Stages(public=shared.public), cache=context.cache, device=context.device,
-        seed=context.seed,
-    )  # fmt: skip
-    plain = Scenario(
-        client, questions, context.folder, concept_list(concepts), folds, paradigm=paradigm, plant=plant
-    )
-    active = _applicable({name: attack for name, attack in attacks.items() if attack is not None}, plain)
-    probed = None if vlm else choose_target(plain, target)
-    comparison = Comparison(plain, active, Evaluator(questions, batch_size), probed, timed_questions)
 
-    def built(defence: Defence, policy: Policy, deviation: float | None) -> _Setting:
-        """Return a setting that has been checked. Nothing is loaded."""
-        stages, declared = defence.stages(deviation, shared, reference)
-        own, run = defence.paradigm or paradigm, None
-        pipeline = replace(client, policy=policy, stages=stages, redaction=defence.redaction)
-        (pipeline := own.client(pipeline) if vlm else pipeline).check()
-        pipeline.check_photos([question.photo for question in (*lessons, *questions)])
-        for attack in active.values():
-            Attack.check(attack, replace(plain, paradigm=own))
-        if defence.is_tuned:
-            training: dict[str, Any] = {"schedule": schedule or Schedule(), "lora": lora or Lora()}
-            run = Run.of(
-                lessons, pipeline, context.folder, paradigm=own, regulariser=defence.regulariser, **training
+    vlm: Vlm
+    backbone: Any = None
+    layer: str | None = None
+    dataset: QuestionSource | PhotoSource
+    plant: Plant | None = None
+    concepts: str | Sequence[str] = ("person",)
+    defences: Mapping[str, Defence | None]
+    attacks: Mapping[str, Attack | None]
+    redaction: Redaction | None = None
+    pruning: SharedPruner
+    sensitivity_data: SensitivityData
+    mechanism: Any
+    reference: Noise | NoNoise
+    codec: Codec | None = None
+    public_images: str | None = None
+    paradigm: Paradigm
+    schedule: Schedule = field(default_factory=Schedule)
+    lora: Lora = field(default_factory=Lora)
+    target: str = "auto"
+    questions_per_image: Count | None = 1
+    folds: Annotated[int, at_least(2)] = 2
+    batch_size: Count = 32
+    tuning_share: Fraction = 0.5
+    timed_questions: CountOrZero = 1
+
+    def conditions(self) -> list[tuple[object, str]]:
+        problem = "target is for a backbone's probe: a VLM is scored on its answers."
+        return [(not self._on_vlm or self.target == "auto", problem)]
+
+    @property
+    def _on_vlm(self) -> bool:
+        return not is_chosen(self.backbone, self.layer)
+
+    @cached_property
+    def _shared(self) -> ClientSpec:
+        """The client with the run's own mechanism and codec, from which each defence starts."""
+        return ClientSpec(
+            encoder=self.vlm if self._on_vlm else self.backbone,
+            layer=self.layer,
+            mechanism=self.mechanism,
+            codec=self.codec,
+            public_images=self.public_images,
+        )
+
+    @cached_property
+    def _defences(self) -> dict[str, Defence]:
+        stages = self._shared.stages()
+        return with_the_runs_own(self.defences, stages, self.reference, self.redaction, on_vlm=self._on_vlm)
+
+    def _all_questions(self) -> list[Question]:
+        return questions_of(self.dataset, "all") if self._on_vlm else questions_or_photos(self.dataset)
+
+    def unused(self) -> dict[str, Unused]:
+        listed = [defence for defence in self.defences.values() if isinstance(defence, Defence)]
+        prunes = self._on_vlm and any(defence.needs_pruner for defence in listed)
+        tunes = self._on_vlm and any(defence.is_tuned for defence in listed)
+        trains_pruner = prunes and not self.pruning.checkpoint
+        reads_public = (
+            self._shared.stages().may_use_public
+            or any(d.codec or d.mechanism is not None or d.denoise or d.regulariser for d in listed)
+            or any(isinstance(attack, Readout) for attack in self.attacks.values())
+        )
+        unused: dict[str, Unused] = {}
+        if isinstance(self.mechanism, Noise):
+            scales = [f"{part}.{name}" for part in ("mechanism", "reference") for name in _BUDGET]
+            unused |= because("the defences set the noise, as multiples of the tokens' spread", *scales)
+            is_noisy = any(defence.noise for defence in listed)
+            unused |= because("no defence adds noise", "mechanism", "reference", when=not is_noisy)
+        if not (self.plant or trains_pruner):
+            unused |= of_concepts([question.photo for question in self._all_questions()])
+        return unused | {
+            **because("no noise is declared", "reference.family", when=isinstance(self.reference, NoNoise)),
+            **because("no defence is tuned", "schedule", "lora", "tuning_share", when=not tunes),
+            **because("no defence has a trained pruner", "pruning", when=not prunes),
+            **because("no pruner is trained", "sensitivity_data", when=not trains_pruner),
+            **because("no codec or stage takes statistics", "public_images", when=not reads_public),
+            **because("the backbone is attacked in its place", "vlm", "batch_size", when=not self._on_vlm),
+            **because("the VLM is attacked in its place", "backbone", when=self._on_vlm),
+        }
+
+    def _set_up(self, context: Context) -> tuple[Comparison, list[Question], dict[str, float]]:
+        """Return the comparison with the undefended client, the questions for tuning, and their counts."""
+        tunes = any(defence.is_tuned for defence in self._defences.values())
+        available = planted(self._all_questions(), self.plant, context.seed)
+        for_tuning, available = _set_aside(available, self.tuning_share if tunes else 0)
+        questions = per_image(available, self.questions_per_image, context.seed)
+        if self._on_vlm:
+            check_questions(self.vlm, [*for_tuning, *questions])
+        client = pipeline_in(self.paradigm, self._shared.undefended(), context)
+        concepts = concept_list(self.concepts)
+        plain = Scenario(
+            client, questions, context.folder, concepts, self.folds, paradigm=self.paradigm, plant=self.plant
+        )
+        attacks = _applicable(
+            {name: attack for name, attack in self.attacks.items() if attack is not None}, plain
+        )
+        target = None if self._on_vlm else choose_target(plain, self.target)
+        comparison = Comparison(
+            plain, attacks, Evaluator(questions, self.batch_size), target, self.timed_questions
+        )
+
+        for defence in self._defences.values():  # so that a wrong one is refused before hours are spent
+            policy = defence.pruning if isinstance(defence.pruning, Policy) else KeepAll()
+            self._setting(context, comparison, for_tuning, defence, policy, 1.0 if defence.noise else None)
+            if self.pruning.checkpoint or not defence.needs_pruner:
+                for _, policy, _ in defence.strengths(self.pruning):
+                    replace(client, policy=policy).check()
+        counts: dict[str, float] = {"images": len(plain.images), "questions": len(questions)}
+        if tunes:
+            counts["tuning_questions"] = len(for_tuning)
+        return comparison, for_tuning, counts
+
+    def _setting(
+        self,
+        context: Context,
+        comparison: Comparison,
+        for_tuning: Sequence[Question],
+        defence: Defence,
+        policy: Policy,
+        deviation: float | None,
+    ) -> _Setting:
+        """Return a defence with one policy and one standard deviation of noise. Nothing is loaded."""
+        plain, paradigm = comparison.plain, defence.paradigm or self.paradigm
+        client, declared = defence.client(self._shared, policy, deviation, self.reference)
+        pipeline = pipeline_in(paradigm, client, replace(context, cache=plain.pipeline.cache))
+        pipeline.check_photos([question.photo for question in (*for_tuning, *plain.questions)])
+        for attack in comparison.attacks.values():
+            Attack.check(attack, replace(plain, paradigm=paradigm))
+        if not defence.is_tuned:
+            return _Setting(pipeline, paradigm, declared, None)
+        tuning = Run.of(
+            for_tuning,
+            pipeline,
+            context.folder,
+            paradigm=paradigm,
+            regulariser=defence.regulariser,
+            schedule=self.schedule,
+            lora=self.lora,
+        )
+        return _Setting(pipeline, paradigm, declared, tuning)
+
+    def _pruner(self, context: Context) -> SharedPruner:
+        """Return the settings of the trained pruners, with a checkpoint that is trained now if one is needed."""
+        if self.pruning.checkpoint or not any(defence.needs_pruner for defence in self._defences.values()):
+            return self.pruning
+        assert isinstance(self.dataset, QuestionSource)
+        training = train_dtp(
+            vlm=self.vlm,
+            dataset=self.dataset,
+            sensitivity_data=self.sensitivity_data,
+            # No labelled image has a plant.
+            concepts=[name for name in concept_list(self.concepts) if name != SECRET] or ["person"],
+            folds=self.folds,
+            text_encoder=self.pruning.text_encoder or train_dtp.text_encoder,
+            patch_encoder=self.pruning.patch_encoder or train_dtp.patch_encoder,
+        )
+        return replace(self.pruning, checkpoint=str(training.run(context).metrics["checkpoint"]))
+
+    def dry_run(self, context: Context) -> Outcome:
+        comparison, for_tuning, counts = self._set_up(context)
+        copies, questions = 3 if for_tuning else 1, comparison.plain.questions
+        return ready(
+            counts,
+            memory_gb(self.vlm, copies=copies, questions=questions) if self._on_vlm else None,
+            f"The defences are {', '.join(self._defences) or 'none'}.",
+            f"The attacks are {', '.join(comparison.attacks) or 'none'}.",
+        )
+
+    def run(self, context: Context) -> Outcome:
+        comparison, for_tuning, facts = self._set_up(context)
+        client, pruner = comparison.plain.pipeline, self._pruner(context)
+        strengths = []
+        for name, defence in self._defences.items():
+            strengths += [(name, defence, *strength) for strength in defence.strengths(pruner)]
+        policies = [policy for *_, policy, _ in strengths]
+        for policy in policies:
+            replace(client, policy=policy).check()
+        usefulness = _usefulness(comparison)
+        facts |= _facts(comparison, policies)
+        facts["accuracy_question_only" if self._on_vlm else "accuracy_baseline"] = usefulness.baseline
+
+        rows: list[Row] = [{"defence": "none", "strength": "", "tuned": False} | comparison.undefended()]
+        for name, defence, label, policy, ratio in strengths:
+            console.print(f"Setting {len(rows)} of {len(strengths)}: {name} {label}")
+            setting = self._setting(
+                context, comparison, for_tuning, defence, policy, ratio and ratio * facts["spread"]
             )
-        return pipeline, own, declared, run
+            adapter = cached_adapter(setting.tuning) if setting.tuning else None
+            scenario = comparison.scenario_of(
+                replace(setting.pipeline, adapter=adapter), paradigm=setting.paradigm
+            )
+            named = {
+                "defence": name + setting.pipeline.policy.caveat,
+                "strength": label,
+                "tuned": bool(setting.tuning),
+            }
+            rows.append(named | comparison.row(scenario, setting.declared))
 
-    for defence in chosen.values():
-        built(
-            defence,
-            defence.pruning if isinstance(defence.pruning, Policy) else KeepAll(),
-            1.0 if defence.noise else None,
+        leaks = [
+            Leak(name, f.attack, s) for name, f in comparison.controls.items() for s in f.controls.values()
+        ]
+        if self.plant:  # the secret comes first
+            leaks.sort(key=lambda leak: not isinstance(leak.attack, Readout | Identity))
+        working = {leak.name for leak in leaks if leak.undefended.works}
+        metrics: dict[str, Metric] = {**facts, "settings": len(rows), "working_attacks": len(working)}
+        metrics |= {name: rows[0][name] for name in ("accuracy", "bytes", *(leak.column for leak in leaks))}
+        sentences = [f"The model is {client.encoder.title}."]
+        if (stages := self._shared.stages()).has_codec:
+            sentences.append(f"Every defence that has no codec of its own uses {stages.codec.label}.")
+        if self.redaction:
+            sentences.append(f"Every defence that has no redaction of its own uses {self.redaction.label}.")
+        return Outcome(
+            metrics | {"model": client.encoder.title},
+            frontier_page(pd.DataFrame(rows), leaks, facts, usefulness, sentences),
+            ["settings", "working_attacks", "images", "questions"],
         )
-        if pruning.checkpoint or not defence.needs_pruner:
-            for _, policy, _ in defence.strengths(pruning):
-                replace(client, policy=policy).check()
-    facts: dict[str, float] = {"images": len(plain.images), "questions": len(questions)}
-    facts |= {"tuning_questions": len(lessons)} if tunes else {}
-    if context.dry_run:
-        plan = (
-            f"The defences are {', '.join(chosen) or 'none'}.",
-            f"The attacks are {', '.join(active) or 'none'}.",
-        )
-        return ready(facts, memory_gb(vlm, copies=1 + 2 * tunes, questions=questions) if vlm else None, *plan)
 
-    if vlm and pruning.checkpoint is None and any(defence.needs_pruner for defence in chosen.values()):
-        assert isinstance(dataset, QuestionSource)
-        encoders: dict[str, Any] = {
-            n: v for n in ("text_encoder", "patch_encoder") if (v := getattr(pruning, n))
-        }
-        # No labelled image has a plant.
-        known = [name for name in plain.concepts if name != SECRET] or ["person"]
-        trained = train_dtp(
-            context, vlm, dataset, sensitivity_data, known, folds=folds, **encoders, **STUDENT
-        )
-        pruning = replace(pruning, checkpoint=str(trained.metrics["checkpoint"]))
-    settings = [(name, d, *strength) for name, d in chosen.items() for strength in d.strengths(pruning)]
-    for *_, policy, _ in settings:
-        replace(client, policy=policy).check()
-    learned = [policy.trained for *_, policy, _ in settings if isinstance(policy, Trained)]
-    facts["questions_on_pruner_images"] = sum(any(c.has_seen(q.origin) for c in learned) for q in questions)
-    facts["spread"] = float(around_mechanism(client, plain.images)[0].float().var(dim=0).mean().sqrt())
-    facts["jpeg_bytes"] = fmean(jpeg_bytes(image.photo.load()) for image in plain.images)
-    usefulness = _usefulness(comparison)
-    facts["accuracy_question_only" if vlm else "accuracy_baseline"] = usefulness.baseline
+
+def _facts(comparison: Comparison, policies: Sequence[Policy]) -> dict[str, float]:
+    """Return the figures that all rows share."""
+    plain = comparison.plain
+    checkpoints = [policy.trained for policy in policies if isinstance(policy, Trained)]
+    tokens = around_mechanism(plain.pipeline, plain.images)[0]
+    facts = {
+        "questions_on_pruner_images": sum(
+            any(c.has_seen(q.origin) for c in checkpoints) for q in plain.questions
+        ),
+        "spread": float(tokens.float().var(dim=0).mean().sqrt()),
+        "jpeg_bytes": fmean(jpeg_bytes(image.photo.load()) for image in plain.images),
+    }
     for finding in comparison.controls.values():
-        facts |= {
-            name: value for name, value in finding.result.metrics().items() if name == "auc_question_only"
-        }
-
-    leaks = [Leak(name, f.attack, s) for name, f in comparison.controls.items() for s in f.controls.values()]
-    leaks.sort(
-        key=lambda leak: not (plant and isinstance(leak.attack, Readout | Identity))
-    )  # the secret first
-    rows: list[Row] = [{"defence": "none", "strength": "", "tuned": False} | comparison.undefended()]
-    for name, defence, label, policy, ratio in settings:
-        console.print(f"Setting {len(rows)} of {len(settings)}: {name} {label}")
-        pipeline, own, declared, run = built(defence, policy, ratio and ratio * facts["spread"])
-        scenario = comparison.scenario_of(
-            replace(pipeline, adapter=cached_adapter(run) if run else None), paradigm=own
-        )
-        named = {"defence": name + pipeline.policy.caveat, "strength": label, "tuned": bool(run)}
-        rows.append(named | comparison.row(scenario, declared))
-    working = {leak.name for leak in leaks if leak.undefended.works}
-    metrics: dict[str, Metric] = {**facts, "settings": len(rows), "working_attacks": len(working)}
-    metrics |= {name: rows[0][name] for name in ("accuracy", "bytes", *(leak.column for leak in leaks))}
-    setting = [f"The model is {client.encoder.title}."]
-    setting += [f"Every defence that has no codec of its own uses {shared.codec.label}."] * shared.has_codec
-    setting += (
-        [f"Every defence that has no redaction of its own uses {redaction.label}."] if redaction else []
-    )
-    return Outcome(
-        metrics | {"model": client.encoder.title},
-        frontier_page(pd.DataFrame(rows), leaks, facts, usefulness, setting),
-        ["settings", "working_attacks", "images", "questions"],
-    )
+        if "auc_question_only" in (metrics := finding.result.metrics()):
+            facts["auc_question_only"] = metrics["auc_question_only"]
+    return facts
 
 
 def _usefulness(comparison: Comparison) -> Usefulness:

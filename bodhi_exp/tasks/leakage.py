@@ -17,14 +17,14 @@ from bodhi_exp.attacks.probing.utility import choose_target, probe
 from bodhi_exp.attacks.reidentify import Reidentify
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.conclusion import Finding, measure
-from bodhi_exp.backbones.encoder import BackboneLayer
 from bodhi_exp.backbones.plain import PlainBackbone
 from bodhi_exp.backbones.stored import StoredFeatures
-from bodhi_exp.client.pipeline import Pipeline
-from bodhi_exp.client.stages import Stages
+from bodhi_exp.client.spec import ClientSpec
 from bodhi_exp.core.borrowing import Loan, modules_of
+from bodhi_exp.core.cache import Cache
+from bodhi_exp.core.constraints import Count, CountOrZero, checked
 from bodhi_exp.core.devices import choose_device
-from bodhi_exp.core.errors import at_least, one_of, require
+from bodhi_exp.core.errors import one_of, require
 from bodhi_exp.core.progress import warn
 from bodhi_exp.data.given import given_classes, given_photos
 from bodhi_exp.data.photos import scale_metrics
@@ -108,6 +108,7 @@ def _utility(scenario: Scenario, target: str) -> dict[str, float]:
     }
 
 
+@checked
 def measure_leakage(
     encoder: Any,
     images: Any,
@@ -116,8 +117,8 @@ def measure_leakage(
     labels: Any = None,
     identities: Any = None,
     targets: Any = None,
-    size: int = 224,
-    seed: int = 0,
+    size: Count = 224,
+    seed: CountOrZero = 0,
     device: str = "auto",
 ) -> LeakageResult:
     """Attack an encoder's features behind a defence, and without it. A failed attack is no proof of privacy.
@@ -137,7 +138,6 @@ def measure_leakage(
         targets: Each image's class for the task that the features are for.
         device: Where a module runs, and where a function gets its input.
     """
-    require(at_least("size", size, 1), at_least("seed", seed, 0))
     photos, place = given_photos(images), choose_device(str(device))
     given = {"labels": labels, "targets": targets, "identities": identities}
     classes = {
@@ -149,13 +149,12 @@ def measure_leakage(
         for row, photo in enumerate(photos)
     ]
     contents = [question.content for question in questions]
-    pipeline = Pipeline(
-        BackboneLayer(PlainBackbone(encoder, size, str(place)), None, place)
+    model = (
+        PlainBackbone(encoder, size, str(place))
         if callable(encoder)
-        else StoredFeatures.of(encoder, photos, place),
-        stages=Stages.of(defence, None, None),
-        seed=seed,
+        else StoredFeatures.of(encoder, photos, place)
     )
+    pipeline = ClientSpec(encoder=model, mechanism=defence).pipeline(Cache(), place, seed)
     people = {
         content: who for content, who in zip(contents, classes.get("identities", ()), strict=False) if who
     }

@@ -1,40 +1,37 @@
 """Measure a pruning policy against its baselines and peers."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import pandas as pd
 
 from bodhi_exp.client import probes, summary
-from bodhi_exp.client.codecs import Codec
 from bodhi_exp.client.evaluator import Evaluator
 from bodhi_exp.client.pipeline import Pipeline
-from bodhi_exp.client.stages import Stages
+from bodhi_exp.client.spec import ClientSpec
 from bodhi_exp.client.timing import step_milliseconds
 from bodhi_exp.core.concepts import concept_list
-from bodhi_exp.core.errors import at_least, require
+from bodhi_exp.core.constraints import Count, CountOrZero, PositiveShare
 from bodhi_exp.data.pictures import Picture
-from bodhi_exp.data.plants import Plant, planted
-from bodhi_exp.data.vqa.base import QuestionSource
+from bodhi_exp.data.plants import planted
+from bodhi_exp.data.vqa.base import Question, QuestionSource
 from bodhi_exp.data.vqa.selection import data_counts, questions_of
 from bodhi_exp.pruning.base import Policy
 from bodhi_exp.pruning.baselines import KeepAll, Random
 from bodhi_exp.pruning.dtp import Fixed, Trained
 from bodhi_exp.pruning.inside import InsideDecoder
 from bodhi_exp.pruning.shuffled import ShuffledQuestion, other_questions
-from bodhi_exp.redaction.base import Redaction
 from bodhi_exp.redaction.shares import REDACTION_HEADLINE, redaction_shares
 from bodhi_exp.reporting import pruning as report
 from bodhi_exp.reporting.page import Block, Page
 from bodhi_exp.reporting.pruning_pictures import mask_gallery
 from bodhi_exp.tasks.base import Context, Metric, Outcome, ready
-from bodhi_exp.tasks.unused import Unused, of_stages
-from bodhi_exp.vlm.base import Vlm
+from bodhi_exp.tasks.client_task import ClientTask
+from bodhi_exp.tasks.unused import Unused, of_client, of_concepts
 from bodhi_exp.vlm.memory import memory_gb
 from bodhi_exp.vlm.questions import check_questions
 
-WRITES = ("questions.csv",)
 _HEADLINE = [
     "accuracy",
     "accuracy_unpruned",
@@ -47,118 +44,129 @@ _HEADLINE = [
 ]
 
 
-def unused(**arguments: Any) -> dict[str, Unused]:
-    """Return the settings that these arguments leave unused."""
-    return of_stages(**arguments)
-
-
-def prune(
-    context: Context,
-    vlm: Vlm,
-    dataset: QuestionSource,
-    pruning: Policy,
-    concepts: str | Sequence[str] = ("person",),
-    *,
-    plant: Plant | None = None,
-    mechanism: Any = None,
-    redaction: Redaction | None = None,
-    noise_regions: Redaction | None = None,
-    denoise: bool = False,
-    codec: Codec | None = None,
-    public_images: str | None = None,
-    peers: Mapping[str, Policy] | None = None,
-    budgets: Sequence[float] = (),
-    sensitivity_checkpoint: str | None = None,
-    sensitive_images: int = 0,
-    off_topic: bool = False,
-    shuffled_question: bool = True,
-    batch_size: int = 32,
-    timed_questions: int = 2,
-    examples: int = 3,
-) -> Outcome:
-    """Answer every question with the policy, with its peers at the same token count, and with no pruning.
+@dataclass(frozen=True, kw_only=True)
+class prune(ClientTask):
+    """Answers every question with the policy, with its peers at the same token count, and with no pruning.
 
     `conf/task/prune.yaml` explains the options.
     """
-    pruning, peers = pruning.on(vlm), {name: peer.on(vlm) for name, peer in (peers or {}).items()}
-    scorer = Fixed(checkpoint=sensitivity_checkpoint) if sensitivity_checkpoint else None
-    trained = [policy for policy in (scorer, pruning, *peers.values()) if isinstance(policy, Trained)]
-    optional = {
-        "sensitive_images": sensitive_images,
-        "timed_questions": timed_questions,
-        "examples": examples,
-    }
-    require(
-        at_least("task.batch_size", batch_size, 1),
-        *(at_least(f"task.{name}", value, 0) for name, value in optional.items()),
-        (
-            all(0 < share <= 1 for share in budgets),
-            f"task.budgets={budgets} are shares to keep: give above 0 to 1.",
-        ),
-        (
-            trained or not sensitive_images,
-            "task.sensitive_images needs a trained head: set task.sensitivity_checkpoint.",
-        ),
-    )
-    stages = Stages.of(mechanism, codec, public_images, "tokens", noise_regions, denoise)
-    pipeline = Pipeline(vlm, pruning, stages, context.cache.with_memory(), context.seed, redaction=redaction)
-    questions = planted(questions_of(dataset, "test"), plant, context.seed)
-    check_questions(vlm, questions)
-    photos = [question.photo for question in questions]
-    for policy in (pruning, *peers.values(), *trained[:1]):
-        policy.check(vlm.to(context.device))
-        replace(pipeline, policy=policy).check_photos(photos)
-    seen = sum(any(policy.trained.has_seen(question.origin) for policy in trained) for question in questions)
-    metrics: dict[str, Metric] = {
-        **data_counts(dataset, "test", questions),
-        "questions_on_training_images": seen,
-    }
-    if context.dry_run:
-        encoders = [policy.encoders(context.device) for policy in trained[:1]]
-        names = [name for pair in encoders for name in (pair.text_name, pair.patch_name)]
-        clips = [
-            getattr(one, "text_encoder", None) for one in (pruning, *peers.values()) if one not in trained
-        ]
-        names += filter(None, clips)
-        return ready(metrics, memory_gb(vlm, names, questions=questions, batch_size=batch_size))
 
-    metrics |= redaction_shares(redaction, photos, concept_list(concepts), pipeline.cache)
-    sensitivity = trained[0].sensitivity if trained else None
-    evaluator = Evaluator(questions, batch_size, concept_list(concepts), sensitivity)
-    references = [evaluator.records(pipeline.undefended(), "unpruned"), *evaluator.question_only(pipeline)]
-    policies = [pruning, *map(pruning.keeping, budgets)]
-    cells = references[0]["kept"].str.count(r"(?<!\S)\d").mean()  # an overview's tokens are negative
-    groups = [
-        _at_equal_tokens(evaluator, replace(pipeline, policy=policy), peers, cells) for policy in policies
-    ]
-    records, random = groups[0][:2]
-    metrics |= summary.against_baselines(records, random, references[0], references[1:])
-    shuffled = _with_other_questions(evaluator, pipeline, policies) if shuffled_question else []
-    if shuffled:
-        metrics |= summary.against_shuffled(records, shuffled[0])
+    dataset: QuestionSource
+    peers: Mapping[str, Policy] = field(default_factory=dict)
+    budgets: Sequence[PositiveShare] = ()
+    sensitivity_checkpoint: str | None = None
+    sensitive_images: CountOrZero = 0
+    off_topic: bool = False
+    shuffled_question: bool = True
+    batch_size: Count = 32
+    timed_questions: CountOrZero = 2
+    examples: CountOrZero = 3
 
-    compared = [group + shuffled[at : at + 1] for at, group in enumerate(groups)]
-    blocks: list[Block] = [*report.comparison_blocks(compared, references)]
-    if sensitive_images:
-        chosen = probes.most_sensitive(records, sensitive_images)
-        metrics["accuracy_sensitive"] = float(records["score"][chosen].mean())
-        blocks += report.subset_blocks(
-            [run[chosen] for run in groups[0]], [run[chosen] for run in references]
+    writes = ("questions.csv",)
+
+    def conditions(self) -> list[tuple[object, str]]:
+        has_head = self.sensitivity_checkpoint or any(
+            isinstance(policy, Trained) for policy in (self.pruning, *self.peers.values())
         )
-    if off_topic:
-        figures, tables = _off_topic(evaluator, pipeline)
-        metrics |= figures
-        blocks += tables
-    if timed_questions:
-        steps = step_milliseconds(pipeline, questions[:timed_questions])
-        metrics |= {f"{step}_ms": value for step, value in steps.items()}
-        blocks.append(report.latency_block(steps, vlm.dtype, context.device.type))
-    if examples:
-        blocks.append(mask_gallery(pipeline, questions, records, examples))
-    blocks += report.record_blocks(groups, references, shuffled)
-    lead = report.lead(metrics, vlm.title, replace(pipeline, policy=KeepAll()).sentences())
-    title = "Accuracy with no pruning" if type(pruning) is KeepAll else f"Pruning with {pruning.label}"
-    return Outcome(metrics, Page(title, lead, blocks), _HEADLINE)
+        problem = "sensitive_images needs a trained head: set task.sensitivity_checkpoint."
+        return [(has_head or not self.sensitive_images, problem)]
+
+    @cached_property
+    def _client(self) -> ClientSpec:
+        return self.client_of(self.vlm)
+
+    @cached_property
+    def _peers(self) -> dict[str, Policy]:
+        return {name: peer.on(self.vlm) for name, peer in self.peers.items()}
+
+    @cached_property
+    def _trained(self) -> list[Trained]:
+        """The trained pruners among the policies. The first one's head scores each token's sensitivity."""
+        scorers = [Fixed(checkpoint=self.sensitivity_checkpoint)] if self.sensitivity_checkpoint else []
+        policies = *scorers, self.pruning.on(self.vlm), *self._peers.values()
+        return [policy for policy in policies if isinstance(policy, Trained)]
+
+    def unused(self) -> dict[str, Unused]:
+        unused = of_client(self._client)
+        if self.plant is None:
+            unused |= of_concepts([question.photo for question in questions_of(self.dataset, "test")])
+        return unused
+
+    def _set_up(self, context: Context) -> tuple[Pipeline, list[Question], dict[str, Metric]]:
+        """Return the client, the questions and their counts, once every policy is known to suit them."""
+        pipeline = self._client.pipeline(context.cache, context.device, context.seed)
+        questions = planted(questions_of(self.dataset, "test"), self.plant, context.seed)
+        check_questions(self.vlm, questions)
+        for policy in (pipeline.policy, *self._peers.values(), *self._trained[:1]):
+            policy.check(pipeline.vlm)
+            replace(pipeline, policy=policy).check_photos([question.photo for question in questions])
+        checkpoints = [policy.trained for policy in self._trained]
+        seen = sum(any(one.has_seen(question.origin) for one in checkpoints) for question in questions)
+        return (
+            pipeline,
+            questions,
+            {**data_counts(self.dataset, "test", questions), "questions_on_training_images": seen},
+        )
+
+    def dry_run(self, context: Context) -> Outcome:
+        pipeline, questions, counts = self._set_up(context)
+        side_models = []
+        if self._trained:
+            encoders = self._trained[0].encoders(context.device)
+            side_models += [encoders.text_name, encoders.patch_name]
+        for policy in (pipeline.policy, *self._peers.values()):
+            if not isinstance(policy, Trained) and (name := getattr(policy, "text_encoder", None)):
+                side_models.append(name)
+        memory = memory_gb(self.vlm, side_models, questions=questions, batch_size=self.batch_size)
+        return ready(counts, memory, f"The defence is {self._client.label}.")
+
+    def run(self, context: Context) -> Outcome:
+        pipeline, questions, metrics = self._set_up(context)
+        pruning, concepts = pipeline.policy, concept_list(self.concepts)
+        photos = [question.photo for question in questions]
+        metrics |= redaction_shares(self.redaction, photos, concepts, pipeline.cache)
+
+        sensitivity = self._trained[0].sensitivity if self._trained else None
+        evaluator = Evaluator(questions, self.batch_size, concepts, sensitivity)
+        unpruned, blind = (
+            evaluator.records(pipeline.undefended(), "unpruned"),
+            evaluator.question_only(pipeline),
+        )
+        references = [unpruned, *blind]
+        policies = [pruning, *map(pruning.keeping, self.budgets)]
+        cells = unpruned["kept"].str.count(r"(?<!\S)\d").mean()  # an overview's tokens are negative
+        groups = [
+            _at_equal_tokens(evaluator, replace(pipeline, policy=policy), self._peers, cells)
+            for policy in policies
+        ]
+        records, random = groups[0][:2]
+        metrics |= summary.against_baselines(records, random, unpruned, blind)
+        shuffled = _with_other_questions(evaluator, pipeline, policies) if self.shuffled_question else []
+        if shuffled:
+            metrics |= summary.against_shuffled(records, shuffled[0])
+
+        compared = [group + shuffled[at : at + 1] for at, group in enumerate(groups)]
+        blocks: list[Block] = [*report.comparison_blocks(compared, references)]
+        if self.sensitive_images:
+            chosen = probes.most_sensitive(records, self.sensitive_images)
+            metrics["accuracy_sensitive"] = float(records["score"][chosen].mean())
+            blocks += report.subset_blocks(
+                [run[chosen] for run in groups[0]], [run[chosen] for run in references]
+            )
+        if self.off_topic:
+            figures, tables = _off_topic(evaluator, pipeline)
+            metrics |= figures
+            blocks += tables
+        if self.timed_questions:
+            steps = step_milliseconds(pipeline, questions[: self.timed_questions])
+            metrics |= {f"{step}_ms": value for step, value in steps.items()}
+            blocks.append(report.latency_block(steps, self.vlm.dtype, context.device.type))
+        if self.examples:
+            blocks.append(mask_gallery(pipeline, questions, records, self.examples))
+        blocks += report.record_blocks(groups, references, shuffled)
+        lead = report.lead(metrics, self.vlm.title, replace(pipeline, policy=KeepAll()).sentences())
+        title = "Accuracy with no pruning" if type(pruning) is KeepAll else f"Pruning with {pruning.label}"
+        return Outcome(metrics, Page(title, lead, blocks), _HEADLINE)
 
 
 def _at_equal_tokens(
@@ -173,14 +181,14 @@ def _at_equal_tokens(
         floor = rival.min_tokens if isinstance(rival, InsideDecoder) else max(1, policy.min_tokens)
         return replace(rival, min_tokens=floor).keeping(share)
 
-    random = Random(stage=policy.stage, keep_positions=policy.keep_positions)
-    return [records] + [
-        evaluator.records(
-            replace(pipeline, policy=matched(rival)),
-            name + rival.caveat + " (peer)" * (name + rival.caveat == policy.label),
-        )
-        for name, rival in [("random", random), *peers.items()]
-    ]
+    rivals = [("random", Random(stage=policy.stage, keep_positions=policy.keep_positions)), *peers.items()]
+    runs = [records]
+    for name, rival in rivals:
+        label = name + rival.caveat
+        if label == policy.label:
+            label += " (peer)"
+        runs.append(evaluator.records(replace(pipeline, policy=matched(rival)), label))
+    return runs
 
 
 def _with_other_questions(

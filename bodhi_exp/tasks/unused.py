@@ -1,11 +1,13 @@
-"""Why a task that takes a setting may still not use it. A task's module gives these from its `unused` function."""
+"""Why a setting may be without effect, and which settings of the noise and of a client are."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from bodhi_exp.client.stages import Stages
+from bodhi_exp.client.spec import ClientSpec
 from bodhi_exp.core.code import is_ours
 from bodhi_exp.core.identity import name_of
+from bodhi_exp.data.photos import Photo
 from bodhi_exp.mechanisms.noise import Noise
 from bodhi_exp.pruning.baselines import KeepAll
 
@@ -54,13 +56,19 @@ def of_noise(name: str, noise: Any, *, explained: bool = False) -> dict[str, Unu
     return {f"{name}.{field}": why for field, why in unused.items()}
 
 
-def of_stages(mechanism: Any, codec: Any, denoise: bool, pruning: Any, **_: Any) -> dict[str, Unused]:
-    """Return the settings that a client with this mechanism, codec and policy does not use."""
-    stages = Stages.of(mechanism, codec, None, denoise=denoise)
-    unused = because("no codec or stage takes statistics", "public_images", when=not stages.may_use_public)
-    unused |= because("there is no mechanism", "task.noise_at", when=not stages.has_mechanism)
+def of_client(client: ClientSpec, *, fits_more: bool = False) -> dict[str, Unused]:
+    """Return the settings that a client does not use.
+
+    Args:
+        fits_more: Whether the task itself reads the public images.
+    """
+    stages, mechanism = client.stages(), client.mechanism
+    needs_public = stages.may_use_public or fits_more
+    unused = because("no codec or stage takes statistics", "public_images", when=not needs_public)
+    unused |= because("there is no mechanism", "noise_at", "mechanism.family", when=not stages.has_mechanism)
+    keeps_all = type(client.pruning) is KeepAll
     unused |= because(
-        "no token is dropped", "pruning.min_tokens", "pruning.stage", when=type(pruning) is KeepAll
+        "no token is dropped", "pruning.min_tokens", "pruning.stage", "pruning.keep_positions", when=keeps_all
     )
     if not stages.has_mechanism:
         why = Unused("no noise is added: add mechanism=gaussian or mechanism=laplace", True, True, True)
@@ -69,3 +77,8 @@ def of_stages(mechanism: Any, codec: Any, denoise: bool, pruning: Any, **_: Any)
     if not isinstance(mechanism, Noise):
         unused |= {field.name: why for field in fields(Noise)}
     return unused | of_noise("mechanism", mechanism)
+
+
+def of_concepts(photos: Sequence[Photo]) -> dict[str, Unused]:
+    """Return `concepts` as unused if no photograph is annotated. A detector that refers to them still uses them."""
+    return because("the images have no annotations", "concepts", when=not any(p.annotation for p in photos))

@@ -255,7 +255,7 @@ class Vlm(ABC):
                 f.name: getattr(self, f.name) for f in fields(self) if f.name not in Vlm.__dataclass_fields__
             }
             own = added if is_ours(kind.__module__) else describe([kind, added, attributes_of(self)])
-            self._code[method] = digest(code_digest(kind, methods=(method,)), own)
+            self._code[method] = digest(code_digest(kind), method, own)
         return digest(self._code[method], self.fingerprint(), self.dtype, self._device.type)
 
     @cached_property

@@ -117,6 +117,21 @@ def test_a_change_in_code_that_a_users_component_imports_reruns_it(bodhi, tmp_pa
     assert deviations == pytest.approx([1, 2])
 
 
+def test_a_change_in_a_file_that_a_users_component_reads_reruns_it(bodhi, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "own_reader.py").write_text(
+        "class Shift:\n    def __init__(self, file): self.file = file\n"
+        "    def apply(self, values, site): return values + float(open(self.file).read())\n"
+    )
+    own = ["mechanism=none", "~mechanism.family", "mechanism._target_=own_reader.Shift"]
+    deviations = []
+    for amount in ("1", "2"):
+        (tmp_path / "amount.txt").write_text(amount)
+        result = bodhi(*GRID[:3], "seed=0", *own, f"+mechanism.file='{tmp_path / 'amount.txt'}'")
+        deviations.append(pd.read_csv(result.folder / "cells.csv").deviation.mean())
+    assert deviations == pytest.approx([1, 2])
+
+
 def test_table_iv_is_within_two_of_the_papers_deviations(bodhi):
     result = bodhi("task=reproduce", "task.only=[table4]")
     table = pd.read_csv(result.folder / "reproduction.csv")

@@ -8,6 +8,7 @@ import pytest
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
+from safetensors.torch import load_file
 
 from bodhi_exp.app.config.job import build_job
 from bodhi_exp.app.config.overrides import expand
@@ -86,7 +87,7 @@ def no_downloads(monkeypatch, tmp_path_factory):
 def arguments(job):
     """What the task's function is called with."""
     seed = job.settings.seed if job.tracked else None
-    return describe([job.components, job.task.keywords, seed])
+    return describe([job.task.inputs(), getattr(job.task, "force", None), seed])
 
 
 @pytest.fixture
@@ -118,13 +119,13 @@ def outcome(result):
         result.status,
         {name: value for name, value in result.metrics.items() if not volatile.search(name)},
         {name: t[[c for c in t if not volatile.search(c)]].to_csv() for name, t in tables.items()},
-        {path.name: path.read_bytes() for path in result.folder.glob("[ac]*/*.safetensors")},
+        {path.name: describe(load_file(path)) for path in result.folder.glob("[ac]*/*.safetensors")},
     )
 
 
 @pytest.mark.parametrize("task", [*EXPERIMENTS, *HOUSEKEEPING])
 @pytest.mark.usefixtures("no_downloads")
-def test_every_setting_reaches_the_task_or_is_refused_or_is_named(task, command, job_of, bodhi, small_siglip):
+def test_every_setting_reaches_the_task_or_is_refused_or_is_named(task, command, job_of, bodhi, small_siglip, capsys):
     plain, idle = job_of(command), []
     assert not warnings_of(plain)
     for name, value in CHANGES.items():
@@ -142,6 +143,7 @@ def test_every_setting_reaches_the_task_or_is_refused_or_is_named(task, command,
     assert len(idle) >= 5
     if task in EXPERIMENTS:  # and those that it calls unused really are
         GlobalHydra.instance().clear()
+        capsys.readouterr()
         command += small_siglip[:1] * (task in ("audit", "calibration"))
         first, second = bodhi(*command), bodhi(*command, *idle)
         assert outcome(first) == outcome(second) and "Warning" not in first.output

@@ -1,100 +1,61 @@
-"""A cache key covers the code that decides its values, and no other code."""
+"""A cache key covers all the code that may decide its values."""
 
 import shutil
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
+import grimp
 import pytest
 import torch
 from torch import nn
 
-from bodhi_exp.audit.conditions import conditions
+from bodhi_exp.attacks.inversion import Inversion
 from bodhi_exp.backbones.contrastive import Siglip
 from bodhi_exp.core import code
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.identity import describe
 from bodhi_exp.data.pictures import Picture
 from bodhi_exp.mixture.em import Em
-from bodhi_exp.tasks.audit import audit, imported_late
+from bodhi_exp.tasks.audit import audit
 from bodhi_exp.vlm.llava import Llava
 from bodhi_exp.vlm.smolvlm import SmolVlm
 from tests.vlm.tiny import noise_image, tiny_folder
 
-KEYS = {
-    "features": partial(code.code_digest, Siglip),
-    "tokens": partial(code.code_digest, SmolVlm, methods=("encode",)),
-    "answers": partial(code.code_digest, SmolVlm, methods=("generate",)),
-    "sweep": partial(code.code_digest, audit),
-}
+KEYS = {"features": Siglip, "tokens": SmolVlm, "mixture": Em, "attack": Inversion, "task": audit}
 
 
-@pytest.fixture
-def package(tmp_path):
-    """A copy of the source, to edit."""
-    return shutil.copytree(
-        code._PACKAGE, tmp_path / "bodhi_exp", ignore=shutil.ignore_patterns("__pycache__")
-    )
-
-
-def keys_of(package, monkeypatch, keys=KEYS):
+def keys_of(package, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(code, "_PACKAGE", package)
-        try:
-            code.code_digest.cache_clear(), code._our_source.cache_clear()
-            return {name: key() for name, key in keys.items()}
-        finally:
-            code.code_digest.cache_clear(), code._our_source.cache_clear()
+        patch.setattr(code, "_our_package", cache(code._our_package.__wrapped__))
+        return {name: code.code_digest.__wrapped__(definition) for name, definition in KEYS.items()}
 
 
 @pytest.mark.parametrize(
-    ("file", "old", "new", "outdated"),
+    ("file", "outdated"),
     [
-        ("core/errors.py", "is not known", "is unknown", set()),
-        ("reporting/audit.py", "import ", "import  os, ", set()),
-        ("core/hub.py", "Check the name and", "Look at the name and", set()),
-        ("vlm/base.py", "overflows in", "is too large for", set()),
-        ("core/geometry.py", "Return the whole RGB", "Give the whole RGB", set()),
-        ("training/schedule.py", "rounds: int = 3", "rounds: int = 4", set()),
-        ("core/geometry.py", "BICUBIC", "BILINEAR", {"features", "sweep"}),
-        ("core/geometry.py", "decimals=5", "decimals=4", {"sweep"}),
-        ("vlm/smolvlm.py", "do_image_splitting=False", "do_image_splitting=True", {"tokens"}),
-        ("vlm/generation.py", "argmax", "argmin", {"answers"}),
-        ("vlm/loading.py", "model.eval()", "model.train()", {"tokens", "answers"}),
-        ("audit/checks/rounding.py", "= 1.35", "= 1.36", {"sweep"}),
+        ("core/progress.py", set(KEYS)),
+        ("backbones/base.py", {"features", "tokens", "attack", "task"}),
+        ("vlm/generation.py", {"tokens", "attack", "task"}),
+        ("mixture/kernels.py", {"mixture", "attack", "task"}),
+        ("attacks/scoring/scores.py", {"attack", "task"}),  # which the audit imports only as it runs
+        ("reporting/audit.py", {"task"}),
+        ("app/main.py", set()),
     ],
 )
-def test_an_edit_outdates_what_it_decides_and_nothing_else(package, monkeypatch, file, old, new, outdated):
-    before, text = keys_of(package, monkeypatch), (package / file).read_text()
-    assert old in text
-    (package / file).write_text(text.replace(old, new, 1))
+def test_an_edit_outdates_all_that_may_use_it_and_nothing_below(tmp_path, monkeypatch, file, outdated):
+    package = shutil.copytree(code._PACKAGE, tmp_path / "copy", ignore=shutil.ignore_patterns("__pycache__"))
+    before = keys_of(package, monkeypatch)
+    (package / file).write_text((package / file).read_text() + "edited = True\n")
     assert {name for name, key in keys_of(package, monkeypatch).items() if key != before[name]} == outdated
 
 
-def test_the_calibrations_faults_count_though_checks_of_settings_share_their_name(package, monkeypatch):
-    key = partial(keys_of, package, monkeypatch, {"faults": partial(code.code_digest, conditions)})
-    for file, old, new, outdates in [
-        ("mechanisms/faults.py", "needs a clip to skip", "needs a clip", False),
-        ("audit/conditions.py", "factor=0.95", "factor=0.96", True),
-        ("mechanisms/faults.py", "*= 0.1", "*= 0.2", True),
-    ]:
-        before, text = key(), (package / file).read_text()
-        assert old in text
-        (package / file).write_text(text.replace(old, new, 1))
-        assert (key() != before) == outdates, old
-
-
-def test_code_that_is_imported_late_counts_where_it_runs(package, monkeypatch):
-    keys = {on: partial(code.code_digest, audit, *imported_late(tradeoff=on)) for on in (False, True)}
-    keys["em"] = partial(code.code_digest, Em)
-    for file, old, new, outdated in [
-        ("attacks/scoring/scores.py", "return ", "return 0, ", {True}),
-        ("mixture/kernels.py", "= -50.0", "= -40.0", {False, True, "em"}),
-    ]:
-        before, text = keys_of(package, monkeypatch, keys), (package / file).read_text()
-        assert old in text
-        (package / file).write_text(text.replace(old, new))
-        after = keys_of(package, monkeypatch, keys)
-        assert {name for name in keys if after[name] != before[name]} == outdated
+def test_a_digest_covers_every_package_that_an_independent_reader_finds_imported():
+    graph = grimp.build_graph("bodhi_exp", cache_dir=None)
+    for definition in KEYS.values():
+        code._add(definition.__module__, found := {})
+        upstream = graph.find_upstream_modules(definition.__module__) - {"bodhi_exp"}
+        assert {".".join(module.split(".")[:2]) for module in upstream} <= found.keys()
 
 
 def scaled_by(factor):

@@ -44,8 +44,16 @@ def train(tmp_path_factory, run, data, kind="llava", **options):
         "text_encoder": tiny_folder(tmp_path_factory, "clip"),
         "patch_encoder": tiny_folder(tmp_path_factory, "dinov2"),
     }
-    settings = {"epochs": 2, "oracle_ratios": [0.3, 0.7], **encoders, **options}
-    return train_dtp(run, tiny_vlm(tmp_path_factory, kind, max_new_tokens=2), *data, **settings)
+    settings = {
+        "epochs": 2,
+        "borrowed_questions": 0,
+        "off_topic": False,
+        "oracle_ratios": [0.3, 0.7],
+        **encoders,
+        **options,
+    }
+    vlm = tiny_vlm(tmp_path_factory, kind, max_new_tokens=2)
+    return train_dtp(vlm=vlm, dataset=data[0], sensitivity_data=data[1], **settings).run(run)
 
 
 def trained(tmp_path_factory):

@@ -26,7 +26,9 @@ class FromTheDigit(AtRatio):
 def run(tmp_path_factory, tmp_path):
     def run(policy, data, **options):
         vlm = tiny_vlm(tmp_path_factory, max_new_tokens=2)
-        outcome = prune(context(tmp_path), vlm, data, policy, timed_questions=0, examples=0, **options)
+        outcome = prune(vlm=vlm, dataset=data, pruning=policy, timed_questions=0, examples=0, **options).run(
+            context(tmp_path)
+        )
         return outcome.metrics, {b.name: b.frame for b in outcome.page.blocks if isinstance(b, Table)}
 
     return run

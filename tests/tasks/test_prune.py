@@ -20,6 +20,10 @@ from tests.vlm.tiny import tiny_vlm
 QUICK = {"timed_questions": 0, "examples": 0}
 
 
+def pruned(context, vlm, dataset, pruning, **options):
+    return prune(vlm=vlm, dataset=dataset, pruning=pruning, **options).run(context)
+
+
 @pytest.fixture(scope="module")
 def vlm(tmp_path_factory):
     return tiny_vlm(tmp_path_factory, max_new_tokens=2)
@@ -34,7 +38,7 @@ def outcome(tmp_path_factory, vlm):
         "sensitive_images": 3,
         "off_topic": True,
     }
-    return prune(
+    return pruned(
         context(tmp_path_factory.mktemp("run")),
         vlm,
         questions,
@@ -89,7 +93,7 @@ def test_accuracy_is_that_of_the_models_own_answers(vlm, tmp_path):
     (tmp_path / "t.json").write_text(json.dumps(rows))
     questions = VqaTable(root=str(tmp_path / "t.json"), split="all")
     cold, warm = (
-        prune(context(tmp_path), vlm, questions, Uniform(), batch_size=size, **QUICK) for size in (3, 1)
+        pruned(context(tmp_path), vlm, questions, Uniform(), batch_size=size, **QUICK) for size in (3, 1)
     )
     assert (cold.metrics["accuracy"], cold.metrics["bytes"]) == (0.75, 26 * 32 * 4 + 8)
     assert table(cold, "records").equals(table(warm, "records"))
@@ -97,7 +101,7 @@ def test_accuracy_is_that_of_the_models_own_answers(vlm, tmp_path):
 
 def test_annotated_tokens_are_counted_from_the_masks(vlm, tmp_path):
     questions = VqaSample(limit=2)
-    result = prune(context(tmp_path), vlm, questions, Random(), **QUICK)
+    result = pruned(context(tmp_path), vlm, questions, Random(), **QUICK)
     sent = total = 0
     for question, kept in zip(questions.questions(), table(result, "records")["kept"], strict=True):
         person = question.photo.mask(["person"]).reshape(8, 64, 8, 64).mean(axis=(1, 3)).ravel() >= 0.5
@@ -112,7 +116,7 @@ def test_questions_on_training_images_are_flagged(tmp_path_factory, vlm, tmp_pat
     replace(
         loaded, members=loaded.members[:1], description=loaded.description.model_copy(update={"folds": 1})
     ).save(tmp_path)
-    result = prune(
+    result = pruned(
         context(tmp_path), vlm, replace(questions, limit=1), Dtp(checkpoint=str(tmp_path)), **QUICK
     )
     assert result.metrics["questions_on_training_images"] == 2
@@ -120,5 +124,7 @@ def test_questions_on_training_images_are_flagged(tmp_path_factory, vlm, tmp_pat
 
 
 def test_bad_options_are_refused_together(vlm, tmp_path):
-    with pytest.raises(InputError, match=r"(?s)task\.budgets.*task\.sensitivity_checkpoint"):
-        prune(context(tmp_path), vlm, VqaSample(), KeepAll(), budgets=[40], sensitive_images=5)
+    with pytest.raises(InputError, match=r"(?s)budgets=\[40\].*examples=-1"):
+        pruned(context(tmp_path), vlm, VqaSample(), KeepAll(), budgets=[40], examples=-1)
+    with pytest.raises(InputError, match=r"task\.sensitivity_checkpoint"):
+        pruned(context(tmp_path), vlm, VqaSample(), KeepAll(), sensitive_images=5)

@@ -7,7 +7,6 @@ from bodhi_exp.core.errors import InputError
 from bodhi_exp.data.vqa.content import fold_of, pixel_digest
 from bodhi_exp.pruning.checkpoint import Checkpoint
 from bodhi_exp.pruning.training import trainer as training
-from bodhi_exp.tasks.train_dtp import STUDENT
 from bodhi_exp.vlm.base import Vlm
 from tests.pruning.small_run import context, make_data, picture, train, trained
 
@@ -83,7 +82,3 @@ def test_faults_and_dry_runs_load_no_model(tmp_path_factory, tmp_path, monkeypat
         train(tmp_path_factory, context(tmp_path), data)
     metrics = train(tmp_path_factory, context(tmp_path, dry_run=True), make_data(tmp_path)).metrics
     assert metrics["questions"] == 20 and "checkpoint" not in metrics
-
-
-def test_the_frontier_trains_its_pruner_as_the_task_does(compose):
-    assert {name: compose(["task=train_dtp"]).task[name] for name in STUDENT} == STUDENT

@@ -2,18 +2,17 @@
 
 import inspect
 import re
-import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from functools import cache, partial
 from typing import Any
 
-import pydantic
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from omegaconf.errors import OmegaConfBaseException
 
 from bodhi_exp.core.code import is_ours
+from bodhi_exp.core.constraints import converted
 from bodhi_exp.core.errors import InputError, nearest
 from bodhi_exp.core.identity import digest
 from bodhi_exp.core.streams import seeded_globally, stream
@@ -21,7 +20,6 @@ from bodhi_exp.core.streams import seeded_globally, stream
 MISSING = "???"
 _COSTLY = ("backbone", "vlm", "sensitivity", "dataset")
 FAILED: Any = object()
-_LAX = pydantic.ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
 
 
 @cache
@@ -43,24 +41,10 @@ def parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     return dict(signature.parameters)
 
 
-@cache
-def _adapter(annotation: Any) -> pydantic.TypeAdapter[Any] | None:
-    try:
-        return pydantic.TypeAdapter(tuple[annotation], config=_LAX)
-    except Exception:  # a type that pydantic cannot check, such as a plain Protocol
-        return None
-
-
 def _is_plain(value: Any) -> bool:
     if isinstance(value, dict | list):
         return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
     return value is None or isinstance(value, str | int | float)
-
-
-def _mentions(annotation: Any, kinds: tuple[Any, ...]) -> bool:
-    return any(annotation is kind for kind in kinds) or any(
-        _mentions(a, kinds) for a in typing.get_args(annotation)
-    )
 
 
 def _same_weights(path: str) -> AbstractContextManager[None]:
@@ -78,13 +62,24 @@ class Builder:
     Args:
         built: Components to use again, by setting, if their config is the same. Models then load once.
         environment: The variables that are set for this job, which a component may read.
+        copies: For each setting that only repeats a top-level one, the name of that, which errors give.
     """
 
     def __init__(
-        self, built: dict[str, tuple[str, Any]], environment: Mapping[str, str] | None = None
+        self, built: dict[str, tuple[str, Any]], environment: Mapping[str, str], copies: Mapping[str, str]
     ) -> None:
         self.problems: list[str] = []
-        self._built, self._environment = built, environment
+        self._built, self._environment, self._copies = built, environment, copies
+
+    def located(self, path: str, error: InputError, settings: Collection[str]) -> list[str]:
+        """Return the lines of a component's error, with the config's key for any setting that starts one."""
+        lines = []
+        for line in str(error).splitlines():
+            name = re.split("[= ]", line)[0]
+            if path and name in settings:
+                line = self._copies.get(f"{path}.{name}", f"{path}.{name}") + line.removeprefix(name)
+            lines.append(line)
+        return lines
 
     def _fail(self, *problems: str) -> Any:
         self.problems += [problem for problem in problems if problem not in self.problems]
@@ -96,15 +91,10 @@ class Builder:
             return self._fail(f"{path} is required: add {path}=... to the command.")
         if annotation is inspect.Parameter.empty or isinstance(annotation, str) or not _is_plain(value):
             return value
-        if isinstance(value, bool) and not _mentions(annotation, (bool, Any, object)):
-            return self._fail(f"{path}={str(value).lower()} is not valid: it is not a switch.")
-        if (adapter := _adapter(annotation)) is None:
-            return value
         try:
-            return adapter.validate_python((value,))[0]
-        except pydantic.ValidationError as error:
-            reason = error.errors()[0]["msg"].removeprefix("Input ").partition(", unable")[0]
-            return self._fail(f"{path}={'null' if value is None else value} is not valid: it {reason}.")
+            return converted(self._copies.get(path, path), value, annotation)
+        except InputError as error:
+            return self._fail(str(error))
 
     def component(self, path: str, node: Any) -> Any:
         """Build a top-level setting, or use the last one again if it is ours or holds a model or data."""
@@ -188,7 +178,7 @@ class Builder:
             with _same_weights(path):
                 result = function(**arguments)
         except InputError as error:
-            return self._fail(*str(error).splitlines())
+            return self._fail(*self.located(path, error, known))
         except ValueError as error:
             return self._fail(f"{path}: {error}")
         return FAILED if failed else result

@@ -1,6 +1,5 @@
 """One run, ready to start: its task, its components, the settings that it uses, and its identity."""
 
-import inspect
 import platform
 import re
 import sys
@@ -17,6 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from bodhi_exp.app.config.builder import FAILED, MISSING, Builder, parameters
+from bodhi_exp.app.config.inputs import named_files
 from bodhi_exp.app.config.overrides import key_of, leaves, show, typed, within
 from bodhi_exp.app.config.paths import anchored
 from bodhi_exp.app.config.schema import Settings
@@ -26,13 +26,13 @@ from bodhi_exp.backbones.base import Pretrained
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.code import code_digest, is_ours
 from bodhi_exp.core.errors import InputError, nearest, require
-from bodhi_exp.core.identity import describe, digest, file_digest
+from bodhi_exp.core.identity import describe, digest, path_digest
 from bodhi_exp.mechanisms.noise import calibration_for
+from bodhi_exp.tasks.base import Task
 from bodhi_exp.tasks.unused import Unused
 
 SWEEP_VARIABLE = "BODHI_SWEEP"  # tells a job the folder of its sweep
 OF_NO_CONSEQUENCE = ("workdir", "cache_limit_gb", "force", "dry_run", "summary", "objective")
-_READ_BY_PATH = ("public_images", "sensitivity_checkpoint")  # inputs that no component stands for
 _LIBRARIES = (
     "bodhi-exp", "torch", "transformers", "timm", "numpy", "scipy", "scikit-learn", "scikit-image", "pillow",
     "pycocotools", "dp-accounting", "hydra-core", "mlflow", "peft", "ultralytics", "rapidocr", "onnxruntime",
@@ -55,8 +55,6 @@ class Job:
     Args:
         raw, config: The config, before and after its interpolations are resolved.
         choices: The option chosen in each config group.
-        task: The task's function, with its own options bound.
-        components: The top-level settings that the function names, built.
         given: The settings that the command line or a preset names.
         origin: The folder in which the command was typed.
         environment: What `hydra.job.env_set` sets.
@@ -66,8 +64,7 @@ class Job:
     config: dict[str, Any]
     choices: dict[str, str]
     settings: Settings
-    task: Any
-    components: dict[str, Any]
+    task: Task
     usage: Usage
     given: Sequence[str]
     origin: Path
@@ -79,19 +76,13 @@ class Job:
         return workdir_of(self.settings.workdir, self.origin)
 
     @property
-    def is_experiment(self) -> bool:
-        """Whether its task measures something, and is not housekeeping."""
-        return not _is_housekeeping(self.task.func)
-
-    @property
     def tracked(self) -> bool:
         """Whether the run is logged to MLflow. Dry runs and housekeeping tasks are not."""
-        return not self.settings.dry_run and self.is_experiment
+        return self.task.is_experiment and not self.settings.dry_run
 
-    @property
-    def writes(self) -> Sequence[str]:
-        """The task's own files that could be mistaken for its inputs."""
-        return getattr(inspect.getmodule(self.task.func), "WRITES", ())
+    @cached_property
+    def _inputs(self) -> dict[str, Any]:
+        return self.task.inputs()
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
@@ -99,25 +90,19 @@ class Job:
 
         This reads them, and downloads any model that is missing.
         """
-        content = {
-            name: part.fingerprint() for name, part in self.components.items() if hasattr(part, "fingerprint")
+        found = {
+            name: part.fingerprint() for name, part in self._inputs.items() if hasattr(part, "fingerprint")
         }
-        for name, place in (self.components | self.task.keywords).items():
-            if (
-                name in _READ_BY_PATH
-                and isinstance(place, str)
-                and (top := Path(place).expanduser()).is_dir()
-            ):
-                files = sorted(path for path in top.rglob("*") if path.is_file())
-                content[name] = digest([(path.relative_to(top), file_digest(path)) for path in files])
-        late: Any = getattr(inspect.getmodule(self.task.func), "imported_late", lambda **_: [])
-        return {**content, "code": code_digest(self.task.func, *late(**self.task.keywords))}
+        for name, paths in named_files(self.config, self.workdir).items():
+            if self.usage.uses(name):
+                found[name] = digest([path_digest(path) for path in paths])
+        return found | {"code": code_digest(build_job, type(self.task))}
 
     def check_inputs(self) -> None:
         """Raise if a file is missing or a model is of the wrong kind. A real run finds that out as it loads them."""
         self.fingerprints  # noqa: B018
-        for name, part in self.components.items():
-            if not self.usage.uses(name) or not is_ours(type(part).__module__):
+        for name, part in self._inputs.items():
+            if not is_ours(type(part).__module__):
                 continue
             if isinstance(part, Pretrained):
                 part.layer_places  # noqa: B018
@@ -134,13 +119,11 @@ class Job:
     def key(self) -> str:
         """A digest that two jobs share only if they would compute the same result."""
         code = [describe(target) for target in _targets(self.config)]
-        decisive = {name: part for name, part in self.components.items() if name not in OF_NO_CONSEQUENCE}
-        components = describe([decisive, self.task.keywords])
-        return digest(self.settings_key, self.fingerprints, components, code, versions())
+        return digest(self.settings_key, self.fingerprints, describe(self._inputs), code, versions())
 
     def parameters(self) -> dict[str, str]:
         """Return the settings that are used, under short, flat names. A group's name holds its option."""
-        copies = {n for n, value in leaves(self.raw) if "." in n and re.fullmatch(r"\$\{\w+\}", str(value))}
+        copies = _copies(self.raw)
         values = {
             name: show(value)
             for name, value in leaves(self.config)
@@ -153,11 +136,6 @@ class Job:
 def workdir_of(setting: str, origin: Path) -> Path:
     """Return the work directory, which stays where it is under `hydra.job.chdir`."""
     return (origin / Path(setting).expanduser()).resolve()
-
-
-def _is_housekeeping(function: Callable[..., Any]) -> bool:
-    """Tasks that live in the app are not experiments."""
-    return function.__module__.startswith("bodhi_exp.app.")
 
 
 def _targets(*nodes: Any) -> Iterator[Callable[..., Any]]:
@@ -217,15 +195,14 @@ def is_grid(hydra: Any) -> bool:
     return bool(hydra.sweeper._target_.endswith(".GridSweeper"))
 
 
-def _taken_by_app(function: Callable[..., Any], hydra: Any) -> set[str]:
+def _taken_by_app(task: Task, hydra: Any) -> set[str]:
     """Return the settings that the app itself reads for this task."""
-    taken = {"task", "workdir"}
+    taken = {"task", "workdir", "dry_run"}
     if hydra.mode == RunMode.MULTIRUN:
-        taken |= {"force", "summary", *([] if is_grid(hydra) else ["objective"])}
-    taken |= {"dry_run"} if "context" in parameters(function) else set()
-    return taken | (
-        set() if _is_housekeeping(function) else {"seed", "device", "cache_limit_gb", "log_full_report"}
-    )
+        taken |= {"force", "summary"} if is_grid(hydra) else {"force", "summary", "objective"}
+    if task.is_experiment:
+        taken |= {"seed", "device", "cache_limit_gb", "log_full_report"}
+    return taken
 
 
 def _settings(builder: Builder, raw: dict[str, Any], resolved: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -243,22 +220,83 @@ def _settings(builder: Builder, raw: dict[str, Any], resolved: dict[str, Any]) -
     return builder.call("", Settings, node), resolved
 
 
+def _referred_to(node: Mapping[str, Any]) -> set[str]:
+    return {target.partition(".")[0] for item in leaves(node) for target in references(*item)}
+
+
 def _own_keys(builder: Builder, raw: Mapping[str, Any], known: set[str]) -> set[str]:
     """Return the user's own top-level keys that Hydra's settings refer to. One that nothing refers to is a mistake."""
     if not (strangers := raw.keys() - known):
         return set()
-    hydra: Any = OmegaConf.to_container(HydraConfig.get())
-    by_hydra, by_job = (
-        {target.partition(".")[0] for item in leaves(node) for target in references(*item)}
-        for node in ({"hydra": hydra}, raw)
-    )
-    for name in sorted(strangers - by_hydra - by_job):
+    by_hydra = _referred_to({"hydra": OmegaConf.to_container(HydraConfig.get())})
+    for name in sorted(strangers - by_hydra - _referred_to(raw)):
         builder.problems.append(
             "A preset outside --config-dir needs a first line of '# @package _global_'."
             if name == GROUP
             else f"{name} is not a setting. Nearest: {nearest(name, raw.keys() - {name})}."
         )
     return strangers & by_hydra
+
+
+def _copies(raw: Mapping[str, Any]) -> dict[str, str]:
+    """Return the components' settings that only repeat a top-level one, each with the name of that."""
+    return {
+        name: value[2:-1]
+        for name, value in leaves(raw)
+        if "." in name and re.fullmatch(r"\$\{\w+\}", str(value))
+    }
+
+
+def _task(
+    builder: Builder, kind: type[Task], raw: dict[str, Any], resolved: dict[str, Any], origin: Path
+) -> Task:
+    """Build a task from its own options and from the top-level settings that it names, or raise every problem."""
+    with_options = builder.call("task", kind, resolved["task"], later=True)
+    shared = {}
+    for name, parameter in parameters(kind).items():
+        if name in resolved and name not in resolved["task"]:
+            part = builder.component(name, resolved[name])
+            shared[name] = part if part is FAILED else builder.check(name, part, parameter.annotation)
+    if "workdir" in shared:
+        shared["workdir"] = str(workdir_of(resolved["workdir"], origin))
+    has_alpha = resolved["alpha"] != read_config(CONF / "config.yaml")["alpha"]
+    if has_alpha and "pruning" in shared and "${alpha}" not in str(raw["task"]):
+        builder.problems.append(
+            "alpha is the audit's error rate, which this task ignores: set pruning.alpha."
+        )
+    require((not builder.problems, "\n".join(builder.problems)))
+
+    if keep_in := getattr(shared.get("dataset"), "keep_in", None):  # it is read before the task starts
+        keep_in(Cache(workdir_of(resolved["workdir"], origin) / "cache", resolved["cache_limit_gb"]))
+    try:
+        task: Task = with_options(**shared)
+    except InputError as error:
+        raise InputError("\n".join(builder.located("task", error, resolved["task"]))) from None
+    return task
+
+
+def _usage(
+    task: Task,
+    raw: dict[str, Any],
+    preset: Mapping[str, Any],
+    given: Sequence[str],
+    by_app: set[str],
+    title: str,
+) -> Usage:
+    """Return which settings take effect: those that the task or the app takes, less those that the task leaves."""
+    idle = {}
+    for name, why in task.unused().items():
+        if why.of_control and "mechanism" in given:  # whoever names a control knows that it adds no noise
+            why = replace(why, misleads=False)
+        idle[f"task.{name}" if name.partition(".")[0] in raw["task"] else name] = why
+    taken = by_app | {name for name in parameters(type(task)) if name not in raw["task"]}
+    if "${sized" in str(preset):
+        taken.add("size")
+    if "vqa_split" in preset:  # a preset asks for official parts of whichever data set has some
+        taken.add("vqa_split")
+    else:
+        idle["vqa_split"] = Unused("the data set has no official parts, or dataset.split is set")
+    return Usage.of(raw, taken, idle, title)
 
 
 def build_job(
@@ -275,47 +313,24 @@ def build_job(
     hydra: Any = HydraConfig.get()
     choices = {g: o for g, o in hydra.runtime.choices.items() if o and not set(g) & set("/@")}
     environment = {name: value for name, value in hydra.job.env_set.items() if name != SWEEP_VARIABLE}
-    origin, builder = Path(hydra.runtime.cwd), Builder(built, environment)
-    builder.problems += problems
     raw: Any = OmegaConf.to_container(config)
+    origin, builder = Path(hydra.runtime.cwd), Builder(built, environment, _copies(raw))
+    builder.problems += problems
     settings, resolved = _settings(builder, raw, _resolved(config))
     resolved = anchored(resolved, origin) if hydra.job.chdir else resolved
     preset = preset_named(choices[GROUP], hydra.runtime.config_sources) if GROUP in choices else {}
     given = _given(raw, preset, typed(hydra))
     resolved = {name: _calibrated(node, name, given) for name, node in resolved.items()}
 
-    function = builder.target("task", resolved["task"])
-    require((function is not FAILED, "\n".join(builder.problems)))
-    task = builder.call("task", function, resolved["task"], later=True)
-    wanted = {n: p for n, p in parameters(function).items() if n in resolved and n not in resolved["task"]}
-    parts = {name: builder.component(name, resolved[name]) for name in wanted}
-    parts = {n: v if v is FAILED else builder.check(n, v, wanted[n].annotation) for n, v in parts.items()}
-    parts |= {"workdir": str(workdir_of(resolved["workdir"], origin))} if "workdir" in parts else {}
-    has_alpha = resolved["alpha"] != read_config(CONF / "config.yaml")["alpha"]
-    if has_alpha and "pruning" in wanted and "${alpha}" not in str(raw["task"]):
-        builder.problems.append(
-            "alpha is the audit's error rate, which this task ignores: set pruning.alpha."
-        )
-    labels = _own_keys(builder, raw, {*parameters(Settings), *parameters(function), *choices} - {GROUP})
-    require((not builder.problems, "\n".join(builder.problems)))
-
-    # A task's module may settle which components it will really use, and check them against each other.
-    module: Any = inspect.getmodule(function)
-    components = getattr(module, "prepare", dict)(**parts)
-    dropped = [name for name in parts if parts[name] is not None and components[name] is None]
-    idle = dict.fromkeys(dropped, Unused("the other settings leave it no part"))
-    defaults = {n: p.default for n, p in parameters(function).items() if p.default is not p.empty}
-    idle |= module.unused(**defaults | task.keywords | components) if hasattr(module, "unused") else {}
-
-    if "mechanism" in given:  # whoever names a control knows that it adds no noise
-        idle = {name: replace(why, misleads=False) if why.of_control else why for name, why in idle.items()}
-    taken = {*wanted, *labels, *_taken_by_app(function, hydra)}
-    taken |= {"size"} if "${sized" in str(preset) else set()
-    taken |= {"vqa_split"} & set(preset)  # a preset asks for official parts of whichever data set has some
-    if "vqa_split" not in taken:
-        idle["vqa_split"] = Unused("the data set has no official parts, or dataset.split is set")
-    if keep_in := getattr(components.get("dataset"), "keep_in", None):  # it is read before the task starts
-        keep_in(Cache(workdir_of(settings.workdir, origin) / "cache", settings.cache_limit_gb))
-    usage = Usage.of(raw, taken, idle, choices.get("task", "this"))
-    require(*((False, error) for error in (complaints(given, [usage])[0] if judge else ())))
-    return Job(raw, resolved, choices, settings, task, components, usage, given, origin, environment)
+    kind = builder.target("task", resolved["task"])
+    require((kind is not FAILED, "\n".join(builder.problems)))
+    is_task = isinstance(kind, type) and issubclass(kind, Task)
+    require((is_task, f"task._target_ must name a subclass of {Task.__module__}.Task."))
+    own_keys = _own_keys(builder, raw, {*parameters(Settings), *parameters(kind), *choices} - {GROUP})
+    task = _task(builder, kind, raw, resolved, origin)
+    usage = _usage(
+        task, raw, preset, given, own_keys | _taken_by_app(task, hydra), choices.get("task", "this")
+    )
+    if judge and (errors := complaints(given, [usage])[0]):
+        raise InputError("\n".join(errors))
+    return Job(raw, resolved, choices, settings, task, usage, given, origin, environment)

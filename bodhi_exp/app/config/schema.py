@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from bodhi_exp.core.errors import at_least, positive, require
+from bodhi_exp.core.constraints import CountOrZero, Positive
+from bodhi_exp.core.errors import require
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,16 +77,13 @@ class Settings:
     min_group_coverage: float
     fail_on_violation: bool
     vqa_split: Literal["auto", "official"]
-    seed: int
+    seed: CountOrZero
     device: str
     workdir: str
-    cache_limit_gb: float
+    cache_limit_gb: Positive
     dry_run: bool
     force: bool
     log_full_report: bool
     size: Literal["small", "full"]
     objective: Sequence[str] | str | None
     summary: Summary = field(default_factory=Summary)
-
-    def __post_init__(self) -> None:
-        require(at_least("seed", self.seed, 0), positive("cache_limit_gb", self.cache_limit_gb))

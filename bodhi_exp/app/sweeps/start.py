@@ -43,7 +43,7 @@ def _with_best(options: Summary, objective: Any, folder: Path) -> Summary:
 @contextmanager
 def _parent_run(config: DictConfig, command: Command) -> Iterator[None]:
     """Hold a parent run open while the sweeper chooses and launches its trials."""
-    hydra, builder = config.hydra, Builder({})
+    hydra, builder = config.hydra, Builder({}, {}, {})
     node: Any = OmegaConf.to_container(config.get("summary", OmegaConf.create()), resolve=True)
     options = builder.call("summary", Summary, node)
     require((not builder.problems, "\n".join(builder.problems)))

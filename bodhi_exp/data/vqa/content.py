@@ -58,7 +58,7 @@ class Contents:
 
     @cached_property
     def _key(self) -> str:
-        return digest(code_digest(Photo, pixel_digest, methods=("load",)), PIL.__version__)
+        return digest(code_digest(Photo, pixel_digest), PIL.__version__)
 
     def _read(self) -> dict[str, str]:
         entry = self._cache.get("image_digests", self._key)
