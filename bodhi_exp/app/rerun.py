@@ -23,10 +23,17 @@ from bodhi_exp.app.tracking.record import Invocation, RunRecord
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.files import WORKDIR_MARK
 from bodhi_exp.mechanisms.noise import Noise
-from bodhi_exp.vlm.llava import UNRECORDED_INPUT, Llava
+from bodhi_exp.vlm.llava import UNRECORDED_INPUT
 
 _OF_THE_COMMAND = ("workdir", "dry_run", "force", "summary", "objective")
 _ABSENT: Any = object()
+# What a class did in the runs that were stored without these keys.
+_BEFORE_THEY_WERE_SETTINGS: dict[str, Mapping[str, Any]] = {
+    "bodhi_exp.attacks.membership.Membership": {"canaries": 0, "epochs": None, "reference": False},
+    "bodhi_exp.client.codecs.Pca": {"tokens_per_channel": 0},
+    "bodhi_exp.tasks.train_dtp.train_dtp": {"borrowed_questions": 0, "off_topic": False},
+    "bodhi_exp.vlm.llava.Llava": UNRECORDED_INPUT,
+}
 
 
 def _as_it_ran(stored: dict[str, Any]) -> dict[str, Any]:
@@ -134,12 +141,9 @@ def _overrides(folder: Path, record: RunRecord | None, further: Sequence[str]) -
         )
     )
     stored = dict(stored or {}) if record else _as_it_ran(dict(stored or {}))
-    if (stored.get("codec") or {}).get("_target_") == "bodhi_exp.client.codecs.Pca":
-        stored["codec"].setdefault("tokens_per_channel", 0)  # a run that lacks it had no added views
-    if (stored.get("vlm") or {}).get("_target_") == f"{Llava.__module__}.Llava":
-        stored["vlm"] = UNRECORDED_INPUT | stored["vlm"]
-    if stored["task"]["_target_"].endswith(".train_dtp"):  # a run that lacks these was made without them
-        stored["task"] = {"borrowed_questions": 0, "off_topic": False} | stored["task"]
+    for name, node in stored.items():
+        if isinstance(node, dict):
+            stored[name] = {**_BEFORE_THEY_WERE_SETTINGS.get(node.get("_target_", ""), {}), **node}
     if record and record.command.origin and Path(record.command.origin) != Path.cwd():
         stored = anchored(stored, Path(record.command.origin))
     with composing() as compose:

@@ -26,9 +26,9 @@ from bodhi_exp.redaction.shares import REDACTION_HEADLINE, redaction_shares
 from bodhi_exp.reporting.attack import attack_page
 from bodhi_exp.tasks.base import Context, Outcome, ready
 from bodhi_exp.tasks.client_task import ClientTask, is_chosen, pipeline_in
-from bodhi_exp.tasks.unused import Unused, because, of_client, of_concepts
+from bodhi_exp.tasks.unused import OF_QUESTIONS, Unused, because, of_client, of_concepts
 from bodhi_exp.training.adapters import Lora
-from bodhi_exp.training.paradigms import Paradigm, Split, UShaped
+from bodhi_exp.training.paradigms import Centralized, Paradigm, Split, UShaped
 from bodhi_exp.training.schedule import Schedule
 from bodhi_exp.vlm.adapters import Adapter
 from bodhi_exp.vlm.memory import memory_gb
@@ -91,6 +91,12 @@ class attack(ClientTask):
         first, *second = self._recording.manifest["cuts"]
         return UShaped(cut=first, second_cut=second[0]) if second else Split(cut=first)
 
+    @property
+    def _asks_the_model(self) -> bool:
+        """Whether a question goes through the VLM's decoder, and not only an image through its encoder."""
+        on_tokens = isinstance(self.attack, FeatureAttack) and isinstance(self._paradigm, Centralized)
+        return not self._on_backbone and (isinstance(self.attack, Readout) or not on_tokens)
+
     def inputs(self) -> dict[str, Any]:
         return super().inputs() | {"adapter": self._adapter, "recording": self._recording}
 
@@ -121,6 +127,7 @@ class attack(ClientTask):
             ),
             **because("no code is read", "attack.practice", "attack.epochs", when=asks and not reads_codes),
             **because("this attack trains no victim with it", *self._unused_in_training()),
+            **because("the model is asked no question", *OF_QUESTIONS, when=not self._asks_the_model),
             **because("the recording decides it", "paradigm", when=self.recording),
             **because("the backbone is attacked in its place", "vlm", when=self._on_backbone),
             **because("the VLM is attacked in its place", "backbone", when=not self._on_backbone),
@@ -130,10 +137,7 @@ class attack(ClientTask):
         """Return the client and its victims, checked against each other and against the attack."""
         pipeline = pipeline_in(self._paradigm, self._client, context)
         questions = planted(questions_or_photos(self.dataset), self.plant, context.seed)
-        is_asked = (
-            pipeline.cut or isinstance(self.attack, Readout) or not isinstance(self.attack, FeatureAttack)
-        )
-        if is_asked and not self._on_backbone:
+        if self._asks_the_model:
             check_questions(self.vlm, questions)
         if self._adapter:
             self._adapter.check(self.vlm)

@@ -36,7 +36,8 @@ def _as_function(mechanism: Any, context: Context) -> Callable[[Tensor], Any]:
     def apply(rows: Tensor) -> Tensor:
         return applied.apply(rows.reshape(-1, rows.shape[-1]), Site(context.seed, f"call {next(calls)}"))
 
-    if getattr(mechanism, "clip_scope", None) == "image" and getattr(mechanism, "clip_norm", True):
+    never_clips = isinstance(mechanism, Noise) and mechanism.clip_norm is None
+    if getattr(mechanism, "clip_scope", None) == "image" and not never_clips:
         return lambda batch: torch.stack([apply(image) for image in batch])
     return lambda batch: apply(batch).reshape(len(batch), -1)
 

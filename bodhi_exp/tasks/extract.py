@@ -21,7 +21,7 @@ from bodhi_exp.data.vqa.selection import questions_or_photos
 from bodhi_exp.redaction.base import Redaction
 from bodhi_exp.reporting.page import Page
 from bodhi_exp.tasks.base import Context, Outcome, Task, ready
-from bodhi_exp.tasks.unused import Unused, because
+from bodhi_exp.tasks.unused import OF_QUESTIONS, Unused, because
 from bodhi_exp.vlm.base import Vlm
 from bodhi_exp.vlm.smolvlm import SmolVlm
 
@@ -66,7 +66,12 @@ class extract(Task):
     def unused(self) -> dict[str, Unused]:
         if self._vlm:
             in_its_place = "a vlm is encoded in its place, unless task.layer is set and no vlm"
-            return because(in_its_place, "backbone") | because("a vlm has one layer of tokens", "layer")
+            return {
+                **because(in_its_place, "backbone"),
+                **because("a vlm has one layer of tokens", "layer"),
+                **because("the model is asked no question", *OF_QUESTIONS),
+                **because("task.batch_size takes its place", "vlm.batch_size"),
+            }
         return because(
             "the audit has no such setting", "plant", "redaction", "batch_size", when=not self.layer
         )

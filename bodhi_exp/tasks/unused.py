@@ -11,6 +11,8 @@ from bodhi_exp.data.photos import Photo
 from bodhi_exp.mechanisms.noise import Noise
 from bodhi_exp.pruning.baselines import KeepAll
 
+OF_QUESTIONS = ("vlm.instruction", "vlm.max_new_tokens", "vlm.max_question_tokens")
+
 
 @dataclass(frozen=True)
 class Unused:

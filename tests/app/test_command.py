@@ -120,7 +120,7 @@ def test_every_option_of_the_audit_builds(compose):
         }:  # needs a checkpoint
             config, builder = (
                 compose([f"{group}={path.stem}", "clip_norm=1", "backbone.name=any"]),
-                Builder({}),
+                Builder({}, {}, {}),
             )
             builder.build(group, OmegaConf.to_container(config[group], resolve=True))
             assert not builder.problems, path

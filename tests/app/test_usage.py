@@ -17,6 +17,7 @@ from bodhi_exp.app.config.usage import complaints
 from bodhi_exp.app.main import run
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.identity import describe
+from tests.app.reads import reads_of, used_fields
 from tests.training.small import on_disk
 
 QUICK = ["dataset=synthetic", "replicates=0"]
@@ -92,7 +93,7 @@ def arguments(job):
 
 @pytest.fixture
 def command(task, tmp_path_factory, small_siglip, pruner_options):
-    small = on_disk(tmp_path_factory, 24)
+    small = on_disk(tmp_path_factory, 24, is_asked=task not in ("attack", "extract"))
     others = ("random", "fixed", "divprune", "dtp", "dtp_blanked", "dtp_noise")
     options = {
         "audit": [*small_siglip[1:], "noise_on=annotations"],
@@ -125,7 +126,9 @@ def outcome(result):
 
 @pytest.mark.parametrize("task", [*EXPERIMENTS, *HOUSEKEEPING])
 @pytest.mark.usefixtures("no_downloads")
-def test_every_setting_reaches_the_task_or_is_refused_or_is_named(task, command, job_of, bodhi, small_siglip, capsys):
+def test_every_setting_reaches_the_task_or_is_refused_or_is_named(
+    task, command, job_of, bodhi, small_siglip, capsys, monkeypatch
+):
     plain, idle = job_of(command), []
     assert not warnings_of(plain)
     for name, value in CHANGES.items():
@@ -145,7 +148,11 @@ def test_every_setting_reaches_the_task_or_is_refused_or_is_named(task, command,
         GlobalHydra.instance().clear()
         capsys.readouterr()
         command += small_siglip[:1] * (task in ("audit", "calibration"))
-        first, second = bodhi(*command), bodhi(*command, *idle)
+        fields = used_fields(plain)
+        with reads_of({kind for kind, _ in fields.values()}, monkeypatch) as read:
+            first = bodhi(*command)
+        assert not [name for name, field in fields.items() if field not in read]
+        second = bodhi(*command, *idle)
         assert outcome(first) == outcome(second) and "Warning" not in first.output
         assert all(f"Warning: {change.partition('=')[0]} is not used" in second.output for change in idle)
         logged = [one.data.params for one in bodhi.store.search("")]
@@ -169,7 +176,13 @@ def test_a_setting_that_would_mislead_is_refused(bodhi, words, advice):
 
 
 def test_a_sweep_that_names_its_control_runs_and_the_control_logs_no_epsilon(bodhi, tmp_path_factory):
-    grid = ["-m", "task=attack", *on_disk(tmp_path_factory, 24), "mechanism=none,gaussian", "epsilon=1e-4"]
+    grid = [
+        "-m",
+        "task=attack",
+        *on_disk(tmp_path_factory, 24, is_asked=False),
+        "mechanism=none,gaussian",
+        "epsilon=1e-4",
+    ]
     result = bodhi(*grid, "fail_on_violation=true")
     assert result.status == 1 and "Warning" not in result.output  # the control leaks
     cells = {one.data.params["mechanism"]: one.data for one in bodhi.store.search("metrics.top1 >= 0")}
@@ -188,6 +201,14 @@ def test_a_sweep_that_names_its_control_runs_and_the_control_logs_no_epsilon(bod
         (["task=finetune", "paradigm=centralized", "+paradigm.clients=3"], {"paradigm.clients"}),
         (["task=attack", "pruning=none", "+pruning.stage=before"], {"pruning.stage"}),
         (["reference=none", "+reference.family=gaussian"], {"reference.family"}),
+        (["task=frontier", "reference=none", "+reference.family=gaussian"], {"reference.family"}),
+        (["task=attack", "mechanism=gaussian", "task.denoise=true"], {"task.denoise"}),
+        (
+            ["task=attack", "attack=fsha", "mechanism=gaussian", "task.noise_at=cut", "task.denoise=true"],
+            set(),
+        ),
+        (["dataset=synthetic", "min_group_coverage=0.5"], {"min_group_coverage"}),
+        (["task=calibration", "+task.settings.max_vectors=200"], {"task.settings.max_vectors"}),
         (["sensitivity.fallback.name=other"], {"sensitivity.fallback.name"}),
         (["backbone=dinov2", "sensitivity.fallback.name=other"], set()),
         (["grouping.mdav=false", "grouping.k=3", "task.pixel_images=2"], {"grouping.k", "task.pixel_images"}),
@@ -195,6 +216,18 @@ def test_a_sweep_that_names_its_control_runs_and_the_control_logs_no_epsilon(bod
 )
 def test_a_setting_that_others_leave_idle_is_named(job_of, words, named):
     assert warnings_of(job_of(words)) == named
+
+
+@pytest.mark.parametrize("task", ["prune", "attack", "frontier"])
+def test_concepts_are_idle_without_annotations_unless_a_detector_takes_them(job_of, tmp_path_factory, task):
+    words = [f"task={task}", *on_disk(tmp_path_factory, 24, is_asked=task != "attack"), "concepts=[car]"]
+    words += [
+        f"task.defences.{name}=null"
+        for name in ("fixed", "dtp", "dtp_blanked", "dtp_noise")
+        if task == "frontier"
+    ]
+    assert warnings_of(job_of(words)) == {"concepts"}
+    assert not warnings_of(job_of([*words, "redaction=detector"]))
 
 
 @pytest.mark.parametrize("name", presets())

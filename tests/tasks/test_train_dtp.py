@@ -76,7 +76,7 @@ def test_smolvlm_trains_with_the_gradient_teacher(tmp_path_factory, tmp_path):
 def test_faults_and_dry_runs_load_no_model(tmp_path_factory, tmp_path, monkeypatch):
     forbid(monkeypatch, (Vlm, "encode"))
     data = make_data(tmp_path, [1, 3])
-    with pytest.raises(InputError, match=r"(?s)task\.folds=0.*task\.oracle_ratios"):
+    with pytest.raises(InputError, match=r"(?s)folds=0.*oracle_ratios"):
         train(tmp_path_factory, context(tmp_path), data, folds=0, oracle_ratios=[70])
     with pytest.raises(InputError, match="Every labelled image is sensitive"):
         train(tmp_path_factory, context(tmp_path), data)

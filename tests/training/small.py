@@ -87,7 +87,7 @@ def final_weights(run, name=""):
     return run.adapters(run.plan.schedule.rounds)[name].weights
 
 
-def on_disk(tmp_path_factory, count=12, kind="deep"):
+def on_disk(tmp_path_factory, count=12, kind="deep", *, is_asked=True):
     """Return the overrides for a small LLaVA and a table of questions about `count` pictures."""
     folder = tmp_path_factory.getbasetemp() / f"table-{count}"
     if not folder.exists():
@@ -104,7 +104,7 @@ def on_disk(tmp_path_factory, count=12, kind="deep"):
         "vlm.system_prompt=''",
     ]
     data = ["dataset=vqa_table", f"dataset.root={folder / 'questions.csv'}"]
-    return [*model, "vlm.instruction=''", "vlm.max_new_tokens=4", *data]
+    return [*model, "vlm.instruction=''", "vlm.max_new_tokens=4", *data] if is_asked else [*model, *data]
 
 
 def shaded(subject, number):
