@@ -17,11 +17,11 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from bodhi_exp.app.command import Command, Stop
 from bodhi_exp.app.config.mistakes import CONFIG_ERRORS, compose_leniently, composing
 from bodhi_exp.app.config.overrides import key_of, parse
 from bodhi_exp.app.config.sources import CONF, GROUP, register
 from bodhi_exp.app.failures import INTERRUPTED, MISTAKE, SUCCESS, diagnose
+from bodhi_exp.app.state import Command, Stop
 from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.progress import console
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from hydra.core.global_hydra import GlobalHydra
 
-from bodhi_exp.app.command import Command
 from bodhi_exp.app.config.overrides import literal
 from bodhi_exp.app.config.schema import Summary
 from bodhi_exp.app.config.sources import SearchPath, presets
 from bodhi_exp.app.failures import MISTAKE, JobError, diagnose
 from bodhi_exp.app.main import launch
+from bodhi_exp.app.state import Command
 from bodhi_exp.app.summary import sweep_in_folder
 from bodhi_exp.core.errors import InputError, one_of, require
 from bodhi_exp.core.files import existing_folder

@@ -14,12 +14,12 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import env_override
 from omegaconf import DictConfig, read_write
 
-from bodhi_exp.app.command import CURRENT, Command
 from bodhi_exp.app.config.job import SWEEP_VARIABLE, Job, build_job, versions
 from bodhi_exp.app.config.overrides import typed
 from bodhi_exp.app.config.usage import complaints
 from bodhi_exp.app.failures import MISTAKE, SUCCESS, VIOLATION, JobError, diagnose, is_preemption
 from bodhi_exp.app.output import show_outcome, write_config
+from bodhi_exp.app.state import CURRENT, Command
 from bodhi_exp.app.sweeps.cells import Cell, Roster
 from bodhi_exp.app.sweeps.workers import settle_in
 from bodhi_exp.app.tracking.folder import earlier_files, is_free

@@ -3,6 +3,7 @@
 import shutil
 from dataclasses import replace
 from functools import cache, partial
+from graphlib import TopologicalSorter
 
 import grimp
 import pytest
@@ -56,6 +57,12 @@ def test_a_digest_covers_every_package_that_an_independent_reader_finds_imported
         code._add(definition.__module__, found := {})
         upstream = graph.find_upstream_modules(definition.__module__) - {"bodhi_exp"}
         assert {".".join(module.split(".")[:2]) for module in upstream} <= found.keys()
+
+
+def test_no_module_imports_itself_by_way_of_others():
+    graph = grimp.build_graph("bodhi_exp", exclude_type_checking_imports=True, cache_dir=None)
+    imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
+    assert set(TopologicalSorter(imports).static_order()) == graph.modules  # it raises on a cycle
 
 
 def scaled_by(factor):

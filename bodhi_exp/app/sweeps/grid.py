@@ -11,11 +11,11 @@ from hydra.core.utils import JobReturn
 from hydra.plugins.launcher import Launcher
 from omegaconf import DictConfig, OmegaConf
 
-from bodhi_exp.app.command import CURRENT, Command
 from bodhi_exp.app.config.overrides import key_of, literal
 from bodhi_exp.app.failures import MISTAKE, SUCCESS
 from bodhi_exp.app.output import terminal
 from bodhi_exp.app.runner import run_untracked, workspace_of
+from bodhi_exp.app.state import CURRENT, Command
 from bodhi_exp.app.summary import show_sweep, sweep_in_folder
 from bodhi_exp.app.sweeps.cells import Cell, Roster
 from bodhi_exp.app.sweeps.parent import SWEEPERS_FILES, Parent, alone, content_of

@@ -11,12 +11,12 @@ from filelock import FileLock, Timeout
 from joblib import effective_n_jobs
 from omegaconf import DictConfig
 
-from bodhi_exp.app.command import Command
 from bodhi_exp.app.config.job import SWEEP_VARIABLE, is_grid
 from bodhi_exp.app.config.overrides import literal
 from bodhi_exp.app.config.schema import Summary
 from bodhi_exp.app.failures import CRASH, SUCCESS
 from bodhi_exp.app.runner import invocation
+from bodhi_exp.app.state import Command
 from bodhi_exp.app.summary import MANIFEST, SWEEP, show_sweep, sweep_in_folder
 from bodhi_exp.app.sweeps.cells import Attempt, Cell, Roster, attempts
 from bodhi_exp.app.sweeps.workers import DIED

@@ -9,7 +9,6 @@ from typing import Any
 from hydra.core.utils import env_override
 from omegaconf import DictConfig, OmegaConf
 
-from bodhi_exp.app.command import Command
 from bodhi_exp.app.config.builder import Builder
 from bodhi_exp.app.config.job import is_grid, workdir_of
 from bodhi_exp.app.config.overrides import key_of, parse, show
@@ -17,6 +16,7 @@ from bodhi_exp.app.config.paths import shareable
 from bodhi_exp.app.config.schema import Summary
 from bodhi_exp.app.config.sources import read_config
 from bodhi_exp.app.runner import workspace_of
+from bodhi_exp.app.state import Command
 from bodhi_exp.app.sweeps.parent import SWEEPERS_FILES, Parent, alone
 from bodhi_exp.app.sweeps.plan import OF_THE_COMMAND
 from bodhi_exp.app.sweeps.workers import outliving_submitit_jobs

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import cast
 
-from bodhi_exp.app.command import CURRENT
 from bodhi_exp.app.config.overrides import literal
 from bodhi_exp.app.failures import INTERRUPTED, diagnose, is_preemption
+from bodhi_exp.app.state import CURRENT
 from bodhi_exp.app.tracking.folder import earlier_files
 from bodhi_exp.app.tracking.helper import RemoteStore
 from bodhi_exp.app.tracking.record import RunRecord
