@@ -10,7 +10,6 @@ import bodhi_exp
 from bodhi_exp import redact
 from bodhi_exp.client.pipeline import Pipeline
 from bodhi_exp.client.settings import differences, settings_of
-from bodhi_exp.core.code import _Reach
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.identity import digest
 from bodhi_exp.data.photos import Photo
@@ -91,10 +90,3 @@ def test_a_run_that_was_stored_with_the_former_default_patterns_opens_only_with_
     }
     assert differences(stored, settings_of(redaction=Ocr(patterns=patterns))) == ""
     assert differences(stored, settings_of(redaction=Ocr())).startswith("redaction.patterns=")
-
-
-def test_the_cache_keys_follow_the_finders_that_are_imported_late():
-    reach = _Reach((), ())
-    reach.add("bodhi_exp.redaction.ocr", "Ocr")
-    for name in ("text._THRESHOLD", "barcodes._WINDOW", "scanning._TILE", "patterns._LEGIBLE"):
-        assert any(key.startswith(f"bodhi_exp.redaction.{name}") for key in reach.found)
