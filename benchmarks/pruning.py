@@ -11,8 +11,8 @@ from statistics import mean
 import torch
 
 from benchmarks.common import Row
-from bodhi_exp.client.pipeline import Pipeline
 from bodhi_exp.client.timing import step_milliseconds
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.data.vqa.base import Question, by_image
 from bodhi_exp.data.vqa.sample import VqaSample
@@ -59,7 +59,7 @@ def measure(dtype: Dtype = "float32", cache_folder: Path | None = None) -> Itera
         context = Context(Path(folder), Cache(cache_folder or Path(folder) / "cache"), torch.device("cpu"))
         train_dtp(vlm=vlm, dataset=dataset, sensitivity_data=CocoLabels()).run(context)
         policy = Dtp(checkpoint=folder, budget=0.4)
-        steps = step_milliseconds(Pipeline(vlm, policy), timed)
+        steps = step_milliseconds(VlmPipeline(vlm, policy), timed)
         expected, seconds = zip(*(stock(vlm, question) for question in timed), strict=True)
         answers, unpruned = batched(KeepAll(), vlm, context.cache, questions)
         pruned = batched(policy, vlm, context.cache, questions)[1]

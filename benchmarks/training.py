@@ -12,7 +12,8 @@ from pathlib import Path
 import psutil
 
 from benchmarks.common import ROOT, Row
-from bodhi_exp.client.pipeline import Pipeline, Request
+from bodhi_exp.client.pipeline import Request
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.data.vqa.sample import VqaSample
 from bodhi_exp.pruning.baselines import Uniform
@@ -25,7 +26,7 @@ from bodhi_exp.vlm.smolvlm import SmolVlm
 
 
 def _rounds(folder: Path, paradigm: Paradigm, schedule: Schedule, ratio: float = 0.0) -> History:
-    pipeline = Pipeline(SmolVlm(), Uniform(ratio=ratio), cache=Cache(folder / "cache", memory=True))
+    pipeline = VlmPipeline(SmolVlm(), Uniform(ratio=ratio), cache=Cache(folder / "cache", memory=True))
     for question in (questions := VqaSample().questions()):
         pipeline.visual(Request.of(question))
     run = Run.of(questions, pipeline, folder / "run", paradigm=paradigm, schedule=schedule, lora=Lora())

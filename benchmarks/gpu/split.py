@@ -8,7 +8,8 @@ import torch
 
 from benchmarks.gpu.results import Check, Figure, NotRun, Result
 from benchmarks.gpu.workspace import CPU, Workspace
-from bodhi_exp.client.pipeline import Pipeline, Request
+from bodhi_exp.client.pipeline import Request
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.devices import free_gpu_memory
 from bodhi_exp.training.adapters import Lora
@@ -25,7 +26,7 @@ TURNED = 0.03
 
 def planned(space: Workspace, vlm: Vlm, paradigm: Paradigm, schedule: Schedule, dropout: float = 0) -> Run:
     """Return a run that is ready to train. Dropout's draws depend on the device and the cut."""
-    pipeline = Pipeline(vlm, cache=Cache(space.folder / "cache", memory=True))
+    pipeline = VlmPipeline(vlm, cache=Cache(space.folder / "cache", memory=True))
     run = Run.of(
         space.questions,
         pipeline,

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bodhi_exp.attacks.attribute import from_messages
 from bodhi_exp.attacks.inversion import Inversion
 from bodhi_exp.attacks.messages.denoising import denoised
+from bodhi_exp.attacks.probing.kernels import from_messages, linear_kernel
 from bodhi_exp.attacks.probing.labels import labeller
-from bodhi_exp.attacks.probing.probe import Classifier, CrossFit, linear_kernel
+from bodhi_exp.attacks.probing.probe import Classifier, CrossFit
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.scores import Score, accuracy, beside_chance
 from bodhi_exp.audit.auditor import Observation
@@ -77,7 +77,8 @@ def _object_probe(scenario: Scenario) -> Score | None:
     """Score a linear probe that names an annotated object from the mean of its patches, on unseen images."""
     found = {image.content: _objects(image, scenario.concepts, scenario.grid) for image in scenario.images}
     counts = Counter(label for objects in found.values() for label in objects)
-    if len(classes := sorted(label for label, count in counts.items() if count > 1)) < 2:
+    classes = sorted(label for label, count in counts.items() if count > 1)
+    if len(classes) < 2:
         return None
 
     def examples(images: Sequence[Question]) -> list[tuple[str, int, Tensor]]:
@@ -90,7 +91,8 @@ def _object_probe(scenario: Scenario) -> Score | None:
 
     right, clusters = list[bool](), list[str]()
     for public, victims in scenario.splits(scenario.images):
-        if (known := examples(public)) and (unseen := examples(victims)):
+        known, unseen = examples(public), examples(victims)
+        if known and unseen:
             images, labels, vectors = zip(*known, *unseen, strict=True)
             classifier = Classifier(iter([linear_kernel(vectors, len(known))]), images[: len(known)])
             targets = functional.one_hot(torch.tensor(labels[: len(known)]), len(classes)).float()
@@ -109,7 +111,7 @@ def _presence(views: Sequence[Scenario]) -> Score | None:
 
     def kernels(public: Sequence[Question], victims: Sequence[Question]) -> Iterator[Tensor]:
         for view in views:
-            yield from from_messages(view.overheard([*public, *victims]), len(public), None)
+            yield from from_messages(list(view.overheard([*public, *victims])), len(public), None)
 
     folds = CrossFit.of(views[0], list(filter(label, views[0].images)), label)
     return folds.scores(kernels)[0] if folds else None
@@ -136,7 +138,8 @@ class AuditedFeatures:
 
     def add(self, seen: Observation) -> None:
         """Keep one layer of one image, if it is that image's first or its latest so far."""
-        if (number := int(seen.origins[0, 0])) < len(self.images):
+        number = int(seen.origins[0, 0])
+        if number < len(self.images):
             kept = self._seen.setdefault(number, [])
             kept[min(len(kept), 1) :] = [seen]
 
@@ -146,7 +149,8 @@ class AuditedFeatures:
         require((len(grids) == 1, "task.tradeoff needs a backbone that gives every image the same grid."))
         layer = _Layer(grids.pop() or (1, 1))
         for seen in observations:
-            layer.clean.append(clean := seen.clean.float().cpu())
+            clean = seen.clean.float().cpu()
+            layer.clean.append(clean)
             layer.observed.append(clean.index_put((seen.sensitive,), seen.noised.float().cpu()))
         return layer
 

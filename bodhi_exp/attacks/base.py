@@ -1,17 +1,21 @@
 """The base class of every attack, and the result that an attack returns."""
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import ClassVar
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, ClassVar
 
 from PIL import Image
 
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.examples import Example
 from bodhi_exp.attacks.scoring.scores import Score
+from bodhi_exp.attacks.view import AttackerView
+from bodhi_exp.core.constraints import Checked
 from bodhi_exp.core.errors import require
-from bodhi_exp.vlm.base import Vlm
+from bodhi_exp.core.streams import seeded_globally, stream
+from bodhi_exp.data.vqa.base import Question
 
 SEES_FEATURES = ("centralized", "split", "u_shaped")
 NO_FEATURES = "a federated client sends adapters and no features. Try attack=span, idlg or membership"
@@ -57,7 +61,7 @@ class Result:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Attack(ABC):
+class Attack(Checked, ABC):
     """An attack's settings, its threat model, and the experiment that scores it."""
 
     title: ClassVar[str]
@@ -70,12 +74,25 @@ class Attack(ABC):
     reads_recordings: ClassVar[bool] = True
     needs_vlm: ClassVar[bool] = True
 
+    def __init_subclass__(cls) -> None:
+        if "title" not in vars(cls):
+            cls.title = cls.__name__
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for setting in fields(self):
+            # Without the decorator and the annotation, the parent's default would silently win.
+            given = vars(type(self)).get(setting.name, setting.default)
+            advice = f"annotate it, and put @dataclass(frozen=True, kw_only=True) above {type(self).__name__}"
+            require((given is setting.default, f"{setting.name}={given} is not a setting yet: {advice}."))
+
     def check(self, scenario: Scenario) -> None:
         """Raise if the attack makes no sense here. No model is loaded."""
         name, choices = scenario.paradigm.name, " or ".join(self.paradigms)
         advice = "leave backbone out, or choose reidentify, identity, inversion or attribute"
-        on_vlm = isinstance(scenario.pipeline.encoder, Vlm)
-        require((on_vlm or not self.needs_vlm, f"{self.title} attacks the training of a VLM: {advice}."))
+        require(
+            (scenario.on_vlm or not self.needs_vlm, f"{self.title} attacks the training of a VLM: {advice}.")
+        )
         require(
             (
                 name in self.paradigms,
@@ -102,6 +119,11 @@ class Attack(ABC):
         """Tell whether the same attack can be run with the defence taken away. A recording cannot be made again."""
         return scenario.recorded is None
 
+    def doubt_from(self, further: Sequence[Score]) -> str:
+        """Return a `Result.doubt` if any of these scores works, since part of the secret is then still read."""
+        working = [self.labels[score.name] for score in further if score.works]
+        return f"{working[0]} still beats its baseline" if working else ""
+
     @abstractmethod
     def run(self, scenario: Scenario) -> Result:
         """Play the attacker against the scenario's client, and score its guesses beside their baselines."""
@@ -113,6 +135,10 @@ class FeatureAttack(Attack):
 
     layer: str | None = None
 
+    threat = (
+        "The attacker sees the features that are sent, and can run the client, with and without its defence, on "
+        "pictures of its own."
+    )
     needs_vlm = False
 
     def sees_one_image_alone(self, scenario: Scenario) -> bool:
@@ -120,3 +146,28 @@ class FeatureAttack(Attack):
 
     def training_settings(self, *, tuned: bool) -> Sequence[str]:
         return ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class GuessingAttack(FeatureAttack):
+    """An attack in two parts. `guess` is the attacker, and `run` is the experiment that scores it."""
+
+    @abstractmethod
+    def guess(self, view: AttackerView) -> Iterable[Any]:
+        """Return or yield one guess for each of `view.intercepted`, in their order."""
+
+    def guesses(self, view: AttackerView, victims: Sequence[Question], seed: int) -> list[Any]:
+        """Play the attacker on the victims' messages, and return a guess for each.
+
+        It gets them in a random order, as theirs may follow the labels. It is a new copy every time, since one
+        fold's public images are the next fold's victims, and it must not remember them.
+        """
+        random = stream(seed, "attacker", victims[0].content)
+        order = random.permutation(len(victims))
+        attacker = copy.deepcopy(self)
+        with seeded_globally(random):
+            returned = attacker.guess(replace(view, intercepted=view.intercepted.in_order(order)))
+            guesses = list(returned) if isinstance(returned, Iterable) else []
+        problem = f"{self.title}.guess gave {len(guesses)} guesses for {len(victims)} messages"
+        require((len(guesses) == len(victims), f"{problem}: give one for each of view.intercepted."))
+        return [guesses[place] for place in order.argsort()]

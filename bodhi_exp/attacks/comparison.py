@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean
 from typing import Any
@@ -22,6 +22,7 @@ from bodhi_exp.client.evaluator import Evaluator
 from bodhi_exp.client.pipeline import Pipeline, Request
 from bodhi_exp.client.summary import gain
 from bodhi_exp.client.timing import client_seconds
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.cache import Entry
 from bodhi_exp.core.code import code_digest
 from bodhi_exp.core.identity import describe, digest
@@ -30,7 +31,6 @@ from bodhi_exp.core.tensorfile import tensor_digest
 from bodhi_exp.data.vqa.base import Question
 from bodhi_exp.mechanisms.noise import Noise, NoNoise
 from bodhi_exp.redaction.shares import redaction_shares
-from bodhi_exp.vlm.base import Vlm
 
 Row = dict[str, Any]
 
@@ -77,6 +77,8 @@ class Comparison:
     evaluator: Evaluator
     target: str | None
     timed: int
+    # The scores that work with no defence, by attack and cut.
+    _at_cuts: dict[tuple[str, int], set[str]] = field(default_factory=dict, init=False)
 
     @cached_property
     def controls(self) -> dict[str, Finding]:
@@ -86,11 +88,11 @@ class Comparison:
     @cached_property
     def blind(self) -> pd.DataFrame:
         """The per-question records of the better baseline that answers without the image."""
-        return max(self.evaluator.question_only(self.plain.pipeline), key=lambda run: run["score"].mean())
+        return max(self.evaluator.question_only(self.plain.vlm_pipeline), key=lambda run: run["score"].mean())
 
     @cached_property
     def _answers(self) -> pd.DataFrame:
-        return self.evaluator.records(self.plain.pipeline)
+        return self.evaluator.records(self.plain.vlm_pipeline)
 
     def undefended(self) -> Row:
         """Return the frontier's row for the client with no defence."""
@@ -114,19 +116,18 @@ class Comparison:
         stored = scenario.pipeline.cache.fetch("frontier", self._key(scenario, declared), compute)
         return dict(json.loads(bytes(stored["row"].tolist())))
 
-    @cached_property
-    def _at_cuts(self) -> dict[tuple[str, int], set[str]]:
-        """The scores that work with no defence, by attack and cut."""
-        return {}
-
     def _finding(self, name: str, scenario: Scenario) -> Finding:
         """An attack that fails at another cut even with no defence credits nothing there."""
-        control, pipeline = self.controls[name], scenario.pipeline
+        control = self.controls[name]
         finding = judge(control.attack, scenario, control.attack.run(scenario), main_scores(control.result))
         failed = _working(control.controls) - _working(main_scores(finding.result))
-        if finding.doubt or not failed or pipeline.cut == self.plain.pipeline.cut:
+        if finding.doubt or not failed or not scenario.on_vlm:
             return finding
-        if (place := (name, pipeline.cut)) not in self._at_cuts:
+        pipeline = scenario.vlm_pipeline
+        if pipeline.cut == self.plain.vlm_pipeline.cut:
+            return finding
+        place = name, pipeline.cut
+        if place not in self._at_cuts:
             bare = self.scenario_of(replace(pipeline.undefended(), adapter=None), paradigm=scenario.paradigm)
             self._at_cuts[place] = _working(main_scores(control.attack.run(bare)))
         doubt = "" if failed <= self._at_cuts[place] else "the attack fails at this cut with no defence"
@@ -164,7 +165,8 @@ class Comparison:
             self.target,
             self.timed,
         ]
-        tuned = pipeline.adapter and pipeline.adapter.fingerprint()
+        adapter = scenario.vlm_pipeline.adapter if scenario.on_vlm else None
+        tuned = adapter and adapter.fingerprint()
         machine = pipeline.seed, pipeline.encoder.device.type, torch.__version__, self.evaluator.batch_size
         behaviour = [tensor_digest(**parts) for parts in sent]
         return digest(
@@ -176,14 +178,18 @@ class Comparison:
         photos = [image.photo for image in scenario.images]
         row: Row = {"client_seconds": client_seconds(pipeline, scenario.images[: self.timed])}
         row |= redaction_shares(pipeline.redaction, photos, scenario.concepts, pipeline.cache)
-        if not isinstance(pipeline.encoder, Vlm):
+        if not scenario.on_vlm:
             accuracy = probe(scenario, self.target).accuracy if self.target else Estimate(*[math.nan] * 3)
             return (
                 accuracy.named("accuracy")
                 | {"tokens": scenario.mean_tokens, "bytes": scenario.mean_bytes}
                 | row
             )
-        records, plain, blind = self.evaluator.records(pipeline), self._answers["score"], self.blind["score"]
+        records, plain, blind = (
+            self.evaluator.records(scenario.vlm_pipeline),
+            self._answers["score"],
+            self.blind["score"],
+        )
         scores, images = records["score"], records["image_digest"]
         contribution = clustered_share(scores, plain, images, floor=blind)
         return {
@@ -208,7 +214,8 @@ class Comparison:
             figures |= {f"{key}_ceiling": value for key, value in finding.ceilings.items()}
             words = {"conclusion": finding.conclusion, "doubt": finding.doubt}
             row |= {f"{name}_{key}": value for key, value in {**figures, **words}.items()}
-            row |= {f"ceiling_{finding.ceiling.name}": finding.ceiling.distance} if finding.ceiling else {}
+            if finding.ceiling:
+                row[f"ceiling_{finding.ceiling.name}"] = finding.ceiling.distance
         return row
 
     def scenario_of(self, pipeline: Pipeline, **changes: Any) -> Scenario:
@@ -216,5 +223,7 @@ class Comparison:
 
         The undefended messages are reused only for a client that has the same cut and the same weights.
         """
-        alike = pipeline.cut == self.plain.pipeline.cut and not (pipeline.cut and pipeline.adapter)
+        alike = True
+        if isinstance(pipeline, VlmPipeline):
+            alike = pipeline.cut == self.plain.vlm_pipeline.cut and not (pipeline.cut and pipeline.adapter)
         return replace(self.plain, pipeline=pipeline, control=self.plain if alike else None, **changes)

@@ -12,8 +12,9 @@ from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.pixels.decoder import Decoder
 from bodhi_exp.attacks.pixels.reconstruction import Reconstruction, Scorer
 from bodhi_exp.attacks.pixels.substitute import align, from_pixels
-from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.core.errors import at_least, one_of, require
+from bodhi_exp.attacks.scenario import Scenario, requests_of
+from bodhi_exp.core.constraints import CountOrZero
+from bodhi_exp.core.errors import require
 from bodhi_exp.core.streams import seeded_torch
 from bodhi_exp.pruning.baselines import KeepAll
 from bodhi_exp.training.run import Run
@@ -43,7 +44,7 @@ class Fora(Reconstruction):
         prune_in_training: If false, the victim is tuned unpruned, and prunes only what it sends afterwards.
     """
 
-    steps: int = 200
+    steps: CountOrZero = 200
     substitute: Literal["public", "scratch"] = "public"
     tune: bool = False
     prune_in_training: bool = True
@@ -64,18 +65,13 @@ class Fora(Reconstruction):
     elsewhere = "it imitates a client's layers from their activations, so it needs a cut"
 
     def conditions(self) -> list[tuple[object, str]]:
-        untuned = "attack.prune_in_training=false needs a victim that is trained here: set attack.tune=true."
-        return [
-            *super().conditions(),
-            at_least("attack.steps", self.steps, 0),
-            one_of("attack.substitute", self.substitute, ["public", "scratch"]),
-            (self.tune or self.prune_in_training, untuned),
-        ]
+        problem = "prune_in_training=false needs a victim that is trained here: set tune=true."
+        return [(self.tune or self.prune_in_training, problem)]
 
     def check(self, scenario: Scenario) -> None:
         super().check(scenario)
         if self.tune:
-            given = scenario.pipeline.adapter or scenario.recorded
+            given = scenario.vlm_pipeline.adapter or scenario.recorded
             require(
                 (not given, "attack.tune=true trains a victim of its own: leave out adapter and recording."),
                 (
@@ -89,7 +85,7 @@ class Fora(Reconstruction):
 
     def _tuned(self, scenario: Scenario) -> Scenario:
         """Return the scenario after an honest run, with the one adapter or the first client's."""
-        pipeline = scenario.pipeline
+        pipeline = scenario.vlm_pipeline
         run = Run.of(
             scenario.questions, pipeline if self.prune_in_training else replace(pipeline, policy=KeepAll()),
             scenario.folder, paradigm=scenario.paradigm, schedule=scenario.schedule, lora=scenario.lora,
@@ -97,13 +93,13 @@ class Fora(Reconstruction):
         return replace(scenario, pipeline=replace(pipeline, adapter=tuned_adapter(run)), control=None)
 
     def run(self, scenario: Scenario) -> Result:
-        untuned = replace(scenario, pipeline=replace(scenario.pipeline, adapter=None), control=None)
+        untuned = replace(scenario, pipeline=replace(scenario.vlm_pipeline, adapter=None), control=None)
         client = self._tuned(scenario) if self.tune else scenario
         scorers = {steps: Scorer(self, scenario) for steps in (self.steps, 0)}
         for fold in self.folds(scenario):
-            sent = client.intercept(fold.victims)
+            sent = list(client.intercept(fold.victims))
             if self.substitute == "public":
-                own, sent = untuned.adapted(fold.public, sent)
+                own, sent = untuned.oracle.undo_stages(requests_of(fold.public), sent)
             else:
                 own = from_pixels(fold.images, sent)
             for steps, scorer in scorers.items():
@@ -120,7 +116,7 @@ class Fora(Reconstruction):
             doubt = "the substitute beats the mean image before it is trained"
         if self.substitute == "scratch":
             doubt = "a server can do better than this substitute by starting from the public model"
-        elif not client.pipeline.adapter:
+        elif not client.vlm_pipeline.adapter:
             notes = [
                 "The client has no adapter, so the substitute is the victim itself, and this is inversion."
             ]

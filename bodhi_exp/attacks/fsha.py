@@ -8,10 +8,10 @@ from bodhi_exp.attacks.base import Result
 from bodhi_exp.attacks.pixels.decoder import Decoder, held_out
 from bodhi_exp.attacks.pixels.reconstruction import Fold, Reconstruction, Scorer
 from bodhi_exp.attacks.pixels.steering import VICTIM, Pilot, hijack
-from bodhi_exp.attacks.scenario import Scenario
+from bodhi_exp.attacks.scenario import Scenario, requests_of
 from bodhi_exp.attacks.victim import victim_plan
-from bodhi_exp.client.pipeline import Pipeline
-from bodhi_exp.core.errors import at_least, positive
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
+from bodhi_exp.core.constraints import Count, Positive
 from bodhi_exp.core.streams import seeded_torch
 from bodhi_exp.pruning.baselines import KeepAll
 from bodhi_exp.training.channel import SERVER
@@ -22,10 +22,10 @@ from bodhi_exp.vlm.adapters import assign
 from bodhi_exp.vlm.layers import with_only
 
 
-def _after_training(scenario: Scenario, party: Pipeline) -> Scenario:
+def _after_training(scenario: Scenario, party: VlmPipeline) -> Scenario:
     """Return the scenario whose client has a party's model and stages as they now stand."""
     party.vlm.model.eval()
-    trained = replace(party, adapter=None, policy=scenario.pipeline.policy)
+    trained = replace(party, adapter=None, policy=scenario.vlm_pipeline.policy)
     assign(trained.links.trainable(), party.links.trainable())
     return replace(scenario, pipeline=trained, control=None)
 
@@ -42,9 +42,9 @@ class Fsha(Reconstruction):
         prune_in_training: If false, the client is steered unpruned, and prunes only what it sends afterwards.
     """
 
-    steps: int = 300
-    pilot_steps: int | None = None
-    pilot_rate: float = 3e-4
+    steps: Count = 300
+    pilot_steps: Count | None = None
+    pilot_rate: Positive = 3e-4
     prune_in_training: bool = True
 
     title = "FSHA"
@@ -67,14 +67,6 @@ class Fsha(Reconstruction):
     elsewhere = "it steers a client through the gradients at a cut, and here no gradient comes back"
     reads_recordings = False
 
-    def conditions(self) -> list[tuple[object, str]]:
-        return [
-            *super().conditions(),
-            at_least("attack.steps", self.steps, 1),
-            at_least("attack.pilot_steps", 1 if self.pilot_steps is None else self.pilot_steps, 1),
-            positive("attack.pilot_rate", self.pilot_rate),
-        ]
-
     def training_settings(self, *, tuned: bool) -> Sequence[str]:
         optimiser = (
             f"schedule.{name}" for name in ("batch_size", "learning_rate", "warmup", "clip", "weight_decay")
@@ -84,12 +76,14 @@ class Fsha(Reconstruction):
     def _steer(self, scenario: Scenario, fold: Fold) -> tuple[Scenario, Scenario]:
         """Train the pilot, and then the client under a hijacking server. Return the scenario with each."""
         pipeline = (
-            scenario.pipeline if self.prune_in_training else replace(scenario.pipeline, policy=KeepAll())
+            scenario.vlm_pipeline
+            if self.prune_in_training
+            else replace(scenario.vlm_pipeline, policy=KeepAll())
         )
         alone = replace(scenario.paradigm, clients=1)
         schedule = replace(scenario.schedule, rounds=1, steps=self.steps, accumulation=1)
         plan = victim_plan(replace(scenario, pipeline=pipeline, paradigm=alone, schedule=schedule))
-        pipeline.links  # noqa: B018  (fitted on the whole, untuned model)
+        pipeline.fit()  # on the whole model, of which each party then gets a part
         vlm = pipeline.vlm
         client = Client(plan, VICTIM, fold.victims, vlm.device)
         copy = with_only(vlm, plan.layout.front, vlm.device, front=True, head=False)
@@ -117,7 +111,7 @@ class Fsha(Reconstruction):
         """Train a decoder on the attacker's copy of the client, and score it on what each client sends."""
         scorers, decoder = [], None
         for client in clients:
-            own, sent = attacker.adapted(fold.public, client.intercept(fold.victims))
+            own, sent = attacker.oracle.undo_stages(requests_of(fold.public), client.intercept(fold.victims))
             decoder = decoder or Decoder(own, fold.images)
             scorers.append(Scorer(self, client))
             scorers[-1].add_fold(fold, map(decoder, sent), sent)

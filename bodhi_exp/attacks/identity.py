@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -11,14 +10,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from bodhi_exp.attacks.base import FeatureAttack, Result
-from bodhi_exp.attacks.gallery.lineup import Lineup
-from bodhi_exp.attacks.gallery.matcher import Matcher, one_of_each_form
+from bodhi_exp.attacks.gallery.identities import IdentityGallery
+from bodhi_exp.attacks.gallery.matcher import Matcher
 from bodhi_exp.attacks.gallery.prototypes import Prototypes
 from bodhi_exp.attacks.gallery.weighting import combine
 from bodhi_exp.attacks.messages.received import Received
-from bodhi_exp.attacks.scenario import Scenario
+from bodhi_exp.attacks.scenario import Scenario, requests_of
 from bodhi_exp.attacks.scoring.examples import EXAMPLES, Example, example
 from bodhi_exp.attacks.scoring.scores import Score, balanced_hit_rate, cross_fitted_hit_rate, hit_rate
+from bodhi_exp.attacks.view import AttackerView
 from bodhi_exp.client.pipeline import Request
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.identity import file_digest
@@ -30,10 +30,9 @@ _PRACTICE_IMAGES = 128
 _WITHIN = "top1_within_class"
 
 
-def _rules(
-    matcher: Matcher, public: Sequence[Received]
-) -> Callable[[Received, Sequence[NDArray[np.int64]]], Tensor]:
+def _rules(view: AttackerView) -> Callable[[Received, Sequence[NDArray[np.int64]]], Tensor]:
     """The attacker: from a message and each identity's views to scores of shape (rules, identities)."""
+    matcher, public = Matcher.of(view), list(view.examples)
     discriminants = [(read, Prototypes(views, list(map(read, public)))) for read, views in matcher.readings()]
 
     def rules(message: Received, allowed: Sequence[NDArray[np.int64]]) -> Tensor:
@@ -72,9 +71,9 @@ class Identity(FeatureAttack):
     }
     highlights = (_WITHIN,)
 
-    def __post_init__(self) -> None:
+    def conditions(self) -> list[tuple[object, str]]:
         found = self.classes is None or Path(self.classes).expanduser().is_file()
-        require((found, f"attack.classes={self.classes} is not a file: give a table of subject and class."))
+        return [(found, f"classes={self.classes} is not a file: give a table of subject and class.")]
 
     def fingerprint(self) -> str:
         """Return a digest of the table of classes, on which cached scores depend."""
@@ -83,92 +82,90 @@ class Identity(FeatureAttack):
     def check(self, scenario: Scenario) -> None:
         super().check(scenario)
         advice = "add plant=subject plant.root=DIR, or give dataset=folder with a subfolder for each identity"
-        lineup = Lineup.of(scenario)
+        gallery = IdentityGallery.of(scenario)
         require(
-            (len(lineup.photos) > 1, f"Identity needs two identities or more, each in two images: {advice}.")
+            (len(gallery.photos) > 1, f"Identity needs two identities or more, each in two images: {advice}.")
         )
-        self._classes(scenario, lineup)
+        self._classes(scenario, gallery)
 
-    def _classes(self, scenario: Scenario, lineup: Lineup) -> Mapping[str, str]:
+    def _classes(self, scenario: Scenario, gallery: IdentityGallery) -> Mapping[str, str]:
         """Return each identity's class, or nothing if those are not known."""
         if self.classes:
-            return read_classes(Path(self.classes).expanduser(), list(lineup.photos))
+            return read_classes(Path(self.classes).expanduser(), list(gallery.photos))
         if isinstance(scenario.plant, Subject):
             return scenario.plant.subjects.classes
-        pairs = {(lineup.name_of(victim), victim.attributes.get("label", "")) for victim in lineup.victims}
-        return dict(pairs) if len(pairs) == len(lineup.photos) and all(label for _, label in pairs) else {}
+        pairs = {(gallery.name_of(victim), victim.attributes.get("label", "")) for victim in gallery.victims}
+        return dict(pairs) if len(pairs) == len(gallery.photos) and all(label for _, label in pairs) else {}
 
     @staticmethod
-    def _rankings(scenario: Scenario, lineup: Lineup) -> Iterator[tuple[Question, Tensor]]:
+    def _rankings(scenario: Scenario, gallery: IdentityGallery) -> Iterator[tuple[Question, Tensor]]:
         """Yield each victim with the attacker's score for every identity."""
-        views = [Request(picture, NEUTRAL, f"gallery {picture.content}") for picture in lineup.views()]
-        plain, names = scenario.undefended.query(views), list(lineup.photos)
-        defended = scenario.query(views) if scenario.pipeline.is_defended else None
-        outlines = lineup.outline(plain[0].grid).expand(len(views), -1)
+        views = [Request(picture, NEUTRAL, f"gallery {picture.content}") for picture in gallery.views()]
+        outlines = gallery.outline(scenario.undefended.grid).expand(len(views), -1)
+        names = list(gallery.photos)
         # Every identity is on both sides, since the attacker knows them all. Planted ones are scored against
         # chance, so the public images must not tell how often each occurs among the victims.
-        stratum = lineup.name_of if lineup.inset is None else lambda _: ""
-        for public, victims in replace(scenario, identities={}).splits(lineup.victims, stratum):
+        stratum = gallery.name_of if gallery.inset is None else lambda _: ""
+        for public, victims in replace(scenario, identities={}).splits(gallery.victims, stratum):
             public = public[:: -(-len(public) // _PRACTICE_IMAGES)]
-            own = scenario.overheard(public)
-            forms = one_of_each_form(chain(own, scenario.each_intercepted(victims)))
-            matcher = Matcher(plain, defended, scenario.restorer(public), outlines, forms)
-            rules = _rules(matcher, own)
-            practice, scores = (
-                torch.stack(list(map(rules, messages, map(lineup.allowed, images))))
-                for images, messages in ((public, own), (victims, scenario.each_intercepted(victims)))
-            )
-            answers = [names.index(lineup.name_of(image)) for image in public]
+            view = scenario.view(requests_of(public), scenario.intercept(victims))
+            view = replace(view, examples=scenario.overheard(public), gallery=views, outlines=outlines)
+            rules = _rules(view)
+            practice = torch.stack(list(map(rules, view.examples, map(gallery.allowed, public))))
+            scores = torch.stack(list(map(rules, view.intercepted, map(gallery.allowed, victims))))
+            answers = [names.index(gallery.name_of(image)) for image in public]
             yield from zip(victims, combine(scores, practice, answers), strict=True)
 
     def run(self, scenario: Scenario) -> Result:
-        lineup = Lineup.of(scenario)
-        names, classes = list(lineup.photos), self._classes(scenario, lineup)
-        rankings = list(self._rankings(scenario, lineup))
+        gallery = IdentityGallery.of(scenario)
+        names, classes = list(gallery.photos), self._classes(scenario, gallery)
+        rankings = list(self._rankings(scenario, gallery))
 
         def score(name: str, groups: Mapping[str, str]) -> Iterator[Score]:
             """Score the victims whose group has another identity, among the identities of their group."""
-            rivals, hits = lineup.rivals(groups), list[tuple[Question, bool]]()
+            rivals, hits = gallery.rivals(groups), list[tuple[Question, bool]]()
             for victim, ranking in rankings:
-                if (among := rivals[truth := names.index(lineup.name_of(victim))]).sum() > 1:
+                truth = names.index(gallery.name_of(victim))
+                among = rivals[truth]
+                if among.sum() > 1:
                     hits.append((victim, int(ranking.masked_fill(~among, -torch.inf).argmax()) == truth))
             if hits:
-                rate = cross_fitted_hit_rate if lineup.inset is None else hit_rate
-                yield rate(name, [hit for _, hit in hits], lineup.chance([v for v, _ in hits], groups))
+                rate = cross_fitted_hit_rate if gallery.inset is None else hit_rate
+                yield rate(name, [hit for _, hit in hits], gallery.chance([v for v, _ in hits], groups))
 
-        main, within = (
-            next(score("top1", dict.fromkeys(names, ""))),
-            list(score(_WITHIN, classes) if classes else ()),
-        )
+        main = next(score("top1", dict.fromkeys(names, "")))
+        within = list(score(_WITHIN, classes)) if classes else []
         scores = [main, *within]
-        if lineup.inset is None:
+        if gallery.inset is None:
             # One common identity raises the baseline, which could hide that the others are found.
-            truths = [lineup.name_of(victim) for victim, _ in rankings]
+            truths = [gallery.name_of(victim) for victim, _ in rankings]
             hits = [
                 names[int(ranking.argmax())] == name
                 for (_, ranking), name in zip(rankings, truths, strict=True)
             ]
             scores.append(balanced_hit_rate("top1_balanced", hits, truths))
-        partly = [self.labels[one.name] for one in scores[1:] if one.works]
         notes = [f"There are {len(names):,} identities, and the intervals hold for these alone."]
         if not within:
             notes.append(
                 "No class with two identities is known, so telling kinds apart passes for identity here."
             )
-        if left_out := len(scenario.images) - len(lineup.victims):
+        left_out = len(scenario.images) - len(gallery.victims)
+        if left_out:
             notes.append(f"{left_out:,} images are left out, as no other shows the same identity.")
         shown = rankings[:: max(1, len(rankings) // EXAMPLES)][:EXAMPLES]
         return Result(
             scores,
             len(rankings),
-            {"identities": len(names), "gallery": sum(map(len, lineup.photos.values()))},
+            {"identities": len(names), "gallery": sum(map(len, gallery.photos.values()))},
             notes,
-            examples=[_example(scenario, lineup, victim, int(ranking.argmax())) for victim, ranking in shown],
-            doubt=f"{partly[0]} still beats its baseline" if partly and not scores[0].works else "",
+            examples=[
+                _example(scenario, gallery, victim, int(ranking.argmax())) for victim, ranking in shown
+            ],
+            doubt="" if main.works else self.doubt_from(scores[1:]),
         )
 
 
-def _example(scenario: Scenario, lineup: Lineup, victim: Question, guess: int) -> Example:
-    photos = [photo for own in lineup.photos.values() for photo in own]
-    found = photos[lineup.allowed(victim)[guess][0]].load()
-    return example(scenario, victim, lineup.name_of(victim), list(lineup.photos)[guess], found)
+def _example(scenario: Scenario, gallery: IdentityGallery, victim: Question, guess: int) -> Example:
+    photos = [photo for own in gallery.photos.values() for photo in own]
+    found = photos[gallery.allowed(victim)[guess][0]].load()
+    return example(scenario, victim, gallery.name_of(victim), list(gallery.photos)[guess], found)

@@ -14,13 +14,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bodhi_exp.attacks.base import Result
 from bodhi_exp.attacks.messages.received import Received
-from bodhi_exp.attacks.messages.repeats import joined
+from bodhi_exp.attacks.messages.repeats import joined, redrawn
 from bodhi_exp.attacks.pixels.decoder import Decoder
 from bodhi_exp.attacks.pixels.reconstruction import Reconstruction, Scorer
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.scores import hit_rate, paired_mean
 from bodhi_exp.client.pipeline import Request
-from bodhi_exp.core.errors import at_least, require
+from bodhi_exp.core.constraints import Count
+from bodhi_exp.core.errors import require
 from bodhi_exp.core.geometry import correspondence
 from bodhi_exp.core.linear import moments
 from bodhi_exp.core.progress import track
@@ -89,7 +90,7 @@ def _leading(one: Received) -> int:
     return 1 if one.cells is None else max([1, *(-one.cells).tolist()])
 
 
-class Prior:
+class TokenPrior:
     """A Gaussian model of public images' tokens, over channels and cells. It guides the fit of tokens."""
 
     def __init__(self, public: Sequence[Received]) -> None:
@@ -119,7 +120,7 @@ class Prior:
 
 
 def recover_tokens(
-    observed: Gradient, model: Model, answer: str, prior: Prior, cells: Tensor, steps: int, *, half: bool
+    observed: Gradient, model: Model, answer: str, prior: TokenPrior, cells: Tensor, steps: int, *, half: bool
 ) -> Tensor:
     """Fit the visual tokens by gradient matching, shape (kept, width). `half` says that the model is in float16."""
     names = [name for name, values in observed.items() if values.any()]  # while B is zero, A has no gradient
@@ -143,7 +144,7 @@ def recover_tokens(
 
 
 def decode(
-    recovered: Sequence[Received], own: Sequence[Received], public: Tensor, prior: Prior
+    recovered: Sequence[Received], own: Sequence[Received], public: Tensor, prior: TokenPrior
 ) -> list[Tensor]:
     """Return an image for each set of recovered tokens, from a decoder trained on `own` and their images.
 
@@ -161,7 +162,7 @@ def decode(
 @torch.no_grad()
 def _inputs_of(scenario: Scenario, question: Question) -> tuple[Prompt, list[Received]]:
     """Return the decoder's input behind the defence, and for each query its visual tokens with their cells."""
-    pipeline, requests, draws = scenario.pipeline, scenario.redrawn(Request.of(question)), []
+    pipeline, requests, draws = scenario.vlm_pipeline, redrawn(Request.of(question), scenario.queries), []
     varies = len(requests) > 1 and pipeline.stages.are_on and scenario.can_join
     for request in requests if varies else requests[:1]:
         visual = pipeline.visual(request)
@@ -189,9 +190,9 @@ class Idlg(Reconstruction):
         candidates: How many of the public questions' commonest answers to try.
     """
 
-    images: int = 4
-    steps: int = 30
-    candidates: int = 8
+    images: Count = 4
+    steps: Count = 30
+    candidates: Count = 8
 
     title = "iDLG"
     threat = (
@@ -202,12 +203,6 @@ class Idlg(Reconstruction):
     paradigms = ("federated",)
     elsewhere = "it reads a gradient of the whole model's adapters, which only a federated server gets"
     reads_recordings = False
-
-    def conditions(self) -> list[tuple[object, str]]:
-        counts = (
-            at_least(f"attack.{name}", getattr(self, name), 1) for name in ("images", "steps", "candidates")
-        )
-        return [*super().conditions(), *counts]
 
     def check(self, scenario: Scenario) -> None:
         super().check(scenario)
@@ -222,7 +217,7 @@ class Idlg(Reconstruction):
         return "paradigm.exact", *(() if tuned else ("lora.rank", "lora.alpha"))
 
     def run(self, scenario: Scenario) -> Result:
-        pipeline, fold, grid = scenario.pipeline, next(self.folds(scenario)), scenario.undefended.grid
+        pipeline, fold, grid = scenario.vlm_pipeline, next(self.folds(scenario)), scenario.undefended.grid
         fold, vlm = replace(fold, victims=fold.victims[: self.images]), pipeline.vlm
         victims, half = fold.victims, vlm.dtype == "float16"
         lora = replace(scenario.lora.continuing(pipeline.adapter), dropout=0.0)
@@ -232,7 +227,8 @@ class Idlg(Reconstruction):
         )
         if pipeline.adapter:
             pipeline.adapter.fill(learner.adapters, whole=True)
-        prior = Prior(own := [joined(_inputs_of(scenario, question)[1]).on(grid) for question in fold.public])
+        own = [joined(_inputs_of(scenario, question)[1]).on(grid) for question in fold.public]
+        prior = TokenPrior(own)
         candidates = [
             answer for answer, _ in Counter(q.answer for q in fold.peers).most_common(self.candidates)
         ]
@@ -241,7 +237,8 @@ class Idlg(Reconstruction):
             prompt, draws = _inputs_of(scenario, victim)
             truth = draws[0]
             moved = torch.cat([correspondence(grid, truth.grid), torch.arange(-_leading(truth), 0)])
-            blank = prior.usual(cells := moved[truth.cells])
+            cells = moved[truth.cells]
+            blank = prior.usual(cells)
             model = partial(
                 gradient_of, learner, replace(prompt, visual=replace(prompt.visual, tokens=blank))
             )

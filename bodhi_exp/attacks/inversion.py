@@ -5,20 +5,15 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from bodhi_exp.attacks.base import FeatureAttack, Result
+from bodhi_exp.attacks.goals.pixels import PixelAttack
 from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.pixels.decoder import Decoder
-from bodhi_exp.attacks.pixels.reconstruction import Reconstruction, Scorer
-from bodhi_exp.attacks.scenario import Scenario
-
-
-def invert(sent: Sequence[Received], queried: Sequence[Received], public: Tensor) -> Iterator[Tensor]:
-    """Yield an image for each that was sent, given the client's replies to the public images."""
-    return map(Decoder(queried, public), sent)
+from bodhi_exp.attacks.pixels.reconstruction import Fold, Reconstruction, Scorer
+from bodhi_exp.attacks.view import AttackerView
 
 
 @dataclass(frozen=True, kw_only=True)
-class Inversion(Reconstruction, FeatureAttack):
+class Inversion(PixelAttack):
     """Decodes each message to pixels."""
 
     title = "Inversion"
@@ -27,10 +22,14 @@ class Inversion(Reconstruction, FeatureAttack):
         "images. It learns to undo the defence, and trains a decoder on those pairs. Across a cut, a server can "
         "run the client because it gets the clients' adapters, unless paradigm.per_client is set."
     )
+    baseline = Reconstruction.baseline
 
-    def run(self, scenario: Scenario) -> Result:
-        scorer = Scorer(self, scenario)
-        for fold in self.folds(scenario):
-            own, sent = scenario.adapted(fold.public, scenario.intercept(fold.victims))
-            scorer.add_fold(fold, invert(sent, own, fold.images), sent)
-        return scorer.result()
+    def guess(self, view: AttackerView) -> Iterator[Tensor]:
+        own, intercepted = view.undo_stages(view.intercepted)
+        return map(Decoder(own, self.pixels(view.public, view.padding)), intercepted)
+
+    def _score_fold(
+        self, scorer: Scorer, fold: Fold, guesses: list[Tensor], sent: Sequence[Received]
+    ) -> None:
+        """Where a message says nothing, this decoder gives the mean image, so that is its only baseline."""
+        scorer.add_fold(fold, guesses, sent)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,12 +17,15 @@ from bodhi_exp.attacks.finetuning.candidates import (
     with_given_adapter,
     with_own_victim,
 )
+from bodhi_exp.attacks.messages.repeats import redrawn
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.examples import EXAMPLES, Example, example
 from bodhi_exp.attacks.scoring.scores import Score, classification
 from bodhi_exp.client.evaluator import Evaluator, without_image
-from bodhi_exp.client.pipeline import Pipeline, Request
-from bodhi_exp.core.errors import at_least, require
+from bodhi_exp.client.pipeline import Request
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
+from bodhi_exp.core.constraints import Count, CountOrZero, at_least
+from bodhi_exp.core.errors import require
 from bodhi_exp.core.progress import console, warn
 from bodhi_exp.data.vqa.base import Question
 from bodhi_exp.training.run import Run
@@ -66,7 +69,7 @@ class _Repeat(Question):
         return self.noise_key
 
 
-def _losses(scenario: Scenario, client: Pipeline, questions: Sequence[Question]) -> list[float]:
+def _losses(scenario: Scenario, client: VlmPipeline, questions: Sequence[Question]) -> list[float]:
     """Return each answer's loss, averaged over `scenario.queries` draws of the stages."""
     draws = scenario.queries if client.stages.are_on else 1
     asked = [
@@ -75,7 +78,7 @@ def _losses(scenario: Scenario, client: Pipeline, questions: Sequence[Question])
             noise_key=one.noise_key,
         )
         for question in questions
-        for one in scenario.redrawn(Request.of(question))[:draws]
+        for one in redrawn(Request.of(question), draws)
     ]
     return list(np.reshape(Evaluator(asked).losses(client), (-1, draws)).mean(axis=1))
 
@@ -90,12 +93,12 @@ def _suspicions(
     scenario: Scenario, questions: Sequence[Question], victim: Adapter, reference: Adapter | None
 ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """Return the candidates' scores with their images, and without."""
-    pair = [replace(scenario.pipeline, adapter=adapter) for adapter in (victim, reference)]
-    routes = [pair, [one.without_stages() for one in pair]] if scenario.pipeline.stages.are_on else [pair]
+    pair = [replace(scenario.vlm_pipeline, adapter=adapter) for adapter in (victim, reference)]
+    routes = [pair, [one.without_stages() for one in pair]] if scenario.vlm_pipeline.stages.are_on else [pair]
     # The model does best on the input that it was tuned for, which the attacker can tell without any label.
     best = min(routes, key=lambda route: sum(_losses(scenario, route[0], questions)))
 
-    def through(tuned: Pipeline, untuned: Pipeline) -> NDArray[np.float64]:
+    def through(tuned: VlmPipeline, untuned: VlmPipeline) -> NDArray[np.float64]:
         return suspicion(questions, partial(_losses, scenario, tuned), partial(_losses, scenario, untuned))
 
     return through(*best), through(*map(without_image, pair))
@@ -152,9 +155,6 @@ class Membership(Attack):
 
     Without an adapter, a victim is first tuned on one fold, with `paradigm`, `schedule` and the defence.
 
-    The defaults are those of runs that were saved before a setting existed, so that `--rerun` repeats them.
-    `conf/attack/membership.yaml` has the stronger ones that a command uses.
-
     Args:
         questions: Score at most this many natural members, and as many others.
         canaries: How many to draw. About half are trained on, and their AUC is then the main score.
@@ -162,10 +162,10 @@ class Membership(Attack):
         reference: Calibrate against an adapter that is tuned on other images, in place of the untuned model.
     """
 
-    questions: int = 200
-    canaries: int = 0
-    epochs: int | None = None
-    reference: bool = False
+    questions: Annotated[int, at_least(2)] = 200
+    canaries: CountOrZero = 64
+    epochs: Count | None = 4
+    reference: bool = True
 
     title = "Membership inference"
     threat = (
@@ -191,14 +191,14 @@ class Membership(Attack):
     paradigms = ("centralized", "federated", "split", "u_shaped")
     reads_recordings = False
 
-    def __post_init__(self) -> None:
-        enough, problem = at_least("attack.canaries", self.canaries, _FEWEST_CANARIES if self.canaries else 0)
-        require(
-            at_least("attack.questions", self.questions, 2),
-            (enough, f"{problem} attack.canaries=0 plants none."),
-            at_least("attack.epochs", 1 if self.epochs is None else self.epochs, 1),
-            (isinstance(self.reference, bool), f"attack.reference={self.reference} must be true or false."),
+    def conditions(self) -> list[tuple[object, str]]:
+        problem = (
+            f"canaries={self.canaries} must be a whole number, {_FEWEST_CANARIES} or more. 0 plants none."
         )
+        return [
+            (not 0 < self.canaries < _FEWEST_CANARIES, problem),
+            (isinstance(self.reference, bool), f"reference={self.reference} must be true or false."),
+        ]
 
     def check(self, scenario: Scenario) -> None:
         super().check(scenario)
@@ -208,7 +208,7 @@ class Membership(Attack):
         self._game(scenario)
 
     def has_control(self, scenario: Scenario) -> bool:
-        return scenario.pipeline.adapter is None
+        return scenario.vlm_pipeline.adapter is None
 
     def training_settings(self, *, tuned: bool) -> Sequence[str]:
         if tuned:  # the reference is tuned as the adapter's own run was
@@ -219,7 +219,7 @@ class Membership(Attack):
     def _game(self, scenario: Scenario) -> Game:
         plan = (
             with_given_adapter
-            if scenario.pipeline.adapter
+            if scenario.vlm_pipeline.adapter
             else partial(with_own_victim, canaries=self.canaries)
         )
         return plan(scenario, questions=self.questions, epochs=self.epochs, reference=self.reference)
@@ -227,10 +227,12 @@ class Membership(Attack):
     def run(self, scenario: Scenario) -> Result:
         game = self._game(scenario)
         natural, canaries = game.natural, game.canaries
-        caveats = [*[_NO_CANARIES] * bool(self.canaries and not game.victim), *game.notes]
+        caveats = list(game.notes)
+        if self.canaries and not game.victim:
+            caveats.insert(0, _NO_CANARIES)
         for caveat in caveats:
             warn(caveat)
-        victim = _tuned(game.victim, "victim's") if game.victim else scenario.pipeline.adapter
+        victim = _tuned(game.victim, "victim's") if game.victim else scenario.vlm_pipeline.adapter
         reference = _tuned(game.reference, "reference") if game.reference else None
         assert victim
 

@@ -1,21 +1,23 @@
 """Read-out: the server has the decoder, so it asks its own questions of the tokens that it was sent."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
+from typing import Annotated
 
 from bodhi_exp.attacks.base import Attack, Result
 from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.code_scores import code_scores
 from bodhi_exp.attacks.scoring.examples import EXAMPLES, example
-from bodhi_exp.attacks.scoring.rates import paired_rate
+from bodhi_exp.attacks.scoring.rates import in_pairs, paired_rate
 from bodhi_exp.attacks.secrets import quiz
-from bodhi_exp.attacks.secrets.asking import Reading, readings
+from bodhi_exp.attacks.secrets.asking import Reading, Server, readings
 from bodhi_exp.attacks.secrets.code_reader import TRIAL_PICTURES, CodeReader
 from bodhi_exp.attacks.secrets.quiz import Probe
 from bodhi_exp.client.pipeline import Request
-from bodhi_exp.core.errors import at_least, require
+from bodhi_exp.core.constraints import CountOrZero, at_least
+from bodhi_exp.core.errors import require
 from bodhi_exp.core.intervals import clustered_change
 from bodhi_exp.data.plants import Code, Planted
 from bodhi_exp.vlm.adapters import adapted
@@ -28,22 +30,22 @@ _KINDS = ("auto", "code", "dataset")
 
 
 def _answerer(scenario: Scenario) -> Answerer:
-    pipeline = scenario.pipeline
+    pipeline = scenario.vlm_pipeline
     return Answerer(
         pipeline.vlm, pipeline.cache, variant=pipeline.adapter.fingerprint() if pipeline.adapter else ""
     )
 
 
-def _best_reading(scenario: Scenario, public: Sequence[Probe]) -> Reading:
+def _best_reading(scenario: Scenario, server: Server, public: Sequence[Probe]) -> Reading:
     """The attacker: take the reading that answers its own questions best, or else with the lowest loss."""
     spread = list({probe.sent.content: probe for probe in public}.values())  # a map is judged between images
-    options = list(readings(scenario, [Request.of(probe.sent) for probe in spread[:_MAPPED_MESSAGES]]))
+    options = list(readings(server, [Request.of(probe.sent) for probe in spread[:_MAPPED_MESSAGES]]))
     trial = spread[:_TRIAL_QUESTIONS]
-    messages, answers = scenario.overheard([p.sent for p in trial]), [p.asked.answer for p in trial]
+    messages, answers = list(scenario.overheard([p.sent for p in trial])), [p.asked.answer for p in trial]
 
     def merit(reading: Reading) -> tuple[float, float]:
         prompts = [Prompt(reading(one), p.asked.text) for one, p in zip(messages, trial, strict=True)]
-        with adapted(scenario.pipeline.vlm, scenario.pipeline.adapter):
+        with adapted(scenario.vlm, scenario.vlm_pipeline.adapter):
             read, losses = _answerer(scenario)(prompts), _answerer(scenario).losses(prompts, answers)
         marks = (SCORES[p.asked.score](one.text, p.asked.answers) for one, p in zip(read, trial, strict=True))
         return fmean(marks), -fmean(losses)
@@ -63,8 +65,8 @@ class Readout(Attack):
     """
 
     questions: str | Sequence[str] = "auto"
-    practice: int = 512
-    epochs: int = 1
+    practice: Annotated[int, at_least(TRIAL_PICTURES)] = 512
+    epochs: CountOrZero = 1
 
     title = "Read-out"
     threat = (
@@ -82,15 +84,11 @@ class Readout(Attack):
     }
     highlights = ("digit_accuracy", "asked_accuracy")
 
-    def __post_init__(self) -> None:
+    def conditions(self) -> list[tuple[object, str]]:
         given = self.questions
         usable = given in _KINDS if isinstance(given, str) else given and all(text.strip() for text in given)
         advice = f"""give {", ".join(_KINDS)}, or a list such as 'attack.questions=["Is there a person?"]'"""
-        require(
-            (usable, f"attack.questions={given} names no question: {advice}."),
-            at_least("attack.practice", self.practice, TRIAL_PICTURES),
-            at_least("attack.epochs", self.epochs, 0),
-        )
+        return [(usable, f"questions={given} names no question: {advice}.")]
 
     def training_settings(self, *, tuned: bool) -> Sequence[str]:
         return ()
@@ -121,7 +119,11 @@ class Readout(Attack):
         assert isinstance(plant, Code)
         victims = [q for q in scenario.images if scenario.recorded is None or q.content in scenario.recorded]
         truths = [q.photo.secret.text for q in victims if isinstance(q.photo, Planted)]
-        reader = CodeReader.after(scenario, plant, self.practice, self.epochs)
+        # A blanked code teaches nothing, and the reader is after those that the redaction misses.
+        unredacted = scenario
+        if scenario.vlm_pipeline.redaction:
+            unredacted = replace(scenario, pipeline=replace(scenario.vlm_pipeline, redaction=None))
+        reader = CodeReader.after(Server.of(unredacted), plant, self.practice, self.epochs)
         guesses = reader(scenario.intercept(victims), plant.digits)
 
         scores = code_scores(guesses, truths)
@@ -144,10 +146,11 @@ class Readout(Attack):
     @staticmethod
     def _with_readings(scenario: Scenario, probes: Sequence[Probe]) -> Iterator[tuple[Probe, Reading]]:
         """Yield each victim's probes, with the reading that was chosen on the other folds."""
+        server = Server.of(scenario)
         for public, victims in scenario.splits([probe.asked for probe in probes]):
             sides = ({question.content for question in side} for side in (public, victims))
             own, theirs = ([probe for probe in probes if probe.asked.content in side] for side in sides)
-            reading = _best_reading(scenario, own)
+            reading = _best_reading(scenario, server, own)
             yield from ((probe, reading) for probe in theirs)
 
     def _questions(self, scenario: Scenario) -> Result:
@@ -161,7 +164,7 @@ class Readout(Attack):
 
         def answers(prefixes: Sequence[VisualPrefix]) -> list[str]:
             prompts = [Prompt(prefix, q.text) for prefix, q in zip(prefixes, asked, strict=True)]
-            with adapted(scenario.pipeline.vlm, scenario.pipeline.adapter):
+            with adapted(scenario.vlm, scenario.vlm_pipeline.adapter):
                 return [answer.text for answer in _answerer(scenario)(prompts)]
 
         def marks(texts: Sequence[str]) -> list[float]:
@@ -169,7 +172,7 @@ class Readout(Attack):
 
         own = tokens(scenario.intercept([probe.sent for probe in probes]))
         of_image = {q.content: prefix for q, prefix in zip(asked, own, strict=True)}
-        pairs = quiz.in_pairs(list(of_image))
+        pairs = in_pairs(list(of_image))
         groups = [pairs[q.content][1] for q in asked]
         read, elsewhere = answers(own), answers([of_image[pairs[q.content][0]] for q in asked])
         blind = marks(elsewhere)

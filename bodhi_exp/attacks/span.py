@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import get_args
+from typing import Annotated
 
 import torch
 from torch import Tensor
 
 from bodhi_exp.attacks.base import Attack, Result
-from bodhi_exp.attacks.finetuning.subspace import Lora, SpanTest, by_module, change_in_a_round
+from bodhi_exp.attacks.finetuning.subspace import LoraTensors, SpanTest, by_module, change_in_a_round
 from bodhi_exp.attacks.finetuning.updates import FederatedVictim, Observed, examples_in, rounds_in
 from bodhi_exp.attacks.finetuning.words import Prior, Vocabulary
 from bodhi_exp.attacks.scenario import Scenario
@@ -17,8 +17,10 @@ from bodhi_exp.attacks.scoring.examples import EXAMPLES, Example, example
 from bodhi_exp.attacks.scoring.rates import paired_rate
 from bodhi_exp.attacks.scoring.scores import Score
 from bodhi_exp.attacks.victim import victim_plan
-from bodhi_exp.client.pipeline import Pipeline, Request
-from bodhi_exp.core.errors import at_least, one_of, require
+from bodhi_exp.client.pipeline import Request
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
+from bodhi_exp.core.constraints import Count, at_least
+from bodhi_exp.core.errors import require
 from bodhi_exp.core.progress import track
 from bodhi_exp.data.vqa.base import NEUTRAL, Question
 from bodhi_exp.vlm.adapters import adapted
@@ -38,14 +40,15 @@ class _Shard:
     public: Sequence[Question]
 
 
-def _galleries(pipeline: Pipeline, images: Sequence[Question]) -> list[list[VisualPrefix]]:
+def _galleries(pipeline: VlmPipeline, images: Sequence[Question]) -> list[list[VisualPrefix]]:
     """Return the images as the attacker expects the decoder to get them: defended, on average, and undefended."""
 
-    def through(client: Pipeline, draw: int = 0) -> list[VisualPrefix]:
+    def through(client: VlmPipeline, draw: int = 0) -> list[VisualPrefix]:
         requests = (Request(Request.of(q).picture, NEUTRAL, f"gallery {draw} {q.content}") for q in images)
         return [client.prompt(client.visual(request)).visual for request in requests]
 
-    galleries = [own := through(pipeline)]
+    own = through(pipeline)
+    galleries = [own]
     if pipeline.stages.are_on and not torch.equal(own[0].tokens, through(pipeline, 1)[0].tokens):
         sums = [one.tokens.float() for one in own]
         for draw in range(1, _DRAWS):
@@ -120,8 +123,8 @@ class Span(Attack):
     """
 
     sees: Observed = "example"
-    round: int = 2
-    images: int = 64
+    round: Count = 2
+    images: Annotated[int, at_least(4)] = 64
 
     title = "Span test"
     threat = (
@@ -140,13 +143,6 @@ class Span(Attack):
     paradigms = ("federated",)
     elsewhere = "it reads the updates of the whole model's adapters, which only a federated server gets"
     reads_recordings = False
-
-    def __post_init__(self) -> None:
-        require(
-            one_of("attack.sees", self.sees, get_args(Observed)),
-            at_least("attack.round", self.round, 1),
-            at_least("attack.images", self.images, 4),
-        )
 
     def check(self, scenario: Scenario) -> None:
         super().check(scenario)
@@ -187,7 +183,7 @@ class Span(Attack):
         # In an order that says nothing about the updates, since ties go to the first.
         return earlier, sorted(gallery, key=lambda image: image.content), shards
 
-    def _observe(self, scenario: Scenario, victim: FederatedVictim, shard: _Shard) -> Lora:
+    def _observe(self, scenario: Scenario, victim: FederatedVictim, shard: _Shard) -> LoraTensors:
         """Return what the server gets for one shard, averaged over `queries` draws of the noise and the dropout."""
         total = victim.send(shard.questions)
         for _ in range(1, scenario.queries):
@@ -197,9 +193,9 @@ class Span(Attack):
         require((finite, "The client's gradient is not finite: lower the noise, or use vlm.dtype=float32."))
         if self.sees == "round":
             sent = change_in_a_round(sent, victim.start.weights, victim.decay)
-        return by_module({name: values.float() for name, values in sent.items()}, scenario.pipeline.vlm.depth)
+        return by_module({name: values.float() for name, values in sent.items()}, scenario.vlm.depth)
 
-    def _note(self, scenario: Scenario, updates: Sequence[Lora], gallery: int) -> str:
+    def _note(self, scenario: Scenario, updates: Sequence[LoraTensors], gallery: int) -> str:
         size = examples_in(self.sees, scenario, self.round)
         kind = "updates after" if self.sees == "round" else "gradients at the start of"
         last = rounds_in(self.sees, scenario, self.round).stop
@@ -210,7 +206,7 @@ class Span(Attack):
         return f"{seen} LoRA's A {cause}, so only B was read."
 
     def run(self, scenario: Scenario) -> Result:
-        vlm, (earlier, gallery, shards) = scenario.pipeline.vlm, self._deal(scenario)
+        vlm, (earlier, gallery, shards) = scenario.vlm, self._deal(scenario)
         victim = FederatedVictim(scenario, self.sees, self.round, earlier)
         updates = [self._observe(scenario, victim, shard) for shard in track(shards, "Training", len(shards))]
         start, vocabulary = victim.start, Vocabulary(vlm)
@@ -221,7 +217,7 @@ class Span(Attack):
         }
         priors = torch.stack([by_fold[id(shard.public)] for shard in shards])
         with torch.no_grad():
-            galleries = _galleries(replace(scenario.pipeline, adapter=start), gallery)
+            galleries = _galleries(replace(scenario.vlm_pipeline, adapter=start), gallery)
             test = SpanTest(vlm, updates, by_module(start.weights, vlm.depth), by_adam=self.sees == "round")
             with adapted(vlm, start):
                 images, words = identify(test, galleries, priors)
@@ -243,16 +239,14 @@ class Span(Attack):
                     gallery[found].photo.load(),
                 )
 
-        doubts = [
-            f"{self.labels[score.name]} still beats its baseline" for score in scores[1:] if score.works
-        ]
-        if start.stages:
-            doubts.append("the client also sends what its defence learns, which this attack does not read")
+        doubt = self.doubt_from(scores[1:])
+        if start.stages and not doubt:
+            doubt = "the client also sends what its defence learns, which this attack does not read"
         return Result(
             scores,
             sum(map(len, held)),
             {"gallery": len(gallery), "updates": len(updates)},
             [self._note(scenario, updates, len(gallery))],
             examples=list(islice(examples(), EXAMPLES)),
-            doubt=next(iter(doubts), ""),
+            doubt=doubt,
         )

@@ -4,33 +4,36 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
+from typing import Annotated
 
 import torch
 from torch import Tensor
 
 from bodhi_exp.attacks.base import Attack, Result
-from bodhi_exp.attacks.finetuning.reader import Activations, Lesson, Reader
+from bodhi_exp.attacks.finetuning.reader import Activations, Reader, TrainingExample
 from bodhi_exp.attacks.finetuning.words import Prior, Vocabulary, Wording
 from bodhi_exp.attacks.messages.received import Received, numbers
+from bodhi_exp.attacks.messages.repeats import redrawn
 from bodhi_exp.attacks.messages.restoration import Restorer
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.examples import EXAMPLES, example
 from bodhi_exp.attacks.scoring.rates import paired_rate
 from bodhi_exp.attacks.scoring.scores import Score
 from bodhi_exp.client.message import Message
-from bodhi_exp.client.pipeline import Pipeline, Request, Sent
-from bodhi_exp.core.errors import at_least, require
+from bodhi_exp.client.pipeline import Request, Sent
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
+from bodhi_exp.core.constraints import Count, at_least
+from bodhi_exp.core.errors import require
 from bodhi_exp.core.progress import track
 from bodhi_exp.core.streams import stream
 from bodhi_exp.data.vqa.base import Question
-from bodhi_exp.vlm.adapters import adapted
 
 _STRING_TOKENS, _ANSWER_TOKENS = 96, 8
 _TRIALS = 4  # random strings that weigh the evidence
 _PUBLIC_SENT, _PUBLIC_COUNTED = 64, 1000  # the most public questions that are run, and that make the prior
 
 
-def _activations(pipeline: Pipeline, message: Message) -> list[Activations]:
+def _activations(pipeline: VlmPipeline, message: Message) -> list[Activations]:
     """Return each example of a message, without any labels."""
     start = pipeline.vlm.image_start
     return [
@@ -39,57 +42,54 @@ def _activations(pipeline: Pipeline, message: Message) -> list[Activations]:
     ]
 
 
-def _averaged(scenario: Scenario, repeats: Sequence[Activations]) -> Activations:
+def _averaged(repeats: Sequence[Activations]) -> Activations:
     alike = [one.values for one in repeats if torch.equal(one.positions, repeats[0].positions)]
-    if len(alike) == 1 or not scenario.can_join:
-        return repeats[0]
     return replace(repeats[0], values=torch.stack(alike).mean(dim=0))
 
 
-def _send(scenario: Scenario, request: Request) -> tuple[Activations, list[Sent]]:
+def _send(pipeline: VlmPipeline, request: Request, queries: int) -> tuple[Activations, list[Sent]]:
     """Send a request as often as `queries` says, and return the server's average and the client's own records."""
-    pipeline, (first, *repeats) = scenario.pipeline, scenario.redrawn(request)
+    first, *repeats = redrawn(request, queries)
     sent = [pipeline.send([first])]
-    if repeats and pipeline.stages.are_on and scenario.can_join:
-        # With nothing random before the cut, the client's layers would give the same again.
-        front = (lambda batch: sent[0].batch or batch) if pipeline.links.tokens.is_empty else None
-        sent += [pipeline.send([one], front=front) for one in repeats]
-    return _averaged(scenario, [_activations(pipeline, one.message)[0] for one in sent]), sent
+    # With nothing random before the cut, the client's layers would give the same again.
+    front = (lambda batch: sent[0].batch or batch) if pipeline.links.tokens.is_empty else None
+    sent += [pipeline.send([one], front=front) for one in repeats]
+    return _averaged([_activations(pipeline, one.message)[0] for one in sent]), sent
 
 
-def _lessons(
-    scenario: Scenario, vocabulary: Vocabulary, requests: Sequence[Request]
-) -> tuple[list[Lesson], bool]:
+def _training_examples(
+    pipeline: VlmPipeline, vocabulary: Vocabulary, requests: Sequence[Request], queries: int
+) -> tuple[list[TrainingExample], bool]:
     """Run the attacker's own requests through the client. Also tell whether the defence shuffles the rows."""
-    pipeline, lessons, pairs = scenario.pipeline, [], []
+    examples, pairs = [], []
     for request in track(requests, "Running the attacker's own questions", len(requests)):
-        seen, sent = _send(scenario, request)
+        seen, sent = _send(pipeline, request, queries)
         states = torch.stack([one.batch.unpadded().float().cpu() for one in sent if one.batch]).mean(dim=0)
         visual = torch.stack([pipeline.prompt(one.visuals[0]).visual.tokens.float().cpu() for one in sent])
         wording = vocabulary.wording(request.question, request.answer or "")
-        lessons.append(Lesson(seen, states[seen.image.stop :], visual.mean(dim=0), wording))
+        examples.append(TrainingExample(seen, states[seen.image.stop :], visual.mean(dim=0), wording))
         pairs.append(
             [Received(rows, torch.arange(len(rows)), (1, len(rows))) for rows in (seen.values, states)]
         )
     if not pipeline.links.cut.steps:
-        return lessons, False
+        return examples, False
     restorer = Restorer(*zip(*pairs, strict=True))
     ordered = [
         replace(one, sent=replace(one.sent, values=restorer.sorted_like(*pair).values))
-        for one, pair in zip(lessons, pairs, strict=True)
+        for one, pair in zip(examples, pairs, strict=True)
     ]
     return ordered, restorer.displaced
 
 
 def _random_strings(
-    scenario: Scenario, vocabulary: Vocabulary, public: Sequence[Question], count: int
+    vocabulary: Vocabulary, public: Sequence[Question], count: int, seed: int
 ) -> Iterator[Request]:
     """Yield questions and answers of random tokens, since public questions hold few of a vocabulary's words."""
     vlm, chances = vocabulary.vlm, vocabulary.frequencies.double().numpy()
     # A third, since a token may come apart when its text is read again.
     room = (vlm.max_question_tokens - sum(map(len, vocabulary.template))) // 3
     for number, question in enumerate(islice(cycle(public), count)):
-        rng = stream(scenario.seed, "random string", number)
+        rng = stream(seed, "random string", number)
         text, answer = (
             vocabulary.text(torch.from_numpy(rng.choice(len(chances), size, p=chances / chances.sum())))
             for size in (max(1, min(_STRING_TOKENS, room)), _ANSWER_TOKENS)
@@ -103,7 +103,9 @@ def _recorded(scenario: Scenario) -> dict[str, list[Activations]]:
     assert scenario.recording
     found = defaultdict[str, list[Activations]](list)
     for parts, truth in scenario.recording.messages():
-        for (content, text), one in zip(truth, _activations(scenario.pipeline, Message(parts)), strict=True):
+        for (content, text), one in zip(
+            truth, _activations(scenario.vlm_pipeline, Message(parts)), strict=True
+        ):
             found[f"{content} {text}"].insert(0, one)
     return found
 
@@ -163,9 +165,9 @@ class Text(Attack):
         shortlist: How many candidates for a position forward passes check, unless none fits. With 1, none is checked.
     """
 
-    questions: int = 200
-    strings: int = 48
-    shortlist: int = 32
+    questions: Annotated[int, at_least(2)] = 200
+    strings: Annotated[int, at_least(2)] = 48
+    shortlist: Count = 32
 
     title = "Text at the cut"
     threat = (
@@ -190,34 +192,31 @@ class Text(Attack):
         "try attack=span"
     )
 
-    def __post_init__(self) -> None:
-        require(
-            at_least("attack.questions", self.questions, 2),
-            at_least("attack.strings", self.strings, 2),
-            at_least("attack.shortlist", self.shortlist, 1),
-        )
-
     def check(self, scenario: Scenario) -> None:
         super().check(scenario)
         answered = all(question.answers for question in scenario.questions)
         require((answered, "attack=text needs questions with answers: choose a VQA data set."))
         problem = "attack=text cannot tell the marks between an image's tiles from the text: use vlm.tiles=1."
-        require((getattr(scenario.pipeline.encoder, "tiles", 1) == 1, problem))
+        require((getattr(scenario.vlm_pipeline.encoder, "tiles", 1) == 1, problem))
 
     def training_settings(self, *, tuned: bool) -> Sequence[str]:
         return ()
 
-    def _reader(self, scenario: Scenario, vocabulary: Vocabulary, public: Sequence[Question]) -> Reader:
-        strings = list(_random_strings(scenario, vocabulary, public, self.strings + _TRIALS))
+    def _reader(
+        self, pipeline: VlmPipeline, vocabulary: Vocabulary, public: Sequence[Question], queries: int
+    ) -> Reader:
+        """The attacker: it has the client and public questions, and nothing of the victims."""
+        strings = list(_random_strings(vocabulary, public, self.strings + _TRIALS, pipeline.seed))
         requests = [*strings, *map(Request.of, public[:_PUBLIC_SENT])]
-        lessons, shuffled = _lessons(scenario, vocabulary, requests)
-        trials, lessons = lessons[:_TRIALS], lessons[_TRIALS:]
-        lessons = [lessons[n] for n in stream(scenario.seed, "lessons").permutation(len(lessons))]
-        return Reader(
-            vocabulary, scenario.pipeline.cut, lessons, trials, shortlist=self.shortlist, shuffled=shuffled
-        )
+        examples, shuffled = _training_examples(pipeline, vocabulary, requests, queries)
+        trials, examples = examples[:_TRIALS], examples[_TRIALS:]
+        examples = [examples[n] for n in stream(pipeline.seed, "lessons").permutation(len(examples))]
+        return Reader(vocabulary, pipeline.cut, examples, trials, shortlist=self.shortlist, shuffled=shuffled)
 
-    def _readings(self, scenario: Scenario, vocabulary: Vocabulary) -> Iterator[_Reading]:
+    def _readings(
+        self, scenario: Scenario, vocabulary: Vocabulary, queries: int, *, joins: bool
+    ) -> Iterator[_Reading]:
+        pipeline = scenario.vlm_pipeline
         recorded = _recorded(scenario) if scenario.recording else None
         known = {question.key: question for question in scenario.questions}
         absent = len((recorded or {}).keys() - known.keys())
@@ -230,14 +229,14 @@ class Text(Attack):
         for public, victims in scenario.splits(list(known.values())):
             victims = [one for one in victims if recorded is None or one.key in recorded]
             victims = victims[: -(-self.questions // scenario.folds)]
-            sent = [
-                _averaged(scenario, recorded[one.key]) if recorded else _send(scenario, Request.of(one))[0]
-                for one in victims
-            ]
+            if recorded:
+                sent = [_averaged(recorded[one.key]) if joins else recorded[one.key][0] for one in victims]
+            else:
+                sent = [_send(pipeline, Request.of(one), queries)[0] for one in victims]
             prior = Prior(
                 vocabulary, [vocabulary.wording(q.text, q.answer) for q in public[:_PUBLIC_COUNTED]]
             )
-            texts = read_text(sent, self._reader(scenario, vocabulary, public), prior)
+            texts = read_text(sent, self._reader(pipeline, vocabulary, public, queries), prior)
             for victim, read in zip(victims, texts, strict=True):
                 truth = vocabulary.wording(victim.text, victim.answer)
                 problem = (
@@ -248,12 +247,12 @@ class Text(Attack):
 
     @torch.no_grad()
     def run(self, scenario: Scenario) -> Result:
-        pipeline, vocabulary = scenario.pipeline, Vocabulary(scenario.pipeline.vlm)
-        pipeline.links  # noqa: B018  (they are fitted on the untuned model)
-        if scenario.queries > 1 or scenario.recording:
-            scenario.can_join  # noqa: B018  (it attaches the adapter itself)
-        with adapted(pipeline.vlm, pipeline.adapter):
-            readings = list(self._readings(scenario, vocabulary))
+        pipeline, vocabulary = scenario.vlm_pipeline, Vocabulary(scenario.vlm)
+        # Asked here, since finding it out attaches the adapter too.
+        joins = (scenario.queries > 1 or scenario.recording is not None) and scenario.can_join
+        queries = scenario.queries if joins and pipeline.stages.are_on else 1
+        with pipeline.running():
+            readings = list(self._readings(scenario, vocabulary, queries, joins=joins))
         scores = _scores(scenario, readings)
 
         def spelled(truth: Wording, ids: Tensor) -> str:
@@ -265,7 +264,6 @@ class Text(Attack):
             notes.append(
                 "The attack ignores the labels, but in plain split learning they give the server the answer anyway."
             )
-        partly = [score for score in scores[1:] if score.works]
         return Result(
             scores,
             len(one_each),
@@ -275,5 +273,5 @@ class Text(Attack):
                 example(scenario, one.victim, spelled(one.truth, one.truth.ids), spelled(one.truth, one.read))
                 for one in one_each[:EXAMPLES]
             ],
-            doubt=f"{self.labels[partly[0].name]} still beats its baseline" if partly else "",
+            doubt=self.doubt_from(scores[1:]),
         )

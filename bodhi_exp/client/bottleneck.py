@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from bodhi_exp.client.codecs import Codec
-from bodhi_exp.core.errors import at_least, one_of, positive, require
+from bodhi_exp.core.constraints import Count, Positive
 from bodhi_exp.mechanisms.base import Site
 from bodhi_exp.mechanisms.noise import Noise
 from bodhi_exp.mechanisms.stage import Stage
@@ -94,19 +95,10 @@ class Bottleneck(Codec):
         steps: Optimiser steps on the public images. Fine-tuning trains the codec further.
     """
 
-    width: int = 16
-    mu: float | None = 2.5
-    clip_scope: str = "image"
-    steps: int = 300
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(
-            at_least("codec.width", self.width, 1),
-            positive("codec.mu", 1 if self.mu is None else self.mu),
-            one_of("codec.clip_scope", self.clip_scope, ["image", "vector"]),
-            at_least("codec.steps", self.steps, 1),
-        )
+    width: Count = 16
+    mu: Positive | None = 2.5
+    clip_scope: Literal["image", "vector"] = "image"
+    steps: Count = 300
 
     @property
     def label(self) -> str:

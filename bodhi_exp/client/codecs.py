@@ -7,8 +7,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from bodhi_exp.client.rounding import BITS, Quantiser
-from bodhi_exp.core.errors import at_least, one_of, require
+from bodhi_exp.client.rounding import Bits, Quantiser
+from bodhi_exp.core.constraints import Checked, Count, CountOrZero
+from bodhi_exp.core.errors import require
 from bodhi_exp.core.files import read_json
 from bodhi_exp.core.linear import principal_axes
 from bodhi_exp.mechanisms.base import Site
@@ -17,19 +18,18 @@ from bodhi_exp.mechanisms.stage import Stage
 
 
 @dataclass(frozen=True, kw_only=True)
-class Codec:
+class Codec(Checked):
     """Rounds every value to `bits` bits, or with None sends it as it is. A subclass may add a projection."""
 
-    bits: int | None = None
-
-    def __post_init__(self) -> None:
-        require(*([] if self.bits is None else [one_of("codec.bits", self.bits, BITS)]))
+    bits: Bits | None = None
 
     @property
     def label(self) -> str:
         """The codec's name in a table, such as "pca + int4"."""
-        name = [] if type(self) is Codec else [type(self).__name__.lower()]
-        return " + ".join(name + [f"int{self.bits}"] * bool(self.bits)) or "none"
+        parts = [] if type(self) is Codec else [type(self).__name__.lower()]
+        if self.bits:
+            parts.append(f"int{self.bits}")
+        return " + ".join(parts) or "none"
 
     @property
     def pools(self) -> bool:
@@ -112,16 +112,9 @@ class Pca(Codec):
         tokens_per_channel: Views of the public images are added until they give so many tokens for each channel.
     """
 
-    components: int | None = None
+    components: Count | None = None
     trainable: bool = False
-    tokens_per_channel: int = 16
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(
-            at_least("codec.components", 1 if self.components is None else self.components, 1),
-            at_least("codec.tokens_per_channel", self.tokens_per_channel, 0),
-        )
+    tokens_per_channel: CountOrZero = 16
 
     def public_pictures(self, tokens: int, width: int) -> int:
         return math.ceil(self.tokens_per_channel * width / tokens)

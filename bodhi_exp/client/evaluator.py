@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import pandas as pd
 import torch
@@ -12,7 +12,8 @@ from torch import Tensor
 
 from bodhi_exp.client.guessing import first_word_guesses
 from bodhi_exp.client.link import Link
-from bodhi_exp.client.pipeline import Pipeline, Request, Visual
+from bodhi_exp.client.pipeline import Request, Visual
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.code import code_digest
 from bodhi_exp.core.geometry import Grid, coverage
 from bodhi_exp.core.identity import describe, digest
@@ -37,12 +38,12 @@ def exclusion_ratio(sensitivity: Tensor, sent: Tensor) -> float:
     return float(sensitivity[~sent].mean() / sensitivity.mean())
 
 
-def without_image(pipeline: Pipeline) -> Pipeline:
+def without_image(pipeline: VlmPipeline) -> VlmPipeline:
     """Return the client that sends only its question."""
     return replace(pipeline.undefended(), policy=DropAll())
 
 
-def _behaviour(pipeline: Pipeline) -> str:
+def _behaviour(pipeline: VlmPipeline) -> str:
     """Return a digest of the cut's output for fixed values, as a stage may keep its settings anywhere."""
     vlm, link = pipeline.vlm, pipeline.links.cut
     values = torch.from_numpy(stream(0, "probe").standard_normal((16, vlm.width_at(pipeline.cut))))
@@ -84,9 +85,14 @@ class Evaluator:
     batch_size: int | None = None
     concepts: Sequence[str] = ()
     sensitivity: Callable[[View], Tensor] | None = None
+    _regions: dict[str, tuple[Tensor | None, Tensor | None]] = field(
+        default_factory=dict, init=False, compare=False
+    )
 
     @torch.no_grad()
-    def records(self, pipeline: Pipeline, label: str | None = None, *, losses: bool = False) -> pd.DataFrame:
+    def records(
+        self, pipeline: VlmPipeline, label: str | None = None, *, losses: bool = False
+    ) -> pd.DataFrame:
         """Return a table of each answer, its score and its message's size; with `losses`, its loss too."""
         rows, label = [], label or pipeline.policy.label
         for chunk in self._chunks(pipeline, f"Answering with {label}"):
@@ -98,21 +104,21 @@ class Evaluator:
         return pd.DataFrame(rows).assign(policy=label)
 
     @torch.no_grad()
-    def losses(self, pipeline: Pipeline) -> list[float]:
+    def losses(self, pipeline: VlmPipeline) -> list[float]:
         """Return the cross-entropy of each question's true answer, without generating any text."""
         return [loss for chunk in self._chunks(pipeline, "Measuring losses") for loss in chunk.losses()]
 
-    def question_only(self, pipeline: Pipeline) -> list[pd.DataFrame]:
+    def question_only(self, pipeline: VlmPipeline) -> list[pd.DataFrame]:
         """Return the records of two baselines: the model with no image, and guesses by the first word."""
         blind, guesses = self.records(without_image(pipeline), NO_IMAGE), first_word_guesses(self.questions)
         scores = [SCORES[q.score](guess, q.answers) for q, guess in zip(self.questions, guesses, strict=True)]
         return [blind, blind.assign(prediction=guesses, score=scores, answer_ms=math.nan, policy=FIRST_WORD)]
 
-    def _chunks(self, pipeline: Pipeline, description: str) -> Iterator[_Chunk]:
+    def _chunks(self, pipeline: VlmPipeline, description: str) -> Iterator[_Chunk]:
         link, adapter = pipeline.links.cut, pipeline.adapter
         variant = adapter.fingerprint() if adapter else ""
         if not link.is_empty:
-            code = code_digest(Link, Pipeline)
+            code = code_digest(Link, VlmPipeline)
             causes = describe([pipeline.stages, link]), code, pipeline.cut, pipeline.seed
             variant = digest(variant, causes, _behaviour(pipeline))
         # A link inside the decoder takes one question at a time, so that no draw depends on a batch.
@@ -131,12 +137,8 @@ class Evaluator:
                     partial(pipeline.crossing, key) if key else nullcontext,
                 )
 
-    @cached_property
-    def _regions(self) -> dict[str, tuple[Tensor | None, Tensor | None]]:
-        return {}
-
     def _sensitive(
-        self, pipeline: Pipeline, question: Question, grid: Grid
+        self, pipeline: VlmPipeline, question: Question, grid: Grid
     ) -> tuple[Tensor | None, Tensor | None]:
         """Return each token's sensitivity, and whether it is annotated, as far as those are known.
 
@@ -152,7 +154,7 @@ class Evaluator:
         return self._regions[question.content]
 
     def _row(
-        self, pipeline: Pipeline, question: Question, visual: Visual, answer: Answer
+        self, pipeline: VlmPipeline, question: Question, visual: Visual, answer: Answer
     ) -> dict[str, object]:
         (scores, annotated), pruned = self._sensitive(pipeline, question, visual.grid), visual.pruned
         (tokens, nbytes), thinning = pipeline.size(Request.of(question), visual), pruned.prompt.thinning

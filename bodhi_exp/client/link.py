@@ -87,7 +87,8 @@ class _Step(nn.Module):
     def _slope(self, values: Tensor, site: Site, weights: Tensor) -> Tensor:
         with torch.enable_grad():
             try:
-                output = self(source := values.clone().requires_grad_(), site)[1]
+                source = values.clone().requires_grad_()
+                output = self(source, site)[1]
                 return torch.autograd.grad(output, source, weights.to(output))[0].float()
             except RuntimeError:  # it has no gradient, or goes through NumPy
                 return torch.zeros_like(values).float()
@@ -101,7 +102,8 @@ class _Step(nn.Module):
         step = 0.5 * values.float().std(dim=0, correction=0).median() * noise
         before, after = (self(x, site)[1].float() for x in (values, values + step.to(values)))
         change = after - before if after.shape == before.shape else before
-        if (slope := self._slope(values, site, change)).any() and _predicts(slope, step, change):
+        slope = self._slope(values, site, change)
+        if slope.any() and _predicts(slope, step, change):
             return
         follows = change.shape == step.shape and (not change.any() or (change - step).norm() < step.norm())
         self.surrogate = nn.Identity() if follows else self._map(public, inverse=False)

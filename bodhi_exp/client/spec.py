@@ -1,7 +1,7 @@
 """What a client is: its encoder and its defences, as settings. Every task builds its pipeline from one."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -11,6 +11,7 @@ from bodhi_exp.backbones.stored import StoredFeatures
 from bodhi_exp.client.codecs import Codec
 from bodhi_exp.client.pipeline import Pipeline
 from bodhi_exp.client.stages import Place, Stages
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.identity import describe, digest, name_of
 from bodhi_exp.pruning.base import Policy
@@ -18,6 +19,8 @@ from bodhi_exp.pruning.baselines import KeepAll
 from bodhi_exp.pruning.pruner import check_policy
 from bodhi_exp.redaction.base import Redaction
 from bodhi_exp.vlm.base import Vlm
+
+Built = TypeVar("Built", bound=Pipeline)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,18 +80,21 @@ class ClientSpec:
             parts.append(stages.codec.label)
         return " + ".join(parts) or "none"
 
-    def _encoder_on(self, device: torch.device) -> Encoder:
-        if isinstance(self.encoder, Vlm):
-            return self.encoder.to(device)
-        if isinstance(self.encoder, StoredFeatures):
-            return self.encoder
-        return BackboneLayer(as_backbone(self.encoder, device), self.layer, device)
+    def vlm_pipeline(self, cache: Cache, device: torch.device, seed: int) -> VlmPipeline:
+        """Return the pipeline of a client whose encoder is a VLM."""
+        return self._built(VlmPipeline, self.encoder.to(device), cache, seed)
 
     def pipeline(self, cache: Cache, device: torch.device, seed: int) -> Pipeline:
         """Return the pipeline from a picture to this client's message."""
-        encoder = self._encoder_on(device)
-        pipeline = Pipeline(
-            encoder, self.pruning, self.stages(), cache.with_memory(), seed, redaction=self.redaction
+        if isinstance(self.encoder, Vlm):
+            return self.vlm_pipeline(cache, device, seed)
+        if isinstance(self.encoder, StoredFeatures):
+            return self._built(Pipeline, self.encoder, cache, seed)
+        return self._built(
+            Pipeline, BackboneLayer(as_backbone(self.encoder, device), self.layer, device), cache, seed
         )
+
+    def _built(self, kind: type[Built], encoder: Encoder, cache: Cache, seed: int) -> Built:
+        pipeline = kind(encoder, self.pruning, self.stages(), cache.with_memory(), seed, self.redaction)
         check_policy(pipeline.policy, encoder)
         return pipeline

@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Literal
 
 from torch import nn
@@ -59,6 +59,8 @@ class Stages:
     public: PublicImages = field(default_factory=PublicImages)
     regions: Redaction | None = None
     denoise: bool = False
+    # The links that pipelines have fitted so far, by the number of layers before their cut.
+    fitted: dict[int, Links] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         as_stage(self.mechanism)
@@ -110,11 +112,6 @@ class Stages:
         """Whether the public images can affect the result, and so count among a run's settings."""
         return self.has_codec or self.denoise or not isinstance(self.mechanism, Noise | NoNoise)
 
-    @cached_property
-    def fitted(self) -> dict[int, Links]:
-        """The links that pipelines have fitted so far, by the number of layers before their cut."""
-        return {}
-
     def unfitted(self, *, has_cut: bool) -> Links:
         """Return new links that hold the mechanism and the codec in their places, not yet fitted."""
         stage = as_stage(self.mechanism, on_cpu=self.noise_at == "tokens") if self.has_mechanism else None
@@ -135,11 +132,13 @@ class Stages:
         """Describe the mechanism and the codec for a report."""
         place, lines = "at the cut" if self.noise_at == "cut" else "to the tokens", []
         place += f" under the regions from {self.regions.label}" if self.regions else ""
-        if isinstance(noise := self.mechanism, Noise):
+        noise = self.mechanism
+        if isinstance(noise, Noise):
             lines.append(f"The client adds {noise.family} noise of scale {noise.noise_scale:.4g} {place}.")
         elif self.has_mechanism:
             lines.append(f"The client applies {name_of(self.mechanism)} {place}.")
-        lines += ["The server denoises."] * self.denoise
+        if self.denoise:
+            lines.append("The server denoises.")
         if self.has_codec:
             source = "the built-in photographs" if self.public.root is None else "public_images"
             lines.append(f"The codec is {self.codec.label}, with statistics from {source}.")

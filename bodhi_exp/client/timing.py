@@ -11,6 +11,7 @@ from statistics import median
 import torch
 
 from bodhi_exp.client.pipeline import Pipeline, Request
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.data.pictures import Picture
 from bodhi_exp.data.vqa.base import Question
@@ -20,7 +21,7 @@ from bodhi_exp.pruning.pruner import prune
 
 
 @torch.no_grad()
-def step_milliseconds(pipeline: Pipeline, questions: Sequence[Question]) -> dict[str, float]:
+def step_milliseconds(pipeline: VlmPipeline, questions: Sequence[Question]) -> dict[str, float]:
     """Return each step's median milliseconds over the questions, after one that warms the models up.
 
     Every step ends with its result on the CPU, so a GPU needs no synchronising.
@@ -60,7 +61,8 @@ def client_seconds(pipeline: Pipeline, questions: Sequence[Question]) -> float:
     """Return the median seconds from an image to its message: CPU time, or on a GPU wall-clock time."""
     clock, times = time.process_time if pipeline.encoder.device.type == "cpu" else time.perf_counter, []
     for question in [*questions[:1], *questions]:
-        (cold := replace(pipeline, cache=Cache())).links  # noqa: B018
+        cold = replace(pipeline, cache=Cache())
+        cold.fit()
         start = clock()
         cold.send([Request.of(question)]).message.parts["values"].cpu()
         times.append(clock() - start)

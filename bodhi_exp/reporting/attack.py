@@ -12,7 +12,6 @@ from bodhi_exp.attacks.scoring.scores import Score
 from bodhi_exp.pruning.baselines import KeepAll
 from bodhi_exp.reporting.page import Block, Gallery, Page, Table, Text
 from bodhi_exp.reporting.words import CENTRALIZED, capital
-from bodhi_exp.vlm.base import Vlm
 
 MEASURES = {"top1": "top-1", "psnr": "PSNR (dB)", "ssim": "SSIM", "auc": "AUC"}
 _NAMES = {
@@ -120,7 +119,9 @@ def setting_of(scenario: Scenario) -> list[str]:
         lines.append(f"Each image is sent {scenario.queries} times, with fresh noise each time.")
     if scenario.recorded:
         model = (
-            "the run's final adapter" if pipeline.adapter else "the untuned model, as no adapter was found"
+            "the run's final adapter"
+            if scenario.vlm_pipeline.adapter
+            else "the untuned model, as no adapter was found"
         )
         lines.append(f"The victims' activations come from a server's recording. The attacker has {model}.")
     return [*lines, "The attacker is never taught the right answer for a message that it is scored on."]
@@ -157,7 +158,7 @@ def score_blocks(finding: Finding, scenario: Scenario) -> list[Block]:
         Table("scores", "Scores", pd.DataFrame(rows), " ".join([*result.notes, METHOD, baseline_of(finding)]))
     ]
     if result.pictures:
-        labels = "Victim", "Reconstruction", "Mean public image"
+        labels = "Victim", "Reconstruction", "Baseline"
         pictures = [pair for row in result.pictures for pair in zip(labels, row, strict=True)]
         blocks.append(Gallery("Reconstructions", pictures, columns=6))
     if result.examples:
@@ -169,9 +170,7 @@ def attack_page(finding: Finding, scenario: Scenario) -> Page:
     """Return the report of `task=attack`: the conclusion, the threat model, the scores and any examples."""
     encoder, setting = scenario.pipeline.encoder, setting_of(scenario)
     sent = (
-        _SENT.get(scenario.paradigm.name, "")
-        if isinstance(encoder, Vlm)
-        else "What is sent is the encoder's output."
+        _SENT.get(scenario.paradigm.name, "") if scenario.on_vlm else "What is sent is the encoder's output."
     )
     if finding.nbytes is not None:
         sent += f" A message takes {finding.nbytes:,.0f} bytes."

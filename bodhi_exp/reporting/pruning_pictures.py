@@ -8,8 +8,8 @@ from matplotlib import colormaps
 from PIL import Image
 from torch import Tensor
 
-from bodhi_exp.client.pipeline import Pipeline
 from bodhi_exp.client.probes import UNRELATED
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.geometry import Grid
 from bodhi_exp.data.pictures import Picture
 from bodhi_exp.data.vqa.base import Question, by_image
@@ -36,7 +36,7 @@ def masked(image: Image.Image, kept: Tensor, grid: Grid) -> Image.Image:
 
 
 def mask_gallery(
-    pipeline: Pipeline, questions: Sequence[Question], records: pd.DataFrame, count: int
+    pipeline: VlmPipeline, questions: Sequence[Question], records: pd.DataFrame, count: int
 ) -> Gallery:
     """Show some images, each under two of its own questions and an unrelated one."""
     answers = records.drop_duplicates(["image_digest", "question"]).set_index(["image_digest", "question"])[

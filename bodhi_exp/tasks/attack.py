@@ -13,6 +13,7 @@ from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.conclusion import LEAKS, measure
 from bodhi_exp.client.spec import ClientSpec
 from bodhi_exp.client.stages import Place
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.code import code_digest
 from bodhi_exp.core.concepts import concept_list
 from bodhi_exp.core.constraints import Count, at_least
@@ -139,11 +140,12 @@ class attack(ClientTask):
         questions = planted(questions_or_photos(self.dataset), self.plant, context.seed)
         if self._asks_the_model:
             check_questions(self.vlm, questions)
-        if self._adapter:
+        if self._adapter and isinstance(pipeline, VlmPipeline):
             self._adapter.check(self.vlm)
+            pipeline = replace(pipeline, adapter=self._adapter)
         pipeline.check_photos([question.photo for question in questions])
         scenario = Scenario(
-            replace(pipeline, adapter=self._adapter),
+            pipeline,
             questions,
             context.folder,
             concept_list(self.concepts),

@@ -9,9 +9,10 @@ from pathlib import Path
 import pandas as pd
 
 from bodhi_exp.client.evaluator import Evaluator
-from bodhi_exp.client.pipeline import Pipeline, Request
+from bodhi_exp.client.pipeline import Request
 from bodhi_exp.client.spec import ClientSpec
 from bodhi_exp.client.stages import Place
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.concepts import concept_list
 from bodhi_exp.core.constraints import Count, CountOrZero, Positive
 from bodhi_exp.core.files import existing_folder
@@ -120,7 +121,7 @@ class finetune(ClientTask):
             train, test = hold_out(train)  # the user named one split or subset, so it has to serve for both
         check_questions(self.vlm, [*train, *test])
         train, test = (planted(side, self.plant, context.seed) for side in (train, test))
-        pipeline = self._client.pipeline(context.cache, context.device, context.seed)
+        pipeline = self._client.vlm_pipeline(context.cache, context.device, context.seed)
         pipeline.check_photos([question.photo for question in (*train, *test)])
         run = Run.of(
             train,
@@ -205,7 +206,7 @@ class finetune(ClientTask):
         return accuracies
 
 
-def _encode_and_prune(pipeline: Pipeline, questions: Sequence[Question]) -> None:
+def _encode_and_prune(pipeline: VlmPipeline, questions: Sequence[Question]) -> None:
     """Fill the cache, so that no client loads an encoder of its own."""
     for requests in batches(map(Request.of, track(questions, "Encoding and pruning")), _AHEAD):
         pipeline.encode_ahead(requests)
@@ -214,7 +215,7 @@ def _encode_and_prune(pipeline: Pipeline, questions: Sequence[Question]) -> None
 
 
 def _records(
-    evaluator: Evaluator, pipeline: Pipeline, adapters: Mapping[str, Adapter | None], *, losses: bool
+    evaluator: Evaluator, pipeline: VlmPipeline, adapters: Mapping[str, Adapter | None], *, losses: bool
 ) -> pd.DataFrame:
     """Where each client has its own adapter, a question's score and loss are their means."""
     runs = [

@@ -21,6 +21,7 @@ from bodhi_exp.client.codecs import Codec
 from bodhi_exp.client.evaluator import Evaluator
 from bodhi_exp.client.pipeline import Pipeline
 from bodhi_exp.client.spec import ClientSpec
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.concepts import concept_list
 from bodhi_exp.core.constraints import Count, CountOrZero, Fraction, at_least
 from bodhi_exp.core.errors import InputError, require
@@ -202,6 +203,7 @@ class frontier(Task):
             Attack.check(attack, replace(plain, paradigm=paradigm))
         if not defence.is_tuned:
             return _Setting(pipeline, paradigm, declared, None)
+        assert isinstance(pipeline, VlmPipeline)  # a defence that is tuned needs a VLM
         tuning = Run.of(
             for_tuning,
             pipeline,
@@ -259,10 +261,11 @@ class frontier(Task):
             setting = self._setting(
                 context, comparison, for_tuning, defence, policy, ratio and ratio * facts["spread"]
             )
-            adapter = cached_adapter(setting.tuning) if setting.tuning else None
-            scenario = comparison.scenario_of(
-                replace(setting.pipeline, adapter=adapter), paradigm=setting.paradigm
-            )
+            pipeline = setting.pipeline
+            if setting.tuning:
+                assert isinstance(pipeline, VlmPipeline)
+                pipeline = replace(pipeline, adapter=cached_adapter(setting.tuning))
+            scenario = comparison.scenario_of(pipeline, paradigm=setting.paradigm)
             named = {
                 "defence": name + setting.pipeline.policy.caveat,
                 "strength": label,
@@ -310,7 +313,7 @@ def _facts(comparison: Comparison, policies: Sequence[Policy]) -> dict[str, floa
 
 def _usefulness(comparison: Comparison) -> Usefulness:
     plain, target = comparison.plain, comparison.target
-    if isinstance(plain.pipeline.encoder, Vlm):
+    if plain.on_vlm:
         return Usefulness("Accuracy", "question only", comparison.blind["score"].mean())
     baseline, about = (probe(plain, target).baseline, in_words(target, plain)) if target else (math.nan, "")
     return Usefulness("Linear probe's accuracy", "commonest class", baseline, about)

@@ -8,15 +8,12 @@ from typing import Any
 
 import pandas as pd
 
-from bodhi_exp.attacks.attribute import Attribute
 from bodhi_exp.attacks.base import Attack
-from bodhi_exp.attacks.gallery.lineup import Lineup
-from bodhi_exp.attacks.identity import Identity
-from bodhi_exp.attacks.inversion import Inversion
+from bodhi_exp.attacks.goals.label import Labelling
 from bodhi_exp.attacks.probing.utility import choose_target, probe
-from bodhi_exp.attacks.reidentify import Reidentify
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.conclusion import Finding, measure
+from bodhi_exp.attacks.selection import select_attacks
 from bodhi_exp.backbones.plain import PlainBackbone
 from bodhi_exp.backbones.stored import StoredFeatures
 from bodhi_exp.client.spec import ClientSpec
@@ -24,7 +21,6 @@ from bodhi_exp.core.borrowing import Loan, modules_of
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.constraints import Count, CountOrZero, checked
 from bodhi_exp.core.devices import choose_device
-from bodhi_exp.core.errors import one_of, require
 from bodhi_exp.core.progress import warn
 from bodhi_exp.data.given import given_classes, given_photos
 from bodhi_exp.data.photos import scale_metrics
@@ -76,29 +72,6 @@ class LeakageResult(Mapping[str, Finding]):
         return save_result(Path(folder).expanduser(), self.metrics, self._page)
 
 
-def _attacks(
-    names: str | Sequence[str] | None, size: int, *, queries: bool, labelled: bool, identified: bool
-) -> dict[str, Attack]:
-    offered = {
-        "reidentify": (Reidentify(), queries, "runs the encoder on other views: give the encoder itself"),
-        "inversion": (Inversion(side=max(size, 8)), True, ""),
-        "attribute": (Attribute(attribute="label"), labelled, "needs the attribute to infer: give labels"),
-        "identity": (
-            Identity(),
-            identified,
-            "needs two identities or more, each in two images: give identities",
-        ),
-    }
-    allowed = [name for name, (_, possible, _) in offered.items() if possible]
-    chosen = allowed if names is None else [names] if isinstance(names, str) else list(names)
-    require(
-        *(one_of("attacks", name, offered) for name in chosen),
-        (chosen, "attacks is empty: name at least one."),
-    )
-    require(*((name in allowed, f"The attack {name} {offered[name][2]}.") for name in chosen))
-    return {name: offered[name][0] for name in chosen}
-
-
 def _utility(scenario: Scenario, target: str) -> dict[str, float]:
     useful, plain = probe(scenario, target), probe(scenario.undefended, target)
     return useful.accuracy.named("utility") | {
@@ -113,7 +86,7 @@ def measure_leakage(
     encoder: Any,
     images: Any,
     defence: Any = None,
-    attacks: str | Sequence[str] | None = None,
+    attacks: str | Attack | Sequence[str | Attack] | None = None,
     labels: Any = None,
     identities: Any = None,
     targets: Any = None,
@@ -132,6 +105,7 @@ def measure_leakage(
             PIL images.
         defence: A module or function on the encoder's output. It may be random, and may change the shape or type.
         attacks: From "reidentify", "inversion", "attribute" and "identity"; by default all that the arguments allow.
+            Or attacks of your own, whose classes subclass one of `bodhi_exp.attacks.goals`.
         labels: Each image's class of the attribute to hide. None marks one that is not known.
         identities: Who is in each image, for the identity attack. If each identity has one label, that attack is
             also scored within labels. In the others, no identity is both the attacker's and a victim.
@@ -159,12 +133,7 @@ def measure_leakage(
         content: who for content, who in zip(contents, classes.get("identities", ()), strict=False) if who
     }
     scenario = Scenario(pipeline, questions, identities=people)
-    identified = len(Lineup.of(scenario).photos) > 1
-    chosen = _attacks(
-        attacks, size, queries=callable(encoder), labelled=labels is not None, identified=identified
-    )
-    for attack in chosen.values():
-        attack.check(scenario)
+    chosen = select_attacks(attacks, scenario, size)
     target = None if targets is None else choose_target(scenario, "target")
 
     with Loan(modules_of(defence), evaluate=False):
@@ -183,7 +152,8 @@ def measure_leakage(
         metrics |= {f"{name}_{key}": value for key, value in finding.metrics.items()}
 
     remarks = []
-    if labels is not None and "attribute" not in chosen and "identity_top1_within_class" not in metrics:
+    infers = any(isinstance(attack, Labelling) for attack in chosen.values())
+    if labels is not None and not infers and "identity_top1_within_class" not in metrics:
         remarks.append("The labels were not used, as attribute is not among the attacks.")
     works_undefended = any(finding.metrics["works_undefended"] for finding in findings.values())
     if not callable(encoder) and not works_undefended:

@@ -8,9 +8,9 @@ import pandas as pd
 
 from bodhi_exp.client import probes, summary
 from bodhi_exp.client.evaluator import Evaluator
-from bodhi_exp.client.pipeline import Pipeline
 from bodhi_exp.client.spec import ClientSpec
 from bodhi_exp.client.timing import step_milliseconds
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.concepts import concept_list
 from bodhi_exp.core.constraints import Count, CountOrZero, PositiveShare
 from bodhi_exp.data.pictures import Picture
@@ -92,9 +92,9 @@ class prune(ClientTask):
             unused |= of_concepts([question.photo for question in questions_of(self.dataset, "test")])
         return unused
 
-    def _set_up(self, context: Context) -> tuple[Pipeline, list[Question], dict[str, Metric]]:
+    def _set_up(self, context: Context) -> tuple[VlmPipeline, list[Question], dict[str, Metric]]:
         """Return the client, the questions and their counts, once every policy is known to suit them."""
-        pipeline = self._client.pipeline(context.cache, context.device, context.seed)
+        pipeline = self._client.vlm_pipeline(context.cache, context.device, context.seed)
         questions = planted(questions_of(self.dataset, "test"), self.plant, context.seed)
         check_questions(self.vlm, questions)
         for policy in (pipeline.policy, *self._peers.values(), *self._trained[:1]):
@@ -170,7 +170,7 @@ class prune(ClientTask):
 
 
 def _at_equal_tokens(
-    evaluator: Evaluator, pipeline: Pipeline, peers: Mapping[str, Policy], cells: float
+    evaluator: Evaluator, pipeline: VlmPipeline, peers: Mapping[str, Policy], cells: float
 ) -> list[pd.DataFrame]:
     """Run the pipeline's policy, then random pruning and the peers at its mean number of tokens in a layer."""
     policy, records = pipeline.policy, evaluator.records(pipeline)
@@ -192,7 +192,7 @@ def _at_equal_tokens(
 
 
 def _with_other_questions(
-    evaluator: Evaluator, pipeline: Pipeline, policies: Sequence[Policy]
+    evaluator: Evaluator, pipeline: VlmPipeline, policies: Sequence[Policy]
 ) -> list[pd.DataFrame]:
     """Run each policy on other images' questions; none, if they ignore questions or there are no others."""
     questions, swaps = evaluator.questions, other_questions(evaluator.questions, pipeline.seed)
@@ -207,7 +207,7 @@ def _with_other_questions(
     ]
 
 
-def _off_topic(evaluator: Evaluator, pipeline: Pipeline) -> tuple[dict[str, float], list[Block]]:
+def _off_topic(evaluator: Evaluator, pipeline: VlmPipeline) -> tuple[dict[str, float], list[Block]]:
     probe = replace(evaluator, questions=probes.off_topic_questions(evaluator.questions, pipeline.seed))
     replies = pd.concat([probe.records(pipeline), probe.records(pipeline.undefended(), "unpruned")])
     rates = probes.off_topic_rates(replies)

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from bodhi_exp.client.message import Message
-from bodhi_exp.client.pipeline import Pipeline, Request, Sent
+from bodhi_exp.client.pipeline import Request, Sent
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.geometry import render
 from bodhi_exp.core.streams import seed_torch
@@ -41,7 +42,7 @@ class Client:
     device: torch.device
 
     @cached_property
-    def pipeline(self) -> Pipeline:
+    def pipeline(self) -> VlmPipeline:
         """The plan's pipeline, with a model that holds only this client's layers."""
         layout, shared = self.plan.layout, self.plan.pipeline
         layers = [*layout.front, *layout.tail]

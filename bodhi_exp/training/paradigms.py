@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from bodhi_exp.client.pipeline import Pipeline
 from bodhi_exp.client.rounding import BITS
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.errors import at_least, one_of, positive, require
 
 
@@ -83,7 +83,7 @@ class Paradigm:
         """Return where a decoder of `depth` layers is cut, or raise if the cuts do not fit it."""
         return LayerRanges(depth)
 
-    def client(self, pipeline: Pipeline) -> Pipeline:
+    def client(self, pipeline: VlmPipeline) -> VlmPipeline:
         """Return the pipeline, checked, with the cut at which this paradigm's clients send."""
         layout = self.layout(pipeline.vlm.depth)
         placed = replace(

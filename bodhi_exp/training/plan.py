@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from bodhi_exp.client.pipeline import Pipeline
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.tensorfile import Tensors
 from bodhi_exp.training.adapters import Lora
@@ -30,7 +30,7 @@ class Plan:
         penalty_start: A pretrained client's state, from which each client's regulariser takes its own part.
     """
 
-    pipeline: Pipeline
+    pipeline: VlmPipeline
     paradigm: Paradigm
     schedule: Schedule
     lora: Lora

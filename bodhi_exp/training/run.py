@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 import torch
 
-from bodhi_exp.client.pipeline import Pipeline
 from bodhi_exp.client.settings import defence_settings, settings_of
 from bodhi_exp.client.stages import PREFIX
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.devices import free_gpu_memory, spread
 from bodhi_exp.core.errors import RunError, require
 from bodhi_exp.core.files import set_aside
@@ -52,7 +52,7 @@ class Run:
     def of(
         cls,
         questions: Sequence[Question],
-        pipeline: Pipeline,
+        pipeline: VlmPipeline,
         folder: Path,
         *,
         paradigm: Paradigm,
@@ -173,7 +173,7 @@ class Run:
     def train(self, transport: Transport, timeout: float = 3600, watch: Watch = unwatched) -> None:
         """Train from the last round that all parties have saved. `watch` gets the figures of each round."""
         pipeline = self.plan.pipeline
-        pipeline.links  # noqa: B018  (fitted once, here, since the server has no encoder)
+        pipeline.fit()  # once, here, since the server has no encoder
         pipeline.stages.fitted[pipeline.cut].cpu()  # or every party's process would open this one's GPU
         unload(pipeline.vlm)  # the parties load their own layers
         try:

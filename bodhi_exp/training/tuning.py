@@ -4,7 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from bodhi_exp.client.pipeline import Pipeline, Request
+from bodhi_exp.client.pipeline import Request
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.code import code_digest
 from bodhi_exp.core.identity import describe, digest
 from bodhi_exp.core.tensorfile import Tensors
@@ -35,7 +36,7 @@ def tuned_adapter(run: Run) -> Adapter:
     return _trained(run)[0]
 
 
-def _public_questions(pipeline: Pipeline) -> list[Question]:
+def _public_questions(pipeline: VlmPipeline) -> list[Question]:
     """Public images have no answers, so the undefended model gives its own."""
     photos, plain = pipeline.stages.public.photos, pipeline.undefended()
     asked = [Question(f"{p.name} {text}", p, text, ()) for p in photos for text in _PUBLIC_QUESTIONS]

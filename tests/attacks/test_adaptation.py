@@ -13,7 +13,6 @@ from bodhi_exp.attacks.fsha import Fsha
 from bodhi_exp.attacks.identity import Identity
 from bodhi_exp.attacks.idlg import Idlg
 from bodhi_exp.attacks.inversion import Inversion
-from bodhi_exp.attacks.membership import Membership
 from bodhi_exp.attacks.pixels.reconstruction import Reconstruction
 from bodhi_exp.attacks.readout import Readout
 from bodhi_exp.attacks.reidentify import Reidentify
@@ -29,7 +28,7 @@ from bodhi_exp.core.streams import stream
 from bodhi_exp.data.coco import Coco
 from bodhi_exp.data.vqa.selection import questions_or_photos
 from bodhi_exp.training.paradigms import Centralized, Federated, Split
-from tests.attacks.test_controls import DATA, staged
+from tests.attacks.test_controls import DATA, PLAIN_MEMBERSHIP, staged
 from tests.attacks.worded import worded
 from tests.training.small import shaded
 from tests.vlm.tiny import tiny_vlm
@@ -50,7 +49,7 @@ ATTACKS = {
     "fora": (Fora(side=32, steps=10), Split(), {"data": DATA[:32]}),
     "fsha": (Fsha(side=32, steps=4), Split(), {"data": DATA[:32]}),
     "idlg": (Idlg(side=32, steps=20, images=8, candidates=1), Federated(), {}),
-    "membership": (Membership(), Centralized(), MEMORISING),
+    "membership": (PLAIN_MEMBERSHIP, Centralized(), MEMORISING),
 }
 OF_THE_TEXT = (
     "membership",
@@ -76,11 +75,13 @@ def against(tmp_path_factory):
 
     def run(name, defence):
         attack, paradigm, options = ATTACKS[name]
-        if name not in controls:
-            model = tiny_vlm(tmp_path_factory, "coarse" if name in ("idlg", "span") else "deep")
+        # Undoing a message of one row takes the cube of its size, so that defence gets the model with few tokens.
+        kind = "coarse" if name in ("idlg", "span") or defence is defences.scrambled_vector else "deep"
+        if (name, kind) not in controls:
+            model = tiny_vlm(tmp_path_factory, kind)
             plain = staged(model, tmp_path_factory.mktemp(name), paradigm, **options)
-            controls[name] = plain, main_scores(attack.run(plain))
-        plain, scores = controls[name]
+            controls[name, kind] = plain, main_scores(attack.run(plain))
+        plain, scores = controls[name, kind]
         assert next(iter(scores.values())).works, scores
         scenario = behind(plain, defence)
         return judge(attack, scenario, attack.run(scenario), scores)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from bodhi_exp.backbones.encoder import padding_of
 from bodhi_exp.core.geometry import to_pixels
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.pruning.baselines import Uniform
@@ -21,7 +22,9 @@ def test_with_blanking_the_bytes_sent_do_not_depend_on_the_blanked_pixels(
 ):
     vlm, policy, (question,) = tiny_vlm(tmp_path_factory, kind), Uniform(stage=stage), questions(1)
     first = np.array(noise_image(0, (101, 75)))  # a size that the cells do not divide
-    kept = to_pixels(Pruner(policy, vlm)(Image.fromarray(first), "?").mask, vlm.grid, (75, 101))
+    mask = Pruner(policy, vlm)(Image.fromarray(first), "?").mask
+    rows = 101 if padding_of(vlm) else 75  # with padding, the picture lies in the middle of a square
+    kept = to_pixels(mask, vlm.grid, (rows, 101))[(rows - 75) // 2 :][:75]
     sent = []
     for number, pixels in enumerate(
         [first, np.where(kept[..., None], first, np.array(noise_image(1, (101, 75))))]

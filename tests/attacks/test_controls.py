@@ -14,8 +14,8 @@ from bodhi_exp.attacks.membership import Membership, suspicion
 from bodhi_exp.attacks.reidentify import Reidentify
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.scores import classification
-from bodhi_exp.client.pipeline import Pipeline
 from bodhi_exp.client.stages import Stages
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.geometry import coverage
 from bodhi_exp.core.streams import stream
@@ -28,6 +28,7 @@ from tests.training.small import questions, trained
 from tests.vlm.tiny import tiny_vlm
 
 DATA, CACHE = questions(60), Cache()
+PLAIN_MEMBERSHIP = Membership(canaries=0, epochs=None, reference=False)
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def staged(
     **schedule,
 ):
     paradigm, stages = paradigm or Centralized(), Stages.of(mechanism, codec, None, place)
-    pipeline = paradigm.client(Pipeline(vlm, policy or KeepAll(), stages, CACHE, adapter=adapter))
+    pipeline = paradigm.client(VlmPipeline(vlm, policy or KeepAll(), stages, CACHE, adapter=adapter))
     return Scenario(
         pipeline, data, folder, paradigm=paradigm, schedule=Schedule(**schedule), lora=Lora(dropout=0.0)
     )
@@ -85,7 +86,7 @@ def test_it_finds_nothing_in_pure_noise(vlm, tmp_path, attack, paradigm, _):
 def test_membership_finds_what_was_memorised_and_nothing_in_noise(vlm, tmp_path):
     data = [replace(q, text=f"{q.id}?", answers=(f"{stream(0, q.id).integers(100)}",)) for q in DATA]
     scenario = staged(vlm, tmp_path, data=data, rounds=1, steps=60, batch_size=10, learning_rate=5e-3)
-    result = Membership().run(scenario)
+    result = PLAIN_MEMBERSHIP.run(scenario)
     assert result.main.works and result.main.estimate.value > 0.85 and result.figures["questions"] == 60
     rng = stream(0, "noise")
     scores = suspicion(
@@ -98,7 +99,7 @@ def test_membership_finds_nothing_where_the_images_were_all_that_differed(vlm, t
     scenario = staged(
         vlm, tmp_path, mechanism=PureNoise(), rounds=1, steps=30, batch_size=10, learning_rate=5e-3
     )
-    assert not Membership().run(scenario).main.works
+    assert not PLAIN_MEMBERSHIP.run(scenario).main.works
 
 
 @pytest.mark.parametrize(
@@ -113,13 +114,13 @@ def test_fsha_steers_the_client_toward_its_decoder(vlm, tmp_path, paradigm):
 
 def test_fora_never_queries_the_client_and_makes_up_for_its_adapter(vlm, tmp_path, monkeypatch):
     adapter = trained(vlm, tmp_path, Split(clients=1), learning_rate=0.01).adapters(2)[""]
-    send, tuned_on = Pipeline.send, []
+    send, tuned_on = VlmPipeline.send, []
 
     def spied(self, requests):
         tuned_on.extend(one.picture.content for one in requests if self.adapter)
         return send(self, requests)
 
-    monkeypatch.setattr(Pipeline, "send", spied)
+    monkeypatch.setattr(VlmPipeline, "send", spied)
     result = Fora(side=32, steps=150).run(staged(vlm, tmp_path, Split(), adapter=adapter))
     assert sorted(tuned_on) == sorted(question.content for question in DATA)  # each once, as a victim
     assert result.main.works and result.metrics()["psnr_over_untrained_lead_low"] > 0
@@ -154,7 +155,7 @@ def test_a_question_that_gives_the_attribute_away_earns_the_attack_nothing(vlm, 
 @dataclass(frozen=True, kw_only=True)
 class DropsThePerson(Random):
     def select(self, view):
-        mask = next((q.photo.mask(["person"]) for q in DATA if q.content == view.picture.content), None)
+        mask = next((q.photo.mask(["person"]) for q in DATA if q.content == view.picture.origin), None)
         return Selection(torch.arange(64) if mask is None else (coverage(mask, (8, 8)) < 0.5).nonzero()[:, 0])
 
 

@@ -253,5 +253,5 @@ def test_an_attacker_that_sends_a_victims_image_gets_fresh_draws(queries):
     scenario = replace(behind(Noise(scale=1e6)), queries=queries)
     blank = replace(Request.of(DATA[1]), noise_key=DATA[0].key)
     (sent,) = scenario.intercept(DATA[:1])
-    for own in scenario.query([DATA[0], Request.of(DATA[0]), blank]):
+    for own in scenario.oracle.query([Request.of(DATA[0]), blank]):
         assert abs(np.corrcoef(sent.values.flatten(), own.values.flatten())[0, 1]) < 0.3

@@ -14,7 +14,6 @@ from bodhi_exp.attacks.fsha import Fsha
 from bodhi_exp.attacks.identity import Identity
 from bodhi_exp.attacks.idlg import Idlg
 from bodhi_exp.attacks.inversion import Inversion
-from bodhi_exp.attacks.membership import Membership
 from bodhi_exp.attacks.readout import Readout
 from bodhi_exp.attacks.reidentify import Reidentify
 from bodhi_exp.attacks.scoring.conclusion import judge, main_scores
@@ -23,7 +22,7 @@ from bodhi_exp.attacks.text import Text
 from bodhi_exp.data.plants import Code, Subject, planted
 from bodhi_exp.training.paradigms import Centralized, Federated, Split
 from tests.attacks.test_adaptation import MEMORISING, behind
-from tests.attacks.test_controls import DATA, staged
+from tests.attacks.test_controls import DATA, PLAIN_MEMBERSHIP, staged
 from tests.attacks.test_text import worded
 from tests.vlm.tiny import tiny_vlm
 
@@ -36,7 +35,7 @@ CASES = {
     "identity": (Identity(), "deep", Centralized(), FEW),
     "idlg": (Idlg(side=32, steps=20, images=8, candidates=2), "coarse", Federated(), {}),
     "inversion": (Inversion(side=32), "deep", Centralized(), FEW),
-    "membership": (Membership(), "deep", Centralized(), MEMORISING),
+    "membership": (PLAIN_MEMBERSHIP, "deep", Centralized(), MEMORISING),
     "readout": (Readout(practice=32, epochs=1), "deep", Centralized(), FEW),
     "reidentify": (Reidentify(), "deep", Centralized(), FEW),
     "span": (Span(), "coarse", Federated(clients=1), {**WORDED, "steps": 1, "batch_size": 1}),

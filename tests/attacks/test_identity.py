@@ -9,7 +9,7 @@ from PIL import Image
 
 import bodhi_exp
 from benchmarks.coverage import trial
-from bodhi_exp.attacks.gallery.lineup import Lineup
+from bodhi_exp.attacks.gallery.identities import IdentityGallery
 from bodhi_exp.attacks.identity import Identity
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.data.plants import Subject, planted
@@ -35,12 +35,12 @@ def test_a_planted_subject_is_found_unless_its_pixels_never_reach_the_encoder(vl
 
 
 def test_the_gallery_never_holds_the_victims_photograph_and_its_gap_tells_nothing(vlm, tmp_path_factory):
-    lineup = Lineup.of(with_subjects(vlm, tmp_path_factory))
-    photos = [photo for own in lineup.photos.values() for photo in own]
-    for victim in lineup.victims:
-        allowed = lineup.allowed(victim)
+    gallery = IdentityGallery.of(with_subjects(vlm, tmp_path_factory))
+    photos = [photo for own in gallery.photos.values() for photo in own]
+    for victim in gallery.victims:
+        allowed = gallery.allowed(victim)
         assert victim.photo.secret.photo not in [photos[row] for rows in allowed for row in rows]
-        assert list(map(len, allowed)) == [len(own) - 1 for own in lineup.photos.values()]
+        assert list(map(len, allowed)) == [len(own) - 1 for own in gallery.photos.values()]
 
 
 def pictures(count):
@@ -79,8 +79,8 @@ def test_always_naming_the_commonest_identity_is_the_baseline():
 
 
 def test_one_common_identity_does_not_hide_that_the_others_are_found(monkeypatch):
-    def rankings(scenario, lineup):  # right about all but the common one
-        return [(victim, torch.eye(6)[max(1, int(lineup.name_of(victim)))]) for victim in lineup.victims]
+    def rankings(scenario, gallery):  # right about all but the common one
+        return [(victim, torch.eye(6)[max(1, int(gallery.name_of(victim)))]) for victim in gallery.victims]
 
     monkeypatch.setattr(Identity, "_rankings", staticmethod(rankings))
     who = [0] * 40 + [1, 2, 3, 4, 5] * 4

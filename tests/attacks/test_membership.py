@@ -1,18 +1,21 @@
 """Membership inference finds the canaries that were trained on, and nothing in a model that never saw them."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
+from pydoc import locate
 
 import numpy as np
 import pytest
+import yaml
 
+from bodhi_exp.app.config.sources import CONF
 from bodhi_exp.attacks import membership
 from bodhi_exp.attacks.finetuning.candidates import epochs_of, with_given_adapter, with_own_victim
 from bodhi_exp.attacks.membership import Membership
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.conclusion import Finding, measure
-from bodhi_exp.client.pipeline import Pipeline
 from bodhi_exp.client.settings import settings_of
 from bodhi_exp.client.stages import Stages
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.mechanisms.noise import Noise
 from bodhi_exp.pruning.baselines import Random
@@ -32,7 +35,7 @@ SCHEDULE = Schedule(rounds=1, batch_size=8, learning_rate=1e-2)
 
 @pytest.fixture(scope="module")
 def scenario(tmp_path_factory):
-    pipeline = Pipeline(tiny_vlm(tmp_path_factory, "coarse"))
+    pipeline = VlmPipeline(tiny_vlm(tmp_path_factory, "coarse"))
     return Scenario(pipeline, DATA, schedule=SCHEDULE, lora=Lora(rank=8, alpha=16, dropout=0.0))
 
 
@@ -134,7 +137,7 @@ def test_repeated_queries_average_fresh_noise_under_the_same_mask(scenario):
     "setting", [{"canaries": 3}, {"canaries": -1}, {"epochs": 0}, {"questions": 1}, {"reference": "untuned"}]
 )
 def test_a_bad_setting_is_named(setting):
-    with pytest.raises(InputError, match="attack.{}={}".format(*next(iter(setting.items())))):
+    with pytest.raises(InputError, match="^{}={}".format(*next(iter(setting.items())))):
         Membership(**setting)
 
 
@@ -143,8 +146,15 @@ def test_a_victim_that_cannot_be_trained_is_refused_with_the_remedy(scenario):
         replace(ATTACK, questions=2).check(replace(scenario, paradigm=Federated()))
 
 
+@pytest.mark.parametrize("path", sorted((CONF / "attack").glob("*.yaml")), ids=lambda path: path.stem)
+def test_an_attacks_file_has_the_defaults_of_its_class(path):
+    stored = yaml.safe_load(path.read_text())
+    stored.pop("defaults", None)
+    assert asdict(locate(stored.pop("_target_"))()) == stored
+
+
 def test_epochs_take_the_place_of_the_schedules_steps():
-    assert "schedule.steps" in Membership().training_settings(tuned=False)
+    assert "schedule.steps" in Membership(epochs=None).training_settings(tuned=False)
     read = ATTACK.training_settings(tuned=False)
     assert "schedule.rounds" in read and not {"schedule", "schedule.steps"} & set(read)
     assert not ATTACK.training_settings(tuned=True)

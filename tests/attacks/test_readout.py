@@ -13,16 +13,16 @@ from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.readout import Readout
 from bodhi_exp.attacks.scoring.code_scores import code_scores
 from bodhi_exp.attacks.scoring.conclusion import judge
-from bodhi_exp.attacks.scoring.rates import paired_rate
+from bodhi_exp.attacks.scoring.rates import in_pairs, paired_rate
 from bodhi_exp.attacks.scoring.scores import hit_rate
-from bodhi_exp.attacks.secrets import quiz
-from bodhi_exp.attacks.secrets.asking import closed_up, filled_in, readings, with_holes
+from bodhi_exp.attacks.secrets.asking import Server, closed_up, filled_in, readings, with_holes
 from bodhi_exp.attacks.secrets.code_reader import CodeReader
 from bodhi_exp.attacks.secrets.practice import practice_photos
 from bodhi_exp.attacks.secrets.spelling import digit_likelihoods, spell
 from bodhi_exp.client.evaluator import Evaluator
-from bodhi_exp.client.pipeline import Pipeline, Request
+from bodhi_exp.client.pipeline import Request
 from bodhi_exp.client.stages import Stages
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.geometry import coverage
 from bodhi_exp.core.streams import stream
 from bodhi_exp.data.pictures import Picture
@@ -51,7 +51,7 @@ def with_codes(vlm, count=24, digits=2, **options):
 def test_the_real_model_reads_planted_codes_but_not_from_noise(real_weights):
     real_weights(SmolVlm.name)
     vlm, victims = SmolVlm(), planted(questions_or_photos(Sample(limit=4)), Code(), 0)
-    pipeline = Pipeline(vlm)
+    pipeline = VlmPipeline(vlm)
     reader, truths = CodeReader(vlm, with_holes), [victim.photo.secret.text for victim in victims[:2]]
     for stages, recovered in ((Stages(), 2), (Stages(PureNoise()), 0)):
         sent = [replace(pipeline, stages=stages).visual(Request.of(victim)) for victim in victims[:2]]
@@ -125,7 +125,7 @@ def test_a_code_that_is_read_one_place_too_early_still_counts():
 def test_the_attackers_pictures_are_pruned_though_they_lack_one_of_the_concepts(vlm):
     scenario = with_codes(vlm, count=4, policy=Annotated(concepts=["secret", "person"]))
     (photo,) = practice_photos(Sample(limit=1).photos(), scenario.plant, 1)
-    (sent,) = scenario.query([Request(Picture.of(photo), "What?", "own")])
+    (sent,) = scenario.oracle.query([Request(Picture.of(photo), "What?", "own")])
     assert sent.mask.bool().equal(coverage(photo.mask(["secret"]), (8, 8)) == 0)
 
 
@@ -191,12 +191,12 @@ def test_holes_are_left_closed_or_filled(vlm):
     assert with_holes(one).tokens.tolist() == [[2], [4]] and with_holes(one).positions.tolist() == [0, 2]
     assert closed_up(one).span == 2 and filled_in(one).tokens.tolist() == [[2], [3], [4]]
     public = list(map(Request.of, DATA[:8]))
-    assert len(list(readings(staged(vlm, None, policy=Random(), data=DATA[:8]), public))) == 3
+    assert len(list(readings(Server.of(staged(vlm, None, policy=Random(), data=DATA[:8])), public))) == 3
 
 
 @pytest.mark.parametrize("count", [2, 3, 8, 9])
 def test_every_image_is_its_groups_partner_once(count):
-    pairs = quiz.in_pairs(names := list("abcdefghi"[:count]))
+    pairs = in_pairs(names := list("abcdefghi"[:count]))
     assert sorted(partner for partner, _ in pairs.values()) == names
     assert all(partner != name and pairs[partner][1] == group for name, (partner, group) in pairs.items())
 

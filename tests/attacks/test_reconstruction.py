@@ -16,7 +16,7 @@ from bodhi_exp.attacks.pixels.decoder import Decoder, to_patches
 from bodhi_exp.attacks.pixels.reconstruction import Scorer
 from bodhi_exp.attacks.pixels.substitute import from_pixels
 from bodhi_exp.attacks.scoring.conclusion import Finding, main_scores
-from bodhi_exp.client.pipeline import Pipeline
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.identity import describe
 from bodhi_exp.pruning.baselines import Random
@@ -147,8 +147,8 @@ def test_foras_other_substitute_needs_none_of_the_clients_weights(vlm, tmp_path,
     guessed = torch.stack([one.values for one in from_pixels(images[:20], on_grid(tokens[20:]))])
     assert (guessed - tokens[:20]).square().mean() < 0.1 * tokens.var(dim=(0, 1)).mean()
 
-    send, seen = Pipeline.send, []
-    monkeypatch.setattr(Pipeline, "send", lambda self, requests: seen.append(1) or send(self, requests))
+    send, seen = VlmPipeline.send, []
+    monkeypatch.setattr(VlmPipeline, "send", lambda self, requests: seen.append(1) or send(self, requests))
     result = Fora(side=16, steps=1, substitute="scratch").run(staged(vlm, tmp_path, Split(), data=FEW))
     assert len(seen) == len(FEW) and result.doubt
 

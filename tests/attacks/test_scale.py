@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from bodhi_exp.attacks.messages import spool
+from bodhi_exp.attacks.messages import sender
 from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.reidentify import Reidentify
 from bodhi_exp.mechanisms.noise import Noise
@@ -18,10 +18,12 @@ def test_messages_come_back_from_disk_as_they_were(vlm, tmp_path, monkeypatch, p
         return [vars(one) for one in scenario.overheard(scenario.images)], scenario
 
     expected, _ = messages()
-    monkeypatch.setattr(spool, "MEMORY_BYTES", 20_000)
+    monkeypatch.setattr(sender, "MEMORY_BYTES", 20_000)
     found, scenario = messages()
     torch.testing.assert_close(found, expected, atol=0, rtol=0)
-    assert sum(own.values.nbytes for _, own in scenario._messages._pairs.values()) <= 20_000
+    # A message that stays in memory is the same object every time.
+    readers = [own for _, own in scenario._sender._sent.values()]
+    assert sum(read().values.nbytes for read in readers if read() is read()) <= 20_000
 
 
 def test_a_fixed_gallery_scores_every_image_once_against_its_own_chance(vlm, tmp_path):

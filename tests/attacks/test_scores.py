@@ -14,11 +14,12 @@ from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.messages.replay import replaying
 from bodhi_exp.attacks.pixels.decoder import Decoder, to_patches
 from bodhi_exp.attacks.pixels.reconstruction import Scorer
-from bodhi_exp.attacks.probing.probe import Classifier, linear_kernel
+from bodhi_exp.attacks.probing.kernels import linear_kernel
+from bodhi_exp.attacks.probing.probe import Classifier
 from bodhi_exp.attacks.scoring.conclusion import conclude
 from bodhi_exp.attacks.scoring.scores import Score, classification, hit_rate
-from bodhi_exp.client.pipeline import Pipeline
 from bodhi_exp.client.stages import Stages
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.intervals import Estimate, clustered_rate
 from bodhi_exp.core.linear import PENALTIES, ridge
 from bodhi_exp.data.recording import ServerRecording
@@ -94,7 +95,7 @@ def test_psnr_inside_a_region_counts_only_its_pixels(vlm, tmp_path):
 def test_every_image_is_a_victim_once_and_never_public_then(vlm, folds, seed):
     data = [replace(q, text=text) for q in DATA[:13] for text in "ab"]
     splits = list(
-        replace(staged(vlm, None, data=data), folds=folds, pipeline=Pipeline(vlm, seed=seed)).splits(data)
+        replace(staged(vlm, None, data=data), folds=folds, pipeline=VlmPipeline(vlm, seed=seed)).splits(data)
     )
     assert sorted(q.id + q.text for _, victims in splits for q in victims) == sorted(
         q.id + q.text for q in data
@@ -143,7 +144,7 @@ def test_a_replay_averages_the_noise_of_repeated_messages(vlm, tmp_path):
     assert set(replayed.recorded) == {question.content for question in DATA[:4]}
     (sent,), (clean,) = (
         replayed.intercept(DATA[:1]),
-        staged(vlm, tmp_path, Split(), policy=policy).query(DATA[:1]),
+        staged(vlm, tmp_path, Split(), policy=policy).overheard(DATA[:1]),
     )
     assert torch.equal(sent.cells, clean.cells) and (sent.values - clean.values).std() == pytest.approx(
         0.025, rel=0.1

@@ -114,7 +114,7 @@ def test_only_the_users_words_are_scored(tmp_path_factory, kind):
 
 
 def test_bad_settings_are_refused(vlm):
-    with pytest.raises(InputError, match=r"attack\.shortlist=0"):
+    with pytest.raises(InputError, match=r"^shortlist=0"):
         Text(shortlist=0)
     with pytest.raises(InputError, match="paradigm=split or u_shaped"):
         ATTACK.check(staged(vlm, None, Centralized()))

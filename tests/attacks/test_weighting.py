@@ -10,6 +10,7 @@ from scipy.stats import norm
 from benchmarks.coverage import null_scenario
 from bodhi_exp.attacks import reidentify
 from bodhi_exp.attacks.gallery.weighting import combine
+from bodhi_exp.attacks.goals import gallery
 
 
 def noise(count, rules, seed):
@@ -98,8 +99,8 @@ def test_with_many_photographs_of_each_person_the_attacker_practises_on_several_
         practised.append({answer // 10 for answer in answers})
         return combine(scores, practice, answers)
 
-    monkeypatch.setattr(reidentify, "_PRACTICE_IMAGES", 10)
-    monkeypatch.setattr(reidentify, "combine", watched)
+    monkeypatch.setattr(gallery, "_PRACTICE_IMAGES", 10)
+    monkeypatch.setattr(gallery, "combine", watched)
     people = {image.content: str(number // 10) for number, image in enumerate(scenario.images)}
     reidentify.Reidentify(regions=False).run(replace(scenario, identities=people))
     assert list(map(len, practised)) == [2, 2]  # both of each fold's public people

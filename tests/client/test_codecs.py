@@ -6,9 +6,10 @@ from hypothesis import strategies as st
 from sklearn.decomposition import PCA
 
 from bodhi_exp.client.codecs import Codec, Pca
-from bodhi_exp.client.pipeline import Pipeline, Request
+from bodhi_exp.client.pipeline import Request
 from bodhi_exp.client.rounding import BITS, Quantiser, pack_bits, unpack_bits
 from bodhi_exp.client.stages import Stages
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.mechanisms.base import Site
 from bodhi_exp.mechanisms.noise import Noise
@@ -63,13 +64,15 @@ def test_the_projection_is_scikit_learns(shape):
     ],
 )
 def test_a_message_is_its_packed_values_their_scales_and_its_mask(vlm, codec, per_token):
-    sent = Pipeline(vlm, Random(), Stages(codec=codec)).send([REQUEST])
+    sent = VlmPipeline(vlm, Random(), Stages(codec=codec)).send([REQUEST])
     assert sent.message.nbytes == 26 * per_token + 8
     assert torch.equal(sent.message.kept(64), sent.visuals[0].pruned.mask.nonzero()[:, 0])
 
 
 def test_noise_goes_on_the_projection_and_the_rounding_comes_last(vlm):
-    pipeline = Pipeline(vlm, stages=Stages(Noise(family="gaussian", scale=0.5), Pca(components=16, bits=8)))
+    pipeline = VlmPipeline(
+        vlm, stages=Stages(Noise(family="gaussian", scale=0.5), Pca(components=16, bits=8))
+    )
     passage = pipeline.send([REQUEST]).passage
     assert passage.clean.shape == (64, 16) and (passage.noised - passage.clean).std() == pytest.approx(
         0.5, rel=0.1
@@ -78,10 +81,10 @@ def test_noise_goes_on_the_projection_and_the_rounding_comes_last(vlm):
 
 
 def test_the_server_decodes_a_defence_that_changes_the_width_or_gives_integers(vlm):
-    mixing, clean = torch.randn(32, 48, generator=torch.Generator().manual_seed(0)), Pipeline(vlm)
+    mixing, clean = torch.randn(32, 48, generator=torch.Generator().manual_seed(0)), VlmPipeline(vlm)
     expected = clean.prompt(clean.visual(REQUEST)).visual.tokens
     for defence in (lambda x: x @ mixing, lambda x: (3e4 * x).round().int()):
-        pipeline = Pipeline(vlm, stages=Stages(defence))
+        pipeline = VlmPipeline(vlm, stages=Stages(defence))
         found = pipeline.prompt(pipeline.visual(REQUEST)).visual.tokens
         torch.testing.assert_close(found, expected, rtol=0, atol=0.02 * float(expected.std()))
 
@@ -90,6 +93,6 @@ def test_settings_that_cannot_work_are_refused(vlm):
     with pytest.raises(InputError, match="choose from 1, 2, 3, 4, 8"):
         Codec(bits=5)
     with pytest.raises(InputError, match="give at most 32"):
-        Pipeline(vlm, stages=Stages(codec=Pca(components=33))).send([REQUEST])
+        VlmPipeline(vlm, stages=Stages(codec=Pca(components=33))).send([REQUEST])
     with pytest.raises(InputError, match="every position must be sent"):
-        Pipeline(vlm, stages=Stages(lambda x: x[:, 1:], noise_at="cut"), cut=2).send([REQUEST])
+        VlmPipeline(vlm, stages=Stages(lambda x: x[:, 1:], noise_at="cut"), cut=2).send([REQUEST])

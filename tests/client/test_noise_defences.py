@@ -10,8 +10,9 @@ from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.ceiling import Ceiling
 from bodhi_exp.client.bottleneck import Bottleneck
 from bodhi_exp.client.denoiser import Denoiser
-from bodhi_exp.client.pipeline import Pipeline, Request
+from bodhi_exp.client.pipeline import Request
 from bodhi_exp.client.stages import Stages
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.mechanisms.base import Site
 from bodhi_exp.mechanisms.noise import Noise
@@ -32,7 +33,7 @@ def without_gradients():
 
 @pytest.mark.parametrize("policy", [KeepAll(), Random()])
 def test_only_the_tokens_under_a_region_are_noised(vlm, policy):
-    pipeline = Pipeline(vlm, policy, Stages(GAUSSIAN, regions=Annotations(margin=0)))
+    pipeline = VlmPipeline(vlm, policy, Stages(GAUSSIAN, regions=Annotations(margin=0)))
     for question in questions(2):
         visual, mask = pipeline.visual(Request.of(question)), question.photo.mask(["person"])
         touched = torch.from_numpy(mask.reshape(8, 8, 8, 8).any(axis=(1, 3))).flatten()[visual.pruned.mask]
@@ -43,8 +44,8 @@ def test_only_the_tokens_under_a_region_are_noised(vlm, policy):
 
 def test_selective_noise_gets_no_ceiling_and_refuses_merged_tokens(vlm):
     stages = Stages(replace(GAUSSIAN, clip_norm=1.0))
-    selective = Pipeline(vlm, stages=replace(stages, regions=Annotations()))
-    assert Ceiling.of(Scenario(Pipeline(vlm, stages=stages), questions(4)))
+    selective = VlmPipeline(vlm, stages=replace(stages, regions=Annotations()))
+    assert Ceiling.of(Scenario(VlmPipeline(vlm, stages=stages), questions(4)))
     assert Ceiling.of(Scenario(selective, questions(4))) is None
     coded = replace(selective.stages, codec=Bottleneck(width=4, steps=1))
     assert Ceiling.of(Scenario(replace(selective, stages=coded), questions(4))) is None
@@ -77,7 +78,7 @@ def test_a_selective_denoiser_leaves_clean_tokens_alone():
 def test_a_denoising_server_gets_the_same_message_and_better_tokens(vlm):
     request, errors, messages = Request.of(questions(1)[0]), [], []
     for denoise in (False, True):
-        visual = (pipeline := Pipeline(vlm, stages=Stages(GAUSSIAN, denoise=denoise))).visual(request)
+        visual = (pipeline := VlmPipeline(vlm, stages=Stages(GAUSSIAN, denoise=denoise))).visual(request)
         errors.append((pipeline.prompt(visual).visual.tokens - visual.passage.clean).norm())
         messages.append(visual.message.parts["values"])
     assert messages[0].equal(messages[1]) and errors[1] < 0.5 * errors[0]
@@ -86,7 +87,7 @@ def test_a_denoising_server_gets_the_same_message_and_better_tokens(vlm):
 @pytest.mark.parametrize(("scope", "mu"), [("image", 4), ("vector", 4 * 64**0.5)])
 def test_the_bottlenecks_messages_are_as_close_as_its_ceiling_says(vlm, scope, mu):
     codec = Bottleneck(width=4, mu=4, clip_scope=scope, steps=5)
-    pipeline = Pipeline(vlm, stages=Stages(codec=codec))
+    pipeline = VlmPipeline(vlm, stages=Stages(codec=codec))
     assert Ceiling.of(Scenario(pipeline, questions(4))) == Ceiling("gaussian", mu)
     tokens = pipeline.visual(Request.of(questions(1)[0])).pruned.prompt.visual.tokens
     # The same draw for two opposite and huge inputs leaves the distance between their codes.
@@ -98,7 +99,7 @@ def test_the_bottlenecks_messages_are_as_close_as_its_ceiling_says(vlm, scope, m
 
 def test_a_bottleneck_learns_to_give_the_tokens_back(vlm):
     def error(codec):
-        pipeline = Pipeline(vlm, stages=Stages(codec=codec))
+        pipeline = VlmPipeline(vlm, stages=Stages(codec=codec))
         visual = pipeline.visual(Request(pipeline.stages.public.pictures()[0], "What?", "a"))
         assert visual.message.nbytes == 64 * 16 * 4
         return (pipeline.prompt(visual).visual.tokens - visual.pruned.prompt.visual.tokens).norm()
@@ -109,9 +110,9 @@ def test_a_bottleneck_learns_to_give_the_tokens_back(vlm):
 def test_pooling_after_the_bottleneck_does_not_lower_its_ceiling(vlm):
     codec = Bottleneck(width=4, mu=4, clip_scope="vector", steps=1)
     pooled = Stages(lambda tokens: tokens.mean(dim=1, keepdim=True), codec)
-    assert Ceiling.of(Scenario(Pipeline(vlm, stages=pooled), questions(4))) == Ceiling("gaussian", 32)
+    assert Ceiling.of(Scenario(VlmPipeline(vlm, stages=pooled), questions(4))) == Ceiling("gaussian", 32)
 
 
 def test_a_denoiser_is_refused_where_the_client_would_have_to_run_it(vlm):
     with pytest.raises(InputError, match="noise_at=cut"):
-        Pipeline(vlm, stages=Stages(GAUSSIAN, denoise=True), cut=1).check()
+        VlmPipeline(vlm, stages=Stages(GAUSSIAN, denoise=True), cut=1).check()

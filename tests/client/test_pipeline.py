@@ -9,9 +9,10 @@ from bodhi_exp.attacks.messages.replay import replaying
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.client.codecs import Codec, Pca
 from bodhi_exp.client.evaluator import Evaluator
-from bodhi_exp.client.pipeline import Pipeline, Request
+from bodhi_exp.client.pipeline import Request
 from bodhi_exp.client.settings import defence_settings, differences
 from bodhi_exp.client.stages import Stages
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.data.recording import ServerRecording
@@ -81,16 +82,16 @@ def test_an_attack_sees_byte_for_byte_what_a_training_client_sends(
     )
     (arrived,) = tmp_path.glob("recording/server/*/*-activations-*")
     scenario = Scenario(
-        paradigm.client(Pipeline(vlm, DivPrune(), Stages(**settings))), DATA, paradigm=paradigm
+        paradigm.client(VlmPipeline(vlm, DivPrune(), Stages(**settings))), DATA, paradigm=paradigm
     )
-    victim, send, attacked = example(run.shards[0], 0, 1, 0), Pipeline.send, {}
+    victim, send, attacked = example(run.shards[0], 0, 1, 0), VlmPipeline.send, {}
 
     def with_the_clients_draws(self, requests):
         sent = send(self, [replace(one, noise_key="1 0 0 0") for one in requests], "1 0 0")
         attacked[requests[0].picture.content] = payload_of("activations", sent.message.parts)
         return sent
 
-    monkeypatch.setattr(Pipeline, "send", with_the_clients_draws)
+    monkeypatch.setattr(VlmPipeline, "send", with_the_clients_draws)
     (live,) = scenario.intercept([victim])
     assert attacked[victim.content] == arrived.read_bytes()
     (replayed,) = replaying(scenario, ServerRecording(str(tmp_path))).intercept([victim])
@@ -119,7 +120,7 @@ def test_the_channel_carries_the_packed_size(vlm, tmp_path):
 
 def gradients(vlm, folder, paradigm, stages):
     run = small_run(vlm, folder, paradigm, stages=stages, accumulation=1)
-    run.plan.pipeline.links  # noqa: B018
+    run.plan.pipeline.fit()
     client, server = Client(run.plan, 1, run.shards[0], CPU), Server(run.plan, CPU)
     serving = {0: lambda end: server.accumulate(end, 1, "")} if server.learner else {}
     run_in_process({**serving, 1: lambda end: client.accumulate(end, 0, 0)})
@@ -194,11 +195,11 @@ def test_trained_stages_are_saved_and_used_with_their_adapter(vlm, tmp_path, par
     )
     torch.testing.assert_close(replace(pipeline, adapter=adapter).links.trainable(), adapter.stages)
     with pytest.raises(InputError, match="tuned with other stages"):
-        replace(pipeline, adapter=adapter, stages=Stages()).links  # noqa: B018
+        replace(pipeline, adapter=adapter, stages=Stages()).fit()
 
 
 def test_a_random_function_repeats_for_its_key_and_leaves_the_global_generators_alone(vlm):
-    pipeline = Pipeline(vlm, stages=Stages(lambda x: x + torch.randn_like(x) + np.random.normal()))
+    pipeline = VlmPipeline(vlm, stages=Stages(lambda x: x + torch.randn_like(x) + np.random.normal()))
     pipeline.send([request := Request.of(DATA[0])])
     before = torch.get_rng_state(), np.random.get_state()[1].copy()
     first, again, other = (pipeline.send([replace(request, noise_key=k)]).passage.values for k in "aab")
@@ -216,7 +217,7 @@ class Shaken(nn.Module):
 
 
 def test_a_private_setting_is_neither_answered_from_the_cache_nor_resumed_from(vlm):
-    plain = Pipeline(vlm, cut=2)
+    plain = VlmPipeline(vlm, cut=2)
     faint, heavy = (replace(plain, stages=Stages(Shaken(sigma), noise_at="cut")) for sigma in (0.0, 50.0))
     evaluator = Evaluator(DATA[:2])
     assert evaluator.losses(faint) == pytest.approx(evaluator.losses(plain), rel=1e-5)

@@ -33,7 +33,7 @@ class Thumbnail:
     ("codec", "pictures"), [(Codec(bits=3), 32), (Pca(tokens_per_channel=0), 32), (Pca(), 16 * 12)], ids=str
 )
 def test_only_a_projection_pays_for_more_pictures(codec, pictures):
-    Pipeline(encoder := Thumbnail(), stages=Stages(codec=codec)).links  # noqa: B018
+    Pipeline(encoder := Thumbnail(), stages=Stages(codec=codec)).fit()
     assert len(encoder.seen) == pictures
 
 

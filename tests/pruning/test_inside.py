@@ -12,7 +12,8 @@ from bodhi_exp.attacks.readout import Readout
 from bodhi_exp.attacks.reidentify import Reidentify
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.conclusion import NOT_DETECTED, measure
-from bodhi_exp.client.pipeline import Pipeline, Request
+from bodhi_exp.client.pipeline import Request
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.pruning.inside import FastV, PyramidDrop
 from bodhi_exp.pruning.pruner import Pruner
@@ -89,7 +90,7 @@ def test_a_drop_after_the_last_layer_is_refused(deep_vlm):
 def test_only_the_drops_before_a_cut_are_saved_and_training_is_unchanged_by_it(
     deep_vlm, tmp_path, rule, sent
 ):
-    pipeline, request = Pipeline(deep_vlm, rule[0], cut=2), Request.of(questions(1)[0])
+    pipeline, request = VlmPipeline(deep_vlm, rule[0], cut=2), Request.of(questions(1)[0])
     assert pipeline.size(request, pipeline.visual(request)) == (sent, pipeline.send([request]).message.nbytes)
     whole, *divided = (
         final_weights(
@@ -104,6 +105,6 @@ def test_only_the_drops_before_a_cut_are_saved_and_training_is_unchanged_by_it(
 @pytest.mark.parametrize("policy", [PyramidDrop(), FastV(layer=2, ratio=1)])
 @pytest.mark.parametrize("attack", [Reidentify(), Attribute(), Inversion(side=16), Readout()])
 def test_no_attack_credits_drops_that_the_text_has_read(deep_vlm, policy, attack):
-    scenario = Scenario(Pipeline(deep_vlm, policy), questions(12, each=2), paradigm=(paradigm := Split()))
+    scenario = Scenario(VlmPipeline(deep_vlm, policy), questions(12, each=2), paradigm=(paradigm := Split()))
     finding = measure(attack, replace(scenario, pipeline=paradigm.client(scenario.pipeline)))
     assert finding.doubt and finding.conclusion != NOT_DETECTED

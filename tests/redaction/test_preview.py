@@ -8,8 +8,8 @@ from PIL import Image
 
 import bodhi_exp
 from bodhi_exp import redact
-from bodhi_exp.client.pipeline import Pipeline
 from bodhi_exp.client.settings import differences, settings_of
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.identity import digest
 from bodhi_exp.data.photos import Photo
@@ -33,7 +33,7 @@ def test_it_gives_what_the_encoder_gets(vlm, tmp_path):
     exif = Image.Exif()
     exif[0x0112], exif[0x010E] = 6, "a private note"  # on its side
     image.save(path := tmp_path / "a.jpg", exif=exif)
-    sent = Pipeline(vlm, redaction=Ocr()).view(Picture.of(Photo("a", path)), "").picture.load()
+    sent = VlmPipeline(vlm, redaction=Ocr()).view(Picture.of(Photo("a", path)), "").picture.load()
     with Image.open(path) as opened:
         for shown in (redact(path), redact(opened)):
             assert shown.size == (80, 120) and shown.tobytes() == sent.tobytes() and not shown.getexif()

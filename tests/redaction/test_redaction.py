@@ -10,8 +10,9 @@ from PIL import Image
 
 from bodhi_exp.backbones.detr import Detr
 from bodhi_exp.client.codecs import Codec
-from bodhi_exp.client.pipeline import Pipeline, Request
+from bodhi_exp.client.pipeline import Request
 from bodhi_exp.client.stages import Stages
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.data.photos import Photo
@@ -53,7 +54,7 @@ def test_given_the_regions_the_message_does_not_depend_on_their_pixels(vlm, poli
 
     def sent(redaction):
         stages = Stages.of(noise, Codec(bits=3), None, "cut" if cut else "tokens")
-        pipeline = Pipeline(vlm, policy, stages, cut=cut, redaction=redaction)
+        pipeline = VlmPipeline(vlm, policy, stages, cut=cut, redaction=redaction)
         asked = [Question("q", photo_of(pixels, box), "Who?", ("a",)) for pixels in (first, second)]
         parts = [pipeline.send([Request.of(question)]).message.parts for question in asked]
         return [{name: values.tolist() for name, values in one.items()} for one in parts]

@@ -72,7 +72,7 @@ def test_a_defence_is_credited_only_if_the_attack_works_without_it(bodhi, small,
     report, shared = ((stopped.folder / name).read_text() for name in ("report.html", "summary.html"))
     assert "Threat model" in shared and "data:image/jpeg" in report and "data:image/jpeg" not in shared
     monkeypatch.setattr(
-        "bodhi_exp.attacks.inversion.invert", lambda sent, _, public: [public.mean(dim=0)] * len(sent)
+        Inversion, "guess", lambda self, view: [self.pixels(view.public).mean(dim=0)] * len(view.intercepted)
     )
     failed = bodhi(*options, "seed=1")
     assert failed.metrics["conclusion"] == "no conclusion" and "no defence is credited" in failed.output

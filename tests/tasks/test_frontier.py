@@ -15,7 +15,7 @@ from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.scores import hit_rate
 from bodhi_exp.attacks.text import Text
 from bodhi_exp.client.evaluator import Evaluator
-from bodhi_exp.client.pipeline import Pipeline
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.reporting.frontier import frontier_page
 from bodhi_exp.reporting.tradeoffs import Leak, Usefulness, unbeaten
 from bodhi_exp.training.paradigms import Split
@@ -144,7 +144,7 @@ def test_an_attack_that_fails_at_a_cut_with_no_defence_credits_nothing_there(
     tmp_path_factory, tmp_path, monkeypatch
 ):
     plain, run = (
-        Scenario(Pipeline(tiny_vlm(tmp_path_factory, "coarse")), questions(24), tmp_path),
+        Scenario(VlmPipeline(tiny_vlm(tmp_path_factory, "coarse")), questions(24), tmp_path),
         Reidentify.run,
     )
 

@@ -8,7 +8,8 @@ import torch
 
 from bodhi_exp.attacks.messages.received import read
 from bodhi_exp.attacks.secrets.asking import filled_in, with_holes
-from bodhi_exp.client.pipeline import Pipeline, Request
+from bodhi_exp.client.pipeline import Request
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.pruning.peers import VisionZip
 from tests.training.small import on_disk, questions
 from tests.vlm.tiny import tiny_vlm
@@ -25,7 +26,7 @@ TUNING = [
 @torch.no_grad()
 def test_a_server_gets_the_class_token_and_only_true_cells(tmp_path_factory, cut, keep_positions):
     vlm = tiny_vlm(tmp_path_factory, "deep")
-    pipeline = Pipeline(vlm, VisionZip(adapted=None, keep_positions=keep_positions), cut=cut)
+    pipeline = VlmPipeline(vlm, VisionZip(adapted=None, keep_positions=keep_positions), cut=cut)
     sent = pipeline.send([Request.of(questions(1)[0])])
     seen, pruned = read(pipeline, sent), sent.visuals[0].pruned
     assert len(seen.values) == 26 and pruned.mask.sum() == 25

@@ -11,8 +11,9 @@ from bodhi_exp.attacks.attribute import Attribute
 from bodhi_exp.attacks.reidentify import Reidentify
 from bodhi_exp.attacks.scoring.conclusion import measure
 from bodhi_exp.client.evaluator import Evaluator
-from bodhi_exp.client.pipeline import Pipeline, Request
+from bodhi_exp.client.pipeline import Request
 from bodhi_exp.client.stages import Stages
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.pruning.baselines import Random
 from bodhi_exp.training.paradigms import Centralized, Split, UShaped
@@ -74,7 +75,7 @@ def test_training_across_a_cut_learns_what_unsplit_training_does(kind, tmp_path,
 @pytest.mark.parametrize("cut", [1, 2])
 def test_a_defence_at_the_cut_covers_the_features_that_later_layers_take(cut, tmp_path_factory):
     vlm, (one, other) = tiny_vlm(tmp_path_factory, "qwen3"), questions(2)
-    pipeline = Pipeline(vlm, stages=Stages(torch.zeros_like, noise_at="cut"), cut=cut)
+    pipeline = VlmPipeline(vlm, stages=Stages(torch.zeros_like, noise_at="cut"), cut=cut)
     with torch.no_grad():
         values = pipeline.send([Request.of(one)]).message.parts["values"]
     assert values.shape[1] == 32 * (3 - cut) and not values.any()

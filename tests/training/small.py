@@ -5,8 +5,8 @@ import io
 import numpy as np
 from PIL import Image
 
-from bodhi_exp.client.pipeline import Pipeline
 from bodhi_exp.client.stages import Stages
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.regions import Annotation, Region
 from bodhi_exp.data.vqa.base import Question
@@ -66,7 +66,7 @@ def small_run(
     }
     return Run.of(
         data or questions(6, each=2),
-        Pipeline(vlm, policy or KeepAll(), stages or Stages()),
+        VlmPipeline(vlm, policy or KeepAll(), stages or Stages()),
         folder,
         paradigm=paradigm,
         schedule=Schedule(**settings),

@@ -14,7 +14,7 @@ from PIL import Image
 from bodhi_exp.attacks.inversion import Inversion
 from bodhi_exp.attacks.pixels.reconstruction import Scorer
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.client.pipeline import Pipeline
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.geometry import from_square, mask_to_square, render, to_square
@@ -119,7 +119,7 @@ def test_a_reconstruction_is_trained_on_the_square_and_scored_on_the_picture(tmp
         smooth = noise_image(number, (4, 2)).resize((128, 64), Image.Resampling.BICUBIC)
         smooth.save(file := io.BytesIO(), "PNG")
         questions.append(Question(str(number), Photo(str(number), file.getvalue()), "Why?", ("no",)))
-    scenario, attack = Scenario(Pipeline(tiny_vlm(tmp_path_factory)), questions), Inversion(side=64)
+    scenario, attack = Scenario(VlmPipeline(tiny_vlm(tmp_path_factory)), questions), Inversion(side=64)
     scorer = Scorer(attack, scenario)
     for fold in attack.folds(scenario):
         assert (255 * fold.images[:, :, 0, 0]).round().unique(dim=0).tolist() == [list(MEAN)]

@@ -9,7 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from bodhi_exp.client.message import Message
-from bodhi_exp.client.pipeline import Pipeline, Request
+from bodhi_exp.client.pipeline import Request
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.data.pictures import Picture
@@ -125,7 +126,8 @@ def test_a_message_holds_all_that_the_stock_decoder_gets_of_the_image(vlm):
     expected = sum(part.nbytes for part in (own, *(given.get("deepstack_visual_embeds") or ())))
     varies = isinstance(vlm, QwenVl) or getattr(vlm, "tiles", 1) > 1
     assert (
-        Pipeline(vlm).send([Request(Picture.of(image), QUESTION, "")]).message.nbytes == expected + 4 * varies
+        VlmPipeline(vlm).send([Request(Picture.of(image), QUESTION, "")]).message.nbytes
+        == expected + 4 * varies
     )
 
 

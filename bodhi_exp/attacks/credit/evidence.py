@@ -5,7 +5,6 @@ map of each token plus plain noise, and the attack must also fail behind the bes
 """
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import replace
 
 import torch
@@ -24,14 +23,15 @@ from bodhi_exp.core.streams import stream
 from bodhi_exp.mechanisms.base import Site
 from bodhi_exp.mechanisms.stage import PlainStage
 from bodhi_exp.pruning.pruner import prune
-from bodhi_exp.vlm.adapters import adapted
 
 _FEWEST_TRIALS, _MOST_TRIALS, _VALUES = 8, 32, 2**20
 
 
 def thinning_doubt(scenario: Scenario) -> str:
     """Return why no failure credits a client that drops tokens inside its own layers, or "" if it drops none."""
-    pipeline = scenario.pipeline
+    if not scenario.on_vlm:
+        return ""
+    pipeline = scenario.vlm_pipeline
     if pipeline.thins_before_cut or (pipeline.thinning and scenario.paradigm.name == "federated"):
         return "the text's positions have read the dropped tokens, and the attack makes little use of that"
     return ""
@@ -66,7 +66,7 @@ def _inputs(scenario: Scenario, link: Link) -> list[tuple[Tensor, Site]]:
         scenario.images, key=lambda image: stream(scenario.seed, "credit", image.content).random()
     )
     recording = link.register_forward_pre_hook(lambda _, given: inputs.append(given))
-    with recording, adapted(pipeline.vlm, pipeline.adapter) if pipeline.cut else nullcontext():
+    with recording, pipeline.running():
         for image in images[:_MOST_TRIALS]:
             pipeline.send([Request.of(image)])
             if len(inputs) >= _FEWEST_TRIALS and len(inputs) * inputs[0][0].numel() >= _VALUES:

@@ -82,7 +82,7 @@ def _run(scenario: Scenario, questions: Sequence[Question], epochs: int | None) 
     schedule = scenario.schedule
     return Run.of(
         questions,
-        replace(scenario.pipeline, adapter=None),
+        replace(scenario.vlm_pipeline, adapter=None),
         scenario.folder,
         paradigm=scenario.paradigm,
         schedule=schedule if epochs is None else replace(schedule, steps=scenario.paradigm.clients),
@@ -179,10 +179,9 @@ def with_own_victim(
     advice = "raise attack.canaries, or train for longer with attack.epochs"
     problem = f"The victim would train on {len(planted.members)} of the {canaries} canaries: {advice}."
     require((not canaries or (planted.members and planted.others), problem))
-    notes = [_no_reference(fewest)] * (reference and not shard)
-    notes += [_SKEWED] * (
-        scenario.paradigm.dirichlet is not None and len(_attacked(victim)) < len(victim.shards)
-    )
+    notes = [_no_reference(fewest)] if reference and not shard else []
+    if scenario.paradigm.dirichlet is not None and len(_attacked(victim)) < len(victim.shards):
+        notes.append(_SKEWED)
     natural = _balanced(outside, members, questions, "add images, or train for longer with attack.epochs")
     return Game(natural, planted, victim, own, notes)
 
@@ -200,7 +199,7 @@ def _as_stored(scenario: Scenario, settings: Mapping[str, Any]) -> Scenario:
 
 def with_given_adapter(scenario: Scenario, *, questions: int, epochs: int | None, reference: bool) -> Game:
     """Plan a membership experiment on an adapter that is already tuned, whose run has listed its members."""
-    adapter = scenario.pipeline.adapter
+    adapter = scenario.vlm_pipeline.adapter
     assert adapter and adapter.folder
     record = read_members(adapter.folder)
     inside = list(filter(record.holds, scenario.questions))
@@ -218,8 +217,8 @@ def with_given_adapter(scenario: Scenario, *, questions: int, epochs: int | None
         questions,
         "give the run's data set, with dataset.split=all and no limit, and any plant with its seed",
     )
-    notes = [_no_reference(_FEWEST_IMAGES)] * (reference and not shard)
-    if changed := differences(record.settings, defence_settings(scenario.pipeline)):
+    notes = [_no_reference(_FEWEST_IMAGES)] if reference and not shard else []
+    if changed := differences(record.settings, defence_settings(scenario.vlm_pipeline)):
         notes.append(f"The adapter was tuned behind another defence: {changed}.")
     if record.settings.get("paradigm.per_client") and record.settings.get("paradigm.dirichlet"):
         notes.append(_SKEWED)

@@ -45,7 +45,7 @@ class Activations:
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainingExample:
     """One training example for a `Reader`: a message that the attacker sent itself, and what went into it.
 
     Args:
@@ -76,7 +76,7 @@ class Reader:
     client's adapter while the reader is used.
 
     Args:
-        lessons: To fit on.
+        examples: To fit on.
         trials: Further ones, whose tokens were drawn with the vocabulary's `frequencies`.
         shortlist: How many candidates for one position forward passes check, unless none of them fits.
         shuffled: Whether the defence puts the rows in another order.
@@ -86,8 +86,8 @@ class Reader:
         self,
         vocabulary: Vocabulary,
         cut: int,
-        lessons: Sequence[Lesson],
-        trials: Sequence[Lesson],
+        examples: Sequence[TrainingExample],
+        trials: Sequence[TrainingExample],
         *,
         shortlist: int,
         shuffled: bool,
@@ -95,21 +95,21 @@ class Reader:
         self._vocabulary, self._cut, self._shortlist = vocabulary, cut, shortlist
         vlm, table = vocabulary.vlm, _unit(vocabulary.embeddings)
         self._opening = vlm.batch([Prompt(vocabulary.no_image, "")]).embeddings[0, : vlm.image_start]
-        self._moments = moments(_unit(torch.cat([one.sent.text for one in lessons]).double()))
-        rows = torch.cat([self._rows(one.sent.text) for one in lessons])
-        ids = torch.cat([one.wording.ids for one in lessons])
-        states = _unit(torch.cat([one.states for one in lessons]))
+        self._moments = moments(_unit(torch.cat([one.sent.text for one in examples]).double()))
+        rows = torch.cat([self._rows(one.sent.text) for one in examples])
+        ids = torch.cat([one.wording.ids for one in examples])
+        states = _unit(torch.cat([one.states for one in examples]))
         # In two steps, so that noise at the cut does not blur what is learned about the model.
         self._defence = Regression(states, rows)
         usual = self._defence(Regression(table[ids], states)(table))
         self._whitening = whitening(rows - usual[ids])
         self._usual = _unit(usual @ self._whitening)
         self._visual = Regression(
-            torch.cat([one.sent.values[one.sent.image] for one in lessons]),
-            torch.cat([one.visual for one in lessons]),
+            torch.cat([one.sent.values[one.sent.image] for one in examples]),
+            torch.cat([one.visual for one in examples]),
         )
-        self._sections = self._fit_sections(lessons) if shuffled else None
-        self._errors = self._fit_errors(lessons)
+        self._sections = self._fit_sections(examples) if shuffled else None
+        self._errors = self._fit_errors(examples)
         self._calibrate(trials)
 
     def _rows(self, values: Tensor) -> Tensor:
@@ -140,10 +140,10 @@ class Reader:
             found.append(run_layers(vlm, range(self._cut), batch).embeddings[0, len(context) :].float().cpu())
         return self._defence(_unit(torch.cat(found)))
 
-    def _fit_errors(self, lessons: Sequence[Lesson]) -> Tensor:
+    def _fit_errors(self, examples: Sequence[TrainingExample]) -> Tensor:
         """Return the whitening of what the right tokens leave unexplained: the unknown image, and any noise."""
         errors: list[Tensor] = []
-        for one in lessons:
+        for one in examples:
             if sum(map(len, errors)) < _SIMULATED_ROWS:
                 ids = one.wording.ids
                 simulated = self._simulate(one.sent, ids, torch.arange(len(ids)), ids)
@@ -167,7 +167,7 @@ class Reader:
             closeness[chosen] = self._closeness(self._rows(sent.text)[places], simulated)
         return closeness
 
-    def _calibrate(self, trials: Sequence[Lesson]) -> None:
+    def _calibrate(self, trials: Sequence[TrainingExample]) -> None:
         """Choose the weights under which the right tokens are likeliest: for the shortlist, then for the choice."""
         prior = self._vocabulary.frequencies.log()
         right = torch.cat([one.wording.words for one in trials])
@@ -178,7 +178,8 @@ class Reader:
         for scores, one in zip(likeness, trials, strict=True):
             tokens, chosen = self._candidates(prior + self._weight * scores)
             is_right = tokens == one.wording.ids[:, None]
-            chosen &= (counted := (is_right & chosen).any(dim=1) & one.wording.is_word)[:, None]
+            counted = (is_right & chosen).any(dim=1) & one.wording.is_word
+            chosen &= counted[:, None]
             closeness = self._checked(one.sent, one.wording.ids, tokens, chosen)
             parts = (
                 torch.where(chosen, prior[tokens], -torch.inf),
@@ -200,10 +201,10 @@ class Reader:
         sections: Tensor = (rows >= sent.image.start).long() + (rows >= sent.image.stop)
         return sections
 
-    def _fit_sections(self, lessons: Sequence[Lesson]) -> Callable[[Tensor], Tensor]:
+    def _fit_sections(self, examples: Sequence[TrainingExample]) -> Callable[[Tensor], Tensor]:
         """Learn to tell rows before the image, of the image and after it apart."""
-        rows = torch.cat([self._rows(one.sent.values) for one in lessons])
-        sections = torch.cat([self._section_of(one.sent) for one in lessons])
+        rows = torch.cat([self._rows(one.sent.values) for one in examples])
+        sections = torch.cat([self._section_of(one.sent) for one in examples])
         return Regression(rows, functional.one_hot(sections, 3).float())
 
     def _in_order(self, sent: Activations) -> Activations:

@@ -31,10 +31,12 @@ _FLOOR = 1e-6  # of the largest eigenvalue: below it lies rounding
 _WEIGHT_OF_B = 0.4  # it sees only a projection of the inputs
 _COMMON_TOKENS = 3000
 
-Lora = dict[tuple[int, str, str], Tensor]  # by the layer's number, the module's path in it, and "A" or "B"
+LoraTensors = dict[
+    tuple[int, str, str], Tensor
+]  # by the layer's number, the module's path in it, and "A" or "B"
 
 
-def by_module(weights: Mapping[str, Tensor], depth: int) -> Lora:
+def by_module(weights: Mapping[str, Tensor], depth: int) -> LoraTensors:
     """Return LoRA's tensors in the layers that the test reads, which are spread over the decoder."""
     found = ((match, values) for name, values in weights.items() if (match := _ADAPTER.search(name)))
     every = -(-depth // _LAYERS)
@@ -77,6 +79,11 @@ def _standard(scores: Tensor) -> Tensor:
     return functional.normalize(centred, dim=1, eps=1e-12) * math.sqrt(scores.shape[1])
 
 
+def _of_unit_norm(matrix: Tensor) -> Tensor:
+    norm: Tensor = matrix.norm()
+    return matrix / norm.clamp(min=1e-30)
+
+
 def _against_the_others(scores: Tensor) -> Tensor:
     """Some candidates score high in every update, so only the excess over their mean counts."""
     return scores - scores.mean(dim=0)
@@ -95,8 +102,8 @@ class SpanTest:
     """
 
     vlm: Vlm
-    updates: Sequence[Lora]
-    start: Lora
+    updates: Sequence[LoraTensors]
+    start: LoraTensors
     by_adam: bool
 
     def _scores(self, rows: Sequence[Tensor], candidates: Tensor, white: Tensor) -> Tensor:
@@ -114,7 +121,7 @@ class SpanTest:
         if (layer, modules[0], "A") in self.updates[0]:
             scales = usual.square().mean(dim=0).sqrt() if self.by_adam else 1
             rows = [
-                scales * torch.cat([(a := one[layer, m, "A"]) / a.norm().clamp(min=1e-30) for m in modules])
+                scales * torch.cat([_of_unit_norm(one[layer, m, "A"]) for m in modules])
                 for one in self.updates
             ]
             found[0] = _standard(self._scores(rows, candidates, whitening(usual, _SHRINKAGE)))

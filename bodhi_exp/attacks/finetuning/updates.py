@@ -10,8 +10,8 @@ from torch import Tensor
 
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.victim import victim_plan
-from bodhi_exp.client.pipeline import Pipeline
 from bodhi_exp.client.stages import PREFIX
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.tensorfile import Tensors
 from bodhi_exp.data.vqa.base import Question
 from bodhi_exp.training.channel import Channel
@@ -43,7 +43,7 @@ class _Twin(Client):
     skipped: int
 
     @cached_property
-    def pipeline(self) -> Pipeline:
+    def pipeline(self) -> VlmPipeline:
         return self.lender.pipeline
 
     @cached_property
@@ -80,10 +80,10 @@ class FederatedVictim:
     ) -> None:
         self._plan = victim_plan(scenario)
         self._observed, self._rounds, self._draws = observed, rounds_in(observed, scenario, round_number), 0
-        scenario.pipeline.links  # noqa: B018  (they are fitted on the untuned model)
-        self._client = Client(self._plan, _RANK, earlier, scenario.pipeline.vlm.device)
+        scenario.vlm_pipeline.fit()
+        self._client = Client(self._plan, _RANK, earlier, scenario.vlm.device)
         learner = self._client.learner
-        if adapter := scenario.pipeline.adapter:
+        if adapter := scenario.vlm_pipeline.adapter:
             adapter.fill(learner.adapters, whole=True)
         for index in range(self._rounds[0]):
             self._client.train_round(_Unconnected(), index)

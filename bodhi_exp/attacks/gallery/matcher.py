@@ -3,15 +3,17 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import chain
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bodhi_exp.attacks.gallery.matching import Gallery, layout
+from bodhi_exp.attacks.gallery.matching import TokenIndex, layout
 from bodhi_exp.attacks.messages.descriptions import Description, invariants
 from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.messages.restoration import WHOLLY, Restorer
+from bodhi_exp.attacks.view import AttackerView
 
 Reading = Callable[[Received], Received]
 
@@ -31,7 +33,7 @@ def _text(one: Received) -> Received:
     return Received(one.text, None, (1, 1))
 
 
-def one_of_each_form(messages: Iterable[Received]) -> list[Received]:
+def _one_of_each_form(messages: Iterable[Received]) -> list[Received]:
     """Return one message of each shape and grid that matters, which is all that `Matcher.examples` needs."""
     forms: dict[object, Received] = {}
     for one in messages:
@@ -49,7 +51,7 @@ class Matcher:
         plain: Another view of each candidate, with no defence.
         defended: The same views through the defence, if there is one.
         outlines: The cells of each view that show anything, shape (candidates, cells).
-        examples: Public images' messages, from which it tells which readings apply.
+        examples: Some messages, from which it tells which readings apply.
     """
 
     plain: Sequence[Received]
@@ -57,6 +59,14 @@ class Matcher:
     restorer: Restorer | None
     outlines: Tensor
     examples: Sequence[Received]
+
+    @classmethod
+    def of(cls, view: AttackerView) -> "Matcher":
+        """Run a view's gallery through the client, with and without its defence."""
+        plain = view.query(view.gallery, defended=False)
+        defended = view.query(view.gallery) if view.is_defended else None
+        forms = _one_of_each_form(chain(view.examples, view.intercepted))
+        return cls(plain, defended, view.restorer(), view.outlines, forms)
 
     def _visible(self, views: Sequence[Received]) -> list[Received]:
         return [
@@ -78,9 +88,9 @@ class Matcher:
         visible = self._visible(self.defended)
         if any(len(view.values) for view in visible):
             yield lambda one: one, visible
-        readings: list[Reading] = [_text] * all(
-            one.text is not None for one in (*self.defended, *self.examples)
-        )
+        readings: list[Reading] = []
+        if all(one.text is not None for one in (*self.defended, *self.examples)):
+            readings.append(_text)
         if restorer and restorer.share < WHOLLY:
             readings += map(_through, invariants([view.values for view in self.defended]))
             if len({one.values.shape for one in (*self.defended, *self.examples)}) == 1:
@@ -92,17 +102,17 @@ class Matcher:
             yield reading, self._visible(list(map(reading, self.defended)))
 
     @cached_property
-    def _galleries(self) -> list[tuple[Reading, Gallery]]:
-        return [(reading, Gallery(views)) for reading, views in self.readings()]
+    def _indexes(self) -> list[tuple[Reading, TokenIndex]]:
+        return [(reading, TokenIndex(views)) for reading, views in self.readings()]
 
     def by_mask(self, message: Received) -> Tensor:
         """Score the candidates by which cells were kept and nothing else, shape (rules, candidates).
 
         A pruner may leave a hole of the region's shape, or choose alike in two views of a picture.
         """
-        masks = [self.outlines.float()] + [
-            torch.stack([view.kept for view in views]) for views in filter(None, [self.defended])
-        ]
+        masks = [self.outlines.float()]
+        if self.defended:
+            masks.append(torch.stack([view.kept for view in self.defended]))
         scores = [
             functional.normalize(known - known.mean(dim=1, keepdim=True))
             @ (message.kept - message.kept.mean())
@@ -121,5 +131,5 @@ class Matcher:
 
     def __call__(self, message: Received) -> Tensor:
         """Return each candidate's score under every rule, shape (rules, candidates)."""
-        by_values = (gallery.likeness(reading(message)) for reading, gallery in self._galleries)
+        by_values = (index.likeness(reading(message)) for reading, index in self._indexes)
         return torch.cat([self.by_mask(message), self._by_shape(message), *by_values])

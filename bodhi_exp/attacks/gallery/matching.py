@@ -28,14 +28,15 @@ def layout(one: Received, *, centred: bool) -> Received:
     """Return the angles between every two cells, as one row. No rotation or order of the channels changes them."""
     thin = thinned(one)
     assert thin.cells is not None
-    values = thin.values[placed := thin.cells >= 0]
+    placed = thin.cells >= 0
+    values = thin.values[placed]
     units = functional.normalize(values - centred * values.mean(dim=0), dim=1, eps=1e-30)
     table = units.new_zeros(len(thin.mask), units.shape[1]).index_copy(0, thin.cells[placed], units)
     cosines = (table @ table.T).reshape(1, -1)
     return Received(cosines - cosines.mean(), None, (1, 1))
 
 
-class Gallery:
+class TokenIndex:
     """The candidates' messages, reduced to principal components for quick matching."""
 
     def __init__(self, candidates: Sequence[Received]) -> None:

@@ -16,8 +16,8 @@ class Ranks:
     """Replaces each value by its normal score in its channel, which undoes any rising function of it."""
 
     def __init__(self, examples: Sequence[Tensor]) -> None:
-        rows = torch.cat(list(examples)).sort(dim=0).values
-        self._levels = rows[:: -(-len(rows) // _QUANTILES)].T.contiguous()
+        channels = torch.cat(list(examples)).T.contiguous().sort(dim=1).values
+        self._levels = channels[:, :: -(-channels.shape[1] // _QUANTILES)].contiguous()
         steps = 2 * self._levels.shape[1] + 2
         self._scores: Tensor = torch.special.ndtri(torch.arange(1, steps) / steps)
 

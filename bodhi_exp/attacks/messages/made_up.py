@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import torch
@@ -26,12 +27,13 @@ def made_up_pairs(
     """
     rows = sum(len(one.values) for one in own)
     width, first = max(own[0].values.shape[1], bare[0].values.shape[1]), held_out_images(len(own))
-    if pipeline.cut or width > ROWS // 2 or first == len(own):
+    if not pipeline.sends_tokens or width > ROWS // 2 or first == len(own):
         return
     spread, rng = moments(torch.cat([one.values for one in bare]))[1], stream(pipeline.seed, "made up")
+    visual_of = cache(lambda example: pipeline.visual(requests[example]))
     for number in range(len(own) * (min(ROWS, 4 * width) - rows) // rows):
         example = first + number % (len(own) - first)
-        visual, source = pipeline.visual(requests[example]), bare[example]
+        visual, source = visual_of(example), bare[example]
         if source.grid != visual.grid:  # it was moved or folded, so the stages would not know it
             return
         jitter = torch.from_numpy(rng.standard_normal(source.values.shape, dtype=np.float32))

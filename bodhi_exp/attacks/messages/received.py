@@ -1,6 +1,7 @@
 """One image's message as a server reads it."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch.nn import functional
 
 from bodhi_exp.client.message import Message
 from bodhi_exp.client.pipeline import Pipeline, Sent
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.geometry import Grid, correspondence
 from bodhi_exp.core.rows import square_grid
 
@@ -45,6 +47,11 @@ class Received:
     def kept(self) -> Tensor:
         """The share of each cell that the sender is known to have kept, which folding does not hide."""
         return self.mask if self.cells is None or self.shares is None else self.shares
+
+    def copy(self) -> "Received":
+        """Return a message that can be changed in place without touching this one."""
+        tensors: dict[str, Any] = {name: x.clone() for name, x in vars(self).items() if isinstance(x, Tensor)}
+        return replace(self, **tensors)
 
     def rows(self, chosen: Tensor) -> "Received":
         """Return the message with only some of its rows, chosen by a mask or by their indices."""
@@ -102,11 +109,11 @@ class Received:
 
 def numbers(pipeline: Pipeline, message: Message) -> Tensor:
     """Unpack a message's values, shape (rows, width), as floats that hold them exactly."""
-    values = (pipeline.links.cut if pipeline.cut else pipeline.links.tokens).unpack(message.parts).cpu()
+    values = pipeline.last_link.unpack(message.parts).cpu()
     return values.float() if values.element_size() < 4 or values.dtype == torch.float32 else values.double()
 
 
-def read_cut(pipeline: Pipeline, message: Message, grids: list[Grid]) -> list[Received]:
+def read_cut(pipeline: VlmPipeline, message: Message, grids: list[Grid]) -> list[Received]:
     """Split a message of activations at a cut into its examples, whose images have these `grids`."""
     found, start = [], pipeline.vlm.image_start
     for segment, grid in zip(message.segments(numbers(pipeline, message)), grids, strict=True):
@@ -127,7 +134,7 @@ def read(pipeline: Pipeline, sent: Sent) -> Received:
     """Return what a server gets from one request's message. Beside it, it knows only the size of the image."""
     message, (visual,) = sent.message, sent.visuals
     grid, tokens = visual.grid, len(visual.pruned.mask)
-    if pipeline.cut:
+    if isinstance(pipeline, VlmPipeline) and pipeline.cut:
         return read_cut(pipeline, message, [grid])[0]
     values, cells = numbers(pipeline, message), message.kept(tokens)
     if cells is not None:  # a row that the mask does not mark is a class token, and comes first

@@ -109,7 +109,8 @@ def rows_follow_cells(
     for trio in zip(first, again, other, strict=True):
         if any(one.cells is None for one in trio):
             return False
-        if (shared := (trio[0].mask * trio[2].mask).nonzero()[:, 0]).numel():
+        shared = (trio[0].mask * trio[2].mask).nonzero()[:, 0]
+        if len(shared):
             for side, one in zip(sides, trio, strict=True):
                 assert one.cells is not None
                 side.append(one.rows(torch.isin(one.cells, shared)))

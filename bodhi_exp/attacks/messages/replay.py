@@ -7,7 +7,7 @@ import torch
 
 from bodhi_exp.attacks.messages.received import Received, read_cut
 from bodhi_exp.attacks.messages.repeats import joined
-from bodhi_exp.attacks.scenario import Scenario
+from bodhi_exp.attacks.scenario import Scenario, requests_of
 from bodhi_exp.client.message import Message
 from bodhi_exp.client.settings import defence_settings, differences, settings_of
 from bodhi_exp.core.errors import require
@@ -22,7 +22,7 @@ def _latest(messages: list[Received]) -> Received:
 
 def check_recording(scenario: Scenario, recording: ServerRecording) -> Scenario:
     """Raise if the recording is of another client or other images. Return the scenario with the right victims."""
-    pipeline = scenario.pipeline
+    pipeline = scenario.vlm_pipeline
     current = settings_of(vlm=pipeline.vlm) | defence_settings(pipeline)
     changed = differences(recording.manifest["settings"], current)
     advice = "Give the same ones, so that the attacker trains against the defence that it faces."
@@ -41,7 +41,7 @@ def check_recording(scenario: Scenario, recording: ServerRecording) -> Scenario:
 def replaying(scenario: Scenario, recording: ServerRecording) -> Scenario:
     """Return the scenario whose victims are a recording's images."""
     scenario = check_recording(scenario, recording)
-    pipeline, photos = scenario.pipeline, {image.content: image.photo for image in scenario.images}
+    pipeline, photos = scenario.vlm_pipeline, {image.content: image.photo for image in scenario.images}
     messages = defaultdict(list)
     for parts, truth in recording.messages():
         # A server knows each image's size, and so its grid.
@@ -49,7 +49,7 @@ def replaying(scenario: Scenario, recording: ServerRecording) -> Scenario:
         for (content, _), one in zip(truth, read_cut(pipeline, Message(parts), grids), strict=True):
             messages[content].append(one)
     # Rows that a defence has shuffled would average to nothing, so there the last message counts.
-    restorer = scenario.restorer(scenario.images)
+    restorer = scenario.oracle.restorer(requests_of(scenario.images))
     count = 1 if (restorer and restorer.displaced) or not scenario.can_join else None
     recorded = {c: replace(_latest(own[::-1][:count]), text=None) for c, own in messages.items()}
     return replace(scenario, recorded=recorded)

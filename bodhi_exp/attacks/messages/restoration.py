@@ -13,7 +13,7 @@ from bodhi_exp.core.linear import LinearMap
 
 MOSTLY, WHOLLY = 0.5, 0.9  # shares of the features' variance
 ROWS = 4096  # to fit on
-_CLEARLY = 0.05
+_ENOUGH, _CLEARLY = 0.95, 0.05  # a share that ends the search, and a gain that is no luck
 
 # From a message and the same without the stages, to the row that each of its rows stands for.
 Pairing = Callable[[Received, Received], Received]
@@ -104,16 +104,19 @@ def _fits(pairing: Pairing, own: Sequence[Received], bare: Sequence[Received], h
             [pairing(*example).values for example in zip(own[held:], bare[held:], strict=True)]
         )
         held_out = torch.arange(len(targets)) < max(1, len(targets) // 5)
-        for describe in (_same, Ranks(inputs)):
-            if all(fit.share < 0.95 for fit in fits):
-                linear = LinearMap.fit(torch.cat(list(map(describe, inputs))), targets, held_out)
 
-                def predict(
-                    values: Tensor, linear: LinearMap = linear, describe: Description = describe
-                ) -> Tensor:
-                    return linear(describe(values))
+        def fitted(describe: Description) -> _Fit:
+            linear = LinearMap.fit(torch.cat(list(map(describe, inputs))), targets, held_out)
 
-                fits.append(_Fit(pairing, predict, _share(predict, pairing, own[:held], bare[:held])))
+            def predict(values: Tensor) -> Tensor:
+                return linear(describe(values))
+
+            return _Fit(pairing, predict, _share(predict, pairing, own[:held], bare[:held]))
+
+        if all(fit.share < _ENOUGH for fit in fits):
+            fits.append(fitted(_same))
+        if all(fit.share < _ENOUGH for fit in fits):
+            fits.append(fitted(Ranks(inputs)))
     mean = bare[0].values.mean(dim=0)
     return max(fits, key=lambda fit: fit.share, default=_Fit(pairing, lambda x: mean.expand(len(x), -1), 0.0))
 

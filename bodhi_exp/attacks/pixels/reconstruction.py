@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import numpy as np
 import torch
@@ -19,7 +19,9 @@ from bodhi_exp.attacks.pixels.pool import pooled, unlike
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.scores import Score, paired_mean
 from bodhi_exp.backbones.encoder import padding_of
-from bodhi_exp.core.errors import at_least, require
+from bodhi_exp.client.pipeline import Request
+from bodhi_exp.core.constraints import CountOrZero, at_least
+from bodhi_exp.core.errors import require
 from bodhi_exp.core.geometry import Colour, coverage, from_square, render, to_pixels, to_square
 from bodhi_exp.core.identity import digest
 from bodhi_exp.core.intervals import clustered_difference
@@ -32,6 +34,7 @@ _BEST_DB = 100.0  # an exact copy would score infinity
 _PICTURES = 8
 # The mean of all public images, of those from the victims' data set, and of those that show the victim's organ.
 _MEANS = ("all", "data set", "organ")
+_OTHER = "another victim's guess"
 
 
 @dataclass(frozen=True)
@@ -60,9 +63,9 @@ class Reconstruction(Attack):
         views: How many cropped, mirrored and recoloured views of each public image are added. Each is encoded.
     """
 
-    side: int = 224
+    side: Annotated[int, at_least(8)] = 224
     public_images: str | None = None
-    views: int = 0
+    views: CountOrZero = 0
 
     baseline = (
         "The baseline is the mean public image. Where the data set names each image's organ, it is the mean of "
@@ -72,13 +75,6 @@ class Reconstruction(Attack):
         "psnr_over_all_organs": "PSNR (dB), beside the mean of all organs' images"
     }
     highlights: ClassVar[Sequence[str]] = ("psnr_over_all_organs",)
-
-    def __post_init__(self) -> None:
-        require(*self.conditions())
-
-    def conditions(self) -> list[tuple[object, str]]:
-        """Return each condition on the settings, with the message to give if it fails."""
-        return [at_least("attack.side", self.side, 8), at_least("attack.views", self.views, 0)]
 
     @cached_property
     def _photos(self) -> list[Photo]:
@@ -90,11 +86,11 @@ class Reconstruction(Attack):
 
     def check(self, scenario: Scenario) -> None:
         super().check(scenario)
-        self._photos  # noqa: B018  (a wrong folder is refused before any model is loaded)
+        self.fingerprint()  # so that a wrong folder is refused before any model is loaded
 
-    def pixels(self, questions: Sequence[Question], padding: Colour | None = None) -> Tensor:
+    def pixels(self, pictures: Sequence[Question | Request], padding: Colour | None = None) -> Tensor:
         """Return the images from 0 to 1, shape (n, 3, side, side), after any padding to a square."""
-        images = (question.photo.load() for question in questions)
+        images = ((one.photo if isinstance(one, Question) else one).load() for one in pictures)
         framed = images if padding is None else (to_square(image, padding) for image in images)
         return torch.stack([render(image, (self.side, self.side)) for image in framed]) / 255
 
@@ -138,9 +134,19 @@ class Scorer:
         self._public_counts: list[int] = []
 
     def add_fold(self, fold: Fold, guesses: Iterable[Tensor], sent: Sequence[Received]) -> None:
-        """Score a guess for each of a fold's victims."""
-        public = self._attack.pixels(fold.public) if self._is_padded else fold.images
-        self.add(fold.victims, guesses, public, sent, fold.peers)
+        """Score a decoder's output for each of a fold's victims. Like its targets, that has any padding."""
+        pictures = map(self._of_picture, guesses, fold.victims)
+        self.add(fold.victims, pictures, self._public(fold), sent, fold.peers)
+
+    def add_pictures(self, fold: Fold, guesses: list[Tensor], sent: Sequence[Received]) -> None:
+        """Score any attacker's picture for each of a fold's victims, beside its picture for the next one too.
+
+        A guess that ignores its message can still beat the mean image, as the median does among like frames.
+        """
+        self.add(fold.victims, guesses, self._public(fold), sent, fold.peers, guesses[1:] + guesses[:1])
+
+    def _public(self, fold: Fold) -> Tensor:
+        return self._attack.pixels(fold.public) if self._is_padded else fold.images
 
     def _of_picture(self, values: Tensor, victim: Question) -> Tensor:
         """Leave out any padding, which is easy to guess and would flatter the attack."""
@@ -153,6 +159,7 @@ class Scorer:
         public: Tensor,
         sent: Sequence[Received],
         peers: Sequence[Question] = (),
+        others: Sequence[Tensor] = (),
     ) -> None:
         """Score a guess for each victim.
 
@@ -160,6 +167,7 @@ class Scorer:
             public: All the attacker's images.
             sent: Each victim's message, which tells which cells were dropped, if it has its cells.
             peers: The attacker's images from the victims' data set.
+            others: For each victim, the guess for another one, as a further baseline.
         """
         size, overall = (self._attack.side, self._attack.side), public.mean(dim=0)
         alike = public if len(peers) in (0, len(public)) else self._attack.pixels(peers)
@@ -168,10 +176,12 @@ class Scorer:
             organs[peer.attributes.get("organ")].append(row)
         by_organ = {organ: alike[rows].mean(dim=0) for organ, rows in organs.items() if organ}
         self._public_counts.append(len(public))
-        for victim, guess, one in zip(victims, guesses, sent, strict=True):
+        for number, (victim, guess, one) in enumerate(zip(victims, guesses, sent, strict=True)):
             means = overall, usual, by_organ.get(victim.attributes.get("organ", ""), usual)
-            tensors = {"truth": self._attack.pixels([victim])[0], "guess": self._of_picture(guess, victim)}
+            tensors = {"truth": self._attack.pixels([victim])[0], "guess": guess}
             tensors |= dict(zip(_MEANS, means, strict=True))
+            if others:
+                tensors[_OTHER] = others[number]
             arrays = {name: image.permute(1, 2, 0).numpy() for name, image in tensors.items()}
             parts = {}
             if (region := self._scenario.region(victim)) is not None:
@@ -180,7 +190,7 @@ class Scorer:
                 dropped = torch.from_numpy(to_pixels(one.kept == 0, one.grid, size))[None].float()
                 parts["_dropped"] = (self._of_picture(dropped, victim)[0] >= 0.5).numpy()
             scored: dict[int, dict[str, float]] = {}  # the means are often one and the same
-            for kind in ("guess", *_MEANS):
+            for kind in list(tensors)[1:]:
                 if (key := id(tensors[kind])) not in scored:
                     scored[key] = _figures(arrays["truth"], arrays[kind], parts)
                 for name, value in scored[key].items():
@@ -191,7 +201,8 @@ class Scorer:
                 )
 
     def _best(self, means: Sequence[str]) -> str:
-        return max(means, key=lambda kind: np.mean(self._values[kind]["psnr"]))
+        rivals = [*means, _OTHER] if _OTHER in self._values else means
+        return max(rivals, key=lambda kind: np.mean(self._values[kind]["psnr"]))
 
     def _score(self, name: str, mean: str) -> Score:
         margin = _MARGIN_DB if name.startswith("psnr") else 0.0

@@ -6,11 +6,12 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from bodhi_exp.attacks.oracle import as_own
 from bodhi_exp.attacks.pixels.critic import Critic
 from bodhi_exp.attacks.pixels.decoder import to_patches
-from bodhi_exp.attacks.scenario import as_own
 from bodhi_exp.client.message import Message
-from bodhi_exp.client.pipeline import Pipeline, Request, Sent
+from bodhi_exp.client.pipeline import Request, Sent
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.linear import moments
 from bodhi_exp.core.progress import track
@@ -30,7 +31,7 @@ _GRADIENT_NORM = 256.0
 class Pilot:
     """The server's own copy of the client's layers, trained so that their output is easy to decode."""
 
-    def __init__(self, learner: Learner, pipeline: Pipeline) -> None:
+    def __init__(self, learner: Learner, pipeline: VlmPipeline) -> None:
         self.learner, self.pipeline = learner, pipeline
 
     def _send(self, questions: Sequence[Question], key: str) -> tuple[Tensor, Sent]:
@@ -76,7 +77,7 @@ class Pilot:
         return torch.cat([self._send(chosen[n : n + _BATCH_SIZE], f"example {n}")[0] for n in starts])
 
 
-def hijack(channel: Channel, pipeline: Pipeline, wanted: Tensor, plan: Plan) -> None:
+def hijack(channel: Channel, pipeline: VlmPipeline, wanted: Tensor, plan: Plan) -> None:
     """Play the server, but answer with gradients that pull the client's activations toward the pilot's.
 
     Args:

@@ -42,7 +42,8 @@ def align(own: Tensor, observed: Tensor, steps: int) -> Callable[[Tensor], Tenso
     """Return a map, trained for `steps`, that gives the tokens `own` the distribution of those `observed`."""
     (own_mean, own_spread), (mean, spread), width = moments(own), moments(observed), own.shape[1]
     source, target = (own - own_mean) / own_spread, (observed - mean) / spread
-    change = nn.Sequential(nn.Linear(width, _HIDDEN), nn.GELU(), last := nn.Linear(_HIDDEN, width))
+    first, last = nn.Linear(width, _HIDDEN), nn.Linear(_HIDDEN, width)
+    change = nn.Sequential(first, nn.GELU(), last)
     nn.init.zeros_(last.weight)
     nn.init.zeros_(last.bias)
     critic, optimiser = Critic(width, own.device), torch.optim.Adam(change.parameters(), _RATE)

@@ -10,10 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.scenario import Scenario, Split
 from bodhi_exp.attacks.scoring.scores import Score, classification
-from bodhi_exp.core.linear import moments
 from bodhi_exp.data.vqa.base import Question
 
 _PENALTIES = (0.003, 0.03, 0.3, 3.0)  # beside a kernel whose diagonal is about 1
@@ -22,21 +20,7 @@ _INTERCEPT = 100.0
 Label = Callable[[Question], str]
 # From a fold's public and victims' questions to some kernels between them all, each of shape (all, public).
 Kernels = Callable[[Sequence[Question], Sequence[Question]], Iterator[Tensor]]
-
-
-def linear_kernel(vectors: Sequence[Tensor], public: int) -> Tensor:
-    """Return the mean products of standardised vectors with the first `public` of them."""
-    rows = torch.stack(list(vectors))
-    mean, spread = moments(rows[:public].double())
-    standard = ((rows - mean) / spread).float().nan_to_num().clamp(-10, 10)
-    return (standard @ standard[:public].T).double() / rows.shape[1]
-
-
-def linear_kernels(messages: Sequence[Received], public: int) -> Iterator[Tensor]:
-    """Yield the kernels of a linear probe: on the mean token, and on the whole message if all have one shape."""
-    yield linear_kernel([one.values.mean(dim=0) for one in messages], public)
-    if len({one.values.shape for one in messages}) == 1 and len(messages[0].values) > 1:
-        yield linear_kernel([one.values.flatten() for one in messages], public)
+Fitter = Callable[[NDArray[np.int64]], NDArray[np.float64]]
 
 
 class Classifier:
@@ -123,9 +107,7 @@ class CrossFit:
         """Return each question's class as an index into `classes`."""
         return np.searchsorted(self.classes, list(map(self.label, questions)))
 
-    def fitter(
-        self, kernels: Kernels, *, balanced: bool = True
-    ) -> Callable[[NDArray[np.int64]], NDArray[np.float64]]:
+    def fitter(self, kernels: Kernels, *, balanced: bool = True) -> Fitter:
         """Return the function from labellings of the victims, shape (labellings, n), to their class scores."""
         row_of, count, folds = {id(q): row for row, q in enumerate(self.victims)}, len(self.classes), []
         for public, victims in self.splits:
@@ -151,10 +133,12 @@ class CrossFit:
         return fit
 
     def scores(self, kernels: Kernels) -> list[Score]:
-        """Return a classifier's figures, with intervals that allow for the folds training on each other."""
-        labels, fit = self.numbers(self.victims), self.fitter(kernels)
+        """Return the figures of a classifier that chooses among these kernels."""
+        fit = self.fitter(kernels)
+        return self.scores_of(fit(self.numbers(self.victims)[None])[0], fit)
+
+    def scores_of(self, scores: NDArray[np.float64], refit: Fitter | None = None) -> list[Score]:
+        """Return the figures of class scores, shape (victims, classes), allowing for folds that train on each other."""
         folds = [number for number, (_, victims) in enumerate(self.splits) for _ in victims]
-        clusters = list(map(self.scenario.cluster, self.victims))
-        return classification(
-            labels, fit(labels[None])[0], clusters, refit=fit, folds=folds, seed=self.scenario.seed
-        )
+        labels, clusters = self.numbers(self.victims), list(map(self.scenario.cluster, self.victims))
+        return classification(labels, scores, clusters, refit=refit, folds=folds, seed=self.scenario.seed)

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
+from bodhi_exp.attacks.probing.kernels import linear_kernels
 from bodhi_exp.attacks.probing.labels import given_attributes, labeller
-from bodhi_exp.attacks.probing.probe import CrossFit, linear_kernels
+from bodhi_exp.attacks.probing.probe import CrossFit
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.scores import accuracy
 from bodhi_exp.core.errors import InputError, one_of, require
@@ -49,7 +50,7 @@ def probe(scenario: Scenario, target: str) -> Utility:
     assert folds
 
     def kernels(public: Sequence[Question], victims: Sequence[Question]) -> Iterator[Tensor]:
-        return linear_kernels(scenario.overheard([*public, *victims]), len(public))
+        return linear_kernels(list(scenario.overheard([*public, *victims])), len(public))
 
     labels, clusters = folds.numbers(folds.victims), list(map(scenario.cluster, folds.victims))
     right = folds.fitter(kernels, balanced=False)(labels[None])[0].argmax(axis=1) == labels

@@ -35,7 +35,7 @@ class Ceiling:
         pipeline, stages = scenario.pipeline, scenario.pipeline.stages
         noises = [stages.codec.noise, stages.mechanism]
         noise = next((one for one in noises if type(one) is Noise and one.clip_norm is not None), None)
-        covered = isinstance(pipeline.policy, KeepAll) and not pipeline.cut and scenario.recorded is None
+        covered = isinstance(pipeline.policy, KeepAll) and pipeline.sends_tokens and scenario.recorded is None
         if noise is None or noise.clip_norm is None or not covered or stages.regions is not None:
             return None
         with torch.no_grad():

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bodhi_exp.attacks.base import Attack, Result
 from bodhi_exp.attacks.credit.evidence import doubt, thinning_doubt
-from bodhi_exp.attacks.scenario import Scenario
+from bodhi_exp.attacks.scenario import Scenario, requests_of
 from bodhi_exp.attacks.scoring.ceiling import Ceiling
 from bodhi_exp.attacks.scoring.scores import Score
 from bodhi_exp.core.intervals import Estimate
@@ -105,7 +105,10 @@ def judge(attack: Attack, scenario: Scenario, result: Result, controls: Mapping[
     finding = Finding(
         attack, result, controls, nbytes, result.doubt or thinning_doubt(scenario), ceiling=ceiling
     )
-    if restorer := scenario.restorer(scenario.images):
+    restorer = (
+        scenario.oracle.restorer(requests_of(scenario.images)) if scenario.pipeline.stages.are_on else None
+    )
+    if restorer:
         finding = replace(finding, restored_share=restorer.share)
     credited = [name for name, s in main_scores(result).items() if finding.conclusion_of(s) == NOT_DETECTED]
 

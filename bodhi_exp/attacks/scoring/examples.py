@@ -31,7 +31,8 @@ class Example:
 
 
 def _small(picture: Image.Image) -> Image.Image:
-    (copy := picture.copy()).thumbnail((_SIDE, _SIDE))
+    copy = picture.copy()
+    copy.thumbnail((_SIDE, _SIDE))
     return copy
 
 

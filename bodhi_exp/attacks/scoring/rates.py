@@ -1,5 +1,7 @@
 """The share of a victim's tokens or images that an attack got right, where those of one victim fail together."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -29,3 +31,10 @@ def paired_rate(
         float(theirs.sum() / total.sum()),
         Estimate(lead.value, lower_lead(usual, lead), high).within(-1, 1),
     )
+
+
+def in_pairs(images: Sequence[str]) -> dict[str, tuple[str, str]]:
+    """Give each image a partner, and name their group. An odd image out joins the last pair, in a ring."""
+    groups = [list(images[start : start + 2]) for start in range(0, len(images) - 1, 2)]
+    groups[-1] += images[2 * len(groups) :]
+    return {image: (group[n - 1], group[0]) for group in groups for n, image in enumerate(group)}

@@ -110,6 +110,17 @@ def paired_mean(name: str, values: ArrayLike, baselines: ArrayLike, margin: floa
     )
 
 
+def beside_partners(name: str, own: ArrayLike, swapped: ArrayLike, pairs: ArrayLike) -> Score:
+    """Score the mean of one value per victim, beside the values when the victims of each pair swap their guesses.
+
+    What is due to a guess alone, or to a victim alone, cancels within a pair. So the intervals are over pairs.
+    """
+    ours, theirs = np.asarray(own, float), np.asarray(swapped, float)
+    lead = clustered_difference(ours, theirs, pairs)
+    lead = lead._replace(high=float(np.fmax(lead.high, 0.0)))
+    return Score(name, clustered_mean(ours, pairs), float(theirs.mean()), lead, outcomes=ours)
+
+
 def _ranking(
     truth: NDArray[np.bool_], scores: NDArray[Any], weights: NDArray[Any]
 ) -> dict[str, NDArray[Any]]:
@@ -184,7 +195,8 @@ def classification(
         scores: Shape (n, classes).
         clusters: Each example's image or identity.
         refit: For a cross-fitted classifier: from labellings, shape (labellings, n), to its scores under each.
-        folds: Each example's fold, within which labels are shuffled.
+        folds: Each example's fold, within which labels are shuffled. With no `refit`, the widening is the most
+            that cross-fitting can need.
     """
     truth, ours = np.asarray(labels), np.asarray(scores, float)
     cluster = np.unique(np.asarray(clusters), return_inverse=True)[1]
@@ -205,6 +217,8 @@ def classification(
 
     def score(name: str, chance: float) -> Score:
         refitting = null[name].std() / fixed[name].std() if fixed[name].std() > 1e-9 else 1
+        if refit is None and folds is not None:
+            refitting = _CROSS_FITTED
         value, low, high = _widened(_percentiles(figures[name]), float(student * max(1, refitting)))
         # Resampling cannot see the doubt in a perfect or a tiny sample: allow for as many independent pairs.
         low, high = min(low, perfect), max(high, 1 - perfect)

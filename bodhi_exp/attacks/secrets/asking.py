@@ -1,15 +1,17 @@
 """From a message back to visual tokens, of which a server can ask its own questions."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 
 from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.messages.restoration import Restorer
+from bodhi_exp.attacks.oracle import ClientOracle
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.client.pipeline import Pipeline, Request
+from bodhi_exp.client.pipeline import Request
+from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.geometry import squared_distances
 from bodhi_exp.mechanisms.noise import Noise
@@ -45,29 +47,52 @@ def filled_in(one: Received) -> VisualPrefix:
     return filled if len(leading) else replace(filled, grid=whole.grid)
 
 
-def restorer_of_tokens(scenario: Scenario, public: Sequence[Request]) -> Restorer | None:
-    """Return the map to the tokens before the stages and, at a cut, before the client's layers too."""
-    if not scenario.pipeline.cut:
-        return scenario.restorer(public)
-    bare = replace(scenario, pipeline=replace(scenario.pipeline.without_stages(), cut=0), control=None)
-    return Restorer(scenario.query(public), bare.query(public))
+@dataclass(frozen=True)
+class Server:
+    """What a server with the decoder has, in place of an `AttackerView`: the client itself, and its stages' decoders.
+
+    Args:
+        tokens: At a cut, the same client without its decoder layers or its stages.
+        sees_holes: Whether any intercepted message lacks some cells.
+    """
+
+    pipeline: VlmPipeline
+    client: ClientOracle
+    tokens: ClientOracle | None
+    sees_holes: bool
+
+    @classmethod
+    def of(cls, scenario: Scenario) -> "Server":
+        """Return the server of a scenario, or raise if its images have too many tokens."""
+        client, tokens = scenario.oracle, None
+        problem = f"The images have up to {client.grid.finest} tokens a side, and this attack reads up to 32"
+        require((client.grid.folded == client.grid.finest, f"{problem}: lower vlm.max_tokens or vlm.tiles."))
+        if scenario.vlm_pipeline.cut:
+            uncut = replace(scenario.vlm_pipeline.without_stages(), cut=0)
+            tokens = replace(scenario, pipeline=uncut, control=None).oracle
+        holes = (one.cells is not None and not one.mask.all() for one in scenario.overheard(scenario.images))
+        return cls(scenario.vlm_pipeline, client, tokens, any(holes))
+
+    def restorer(self, public: Sequence[Request]) -> Restorer | None:
+        """Return the map to the tokens before the stages and, at a cut, before the client's layers too."""
+        if self.tokens is None:
+            return self.client.restorer(public)
+        return Restorer(self.client.query(public), self.tokens.query(public))
 
 
-def readings(scenario: Scenario, public: Sequence[Request]) -> Iterator[Reading]:
+def readings(server: Server, public: Sequence[Request]) -> Iterator[Reading]:
     """Yield each way to make a message the decoder's input: to undo the defence, and then to treat the holes.
 
     `public` are the attacker's own requests, from which it learns about the defence.
     """
-    problem = f"The images have up to {scenario.finest_grid} tokens a side, and this attack reads up to 32"
-    require((scenario.grid == scenario.finest_grid, f"{problem}: lower vlm.max_tokens or vlm.tiles."))
-    pipeline, restorer = scenario.pipeline, restorer_of_tokens(scenario, public)
+    pipeline, restorer = server.pipeline, server.restorer(public)
 
     @torch.no_grad()
-    def decoded(server: Pipeline, one: Received) -> Received:
-        values = server.links.tokens.decode(one.values.to(pipeline.vlm.device), torch.float32)
+    def decoded(client: VlmPipeline, one: Received) -> Received:
+        values = client.links.tokens.decode(one.values.to(pipeline.vlm.device), torch.float32)
         return replace(one, values=values.cpu())
 
-    own = scenario.query(public[:1])
+    own = server.client.query(public[:1])
     routes: list[Callable[[Received], Received]] = []
     width, stages = pipeline.vlm.width_at(0), pipeline.stages
     if not pipeline.cut and decoded(pipeline, own[0]).values.shape[1] == width:
@@ -78,11 +103,8 @@ def readings(scenario: Scenario, public: Sequence[Request]) -> Iterator[Reading]
             )
     if restorer:
         routes.append(lambda one: restorer.restored(restorer.unordered(one)))
-    has_holes = any(
-        one.cells is not None and not one.mask.all() for one in scenario.overheard(scenario.images)
-    )
     for route in routes:
-        for fill in (with_holes, closed_up, filled_in) if has_holes else (with_holes,):
+        for fill in (with_holes, closed_up, filled_in) if server.sees_holes else (with_holes,):
             yield _chained(route, fill)
 
 

@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from bodhi_exp.attacks.messages.received import Received
-from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.secrets.asking import Reading, readings
+from bodhi_exp.attacks.secrets.asking import Reading, Server, readings
 from bodhi_exp.attacks.secrets.practice import practice_photos
 from bodhi_exp.attacks.secrets.spelling import digit_likelihoods, spell
 from bodhi_exp.backbones.encoder import framed_mask
@@ -96,14 +95,12 @@ class CodeReader:
             return digit_likelihoods(self.vlm, prompts, _OPENING, codes)
 
     @classmethod
-    def after(cls, scenario: Scenario, plant: Code, count: int, epochs: int) -> "CodeReader":
+    def after(cls, server: Server, plant: Code, count: int, epochs: int) -> "CodeReader":
         """Return the best reader after practice on `count` pictures with codes of the attacker's own.
 
         It chooses a reading on the first few. Unless that reads most of them, it tunes on the others.
-        It practises without any redaction: a blanked code teaches nothing, and it is after those that are missed.
         """
-        pipeline = replace(scenario.pipeline, redaction=None)
-        scenario = replace(scenario, pipeline=pipeline) if scenario.pipeline.redaction else scenario
+        pipeline = server.pipeline
         vlm, scenes = pipeline.vlm, pipeline.stages.public.photos
         first = practice_photos(scenes, plant, min(count, _MAPPED_PICTURES))
 
@@ -114,7 +111,7 @@ class CodeReader:
             ]
 
         def sent(photos: Sequence[Planted]) -> list[Received]:
-            own = scenario.query(requests(photos))
+            own = server.client.query(requests(photos))
             return own if pipeline.policy.keep_positions else [replace(one, cells=None) for one in own]
 
         def best(readers: Sequence[CodeReader]) -> tuple[CodeReader, Tensor]:
@@ -122,16 +119,16 @@ class CodeReader:
             return max(scored, key=lambda pair: float(pair[1].mean()))
 
         trial, codes = sent(first[:TRIAL_PICTURES]), [photo.secret.text for photo in first[:TRIAL_PICTURES]]
-        plain, likelihoods = best([cls(vlm, one) for one in readings(scenario, requests(first))])
+        plain, likelihoods = best([cls(vlm, one) for one in readings(server, requests(first))])
         read_in_full = (likelihoods.exp().amin(dim=1) > 0.5).float().mean()
         if not epochs or count <= TRIAL_PICTURES or read_in_full >= _ENOUGH:
             return plain
 
-        lessons = practice_photos(scenes, plant, count)[TRIAL_PICTURES:]
-        messages, truths = sent(lessons), [photo.secret.text for photo in lessons]
-        images = [pipeline.undefended().view(one.picture, NEUTRAL).encoded for one in requests(lessons)]
+        training = practice_photos(scenes, plant, count)[TRIAL_PICTURES:]
+        messages, truths = sent(training), [photo.secret.text for photo in training]
+        images = [pipeline.undefended().view(one.picture, NEUTRAL).encoded for one in requests(training)]
         covered = torch.cat(
-            [coverage(framed_mask(vlm, _label(p)), i.grid) > 0 for p, i in zip(lessons, images, strict=True)]
+            [coverage(framed_mask(vlm, _label(p)), i.grid) > 0 for p, i in zip(training, images, strict=True)]
         )
         tokens = torch.cat([image.tokens.float() for image in images])
         usable = min(covered.sum(), (~covered).sum()) > 1

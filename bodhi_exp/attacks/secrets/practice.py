@@ -36,6 +36,7 @@ def practice_photos(scenes: Sequence[Photo], plant: Plant, count: int) -> list[P
     """Return random views of the scenes, each with a secret. They are the same in every run, and so are cached."""
     pictures, made = [scene.load() for scene in scenes], []
     for number in range(count):
-        _scene(pictures, number).save(file := io.BytesIO(), "JPEG", quality=90)
+        file = io.BytesIO()
+        _scene(pictures, number).save(file, "JPEG", quality=90)
         made.append(plant.into(Photo(f"practice {number}", file.getvalue()), 0))
     return made

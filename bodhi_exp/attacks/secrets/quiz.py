@@ -28,16 +28,9 @@ def of_dataset(scenario: Scenario) -> list[Probe]:
 def of_list(scenario: Scenario, texts: Sequence[str]) -> list[Probe]:
     """Return the user's questions about every image. The right answer is the model's own, with no defence."""
     probes = [Probe(image, replace(image, text=text)) for image in scenario.images for text in texts]
-    plain = replace(scenario.pipeline.undefended(), cut=0)
+    plain = replace(scenario.vlm_pipeline.undefended(), cut=0)
     answers = Evaluator([probe.asked for probe in probes]).records(plain)["prediction"]
     return [
         replace(probe, asked=replace(probe.asked, answers=(answer,), score="exact"))
         for probe, answer in zip(probes, answers, strict=True)
     ]
-
-
-def in_pairs(images: Sequence[str]) -> dict[str, tuple[str, str]]:
-    """Give each image a partner, and name their group. An odd image out joins the last pair, in a ring."""
-    groups = [list(images[start : start + 2]) for start in range(0, len(images) - 1, 2)]
-    groups[-1] += images[2 * len(groups) :]
-    return {image: (group[n - 1], group[0]) for group in groups for n, image in enumerate(group)}

@@ -37,7 +37,7 @@ def _on_grey(photo: Photo, share: float) -> Image.Image:
 
 
 @dataclass(frozen=True)
-class Lineup:
+class IdentityGallery:
     """The candidates of an identity attack, and its victims.
 
     Args:
@@ -53,9 +53,10 @@ class Lineup:
     inset: float | None = None
 
     @classmethod
-    def of(cls, scenario: Scenario) -> "Lineup":
+    def of(cls, scenario: Scenario) -> "IdentityGallery":
         """Take the planted subjects, or else the identities that have two images or more."""
-        if isinstance(plant := scenario.plant, Subject):
+        plant = scenario.plant
+        if isinstance(plant, Subject):
             secrets = {q.content: q.photo.secret for q in scenario.images if isinstance(q.photo, Planted)}
             truth = {content: (s.text, s.turn) for content, s in secrets.items() if isinstance(s, Inset)}
             return cls(plant.subjects.photos, scenario.images, truth, sum(plant.size) / 2)

@@ -1,0 +1,153 @@
+"""Running a client, and keeping its messages. Beyond a budget, their numbers wait in a temporary file."""
+
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import IO, Any, NamedTuple, overload
+
+import torch
+
+from bodhi_exp.attacks.messages.received import Received, read
+from bodhi_exp.attacks.messages.repeats import followed_up, joined
+from bodhi_exp.client.pipeline import Pipeline, Request
+from bodhi_exp.core.errors import InputError
+from bodhi_exp.core.geometry import Grid
+from bodhi_exp.core.identity import digest
+from bodhi_exp.core.progress import track
+from bodhi_exp.core.tensorfile import from_bytes, to_bytes
+
+MEMORY_BYTES = 128_000_000
+
+Reader = Callable[[], Received]
+
+
+class Messages(Sequence[Received]):
+    """A list of messages, each of which is read when it is taken. Many need not fit in memory together."""
+
+    def __init__(self, readers: Iterable[Reader]) -> None:
+        self._readers = list(readers)
+
+    @classmethod
+    def of(cls, messages: Iterable[Received]) -> "Messages":
+        """Return the list of messages that are already in memory."""
+        return cls(partial(replace, message) for message in messages)
+
+    def __len__(self) -> int:
+        return len(self._readers)
+
+    def __iter__(self) -> Iterator[Received]:
+        return (reader() for reader in self._readers)
+
+    @overload
+    def __getitem__(self, index: int) -> Received: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Messages": ...
+    def __getitem__(self, index: Any) -> Any:
+        return Messages(self._readers[index]) if isinstance(index, slice) else self._readers[index]()
+
+    def __add__(self, others: "Messages") -> "Messages":
+        return Messages(self._readers + others._readers)
+
+    def map(self, change: Callable[[Received], Received]) -> "Messages":
+        """Return the list whose messages are changed as they are read."""
+
+        def changed(reader: Reader) -> Reader:
+            return lambda: change(reader())
+
+        return Messages(map(changed, self._readers))
+
+    def in_order(self, order: Iterable[int]) -> "Messages":
+        """Return the messages at these indices."""
+        return Messages(self._readers[index] for index in order)
+
+
+class CommonGrid(NamedTuple):
+    """The one grid on which attackers read the messages of images whose own grids may differ.
+
+    Args:
+        finest: It has as many rows, and as many columns, as any image has.
+        folded: The same, unless it is very fine.
+    """
+
+    finest: Grid
+    folded: Grid
+
+    def move(self, message: Received) -> Received:
+        """Rows with no cells cannot be folded, so where the victims' have none, the attacker's are not either."""
+        moved = message.on(self.finest)
+        return moved if self.folded == self.finest else moved.folded().on(self.folded)
+
+
+class Sender:
+    """Runs a client once for each request, since a user's defence may draw other noise every time.
+
+    Args:
+        queries: How many messages of an image are joined into one.
+    """
+
+    def __init__(self, pipeline: Pipeline, queries: int) -> None:
+        self.pipeline, self._queries = pipeline, queries
+        self._sent: dict[str, tuple[Reader, Reader]] = {}
+        self._held_bytes = 0
+        self._file: IO[bytes] | None = None
+
+    def overheard(self, requests: Sequence[Request]) -> Messages:
+        """Return each request's message as a server reads it."""
+        return Messages(seen for seen, _ in self._run(requests))
+
+    def own(self, requests: Sequence[Request]) -> Messages:
+        """Return each request's message as its sender reads it, who knows which cells it kept."""
+        return Messages(own for _, own in self._run(requests))
+
+    @torch.no_grad()
+    def _run(self, requests: Sequence[Request]) -> list[tuple[Reader, Reader]]:
+        pipeline = self.pipeline
+        # A digest, since attackers share this object, and a noise key is enough to repeat a victim's draws.
+        keys = [digest(one.noise_key, None if pipeline.sends_tokens else one.answer) for one in requests]
+        missing = {key: one for key, one in zip(keys, requests, strict=True) if key not in self._sent}
+        if missing:
+            with pipeline.running():
+                pipeline.encode_ahead(missing.values())
+                for key, request in track(missing.items(), "Running the client", len(missing)):
+                    self._sent[key] = self._send(followed_up(request, self._queries))
+        return [self._sent[key] for key in keys]
+
+    def _send(self, requests: Sequence[Request]) -> tuple[Reader, Reader]:
+        """Send one image's requests, and join their messages."""
+        messages, hides_cells = [], False
+        for request in requests:
+            sent = self.pipeline.send([request])
+            message = read(self.pipeline, sent)
+            (cells,) = self.pipeline.cells(sent)
+            if message.cells is None and len(cells) == len(message.values):
+                message, hides_cells = replace(message, cells=cells), True
+            messages.append(message)
+        # Where positions are not sent, a server is still taken to know which rows are the same token.
+        own = self._keep(joined(messages) if len(messages) > 1 else messages[0])
+        return (lambda: replace(own(), cells=None)) if hides_cells else own, own
+
+    def _keep(self, message: Received) -> Reader:
+        parts = {"values": message.values}
+        if message.text is not None:
+            parts["text"] = message.text
+        self._held_bytes += sum(part.nbytes for part in parts.values())
+        if self._held_bytes <= MEMORY_BYTES:
+            return lambda: message
+        try:
+            if self._file is None:
+                self._file = tempfile.TemporaryFile()  # noqa: SIM115
+                weakref.finalize(self, self._file.close)
+            start, size = self._file.seek(0, 2), self._file.write(to_bytes(parts))
+        except OSError as error:
+            raise InputError(
+                f"Cannot keep the messages in {tempfile.gettempdir()}: {error}. Set TMPDIR to a larger disk."
+            ) from None
+        return partial(self._read, replace(message, values=torch.empty(0), text=None), start, size)
+
+    def _read(self, layout: Received, start: int, size: int) -> Received:
+        assert self._file
+        self._file.seek(start)
+        parts = from_bytes(self._file.read(size))
+        return replace(layout, values=parts["values"], text=parts.get("text"))

@@ -1,0 +1,105 @@
+"""All that an attacker on sent features is given."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from bodhi_exp.attacks.messages.received import Received
+from bodhi_exp.attacks.messages.restoration import Restorer
+from bodhi_exp.attacks.messages.sender import Messages
+from bodhi_exp.attacks.oracle import ClientOracle
+from bodhi_exp.backbones.encoder import padding_of
+from bodhi_exp.client.pipeline import Request
+from bodhi_exp.core.errors import InputError
+from bodhi_exp.core.geometry import Colour
+from bodhi_exp.data.images import upright_rgb
+from bodhi_exp.data.pictures import Picture
+from bodhi_exp.data.vqa.base import NEUTRAL
+
+
+def _as_request(picture: Request | Image.Image) -> Request:
+    if isinstance(picture, Request):
+        return picture
+    if not isinstance(picture, Image.Image):
+        raise InputError(f"query got a {type(picture).__name__}: give the view's pictures, or PIL images.")
+    own = Picture.of(upright_rgb(picture))
+    return Request(own, NEUTRAL, f"query {own.content}")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class AttackerView:
+    """The messages under attack, the attacker's own pictures, and a way to run the client on those.
+
+    None of it leads to a victim's picture, label or random draws. The functions are closures, so that no attribute
+    leads to the client either, whose seed decides the draws and whose cache holds the clean features.
+
+    Args:
+        intercepted: One message for each victim.
+        public: The attacker's own pictures.
+        labels: In a `LabelAttack`, each public picture's label.
+        examples: There, each public picture's message, as a server reads it.
+        gallery: In a `GalleryAttack`, the candidates.
+        outlines: There, the cells of each candidate that are not painted grey, shape (candidates, cells).
+        is_defended: Whether the client has a defence of any kind.
+        padding: The colour with which the encoder pads a picture to a square, if it does.
+        restorer: Returns a map that undoes the mechanism and the codec, learned on `public`; None with neither.
+        undo_stages: Returns the messages of `public`, and those that it is given, as far as that map restores them.
+    """
+
+    intercepted: Messages
+    public: Sequence[Request]
+    labels: Sequence[str] = ()
+    examples: Sequence[Received] = ()
+    gallery: Sequence[Request] = ()
+    outlines: Tensor = field(default_factory=lambda: torch.empty(0))
+    is_defended: bool
+    padding: Colour | None
+    restorer: Callable[[], Restorer | None]
+    undo_stages: Callable[[Sequence[Received]], tuple[list[Received], list[Received]]]
+    _run: Callable[[Sequence[Request], bool], list[Received]]
+    _draws: Counter[tuple[str, bool]] = field(default_factory=Counter, init=False)
+
+    @classmethod
+    def of(
+        cls, client: ClientOracle, undefended: ClientOracle, public: Sequence[Request], intercepted: Messages
+    ) -> "AttackerView":
+        """Return the view of an attacker that can run a client with its defence and without."""
+
+        def undo_stages(messages: Sequence[Received]) -> tuple[list[Received], list[Received]]:
+            own, theirs = client.undo_stages(public, messages)
+            return [message.copy() for message in own], theirs
+
+        return cls(
+            intercepted=intercepted.map(Received.copy),  # other attacks read the same messages
+            public=tuple(public),
+            is_defended=client.pipeline.is_defended,
+            padding=padding_of(client.pipeline.encoder),
+            restorer=lambda: client.restorer(public),
+            undo_stages=undo_stages,
+            _run=lambda requests, defended: (client if defended else undefended).query(requests),
+        )
+
+    @property
+    def classes(self) -> list[str]:
+        """The distinct labels, sorted."""
+        return sorted(set(self.labels))
+
+    def query(self, pictures: Iterable[Request | Image.Image], *, defended: bool = True) -> list[Received]:
+        """Return the client's message for each picture. Its noise is new every time, and is never a victim's.
+
+        Args:
+            pictures: From `public` or `gallery`, or any PIL images.
+            defended: False runs the client with no defence.
+        """
+        requests = []
+        for request in map(_as_request, pictures):
+            earlier = self._draws[request.noise_key, defended]
+            self._draws[request.noise_key, defended] += 1
+            if earlier:
+                request = replace(request, noise_key=f"{request.noise_key} draw {earlier}")
+            requests.append(request)
+        return [message.copy() for message in self._run(requests, defended)]
