@@ -2,14 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Real
+from typing import Annotated
+
+from pydantic import Field
 
 from bodhi_exp.core.arrays import PRECISIONS
-from bodhi_exp.core.errors import at_least, fraction, one_of, positive, require
+from bodhi_exp.core.constraints import Checked, Count, CountOrZero, Fraction, Positive, ShareBelowOne
+from bodhi_exp.core.errors import one_of
+
+Alpha = Annotated[Fraction, Field(description="lie strictly between 0 and 1, such as alpha=0.05")]
+Tolerance = Annotated[
+    ShareBelowOne | Annotated[Sequence[ShareBelowOne], Field(min_length=2, max_length=2)],
+    Field(description="be a share below 1, or two: too little and too much, as in [0,0.01]"),
+]
 
 
 @dataclass(frozen=True, kw_only=True)
-class AuditSettings:
+class AuditSettings(Checked):
     """How strict an audit is, and how much it samples.
 
     Args:
@@ -22,27 +31,16 @@ class AuditSettings:
         shortfall: Also find the smallest shortfall of scale that EMPA flags.
     """
 
-    alpha: float = 0.05
-    replicates: int = 99
-    max_vectors: int = 512
+    alpha: Alpha = 0.05
+    replicates: CountOrZero = 99
+    max_vectors: Count = 512
     precision: str | None = None
-    grid: float | None = None
-    tolerance: float | Sequence[float] = (0.0, 0.01)
+    grid: Positive | None = None
+    tolerance: Tolerance = (0.0, 0.01)
     shortfall: bool = False
 
-    def __post_init__(self) -> None:
-        require(
-            fraction("alpha", self.alpha, 0.05),
-            at_least("replicates", self.replicates, 0),
-            at_least("max_vectors", self.max_vectors, 1),
-            one_of("precision", self.precision or "float32", PRECISIONS),
-            positive("grid", 1 if self.grid is None else self.grid),
-            (
-                len(shares := self._shares) == 2
-                and all(isinstance(x, Real) and 0 <= float(x) < 1 for x in shares),
-                f"tolerance={self.tolerance} must be a share below 1, or two: too little and too much, as in [0,0.01].",
-            ),
-        )
+    def conditions(self) -> list[tuple[object, str]]:
+        return [one_of("precision", self.precision or "float32", PRECISIONS)]
 
     @property
     def _shares(self) -> Sequence[float]:

@@ -20,7 +20,7 @@ from torch.nn import functional
 from bodhi_exp.assessors.base import Assessment, Evidence
 from bodhi_exp.assessors.common_space import CommonSpace
 from bodhi_exp.assessors.references import AdditiveReference
-from bodhi_exp.core.errors import at_least, require
+from bodhi_exp.core.constraints import Checked, Count, NonNegative
 from bodhi_exp.core.parallel import map_on_cores
 from bodhi_exp.core.streams import stream
 from bodhi_exp.mixture.covariances import COVARIANCES
@@ -81,7 +81,7 @@ class _Null:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Empa:
+class Empa(Checked):
     """Compares a mixture fitted to the observed vectors with those fitted to draws of the reference.
 
     Args:
@@ -89,21 +89,15 @@ class Empa:
         common_dim: The width of the common space, or None to fit the raw features.
     """
 
-    components: int = 4
-    common_dim: int | None = 16
+    components: Count = 4
+    common_dim: Count | None = 16
     covariance: Literal["diagonal", "full"] = "diagonal"
-    max_iter: int = 100
-    tol: float = 1e-5
+    max_iter: Count = 100
+    tol: NonNegative = 1e-5
 
-    def __post_init__(self) -> None:
+    def conditions(self) -> list[tuple[object, str]]:
         narrow = self.covariance == "diagonal" or (self.common_dim or math.inf) <= _MAX_FULL_WIDTH
-        require(
-            at_least("K", self.components, 1),
-            at_least("assessor.common_dim", 1 if self.common_dim is None else self.common_dim, 1),
-            at_least("assessor.max_iter", self.max_iter, 1),
-            (self.tol >= 0, f"assessor.tol={self.tol} must be 0 or more."),
-            (narrow, f"assessor.covariance=full needs assessor.common_dim of {_MAX_FULL_WIDTH} or less."),
-        )
+        return [(narrow, f"covariance=full needs a common_dim of {_MAX_FULL_WIDTH} or less.")]
 
     @property
     def _em(self) -> Em:

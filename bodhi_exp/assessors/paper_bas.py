@@ -7,21 +7,18 @@ import numpy as np
 from bodhi_exp.assessors.base import Assessment, Evidence
 from bodhi_exp.assessors.common_space import CommonSpace
 from bodhi_exp.assessors.empa import matched_parameters
-from bodhi_exp.core.errors import at_least, require
+from bodhi_exp.core.constraints import Checked, Count
 from bodhi_exp.mixture.em import Em
 
 
 @dataclass(frozen=True, kw_only=True)
-class PaperBas:
+class PaperBas(Checked):
     """The distance between mixtures exactly as the paper gives it (Eq. 8 and 9).
 
     It fits the raw features from separate starts, matches no components and has no p-value.
     """
 
-    components: int = 4
-
-    def __post_init__(self) -> None:
-        require(at_least("K", self.components, 1))
+    components: Count = 4
 
     def assess(self, evidence: Evidence) -> Assessment:
         """Return the distances between all parameters (`bas`) and between weights (`bias`), by layer."""

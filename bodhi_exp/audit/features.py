@@ -7,16 +7,17 @@ from typing import Any
 
 import torch
 
-from bodhi_exp.assessors.auditor import AuditSettings
+from bodhi_exp.assessors.auditor import Alpha, AuditSettings, Tolerance
 from bodhi_exp.assessors.empa import Empa
 from bodhi_exp.audit.auditor import Auditor, Observation
 from bodhi_exp.audit.result import AuditResult
 from bodhi_exp.core.arrays import as_tensor
+from bodhi_exp.core.constraints import CountOrZero, checked
 from bodhi_exp.core.devices import statistics_device
-from bodhi_exp.core.errors import at_least, require
+from bodhi_exp.core.errors import require
 from bodhi_exp.data.pairs import LayerPair, pair_layers
 from bodhi_exp.mechanisms.base import Mechanism, Site
-from bodhi_exp.mechanisms.noise import Noise, NoNoise
+from bodhi_exp.mechanisms.noise import Adjacency, Calibration, ClipScope, Noise, NoNoise
 
 
 def observations(pairs: Sequence[LayerPair], mechanism: Mechanism, seed: int) -> Iterator[Observation]:
@@ -48,6 +49,7 @@ def _plain(value: Any, name: str) -> Any:
     return numbers[0] if len(numbers) == 1 else tuple(numbers)
 
 
+@checked
 def audit_features(
     clean: Any,
     observed: Any,
@@ -56,18 +58,18 @@ def audit_features(
     family: str = "laplace",
     c: float | None = None,
     sensitive: Any = None,
-    alpha: float = 0.05,
-    replicates: int = 99,
-    seed: int = 0,
+    alpha: Alpha = 0.05,
+    replicates: CountOrZero = 99,
+    seed: CountOrZero = 0,
     delta: float | None = None,
     clip_norm: float | None = None,
-    calibration: str = "auto",
-    adjacency: str = "replace",
+    calibration: Calibration = "auto",
+    adjacency: Adjacency = "replace",
     scale: Any = None,
     precision: str | torch.dtype | None = None,
-    clip_scope: str = "vector",
+    clip_scope: ClipScope = "vector",
     grid: float | None = None,
-    tolerance: float | Sequence[float] = (0.0, 0.01),
+    tolerance: Tolerance = (0.0, 0.01),
 ) -> AuditResult:
     """Check whether `observed` is `clean` plus the declared noise. This is no privacy guarantee.
 
@@ -91,9 +93,7 @@ def audit_features(
         grid: The widest step of any even grid that they were rounded to. By default that is detected too.
         tolerance: The shares of too little and of too much noise that are forgiven, or one share for both.
     """
-    require(
-        (observed is not None, "observed=None: give the features after the noise."), at_least("seed", seed, 0)
-    )
+    require((observed is not None, "observed=None: give the features after the noise."))
     numbers = {"epsilon": 0.1 if epsilon is None else epsilon, "c": c, "scale": scale, "clip_norm": clip_norm}
     plain: Any = {name: _plain(value, name) for name, value in (numbers | {"delta": delta}).items()}
     reference = Noise(

@@ -10,8 +10,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from bodhi_exp.core.constraints import Checked, Count
 from bodhi_exp.core.devices import choose_device, model_dtype
-from bodhi_exp.core.errors import at_least, require
+from bodhi_exp.core.errors import require
 from bodhi_exp.core.geometry import Grid, render
 from bodhi_exp.core.hub import loading, weights_digest
 from bodhi_exp.core.layers import Features, Layer
@@ -71,15 +72,12 @@ class LoadedModel:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pretrained(ABC):
+class Pretrained(Checked, ABC):
     """A backbone with weights from the Hub or a folder, which are loaded on first use."""
 
     name: str
     device: str = field(default="auto", compare=False)
-    batch_size: int = field(default=8, compare=False)
-
-    def __post_init__(self) -> None:
-        require(at_least("backbone.batch_size", self.batch_size, 1))
+    batch_size: Count = field(default=8, compare=False)
 
     @abstractmethod
     def load(self) -> LoadedModel:

@@ -1,14 +1,16 @@
 """DETR: its convolutional stages, its transformer encoder and its detections."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Annotated
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from bodhi_exp.backbones.base import IMAGENET_MEAN, IMAGENET_STD, LoadedModel, Pretrained, places_of
 from bodhi_exp.backbones.towers import load_strictly, normalisation, read_config
-from bodhi_exp.core.errors import require
+from bodhi_exp.core.constraints import Count
 from bodhi_exp.core.files import read_json
 from bodhi_exp.core.hub import loading, locate, settings_folder
 
@@ -19,9 +21,8 @@ def corners(boxes: Tensor) -> Tensor:
     return torch.cat([centre - size / 2, centre + size / 2], dim=-1)
 
 
-def tiling_size(size: int) -> tuple[bool, str]:
-    """Return the check, for `require`, that a detector's input size is a multiple of its stride of 32."""
-    return size > 0 and size % 32 == 0, f"backbone.size={size} must be a multiple of 32, such as 512."
+# A detector's coarsest stride is 32.
+DetectorSize = Annotated[int, Field(gt=0, multiple_of=32, description="be a multiple of 32, such as 512")]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,11 +30,8 @@ class Detr(Pretrained):
     """The DETR object detector, on images of `size` pixels a side."""
 
     name: str = "facebook/detr-resnet-50"
-    size: int = 512
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(tiling_size(self.size))
+    size: DetectorSize = 512
+    batch_size: Count = field(default=2, compare=False)
 
     def labels(self) -> list[str]:
         """Return the class name of each column of `confidences`, with "N/A" for unused ones."""

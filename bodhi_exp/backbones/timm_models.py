@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from bodhi_exp.backbones.base import LoadedModel, Pretrained, places_of
-from bodhi_exp.core.errors import at_least, require
+from bodhi_exp.core.constraints import Count
+from bodhi_exp.core.errors import require
 from bodhi_exp.core.hub import loading, locate, settings_folder, split_revision, weights_digest
 
 _FINEST_STRIDE = 4  # a stem's map is little more than the pixels, and many times their size
@@ -36,11 +37,7 @@ class Timm(Pretrained):
     """A timm model, by Hub name, folder or timm name, such as resnet50. `size` defaults to its own."""
 
     name: str = "timm/resnet50.a1_in1k"
-    size: int | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(at_least("backbone.size", 1 if self.size is None else self.size, 1))
+    size: Count | None = None
 
     @cached_property
     def _source(self) -> str:

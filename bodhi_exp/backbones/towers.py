@@ -1,7 +1,7 @@
 """Vision transformers from `transformers`: the patch embedding, then every block."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from bodhi_exp.backbones.base import IMAGENET_MEAN, IMAGENET_STD, LoadedModel, Pretrained, places_of
 from bodhi_exp.backbones.gelu import speed_up_gelu
+from bodhi_exp.core.constraints import Count
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.files import read_json
 from bodhi_exp.core.hub import loading, locate, settings_folder, weight_files, weights_digest
@@ -132,6 +133,7 @@ class Llava(Tower):
     """LLaVA's vision tower, loaded without its language model."""
 
     name: str = "llava-hf/llava-1.5-7b-hf"
+    batch_size: Count = field(default=4, compare=False)
     kinds = ("llava", "llava_next")
     part = "vision_tower"
 
@@ -141,6 +143,7 @@ class Blip(Tower):
     """BLIP's vision tower, loaded without its text models."""
 
     name: str = "Salesforce/blip-vqa-base"
+    batch_size: Count = field(default=4, compare=False)
     kinds = ("blip",)
 
     def tower_class(self, config: Any) -> Any:
@@ -154,6 +157,7 @@ class SmolVlm(Tower):
     """SmolVLM's vision tower, loaded without its language model."""
 
     name: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    batch_size: Count = field(default=2, compare=False)
     kinds = ("idefics3", "smolvlm")
     default_normalisation = HALVES, HALVES
 
@@ -163,14 +167,14 @@ class Dinov2(Tower):
     """DINOv2, with or without registers, on images of `size` pixels a side."""
 
     name: str = "facebook/dinov2-small"
-    size: int = 224
+    size: Count = 224
     kinds = ("dinov2", "dinov2_with_registers")
     part = ""
 
     def load(self) -> LoadedModel:
         folder = locate(self.name)
         config = read_config(folder, self.name, self.kinds)
-        fits = self.size > 0 and self.size % config.patch_size == 0
+        fits = self.size % config.patch_size == 0
         require(
             (fits, f"backbone.size={self.size} must be a multiple of the patch size, {config.patch_size}.")
         )

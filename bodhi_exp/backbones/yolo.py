@@ -1,7 +1,7 @@
 """YOLO detectors through Ultralytics: the pyramid levels that enter the head, and its detections."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from bodhi_exp.backbones.base import LoadedModel, Pretrained
-from bodhi_exp.backbones.detr import corners, tiling_size
+from bodhi_exp.backbones.detr import DetectorSize, corners
+from bodhi_exp.core.constraints import Count
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.extras import missing_extra
 from bodhi_exp.core.hub import download, is_hub_name
@@ -33,11 +34,8 @@ def _ultralytics() -> Any:
 class Yolo(Pretrained):
     """A YOLO detector. `name` is a `.pt` file, or a folder or Hub repository that holds exactly one."""
 
-    size: int = 640
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(tiling_size(self.size))
+    size: DetectorSize = 640
+    batch_size: Count = field(default=4, compare=False)
 
     @cached_property
     def _file(self) -> Path:

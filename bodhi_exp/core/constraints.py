@@ -23,6 +23,7 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False, description="be a f
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False, description="be a finite number, 0 or more")]
 Fraction = Annotated[float, Field(gt=0, lt=1, description="lie strictly between 0 and 1")]
 Share = Annotated[float, Field(ge=0, le=1, description="be a share, from 0 to 1")]
+ShareBelowOne = Annotated[float, Field(ge=0, lt=1, description="be from 0 to below 1")]
 PositiveShare = Annotated[float, Field(gt=0, le=1, description="be a share above 0, up to 1")]
 
 Arguments = ParamSpec("Arguments")
@@ -37,7 +38,10 @@ def at_least(minimum: int) -> Any:
 
 def _parts(annotation: Any) -> Iterator[Any]:
     yield annotation
-    for argument in typing.get_args(annotation):
+    arguments = typing.get_args(annotation)
+    if typing.get_origin(annotation) is Annotated:  # the description that was added last comes first
+        arguments = arguments[::-1]
+    for argument in arguments:
         yield from _parts(argument)
 
 
@@ -75,9 +79,16 @@ def converted(name: str, value: Any, annotation: Any) -> Any:
 
 @cache
 def _constrained(owner: Callable[..., Any]) -> dict[str, Any]:
-    """Return the annotations that say more than a type, by the names of a function's or a class's parameters."""
-    annotations = {name: one.annotation for name, one in inspect.signature(owner).parameters.items()}
-    return {name: annotation for name, annotation in annotations.items() if any(_rules(annotation))}
+    """Return the annotations that say more than a type, by the names of a function's parameters or a class's fields.
+
+    A subclass that only gives a field another default keeps its constraint.
+    """
+    found = {}
+    for definition in reversed(owner.__mro__) if isinstance(owner, type) else [owner]:
+        for name, annotation in inspect.get_annotations(definition).items():
+            if any(_rules(annotation)):
+                found[name] = annotation
+    return found
 
 
 def _converted_all(owner: Callable[..., Any], values: Mapping[str, Any]) -> dict[str, Any]:
@@ -106,13 +117,18 @@ def checked(function: Callable[Arguments, Value]) -> Callable[Arguments, Value]:
     return call
 
 
+def check_fields(settings: object) -> None:
+    """Check and convert a dataclass's fields. It is for those that cannot be `Checked`, as they are not frozen."""
+    for name, value in _converted_all(type(settings), vars(settings)).items():
+        object.__setattr__(settings, name, value)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Checked:
     """A dataclass of settings, which checks each field against its annotation, and then its `conditions`."""
 
     def __post_init__(self) -> None:
-        for name, value in _converted_all(type(self), vars(self)).items():
-            object.__setattr__(self, name, value)
+        check_fields(self)
         require(*self.conditions())
 
     def conditions(self) -> list[tuple[object, str]]:

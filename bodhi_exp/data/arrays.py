@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from bodhi_exp.core.constraints import Checked, Count
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.files import check_size
 from bodhi_exp.core.identity import digest, file_digest
@@ -12,7 +13,7 @@ from bodhi_exp.data.pairs import LayerPair, pair_layers
 
 
 @dataclass(frozen=True, kw_only=True)
-class Arrays:
+class Arrays(Checked):
     """Files of clean and noised features and, optionally, of masks. Layers are paired by name.
 
     Args:
@@ -23,12 +24,9 @@ class Arrays:
     clean: str
     observed: str
     sensitive: str | None = None
-    limit: int | None = None
+    limit: Count | None = None
     precision: str | None = None
     max_file_gb: float = 8.0
-
-    def __post_init__(self) -> None:
-        require((self.limit is None or self.limit > 0, f"dataset.limit={self.limit} must be 1 or more."))
 
     @cached_property
     def _paths(self) -> dict[str, Path]:

@@ -52,12 +52,12 @@ class ImagePairs(Folder):
     masks: str | None = None
     mask_background: int | Sequence[int] | None = None
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(
-            (self.masks or self.mask_background is None, "dataset.mask_background needs dataset.masks."),
-            (self.value_range != "each", f"dataset.value_range=each would distort the noise: {_RANGE}."),
-        )
+    def conditions(self) -> list[tuple[object, str]]:
+        return [
+            *super().conditions(),
+            (self.masks or self.mask_background is None, "mask_background needs dataset.masks."),
+            (self.value_range != "each", f"value_range=each would distort the noise: {_RANGE}."),
+        ]
 
     def counts(self) -> dict[str, int]:
         return {**super().counts(), "images_unlisted": len(self._unpaired)}

@@ -15,7 +15,8 @@ import xxhash
 from numpy.typing import NDArray
 from PIL import Image
 
-from bodhi_exp.core.errors import InputError, at_least, require, some
+from bodhi_exp.core.constraints import Checked, Count, CountOrZero
+from bodhi_exp.core.errors import InputError, require, some
 from bodhi_exp.core.identity import digest, file_digest
 from bodhi_exp.core.progress import track, warn_once
 from bodhi_exp.core.streams import stream
@@ -147,8 +148,8 @@ def judged_scale(photos: Sequence[Photo]) -> Scale:
 
 
 def value_range_condition(value_range: ValueRange) -> tuple[bool, str]:
-    """Return the condition for `require` that `dataset.value_range` is valid."""
-    problem = f"dataset.value_range={value_range} is not a range: give black and white, as [0,4095], or each."
+    """Return the condition for `require` that `value_range` is valid."""
+    problem = f"value_range={value_range} is not a range: give black and white, as [0,4095], or each."
     if value_range is None or isinstance(value_range, str):
         return value_range in (None, "each"), problem
     return len(value_range) == 2 and value_range[0] < value_range[1], problem
@@ -206,7 +207,7 @@ def require_annotated(photos: Sequence[Photo], concepts: Sequence[str], setting:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PhotoSource(ABC):
+class PhotoSource(Checked, ABC):
     """A data set of photographs. A subclass lists them; this class selects and checks them.
 
     Args:
@@ -219,27 +220,24 @@ class PhotoSource(ABC):
             from the whole data set, and with "each" from each picture alone.
     """
 
-    limit: int | None = None
-    folds: int = 1
-    fold: int = 0
+    limit: Count | None = None
+    folds: Count = 1
+    fold: CountOrZero = 0
     skip_unreadable: bool = False
-    max_pixels: int = MAX_PIXELS
+    max_pixels: Count = MAX_PIXELS
     value_range: ValueRange = None
 
-    def __post_init__(self) -> None:
-        require(
-            at_least("dataset.limit", 1 if self.limit is None else self.limit, 1),
-            at_least("dataset.folds", self.folds, 1),
-            (0 <= self.fold < max(self.folds, 1), f"dataset.fold={self.fold} must be from 0 to folds - 1."),
-            at_least("dataset.max_pixels", self.max_pixels, 1),
+    def conditions(self) -> list[tuple[object, str]]:
+        return [
+            (self.fold < self.folds, f"fold={self.fold} must be from 0 to folds - 1."),
             value_range_condition(self.value_range),
-        )
+        ]
 
     @abstractmethod
     def listing(self) -> Sequence[Photo]:
         """Return every photograph, in a stable order."""
 
-    def check_concepts(self, concepts: Sequence[str]) -> None:  # noqa: B027
+    def check_concepts(self, concepts: Sequence[str]) -> None:
         """Raise if the data set has a fixed list of labels that lacks one of the concepts."""
 
     def counts(self) -> dict[str, int]:

@@ -6,11 +6,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
+from pydantic import Field
 
-from bodhi_exp.core.errors import at_least, require
+from bodhi_exp.core.constraints import Checked
 from bodhi_exp.core.identity import digest
 from bodhi_exp.core.streams import stream
 from bodhi_exp.data.photos import Photo
@@ -23,7 +25,6 @@ SECRET = "secret"  # the concept under which a plant is annotated
 CODE_PREFIX = "ID"
 _FONTS = ("DejaVuSans", "DejaVuSans-Bold", "DejaVuSerif", "DejaVuSansMono", "STIXGeneralBol")
 _FONT_SIZE = 96  # at which a label is drawn, before it is scaled to its place
-_MOST_DIGITS = 12
 
 Box = tuple[int, int, int, int]  # left, top, width, height
 
@@ -93,7 +94,7 @@ class Planted(Photo):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plant(ABC):
+class Plant(Checked, ABC):
     """Puts a random secret in each image. It depends on the seed and the image's pixels alone.
 
     Args:
@@ -102,14 +103,10 @@ class Plant(ABC):
 
     size: Sequence[float]
 
-    def __post_init__(self) -> None:
-        require(*self.conditions())
-
     def conditions(self) -> list[tuple[object, str]]:
-        """Return the checks of the settings, for `require`."""
         advice = "give the least and the greatest share of the image's side, such as [0.3,0.4]"
         usable = len(self.size) == 2 and 0 < self.size[0] <= self.size[1] <= 1
-        return [(usable, f"plant.size={list(self.size)} is not a range: {advice}.")]
+        return [(usable, f"size={list(self.size)} is not a range: {advice}.")]
 
     @abstractmethod
     def draw(self, rng: np.random.Generator, size: tuple[int, int]) -> tuple[Label | Inset, float, float]:
@@ -139,15 +136,9 @@ class Code(Plant):
     """
 
     size: Sequence[float] = (0.3, 0.37)
-    digits: int = 6
-
-    def conditions(self) -> list[tuple[object, str]]:
-        too_long = f"plant.digits={self.digits} would not be legible: give at most {_MOST_DIGITS}."
-        return [
-            *super().conditions(),
-            at_least("plant.digits", self.digits, 1),
-            (self.digits <= _MOST_DIGITS, too_long),
-        ]
+    digits: Annotated[
+        int, Field(ge=1, le=12, description="be from 1 to 12, or the code would not be legible")
+    ] = 6
 
     def draw(self, rng: np.random.Generator, size: tuple[int, int]) -> tuple[Label, float, float]:
         share = rng.uniform(self.size[0], self.size[1])

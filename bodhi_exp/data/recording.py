@@ -16,7 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bodhi_exp.core.errors import InputError, at_least, require
+from bodhi_exp.core.constraints import Checked, Count
+from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.files import existing_folder, read_json, write_bytes, write_text
 from bodhi_exp.core.identity import digest, file_digest
 from bodhi_exp.core.manifest import Content, Format
@@ -87,7 +88,7 @@ def _folder(root: str, setting: str) -> Path:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClientRecording:
+class ClientRecording(Checked):
     """What the clients recorded, as a data set for the audit. Each client is one layer.
 
     Args:
@@ -95,11 +96,8 @@ class ClientRecording:
     """
 
     root: str
-    limit: int | None = None
+    limit: Count | None = None
     max_file_gb: float = 8.0
-
-    def __post_init__(self) -> None:
-        require(at_least("dataset.limit", 1 if self.limit is None else self.limit, 1))
 
     @cached_property
     def _files(self) -> dict[str, list[Path]]:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Literal
 
-from bodhi_exp.core.errors import InputError, one_of, require, some
+from bodhi_exp.core.errors import InputError, require, some
 from bodhi_exp.core.files import check_size
 from bodhi_exp.core.progress import warn_once
 from bodhi_exp.data.annotated import AnnotatedSource
@@ -84,12 +84,11 @@ class Yolo(AnnotatedSource):
     classes: str | None = None
     rows: RowKind = "auto"
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(
-            (None in (self.split, self.images), "dataset.images replaces dataset.split: give only one."),
-            one_of("dataset.rows", self.rows, get_args(RowKind)),
-        )
+    def conditions(self) -> list[tuple[object, str]]:
+        return [
+            *super().conditions(),
+            (None in (self.split, self.images), "images replaces dataset.split: give only one."),
+        ]
 
     def splits(self) -> dict[str, list[str]]:
         return self._description.splits or split_folders(self._root)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bodhi_exp.core.errors import at_least, positive, require
+from bodhi_exp.core.constraints import Checked, Count, Positive
 from bodhi_exp.core.geometry import Grid
 from bodhi_exp.grouping.base import Scene
 from bodhi_exp.grouping.mdav import mdav_labels
@@ -67,7 +67,7 @@ def _cluster(scene: Scene, k: int) -> dict[str, Tensor]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Clustered:
+class Clustered(Checked):
     """A grouping that first shares scores within clusters, as both the paper's searches do.
 
     Args:
@@ -77,16 +77,9 @@ class Clustered:
     """
 
     mdav: bool = True
-    k: int = 8
+    k: Count = 8
     ncp: bool = True
-    max_ncp: float = 0.8
-
-    def __post_init__(self) -> None:
-        require(*self.conditions())
-
-    def conditions(self) -> list[tuple[bool, str]]:
-        """Return the checks of the settings, for `require`."""
-        return [at_least("grouping.k", self.k, 1), positive("grouping.max_ncp", self.max_ncp)]
+    max_ncp: Positive = 0.8
 
     def shared_scores(self, scene: Scene) -> list[Tensor]:
         """Return each layer's scores, shape (cells,), after averaging within clusters that are tight."""

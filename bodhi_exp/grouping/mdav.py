@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from bodhi_exp.core.arrays import as_vectors
-from bodhi_exp.core.errors import at_least, require
+from bodhi_exp.core.constraints import Count, checked
 
 _GRAM_VALUES = 1 << 24  # beyond this many pairs at once, distances are computed as they are needed
 _CHUNK_VALUES = 1 << 20  # keeps the centring and the product in the processor's cache
@@ -68,7 +68,8 @@ def mdav_labels(x: Tensor, k: int) -> Tensor:
     return labels
 
 
-def mdav(x: Any, k: int = 8) -> Any:
+@checked
+def mdav(x: Any, k: Count = 8) -> Any:
     """Put similar vectors into groups of k to 2k - 1 by the MDAV algorithm.
 
     Args:
@@ -77,7 +78,6 @@ def mdav(x: Any, k: int = 8) -> Any:
     Returns:
         Labels from 0, shape (..., n): a tensor if `x` is one, else a NumPy array.
     """
-    require(at_least("k", k, 1))
     vectors = as_vectors(x, "x")
     labels = mdav_labels(vectors.reshape(-1, *vectors.shape[-2:]), k).reshape(vectors.shape[:-1])
     return labels if isinstance(x, Tensor) else labels.numpy()

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from bodhi_exp.core.constraints import Share
 from bodhi_exp.core.geometry import correspondence
 from bodhi_exp.grouping.base import Group, Scene
 from bodhi_exp.grouping.clusters import Clustered
@@ -30,15 +31,8 @@ class Tda(Clustered):
     `links=False` leaves out that second way in (Eq. 5).
     """
 
-    link_weight: float = 0.8
+    link_weight: Share = 0.8
     links: bool = True
-
-    def conditions(self) -> list[tuple[bool, str]]:
-        in_range = (
-            0 <= self.link_weight <= 1,
-            f"grouping.link_weight={self.link_weight} must be from 0 to 1.",
-        )
-        return [*super().conditions(), in_range]
 
     def group(self, scene: Scene) -> list[Group]:
         """Return each layer's group, found from the top down and listed from bottom to top."""

@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from typing import Annotated, Literal
 
 import numpy as np
+from pydantic import Field
 from torch import Tensor
 
-from bodhi_exp.core.errors import one_of, require
+from bodhi_exp.core.constraints import Checked, Fraction
 
 
 def quantile_cutoff(scores: Tensor, tau: float) -> float:
@@ -27,7 +29,7 @@ def quantile_cutoff(scores: Tensor, tau: float) -> float:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Threshold:
+class Threshold(Checked):
     """The rule that says how high a score must be for its vector to count as sensitive.
 
     Args:
@@ -35,17 +37,8 @@ class Threshold:
             or an "absolute" score.
     """
 
-    tau: float = 0.9
-    scope: str = "image"
-
-    def __post_init__(self) -> None:
-        require(
-            (
-                0 < self.tau < 1,
-                f"tau={self.tau:g} is not a quantile: give a value between 0 and 1, such as tau=0.9.",
-            ),
-            one_of("threshold", self.scope, ["image", "dataset", "absolute"]),
-        )
+    tau: Annotated[Fraction, Field(description="be a quantile between 0 and 1, such as tau=0.9")] = 0.9
+    scope: Literal["image", "dataset", "absolute"] = "image"
 
     def cutoff(self, scores: Tensor) -> float:
         """Return the lowest sensitive score, given all the scores that a quantile is taken over."""

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from bodhi_exp.core.errors import fraction, positive, require
+from bodhi_exp.core.constraints import Fraction, Positive
+from bodhi_exp.core.errors import require
 from bodhi_exp.mechanisms.base import Site
 from bodhi_exp.mechanisms.families import FAMILIES
 from bodhi_exp.mechanisms.noise import Noise, NoNoise
@@ -16,10 +17,7 @@ from bodhi_exp.mechanisms.noise import Noise, NoNoise
 class WrongScale(Noise):
     """Applies `factor` times the declared scale."""
 
-    factor: float = 0.9
-
-    def conditions(self) -> list[tuple[bool, str]]:
-        return [*super().conditions(), positive("mechanism.factor", self.factor)]
+    factor: Positive = 0.9
 
     def unit_noise(self, values: Tensor, site: Site) -> Tensor:
         return self.factor * super().unit_noise(values, site)
@@ -39,10 +37,7 @@ class WrongFamily(Noise):
 class Truncated(Noise):
     """Clamps the noise at `bound` times its scale."""
 
-    bound: float = 3.0
-
-    def conditions(self) -> list[tuple[bool, str]]:
-        return [*super().conditions(), positive("mechanism.bound", self.bound)]
+    bound: Positive = 3.0
 
     def unit_noise(self, values: Tensor, site: Site) -> Tensor:
         return super().unit_noise(values, site).clamp(-self.bound, self.bound)
@@ -52,7 +47,7 @@ class Truncated(Noise):
 class SkippedClip(Noise):
     """Adds the noise without clipping first."""
 
-    def conditions(self) -> list[tuple[bool, str]]:
+    def conditions(self) -> list[tuple[object, str]]:
         needed = (self.clip_norm is not None, "mechanism=skipped_clip needs a clip to skip: set clip_norm.")
         return [*super().conditions(), needed]
 
@@ -76,10 +71,7 @@ class SkippedLayer(Noise):
 class PartialCoverage(Noise):
     """Noises each vector only with probability `share`."""
 
-    share: float = 0.9
-
-    def conditions(self) -> list[tuple[bool, str]]:
-        return [*super().conditions(), fraction("mechanism.share", self.share, 0.9)]
+    share: Fraction = 0.9
 
     def apply(self, values: Tensor, site: Site) -> Tensor:
         draws = replace(site, role=f"{site.role} coverage").stream().random((*values.shape[:-1], 1))

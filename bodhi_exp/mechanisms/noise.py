@@ -4,15 +4,22 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor
 
-from bodhi_exp.core.errors import fraction, one_of, positive, require
+from bodhi_exp.core.constraints import Checked, Positive, ShareBelowOne
+from bodhi_exp.core.errors import one_of, require
 from bodhi_exp.mechanisms.base import Site
 from bodhi_exp.mechanisms.families import FAMILIES, Family
+
+Calibration = Literal["auto", "ratio", "analytic"]
+Adjacency = Literal["replace", "zero"]
+ClipScope = Literal["vector", "image"]
+Delta = Annotated[ShareBelowOne, Field(description="be from 0 to below 1, such as delta=1e-5")]
 
 # How many clip norms apart two neighbouring vectors can be, and what a vector may be replaced by.
 ADJACENCIES = {"replace": (2, "any other"), "zero": (1, "zeros")}
@@ -25,13 +32,13 @@ def _gaussian_epsilon(multiplier: float, delta: float) -> float:
     return float(get_epsilon_gaussian(multiplier, delta)) if multiplier > 1e-6 else math.inf
 
 
-def calibration_for(clip_norm: object, delta: object, c: object) -> str:
+def calibration_for(clip_norm: object, delta: object, c: object) -> Calibration:
     """Return the calibration that "auto" stands for, given which of these settings are not None."""
     return "analytic" if clip_norm is not None and delta is not None and c is None else "ratio"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Noise:
+class Noise(Checked):
     """Independent noise on every value, after an optional clip of each vector's norm.
 
     Args:
@@ -46,40 +53,26 @@ class Noise:
     """
 
     family: str = "laplace"
-    epsilon: float = 0.1
-    c: float | None = None
-    scale: float | Sequence[float] | None = None
-    clip_norm: float | None = None
-    delta: float | None = None
-    calibration: str = "auto"
-    adjacency: str = "replace"
-    clip_scope: str = "vector"
+    epsilon: Positive = 0.1
+    c: Positive | None = None
+    scale: Positive | Annotated[Sequence[Positive], Field(min_length=1)] | None = None
+    clip_norm: Positive | None = None
+    delta: Delta | None = None
+    calibration: Calibration = "auto"
+    adjacency: Adjacency = "replace"
+    clip_scope: ClipScope = "vector"
 
     def __post_init__(self) -> None:
         if self.calibration == "auto":
             object.__setattr__(self, "calibration", calibration_for(self.clip_norm, self.delta, self.c))
         object.__setattr__(self, "c", 1.0 if self.c is None else self.c)
-        require(*self.conditions())
+        super().__post_init__()
 
-    def conditions(self) -> list[tuple[bool, str]]:
-        """Return the checks of the settings, for `require`."""
-        analytic = self.calibration == "analytic"
-        scales = [*self.scale] or [0] if isinstance(self.scale, Sequence) else [self.scale]
-        optional = [*(("scale", scale) for scale in scales), ("clip_norm", self.clip_norm)]
-        pure = self.family != "gaussian"
+    def conditions(self) -> list[tuple[object, str]]:
+        analytic, pure = self.calibration == "analytic", self.family != "gaussian"
         return [
             one_of("family", self.family, FAMILIES),
-            one_of("calibration", self.calibration, ["auto", "ratio", "analytic"]),
-            one_of("clip_scope", self.clip_scope, ["vector", "image"]),
-            one_of("adjacency", self.adjacency, ADJACENCIES),
-            positive("epsilon", self.epsilon),
-            positive("c", self.c),
-            *(positive(name, value) for name, value in optional if value is not None),
-            *(
-                []
-                if self.delta is None or (pure and self.delta == 0)
-                else [fraction("delta", self.delta, 1e-5)]
-            ),
+            (pure or self.delta != 0, "delta=0 must be above 0 for Gaussian noise, such as delta=1e-5."),
             (not analytic or self.clip_norm is not None, "calibration=analytic needs clip_norm, such as 1."),
             (
                 not analytic or pure or self.delta is not None,

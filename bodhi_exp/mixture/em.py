@@ -3,15 +3,15 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
-from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from bodhi_exp.core.arrays import Array, as_vectors, library
+from bodhi_exp.core.constraints import Count, CountOrZero, NonNegative, checked
 from bodhi_exp.core.devices import statistics_device
-from bodhi_exp.core.errors import at_least, require
+from bodhi_exp.core.errors import require
 from bodhi_exp.core.parallel import map_on_cores
 from bodhi_exp.core.streams import stream
 from bodhi_exp.mixture.covariances import DIAGONAL, Covariance
@@ -187,8 +187,9 @@ class Em:
         return Mixture(*[*parts, (parts[0] * n < 1.5).any(axis=1)]), needs_double
 
 
+@checked
 def fit_mixture(
-    x: Any, components: int = 4, max_iter: int = 100, tol: float = 1e-5, seed: int = 0
+    x: Any, components: Count = 4, max_iter: Count = 100, tol: NonNegative = 1e-5, seed: CountOrZero = 0
 ) -> Mixture:
     """Fit a diagonal-Gaussian mixture to each set of vectors.
 
@@ -196,12 +197,6 @@ def fit_mixture(
         x: An array or tensor of shape (..., n, dim). The result holds tensors if it is one, else arrays.
         tol: Stop when the log-likelihood changes by less than this share. 0 runs all iterations.
     """
-    require(
-        at_least("components", components, 1),
-        at_least("max_iter", max_iter, 1),
-        at_least("seed", seed, 0),
-        (isinstance(tol, Real) and tol >= 0, f"tol={tol} must be 0 or more."),
-    )
     vectors = as_vectors(x, "x")
     vectors = vectors.to(statistics_device(vectors.device))
     *batch, n, dim = vectors.shape

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from bodhi_exp.core.concepts import concept_list
-from bodhi_exp.core.errors import at_least
+from bodhi_exp.core.constraints import CountOrZero
 from bodhi_exp.core.geometry import coverage
 from bodhi_exp.data.photos import Photo, require_annotated
 from bodhi_exp.pruning.base import Policy, Selection, View
@@ -24,11 +24,8 @@ class Annotated(Policy):
     """
 
     concepts: str | Sequence[str] = ("person",)
-    margin: int = 0
+    margin: CountOrZero = 0
     min_tokens: int = 1
-
-    def conditions(self) -> list[tuple[object, str]]:
-        return [*super().conditions(), at_least("pruning.margin", self.margin, 0)]
 
     @property
     def label(self) -> str:

@@ -4,17 +4,24 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
+from pydantic import Field
 from torch import Tensor
 
 from bodhi_exp.backbones.encoder import EncodedImage, Encoder, framed
 from bodhi_exp.core.cache import Cache
-from bodhi_exp.core.errors import InputError, at_least, one_of, require
+from bodhi_exp.core.constraints import Checked, Count, PositiveShare, Share
+from bodhi_exp.core.errors import InputError
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.pictures import Picture
 from bodhi_exp.vlm.base import Vlm
 from bodhi_exp.vlm.sequences import Thinning
+
+Ratio = Annotated[Share, Field(description="be the share of tokens to drop, from 0 to 1, such as 0.6")]
+Budget = Annotated[
+    PositiveShare, Field(description="be the share of tokens to keep, above 0 to 1, such as 0.4")
+]
 
 
 @dataclass(frozen=True)
@@ -88,7 +95,7 @@ def kept_count(ratio: float, tokens: int, floor: int) -> int:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Policy(ABC):
+class Policy(Checked, ABC):
     """A rule that chooses which visual tokens are kept.
 
     Args:
@@ -98,21 +105,11 @@ class Policy(ABC):
         keep_positions: Leave the kept tokens at their positions, which shows the server the mask.
     """
 
-    min_tokens: int = 16
+    min_tokens: Count = 16
     stage: Literal["after", "before"] = "after"
     keep_positions: bool = True
 
     needs_vlm: ClassVar[bool] = False  # or can it prune a backbone's tokens too?
-
-    def __post_init__(self) -> None:
-        require(*self.conditions())
-
-    def conditions(self) -> list[tuple[object, str]]:
-        """Return the checks of the settings, for `require`."""
-        return [
-            at_least("pruning.min_tokens", self.min_tokens, 1),
-            one_of("pruning.stage", self.stage, ["after", "before"]),
-        ]
 
     @property
     def label(self) -> str:
@@ -128,10 +125,10 @@ class Policy(ABC):
         """Return the policy with the settings that depend on the model filled in."""
         return self
 
-    def check(self, vlm: Vlm) -> None:  # noqa: B027
+    def check(self, vlm: Vlm) -> None:
         """Raise if the policy cannot serve this model."""
 
-    def check_photos(self, photos: Sequence[Photo]) -> None:  # noqa: B027
+    def check_photos(self, photos: Sequence[Photo]) -> None:
         """Raise if the policy cannot serve these photographs."""
 
     def thinning(self, depth: int) -> Thinning | None:
@@ -151,11 +148,7 @@ class Policy(ABC):
 class AtRatio(Policy):
     """A policy that drops the share `ratio` of every image's tokens."""
 
-    ratio: float = 0.6
-
-    def conditions(self) -> list[tuple[object, str]]:
-        problem = f"pruning.ratio={self.ratio} is the share of tokens to drop: give 0 to 1, such as 0.6."
-        return [*super().conditions(), (0 <= self.ratio <= 1, problem)]
+    ratio: Ratio = 0.6
 
     def keeping(self, share: float) -> Self:
         return replace(self, ratio=1 - share)

@@ -1,6 +1,5 @@
 """Policies that use QPriv-VL's trained Dynamic Threshold Predictor (DTP), at its ratio or a fixed one."""
 
-import math
 from abc import abstractmethod
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,8 +8,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from bodhi_exp.core.constraints import NonNegative
 from bodhi_exp.core.hub import is_put_off
-from bodhi_exp.pruning.base import AtRatio, Policy, Selection, Signals, View, kept_count
+from bodhi_exp.pruning.base import AtRatio, Budget, Policy, Selection, Signals, View, kept_count
 from bodhi_exp.pruning.checkpoint import Checkpoint, ModelStamp
 from bodhi_exp.pruning.network import ratio_of, token_sensitivity
 from bodhi_exp.pruning.selection import diverse_top
@@ -46,9 +46,9 @@ class TrainedSettings:
     """
 
     checkpoint: str | None = None
-    alpha: float = 1.0
-    beta: float = 1.0
-    diversity: float = 0.5
+    alpha: NonNegative = 1.0
+    beta: NonNegative = 1.0
+    diversity: NonNegative = 0.5
     text_encoder: str | None = None
     patch_encoder: str | None = None
 
@@ -60,20 +60,15 @@ class Trained(TrainedSettings, Policy):
     needs_vlm = True
 
     def conditions(self) -> list[tuple[object, str]]:
-        weights = {"alpha": self.alpha, "beta": self.beta, "diversity": self.diversity}
         return [
             *super().conditions(),
             (
                 self.checkpoint,
                 f"pruning={self.label} needs pruning.checkpoint=DIR: make one with task=train_dtp.",
             ),
-            *(
-                (0 <= value < math.inf, f"pruning.{name}={value} must be 0 or more.")
-                for name, value in weights.items()
-            ),
             (
-                any(weights.values()),
-                "pruning.alpha, beta and diversity are all 0, which ranks nothing: raise one.",
+                self.alpha or self.beta or self.diversity,
+                "alpha is 0, as are beta and diversity, which ranks nothing: raise one.",
             ),
         ]
 
@@ -148,13 +143,7 @@ class Dtp(Trained):
             None leaves the ratios as they are predicted.
     """
 
-    budget: float | None = 0.4
-
-    def conditions(self) -> list[tuple[object, str]]:
-        problem = (
-            f"pruning.budget={self.budget} is the share of tokens to keep: give above 0 to 1, such as 0.4."
-        )
-        return [*super().conditions(), (self.budget is None or 0 < self.budget <= 1, problem)]
+    budget: Budget | None = 0.4
 
     def keeping(self, share: float) -> Self:
         return replace(self, budget=share)

@@ -9,8 +9,9 @@ from typing import Self
 import torch
 from scipy.optimize import brentq
 
-from bodhi_exp.core.errors import at_least, require
-from bodhi_exp.pruning.base import Policy, Selection, View
+from bodhi_exp.core.constraints import Count, CountOrZero
+from bodhi_exp.core.errors import require
+from bodhi_exp.pruning.base import Budget, Policy, Ratio, Selection, View
 from bodhi_exp.vlm.base import Vlm
 from bodhi_exp.vlm.sequences import Thinning
 
@@ -24,9 +25,9 @@ class InsideDecoder(Policy):
         budget: In place of `ratio`, the share that a layer gets on average, or as near to that as can be.
     """
 
-    ratio: float = 0.5
-    budget: float | None = None
-    min_tokens: int = 0
+    ratio: Ratio = 0.5
+    budget: Budget | None = None
+    min_tokens: CountOrZero = 0
 
     needs_vlm = True
 
@@ -34,17 +35,7 @@ class InsideDecoder(Policy):
         fixed = (
             f"pruning={self.label} acts inside the decoder: leave pruning.stage and pruning.min_tokens out."
         )
-        return [
-            (
-                0 <= self.ratio <= 1,
-                f"pruning.ratio={self.ratio} is the share of tokens to drop: give 0 to 1.",
-            ),
-            (
-                self.budget is None or 0 < self.budget <= 1,
-                f"pruning.budget={self.budget} must be above 0, up to 1.",
-            ),
-            (self.stage == "after" and not self.min_tokens, fixed),
-        ]
+        return [(self.stage == "after" and not self.min_tokens, fixed)]
 
     @abstractmethod
     def _drops(self, depth: int, share: float) -> Thinning: ...
@@ -87,7 +78,7 @@ class PyramidDrop(InsideDecoder):
 
     def conditions(self) -> list[tuple[object, str]]:
         rising = self.layers is None or all(a < b for a, b in pairwise([0, *self.layers]))
-        return [*super().conditions(), (rising, f"pruning.layers={self.layers} must rise, from 1 or more.")]
+        return [*super().conditions(), (rising, f"layers={self.layers} must rise, from 1 or more.")]
 
     def _drops(self, depth: int, share: float) -> Thinning:
         quarters = sorted({(depth * part + 2) // 4 for part in (1, 2, 3)} - {0, depth})
@@ -102,10 +93,7 @@ class FastV(InsideDecoder):
     A `ratio` of 1 withdraws all visual tokens there.
     """
 
-    layer: int = 2
-
-    def conditions(self) -> list[tuple[object, str]]:
-        return [*super().conditions(), at_least("pruning.layer", self.layer, 1)]
+    layer: Count = 2
 
     def _drops(self, depth: int, share: float) -> Thinning:
         return Thinning((self.layer - 1,), share, after=True, renumbers=not self.keep_positions)

@@ -3,9 +3,10 @@
 from abc import abstractmethod
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Annotated, Self
 
 import torch
+from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
@@ -46,13 +47,9 @@ class Adaptable(AtRatio):
             published rule where it can.
     """
 
-    adapted: bool | None = None
+    adapted: Annotated[bool | None, Field(description="be true, false or null")] = None
 
     needs_vlm = True
-
-    def conditions(self) -> list[tuple[object, str]]:
-        problem = f"pruning.adapted={self.adapted} must be true, false or null."
-        return [*super().conditions(), (isinstance(self.adapted, bool | None), problem)]
 
     @property
     def caveat(self) -> str:
@@ -193,8 +190,6 @@ class VisionZip(Adaptable):
     As published, it also sends CLIP's class token, and merges before the projector. Adapted, it sends no
     class token, and averages after the projector.
     """
-
-    adapted: bool | None = True  # what a stored config that lacks the setting ran with
 
     def conditions(self) -> list[tuple[object, str]]:
         problem = (

@@ -3,8 +3,10 @@
 from pathlib import Path
 from typing import Any, Literal
 
+from bodhi_exp.core.constraints import NonNegative, checked
 from bodhi_exp.core.devices import choose_device
 from bodhi_exp.core.errors import one_of, require
+from bodhi_exp.pruning.base import Budget
 from bodhi_exp.pruning.dtp import Dtp
 from bodhi_exp.pruning.pruner import Pruner
 from bodhi_exp.vlm.llava import Llava
@@ -12,13 +14,14 @@ from bodhi_exp.vlm.qwen_vl import QwenVl
 from bodhi_exp.vlm.smolvlm import SmolVlm
 
 
+@checked
 def load_pruner(
     checkpoint: str | Path,
     model: Any = None,
     *,
-    budget: float | None = Dtp.budget,
-    alpha: float = Dtp.alpha,
-    beta: float = Dtp.beta,
+    budget: Budget | None = Dtp.budget,
+    alpha: NonNegative = Dtp.alpha,
+    beta: NonNegative = Dtp.beta,
     stage: Literal["after", "before"] = "after",
     device: str = "auto",
 ) -> Pruner:

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from bodhi_exp.core.concepts import plain, require_known
-from bodhi_exp.core.errors import InputError, at_least, require
+from bodhi_exp.core.constraints import Checked, at_least
+from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.identity import digest
 from bodhi_exp.core.streams import stream
 from bodhi_exp.data.annotated import AnnotatedSource
@@ -47,19 +48,16 @@ def _from_annotations(photos: Sequence[Photo], concepts: Sequence[str]) -> list[
 
 
 @dataclass(frozen=True, kw_only=True)
-class SensitivityData(ABC):
+class SensitivityData(Checked, ABC):
     """A source of labelled images.
 
     Args:
         limit: Use at most this many images, drawn at random, for training and as many for validation.
     """
 
-    limit: int | None = 2000
+    limit: Annotated[int, at_least(2)] | None = 2000
     skip_unreadable: bool = False
     max_pixels: int = MAX_PIXELS
-
-    def __post_init__(self) -> None:
-        require(at_least("sensitivity_data.limit", 2 if self.limit is None else self.limit, 2))
 
     @abstractmethod
     def _training(self, concepts: Sequence[str]) -> list[Labelled]: ...

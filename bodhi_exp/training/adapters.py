@@ -8,29 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bodhi_exp.core.errors import at_least, positive, require
+from bodhi_exp.core.constraints import Checked, Count, Positive, ShareBelowOne
+from bodhi_exp.core.errors import require
 from bodhi_exp.core.streams import stream
 from bodhi_exp.core.tensorfile import Tensors
 from bodhi_exp.vlm.adapters import DECODER_PROJECTIONS, Adapter, assign
 
 
 @dataclass(frozen=True, kw_only=True)
-class Lora:
+class Lora(Checked):
     """Settings for LoRA, which adds an update B A to every attention and MLP projection of the decoder."""
 
-    rank: int = 32
-    alpha: float = 64
-    dropout: float = 0.05
-
-    def __post_init__(self) -> None:
-        require(
-            at_least("lora.rank", self.rank, 1),
-            positive("lora.alpha", self.alpha),
-            (
-                0 <= self.dropout < 1,
-                f"lora.dropout={self.dropout} is a probability: give 0 or more, below 1.",
-            ),
-        )
+    rank: Count = 32
+    alpha: Positive = 64
+    dropout: ShareBelowOne = 0.05
 
     def config(self, base: str) -> Any:
         """Return peft's config for the model named `base`."""

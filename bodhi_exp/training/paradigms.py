@@ -5,7 +5,8 @@ from typing import ClassVar
 
 from bodhi_exp.client.rounding import BITS
 from bodhi_exp.client.vlm_pipeline import VlmPipeline
-from bodhi_exp.core.errors import at_least, one_of, positive, require
+from bodhi_exp.core.constraints import Checked, Count, Positive
+from bodhi_exp.core.errors import one_of, require
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class LayerRanges:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Paradigm:
+class Paradigm(Checked):
     """A way to divide the model and its training between clients and a server.
 
     Args:
@@ -50,24 +51,19 @@ class Paradigm:
         average_every: Rounds from one average to the next. The last round always ends in one.
     """
 
-    clients: int = 5
-    dirichlet: float | None = None
+    clients: Count = 5
+    dirichlet: Positive | None = None
     exact: bool = False
     adapter_bits: int | None = None
-    average_every: int = 1
+    average_every: Count = 1
 
     name: ClassVar[str]
     has_server: ClassVar[bool] = True  # does fine-tuning run one as a party of its own?
 
-    def __post_init__(self) -> None:
-        require(
-            at_least("paradigm.clients", self.clients, 1),
-            positive("paradigm.dirichlet", 1 if self.dirichlet is None else self.dirichlet),
-            one_of(
-                "paradigm.adapter_bits", BITS[0] if self.adapter_bits is None else self.adapter_bits, BITS
-            ),
-            at_least("paradigm.average_every", self.average_every, 1),
-        )
+    def conditions(self) -> list[tuple[object, str]]:
+        if self.adapter_bits is None:
+            return []
+        return [one_of("adapter_bits", self.adapter_bits, BITS)]
 
     @property
     def client_ranks(self) -> range:

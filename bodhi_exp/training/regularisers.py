@@ -1,6 +1,5 @@
 """Defences in training: a client's own loss on what it sends across a cut."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
-from bodhi_exp.core.errors import at_least, require
+from bodhi_exp.core.constraints import Checked, Count, CountOrZero, NonNegative, Share
 from bodhi_exp.core.geometry import Grid
 from bodhi_exp.core.tensorfile import Tensors
 from bodhi_exp.training.optimiser import restore_state, saved_state
@@ -53,20 +52,13 @@ class Penalty(ABC):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Regulariser(ABC):
+class Regulariser(Checked, ABC):
     """The settings of a term in a client's loss, times `weight`, that hides images from the server."""
 
-    weight: float
+    weight: NonNegative
 
     fewest_in_batch: ClassVar[int] = 1
     statistic: ClassVar[str]
-
-    def __post_init__(self) -> None:
-        require(*self.conditions())
-
-    def conditions(self) -> list[tuple[object, str]]:
-        """Return the checks of the settings, for `require`."""
-        return [(0 <= self.weight < math.inf, f"regulariser.weight={self.weight} must be 0 or more.")]
 
     @property
     def client_rate(self) -> float:
@@ -203,27 +195,14 @@ class ResSfl(Regulariser):
     """
 
     weight: float = 0.3
-    threshold: float = 0.5
-    every: int = 5
-    rate: float = 0.1
-    pretraining_steps: int = 50
-    pretraining_weight: float = 0.6
+    threshold: Share = 0.5
+    every: Count = 5
+    rate: Share = 0.1
+    pretraining_steps: CountOrZero = 50
+    pretraining_weight: NonNegative = 0.6
 
     fewest_in_batch = 2  # for the mismatched images
     statistic = "simulated inverter's SSIM"
-
-    def conditions(self) -> list[tuple[object, str]]:
-        shares = {"threshold": self.threshold, "rate": self.rate}
-        return [
-            *super().conditions(),
-            *(
-                (0 <= value <= 1, f"regulariser.{name}={value} must be from 0 to 1.")
-                for name, value in shares.items()
-            ),
-            at_least("regulariser.every", self.every, 1),
-            at_least("regulariser.pretraining_steps", self.pretraining_steps, 0),
-            (0 <= self.pretraining_weight < math.inf, "regulariser.pretraining_weight must be 0 or more."),
-        ]
 
     @property
     def client_rate(self) -> float:

@@ -2,12 +2,15 @@
 
 import math
 from dataclasses import dataclass
+from typing import Annotated
 
-from bodhi_exp.core.errors import at_least, positive, require
+from pydantic import Field
+
+from bodhi_exp.core.constraints import Checked, Count, NonNegative, Positive, ShareBelowOne
 
 
 @dataclass(frozen=True, kw_only=True)
-class Schedule:
+class Schedule(Checked):
     """The length of a fine-tuning run, its batch size, and the settings of its AdamW optimiser.
 
     Args:
@@ -18,32 +21,14 @@ class Schedule:
         clip: The largest norm of a step's gradient, over all parties' adapters.
     """
 
-    rounds: int = 3
-    steps: int = 10
-    batch_size: int = 4
-    accumulation: int = 1
-    learning_rate: float = 1e-4
-    warmup: float = 0.05
-    clip: float = 1.0
-    weight_decay: float = 0.01
-
-    def __post_init__(self) -> None:
-        require(
-            *(
-                at_least(f"schedule.{n}", getattr(self, n), 1)
-                for n in ("rounds", "steps", "batch_size", "accumulation")
-            ),
-            positive("schedule.learning_rate", self.learning_rate),
-            positive("schedule.clip", self.clip),
-            (
-                0 <= self.warmup < 1,
-                f"schedule.warmup={self.warmup} is a share of the run: give 0 or more, below 1.",
-            ),
-            (
-                0 <= self.weight_decay < math.inf,
-                f"schedule.weight_decay={self.weight_decay} must be 0 or more.",
-            ),
-        )
+    rounds: Count = 3
+    steps: Count = 10
+    batch_size: Count = 4
+    accumulation: Count = 1
+    learning_rate: Positive = 1e-4
+    warmup: Annotated[ShareBelowOne, Field(description="be a share of the run, from 0 to below 1")] = 0.05
+    clip: Positive = 1.0
+    weight_decay: NonNegative = 0.01
 
     def steps_of(self, rank: int, clients: int) -> int:
         """Return how many of a round's steps fall to a client."""

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bodhi_exp.core.errors import InputError, at_least, positive, require
+from bodhi_exp.core.constraints import Count, Positive, converted
+from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.files import existing_folder, read_json, write_bytes
 from bodhi_exp.core.identity import digest
 from bodhi_exp.core.tensorfile import Tensors, read_tensors, tensor_digest, to_bytes, write_tensors
@@ -166,9 +167,8 @@ class Adapter:
             raise InputError(
                 f"The adapter in {folder} is damaged ({error}): copy or train it again."
             ) from None
-        require(
-            at_least("The adapter's r", config.r, 1), positive("The adapter's lora_alpha", config.lora_alpha)
-        )
+        config.r = converted("The adapter's r", config.r, Count)
+        converted("The adapter's lora_alpha", config.lora_alpha, Positive)  # as stored, for the fingerprint
         problem = f"adapter={path} is in the LLaVA authors' own format, with a projector of its own"
         advice = (
             "merge it with their merge_lora_weights.py, convert that for llava-hf, and give it as vlm.name"

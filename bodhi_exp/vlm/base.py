@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
-from typing import Any, ClassVar, Literal, Self, cast, get_args
+from typing import Any, ClassVar, Literal, Self, cast
 
 import torch
 from PIL import Image
@@ -16,7 +16,8 @@ from bodhi_exp.backbones.encoder import EncodedImage as EncodedImage
 from bodhi_exp.backbones.encoder import framed, model_title
 from bodhi_exp.core.cache import Cache, Entry
 from bodhi_exp.core.code import code_digest, is_ours
-from bodhi_exp.core.errors import InputError, at_least, one_of, require
+from bodhi_exp.core.constraints import Count, check_fields
+from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.filling import Filler
 from bodhi_exp.core.geometry import Colour, Grid
 from bodhi_exp.core.hub import loading, settings_folder, weights_digest
@@ -48,21 +49,16 @@ class Vlm(ABC):
     name: str
     instruction: str = ""
     dtype: Dtype = "float32"
-    max_new_tokens: int = 16
-    max_question_tokens: int = 512
-    batch_size: int = field(default=8, compare=False)
+    max_new_tokens: Count = 16
+    max_question_tokens: Count = 512
+    batch_size: Count = field(default=8, compare=False)
 
     model_type: ClassVar[str]  # as in the model's config.json
     later_types: ClassVar[tuple[str, ...]] = ()  # others that the same code serves
     position_axes: ClassVar[int] = 1
 
     def __post_init__(self) -> None:
-        require(
-            one_of("vlm.dtype", self.dtype, get_args(Dtype)),
-            at_least("vlm.max_new_tokens", self.max_new_tokens, 1),
-            at_least("vlm.max_question_tokens", self.max_question_tokens, 1),
-            at_least("vlm.batch_size", self.batch_size, 1),
-        )
+        check_fields(self)
         self._device = torch.device("cpu")
 
     @property

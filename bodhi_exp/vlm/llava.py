@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import Literal
 
 import torch
 from PIL import Image
 from torch import Tensor
 
 from bodhi_exp.core.cache import Entry
-from bodhi_exp.core.errors import one_of, require
+from bodhi_exp.core.errors import require
 from bodhi_exp.core.geometry import Colour, Grid, to_square
 from bodhi_exp.vlm.base import Dtype, EncodedImage, Vlm
 from bodhi_exp.vlm.heads import recorded_heads
@@ -47,10 +47,6 @@ class Llava(Vlm):
     aspect: Aspect = "pad"
 
     model_type = "llava"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(one_of("vlm.aspect", self.aspect, get_args(Aspect)))
 
     @property
     def input_settings(self) -> dict[str, str]:

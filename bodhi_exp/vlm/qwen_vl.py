@@ -9,7 +9,8 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from bodhi_exp.core.errors import InputError, at_least, require
+from bodhi_exp.core.constraints import Count
+from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.geometry import Grid
 from bodhi_exp.vlm.base import Dtype, EncodedImage, Vlm
 from bodhi_exp.vlm.heads import received_attention
@@ -43,15 +44,11 @@ class QwenVl(Vlm):
     name: str = "Qwen/Qwen2.5-VL-3B-Instruct"
     instruction: str = "\nAnswer the question using a single word or phrase."
     dtype: Dtype = "bfloat16"
-    max_tokens: int | None = None
+    max_tokens: Count | None = None
 
     model_type = "qwen2_5_vl"
     later_types = ("qwen3_vl",)
     position_axes = 3
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(at_least("vlm.max_tokens", 1 if self.max_tokens is None else self.max_tokens, 1))
 
     @property
     def _deepstack(self) -> int:

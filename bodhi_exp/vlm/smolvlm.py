@@ -3,20 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from PIL import Image
+from pydantic import Field
 from torch import Tensor
 
-from bodhi_exp.core.errors import require
 from bodhi_exp.core.geometry import Grid
 from bodhi_exp.core.hub import loading, settings_folder
 from bodhi_exp.vlm.base import EncodedImage, Vlm
 from bodhi_exp.vlm.heads import received_attention, recorded_heads
 from bodhi_exp.vlm.layout import VISUAL, TokenLayout
 
-_MOST_TILES = 6  # the vocabulary has no marks for further rows or columns
+# The vocabulary has no marks for further rows or columns.
+Tiles = Annotated[int, Field(ge=1, le=6, description="be 1 to 6")]
 
 
 @dataclass(kw_only=True, eq=False)
@@ -30,14 +31,10 @@ class SmolVlm(Vlm):
 
     name: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
     instruction: str = "\nGive a very brief answer."
-    tiles: int = 1
+    tiles: Tiles = 1
 
     model_type = "idefics3"
     later_types = ("smolvlm",)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require((1 <= self.tiles <= _MOST_TILES, f"vlm.tiles={self.tiles} must be 1 to {_MOST_TILES}."))
 
     @cached_property
     def processor(self) -> Any:

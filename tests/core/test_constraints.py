@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic import Field
 
 from bodhi_exp.core.constraints import Checked, Count, Fraction, Positive, at_least, checked
 from bodhi_exp.core.errors import InputError
@@ -62,3 +63,23 @@ def test_a_function_takes_exactly_the_numbers_that_its_annotation_allows(value):
     else:
         with pytest.raises(InputError, match="must be a finite number above 0"):
             halved(value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Range(Checked):
+    low: Count = 1
+    high: Annotated[Count, Field(description="be a count, such as 9")] = 9
+
+
+def test_a_field_that_is_given_another_default_keeps_its_constraint():
+    @dataclass(frozen=True, kw_only=True)
+    class Later(Range):
+        low: int = 5
+
+    with pytest.raises(InputError, match="low=0 must be a whole number"):
+        Later(low=0)
+
+
+def test_the_description_that_was_added_last_is_given():
+    with pytest.raises(InputError, match="high=0 must be a count, such as 9"):
+        Range(high=0)

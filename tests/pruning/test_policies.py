@@ -24,6 +24,8 @@ from tests.vlm.tiny import noise_image, tiny_folder, tiny_vlm
 
 @pytest.fixture(params=[Random, Uniform, DivPrune, CdPruner, VisionZip, Fixed, Dtp])
 def policy(request, checkpoint):
+    if request.param is VisionZip:  # as published it sends a class token too, which test_published.py checks
+        return VisionZip(adapted=True)
     return request.param(checkpoint=checkpoint) if issubclass(request.param, Trained) else request.param()
 
 
@@ -152,11 +154,15 @@ def test_an_image_in_memory_is_read_as_its_file_is(vlm, tmp_path, mode):
     )
 
 
-def test_all_bad_settings_are_reported_at_once():
-    with pytest.raises(InputError, match=r"(?s)min_tokens=0.*pruning\.checkpoint=DIR.*beta=-1.*budget=40"):
+def test_all_bad_values_are_reported_at_once_and_then_all_that_disagree():
+    with pytest.raises(InputError, match=r"(?s)min_tokens=0.*beta=-1.*budget=40"):
         Dtp(min_tokens=0, beta=-1, budget=40)
-    with pytest.raises(InputError, match=r"(?s)ratio=60.*stage=after"):
+    with pytest.raises(InputError, match=r"(?s)pruning\.checkpoint=DIR.*ranks nothing"):
+        Dtp(alpha=0, beta=0, diversity=0)
+    with pytest.raises(InputError, match="ratio=60"):
         VisionZip(ratio=60, stage="before")
+    with pytest.raises(InputError, match="stage=after"):
+        VisionZip(stage="before")
 
 
 def test_a_training_image_is_pruned_by_its_own_folds_network(tmp_path_factory, checkpoint):

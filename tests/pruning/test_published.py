@@ -86,7 +86,7 @@ def test_visionzip_sends_the_class_token_and_merges_before_the_projector(llava, 
 
     def pruned(keep_positions):
         count = dominant + contextual
-        policy = VisionZip(adapted=None, ratio=1, min_tokens=count, keep_positions=keep_positions)
+        policy = VisionZip(ratio=1, min_tokens=count, keep_positions=keep_positions)
         return Pruner(policy, llava)(IMAGE, "Who?")
 
     renumbered, placed = pruned(False), pruned(True)
@@ -112,11 +112,11 @@ def test_a_cached_choice_loads_no_model(llava, clip, tmp_path):
 
 def test_the_label_says_which_rule_runs(tmp_path_factory, llava, clip):
     for other in (tiny_vlm(tmp_path_factory, "smolvlm"), Varying(name=llava.name)):
-        assert VisionZip(adapted=None).on(other).label == "visionzip (adapted)"
+        assert VisionZip().on(other).label == "visionzip (adapted)"
         for published in (VisionZip(adapted=False), CdPruner(text_encoder=clip)):
             with pytest.raises(InputError, match="as published needs LLaVA's CLIP encoder"):
                 Pruner(published, other)
-    policies = VisionZip(adapted=None), VisionZip(), CdPruner(text_encoder=clip), CdPruner()
+    policies = VisionZip(), VisionZip(adapted=True), CdPruner(text_encoder=clip), CdPruner()
     labels = [policy.on(llava).label for policy in policies]
     assert labels == ["visionzip", "visionzip (adapted)", "cdpruner", "cdpruner (adapted)"]
 

@@ -33,7 +33,7 @@ def vlm(tmp_path_factory):
 def outcome(tmp_path_factory, vlm):
     checkpoint, questions = trained(tmp_path_factory)
     options = {
-        "peers": {"divprune": DivPrune(), "visionzip": VisionZip()},
+        "peers": {"divprune": DivPrune(), "visionzip": VisionZip(adapted=True)},
         "budgets": [0.25],
         "sensitive_images": 3,
         "off_topic": True,

@@ -4,12 +4,14 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from numbers import Integral, Real
-from typing import Any
+from numbers import Integral
+from typing import Annotated, Any
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
+from bodhi_exp.assessors.auditor import Alpha
 from bodhi_exp.audit.blackbox.bounds import epsilon_bound, gaussian_epsilon, mu_bound
 from bodhi_exp.audit.blackbox.causes import likely_cause
 from bodhi_exp.audit.blackbox.draws import OutputSampler
@@ -17,12 +19,16 @@ from bodhi_exp.audit.blackbox.extremes import allowing_refusals, beyond_the_numb
 from bodhi_exp.audit.blackbox.game import Aim, Count
 from bodhi_exp.audit.blackbox.inputs import against_zeros, candidates, given_pairs
 from bodhi_exp.audit.blackbox.search import GameResult, run_game
-from bodhi_exp.core.errors import at_least, fraction, one_of, positive, require
+from bodhi_exp.core.constraints import CountOrZero, Positive, at_least, checked
+from bodhi_exp.core.errors import require
 from bodhi_exp.core.streams import seeded_globally, stream
-from bodhi_exp.mechanisms.noise import ADJACENCIES
+from bodhi_exp.mechanisms.noise import Adjacency, Delta
 
 VIOLATED, NOT_REFUTED = "violated", "not_refuted"
 _USUAL_SHAPE, _MOST_VALUES = (64,), 100_000
+
+BlackBox = Annotated[Callable[[Tensor], Any], Field(description="be a module or a function")]
+Trials = Annotated[int, at_least(100)]
 
 
 @dataclass(frozen=True)
@@ -78,46 +84,51 @@ def _limits(game: GameResult) -> list[str]:
         "The rows of a batch were not independent, so the errors were counted with one input in each call."
     )
     refused = f"The mechanism refused {game.refused} of the pairs, which were left out."
-    return [recounted] * game.recounted + [refused] * bool(game.refused)
+    limits = []
+    if game.recounted:
+        limits.append(recounted)
+    if game.refused:
+        limits.append(refused)
+    return limits
 
 
+@checked
 def check_settings(
-    mechanism: Any, shape: Any, epsilon: float, delta: float, trials: int, alpha: float, mu: Any
+    mechanism: BlackBox,
+    shape: Any,
+    epsilon: Positive,
+    delta: Delta,
+    trials: Trials,
+    alpha: Alpha,
+    mu: Positive | None,
 ) -> None:
-    """Raise with every bad argument of `audit_mechanism`."""
+    """Raise if `audit_mechanism` would refuse these arguments. It calls no mechanism."""
     whole = isinstance(shape, Sequence) and all(
         isinstance(side, Integral) and int(side) > 0 for side in shape
     )
     require(
-        (
-            callable(mechanism) and not isinstance(mechanism, type),
-            "mechanism must be a module or a function.",
-        ),
+        (not isinstance(mechanism, type), "mechanism must be a module or a function, and not a class."),
         (whole and len(shape), f"shape={shape} must be that of one input, such as (64,)."),
         (
             not whole or math.prod(shape) <= _MOST_VALUES,
             f"shape={shape} has over {_MOST_VALUES:,} values: test a part.",
         ),
-        positive("epsilon", epsilon),
-        (isinstance(delta, Real) and 0 <= delta < 1, f"delta={delta} must be from 0 to below 1."),
-        at_least("trials", trials, 100),
-        fraction("alpha", alpha, 0.05),
-        positive("mu", 1 if mu is None else mu),
     )
 
 
+@checked
 def audit_mechanism(
-    mechanism: Callable[[Tensor], Any],
+    mechanism: BlackBox,
     shape: Sequence[int] | int = _USUAL_SHAPE,
-    epsilon: float = 1.0,
-    delta: float = 0.0,
-    trials: int = 20_000,
+    epsilon: Positive = 1.0,
+    delta: Delta = 0.0,
+    trials: Trials = 20_000,
     pairs: Any = None,
-    alpha: float = 0.05,
-    seed: int = 0,
+    alpha: Alpha = 0.05,
+    seed: CountOrZero = 0,
     *,
-    mu: float | None = None,
-    adjacency: str = "replace",
+    mu: Positive | None = None,
+    adjacency: Adjacency = "replace",
 ) -> MechanismBound:
     """Search for two inputs whose outputs can be told apart better than the declared budget allows.
 
@@ -136,8 +147,6 @@ def audit_mechanism(
     shape = (shape,) if isinstance(shape, int) else shape
     check_settings(mechanism, shape, epsilon, delta, trials, alpha, mu)
     require(
-        at_least("seed", seed, 0),
-        one_of("adjacency", adjacency, ADJACENCIES),
         (
             pairs is None or adjacency == "replace",
             "pairs says which inputs are neighbours: leave adjacency out.",

@@ -5,10 +5,13 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar, Literal, get_args
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
 
 from bodhi_exp.core.cache import Cache
-from bodhi_exp.core.errors import at_least, one_of, require
+from bodhi_exp.core.constraints import Checked, Count
+from bodhi_exp.core.errors import one_of, require
 from bodhi_exp.core.identity import digest
 from bodhi_exp.core.progress import warn
 from bodhi_exp.data.images import MAX_PIXELS, UnreadableImageError
@@ -17,7 +20,12 @@ from bodhi_exp.data.vqa.base import Question, Split
 from bodhi_exp.data.vqa.content import Contents, split_of
 from bodhi_exp.data.vqa.stems import spelled_out
 
-Division = Literal["auto", "official", "train", "test", "all"]
+Division = Annotated[
+    Literal["auto", "official", "train", "test", "all"],
+    Field(
+        description="be auto, official, train, test or all. An official part is chosen with dataset.subset"
+    ),
+]
 Listed = Question | str  # text stands for a question that is left out, and names the count that it adds to
 
 
@@ -72,7 +80,7 @@ class _Selection:
 
 
 @dataclass(frozen=True, kw_only=True)
-class VqaSource(ABC):
+class VqaSource(Checked, ABC):
     """A VQA data set. A subclass lists its subsets; this class selects and checks their images.
 
     Args:
@@ -86,9 +94,9 @@ class VqaSource(ABC):
 
     subset: str | None = None
     split: Division = "auto"
-    limit: int | None = None
+    limit: Count | None = None
     skip_unreadable: bool = False
-    max_pixels: int = MAX_PIXELS
+    max_pixels: Count = MAX_PIXELS
     value_range: ValueRange = None
 
     subsets_share_images: ClassVar[bool] = False
@@ -96,14 +104,8 @@ class VqaSource(ABC):
     train_names: ClassVar[Sequence[str]] = ("train", "training")
     test_names: ClassVar[Sequence[str]] = ("test", "testing", "validation", "validate", "valid", "val")
 
-    def __post_init__(self) -> None:
-        known, problem = one_of("dataset.split", self.split, get_args(Division))
-        require(
-            (known, f"{problem} An official part is chosen with dataset.subset={self.split}."),
-            at_least("dataset.limit", 1 if self.limit is None else self.limit, 1),
-            at_least("dataset.max_pixels", self.max_pixels, 1),
-            value_range_condition(self.value_range),
-        )
+    def conditions(self) -> list[tuple[object, str]]:
+        return [value_range_condition(self.value_range)]
 
     @abstractmethod
     def subsets(self) -> Subsets:

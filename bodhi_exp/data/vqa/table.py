@@ -65,12 +65,8 @@ class VqaTable(StoredSource):
 
     subsets_share_images = True
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(
-            one_of("dataset.score", self.score, ["auto", "soft", "exact", "recall"]),
-            *(one_of("dataset.columns", role, _USUAL) for role in self.columns),
-        )
+    def conditions(self) -> list[tuple[object, str]]:
+        return [*super().conditions(), *(one_of("columns", role, _USUAL) for role in self.columns)]
 
     def subsets(self) -> Subsets:
         return {name: partial(Listing.of, listing) for name, listing in self._parts.items()}

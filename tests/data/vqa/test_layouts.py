@@ -92,7 +92,7 @@ def test_settings_name_the_columns(tmp_path):
     assert cells(read(tmp_path / "t.csv", as_csv(rows), columns=columns, subset="b")) == ROWS
     with pytest.raises(InputError, match=r"columns\.split=Tiel is not a column.*Nearest: teil"):
         read(tmp_path / "t.csv", columns=columns | {"split": "Tiel"})
-    with pytest.raises(InputError, match=r"dataset\.columns=picture is not known"):
+    with pytest.raises(InputError, match=r"^columns=picture is not known"):
         read(tmp_path / "t.csv", columns={"picture": "Foto"})
 
 
