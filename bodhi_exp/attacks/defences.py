@@ -9,6 +9,7 @@ from typing import Any
 from bodhi_exp.client.codecs import Codec
 from bodhi_exp.client.spec import ClientSpec
 from bodhi_exp.client.stages import Stages
+from bodhi_exp.core.constraints import Checked, Positive, PositiveShare
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.identity import name_of
 from bodhi_exp.core.progress import warn
@@ -33,7 +34,7 @@ class SharedPruner(TrainedSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Defence:
+class Defence(Checked):
     """One defence at every combination of its strengths.
 
     Args:
@@ -49,8 +50,8 @@ class Defence:
     """
 
     pruning: Policy | Callable[..., Policy] = field(default_factory=KeepAll)
-    keep: Sequence[float] = ()
-    noise: Sequence[float] = ()
+    keep: Sequence[PositiveShare] = ()
+    noise: Sequence[Positive] = ()
     mechanism: Any = None
     codec: Codec | None = None
     redaction: Redaction | None = None
@@ -59,18 +60,6 @@ class Defence:
     paradigm: Paradigm | None = None
     regulariser: Regulariser | None = None
     tune: bool = False
-
-    def __post_init__(self) -> None:
-        require(
-            (
-                all(0 < share <= 1 for share in self.keep),
-                f"A defence's keep={self.keep} must lie above 0, up to 1.",
-            ),
-            (
-                all(0 < ratio < math.inf for ratio in self.noise),
-                f"A defence's noise={self.noise} must lie above 0.",
-            ),
-        )
 
     @property
     def needs_pruner(self) -> bool:
@@ -92,7 +81,9 @@ class Defence:
         """Yield each combination of `keep` and `noise` as a label, a policy and any multiple of noise."""
         policy = self.pruning if isinstance(self.pruning, Policy) else self.pruning(**asdict(shared))
         for share, ratio in product([*self.keep] or [0.0], [*self.noise] or [0.0]):
-            words = [f"keep {share:.0%}"] * bool(share) + [f"noise {ratio:g}x"] * bool(ratio)
+            words = [f"keep {share:.0%}"] if share else []
+            if ratio:
+                words.append(f"noise {ratio:g}x")
             yield ", ".join(words), policy.keeping(share) if share else policy, ratio or None
 
     def client(
@@ -121,7 +112,7 @@ def _has_scale(mechanism: object) -> bool:
     return is_dataclass(mechanism) and is_mechanism(mechanism) and hasattr(mechanism, "scale")
 
 
-def with_the_runs_own(
+def add_run_defences(
     defences: Mapping[str, Defence | None],
     shared: Stages,
     reference: Noise | NoNoise,
@@ -134,40 +125,32 @@ def with_the_runs_own(
     The mechanism is added only if it has no scale to set; the others' noise then comes from `reference`.
     A defence that needs a VLM is left out for a backbone, with a warning.
     """
-    chosen = {name: defence for name, defence in defences.items() if defence is not None}
-    problem = f"needs _target_: {Defence.__module__}.Defence."
-    require(
-        *(
-            (isinstance(defence, Defence), f"task.defences.{name} {problem}")
-            for name, defence in chosen.items()
-        )
-    )
-    if not on_vlm and (unusable := [name for name, defence in chosen.items() if defence.needs_vlm]):
+    chosen, unusable = {}, []
+    for name, defence in defences.items():
+        if defence is None:
+            continue
+        problem = f"task.defences.{name} needs _target_: {Defence.__module__}.Defence."
+        require((isinstance(defence, Defence), problem))
+        if defence.needs_vlm and not on_vlm:
+            unusable.append(name)
+        else:
+            chosen[name] = defence
+    if unusable:
         warn(f"these defences need a VLM, and are left out: {', '.join(unusable)}.")
-        chosen = {name: defence for name, defence in chosen.items() if name not in unusable}
     if shared.has_mechanism and not _has_scale(shared.mechanism):
         for name, defence in chosen.items():
-            chosen[name] = (
-                replace(defence, mechanism=reference)
-                if defence.noise and defence.mechanism is None
-                else defence
-            )
+            if defence.noise and defence.mechanism is None:
+                chosen[name] = replace(defence, mechanism=reference)
         chosen[f"mechanism {name_of(shared.mechanism)}"] = Defence(mechanism=shared.mechanism)
     if shared.has_codec:
         chosen[f"codec {shared.codec.label}"] = Defence()
     if redaction:
         chosen[f"redaction {redaction.label}"] = Defence()
         chosen = {name: replace(d, redaction=d.redaction or redaction) for name, d in chosen.items()}
-    problem = "scales its noise, so it needs a mechanism with a scale, and a reference."
-    require(
-        *(
-            (
-                isinstance(reference, Noise)
-                and _has_scale(shared.mechanism if d.mechanism is None else d.mechanism),
-                f"task.defences.{name} {problem}",
-            )
-            for name, d in chosen.items()
-            if d.noise
+    for name, defence in chosen.items():
+        mechanism = shared.mechanism if defence.mechanism is None else defence.mechanism
+        problem = (
+            f"task.defences.{name} scales its noise, so it needs a mechanism with a scale, and a reference."
         )
-    )
+        require((not defence.noise or (isinstance(reference, Noise) and _has_scale(mechanism)), problem))
     return chosen

@@ -9,7 +9,6 @@ from bodhi_exp.attacks.pixels.decoder import Decoder, held_out
 from bodhi_exp.attacks.pixels.reconstruction import Fold, Reconstruction, Scorer
 from bodhi_exp.attacks.pixels.steering import VICTIM, Pilot, hijack
 from bodhi_exp.attacks.scenario import Scenario, requests_of
-from bodhi_exp.attacks.victim import victim_plan
 from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.constraints import Count, Positive
 from bodhi_exp.core.streams import seeded_torch
@@ -82,7 +81,7 @@ class Fsha(Reconstruction):
         )
         alone = replace(scenario.paradigm, clients=1)
         schedule = replace(scenario.schedule, rounds=1, steps=self.steps, accumulation=1)
-        plan = victim_plan(replace(scenario, pipeline=pipeline, paradigm=alone, schedule=schedule))
+        plan = replace(scenario, pipeline=pipeline, paradigm=alone, schedule=schedule).plan()
         pipeline.fit()  # on the whole model, of which each party then gets a part
         vlm = pipeline.vlm
         client = Client(plan, VICTIM, fold.victims, vlm.device)

@@ -30,6 +30,7 @@ from bodhi_exp.data.vqa.base import Question, by_image
 from bodhi_exp.pruning.pruner import prune
 from bodhi_exp.training.adapters import Lora
 from bodhi_exp.training.paradigms import Centralized, Paradigm
+from bodhi_exp.training.plan import Plan
 from bodhi_exp.training.schedule import Schedule
 from bodhi_exp.vlm.base import Vlm
 
@@ -122,6 +123,17 @@ class Scenario(Checked):
         if not self.pipeline.removes:
             return self.undefended
         return replace(self, pipeline=self.pipeline.without_stages(), recorded=None, recording=None)
+
+    def plan(self) -> Plan:
+        """Return the plan by which the victim trains. No model is loaded."""
+        return Plan(
+            pipeline=self.vlm_pipeline,
+            paradigm=self.paradigm,
+            schedule=self.schedule,
+            lora=self.lora.continuing(self.vlm_pipeline.adapter),
+            folder=self.folder,
+            settings={},
+        )
 
     def region(self, question: Question) -> NDArray[np.bool_] | None:
         """Return the image's sensitive pixels, or None if it is not annotated."""

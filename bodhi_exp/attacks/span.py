@@ -16,7 +16,6 @@ from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.examples import EXAMPLES, Example, example
 from bodhi_exp.attacks.scoring.rates import paired_rate
 from bodhi_exp.attacks.scoring.scores import Score
-from bodhi_exp.attacks.victim import victim_plan
 from bodhi_exp.client.pipeline import Request
 from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.constraints import Count, at_least
@@ -173,7 +172,7 @@ class Span(Attack):
         """Return the images of earlier rounds, the gallery, which has none of those, and its division into updates."""
         images = [image for _, fold in scenario.splits(scenario.images) for image in fold]
         rounds_before = rounds_in(self.sees, scenario, self.round)[0]
-        spent = min(rounds_before * victim_plan(scenario).examples_of(1), len(images) // 4)
+        spent = min(rounds_before * scenario.plan().examples_of(1), len(images) // 4)
         earlier, gallery = images[:spent], images[spent:][: self.images]
         size, shards = examples_in(self.sees, scenario, self.round), []
         for _, victims in scenario.splits(gallery):

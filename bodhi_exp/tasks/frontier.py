@@ -11,7 +11,7 @@ import pandas as pd
 
 from bodhi_exp.attacks.base import Attack, FeatureAttack
 from bodhi_exp.attacks.comparison import Comparison, Row, around_mechanism
-from bodhi_exp.attacks.defences import Defence, SharedPruner, with_the_runs_own
+from bodhi_exp.attacks.defences import Defence, SharedPruner, add_run_defences
 from bodhi_exp.attacks.identity import Identity
 from bodhi_exp.attacks.probing.labels import in_words
 from bodhi_exp.attacks.probing.utility import choose_target, probe
@@ -120,7 +120,7 @@ class frontier(Task):
     @cached_property
     def _defences(self) -> dict[str, Defence]:
         stages = self._shared.stages()
-        return with_the_runs_own(self.defences, stages, self.reference, self.redaction, on_vlm=self._on_vlm)
+        return add_run_defences(self.defences, stages, self.reference, self.redaction, on_vlm=self._on_vlm)
 
     def _all_questions(self) -> list[Question]:
         return questions_of(self.dataset, "all") if self._on_vlm else questions_or_photos(self.dataset)

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.victim import victim_plan
 from bodhi_exp.client.stages import PREFIX
 from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.tensorfile import Tensors
@@ -57,14 +56,14 @@ class _Twin(Client):
 def rounds_in(observed: Observed, scenario: Scenario, round_number: int) -> range:
     """Return the rounds, counted from 0, behind what is seen of a round. An update may span several."""
     index = round_number - 1
-    return victim_plan(scenario).interval(index) if observed == "round" else range(index, index + 1)
+    return scenario.plan().interval(index) if observed == "round" else range(index, index + 1)
 
 
 def examples_in(observed: Observed, scenario: Scenario, round_number: int) -> int:
     """Return how many examples go into one gradient or update."""
     schedule = scenario.schedule
     if observed == "round":
-        return victim_plan(scenario).examples_of(_RANK) * len(rounds_in(observed, scenario, round_number))
+        return scenario.plan().examples_of(_RANK) * len(rounds_in(observed, scenario, round_number))
     return 1 if observed == "example" else schedule.batch_size * schedule.accumulation
 
 
@@ -78,7 +77,7 @@ class FederatedVictim:
     def __init__(
         self, scenario: Scenario, observed: Observed, round_number: int, earlier: Sequence[Question]
     ) -> None:
-        self._plan = victim_plan(scenario)
+        self._plan = scenario.plan()
         self._observed, self._rounds, self._draws = observed, rounds_in(observed, scenario, round_number), 0
         scenario.vlm_pipeline.fit()
         self._client = Client(self._plan, _RANK, earlier, scenario.vlm.device)
