@@ -31,9 +31,18 @@ _ABSENT: Any = object()
 _BEFORE_THEY_WERE_SETTINGS: dict[str, Mapping[str, Any]] = {
     "bodhi_exp.attacks.membership.Membership": {"canaries": 0, "epochs": None, "reference": False},
     "bodhi_exp.client.codecs.Pca": {"tokens_per_channel": 0},
+    "bodhi_exp.pruning.peers.VisionZip": {"adapted": True},
     "bodhi_exp.tasks.train_dtp.train_dtp": {"borrowed_questions": 0, "off_topic": False},
     "bodhi_exp.vlm.llava.Llava": UNRECORDED_INPUT,
 }
+
+
+def _with_later_settings(node: Any) -> Any:
+    """Return a stored config in which each component also has the keys that it has gained since."""
+    if not isinstance(node, dict):
+        return node
+    own = {name: _with_later_settings(value) for name, value in node.items()}
+    return {**_BEFORE_THEY_WERE_SETTINGS.get(node.get("_target_", ""), {}), **own}
 
 
 def _as_it_ran(stored: dict[str, Any]) -> dict[str, Any]:
@@ -141,9 +150,7 @@ def _overrides(folder: Path, record: RunRecord | None, further: Sequence[str]) -
         )
     )
     stored = dict(stored or {}) if record else _as_it_ran(dict(stored or {}))
-    for name, node in stored.items():
-        if isinstance(node, dict):
-            stored[name] = {**_BEFORE_THEY_WERE_SETTINGS.get(node.get("_target_", ""), {}), **node}
+    stored = _with_later_settings(stored)
     if record and record.command.origin and Path(record.command.origin) != Path.cwd():
         stored = anchored(stored, Path(record.command.origin))
     with composing() as compose:

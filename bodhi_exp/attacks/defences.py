@@ -7,7 +7,6 @@ from itertools import product
 from typing import Any
 
 from bodhi_exp.client.codecs import Codec
-from bodhi_exp.client.spec import ClientSpec
 from bodhi_exp.client.stages import Stages
 from bodhi_exp.core.constraints import Checked, Positive, PositiveShare
 from bodhi_exp.core.errors import require
@@ -86,26 +85,24 @@ class Defence(Checked):
                 words.append(f"noise {ratio:g}x")
             yield ", ".join(words), policy.keeping(share) if share else policy, ratio or None
 
-    def client(
-        self, shared: ClientSpec, policy: Policy, deviation: float | None, reference: Noise | NoNoise
-    ) -> tuple[ClientSpec, Noise | NoNoise | None]:
-        """Return the client with a policy and noise of this standard deviation, and any noise that it declares."""
+    def stages(
+        self, deviation: float | None, shared: Stages, reference: Noise | NoNoise
+    ) -> tuple[Stages, Noise | NoNoise | None]:
+        """Return the stages with noise of this standard deviation, and any noise that they declare."""
         mechanism = self.mechanism
         if isinstance(mechanism, Noise):
             reference = Noise(**{part.name: getattr(mechanism, part.name) for part in fields(Noise)})
         if deviation is not None and isinstance(reference, Noise):
             reference = replace(reference, scale=deviation / math.sqrt(reference.law.variance))
             mechanism = replace(shared.mechanism if mechanism is None else mechanism, scale=reference.scale)
-        client = replace(
+        stages = replace(
             shared,
-            redaction=self.redaction,
-            pruning=policy,
-            mechanism=mechanism,
-            noise_regions=self.noise_regions,
+            mechanism=NoNoise() if mechanism is None else mechanism,
             codec=shared.codec if self.codec is None else self.codec,
+            regions=self.noise_regions,
             denoise=self.denoise,
         )
-        return client, reference if is_mechanism(mechanism) else None
+        return stages, reference if is_mechanism(mechanism) else None
 
 
 def _has_scale(mechanism: object) -> bool:

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from bodhi_exp.backbones.base import Backbone
 from bodhi_exp.core.borrowing import VALUES, Loan, held_by, modules_of
+from bodhi_exp.core.constraints import Checked, Count
 from bodhi_exp.core.devices import choose_device
-from bodhi_exp.core.errors import InputError, at_least, require
+from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.geometry import render
 from bodhi_exp.core.identity import compiled_code, describe, digest, is_compiled
 from bodhi_exp.core.layers import Features, Layer
@@ -49,24 +50,23 @@ def _contents(module: nn.Module) -> Iterator[object]:
 
 
 @dataclass(frozen=True, eq=False)
-class PlainBackbone:
+class PlainBackbone(Checked):
     """A user's module or function as a backbone of one layer. It runs in evaluation mode, and is left as it was.
 
     It takes a batch (B, 3, size, size) in [0, 1], and gives (B, C, h, w), (B, tokens, dim) or (B, dim).
     """
 
     module: Callable[[Tensor], Any] = field(compare=False)  # `fingerprint` describes it once, before any use
-    size: int = 224
+    size: Count = 224
     device: str = field(default="auto", compare=False)
 
-    def __post_init__(self) -> None:
-        require(
+    def conditions(self) -> list[tuple[object, str]]:
+        return [
             (
                 callable(self.module),
                 f"The encoder is a {type(self.module).__name__}: give a module or a function.",
-            ),
-            at_least("size", self.size, 1),
-        )
+            )
+        ]
 
     @cached_property
     def _placed(self) -> tuple[Callable[[Tensor], Any], torch.device, torch.dtype]:

@@ -1,9 +1,7 @@
 """Errors that the user can put right."""
 
 import difflib
-import math
 from collections.abc import Iterable, Sequence
-from numbers import Integral, Real
 
 
 class InputError(ValueError):
@@ -18,24 +16,6 @@ def require(*conditions: tuple[object, str]) -> None:
     """Raise one error with the message of every `(holds, message)` pair that does not hold."""
     if problems := [message for holds, message in conditions if not holds]:
         raise InputError("\n".join(problems))
-
-
-def positive(name: str, value: object) -> tuple[bool, str]:
-    """Return the condition for `require` that a setting is a finite number above 0."""
-    holds = isinstance(value, Real) and not isinstance(value, bool) and 0 < float(value) < math.inf
-    return holds, f"{name}={value} must be a finite number above 0."
-
-
-def at_least(name: str, value: object, minimum: int) -> tuple[bool, str]:
-    """Return the condition for `require` that a setting is a whole number, `minimum` or more."""
-    holds = isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= minimum
-    return holds, f"{name}={value} must be a whole number, {minimum} or more."
-
-
-def fraction(name: str, value: object, example: float) -> tuple[bool, str]:
-    """Return the condition for `require` that a setting lies strictly between 0 and 1."""
-    holds = isinstance(value, Real) and 0 < float(value) < 1
-    return holds, f"{name}={value} must lie strictly between 0 and 1, such as {name}={example}."
 
 
 def one_of(name: str, value: object, options: Iterable[object]) -> tuple[bool, str]:

@@ -196,7 +196,16 @@ class frontier(Task):
     ) -> _Setting:
         """Return a defence with one policy and one standard deviation of noise. Nothing is loaded."""
         plain, paradigm = comparison.plain, defence.paradigm or self.paradigm
-        client, declared = defence.client(self._shared, policy, deviation, self.reference)
+        stages, declared = defence.stages(deviation, self._shared.stages(), self.reference)
+        client = replace(
+            self._shared,
+            redaction=defence.redaction,
+            pruning=policy,
+            mechanism=stages.mechanism,
+            noise_regions=stages.regions,
+            codec=stages.codec,
+            denoise=stages.denoise,
+        )
         pipeline = pipeline_in(paradigm, client, replace(context, cache=plain.pipeline.cache))
         pipeline.check_photos([question.photo for question in (*for_tuning, *plain.questions)])
         for attack in comparison.attacks.values():

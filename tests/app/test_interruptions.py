@@ -18,7 +18,7 @@ from bodhi_exp.core.files import remove_partial_files
 from bodhi_exp.core.tensorfile import from_bytes, tensor_digest
 from bodhi_exp.reporting.folder import save_result
 from bodhi_exp.reporting.page import Page, Table
-from bodhi_exp.tasks.base import Context, Outcome
+from bodhi_exp.tasks.base import Outcome, Task
 from bodhi_exp.training.paradigms import Split
 from tests.conftest import contents
 from tests.interruptions import interrupt, restore, snapshot, stops_of
@@ -28,11 +28,12 @@ from tests.vlm.tiny import deep_vlm  # noqa: F401
 PAGE = Page("Tiny", ["It is small."], [Table("rows", "Rows", pd.DataFrame({"a": [1, 2]}))])
 
 
-def tiny(context: Context) -> Outcome:
-    entry = context.cache.fetch(
-        "tiny", f"{context.seed:032}", lambda: {"value": torch.tensor(context.seed + 0.5)}
-    )
-    return Outcome({"score": entry["value"].item()}, PAGE, ["score"], {"step/loss": [2.0, 1.0]})
+class tiny(Task):
+    def run(self, context):
+        entry = context.cache.fetch(
+            "tiny", f"{context.seed:032}", lambda: {"value": torch.tensor(context.seed + 0.5)}
+        )
+        return Outcome({"score": entry["value"].item()}, PAGE, ["score"], {"step/loss": [2.0, 1.0]})
 
 
 @pytest.fixture

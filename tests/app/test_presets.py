@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from itertools import cycle
 
 import pytest
 from hydra.core.global_hydra import GlobalHydra
@@ -28,19 +29,23 @@ CASES = [
 
 @pytest.fixture(scope="module")
 def stand_ins(tmp_path_factory):
-    """The values that a user must give, by their last name. The data is both COCO and MOT, and fills ten folds."""
+    """The values that a user must give, by their last name. The data is COCO, MOT and VQA-RAD, and fills ten folds."""
     root = tmp_path_factory.mktemp("stand_ins")
     names = [f"{number:06}.png" for number in range(1, 41)]
-    for folder in ("val2017", "train/video/img1", "annotations", "checkpoint"):
+    for folder in ("val2017", "train/video/img1", "VQA_RAD Image Folder", "annotations", "checkpoint"):
         (root / folder).mkdir(parents=True)
     for number, name in enumerate(names):
-        for folder in ("val2017", "train/video/img1"):
+        for folder in ("val2017", "train/video/img1", "VQA_RAD Image Folder"):
             Image.new("L", (8, 8), number).save(root / folder / name)
     images = [{"id": name, "file_name": name, "width": 8, "height": 8} for name in names]
     objects = [{"image_id": name, "category_id": 1, "bbox": [0, 0, 4, 4]} for name in names]
     coco = {"images": images, "annotations": objects, "categories": [{"id": 1, "name": "person"}]}
     (root / "annotations/instances_val2017.json").write_text(json.dumps(coco))
     (root / "train/video/gt.txt").write_text("1,1,1,1,4,4,1,1,1\n")
+    asked = {"question": "Is it?", "answer": "yes", "answer_type": "CLOSED", "image_organ": "HEAD"}
+    kinds = cycle(["freeform", "test_freeform"])
+    scans = [asked | {"qid": name, "image_name": name, "phrase_type": next(kinds)} for name in names]
+    (root / "VQA_RAD Dataset Public.json").write_text(json.dumps(scans))
     (root / "weights.pt").touch()
     return {"root": str(root), "checkpoint": str(root / "checkpoint"), "name": str(root / "weights.pt")}
 

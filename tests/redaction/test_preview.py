@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 
@@ -33,7 +33,11 @@ def test_it_gives_what_the_encoder_gets(vlm, tmp_path):
     exif = Image.Exif()
     exif[0x0112], exif[0x010E] = 6, "a private note"  # on its side
     image.save(path := tmp_path / "a.jpg", exif=exif)
-    sent = VlmPipeline(vlm, redaction=Ocr()).view(Picture.of(Photo("a", path)), "").picture.load()
+    sent = (
+        VlmPipeline(replace(vlm, aspect="stretch"), redaction=Ocr())
+        .view(Picture.of(Photo("a", path)), "")
+        .picture.load()
+    )
     with Image.open(path) as opened:
         for shown in (redact(path), redact(opened)):
             assert shown.size == (80, 120) and shown.tobytes() == sent.tobytes() and not shown.getexif()
