@@ -94,6 +94,8 @@ def _describe(value: Any, code: bool, within: tuple[int, ...]) -> Any:
     content = value.fingerprint() if hasattr(value, "fingerprint") else None
     made = inner(kind) if code else kind.__name__
     settings = _settings(value)
+    if code and not is_ours(kind.__module__) and not is_framework(kind.__module__):
+        settings |= _private_settings(value)
     if content is not None and is_ours(kind.__module__):
         settings = {name: setting for name, setting in settings.items() if name not in _PLACES}
     return [made, content, inner(settings) if settings else _opaque(value)]
@@ -122,6 +124,16 @@ def attributes_of(component: Any) -> dict[str, Any]:
     return {
         name: v for name, v in own.items() if name[0] != "_" and name not in fields and name not in cached
     }
+
+
+def _private_settings(component: Any) -> dict[str, Any]:
+    """Return the plain values that a user's class keeps to itself, as in `self._count = count`."""
+    found = {}
+    for name, value in getattr(component, "__dict__", {}).items():
+        is_cached = isinstance(getattr(type(component), name, None), cached_property)
+        if name[0] == "_" and not is_cached and isinstance(value, str | int | float | list | tuple | Tensor):
+            found[name] = value
+    return found
 
 
 def _settings(component: Any) -> dict[str, Any]:

@@ -118,3 +118,11 @@ def test_modules_and_functions_are_told_apart_by_what_they_compute():
         return [str(describe(part)) for part in (*functions, *others, *modules)]
 
     assert len(set(made())) == 15 and made() == made()
+
+
+def test_a_setting_that_a_users_class_keeps_private_counts():
+    class Own:
+        def __init__(self, count):
+            self._count = count
+
+    assert describe(Own(1)) == describe(Own(1)) != describe(Own(2))
