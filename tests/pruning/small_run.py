@@ -39,7 +39,7 @@ def make_data(folder, seeds=range(10)):
     )
 
 
-def train(tmp_path_factory, run, data, kind="llava", **options):
+def train(tmp_path_factory, run, data, kind="llava", dry=False, **options):
     encoders = {
         "text_encoder": tiny_folder(tmp_path_factory, "clip"),
         "patch_encoder": tiny_folder(tmp_path_factory, "dinov2"),
@@ -53,7 +53,8 @@ def train(tmp_path_factory, run, data, kind="llava", **options):
         **options,
     }
     vlm = tiny_vlm(tmp_path_factory, kind, max_new_tokens=2)
-    return train_dtp(vlm=vlm, dataset=data[0], sensitivity_data=data[1], **settings).run(run)
+    task = train_dtp(vlm=vlm, dataset=data[0], sensitivity_data=data[1], **settings)
+    return task.dry_run(run) if dry else task.run(run)
 
 
 def trained(tmp_path_factory):

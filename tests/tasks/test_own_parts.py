@@ -172,6 +172,7 @@ def test_a_vlm_whose_images_differ_in_their_tokens_needs_nothing_more(bodhi, tmp
         *on_disk(tmp_path_factory)[:-1],
         f"dataset.root={tmp_path / 'table.csv'}",
         "vlm._target_=tests.vlm.tiny.Varying",
+        "vlm.aspect=stretch",  # or every image would be a square
     ]
     encoders = [
         f"task.{key}_encoder={tiny_folder(tmp_path_factory, kind)}"

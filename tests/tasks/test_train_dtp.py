@@ -80,5 +80,5 @@ def test_faults_and_dry_runs_load_no_model(tmp_path_factory, tmp_path, monkeypat
         train(tmp_path_factory, context(tmp_path), data, folds=0, oracle_ratios=[70])
     with pytest.raises(InputError, match="Every labelled image is sensitive"):
         train(tmp_path_factory, context(tmp_path), data)
-    metrics = train(tmp_path_factory, context(tmp_path, dry_run=True), make_data(tmp_path)).metrics
+    metrics = train(tmp_path_factory, context(tmp_path), make_data(tmp_path), dry=True).metrics
     assert metrics["questions"] == 20 and "checkpoint" not in metrics
