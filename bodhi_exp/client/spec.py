@@ -61,10 +61,10 @@ class ClientSpec:
         """Return the same encoder with no defence."""
         return ClientSpec(encoder=self.encoder, layer=self.layer, public_images=self.public_images)
 
-    @property
-    def key(self) -> str:
-        """A digest of the parts' settings, weights and code, and of the public images, wherever they lie."""
-        return digest(describe(replace(self, public_images=None)), self.stages().public.fingerprint())
+    def key(self, device: torch.device) -> str:
+        """Return a digest of the parts' settings, weights and code, and of the public images' content."""
+        parts = replace(self, encoder=self.pipeline(Cache(), device, 0).encoder, public_images=None)
+        return digest(describe(parts), self.stages().public.fingerprint())
 
     @property
     def label(self) -> str:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from bodhi_exp.core.code import is_framework
+from bodhi_exp.core.code import is_framework, is_users_own
 
 _DEEPEST = 8
 VALUES = (
@@ -38,6 +38,13 @@ def _names(code: CodeType) -> set[str]:
     return set(code.co_names).union(*inner)
 
 
+def _is_users_namespace(value: object) -> bool:
+    """Tell whether it is a module or a class of the user's own, and not of an installed library."""
+    if isinstance(value, ModuleType):
+        return is_users_own(value.__name__)
+    return isinstance(value, type) and is_users_own(value.__module__)
+
+
 def _used_by(function: FunctionType) -> list[object]:
     if is_framework(function.__module__ or "builtins"):  # a decorator may still hold the user's function
         return [function.__wrapped__] if hasattr(function, "__wrapped__") else []
@@ -45,8 +52,11 @@ def _used_by(function: FunctionType) -> list[object]:
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # a variable that has no value yet
             used.append(cell.cell_contents)
-    names = sorted(_names(function.__code__) & function.__globals__.keys())
-    return used + [function.__globals__[name] for name in names]
+    names = _names(function.__code__)
+    used += [function.__globals__[name] for name in sorted(names & function.__globals__.keys())]
+    for holder in filter(_is_users_namespace, list(used)):  # as in `models.session`
+        used += [vars(holder)[name] for name in sorted(names & vars(holder).keys())]
+    return used
 
 
 def held_by(function: object) -> list[object]:

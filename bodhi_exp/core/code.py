@@ -13,6 +13,7 @@ import xxhash
 _PACKAGE = Path(__file__).parents[1]
 _OURS = _PACKAGE.name
 _IMPORTED_PACKAGE = re.compile(rb"^\s*(?:from|import) bodhi_exp\.(\w+)", re.MULTILINE)
+_INSTALLED = ("site-packages", "dist-packages")
 _FRAMEWORKS = (*sys.stdlib_module_names, "torch", "numpy")
 
 
@@ -26,6 +27,12 @@ def is_framework(module: str) -> bool:
     return module.partition(".")[0] in _FRAMEWORKS and module != "__main__"
 
 
+def is_users_own(module: str) -> bool:
+    """Tell whether a module is the user's own code: not ours, not Python's, and no installed library."""
+    folders = Path(getattr(sys.modules.get(module), "__file__", None) or "").parts
+    return not (is_ours(module) or is_framework(module) or set(folders) & set(_INSTALLED))
+
+
 @cache
 def _our_package(name: str) -> tuple[str, set[str]]:
     """Return a digest of one of our packages, such as "core", and the names of the others that it imports."""
@@ -34,7 +41,11 @@ def _our_package(name: str) -> tuple[str, set[str]]:
 
 
 def _add_ours(module: str, found: dict[str, str]) -> None:
-    package = module.split(".")[1] if "." in module else "app"  # the top level offers all
+    package = module.partition(".")[2].partition(".")[0]
+    if (
+        not package or not (_PACKAGE / package).is_dir()
+    ):  # a name of the top level, which may be from anywhere
+        package = "app"
     if (name := f"{_OURS}.{package}") not in found:
         found[name], imported = _our_package(package)
         for other in imported:
@@ -83,7 +94,7 @@ def _add(module: str, found: dict[str, str]) -> None:
     elif not is_framework(module) and (file := getattr(sys.modules.get(module), "__file__", None)):
         module = Path(file).stem if module == "__main__" else module
         root = Path(file).parents[module.count(".") + file.endswith("__init__.py")]
-        if root.name in ("site-packages", "dist-packages"):
+        if root.name in _INSTALLED:
             found[module] = _installed(root / module.partition(".")[0])
         else:
             _add_users(root, module, found)

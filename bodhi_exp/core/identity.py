@@ -2,7 +2,8 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Mapping
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
@@ -13,10 +14,11 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from bodhi_exp.core.code import code_digest, is_framework, is_ours
+from bodhi_exp.core.code import code_digest, is_framework, is_ours, is_users_own
 from bodhi_exp.core.tensorfile import tensor_digest
 
 _OF_ANY_MODULE = frozenset(vars(nn.Module()))
+_PLAIN = (str, int, float, Path)
 _PLACES = ("name", "root", "checkpoint", "text_encoder", "patch_encoder")
 
 
@@ -84,18 +86,29 @@ def _describe(value: Any, code: bool, within: tuple[int, ...]) -> Any:
             [[*compiled_code(part), dict(part.state_dict())] for part in value.modules() if is_compiled(part)]
         )
     if isinstance(value, partial):
-        return inner([value.func, value.args, value.keywords])
+        described = inner([value.func, value.args, value.keywords])
+        is_outside = code and _is_outside(value.func)
+        return (
+            [*described, _named_files([*value.args, *value.keywords.values()])] if is_outside else described
+        )
     if isinstance(value, MethodType):
         return [value.__name__, inner(value.__self__)]
     if isinstance(value, FunctionType | BuiltinFunctionType | type):
         named = [value.__module__, value.__qualname__] if code else value.__name__
-        return [named, code and code_digest(value), inner(_captured(value, code))]
+        captured = _captured(value, code)
+        if code and isinstance(captured, list):
+            captured.append(_named_files(captured))
+        return [named, code and code_digest(value), inner(captured)]
     kind = type(value)
     content = value.fingerprint() if hasattr(value, "fingerprint") else None
     made = inner(kind) if code else kind.__name__
     settings = _settings(value)
-    if code and not is_ours(kind.__module__) and not is_framework(kind.__module__):
-        settings |= _private_settings(value)
+    if code and _is_outside(kind):
+        # A library's objects, and those with a fingerprint, keep what they have loaded in private containers.
+        takes_all = content is None and is_users_own(kind.__module__)
+        private = private_attributes(value).items()
+        settings |= {name: one for name, one in private if takes_all or isinstance(one, _PLAIN)}
+        content = [content, _named_files(settings.values(), with_folders=takes_all)]
     if content is not None and is_ours(kind.__module__):
         settings = {name: setting for name, setting in settings.items() if name not in _PLACES}
     return [made, content, inner(settings) if settings else _opaque(value)]
@@ -126,14 +139,40 @@ def attributes_of(component: Any) -> dict[str, Any]:
     }
 
 
-def _private_settings(component: Any) -> dict[str, Any]:
-    """Return the plain values that a user's class keeps to itself, as in `self._count = count`."""
+def _is_outside(definition: object) -> bool:
+    module = getattr(definition, "__module__", None) or "builtins"
+    return not is_ours(module) and not is_framework(module)
+
+
+def private_attributes(component: Any) -> dict[str, Any]:
+    """Return what an object keeps to itself, as in `self._count = count`, apart from its cached properties."""
     found = {}
     for name, value in getattr(component, "__dict__", {}).items():
         is_cached = isinstance(getattr(type(component), name, None), cached_property)
-        if name[0] == "_" and not is_cached and isinstance(value, str | int | float | list | tuple | Tensor):
+        if name[0] == "_" and not is_cached and name not in _OF_ANY_MODULE:
             found[name] = value
     return found
+
+
+def existing_path(text: str | Path) -> Path | None:
+    """Return the file or folder that a setting names, if it names one."""
+    place = os.path.expanduser(text)  # noqa: PTH111  (unlike pathlib, these two take any text)
+    return Path(place).resolve() if text and os.path.exists(place) else None  # noqa: PTH110
+
+
+def _named_files(values: Iterable[Any], *, with_folders: bool = True) -> list[str]:
+    """Return digests of the files and folders that a user's settings name, which it may read at any time."""
+    digests = []
+    for value in values:
+        if isinstance(value, list | tuple | dict):
+            digests += _named_files(
+                value.values() if isinstance(value, dict) else value, with_folders=with_folders
+            )
+            continue
+        path = existing_path(value) if isinstance(value, str | Path) else None
+        if path and (path.is_file() or (with_folders and not Path.cwd().is_relative_to(path))):
+            digests.append(path_digest(path))
+    return digests
 
 
 def _settings(component: Any) -> dict[str, Any]:

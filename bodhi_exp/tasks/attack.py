@@ -165,7 +165,9 @@ class attack(ClientTask):
         victim = [self.dataset, self.plant, self.concepts, self._paradigm, self.schedule, self.lora, tuned]
         experiment = describe([self.attack, *victim, self.folds, self.queries])
         machine = context.seed, context.device.type, torch.__version__
-        return digest(self._client.undefended().key, experiment, code_digest(measure), machine)
+        return digest(
+            self._client.undefended().key(context.device), experiment, code_digest(measure), machine
+        )
 
     def dry_run(self, context: Context) -> Outcome:
         scenario = self._scenario(context)

@@ -86,7 +86,7 @@ def no_downloads(monkeypatch, tmp_path_factory):
 
 
 def arguments(job):
-    """What the task's function is called with."""
+    """What decides the task's result."""
     seed = job.settings.seed if job.tracked else None
     return describe([job.task.inputs(), getattr(job.task, "force", None), seed])
 

@@ -1,5 +1,6 @@
 """A user's own encoder: it runs as in evaluation mode, in its own layout, and is left as it was."""
 
+import os
 import random
 from collections import namedtuple
 from functools import cache, partial
@@ -13,6 +14,7 @@ from torch import nn
 from torch.nn import functional
 
 from bodhi_exp.backbones.plain import PlainBackbone
+from bodhi_exp.client.spec import ClientSpec
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.rows import as_output, from_rows, to_rows
 from bodhi_exp.core.streams import seeded_globally, seeded_torch, stream
@@ -190,6 +192,27 @@ def test_the_key_of_hidden_weights_follows_the_output(tmp_path):
     for gain in (1.0, 2.0):
         np.save(tmp_path / "gain.npy", gain)
         keys.add(key(encoder))
+    assert len(keys) == 2
+
+
+class Models:
+    session = None
+
+
+def test_so_does_that_of_a_session_in_a_class_and_the_key_of_a_client_around_it(monkeypatch):
+    class Session:
+        __slots__ = ()  # as an extension's object, it shows nothing
+
+        def run(self, pixels):
+            return pixels * float(os.environ["GAIN"])
+
+    mean, keys = torch.ones(()), set()
+    monkeypatch.setattr(Models, "session", Session())
+    for gain in ("1", "2"):
+        monkeypatch.setenv("GAIN", gain)
+        keys.add(
+            ClientSpec(encoder=lambda pixels: Models.session.run(pixels - mean)).key(torch.device("cpu"))
+        )
     assert len(keys) == 2
 
 

@@ -4,8 +4,10 @@ import shutil
 from dataclasses import replace
 from functools import cache, partial
 from graphlib import TopologicalSorter
+from pathlib import Path
 
 import grimp
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -120,9 +122,39 @@ def test_modules_and_functions_are_told_apart_by_what_they_compute():
     assert len(set(made())) == 15 and made() == made()
 
 
-def test_a_setting_that_a_users_class_keeps_private_counts():
-    class Own:
-        def __init__(self, count):
-            self._count = count
+class Own:
+    def __init__(self, setting):
+        self._setting = setting
 
-    assert describe(Own(1)) == describe(Own(1)) != describe(Own(2))
+
+@pytest.mark.parametrize("form", [int, str, np.array, lambda n: {"n": n}, lambda n: nn.Dropout(n / 10)])
+def test_a_setting_that_a_users_class_keeps_private_counts(form):
+    assert describe(Own(form(1))) == describe(Own(form(1))) != describe(Own(form(2)))
+
+
+def reads(features, file):
+    return features + float(Path(file).read_text())
+
+
+@pytest.mark.parametrize(
+    "component",
+    [
+        Own,
+        lambda file: Own(Path(file).parent),
+        lambda file: partial(reads, file=file),
+        lambda file: lambda x: reads(x, file),
+    ],
+    ids=["a class", "its folder", "a partial", "a closure"],
+)
+def test_a_file_that_a_users_component_names_counts_by_what_it_holds(component, tmp_path):
+    made, keys, stored = component(str(tmp_path / "amount.txt")), [], []
+    for text in ("1", "22", "1"):
+        (tmp_path / "amount.txt").write_text(text)
+        keys.append(describe(made))
+        stored.append(describe(made, code=False))
+    assert keys[0] == keys[2] != keys[1] and stored[0] == stored[1]
+
+
+def test_a_name_from_the_top_level_counts_with_all_of_the_package():
+    code._add_ours("bodhi_exp.audit_features", found := {})
+    assert "bodhi_exp.audit" in found

@@ -18,7 +18,7 @@ from bodhi_exp.core.identity import digest
 from bodhi_exp.core.streams import seeded_globally, stream
 
 MISSING = "???"
-_COSTLY = ("backbone", "vlm", "sensitivity", "dataset")
+_COSTLY = ("backbone", "vlm", "dataset")
 FAILED: Any = object()
 
 

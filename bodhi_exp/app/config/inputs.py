@@ -1,11 +1,11 @@
 """The files that a config names, and that no component's own fingerprint covers."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from bodhi_exp.core.code import is_ours
+from bodhi_exp.core.identity import existing_path
 
 _READ_BY_TASKS = ("public_images", "task.sensitivity_checkpoint")
 
@@ -28,7 +28,7 @@ def named_files(config: dict[str, Any], workdir: Path) -> dict[str, list[Path]]:
     """Return the files and folders that exist, by setting. A folder that holds the run's own output is left out."""
     found: dict[str, list[Path]] = {}
     for name, text in _texts("", config, is_users=False):
-        place = os.path.expanduser(text)  # noqa: PTH111  (unlike pathlib, these two take any text)
-        if os.path.exists(place) and not workdir.is_relative_to(Path(place).resolve()):  # noqa: PTH110
-            found.setdefault(name, []).append(Path(place))
+        path = existing_path(text)
+        if path and not workdir.is_relative_to(path):
+            found.setdefault(name, []).append(path)
     return found

@@ -1,6 +1,6 @@
 """Which settings a job uses, and what to say about the others.
 
-A setting is used if the task's function takes it and the task keeps it, or if a used setting refers to it.
+A setting is used if the task takes it and does not call it unused, or if a used setting refers to it.
 """
 
 import re

@@ -23,7 +23,7 @@ from bodhi_exp.client.pipeline import Request
 from bodhi_exp.core.constraints import CountOrZero, at_least
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.geometry import Colour, coverage, from_square, render, to_pixels, to_square
-from bodhi_exp.core.identity import digest
+from bodhi_exp.core.identity import describe, digest, private_attributes
 from bodhi_exp.core.intervals import clustered_difference
 from bodhi_exp.data.folder import photos_below
 from bodhi_exp.data.photos import Photo
@@ -81,8 +81,8 @@ class Reconstruction(Attack):
         return [] if self.public_images is None else photos_below(self.public_images, "attack.public_images")
 
     def fingerprint(self) -> str:
-        """Return a digest of the pictures in `public_images`, on which cached scores depend."""
-        return digest([photo.digest for photo in self._photos])
+        """Return a digest of the pictures in `public_images`, and of all that a subclass keeps private."""
+        return digest([photo.digest for photo in self._photos], describe(private_attributes(self)))
 
     def check(self, scenario: Scenario) -> None:
         super().check(scenario)
