@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 WORKDIR ?= outputs
 
-.PHONY: run install test lint ui bench gpu-check reproduce
+.PHONY: run install test test-quick lint ui bench gpu-check reproduce
 
 # Each of these files marks that .venv has what the name says.
 .venv/.core: EXTRAS =
@@ -20,6 +20,11 @@ install: .venv/.extras
 
 test: .venv/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+# The parts by themselves, without the tasks, the attacks and the commands that join them.
+QUICK := assessors audit backbones client core data grouping mechanisms mixture pruning reporting sensitivity vlm
+test-quick: .venv/.dev
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(addprefix tests/,$(QUICK)) $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

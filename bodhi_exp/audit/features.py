@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -55,7 +55,7 @@ def audit_features(
     observed: Any,
     epsilon: float | None = None,
     *,
-    family: str = "laplace",
+    family: Literal["laplace", "gaussian"] = "laplace",
     c: float | None = None,
     sensitive: Any = None,
     alpha: Alpha = 0.05,
