@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
@@ -55,7 +55,7 @@ def audit_features(
     observed: Any,
     epsilon: float | None = None,
     *,
-    family: Literal["laplace", "gaussian"] = "laplace",
+    family: str = "laplace",
     c: float | None = None,
     sensitive: Any = None,
     alpha: Alpha = 0.05,
@@ -96,9 +96,8 @@ def audit_features(
     require((observed is not None, "observed=None: give the features after the noise."))
     numbers = {"epsilon": 0.1 if epsilon is None else epsilon, "c": c, "scale": scale, "clip_norm": clip_norm}
     plain: Any = {name: _plain(value, name) for name, value in (numbers | {"delta": delta}).items()}
-    reference = Noise(
-        family=family, calibration=calibration, adjacency=adjacency, clip_scope=clip_scope, **plain
-    )
+    plain["family"] = family  # `Noise` checks it together with the numbers
+    reference = Noise(calibration=calibration, adjacency=adjacency, clip_scope=clip_scope, **plain)
     rounded_to = (
         None if precision is None else getattr(precision, "__name__", str(precision)).removeprefix("torch.")
     )

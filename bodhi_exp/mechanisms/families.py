@@ -6,13 +6,16 @@ That one fact gives the exact scale test and its interval.
 
 import math
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
 Floats = NDArray[np.floating[Any]]
+
+
+FamilyName = Literal["laplace", "gaussian"]
 
 
 class Family(ABC):
@@ -72,4 +75,4 @@ class Gaussian(Family):
         return np.asarray(special.ndtr(values))
 
 
-FAMILIES: dict[str, Family] = {"laplace": Laplace(), "gaussian": Gaussian()}
+FAMILIES: dict[FamilyName, Family] = {"laplace": Laplace(), "gaussian": Gaussian()}

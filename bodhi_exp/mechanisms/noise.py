@@ -12,9 +12,9 @@ from pydantic import Field
 from torch import Tensor
 
 from bodhi_exp.core.constraints import Checked, Positive, ShareBelowOne
-from bodhi_exp.core.errors import one_of, require
+from bodhi_exp.core.errors import require
 from bodhi_exp.mechanisms.base import Site
-from bodhi_exp.mechanisms.families import FAMILIES, Family
+from bodhi_exp.mechanisms.families import FAMILIES, Family, FamilyName
 
 Calibration = Literal["auto", "ratio", "analytic"]
 Adjacency = Literal["replace", "zero"]
@@ -52,7 +52,7 @@ class Noise(Checked):
         adjacency: "replace" (sensitivity 2 x clip_norm) or "zero" (clip_norm).
     """
 
-    family: str = "laplace"
+    family: FamilyName = "laplace"
     epsilon: Positive = 0.1
     c: Positive | None = None
     scale: Positive | Annotated[Sequence[Positive], Field(min_length=1)] | None = None
@@ -71,7 +71,6 @@ class Noise(Checked):
     def conditions(self) -> list[tuple[object, str]]:
         analytic, pure = self.calibration == "analytic", self.family != "gaussian"
         return [
-            one_of("family", self.family, FAMILIES),
             (pure or self.delta != 0, "delta=0 must be above 0 for Gaussian noise, such as delta=1e-5."),
             (not analytic or self.clip_norm is not None, "calibration=analytic needs clip_norm, such as 1."),
             (

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.scoring.conclusion import LEAKS, Finding
+from bodhi_exp.attacks.scoring.conclusion import LEAKS, NO_CONCLUSION, Finding
 from bodhi_exp.reporting.attack import LIMITS, METHOD, baseline_of, lead_of, score_blocks, setting_of
 from bodhi_exp.reporting.page import Block, Page, Table, Text
 
@@ -55,6 +55,8 @@ def leakage_page(
             f"The {count:,} identities keep the attacker's images apart from the victims'"
             + (", in all but the identity attack." if "identity" in findings else ". None is guessed.")
         )
+    doubts = [one.doubt for one in findings.values() if one.doubt and one.conclusion == NO_CONCLUSION]
+    lead += [f"The defence gets no credit, as {doubt}." for doubt in dict.fromkeys(doubts) if defended]
     blocks: list[Block] = [
         Table("leakage", "Every attack", leakage_table(findings), METHOD),
         Text("The client", bullets=setting_of(scenario)),

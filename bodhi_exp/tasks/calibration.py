@@ -30,7 +30,7 @@ from bodhi_exp.core.streams import stream
 from bodhi_exp.data.pairs import LayerPair, pair_layers
 from bodhi_exp.data.photos import PhotoSource
 from bodhi_exp.data.synthetic import Synthetic
-from bodhi_exp.mechanisms.families import FAMILIES
+from bodhi_exp.mechanisms.families import FAMILIES, FamilyName
 from bodhi_exp.mechanisms.noise import Noise, NoNoise
 from bodhi_exp.reporting.calibration import calibration_page
 from bodhi_exp.reporting.page import Page
@@ -63,7 +63,7 @@ def _real_layers(dataset: PhotoSource, extractor: Extractor) -> Callable[[int], 
     return draw
 
 
-def _declared(layers: Sequence[Tensor], family: str, noise_to_feature: float) -> Noise:
+def _declared(layers: Sequence[Tensor], family: FamilyName, noise_to_feature: float) -> Noise:
     """Clip at half the median norm, and set the noise by the clipped features' spread."""
     law = FAMILIES[family]
     clip = Noise(

@@ -149,6 +149,11 @@ def test_a_defence_that_does_remove_the_image_is_credited(encoder, defence):
     assert measure(encoder, IMAGES[:32], defence, "inversion")["inversion"].conclusion == "not detected"
 
 
+def test_the_printed_result_says_why_a_defence_gets_no_credit():
+    result = measure(None, IMAGES[:16], lattice, "reidentify")
+    assert "no credit, as the defence's randomness is not plain noise" in repr(result)
+
+
 def test_a_class_of_one_image_is_left_out_and_counted():
     result = measure(attacks="attribute", labels=[*LABELS[1:], 2], targets=[*TARGETS[:-1], "grey"])
     assert result["attribute"].metrics["images"] == result.metrics["utility_images"] == 39
