@@ -17,7 +17,7 @@ from bodhi_exp.core.constraints import Checked, Count
 from bodhi_exp.core.devices import choose_device
 from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.geometry import render
-from bodhi_exp.core.identity import compiled_code, describe, digest, is_compiled
+from bodhi_exp.core.identity import OF_ANY_MODULE, compiled_code, describe, digest, is_compiled
 from bodhi_exp.core.layers import Features, Layer
 from bodhi_exp.core.rows import as_output, to_rows
 from bodhi_exp.core.streams import seeded_globally, stream
@@ -25,7 +25,6 @@ from bodhi_exp.data.vqa.content import pixel_digest
 
 # The extras that hold the tokens before the grid, and the shape of the module's own output for one image.
 LEADING, SHAPE = "leading_tokens", "output_shape"
-_OF_ANY_MODULE = frozenset(vars(nn.Module()))
 
 
 def as_features(output: Tensor, owner: str) -> Features:
@@ -46,7 +45,7 @@ def _contents(module: nn.Module) -> Iterator[object]:
         if is_compiled(part):
             yield from compiled_code(part)
         else:
-            yield from held_by([value for name, value in vars(part).items() if name not in _OF_ANY_MODULE])
+            yield from held_by([value for name, value in vars(part).items() if name not in OF_ANY_MODULE])
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,13 +7,13 @@ from typing import Any
 
 from bodhi_exp.client.pipeline import Pipeline
 from bodhi_exp.core.hub import NOT_DOWNLOADED
-from bodhi_exp.core.identity import describe, digest, name_of
+from bodhi_exp.core.identity import PLACES, describe, digest, name_of
 from bodhi_exp.mechanisms.stage import is_mechanism
 from bodhi_exp.redaction.base import Redaction
 from bodhi_exp.vlm.llava import UNRECORDED_INPUT
 
 # Where files and models lie may change. Their content counts in place of these settings.
-_PLACES = ("name", "checkpoint", "text_encoder", "patch_encoder", "root", "device")
+_PLACES = (*PLACES, "device")
 
 
 def settings_of(**components: Any) -> dict[str, Any]:

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from bodhi_exp.core.code import code_digest, is_framework, is_ours, is_users_own
 from bodhi_exp.core.tensorfile import tensor_digest
 
-_OF_ANY_MODULE = frozenset(vars(nn.Module()))
+OF_ANY_MODULE = frozenset(vars(nn.Module()))
 _PLAIN = (str, int, float, Path)
-_PLACES = ("name", "root", "checkpoint", "text_encoder", "patch_encoder")
+PLACES = ("name", "root", "checkpoint", "text_encoder", "patch_encoder")
 
 
 def digest(*parts: object) -> str:
@@ -110,7 +110,7 @@ def _describe(value: Any, code: bool, within: tuple[int, ...]) -> Any:
         settings |= {name: one for name, one in private if takes_all or isinstance(one, _PLAIN)}
         content = [content, _named_files(settings.values(), with_folders=takes_all)]
     if content is not None and is_ours(kind.__module__):
-        settings = {name: setting for name, setting in settings.items() if name not in _PLACES}
+        settings = {name: setting for name, setting in settings.items() if name not in PLACES}
     return [made, content, inner(settings) if settings else _opaque(value)]
 
 
@@ -149,7 +149,7 @@ def private_attributes(component: Any) -> dict[str, Any]:
     found = {}
     for name, value in getattr(component, "__dict__", {}).items():
         is_cached = isinstance(getattr(type(component), name, None), cached_property)
-        if name[0] == "_" and not is_cached and name not in _OF_ANY_MODULE:
+        if name[0] == "_" and not is_cached and name not in OF_ANY_MODULE:
             found[name] = value
     return found
 
@@ -179,7 +179,7 @@ def _settings(component: Any) -> dict[str, Any]:
     fields = dataclasses.fields(component) if dataclasses.is_dataclass(component) else ()
     found = {f.name: getattr(component, f.name) for f in fields if f.compare} | attributes_of(component)
     if isinstance(component, nn.Module):  # users' modules often keep their settings private
-        found |= {name: value for name, value in vars(component).items() if name not in _OF_ANY_MODULE}
+        found |= {name: value for name, value in vars(component).items() if name not in OF_ANY_MODULE}
         found |= dict(component.named_children()) | dict(component.named_parameters(recurse=False))
         found |= dict(component.named_buffers(recurse=False))
         if hooks := [*component._forward_pre_hooks.values(), *component._forward_hooks.values()]:

@@ -137,9 +137,8 @@ def doubt(scenario: Scenario, still_fails: Callable[[Scenario], bool]) -> str:
             return "the tokens that get no noise hold what the attack needs"
     except Unproven as reason:
         return str(reason)
-    except (
-        Exception
-    ) as error:  # a user's code can raise anything, and a check that did not run is no evidence
+    # A user's code can raise anything, and a check that did not run is no evidence.
+    except Exception as error:
         warn(f"the defence could not be checked, so it earns no credit. {type(error).__name__}: {error}")
         return f"a check of the defence raised {type(error).__name__}"
     return ""
