@@ -22,7 +22,7 @@ from bodhi_exp.client.evaluator import Evaluator
 from bodhi_exp.client.pipeline import Pipeline, Request
 from bodhi_exp.client.summary import gain
 from bodhi_exp.client.timing import client_seconds
-from bodhi_exp.client.vlm_pipeline import VlmPipeline
+from bodhi_exp.client.vlm_pipeline import with_decoder
 from bodhi_exp.core.cache import Entry
 from bodhi_exp.core.code import code_digest
 from bodhi_exp.core.identity import describe, digest
@@ -224,6 +224,7 @@ class Comparison:
         The undefended messages are reused only for a client that has the same cut and the same weights.
         """
         alike = True
-        if isinstance(pipeline, VlmPipeline):
-            alike = pipeline.cut == self.plain.vlm_pipeline.cut and not (pipeline.cut and pipeline.adapter)
+        if pipeline.has_decoder:
+            client = with_decoder(pipeline)
+            alike = client.cut == self.plain.vlm_pipeline.cut and not (client.cut and client.adapter)
         return replace(self.plain, pipeline=pipeline, control=self.plain if alike else None, **changes)

@@ -24,7 +24,7 @@ from bodhi_exp.core.errors import require
 from bodhi_exp.core.identity import file_digest
 from bodhi_exp.data.plants import Subject
 from bodhi_exp.data.subjects import read_classes
-from bodhi_exp.data.vqa.base import NEUTRAL, Question
+from bodhi_exp.data.vqa.base import Question
 
 _PRACTICE_IMAGES = 128
 _WITHIN = "top1_within_class"
@@ -100,7 +100,7 @@ class Identity(FeatureAttack):
     @staticmethod
     def _rankings(scenario: Scenario, gallery: IdentityGallery) -> Iterator[tuple[Question, Tensor]]:
         """Yield each victim with the attacker's score for every identity."""
-        views = [Request(picture, NEUTRAL, f"gallery {picture.content}") for picture in gallery.views()]
+        views = [Request.of_picture(picture, f"gallery {picture.content}") for picture in gallery.views()]
         outlines = gallery.outline(scenario.undefended.grid).expand(len(views), -1)
         names = list(gallery.photos)
         # Every identity is on both sides, since the attacker knows them all. Planted ones are scored against

@@ -19,7 +19,7 @@ from bodhi_exp.attacks.messages.sender import CommonGrid, Messages, Sender
 from bodhi_exp.attacks.oracle import ClientOracle
 from bodhi_exp.attacks.view import AttackerView
 from bodhi_exp.client.pipeline import Pipeline, Request
-from bodhi_exp.client.vlm_pipeline import VlmPipeline
+from bodhi_exp.client.vlm_pipeline import VlmPipeline, with_decoder
 from bodhi_exp.core.constraints import Checked, Count, at_least
 from bodhi_exp.core.geometry import Grid
 from bodhi_exp.core.identity import digest
@@ -90,13 +90,12 @@ class Scenario(Checked):
     @property
     def on_vlm(self) -> bool:
         """Whether the client is a vision-language model's, and not a plain image encoder's."""
-        return isinstance(self.pipeline, VlmPipeline)
+        return self.pipeline.has_decoder
 
     @property
     def vlm_pipeline(self) -> VlmPipeline:
         """The client, for an attack whose `needs_vlm` has been checked."""
-        assert isinstance(self.pipeline, VlmPipeline)
-        return self.pipeline
+        return with_decoder(self.pipeline)
 
     @property
     def vlm(self) -> Vlm:

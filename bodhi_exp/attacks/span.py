@@ -21,7 +21,7 @@ from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.constraints import Count, at_least
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.progress import track
-from bodhi_exp.data.vqa.base import NEUTRAL, Question
+from bodhi_exp.data.vqa.base import Question
 from bodhi_exp.vlm.adapters import adapted
 from bodhi_exp.vlm.sequences import VisualPrefix
 
@@ -43,7 +43,7 @@ def _galleries(pipeline: VlmPipeline, images: Sequence[Question]) -> list[list[V
     """Return the images as the attacker expects the decoder to get them: defended, on average, and undefended."""
 
     def through(client: VlmPipeline, draw: int = 0) -> list[VisualPrefix]:
-        requests = (Request(Request.of(q).picture, NEUTRAL, f"gallery {draw} {q.content}") for q in images)
+        requests = (Request.of_picture(Request.of(q).picture, f"gallery {draw} {q.content}") for q in images)
         return [client.prompt(client.visual(request)).visual for request in requests]
 
     own = through(pipeline)

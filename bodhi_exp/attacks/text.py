@@ -66,7 +66,7 @@ def _training_examples(
         seen, sent = _send(pipeline, request, queries)
         states = torch.stack([one.batch.unpadded().float().cpu() for one in sent if one.batch]).mean(dim=0)
         visual = torch.stack([pipeline.prompt(one.visuals[0]).visual.tokens.float().cpu() for one in sent])
-        wording = vocabulary.wording(request.question, request.answer or "")
+        wording = vocabulary.wording(request.question or "", request.answer or "")
         examples.append(TrainingExample(seen, states[seen.image.stop :], visual.mean(dim=0), wording))
         pairs.append(
             [Received(rows, torch.arange(len(rows)), (1, len(rows))) for rows in (seen.values, states)]

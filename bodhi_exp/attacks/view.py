@@ -18,7 +18,6 @@ from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.geometry import Colour
 from bodhi_exp.data.images import upright_rgb
 from bodhi_exp.data.pictures import Picture
-from bodhi_exp.data.vqa.base import NEUTRAL
 
 
 def _as_request(picture: Request | Image.Image) -> Request:
@@ -27,7 +26,7 @@ def _as_request(picture: Request | Image.Image) -> Request:
     if not isinstance(picture, Image.Image):
         raise InputError(f"query got a {type(picture).__name__}: give the view's pictures, or PIL images.")
     own = Picture.of(upright_rgb(picture))
-    return Request(own, NEUTRAL, f"query {own.content}")
+    return Request.of_picture(own, f"query {own.content}")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
-from typing import Self
+from typing import ClassVar, Self
 
 import torch
 from PIL import Image
@@ -20,30 +20,31 @@ from bodhi_exp.client.link import Examples, Link, Passage
 from bodhi_exp.client.message import Message
 from bodhi_exp.client.stages import Links, Stages
 from bodhi_exp.core.cache import Cache
-from bodhi_exp.core.errors import require
+from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.geometry import Grid
+from bodhi_exp.core.identity import describe, digest
 from bodhi_exp.core.progress import track
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.pictures import Picture
-from bodhi_exp.data.vqa.base import Question
+from bodhi_exp.data.vqa.base import NEUTRAL, Question
 from bodhi_exp.mechanisms.base import Site
 from bodhi_exp.pruning.base import Policy, View
 from bodhi_exp.pruning.baselines import KeepAll
-from bodhi_exp.pruning.pruner import Pruned, check_policy, prune
+from bodhi_exp.pruning.pruner import Pruned, prune
 from bodhi_exp.redaction.base import Redaction, painted
 from bodhi_exp.vlm.sequences import Batch
 
 
 @dataclass(frozen=True)
 class Request:
-    """One image and question for a client to send.
+    """One picture for a client to send, and any question about it.
 
     `noise_key` names the random draw: the same key gives the same noise. At a cut, any `answer` follows the
     question through the client's layers, as in training. `attributes` are the data set's facts about the image.
     """
 
     picture: Picture
-    question: str
+    question: str | None
     noise_key: str
     answer: str | None = None
     attributes: Mapping[str, str] = field(default_factory=dict, compare=False)
@@ -56,6 +57,11 @@ class Request:
             Picture.of(question.photo), question.text, noise_key or question.key, answer, question.attributes
         )
 
+    @classmethod
+    def of_picture(cls, picture: Picture, noise_key: str) -> "Request":
+        """Return the request for a picture that comes with no question."""
+        return cls(picture, None, noise_key)
+
     def load(self) -> Image.Image:
         """Return the picture, in RGB."""
         return self.picture.load()
@@ -63,7 +69,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Visual:
-    """One image's visual tokens after pruning and the defence stages that act on them.
+    """One image's visual tokens after pruning, and after any mechanism and codec that act on them.
 
     Args:
         message: What is sent if the client runs no decoder layer.
@@ -107,14 +113,29 @@ class Pipeline:
     seed: int = 0
     redaction: Redaction | None = None
 
+    has_decoder: ClassVar[bool] = False  # does a language model answer questions from the tokens?
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "policy", self.policy.on(self.encoder))
 
     def check(self) -> None:
         """Raise if the parts do not go together. No model is loaded."""
-        problem = "task.noise_at=cut needs a cut: use paradigm=split or u_shaped, or task.noise_at=tokens."
-        require((self.stages.noise_at == "tokens" or not self.sends_tokens, problem))
-        check_policy(self.policy, self.encoder)
+        if self.stages.noise_at == "cut" and self.sends_tokens:
+            raise InputError(
+                "task.noise_at=cut needs a cut: use paradigm=split or u_shaped, or task.noise_at=tokens."
+            )
+        self.check_policy()
+
+    def check_policy(self) -> None:
+        """Raise if the pruning policy cannot serve the encoder."""
+        if self.policy.needs_vlm:
+            name = self.policy.label.removesuffix(self.policy.caveat)
+            advice = "choose random, uniform or divprune, or leave backbone out"
+            raise InputError(f"pruning={name} needs a VLM: {advice}.")
+
+    def key(self) -> str:
+        """Return a digest of the seed and of the parts' settings, weights and code, for cache keys."""
+        return digest(describe([self.redaction, self.encoder, self.policy, self.stages]), self.seed)
 
     def check_photos(self, photos: Sequence[Photo]) -> None:
         """Raise if a part cannot serve these photographs."""
@@ -162,48 +183,41 @@ class Pipeline:
         """Return the same client with no redaction, pruning, mechanism or codec."""
         return replace(self.without_stages(), policy=KeepAll(), redaction=None)
 
-    def view(self, picture: Picture, question: str) -> View:
-        """Return what the encoder and the pruner get, which is the picture after any redaction."""
+    def view(self, picture: Picture, question: str | None = None) -> View:
+        """Return what the encoder and the pruner get, which is the picture after any redaction.
+
+        For a picture with no question, a policy or a decoder that needs one gets a neutral one.
+        """
         picture = self.redaction.applied(picture, self.cache) if self.redaction else picture
-        return View(picture, question, self.encoder, self.cache, self.seed)
+        return View(picture, NEUTRAL if question is None else question, self.encoder, self.cache, self.seed)
 
     def encode_ahead(self, requests: Iterable[Request]) -> None:
         """Let the encoder work in batches on the images that are about to be sent."""
-        pictures = (self.view(one.picture, one.question).picture for one in requests)
-        encode_ahead(self.encoder, pictures, self.cache)
+        encode_ahead(self.encoder, (self.view(one.picture).picture for one in requests), self.cache)
 
     def _sensitive(self, view: View, pruned: Pruned) -> Tensor | None:
         """Mark the kept tokens that the mechanism is confined to. A class token has seen every region."""
         if self.stages.regions is None:
             return None
-        problem = (
-            f"pruning={self.policy.label} merges tokens, so noise_regions cannot tell which are sensitive."
-        )
-        require((pruned.sent.equal(pruned.mask), problem))
-        cells = torch.from_numpy(
-            painted(self.stages.regions.boxes(view.picture, self.cache), view.encoded.grid)
-        )
+        if not pruned.sent.equal(pruned.mask):
+            raise InputError(
+                f"pruning={self.policy.label} merges tokens, so noise_regions cannot tell which are sensitive."
+            )
+        boxes = self.stages.regions.boxes(view.picture, self.cache)
+        cells = torch.from_numpy(painted(boxes, view.encoded.grid))
         leading = cells.any().expand(len(pruned.mask) - cells.numel())
         return torch.cat([leading, cells.flatten(), cells.any()[None]])[pruned.cells.clamp(min=-1)]
 
     def visual(self, request: Request) -> Visual:
         """Encode and prune an image, and pass its tokens through their link."""
         view = self.view(request.picture, request.question)
-        pruned, grid = prune(self.policy, view), view.encoded.grid
+        pruned, image = prune(self.policy, view), view.encoded
         # The draws must not follow pixels that were blanked.
         key = request.noise_key.replace(request.picture.content, view.picture.content)
-        site = Site(
-            self.seed,
-            key,
-            grid=grid,
-            rank=view.encoded.rank,
-            shape=view.encoded.shape,
-            sensitive=self._sensitive(view, pruned),
-        )
-        tokens = pruned.prompt.visual.tokens
-        passage = self.links.tokens(
-            tokens if self.links.tokens.is_empty else tokens.to(self.encoder.device), site
-        )
+        grid, sensitive = image.grid, self._sensitive(view, pruned)
+        site = Site(self.seed, key, grid=grid, rank=image.rank, shape=image.shape, sensitive=sensitive)
+        link, tokens = self.links.tokens, pruned.prompt.visual.tokens
+        passage = link(tokens if link.is_empty else tokens.to(self.encoder.device), site)
         placed = pruned.prompt.visual.grid is not None and len(passage.values) == len(tokens)
         if placed:
             message = Message.of_tokens(passage.parts, pruned.mask, self._sent_grid(grid))

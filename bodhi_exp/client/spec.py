@@ -1,6 +1,7 @@
 """What a client is: its encoder and its defences, as settings. Every task builds its pipeline from one."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -10,13 +11,14 @@ from bodhi_exp.backbones.plain import as_backbone
 from bodhi_exp.backbones.stored import StoredFeatures
 from bodhi_exp.client.codecs import Codec
 from bodhi_exp.client.pipeline import Pipeline
+from bodhi_exp.client.public import PublicImages
 from bodhi_exp.client.stages import Place, Stages
 from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.cache import Cache
-from bodhi_exp.core.identity import describe, digest, name_of
+from bodhi_exp.core.identity import name_of
+from bodhi_exp.mechanisms.noise import NoNoise
 from bodhi_exp.pruning.base import Policy
 from bodhi_exp.pruning.baselines import KeepAll
-from bodhi_exp.pruning.pruner import check_policy
 from bodhi_exp.redaction.base import Redaction
 from bodhi_exp.vlm.base import Vlm
 
@@ -49,22 +51,21 @@ class ClientSpec:
     public_images: str | None = None
 
     def __post_init__(self) -> None:
-        self.stages()  # they check that they go together
+        self.stages().public.fingerprint()  # refuses stages that do not go together, and a missing folder
+
+    @cached_property
+    def _public(self) -> PublicImages:
+        return PublicImages(self.public_images)
 
     def stages(self) -> Stages:
         """Return the mechanism and the codec as stages that are not yet fitted."""
-        return Stages.of(
-            self.mechanism, self.codec, self.public_images, self.noise_at, self.noise_regions, self.denoise
-        )
+        mechanism = NoNoise() if self.mechanism is None else self.mechanism
+        codec = self.codec or Codec()
+        return Stages(mechanism, codec, self.noise_at, self._public, self.noise_regions, self.denoise)
 
     def undefended(self) -> "ClientSpec":
         """Return the same encoder with no defence."""
         return ClientSpec(encoder=self.encoder, layer=self.layer, public_images=self.public_images)
-
-    def key(self, device: torch.device) -> str:
-        """Return a digest of the parts' settings, weights and code, and of the public images' content."""
-        parts = replace(self, encoder=self.pipeline(Cache(), device, 0).encoder, public_images=None)
-        return digest(describe(parts), self.stages().public.fingerprint())
 
     @property
     def label(self) -> str:
@@ -90,11 +91,10 @@ class ClientSpec:
             return self.vlm_pipeline(cache, device, seed)
         if isinstance(self.encoder, StoredFeatures):
             return self._built(Pipeline, self.encoder, cache, seed)
-        return self._built(
-            Pipeline, BackboneLayer(as_backbone(self.encoder, device), self.layer, device), cache, seed
-        )
+        layer = BackboneLayer(as_backbone(self.encoder, device), self.layer, device)
+        return self._built(Pipeline, layer, cache, seed)
 
     def _built(self, kind: type[Built], encoder: Encoder, cache: Cache, seed: int) -> Built:
         pipeline = kind(encoder, self.pruning, self.stages(), cache.with_memory(), seed, self.redaction)
-        check_policy(pipeline.policy, encoder)
+        pipeline.check_policy()
         return pipeline

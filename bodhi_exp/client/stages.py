@@ -11,7 +11,7 @@ from bodhi_exp.client.codecs import Codec
 from bodhi_exp.client.denoiser import Denoiser
 from bodhi_exp.client.link import Link
 from bodhi_exp.client.public import PublicImages
-from bodhi_exp.core.errors import require
+from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.identity import name_of
 from bodhi_exp.mechanisms.noise import Noise, NoNoise
 from bodhi_exp.mechanisms.stage import as_stage
@@ -64,33 +64,14 @@ class Stages:
 
     def __post_init__(self) -> None:
         as_stage(self.mechanism)
-        advice = "subclass bodhi_exp.client.codecs.Codec, or give it as the mechanism"
-        require((isinstance(self.codec, Codec), f"The codec is a {name_of(self.codec)}: {advice}."))
-        require(
-            (
-                self.regions is None or (self.has_mechanism and self.noise_at == "tokens"),
-                "noise_regions needs a mechanism on the visual tokens: add mechanism=gaussian, and no task.noise_at.",
-            ),
-            (
-                not self.denoise or isinstance(self.mechanism, Noise),
-                "task.denoise needs noise of a known scale: add mechanism=gaussian or laplace.",
-            ),
-        )
-        self.public.fingerprint()
-
-    @classmethod
-    def of(
-        cls,
-        mechanism: Any,
-        codec: Codec | None,
-        public_images: str | None,
-        noise_at: Place = "tokens",
-        regions: Redaction | None = None,
-        denoise: bool = False,
-    ) -> "Stages":
-        """Return the stages of a task's settings, any of which may be absent."""
-        applied = NoNoise() if mechanism is None else mechanism
-        return cls(applied, codec or Codec(), noise_at, PublicImages(public_images), regions, denoise)
+        if not isinstance(self.codec, Codec):
+            advice = "subclass bodhi_exp.client.codecs.Codec, or give it as the mechanism"
+            raise InputError(f"The codec is a {name_of(self.codec)}: {advice}.")
+        if self.regions is not None and not (self.has_mechanism and self.noise_at == "tokens"):
+            advice = "add mechanism=gaussian, and no task.noise_at"
+            raise InputError(f"noise_regions needs a mechanism on the visual tokens: {advice}.")
+        if self.denoise and not isinstance(self.mechanism, Noise):
+            raise InputError("task.denoise needs noise of a known scale: add mechanism=gaussian or laplace.")
 
     @property
     def has_mechanism(self) -> bool:
@@ -117,11 +98,8 @@ class Stages:
         stage = as_stage(self.mechanism, on_cpu=self.noise_at == "tokens") if self.has_mechanism else None
         if stage is not None and (stage is self.mechanism or stage.state_dict()):
             stage = copy.deepcopy(stage)  # fitting or running it may change it, and a sweep uses it again
-        selective, projection, rounding = (
-            self.regions is not None,
-            self.codec.projection(),
-            self.codec.rounding(),
-        )
+        projection, rounding = self.codec.projection(), self.codec.rounding()
+        selective = self.regions is not None
         denoiser = partial(Denoiser, noise=self.mechanism, selective=selective) if self.denoise else None
         if has_cut and self.noise_at == "tokens":
             return Links(Link(None, stage, None, denoiser), Link(projection, None, rounding))

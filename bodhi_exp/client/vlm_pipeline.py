@@ -17,8 +17,9 @@ from bodhi_exp.client.link import Examples, Link, Passage
 from bodhi_exp.client.message import Message
 from bodhi_exp.client.pipeline import Pipeline, Request, Sent, Visual
 from bodhi_exp.client.stages import Links
-from bodhi_exp.core.errors import require
+from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.geometry import Grid
+from bodhi_exp.core.identity import digest
 from bodhi_exp.data.vqa.base import NEUTRAL
 from bodhi_exp.mechanisms.base import Site
 from bodhi_exp.vlm.adapters import Adapter, adapted, assign
@@ -42,6 +43,8 @@ class VlmPipeline(Pipeline):
     sends_labels: bool = False
     adapter: Adapter | None = None
 
+    has_decoder = True
+
     @property
     def vlm(self) -> Vlm:
         """The encoder, which is the whole model."""
@@ -63,16 +66,20 @@ class VlmPipeline(Pipeline):
 
     def check(self) -> None:
         super().check()
-        if not self.cut:
-            return
-        problem = (
-            "At a cut, a code that pools would show each position the answer: set codec.clip_scope=vector."
-        )
-        require((not self.stages.codec.pools, problem))
-        problem = (
-            "Behind a cut the server has no noisy tokens to filter: task.denoise needs task.noise_at=cut."
-        )
-        require((not (self.stages.denoise and self.stages.noise_at == "tokens"), problem))
+        if self.cut and self.stages.codec.pools:
+            raise InputError(
+                "At a cut, a code that pools would show each position the answer: set codec.clip_scope=vector."
+            )
+        if self.cut and self.stages.denoise and self.stages.noise_at == "tokens":
+            raise InputError(
+                "Behind a cut the server has no noisy tokens to filter: task.denoise needs task.noise_at=cut."
+            )
+
+    def check_policy(self) -> None:
+        self.policy.check(self.vlm)
+
+    def key(self) -> str:
+        return digest(super().key(), self.cut, self.sends_labels, self.adapter and self.adapter.fingerprint())
 
     def _pruning_sentence(self) -> str:
         if not self.thinning:
@@ -91,12 +98,8 @@ class VlmPipeline(Pipeline):
         prompt = visual.pruned.prompt
         tokens = self.links.tokens.decode(visual.passage.values, prompt.visual.tokens.dtype)
         width = prompt.visual.tokens.shape[1]
-        require(
-            (
-                tokens.shape[1] == width,
-                f"The defence's decoder gives {tokens.shape[1]} channels, not {width}.",
-            )
-        )
+        if tokens.shape[1] != width:
+            raise InputError(f"The defence's decoder gives {tokens.shape[1]} channels, not {width}.")
         same = len(tokens) == len(prompt.visual.tokens)
         return replace(
             prompt, visual=replace(prompt.visual, tokens=tokens) if same else VisualPrefix.of(tokens)
@@ -204,12 +207,15 @@ class VlmPipeline(Pipeline):
         links = self.stages.fitted[self.cut].own_copy().to(self.vlm.device)
         if self.adapter and self.adapter.stages:
             own, tuned = links.trainable(), self.adapter.stages
-            same = {name: w.shape for name, w in tuned.items()} == {name: p.shape for name, p in own.items()}
-            require(
-                (
-                    same,
-                    "The adapter was tuned with other stages: give the mechanism and the codec of its run.",
+            if {name: w.shape for name, w in tuned.items()} != {name: p.shape for name, p in own.items()}:
+                raise InputError(
+                    "The adapter was tuned with other stages: give the mechanism and the codec of its run."
                 )
-            )
             assign(own, tuned)
         return links
+
+
+def with_decoder(pipeline: Pipeline) -> VlmPipeline:
+    """Return a pipeline as a VLM's, for work that has already checked `has_decoder`."""
+    assert isinstance(pipeline, VlmPipeline)
+    return pipeline

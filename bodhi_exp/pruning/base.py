@@ -132,7 +132,7 @@ class Policy(Checked, ABC):
         """Raise if the policy cannot serve these photographs."""
 
     def thinning(self, depth: int) -> Thinning | None:
-        """Return the drops that follow inside a decoder of so many layers, if any."""
+        """Return the drops that follow inside a decoder of so many layers. A policy with some `needs_vlm`."""
         return None
 
     @abstractmethod

@@ -8,9 +8,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from bodhi_exp.backbones.encoder import Encoder
 from bodhi_exp.core.cache import Cache
-from bodhi_exp.core.errors import require
+from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.geometry import Grid
 from bodhi_exp.data.images import load_image, upright_rgb
 from bodhi_exp.data.photos import Photo
@@ -55,15 +54,6 @@ class Pruned:
     cells: Tensor = field(kw_only=True)
 
 
-def check_policy(policy: Policy, encoder: Encoder) -> None:
-    """Raise if a policy cannot serve an encoder."""
-    if isinstance(encoder, Vlm):
-        policy.check(encoder)
-    name = policy.label.removesuffix(policy.caveat)
-    advice = "choose random, uniform or divprune, or leave backbone out"
-    require((isinstance(encoder, Vlm) or not policy.needs_vlm, f"pruning={name} needs a VLM: {advice}."))
-
-
 def _rows(selection: Selection, tokens: Tensor) -> Rows:
     if selection.rows is not None:
         return selection.rows
@@ -76,10 +66,9 @@ def prune(policy: Policy, view: View, selection: Selection | None = None) -> Pru
     """Return the tokens that remain under a policy's choice."""
     selection, tokens, grid = selection or policy.select(view), view.encoded.tokens, view.encoded.grid
     mask = torch.zeros(len(tokens), dtype=torch.bool).index_fill(0, selection.kept, True)
-    problem = (
-        f"The encoder gives {len(tokens)} tokens, which fill no square: to prune, leave its class tokens out."
-    )
-    require((mask.all() or len(tokens) == grid[0] * grid[1], problem))
+    if not mask.all() and len(tokens) != grid[0] * grid[1]:
+        advice = "to prune, leave its class tokens out"
+        raise InputError(f"The encoder gives {len(tokens)} tokens, which fill no square: {advice}.")
     if policy.stage == "before" and not mask.all():
         tokens = replace(view, picture=Picture.of(blank(view.picture.load(), mask, grid))).encoded.tokens
     rows, sent = _rows(selection, tokens), mask if selection.mixing is None else selection.mixing.any(dim=0)
@@ -92,7 +81,7 @@ def prune(policy: Policy, view: View, selection: Selection | None = None) -> Pru
         visual = VisualPrefix(rows.tokens[order], cells, len(mask), grid)
     else:
         cells, visual = rows.cells, VisualPrefix.of(rows.tokens)
-    thinning = policy.thinning(view.encoder.depth) if isinstance(view.encoder, Vlm) else None
+    thinning = policy.thinning(view.vlm.depth) if policy.needs_vlm else None
     return Pruned(Prompt(visual, view.question, thinning), mask, sent, selection.signals, cells=cells)
 
 
@@ -110,18 +99,14 @@ class Pruner:
 
     def view(self, image: ImageLike, question: str) -> View:
         """Check an image and a question, and return them as a policy's input."""
-        is_text = isinstance(question, str) and question.strip()
-        require((is_text, f"question={question!r} is not a question: give some text."))
+        if not isinstance(question, str) or not question.strip():
+            raise InputError(f"question={question!r} is not a question: give some text.")
         if isinstance(image, str | Path):
             image = load_image(image)
-        elif not isinstance(image, Photo):
-            require(
-                (
-                    isinstance(image, Image.Image),
-                    f"image is a {type(image).__name__}: give a path or a PIL image.",
-                )
-            )
+        elif isinstance(image, Image.Image):
             image = upright_rgb(image)
+        elif not isinstance(image, Photo):
+            raise InputError(f"image is a {type(image).__name__}: give a path or a PIL image.")
         return View(Picture.of(image), question, self.vlm, self.store, self.seed)
 
     def __call__(self, image: ImageLike, question: str) -> Pruned:

@@ -13,7 +13,7 @@ from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.conclusion import LEAKS, measure
 from bodhi_exp.client.spec import ClientSpec
 from bodhi_exp.client.stages import Place
-from bodhi_exp.client.vlm_pipeline import VlmPipeline
+from bodhi_exp.client.vlm_pipeline import with_decoder
 from bodhi_exp.core.code import code_digest
 from bodhi_exp.core.concepts import concept_list
 from bodhi_exp.core.constraints import Count, at_least
@@ -140,9 +140,9 @@ class attack(ClientTask):
         questions = planted(questions_or_photos(self.dataset), self.plant, context.seed)
         if self._asks_the_model:
             check_questions(self.vlm, questions)
-        if self._adapter and isinstance(pipeline, VlmPipeline):
+        if self._adapter:
             self._adapter.check(self.vlm)
-            pipeline = replace(pipeline, adapter=self._adapter)
+            pipeline = replace(with_decoder(pipeline), adapter=self._adapter)
         pipeline.check_photos([question.photo for question in questions])
         scenario = Scenario(
             pipeline,
@@ -159,15 +159,13 @@ class attack(ClientTask):
         self.attack.check(check_recording(scenario, self._recording) if self._recording else scenario)
         return scenario
 
-    def _control_key(self, context: Context) -> str:
+    def _control_key(self, scenario: Scenario) -> str:
         """A digest of all that decides the undefended scores, which a sweep over defences needs in every cell."""
-        tuned = self._adapter and self._adapter.without_stages().fingerprint()
-        victim = [self.dataset, self.plant, self.concepts, self._paradigm, self.schedule, self.lora, tuned]
+        victim = [self.dataset, self.plant, self.concepts, self._paradigm, self.schedule, self.lora]
         experiment = describe([self.attack, *victim, self.folds, self.queries])
-        machine = context.seed, context.device.type, torch.__version__
-        return digest(
-            self._client.undefended().key(context.device), experiment, code_digest(measure), machine
-        )
+        client = scenario.pipeline.undefended()
+        machine = client.encoder.device.type, torch.__version__
+        return digest(client.key(), experiment, code_digest(measure), machine)
 
     def dry_run(self, context: Context) -> Outcome:
         scenario = self._scenario(context)
@@ -180,7 +178,7 @@ class attack(ClientTask):
         photos, pipeline = [question.photo for question in scenario.questions], scenario.pipeline
         if self._recording:
             scenario = replaying(scenario, self._recording)
-        finding = measure(self.attack, scenario, self._control_key(context))
+        finding = measure(self.attack, scenario, self._control_key(scenario))
 
         metrics = {
             **finding.metrics,

@@ -9,7 +9,7 @@ from bodhi_exp.client.codecs import Codec
 from bodhi_exp.client.pipeline import Pipeline
 from bodhi_exp.client.spec import ClientSpec
 from bodhi_exp.client.stages import Place
-from bodhi_exp.client.vlm_pipeline import VlmPipeline
+from bodhi_exp.client.vlm_pipeline import with_decoder
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.data.plants import Plant
 from bodhi_exp.pruning.base import Policy
@@ -64,8 +64,8 @@ def is_chosen(backbone: Any, layer: str | None) -> bool:
 def pipeline_in(paradigm: Paradigm, client: ClientSpec, context: Context) -> Pipeline:
     """Return a client's pipeline, with the cut at which the paradigm's clients send."""
     pipeline = client.pipeline(context.cache, context.device, context.seed)
-    if isinstance(pipeline, VlmPipeline):
-        return paradigm.client(pipeline)
+    if pipeline.has_decoder:
+        return paradigm.client(with_decoder(pipeline))
     if not isinstance(paradigm, Centralized):
         advice = "leave backbone out, or choose attack=reidentify, inversion or attribute with paradigm=centralized"
         raise InputError(f"A backbone has no decoder for paradigm={paradigm.name}: {advice}.")

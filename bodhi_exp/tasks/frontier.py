@@ -21,7 +21,7 @@ from bodhi_exp.client.codecs import Codec
 from bodhi_exp.client.evaluator import Evaluator
 from bodhi_exp.client.pipeline import Pipeline
 from bodhi_exp.client.spec import ClientSpec
-from bodhi_exp.client.vlm_pipeline import VlmPipeline
+from bodhi_exp.client.vlm_pipeline import with_decoder
 from bodhi_exp.core.concepts import concept_list
 from bodhi_exp.core.constraints import Count, CountOrZero, Fraction, at_least
 from bodhi_exp.core.errors import InputError, require
@@ -212,10 +212,9 @@ class frontier(Task):
             Attack.check(attack, replace(plain, paradigm=paradigm))
         if not defence.is_tuned:
             return _Setting(pipeline, paradigm, declared, None)
-        assert isinstance(pipeline, VlmPipeline)  # a defence that is tuned needs a VLM
         tuning = Run.of(
             for_tuning,
-            pipeline,
+            with_decoder(pipeline),
             context.folder,
             paradigm=paradigm,
             regulariser=defence.regulariser,
@@ -272,8 +271,7 @@ class frontier(Task):
             )
             pipeline = setting.pipeline
             if setting.tuning:
-                assert isinstance(pipeline, VlmPipeline)
-                pipeline = replace(pipeline, adapter=cached_adapter(setting.tuning))
+                pipeline = replace(setting.tuning.plan.pipeline, adapter=cached_adapter(setting.tuning))
             scenario = comparison.scenario_of(pipeline, paradigm=setting.paradigm)
             named = {
                 "defence": name + setting.pipeline.policy.caveat,

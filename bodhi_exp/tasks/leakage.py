@@ -24,7 +24,7 @@ from bodhi_exp.core.devices import choose_device
 from bodhi_exp.core.progress import warn
 from bodhi_exp.data.given import given_classes, given_photos
 from bodhi_exp.data.photos import scale_metrics
-from bodhi_exp.data.vqa.base import NEUTRAL, Question
+from bodhi_exp.data.vqa.base import Question
 from bodhi_exp.reporting.folder import save_result
 from bodhi_exp.reporting.leakage import leakage_page, leakage_table
 from bodhi_exp.reporting.page import Page
@@ -119,7 +119,7 @@ def measure_leakage(
     }
     facts = {"label": classes.get("labels"), "target": classes.get("targets")}
     questions = [
-        Question(str(row), photo, NEUTRAL, (), attributes={name: v[row] for name, v in facts.items() if v})
+        Question(str(row), photo, attributes={name: v[row] for name, v in facts.items() if v})
         for row, photo in enumerate(photos)
     ]
     contents = [question.content for question in questions]

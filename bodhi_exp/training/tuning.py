@@ -69,7 +69,7 @@ def pretrained(run: Run) -> Run:
 def cached_adapter(run: Run) -> Adapter:
     """Return the adapter that a run gives, training it unless it is cached."""
     plan, pipeline = run.plan, run.plan.pipeline
-    client = describe([pipeline.vlm, pipeline.redaction, pipeline.policy, pipeline.stages, plan.regulariser])
+    client = pipeline.key(), describe(plan.regulariser)
     regions = [q.photo.annotation and repr(q.photo.annotation.regions) for shard in run.shards for q in shard]
     key = digest(plan.settings, client, regions, code_digest(tuned_adapter), pipeline.vlm.device.type)
 

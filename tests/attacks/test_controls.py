@@ -14,11 +14,13 @@ from bodhi_exp.attacks.membership import Membership, suspicion
 from bodhi_exp.attacks.reidentify import Reidentify
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.scores import classification
+from bodhi_exp.client.codecs import Codec
 from bodhi_exp.client.stages import Stages
 from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.geometry import coverage
 from bodhi_exp.core.streams import stream
+from bodhi_exp.mechanisms.noise import NoNoise
 from bodhi_exp.pruning.base import Selection
 from bodhi_exp.pruning.baselines import KeepAll, Random
 from bodhi_exp.training.adapters import Lora
@@ -50,7 +52,10 @@ def staged(
     data=DATA,
     **schedule,
 ):
-    paradigm, stages = paradigm or Centralized(), Stages.of(mechanism, codec, None, place)
+    paradigm, stages = (
+        paradigm or Centralized(),
+        Stages(NoNoise() if mechanism is None else mechanism, codec or Codec(), place),
+    )
     pipeline = paradigm.client(VlmPipeline(vlm, policy or KeepAll(), stages, CACHE, adapter=adapter))
     return Scenario(
         pipeline, data, folder, paradigm=paradigm, schedule=Schedule(**schedule), lora=Lora(dropout=0.0)

@@ -26,7 +26,7 @@ from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.streams import stream
 from bodhi_exp.data.given import given_photos
 from bodhi_exp.mechanisms.faults import Broadcast, ReusedSeed, WrongScale
-from bodhi_exp.mechanisms.noise import Noise
+from bodhi_exp.mechanisms.noise import Noise, NoNoise
 from bodhi_exp.mechanisms.stage import Stage
 from bodhi_exp.pruning.base import Selection
 from bodhi_exp.pruning.baselines import KeepAll, Random
@@ -51,7 +51,15 @@ LAYERS = {
 
 
 def behind(defence, form="tokens", codec=None, policy=None):
-    return Scenario(Pipeline(LAYERS[form], policy or KeepAll(), Stages.of(defence, codec, None), CACHE), DATA)
+    return Scenario(
+        Pipeline(
+            LAYERS[form],
+            policy or KeepAll(),
+            Stages(NoNoise() if defence is None else defence, codec or Codec()),
+            CACHE,
+        ),
+        DATA,
+    )
 
 
 def restored_share(scenario):

@@ -22,7 +22,7 @@ from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.vqa.base import Question
-from bodhi_exp.mechanisms.noise import Noise
+from bodhi_exp.mechanisms.noise import Noise, NoNoise
 from tests.training.small import questions
 
 DATA, CACHE = questions(40), Cache()
@@ -30,7 +30,12 @@ ENCODER = BackboneLayer(PlainBackbone(torch.nn.AvgPool2d(4), 16, "cpu"), None, t
 
 
 def scenario_of(mechanism=None, data=DATA, seed=0):
-    return Scenario(Pipeline(ENCODER, stages=Stages.of(mechanism, None, None), cache=CACHE, seed=seed), data)
+    return Scenario(
+        Pipeline(
+            ENCODER, stages=Stages(NoNoise() if mechanism is None else mechanism), cache=CACHE, seed=seed
+        ),
+        data,
+    )
 
 
 def table(messages):

@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from bodhi_exp.backbones.plain import PlainBackbone
 from bodhi_exp.client.spec import ClientSpec
+from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.rows import as_output, from_rows, to_rows
 from bodhi_exp.core.streams import seeded_globally, seeded_torch, stream
@@ -210,9 +211,8 @@ def test_so_does_that_of_a_session_in_a_class_and_the_key_of_a_client_around_it(
     monkeypatch.setattr(Models, "session", Session())
     for gain in ("1", "2"):
         monkeypatch.setenv("GAIN", gain)
-        keys.add(
-            ClientSpec(encoder=lambda pixels: Models.session.run(pixels - mean)).key(torch.device("cpu"))
-        )
+        client = ClientSpec(encoder=lambda pixels: Models.session.run(pixels - mean))
+        keys.add(client.pipeline(Cache(), torch.device("cpu"), 0).key())
     assert len(keys) == 2
 
 

@@ -20,7 +20,7 @@ from bodhi_exp.data.pictures import Picture
 from bodhi_exp.data.plants import SECRET
 from bodhi_exp.data.regions import Annotation, Region
 from bodhi_exp.data.vqa.base import Question
-from bodhi_exp.mechanisms.noise import Noise
+from bodhi_exp.mechanisms.noise import Noise, NoNoise
 from bodhi_exp.pruning.baselines import Random
 from bodhi_exp.pruning.peers import DivPrune
 from bodhi_exp.redaction.annotations import Annotations
@@ -53,7 +53,7 @@ def test_given_the_regions_the_message_does_not_depend_on_their_pixels(vlm, poli
     second[21:51, 13:53] = np.array(noise_image(1, (40, 30)))
 
     def sent(redaction):
-        stages = Stages.of(noise, Codec(bits=3), None, "cut" if cut else "tokens")
+        stages = Stages(noise or NoNoise(), Codec(bits=3), "cut" if cut else "tokens")
         pipeline = VlmPipeline(vlm, policy, stages, cut=cut, redaction=redaction)
         asked = [Question("q", photo_of(pixels, box), "Who?", ("a",)) for pixels in (first, second)]
         parts = [pipeline.send([Request.of(question)]).message.parts for question in asked]

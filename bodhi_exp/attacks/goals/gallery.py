@@ -28,7 +28,7 @@ from bodhi_exp.core.progress import batches
 from bodhi_exp.core.streams import stream
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.pictures import Picture
-from bodhi_exp.data.vqa.base import NEUTRAL, Question
+from bodhi_exp.data.vqa.base import Question
 from bodhi_exp.data.vqa.content import pixel_digest
 
 _PRACTICE_IMAGES, _PUBLIC_IMAGES, _GREY = 64, 256, 128
@@ -103,7 +103,7 @@ class GalleryAttack(GuessingAttack):
             return None if mask is None else self._cropped(mask, image.content, seed).astype(bool)
 
         content = pixel_digest(load())
-        return Request(Picture(content, load, annotated), NEUTRAL, f"view {content}")
+        return Request.of_picture(Picture(content, load, annotated), f"view {content}")
 
     def _as_rules(self, guess: Any, candidates: int) -> Tensor:
         """Return a guess as scores of shape (rules, candidates)."""

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from bodhi_exp.client.message import Message
 from bodhi_exp.client.pipeline import Pipeline, Sent
-from bodhi_exp.client.vlm_pipeline import VlmPipeline
+from bodhi_exp.client.vlm_pipeline import VlmPipeline, with_decoder
 from bodhi_exp.core.geometry import Grid, correspondence
 from bodhi_exp.core.rows import square_grid
 
@@ -134,8 +134,8 @@ def read(pipeline: Pipeline, sent: Sent) -> Received:
     """Return what a server gets from one request's message. Beside it, it knows only the size of the image."""
     message, (visual,) = sent.message, sent.visuals
     grid, tokens = visual.grid, len(visual.pruned.mask)
-    if isinstance(pipeline, VlmPipeline) and pipeline.cut:
-        return read_cut(pipeline, message, [grid])[0]
+    if not pipeline.sends_tokens:
+        return read_cut(with_decoder(pipeline), message, [grid])[0]
     values, cells = numbers(pipeline, message), message.kept(tokens)
     if cells is not None:  # a row that the mask does not mark is a class token, and comes first
         cells = functional.pad(cells, (len(values) - len(cells), 0), value=-1)

@@ -106,7 +106,7 @@ class CodeReader:
 
         def requests(photos: Sequence[Planted]) -> list[Request]:
             return [
-                Request(picture, NEUTRAL, f"practice {picture.content}")
+                Request.of_picture(picture, f"practice {picture.content}")
                 for picture in map(Picture.of, photos)
             ]
 
@@ -126,7 +126,7 @@ class CodeReader:
 
         training = practice_photos(scenes, plant, count)[TRIAL_PICTURES:]
         messages, truths = sent(training), [photo.secret.text for photo in training]
-        images = [pipeline.undefended().view(one.picture, NEUTRAL).encoded for one in requests(training)]
+        images = [pipeline.undefended().view(one.picture).encoded for one in requests(training)]
         covered = torch.cat(
             [coverage(framed_mask(vlm, _label(p)), i.grid) > 0 for p, i in zip(training, images, strict=True)]
         )

@@ -16,7 +16,7 @@ NEUTRAL = "What is in the picture?"  # for a photograph that comes with no quest
 
 @dataclass(frozen=True)
 class Question:
-    """A question about a photograph.
+    """A photograph, and any question about it. A plain one has the neutral question, and no answers.
 
     Args:
         score: The official score for this question; a key of `vlm.scoring.SCORES`.
@@ -27,8 +27,8 @@ class Question:
 
     id: str
     photo: Photo
-    text: str
-    answers: tuple[str, ...]
+    text: str = NEUTRAL
+    answers: tuple[str, ...] = ()
     score: Score = "exact"
     kind: str = "all"
     attributes: Mapping[str, str] = field(default_factory=dict)

@@ -8,7 +8,7 @@ from bodhi_exp.core.identity import digest
 from bodhi_exp.core.streams import stream
 from bodhi_exp.data.folder import Folder
 from bodhi_exp.data.photos import PhotoSource, scale_metrics
-from bodhi_exp.data.vqa.base import NEUTRAL, Question, QuestionSource, Split, by_image
+from bodhi_exp.data.vqa.base import Question, QuestionSource, Split, by_image
 
 
 def questions_of(dataset: QuestionSource | PhotoSource, purpose: Split) -> list[Question]:
@@ -39,7 +39,7 @@ def questions_or_photos(dataset: QuestionSource | PhotoSource) -> list[Question]
     for photo in dataset.photos():
         folder, inside, _ = photo.name.partition("/")
         attributes = {"folder": folder} if inside and isinstance(dataset, Folder) else {}
-        questions.append(Question(photo.name, photo, NEUTRAL, (), attributes=attributes))
+        questions.append(Question(photo.name, photo, attributes=attributes))
     return questions
 
 
