@@ -1,18 +1,32 @@
-"""Spares the libraries work that hundreds of commands would repeat. Commands in processes of their own do it all."""
+"""Spares the libraries work that hundreds of commands would repeat. Commands in processes of their own do it all.
 
+Figures are made, but their files are blank. A test that looks at one imports and asks for `real_figures`.
+"""
+
+import copy
 import gc
+import io
 import pickle
+from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import hydra
 import omegaconf
+import pytest
 from fontTools import subset
+from hydra._internal import config_loader_impl, defaults_list
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra.errors import HydraException
 from omegaconf import OmegaConf, grammar_parser
+from PIL import Image
 
 from bodhi_exp.app.config.sources import CONF
+from bodhi_exp.reporting import figures
 
-_load = OmegaConf.load
+_load, _merge, _render = OmegaConf.load, ConfigLoaderImpl._compose_config_from_defaults_list, figures.render
 _UNCHANGING = str(CONF), *hydra.__path__
+_defaults, _merged, _laid_out = {}, {}, set()
 
 
 @cache
@@ -25,9 +39,71 @@ def _load_built_in_configs_once(file):
     return pickle.loads(_pickled(path)) if path.startswith(_UNCHANGING) else _load(file)
 
 
+def _users_configs(repo):
+    ours = "hydra", "main", "presets", "schema"
+    folders = [Path(one.path) for one in repo.get_sources() if one.provider not in ours]
+    return tuple((path, path.read_bytes()) for folder in folders for path in sorted(folder.rglob("*.yaml")))
+
+
+def _choose_options_once(repo, config_name, overrides_list, prepend_hydra, skip_missing):
+    """Which files make up a config depends only on the overrides that name a group."""
+    values = defaults_list.Overrides(repo, overrides_list).config_overrides
+    groups = [one.input_line for one in overrides_list if not any(one is value for value in values)]
+    key = config_name, prepend_hydra, *groups, _users_configs(repo)
+    arguments = repo, config_name, overrides_list, prepend_hydra
+    if key not in _defaults:
+        try:
+            _defaults[key] = defaults_list.create_defaults_list(*arguments, skip_missing=False)
+        except HydraException:
+            return defaults_list.create_defaults_list(*arguments, skip_missing)
+    return replace(_defaults[key], config_overrides=values)
+
+
+def _merge_once(loader, defaults, repo):
+    key = repr(defaults), _users_configs(repo)
+    if key not in _merged:
+        _merged[key] = _merge(loader, defaults, repo)
+    return copy.deepcopy(_merged[key])
+
+
+def _copy_metadata(metadata, memo):
+    """Its other fields are types and keys, which nothing changes in place."""
+    other = object.__new__(type(metadata))
+    vars(other).update(
+        vars(metadata), flags=metadata.flags.copy(), resolver_cache=metadata.resolver_cache.copy()
+    )
+    for name, values in other.resolver_cache.items():
+        other.resolver_cache[name] = dict(values)
+    return other
+
+
+@cache
+def _blank_files():
+    Image.new("L", (1, 1)).save(png := io.BytesIO(), "png")
+    return {"png": png.getvalue(), "pdf": b"blank", "svg": b"blank"}
+
+
+def _lay_out_each_kind_once(figure):
+    """Matplotlib finds some faults only as it draws."""
+    kind = frozenset((axis.get_xlabel(), axis.get_ylabel(), axis.get_yscale()) for axis in figure.axes)
+    if kind not in _laid_out:
+        figure.draw_without_rendering()
+        _laid_out.add(kind)
+    return _blank_files()
+
+
+@pytest.fixture
+def real_figures(monkeypatch):
+    monkeypatch.setattr(figures, "render", _render)
+
+
 def take():
     gc.set_threshold(100_000)  # as the command does
     omegaconf.base.parse = omegaconf._utils.parse = cache(grammar_parser.parse)
+    omegaconf.base.Metadata.__deepcopy__ = _copy_metadata
     OmegaConf.load = staticmethod(_load_built_in_configs_once)
+    config_loader_impl.create_defaults_list = _choose_options_once
+    ConfigLoaderImpl._compose_config_from_defaults_list = _merge_once
+    figures.render = _lay_out_each_kind_once
     # A PDF places its glyphs itself, and reading these tables takes longer than drawing the figure.
     subset.Options._drop_tables_default += ["GDEF", "GPOS", "GSUB", "MATH", "kern"]

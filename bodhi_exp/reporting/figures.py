@@ -33,18 +33,24 @@ Drawing = Mapping[str, bytes]  # a figure's files, by their suffix
 Arguments = ParamSpec("Arguments")
 
 
+def render(figure: Figure) -> Drawing:
+    """Return a figure as PNG, PDF and SVG."""
+    files = {}
+    for suffix, settings in _FORMATS.items():
+        buffer = io.BytesIO()
+        figure.savefig(buffer, format=suffix, **settings)
+        figure.set_layout_engine(None)  # solved once, for all three
+        files[suffix] = buffer.getvalue()
+    return files
+
+
 def drawn(draw: Callable[Arguments, Figure]) -> Callable[Arguments, Drawing]:
-    """Have a function make its figure in our style, and return that as PNG, PDF and SVG."""
+    """Have a function make its figure in our style, and return that rendered."""
 
     @wraps(draw)
     def files(*arguments: Arguments.args, **options: Arguments.kwargs) -> Drawing:
         with matplotlib.rc_context(_STYLE):
-            figure, found = draw(*arguments, **options), {}
-            for suffix, settings in _FORMATS.items():
-                figure.savefig(buffer := io.BytesIO(), format=suffix, **settings)
-                figure.set_layout_engine(None)  # solved once, for all three
-                found[suffix] = buffer.getvalue()
-            return found
+            return render(draw(*arguments, **options))
 
     return files
 

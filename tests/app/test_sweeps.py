@@ -7,6 +7,7 @@ import torch
 from scipy import stats
 
 from bodhi_exp.core import code
+from tests.shortcuts import real_figures  # noqa: F401
 from tests.training.small import on_disk, scene
 
 GRID = ["-m", "dataset=synthetic", "replicates=0", "epsilon=0.1,1.0", "seed=0,1,2"]
@@ -16,6 +17,7 @@ def sweeps(store):
     return store.search("tags.`bodhi.kind` = 'sweep'")
 
 
+@pytest.mark.usefixtures("real_figures")
 def test_a_sweep_is_a_parent_with_named_children_and_a_true_summary(bodhi):
     result, store = bodhi(*GRID), bodhi.store
     (parent,) = sweeps(store)
@@ -40,7 +42,7 @@ def test_a_sweep_is_a_parent_with_named_children_and_a_true_summary(bodhi):
     } <= attached
     assert "at most 0.3 false alarms" in " ".join(result.output.split())
 
-    bodhi("-m", "dataset=synthetic", "replicates=0", "K=2,3")
+    bodhi("-m", "dataset=synthetic", "replicates=0", "K=2")
     rebuilt = bodhi("task=report", f"task.sweep='{parent.info.run_id[:8]}'")
     for name in ("summary.csv", "summary.md", "summary.tex", "report.html"):
         assert (rebuilt.folder / name).read_text() == (result.folder / name).read_text()

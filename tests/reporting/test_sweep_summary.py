@@ -21,6 +21,7 @@ from bodhi_exp.reporting.sweeps.page import sweep_page
 from bodhi_exp.reporting.sweeps.results import CellResult, Sweep
 from bodhi_exp.reporting.sweeps.spread import Spread
 from bodhi_exp.reporting.tables import format_estimate, to_latex
+from tests.shortcuts import real_figures  # noqa: F401
 
 
 def sweep_of(axes, metrics, **options):
@@ -93,6 +94,7 @@ def grid_metrics(epsilon, tau, K, seed):
     }
 
 
+@pytest.mark.usefixtures("real_figures")
 def test_constants_idle_settings_and_identical_curves_are_stated_and_three_settings_are_facets():
     sweep = sweep_of(AXES, grid_metrics, x="tau")
     bas, recall, shortfall = sweep_charts(sweep)
@@ -105,6 +107,7 @@ def test_constants_idle_settings_and_identical_curves_are_stated_and_three_setti
         assert float(width) == pytest.approx(72 * COLUMN) and b"/Type3" not in chart.drawing["pdf"]
 
 
+@pytest.mark.usefixtures("real_figures")
 def test_a_search_is_a_scatter_and_users_text_is_no_mathematics():
     rng = np.random.default_rng(0)
     cells = [

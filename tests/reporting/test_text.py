@@ -2,11 +2,13 @@ import csv
 import io
 
 import pandas as pd
+import pytest
 from PIL import Image
 
 from bodhi_exp.reporting.figures import COLUMN, drawn, panels
 from bodhi_exp.reporting.page import Chart, Gallery, Page, Table, render_page
 from bodhi_exp.reporting.tables import to_csv, to_latex, to_markdown
+from tests.shortcuts import real_figures  # noqa: F401
 
 FRAME = pd.DataFrame({"=name": ["=1+1", "<b>a_b & c|d</b>", "-0.5", "007"], "n": [-1.5, float("nan"), 2, 3]})
 
@@ -40,6 +42,7 @@ def test_html_is_escaped_and_the_summary_has_nothing_private():
     assert "secret" not in summary and "a_b" not in summary and "data:image" not in summary
 
 
+@pytest.mark.usefixtures("real_figures")
 def test_only_a_figure_for_two_columns_takes_the_pages_whole_width():
     @drawn
     def empty(columns):
