@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bodhi_exp.core.constraints import Checked, Count
 from bodhi_exp.core.devices import choose_device, model_dtype
-from bodhi_exp.core.errors import require
+from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.geometry import Grid, render
 from bodhi_exp.core.hub import loading, weights_digest
 from bodhi_exp.core.layers import Features, Layer
@@ -134,12 +134,10 @@ class Pretrained(Checked, ABC):
         maps = {name: values.cpu() for name, values in maps.items()}
         # A sum is the cheapest way to meet a NaN or an infinity.
         broken = [name for name, values in maps.items() if not values.sum(dtype=torch.float32).isfinite()]
-        require(
-            (
-                not broken,
-                f"{self.name} gives NaN or infinity in {broken}: check its weights, or try device=cpu.",
+        if broken:
+            raise InputError(
+                f"{self.name} gives NaN or infinity in {broken}: check its weights, or try device=cpu."
             )
-        )
         return [
             Features(
                 [Layer(name, (v.shape[1], v.shape[2]), v[index].flatten(0, 1)) for name, v in maps.items()],

@@ -100,9 +100,10 @@ class MaeEncoder(Pretrained):
             f"{len(keys)} {fault}, such as {min(keys)}" for fault, keys in faults.items() if keys
         )
         advice = f"Give the authors' pretrained checkpoint, for {_SIDE} pixels and patches of {_PATCH}."
-        require(
-            (not found, f"The tensors of {self.name} do not fit backbone={self.option}: {found}. {advice}")
-        )
+        if found:
+            raise InputError(
+                f"The tensors of {self.name} do not fit backbone={self.option}: {found}. {advice}"
+            )
 
     def load(self) -> LoadedModel:
         tensors = read_checkpoint(self._file).items()

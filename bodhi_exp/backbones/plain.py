@@ -15,7 +15,7 @@ from bodhi_exp.backbones.base import Backbone
 from bodhi_exp.core.borrowing import VALUES, Loan, held_by, modules_of
 from bodhi_exp.core.constraints import Checked, Count
 from bodhi_exp.core.devices import choose_device
-from bodhi_exp.core.errors import InputError, require
+from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.geometry import render
 from bodhi_exp.core.identity import OF_ANY_MODULE, compiled_code, describe, digest, is_compiled
 from bodhi_exp.core.layers import Features, Layer
@@ -30,9 +30,8 @@ LEADING, SHAPE = "leading_tokens", "output_shape"
 def as_features(output: Tensor, owner: str) -> Features:
     """Return one image's (C, h, w), (tokens, dim) or (dim,) as a single layer."""
     rows, grid = to_rows(output.detach().cpu())
-    require(
-        (rows.double().isfinite().all(), f"{owner} gives NaN or infinity: check its weights and its input.")
-    )
+    if not rows.double().isfinite().all():
+        raise InputError(f"{owner} gives NaN or infinity: check its weights and its input.")
     leading = len(rows) - grid[0] * grid[1]
     extras = {LEADING: rows[:leading].clone(), SHAPE: torch.tensor(output.shape)}
     return Features([Layer("output", grid, rows[leading:].clone())], extras)

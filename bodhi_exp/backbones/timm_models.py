@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bodhi_exp.backbones.base import LoadedModel, Pretrained, places_of
 from bodhi_exp.core.constraints import Count
-from bodhi_exp.core.errors import require
+from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.hub import loading, locate, settings_folder, split_revision, weights_digest
 
 _FINEST_STRIDE = 4  # a stem's map is little more than the pixels, and many times their size
@@ -48,12 +48,8 @@ class Timm(Pretrained):
 
         with loading(self.name):
             settings = timm.models.get_pretrained_cfg(name)
-        require(
-            (
-                settings and settings.hf_hub_id,
-                f"timm has no pretrained {self.name}: see timm.list_pretrained().",
-            )
-        )
+        if not settings or not settings.hf_hub_id:
+            raise InputError(f"timm has no pretrained {self.name}: see timm.list_pretrained().")
         return f"{settings.hf_hub_id}@{revision}" if revision else str(settings.hf_hub_id)
 
     def fingerprint(self) -> str:

@@ -14,7 +14,7 @@ from torch import Tensor
 from bodhi_exp.backbones.base import IMAGENET_MEAN, IMAGENET_STD, LoadedModel, Pretrained, places_of
 from bodhi_exp.backbones.gelu import speed_up_gelu
 from bodhi_exp.core.constraints import Count
-from bodhi_exp.core.errors import require
+from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.files import read_json
 from bodhi_exp.core.hub import loading, locate, settings_folder, weight_files, weights_digest
 from bodhi_exp.core.layers import Features
@@ -175,9 +175,10 @@ class Dinov2(Tower):
         folder = locate(self.name)
         config = read_config(folder, self.name, self.kinds)
         fits = self.size % config.patch_size == 0
-        require(
-            (fits, f"backbone.size={self.size} must be a multiple of the patch size, {config.patch_size}.")
-        )
+        if not fits:
+            raise InputError(
+                f"backbone.size={self.size} must be a multiple of the patch size, {config.patch_size}."
+            )
         model = load_strictly(self.tower_class(config), folder)
         return LoadedModel(
             model, (self.size, self.size), *normalisation(folder, (IMAGENET_MEAN, IMAGENET_STD))

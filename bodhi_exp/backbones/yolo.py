@@ -11,7 +11,7 @@ from torch import Tensor
 from bodhi_exp.backbones.base import LoadedModel, Pretrained
 from bodhi_exp.backbones.detr import DetectorSize, corners
 from bodhi_exp.core.constraints import Count
-from bodhi_exp.core.errors import require
+from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.extras import missing_extra
 from bodhi_exp.core.hub import download, is_hub_name
 from bodhi_exp.core.identity import file_digest
@@ -43,9 +43,8 @@ class Yolo(Pretrained):
         if is_hub_name(self.name) and path.suffix != ".pt":
             path = download(self.name, ["*.pt"])
         files = [path] if path.is_file() else sorted(path.glob("*.pt"))
-        require(
-            (len(files) == 1, f"backbone.name={self.name} must be a .pt file, or a folder with just one.")
-        )
+        if len(files) != 1:
+            raise InputError(f"backbone.name={self.name} must be a .pt file, or a folder with just one.")
         return files[0]
 
     def fingerprint(self) -> str:

@@ -31,12 +31,8 @@ def _from_bits(array: Array, name: str, precision: str | None) -> Tensor:
         key for key, kind in PRECISIONS.items() if kind.itemsize == array.itemsize and key != "float16"
     ]
     advice = " or ".join(f"precision={key}" for key in fitting)
-    require(
-        (
-            precision in fitting,
-            f"{name} holds raw {8 * array.itemsize}-bit values: give {advice} to read them.",
-        )
-    )
+    if precision not in fitting:
+        raise InputError(f"{name} holds raw {8 * array.itemsize}-bit values: give {advice} to read them.")
     return as_tensor(array.view(f"i{array.itemsize}"), name).view(PRECISIONS[str(precision)])
 
 

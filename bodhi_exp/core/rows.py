@@ -66,12 +66,8 @@ def as_output(result: Any, owner: str, *, all_is_sent: bool = True) -> Tensor:
     if not isinstance(result, Tensor):
         result = torch.tensor(result.__array__().copy())
     tensor: Tensor = result.int_repr() if result.is_quantized else result.to_dense()
-    require(
-        (
-            tensor.ndim and tensor.shape[-1],
-            f"{owner} returned the shape {tuple(tensor.shape)}: keep the batch axis.",
-        )
-    )
+    if not tensor.ndim or not tensor.shape[-1]:
+        raise InputError(f"{owner} returned the shape {tuple(tensor.shape)}: keep the batch axis.")
     if tensor.is_complex():
         return torch.cat([tensor.real, tensor.imag], dim=1 if tensor.ndim == 4 else -1)
     return tensor

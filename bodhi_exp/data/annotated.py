@@ -10,11 +10,18 @@ from typing import Literal
 
 from bodhi_exp.core.concepts import require_known
 from bodhi_exp.core.errors import InputError, require, some
-from bodhi_exp.core.files import existing_folder
+from bodhi_exp.core.files import existing_folder, is_junk
 from bodhi_exp.core.progress import warn_once
 from bodhi_exp.data.photos import Photo, PhotoSource
 
 _USUAL_SPLITS = ("val2017", r"val(id|idation)?", ".*")  # in order of preference
+
+
+def matching_files(root: Path, pattern: str) -> list[Path]:
+    """Return the files below a folder that match a pattern, but for those that an archiver or a system added."""
+    return [
+        path for path in sorted(root.glob(pattern)) if not any(map(is_junk, path.relative_to(root).parts))
+    ]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -57,13 +57,11 @@ def _from_torch(path: Path, limit_gb: float, *, mapped: bool) -> Any:
         raise InputError(f"{path} is a pickle of more than tensors, which could run code. {advice}") from None
     tensors, others = dict[str, Tensor](), list[str]()
     for count, (name, value) in enumerate(_entries(saved, "")):
-        require(
-            (count < _MOST_ENTRIES, f"{path} has over {_MOST_ENTRIES:,} entries: stack them into tensors.")
-        )
+        if count >= _MOST_ENTRIES:
+            raise InputError(f"{path} has over {_MOST_ENTRIES:,} entries: stack them into tensors.")
         if isinstance(value, Tensor):
-            require(
-                (name not in tensors and not value.is_meta, f"{path} has no single set of values for {name}.")
-            )
+            if name in tensors or value.is_meta:
+                raise InputError(f"{path} has no single set of values for {name}.")
             tensors[name] = value
         else:
             others.append(name)

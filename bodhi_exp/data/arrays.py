@@ -32,13 +32,8 @@ class Arrays(Checked):
     def _paths(self) -> dict[str, Path]:
         given = {"clean": self.clean, "observed": self.observed, "sensitive": self.sensitive}
         paths = {role: Path(name).expanduser() for role, name in given.items() if name is not None}
-        require(
-            *(
-                (p.is_file(), f"dataset.{role}={p} is not a file: check the path.")
-                for role, p in paths.items()
-            )
-        )
-        for path in paths.values():
+        for role, path in paths.items():
+            require((path.is_file(), f"dataset.{role}={path} is not a file: check the path."))
             check_size(path, self.max_file_gb, "dataset.max_file_gb")
         return paths
 
@@ -49,10 +44,5 @@ class Arrays(Checked):
     def pairs(self, seed: int) -> list[LayerPair]:
         """Read the files, and return each layer's clean and observed features. The seed is not used."""
         arrays = {role: read_arrays(path, self.max_file_gb) for role, path in self._paths.items()}
-        first = slice(self.limit)
-        return [
-            LayerPair(
-                p.name, p.clean[first], None if p.observed is None else p.observed[first], p.sensitive[first]
-            )
-            for p in pair_layers(arrays["clean"], arrays["observed"], arrays.get("sensitive"), self.precision)
-        ]
+        pairs = pair_layers(arrays["clean"], arrays["observed"], arrays.get("sensitive"), self.precision)
+        return [pair.first(self.limit) for pair in pairs]

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from bodhi_exp.core.concepts import plain
-from bodhi_exp.core.errors import InputError, require, some
-from bodhi_exp.core.files import check_size, is_junk, read_json
+from bodhi_exp.core.errors import InputError, some
+from bodhi_exp.core.files import check_size, read_json
 from bodhi_exp.core.progress import warn_once
-from bodhi_exp.data.annotated import AnnotatedSource
+from bodhi_exp.data.annotated import AnnotatedSource, matching_files
 from bodhi_exp.data.coco_objects import Categories, identifier, read_region
 from bodhi_exp.data.images import UnreadableImageError, size_if_readable, unlisted_images
 from bodhi_exp.data.photos import Photo
@@ -38,8 +38,8 @@ class Coco(AnnotatedSource):
 
     def splits(self) -> dict[str, Path]:
         for layout in _LAYOUTS:
-            paths = sorted(self._root.glob(layout))
-            if files := [p for p in paths if not any(map(is_junk, p.relative_to(self._root).parts))]:
+            files = matching_files(self._root, layout)
+            if files:
                 by_folder = layout.startswith("*/")
                 return {f.parent.name if by_folder else f.stem.removeprefix("instances_"): f for f in files}
         return {}
@@ -80,9 +80,10 @@ class Coco(AnnotatedSource):
             split = self.split or file.stem.removeprefix("instances_")
         else:
             splits, advice = self.splits(), "Check dataset.root, or name the file in dataset.annotations."
-            require(
-                (splits, f"{self._root} has no COCO file, such as annotations/instances_*.json. {advice}")
-            )
+            if not splits:
+                raise InputError(
+                    f"{self._root} has no COCO file, such as annotations/instances_*.json. {advice}"
+                )
             file = splits[split := self._chosen(splits)]
         check_size(file, self.max_file_gb, "dataset.max_file_gb")
         document = read_json(file, self.encoding)

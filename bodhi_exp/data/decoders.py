@@ -89,13 +89,19 @@ def _upright(values: NDArray[Any], orientation: int) -> NDArray[Any]:
     return values[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
 
 
-def _orientation(image: Image.Image) -> int:
-    return int(image.getexif().get(ExifTags.Base.Orientation) or 1)
-
-
 def _content(file: IO[bytes]) -> bytes:
     file.seek(0)
     return file.read()
+
+
+def _orientation(file: IO[bytes], image: Image.Image) -> int:
+    if (
+        image.format == "PNG"
+    ):  # its metadata may follow the pixels, so Pillow would decode those to look for it
+        content = _content(file)
+        if not any(keyword in content for keyword in (b"eXIf", b"exif", b"com.adobe.xmp")):
+            return 1
+    return int(image.getexif().get(ExifTags.Base.Orientation) or 1)
 
 
 def _is_deep_colour(file: IO[bytes], head: bytes, image: ImageFile.ImageFile) -> bool:
@@ -117,7 +123,7 @@ def _deep_colour(file: IO[bytes], image: ImageFile.ImageFile) -> Samples:
         values = np.frombuffer(_content(file), ">u2", 3 * image.width * image.height, tile.offset)
         window = (0, tile.args[1]) if tile.args[1] < 65535 else None
         return Samples(values.reshape(image.height, image.width, 3), None, window)
-    orientation = _orientation(image)
+    orientation = _orientation(file, image)
     decode: Any = imagecodecs.png_decode if image.format == "PNG" else imagecodecs.jpeg2k_decode
     values = _upright(decode(_content(file)), orientation)
     return Samples(values) if values.shape[2] == 3 else Samples(values[..., :-1], values[..., -1])
@@ -133,7 +139,7 @@ def _by_pillow(file: IO[bytes], head: bytes, index: int) -> Iterator[Opened]:
         paged = image.format not in ("MPO", "PSD")
         yield Opened(
             image.width * image.height,
-            lambda: (image.height, image.width) if _orientation(image) in _SIDEWAYS else image.size,
+            lambda: (image.height, image.width) if _orientation(file, image) in _SIDEWAYS else image.size,
             lambda: _deep_colour(file, image) if deep_colour else ImageOps.exif_transpose(image),
             lambda: list(range(getattr(image, "n_frames", 1) if paged else 1)),
             image.format in ("JPEG", "MPO", "AVIF", "HEIF")

@@ -1,23 +1,30 @@
 """Pairing stored features with their pictures: by name where they have names, and otherwise by order."""
 
 import os
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
-from pathlib import Path, PurePath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from torch import Tensor
 
 from bodhi_exp.core.arrays import as_tensor
 from bodhi_exp.core.errors import InputError, require, some
+from bodhi_exp.core.files import walk_files
 from bodhi_exp.data.array_files import read_arrays
 
 _SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".safetensors", ".h5", ".hdf5")
 _LIMIT_GB = 8.0
 
 
-def _shared_folders(first: PurePath, second: PurePath) -> int:
+def _comparable(name: str) -> PurePosixPath:
+    """macOS stores an accent apart from its letter, and Windows divides a path with backslashes."""
+    return PurePosixPath(unicodedata.normalize("NFC", name).replace("\\", "/"))
+
+
+def _shared_folders(first: PurePosixPath, second: PurePosixPath) -> int:
     """Count the folders that two paths have in common, going up from their files."""
     pairs = zip(reversed(first.parent.parts), reversed(second.parent.parts), strict=False)
     return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
@@ -27,14 +34,16 @@ def _paired(names: Sequence[str], pictures: Sequence[str]) -> list[str]:
     """Return each picture's name among `names`: 7.jpg takes 7.npy or 7.jpg.npy, from the likeliest folder."""
     by_stem = defaultdict(list)
     for name in names:
-        path = PurePath(name)
+        path = _comparable(name)
         by_stem[path.stem if path.suffix.lower() in _SUFFIXES else path.name].append(name)
-    chosen = {}
+    chosen, folders = {}, {_comparable(picture).parent.name for picture in pictures} - {""}
     for picture in pictures:
-        path = PurePath(picture)
+        path = _comparable(picture)
         namesakes = by_stem[path.name] or by_stem[path.stem]
-        nearness = {name: _shared_folders(PurePath(name), path) for name in namesakes}
+        nearness = {name: _shared_folders(_comparable(name), path) for name in namesakes}
         best = [name for name in namesakes if nearness[name] == max(nearness.values())]
+        # Where cats/7.npy is missing, cats/7.jpg must not take dogs/7.npy.
+        best = [name for name in best if nearness[name] or _comparable(name).parent.name not in folders]
         require((len(best) < 2, f"The features of {picture} may be any of {some(best)}: keep one."))
         if best:
             chosen[picture] = best[0]
@@ -70,7 +79,7 @@ def features_of(stored: Any, pictures: Sequence[str]) -> list[Tensor]:
             one row for each picture, in their order.
     """
     if _is_path(stored) and (folder := Path(stored).expanduser()).is_dir():
-        stored = {str(path): path for path in sorted(folder.rglob("*")) if path.suffix.lower() in _SUFFIXES}
+        stored = {str(path): path for path in walk_files(folder) if path.suffix.lower() in _SUFFIXES}
     elif isinstance(stored, list | tuple) and stored and all(map(_is_path, stored)):
         stored = {os.fspath(path): Path(path).expanduser() for path in stored}
     if isinstance(stored, Mapping):

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from itertools import pairwise
 from pathlib import Path
 
-from bodhi_exp.core.errors import require
+from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.files import natural_order
 from bodhi_exp.core.progress import warn_once
 
@@ -56,7 +56,8 @@ def numbered_frames(
     counters = _counters(files) or []
     if counters and len(set(counters)) < len(files):
         twins.append("two pictures")
-    require(*((False, f"In {folder}, {pair} are the same frame: keep one.") for pair in twins[:1]))
+    if twins:
+        raise InputError(f"In {folder}, {twins[0]} are the same frame: keep one.")
     steps, fits = {b - a for a, b in pairwise(counters)}, max(annotated) <= len(files) + (first or 1) - 1
     # Names that step evenly or hold the time come from an extractor, and the annotations count its pictures.
     spaced = len(files) > 2 and min(steps, default=1) > 1 and fits and not set(annotated) <= set(counters)

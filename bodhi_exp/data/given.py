@@ -39,9 +39,10 @@ def given_photos(images: Any) -> list[Photo]:
     if isinstance(images, str | os.PathLike):
         return photos_below(os.fspath(images), "images")
     ordered = isinstance(images, Iterable) and not isinstance(images, set | frozenset | Mapping)
-    require(
-        (ordered, f"images is a {type(images).__name__}: give a folder, or a list of paths or PIL images.")
-    )
+    if not ordered:
+        raise InputError(
+            f"images is a {type(images).__name__}: give a folder, or a list of paths or PIL images."
+        )
     return on_one_scale([_photo(number, image) for number, image in enumerate(images)])
 
 
@@ -49,10 +50,8 @@ def given_classes(values: Any, name: str, count: int) -> list[str]:
     """Return one class for each image as text, with "" where it is None or NaN."""
     ordered = isinstance(values, Iterable) and not isinstance(values, str | set | frozenset | Mapping)
     require((ordered, f"{name} is a {type(values).__name__}: give a list with one value for each image."))
-    items = [
-        v.tolist() if hasattr(v, "tolist") else v
-        for v in (values.tolist() if hasattr(values, "tolist") else values)
-    ]
+    plain = values.tolist() if hasattr(values, "tolist") else values
+    items = [item.tolist() if hasattr(item, "tolist") else item for item in plain]
     require(
         (
             len(items) == count,

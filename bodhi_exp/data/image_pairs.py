@@ -10,11 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from bodhi_exp.core.errors import require, some
+from bodhi_exp.core.errors import InputError, require, some
 from bodhi_exp.core.files import existing_folder
 from bodhi_exp.core.identity import digest
 from bodhi_exp.core.progress import warn_once
-from bodhi_exp.data.decoders import Opened
 from bodhi_exp.data.folder import Folder
 from bodhi_exp.data.images import (
     Source,
@@ -65,11 +64,8 @@ class ImagePairs(Folder):
     @cached_property
     def _unpaired(self) -> list[str]:
         stems = set(map(_stem, self._scan.pictures))
-        return [
-            name
-            for name in find_images(existing_folder(self.observed, "dataset.observed"))
-            if _stem(name) not in stems
-        ]
+        observed = find_images(existing_folder(self.observed, "dataset.observed"))
+        return [name for name in observed if _stem(name) not in stems]
 
     def _check_range_used(self, photos: Sequence[Photo]) -> None:
         """The perturbed pictures may be the ones that use it, so `_observed` checks this."""
@@ -87,47 +83,44 @@ class ImagePairs(Folder):
         problem = "Pictures of more than 8 bits do not say which range the noise's scale is a share of"
         require((is_whole and not has_window, f"{problem}: {_RANGE}."))
 
-    def _header(self, source: Source) -> Opened:
+    def _is_lossy(self, source: Source) -> bool:
         with open_picture(source, self.max_pixels) as opened:
-            return opened
+            return opened.lossy
 
     def _partners(self, role: str, folder: str) -> Partners:
         found, partners, pages = defaultdict(list), Partners(), cache(pages_of)
         for name, path in find_images(existing_folder(folder, f"dataset.{role}")).items():
             found[_stem(name)].append(path)
         for photo in self.photos():
-            paths = found[
-                _stem(photo.name.rpartition("#")[0] if isinstance(photo.source, StackPage) else photo.name)
-            ]
-            require(
-                (len(paths) == 1, f"dataset.{role} has {len(paths)} pictures for {photo.name}: give it one.")
-            )
+            file_name = photo.name.rpartition("#")[0] if isinstance(photo.source, StackPage) else photo.name
+            paths = found[_stem(file_name)]
+            if len(paths) != 1:
+                raise InputError(f"dataset.{role} has {len(paths)} pictures for {photo.name}: give it one.")
             own = pages(photo.source.path) if isinstance(photo.source, StackPage) else [photo.source]
             theirs = pages(paths[0], animations=role == "masks")
             # A mask may have a page for each object, or one page for a whole stack.
             fits = len(theirs) == len(own) or (role == "masks" and 1 in (len(theirs), len(own)))
-            require(
-                (fits, f"{paths[0]} has {len(theirs)} pages and its clean picture {len(own)}: give as many.")
-            )
+            if not fits:
+                raise InputError(
+                    f"{paths[0]} has {len(theirs)} pages and its clean picture {len(own)}: give as many."
+                )
             theirs = [theirs[list(own).index(photo.source)]] if len(theirs) == len(own) else theirs
             sizes = {upright_size(source, self.max_pixels) for source in (photo.source, *theirs)}
-            require(
-                (len(sizes) == 1, f"{paths[0]} is not the size of {photo.name}: give it without resizing.")
-            )
+            if len(sizes) != 1:
+                raise InputError(f"{paths[0]} is not the size of {photo.name}: give it without resizing.")
             partners[photo.name] = theirs
         return partners
 
     @cached_property
     def _observed(self) -> dict[str, Photo]:
-        partners = self._partners("observed", self.observed)
-        sources = [pages[0] for pages in partners.values()]
+        sources = {name: pages[0] for name, pages in self._partners("observed", self.observed).items()}
         perturbed = [
-            Photo(name, pages[0], max_pixels=self.max_pixels, in_dataset=False)
-            for name, pages in partners.items()
+            Photo(name, page, None, self.max_pixels, in_dataset=False) for name, page in sources.items()
         ]
         require_deep(self.value_range, [*self.photos(), *perturbed])
         self._check_range_known(self.listing(), perturbed)
-        if lossy := [name_of_picture(source) for source in sources if self._header(source).lossy]:
+        lossy = [name_of_picture(source) for source in sources.values() if self._is_lossy(source)]
+        if lossy:
             warn_once(
                 f"Lossy compression has changed the noise in {some(lossy)}, and may sway the verdict: use PNG."
             )
@@ -143,11 +136,9 @@ class ImagePairs(Folder):
         return {} if self.masks is None else self._partners("masks", self.masks)
 
     def fingerprint(self) -> str:
-        partners: list[Sequence[Source]] = [
-            *([photo.source] for photo in self._observed.values()),
-            *self._masks.values(),
-        ]
-        return digest(super().fingerprint(), [list(map(source_digest, pages)) for pages in partners])
+        observed = [[source_digest(photo.source)] for photo in self._observed.values()]
+        masks = [list(map(source_digest, pages)) for pages in self._masks.values()]
+        return digest(super().fingerprint(), observed + masks)
 
     def perturbed(self, photo: Photo) -> Image.Image:
         """Return the picture after the user's pipeline."""

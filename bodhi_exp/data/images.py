@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from threading import Lock
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +26,7 @@ from bodhi_exp.data.decoders import (
     has_picture_signature,
     opened_page,
 )
+from bodhi_exp.data.parquet import ImageCell
 from bodhi_exp.data.scales import Extent, Range, Scale, finite, range_in_use
 
 MAX_PIXELS = 80_000_000
@@ -51,6 +52,11 @@ class UnreadableImageError(InputError):
 class OversizedImageError(InputError):
     """A picture with more pixels than the limit."""
 
+    @classmethod
+    def of(cls, name: str, max_pixels: int) -> "OversizedImageError":
+        """Return the error for the named picture."""
+        return cls(f"{name} is over the limit of {max_pixels:,} pixels: shrink it.")
+
 
 @dataclass(frozen=True)
 class StackPage:
@@ -60,54 +66,60 @@ class StackPage:
     index: int
 
 
-Source = Path | StackPage | bytes
+Source = Path | StackPage | ImageCell | bytes
 
 
-def name_of_picture(source: str | Source) -> str:
+def name_of_picture(source: Source) -> str:
     """Return what a message calls a picture."""
     if isinstance(source, bytes):
         return "an embedded image"
+    if isinstance(source, ImageCell):
+        return f"{source.digest[:16]} in {source.file}"
     return str(source.path if isinstance(source, StackPage) else source)
 
 
+def _file_of(source: Source) -> IO[bytes]:
+    if isinstance(source, bytes):
+        return io.BytesIO(source)
+    if isinstance(source, ImageCell):
+        return io.BytesIO(source.read())
+    return Path(source.path if isinstance(source, StackPage) else source).open("rb")
+
+
 @contextmanager
-def _reading(source: str | Source, max_pixels: int = 0) -> Iterator[Opened]:
-    content, index = (source.path, source.index) if isinstance(source, StackPage) else (source, 0)
+def open_header(source: Source, max_pixels: int = MAX_PIXELS) -> Iterator[Opened]:
+    """Open a picture with no check of its size. Whatever fails while it is open is an error that names it."""
+    name, index = name_of_picture(source), source.index if isinstance(source, StackPage) else 0
     try:
-        with (
-            io.BytesIO(content) if isinstance(content, bytes) else Path(content).open("rb") as file,
-            ExitStack() as stack,
-        ):
+        with _file_of(source) as file, ExitStack() as stack:
             with _OPENING:
                 if Image.MAX_IMAGE_PIXELS is not None:
                     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, max_pixels)
-                opened = stack.enter_context(opened_page(file, name_of_picture(source), index))
+                opened = stack.enter_context(opened_page(file, name, index))
             yield opened
-    except (InputError, ImportError, MemoryError, Image.DecompressionBombError):
+    except (InputError, ImportError, MemoryError):
         raise
+    except Image.DecompressionBombError:
+        raise OversizedImageError.of(name, max_pixels) from None
     except Exception as error:  # each decoder has errors of its own
         unknown = isinstance(error, UnidentifiedImageError)
         cause = "its format is not known" if unknown else getattr(error, "strerror", None) or error
-        advice = "Replace it, or leave it out."
+        cause = " ".join(str(cause).split()).rstrip(".")
         raise UnreadableImageError(
-            f"Cannot read the image {name_of_picture(source)}: {' '.join(str(cause).split()).rstrip('.')}. {advice}"
+            f"Cannot read the image {name}: {cause}. Replace it, or leave it out."
         ) from None
 
 
 @contextmanager
-def open_picture(source: str | Source, max_pixels: int) -> Iterator[Opened]:
-    """Open a picture that is within the limit. Whatever fails while it is open is an error that names it."""
-    name = name_of_picture(source)
-    too_large = f"{name} is over the limit of {max_pixels:,} pixels: shrink it."
-    try:
-        with _reading(source, max_pixels) as opened:
-            if opened.pixels > max_pixels:
-                raise OversizedImageError(too_large)
-            if not isinstance(source, StackPage) and (count := len(opened.pages())) > 1:
-                warn_once(f"{name} has {count} pages or frames, and only the first is read.")
-            yield opened
-    except Image.DecompressionBombError:
-        raise OversizedImageError(too_large) from None
+def open_picture(source: Source, max_pixels: int) -> Iterator[Opened]:
+    """Open a picture to decode it. One that is over the limit is refused, and unread pages are named."""
+    with open_header(source, max_pixels) as opened:
+        name = name_of_picture(source)
+        if opened.pixels > max_pixels:
+            raise OversizedImageError.of(name, max_pixels)
+        if not isinstance(source, StackPage) and (count := len(opened.pages())) > 1:
+            warn_once(f"{name} has {count} pages or frames, and only the first is read.")
+        yield opened
 
 
 def _to_eight_bits(values: NDArray[Any], window: Range | None = None) -> NDArray[np.uint8]:
@@ -140,7 +152,7 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def read_image(source: str | Source, max_pixels: int, scale: Scale | None = None) -> Image.Image:
+def read_image(source: Source, max_pixels: int, scale: Scale | None = None) -> Image.Image:
     """Return a picture as `load_image` does. One of more than 8 bits is shown on `scale`, or else on its own."""
     with open_picture(source, max_pixels) as opened:
         decoded = as_samples(opened.decode())
@@ -163,38 +175,11 @@ def load_image(
         is_range = len(value_range) == 2 and value_range[0] < value_range[1]
         require((is_range, f"value_range={value_range} is not a range: give black and white, as (0, 4095)."))
     try:
-        return read_image(path, max_pixels, Scale(stated=value_range))
+        return read_image(
+            Path(path) if isinstance(path, str) else path, max_pixels, Scale(stated=value_range)
+        )
     except OversizedImageError as error:
         raise OversizedImageError(f"{error} Or read it with load_image and a larger max_pixels.") from None
-
-
-def is_deep(source: Source, max_pixels: int) -> bool:
-    """Tell from its header whether a picture has more than 8 bits. One that cannot be opened has not."""
-    if isinstance(source, Path) and source.suffix.lower() in (".jpg", ".jpeg"):
-        return False
-    with suppress(UnreadableImageError, Image.DecompressionBombError), _reading(source, max_pixels) as opened:
-        return opened.deep
-    return False
-
-
-def stored_samples(source: Source, max_pixels: int) -> Samples | None:
-    """Return a deep picture's values as they are stored; or None for any other, or one that cannot be read."""
-    if is_deep(source, max_pixels):
-        with suppress(UnreadableImageError, OversizedImageError), open_picture(source, max_pixels) as opened:
-            decoded = as_samples(opened.decode())
-            return decoded if isinstance(decoded, Samples) else None
-    return None
-
-
-@contextmanager
-def advising_dataset_settings() -> Iterator[None]:
-    """Add to a picture's error the setting that a data set has for it. A Python caller has no such setting."""
-    try:
-        yield
-    except UnreadableImageError as error:
-        raise UnreadableImageError(f"{error} Or set dataset.skip_unreadable=true.") from None
-    except OversizedImageError as error:
-        raise OversizedImageError(f"{error} Or raise dataset.max_pixels.") from None
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:
@@ -209,25 +194,17 @@ def upright_size(source: Source, max_pixels: int = MAX_PIXELS) -> tuple[int, int
         return opened.size()
 
 
-def size_if_readable(source: Source, max_pixels: int) -> tuple[int, int]:
+def size_if_readable(source: Source, max_pixels: int = MAX_PIXELS) -> tuple[int, int]:
     """Return the upright size, or (0, 0) for a picture that will be reported or skipped once it is selected."""
     with suppress(UnreadableImageError, OversizedImageError):
         return upright_size(source, max_pixels)
     return 0, 0
 
 
-def page_count(source: Source) -> int:
-    """Return the number of pages or frames that a source stands for."""
-    if isinstance(source, StackPage):
-        return 1
-    with _reading(source) as opened:
-        return len(opened.pages())
-
-
 def pages_of(path: Path, *, animations: bool = False) -> list[Path | StackPage]:
     """Return each page of a TIFF or DICOM stack, and on request each frame of an animation, or else the file."""
     if animations or path.suffix.lower() not in _SINGLE_SUFFIXES:
-        with suppress(UnreadableImageError, Image.DecompressionBombError), _reading(path) as opened:
+        with suppress(UnreadableImageError, OversizedImageError), open_header(path) as opened:
             if (indices := opened.pages()) != [0]:
                 return [StackPage(path, index) for index in indices]
     return [path]

@@ -29,15 +29,12 @@ def number_rows(path: Path, encoding: str | None, expected: str) -> Iterator[tup
     started = False
     for number, line in enumerate(read_text(path, encoding).splitlines(), start=1):
         fields = _fields(line)
+        if not fields or line.lstrip().startswith("#"):
+            continue
         numeric = [bool(re.match(r"[+-]?\.?\d", field)) for field in fields]
-        is_heading = not started and not any(numeric[:1]) and sum(numeric) < 4
-        if (
-            is_heading
-            and not line.lstrip().startswith("#")
-            and {"x2", "xmax", "x_max"} & set(map(str.lower, fields))
-        ):
-            raise InputError(f"{path} has boxes by their corners: give {expected}.")
-        if not fields or line.lstrip().startswith("#") or is_heading:
+        if not started and not numeric[0] and sum(numeric) < 4:  # a title or a header
+            if {"x2", "xmax", "x_max"} & set(map(str.lower, fields)):
+                raise InputError(f"{path} has boxes by their corners: give {expected}.")
             continue
         if ";" in line and (grouped := re.search(r"(?<![^;])[ \"]*-?[1-9]\.\d{3}(?!\d)", line)):
             advice = "Save it with commas between fields."
@@ -60,11 +57,9 @@ def class_names(path: Path, encoding: str | None) -> list[str]:
         place: name for place, name in enumerate(one for one in lines if not one.startswith("# ")) if name
     }
     steps = {later - earlier for earlier, later in pairwise(names)}  # all 2 where line ends were doubled
-    require(
-        (names, f"{path} names no class: write one name on each line."),
-        (
-            len(steps) < 2,
-            f"{path} has an empty line, which may or may not be a class: fill it in, or remove it.",
-        ),
-    )
+    require((names, f"{path} names no class: write one name on each line."))
+    if len(steps) > 1:
+        raise InputError(
+            f"{path} has an empty line, which may or may not be a class: fill it in, or remove it."
+        )
     return list(names.values())

@@ -69,8 +69,8 @@ def label_pictures(pictures: Mapping[str, Path]) -> list[str]:
         if _is_flat(pictures[name])
     }
     for path, name in flat.items():
-        size = size_if_readable(path, MAX_PIXELS)
+        size = size_if_readable(path)
         partners = (other for other in others[_subject(PurePosixPath(name))] if other not in flat)
-        if any(size_if_readable(other, MAX_PIXELS) == size for other in partners):
+        if any(size_if_readable(other) == size for other in partners):
             labels.append(name)
     return sorted(labels)

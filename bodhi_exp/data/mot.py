@@ -39,9 +39,8 @@ def _rows(path: Path, encoding: str | None) -> list[list[float]]:
             raise InputError(problem)
         rows.append(row)
     require((rows, f"{path} has no rows: export it again, or remove it to audit without ground truth."))
-    require(
-        (not are_shares([row[2:6] for row in rows]), f"{path} has boxes in shares of the image: give pixels.")
-    )
+    if are_shares([row[2:6] for row in rows]):
+        raise InputError(f"{path} has boxes in shares of the image: give pixels.")
     return rows
 
 
@@ -64,7 +63,8 @@ def _labels(path: Path, rows: Sequence[Sequence[float]], names: Sequence[str] | 
             )
         advice = f"and labels.txt names {len(names)} classes: give every row one of those"
     unknown = sorted(set(classes) - table.keys())
-    require(*((False, f"{path} has the class {number:g}, {advice}.") for number in unknown[:1]))
+    if unknown:
+        raise InputError(f"{path} has the class {unknown[0]:g}, {advice}.")
     return [table[int(number)] for number in classes]
 
 
@@ -126,12 +126,10 @@ class Mot(PhotoSource):
         found = {
             place: self._frames_folder(place) for place in places if place == root or not is_junk(place.name)
         }
-        require(
-            (
-                any(found.values()),
-                f"{root / self.split} has no SEQUENCE/img1: check dataset.root and dataset.split.",
+        if not any(found.values()):
+            raise InputError(
+                f"{root / self.split} has no SEQUENCE/img1: check dataset.root and dataset.split."
             )
-        )
         return found
 
     @cached_property

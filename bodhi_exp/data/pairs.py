@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,29 +27,28 @@ class LayerPair:
     observed: Tensor | None
     sensitive: Tensor
 
+    def first(self, count: int | None) -> "LayerPair":
+        """Return the first images or, where there is no axis for images, the first vectors."""
+        observed = None if self.observed is None else self.observed[:count]
+        return LayerPair(self.name, self.clean[:count], observed, self.sensitive[:count])
+
     def blocks(self) -> Iterator[tuple[Tensor, Tensor | None, Tensor, Any]]:
         """Yield clean, observed, sensitive and origins for a few million values at a time."""
-        tokens = self.clean.shape[1] if self.clean.ndim == 3 else 1
+        has_images = self.clean.ndim == 3
+        tokens = self.clean.shape[1] if has_images else 1
         step = max(1, _BLOCK_VALUES // (tokens * self.clean.shape[-1]))
         for first in range(0, len(self.clean), step):
-            clean, observed = (
-                None if values is None else self._checked(values[first : first + step].flatten(0, -2), role)
-                for role, values in (("clean", self.clean), ("observed", self.observed))
-            )
-            assert clean is not None
-            rows = first * tokens + torch.arange(len(clean))
-            origins = (
-                (rows // tokens, rows % tokens) if self.clean.ndim == 3 else (torch.full_like(rows, -1), rows)
-            )
-            yield (
-                clean,
-                observed,
-                self.sensitive[first : first + step].flatten(),
-                torch.stack(origins, 1).numpy(),
-            )
+            part = slice(first, first + step)
+            clean = self._checked(self.clean[part], "clean")
+            observed = None if self.observed is None else self._checked(self.observed[part], "observed")
+            rows = first * tokens + np.arange(len(clean))
+            origins = np.divmod(rows, tokens) if has_images else (np.full_like(rows, -1), rows)
+            yield clean, observed, self.sensitive[part].flatten(), np.column_stack(origins)
 
     def _checked(self, values: Tensor, role: str) -> Tensor:
-        values = values.cpu() if values.is_floating_point() else values.cpu().double()
+        values = values.flatten(0, -2).cpu()
+        if not values.is_floating_point():
+            values = values.double()
         if not all_finite(widened(values)):
             raise InputError(
                 f"Layer {self.name} of {role} holds NaN or infinity: find where they arise, or drop those vectors."
@@ -72,16 +72,12 @@ def _mask(values: Any, name: str, shape: tuple[int, ...]) -> Tensor:
         return torch.ones((), dtype=torch.bool).expand(shape)
     mask = as_tensor(values, f"Layer {name} of sensitive").cpu()
     mask = mask.squeeze(1) if mask.ndim == 4 else mask  # a map's mask often keeps a channel axis
-    require(
-        (
-            mask.shape == shape,
-            f"Layer {name} of sensitive has shape {tuple(mask.shape)}: give {tuple(shape)}, a flag per vector.",
-        ),
-        (
-            ((mask == 0) | (mask == 1)).all(),
-            f"Layer {name} of sensitive is not boolean: give a mask, not indices or scores.",
-        ),
-    )
+    if mask.shape != shape:
+        raise InputError(
+            f"Layer {name} of sensitive has shape {tuple(mask.shape)}: give {shape}, a flag per vector."
+        )
+    if not ((mask == 0) | (mask == 1)).all():
+        raise InputError(f"Layer {name} of sensitive is not boolean: give a mask, not indices or scores.")
     return mask.bool()
 
 
@@ -93,17 +89,13 @@ def _pair(name: str, clean: Any, observed: Any, sensitive: Any, precision: str |
             one.view(torch.bfloat16) if one.dtype in _BITS else one for one in (clean, observed)
         )
     shape, other = tuple(clean.shape), tuple((clean if observed is None else observed).shape)
-    require(
-        (
-            clean.ndim in (2, 3, 4) and clean.numel(),
-            f"Layer {name} has shape {shape}: give (vectors, dim), (images, tokens, dim) or (images, channels, "
-            "height, width), with no empty axis.",
-        ),
-        (
-            shape == other,
-            f"Layer {name} is {shape} in clean but {other} in observed: give the same vectors in both.",
-        ),
-    )
+    if clean.ndim not in (2, 3, 4) or not clean.numel():
+        shapes = "(vectors, dim), (images, tokens, dim) or (images, channels, height, width)"
+        raise InputError(f"Layer {name} has shape {shape}: give {shapes}, with no empty axis.")
+    if shape != other:
+        raise InputError(
+            f"Layer {name} is {shape} in clean but {other} in observed: give the same vectors in both."
+        )
     if clean.ndim < 4:
         return LayerPair(name, clean, observed, _mask(sensitive, name, shape[:-1]))
     mask = _mask(sensitive, name, (shape[0], *shape[2:])).flatten(1)
@@ -128,12 +120,8 @@ def pair_layers(clean: Any, observed: Any, sensitive: Any, precision: str | None
                 f"clean has the layers {list(layers)}, but {role} has {list(named)}: give the same in both."
             )
         absent = [name for name, layer in named.items() if layer is None]
-        require(
-            (
-                given is None or role == "sensitive" or not absent,
-                f"observed has None for the layers {absent}.",
-            )
-        )
+        if absent and role == "observed" and given is not None:
+            raise InputError(f"observed has None for the layers {absent}.")
         partners.append(named)
     return [
         _pair(name, layer, partners[0][name], partners[1][name], precision) for name, layer in layers.items()

@@ -2,56 +2,70 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from statistics import median
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 from PIL import Image
+from pydantic import AfterValidator, Field
 
 from bodhi_exp.core.constraints import Checked, Count, CountOrZero
 from bodhi_exp.core.errors import InputError, require, some
 from bodhi_exp.core.identity import digest, file_digest
 from bodhi_exp.core.progress import track, warn_once
 from bodhi_exp.core.streams import stream
-from bodhi_exp.data.decoders import Samples
+from bodhi_exp.data.decoders import Samples, as_samples
 from bodhi_exp.data.images import (
     MAX_PIXELS,
+    OversizedImageError,
     Source,
     StackPage,
     UnreadableImageError,
-    advising_dataset_settings,
-    is_deep,
-    page_count,
+    open_header,
+    open_picture,
+    pages_of,
     read_image,
-    stored_samples,
     upright_size,
 )
+from bodhi_exp.data.parquet import ImageCell
 from bodhi_exp.data.regions import Annotation
 from bodhi_exp.data.scales import Extent, Scale, measured, range_in_use, storage
 
 ADD_ANNOTATIONS = "add plant=code, give a data set that is annotated with them, or change concepts"
 _DARK = 1 / 8  # of the range, for the brightest pixel of a typical picture
 
-ValueRange = Sequence[float] | Literal["each"] | None
+
+def _black_and_white(values: Sequence[float]) -> Sequence[float]:
+    if len(values) != 2 or values[0] >= values[1]:
+        raise ValueError
+    return values
+
+
+ValueRange = Annotated[
+    Literal["each"] | Annotated[Sequence[float], AfterValidator(_black_and_white)] | None,
+    Field(description="be a range from black to white, as [0,4095], or each"),
+]
 
 
 def source_digest(source: Source) -> str:
     """Return a fingerprint of a picture's file and, in a stack, of its place."""
     if isinstance(source, StackPage):
         return digest(file_digest(source.path), source.index)
+    if isinstance(source, ImageCell):
+        return source.digest
     return xxhash.xxh3_128_hexdigest(source) if isinstance(source, bytes) else file_digest(source)
 
 
 @dataclass(frozen=True)
 class Photo:
-    """A picture that is read on demand, from a file, a page of one or the bytes of one.
+    """A picture that is read on demand, from a file, a page of one, a cell of a table or bytes.
 
     Args:
         scale: If it has more than 8 bits, the values of black and white in its data set.
@@ -65,8 +79,17 @@ class Photo:
     scale: Scale | None = field(default=None, kw_only=True)
     in_dataset: bool = field(default=True, kw_only=True, compare=False)
 
-    def _advising(self) -> AbstractContextManager[None]:
-        return advising_dataset_settings() if self.in_dataset else nullcontext()
+    @contextmanager
+    def _advising(self) -> Iterator[None]:
+        """Add to an error the setting that a data set has for it. A Python caller has no such setting."""
+        try:
+            yield
+        except (UnreadableImageError, OversizedImageError) as error:
+            if not self.in_dataset:
+                raise
+            too_large = isinstance(error, OversizedImageError)
+            advice = "raise dataset.max_pixels" if too_large else "set dataset.skip_unreadable=true"
+            raise type(error)(f"{error} Or {advice}.") from None
 
     def load(self) -> Image.Image:
         """Return the picture upright and in 8-bit RGB."""
@@ -79,12 +102,27 @@ class Photo:
             return upright_size(self.source, self.max_pixels)
 
     def is_deep(self) -> bool:
-        """Tell from its header whether it has more than 8 bits."""
-        return is_deep(self.source, self.max_pixels)
+        """Tell from its header whether it has more than 8 bits. One that cannot be opened has not."""
+        if isinstance(self.source, Path) and self.source.suffix.lower() in (".jpg", ".jpeg"):
+            return False
+        with (
+            suppress(UnreadableImageError, OversizedImageError),
+            open_header(self.source, self.max_pixels) as opened,
+        ):
+            return opened.deep
+        return False
 
     def stored_samples(self) -> Samples | None:
         """Return its values as they are stored, if it has more than 8 bits and can be read."""
-        return stored_samples(self.source, self.max_pixels)
+        if not self.is_deep():
+            return None
+        with (
+            suppress(UnreadableImageError, OversizedImageError),
+            open_picture(self.source, self.max_pixels) as opened,
+        ):
+            decoded = as_samples(opened.decode())
+            return decoded if isinstance(decoded, Samples) else None
+        return None
 
     @property
     def original(self) -> "Photo":
@@ -98,10 +136,8 @@ class Photo:
     @cached_property
     def digest(self) -> str:
         """A fingerprint of the file's content, and of any scale on which it is read."""
-        return digest(self._stored_digest(), vars(self.scale)) if self.scale else self._stored_digest()
-
-    def _stored_digest(self) -> str:
-        return source_digest(self.source)
+        stored = source_digest(self.source)
+        return digest(stored, vars(self.scale)) if self.scale else stored
 
     def check_header(self) -> None:
         """Raise if the file is missing, too large, or not the size that its annotation describes."""
@@ -145,14 +181,6 @@ def judged_scale(photos: Sequence[Photo]) -> Scale:
                 f"for its value of {extent.peak:g}. That can hide a leak: leave it out, or state the range."
             )
     return Scale(**ranges)
-
-
-def value_range_condition(value_range: ValueRange) -> tuple[bool, str]:
-    """Return the condition for `require` that `value_range` is valid."""
-    problem = f"value_range={value_range} is not a range: give black and white, as [0,4095], or each."
-    if value_range is None or isinstance(value_range, str):
-        return value_range in (None, "each"), problem
-    return len(value_range) == 2 and value_range[0] < value_range[1], problem
 
 
 @dataclass(frozen=True)
@@ -228,10 +256,7 @@ class PhotoSource(Checked, ABC):
     value_range: ValueRange = None
 
     def conditions(self) -> list[tuple[object, str]]:
-        return [
-            (self.fold < self.folds, f"fold={self.fold} must be from 0 to folds - 1."),
-            value_range_condition(self.value_range),
-        ]
+        return [(self.fold < self.folds, f"fold={self.fold} must be from 0 to folds - 1.")]
 
     @abstractmethod
     def listing(self) -> Sequence[Photo]:
@@ -243,7 +268,8 @@ class PhotoSource(Checked, ABC):
     def counts(self) -> dict[str, int]:
         """Return what was skipped or repaired, for the run's metrics."""
         files = [photo.source for photo in self.photos() if isinstance(photo.source, Path)]
-        unread = sum(page_count(file) - 1 for file in files if file.suffix.lower() not in (".jpg", ".jpeg"))
+        paged = [file for file in files if file.suffix.lower() not in (".jpg", ".jpeg")]
+        unread = sum(len(pages_of(file, animations=True)) - 1 for file in paged)
         return {"images_skipped": self._selection[1], "pages_left_out": unread}
 
     def photos(self) -> list[Photo]:

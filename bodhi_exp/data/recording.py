@@ -44,10 +44,8 @@ class ServerLog:
     _counts: Counter[str] = field(default_factory=Counter)
 
     def __call__(self, client: int, kind: str, payload: bytes) -> None:
-        folder, name = (
-            self.run / "recording" / "server" / f"round-{self.round_number:04}",
-            f"client-{client}-{kind}",
-        )
+        folder = self.run / "recording" / "server" / f"round-{self.round_number:04}"
+        name = f"client-{client}-{kind}"
         write_bytes(folder / f"{name}-{self._counts[name]:05}.safetensors", payload)
         self._counts[name] += 1
 
@@ -106,16 +104,12 @@ class ClientRecording(Checked):
             FORMAT.read(client / MANIFEST)
             files[client.name] = sorted(client.glob("round-*/[0-9]*.safetensors"))[: self.limit]
         size = sum(path.stat().st_size for paths in files.values() for path in paths) / 1e9
-        require(
-            (
-                files and all(files.values()),
-                f"dataset.root={self.root} lacks a client's values: copy them there.",
-            ),
-            (
-                size <= self.max_file_gb,
-                f"The recording is {size:.3g} GB: set dataset.limit, or raise dataset.max_file_gb.",
-            ),
-        )
+        if not files or not all(files.values()):
+            raise InputError(f"dataset.root={self.root} lacks a client's values: copy them there.")
+        if size > self.max_file_gb:
+            raise InputError(
+                f"The recording is {size:.3g} GB: set dataset.limit, or raise dataset.max_file_gb."
+            )
         return files
 
     def fingerprint(self) -> str:

@@ -11,15 +11,14 @@ from bodhi_exp.core.identity import digest
 from bodhi_exp.data.images import find_images
 from bodhi_exp.data.photos import Photo, on_one_scale
 from bodhi_exp.data.vqa.content import content_of
-from bodhi_exp.data.vqa.records import as_text, read_records
-
-_LIMIT_GB = 0.1
+from bodhi_exp.data.vqa.records import as_text
+from bodhi_exp.data.vqa.table_files import read_records
 
 
 def read_classes(path: Path, subjects: Sequence[str]) -> dict[str, str]:
     """Return each subject's class, from a table with the columns `subject` and `class`."""
     classes: dict[str, str] = {}
-    for record in read_records(path, _LIMIT_GB, marks=("subject",)):
+    for record in read_records(path, marks=("subject",)):
         subject, name = record.text("subject"), record.label("class")
         problem = f"{record.place} gives {subject} the class '{name}', and an earlier row another: keep one."
         require((name, f"{record.place} has no class: fill it in, or remove the record."))
@@ -40,10 +39,8 @@ class Subjects:
     @classmethod
     def of(cls, root: str) -> "Subjects":
         """Read a folder that has one folder for each subject, and perhaps a `labels.csv`."""
-        folder, advice = (
-            existing_folder(root, "plant.root"),
-            "give each subject a folder of different photographs",
-        )
+        folder = existing_folder(root, "plant.root")
+        advice = "give each subject a folder of different photographs"
         found, owners = defaultdict(list), dict[str, str]()
         listed = [Photo(name, path, in_dataset=False) for name, path in find_images(folder).items()]
         for photo in on_one_scale(listed):

@@ -33,43 +33,10 @@ _COLUMNS = (
 )
 _SAMPLED_FILES = 200  # from which the meaning of the columns is judged
 
-RowKind = Literal["auto", "boxes", "polygons"]
-
 
 def _are_tracked(rows: Sequence[Sequence[float]]) -> bool:
     """A tracker adds a confidence and an id to each box, which is then as long as a triangle."""
     return all(len(row) == 6 and row[5] >= 1 and row[5].is_integer() for row in rows)
-
-
-def read_labels(
-    path: Path,
-    size: tuple[int, int],
-    description: YoloConfig,
-    encoding: str | None,
-    *,
-    outlines: bool,
-    kind: RowKind,
-) -> list[Region]:
-    """Return the objects in an image of some width and height, by their boxes unless `outlines` are wanted."""
-    rows, regions = list(number_rows(path, encoding, _COLUMNS)), []
-    all_boxes = kind == "boxes"
-    if kind == "auto":
-        all_boxes = description.has_keypoints or _are_tracked([row[1:] for _, row in rows])
-    for problem, (number, *values) in rows:
-        is_box = len(values) < 6 or all_boxes
-        shares = values[: 4 if is_box else len(values) // 2 * 2]
-        is_score_or_id = kind == "boxes" or len(values) != 5 or 0 <= values[4] <= 1 or values[4].is_integer()
-        if len(shares) < 4 or not all(-0.5 <= share <= 1.5 for share in shares) or not is_score_or_id:
-            raise InputError(problem)
-        if not number.is_integer() or (name := description.names.get(int(number))) is None:
-            advice = f"only {len(description.names)} classes are named, counted from 0: check dataset.classes"
-            raise InputError(f"{path} has the class {number:g}, and {advice}.")
-        points = [share * size[place % 2] for place, share in enumerate(shares)]
-        if is_box:
-            x, y, width, height = points
-            points = [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
-        regions.append(Region(name, enclosing_box(points), [points] if outlines and not is_box else None))
-    return regions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,7 +49,7 @@ class Yolo(AnnotatedSource):
     """
 
     classes: str | None = None
-    rows: RowKind = "auto"
+    rows: Literal["auto", "boxes", "polygons"] = "auto"
 
     def conditions(self) -> list[tuple[object, str]]:
         return [
@@ -103,10 +70,8 @@ class Yolo(AnnotatedSource):
         return LazyPhotos(names, self._photo)  # each needs its image's size, and `limit` may want a few
 
     def _check_columns(self, names: Sequence[str]) -> None:
-        files = {}
-        for file in islice(filter(None, map(self._label_file, names)), _SAMPLED_FILES):
-            check_size(file, self.max_file_gb, "dataset.max_file_gb")
-            files[file] = [row[1:] for _, row in number_rows(file, self.encoding, _COLUMNS)]
+        sampled = islice(filter(None, map(self._label_file, names)), _SAMPLED_FILES)
+        files = {file: [row[1:] for _, row in self._rows(file)] for file in sampled}
         check_fifth_number(files)
         if self.rows == "auto" and not self._description.has_keypoints:
             check_keypoints({file: rows for file, rows in files.items() if not _are_tracked(rows)})
@@ -150,10 +115,6 @@ class Yolo(AnnotatedSource):
         return unlisted_images(self._label_folders, self._images[0].values())
 
     def _concepts(self) -> Collection[str]:
-        return self._labels
-
-    @cached_property
-    def _labels(self) -> frozenset[str]:
         return frozenset(self._description.names.values())
 
     @cached_property
@@ -180,12 +141,10 @@ class Yolo(AnnotatedSource):
             for entry, (found, _) in parts.items()
             for name, path in found.items()
         }
-        require(
-            (
-                images,
-                f"{self._root} has no picture in this split: check dataset.split, or set dataset.images.",
+        if not images:
+            raise InputError(
+                f"{self._root} has no picture in this split: check dataset.split, or set dataset.images."
             )
-        )
         return dict(sorted(images.items())), sum(left_out for _, left_out in parts.values())
 
     @cached_property
@@ -213,21 +172,43 @@ class Yolo(AnnotatedSource):
         places = (folder / f"{image.stem}.txt" for folder in self._label_folders[image.parent])
         return next((place for place in places if place.is_file()), None)
 
+    def _rows(self, file: Path) -> list[tuple[str, list[float]]]:
+        check_size(file, self.max_file_gb, "dataset.max_file_gb")
+        return list(number_rows(file, self.encoding, _COLUMNS))
+
+    def _regions(self, file: Path, size: tuple[int, int]) -> list[Region]:
+        """Return the objects that a file of labels puts in an image of some width and height."""
+        rows, names, regions = self._rows(file), self._description.names, []
+        all_boxes = self.rows == "boxes"
+        if self.rows == "auto":
+            all_boxes = self._description.has_keypoints or _are_tracked([row[1:] for _, row in rows])
+        for problem, (number, *values) in rows:
+            is_box = len(values) < 6 or all_boxes
+            shares = values[: 4 if is_box else len(values) // 2 * 2]
+            if len(shares) < 4 or not all(-0.5 <= share <= 1.5 for share in shares):
+                raise InputError(problem)
+            if (
+                len(values) == 5
+                and self.rows != "boxes"
+                and not (0 <= values[4] <= 1 or values[4].is_integer())
+            ):
+                raise InputError(problem)  # neither a confidence nor an id
+            if number not in names:
+                advice = f"only {len(names)} classes are named, counted from 0: check dataset.classes"
+                raise InputError(f"{file} has the class {number:g}, and {advice}.")
+            points = [share * size[place % 2] for place, share in enumerate(shares)]
+            if is_box:
+                x, y, width, height = points
+                points = [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
+            outline = [points] if self.regions == "masks" and not is_box else None
+            regions.append(Region(names[int(number)], enclosing_box(points), outline))
+        return regions
+
     def _photo(self, name: str) -> Photo:
         path, annotation = self._images[0][name], None
         if self.regions != "none":
-            size, regions = size_if_readable(path, self.max_pixels), []
-            if file := self._label_file(name):
-                check_size(file, self.max_file_gb, "dataset.max_file_gb")
-                regions = read_labels(
-                    file,
-                    size,
-                    self._description,
-                    self.encoding,
-                    outlines=self.regions == "masks",
-                    kind=self.rows,
-                )
-            annotation = Annotation(*size, self._labels, regions)
+            size, file = size_if_readable(path, self.max_pixels), self._label_file(name)
+            annotation = Annotation(*size, self._concepts(), self._regions(file, size) if file else [])
         return Photo(name, path, annotation, self.max_pixels)
 
 

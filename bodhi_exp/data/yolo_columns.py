@@ -7,7 +7,7 @@ from pathlib import Path
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.progress import warn_once
 
-Rows = Mapping[Path, Sequence[Sequence[float]]]  # each file's rows, without their class
+RowsByFile = Mapping[Path, Sequence[Sequence[float]]]  # each file's rows, without their class
 
 _MARGIN = 0.1  # of a box's side, by which a keypoint may lie outside it
 
@@ -39,7 +39,7 @@ def _is_pose(row: Sequence[float], step: int) -> bool:
     return not in_box(row[2:4]) or _crosses_itself(corners)
 
 
-def check_keypoints(files: Rows) -> None:
+def check_keypoints(files: RowsByFile) -> None:
     """Raise if the long rows are poses. Those all have one length, and their points lie in their boxes."""
     long = [(path, row) for path, rows in files.items() for row in rows if len(row) > 5]
     if len({len(row) for _, row in long}) != 1:
@@ -51,7 +51,7 @@ def check_keypoints(files: Rows) -> None:
         )
 
 
-def check_fifth_number(files: Rows) -> None:
+def check_fifth_number(files: RowsByFile) -> None:
     """Raise if the number after a box looks like an angle. Warn if only its author could tell."""
     fifths = {path: [row[4] for row in rows if len(row) == 5] for path, rows in files.items()}
     values = {value for own in fifths.values() for value in own}

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -10,7 +11,8 @@ import yaml
 
 from bodhi_exp.core.concepts import plain
 from bodhi_exp.core.errors import InputError, require
-from bodhi_exp.core.files import is_junk, read_text
+from bodhi_exp.core.files import read_text
+from bodhi_exp.data.annotated import matching_files
 from bodhi_exp.data.images import scan_images
 from bodhi_exp.data.label_files import class_names
 
@@ -66,27 +68,25 @@ def _entries(value: Any) -> list[str]:
 
 def description_files(root: Path, encoding: str | None) -> list[Path]:
     """Return the files that name a data set's classes: those of the first kind that is there."""
-    files = [path for path in sorted(root.glob("*.y*ml")) if not is_junk(path.name)]
+    files = matching_files(root, "*.y*ml")
     files = [path for path in files if re.search(r"""\bnames["']?\s*:""", read_text(path, encoding))]
     if files:
         return [path for path in files if path.stem in ("data", "dataset")][:1] or files
-    for pattern in (prefix + name for prefix in ("", "*/", "*/*/") for name in _NAME_FILES):
-        if files := [
-            p for p in sorted(root.glob(pattern)) if not any(map(is_junk, p.relative_to(root).parts))
-        ]:
+    for prefix, name in product(("", "*/", "*/*/"), _NAME_FILES):
+        files = matching_files(root, prefix + name)
+        if files:
             return files
     return []
 
 
 def split_folders(root: Path) -> dict[str, list[str]]:
     """Return the splits of a data set that does not describe them, or else all of it as one."""
+    folders = sorted(
+        path.relative_to(root).as_posix() for path in (*root.glob("*/"), *root.glob("images/*/"))
+    )
     for layout in (f"images/({_SPLIT})", f"({_SPLIT})", r"obj_(.+)_data"):
-        names = [
-            path.relative_to(root).as_posix()
-            for pattern in ("*/", "images/*/")
-            for path in root.glob(pattern)
-        ]
-        if found := [match for name in sorted(names) if (match := re.fullmatch(layout, name, re.IGNORECASE))]:
+        found = list(filter(None, (re.fullmatch(layout, name, re.IGNORECASE) for name in folders)))
+        if found:
             return {m[1]: [f"{m[0]}/images" if (root / m[0] / "images").is_dir() else m[0]] for m in found}
     return {"all": ["images" if (root / "images").is_dir() else "."]}
 
@@ -105,9 +105,8 @@ def images_of(entry: str, root: Path, base: str, encoding: str | None) -> tuple[
     place = _located(entry, root, root / Path(base).expanduser())
     if place.is_dir():
         return scan_images(place)
-    require(
-        (place.is_file(), f"{place} does not exist: set dataset.split, or name a folder in dataset.images.")
-    )
+    if not place.is_file():
+        raise InputError(f"{place} does not exist: set dataset.split, or name a folder in dataset.images.")
     lines = [line for line in read_text(place, encoding).splitlines() if line.strip()]
     paths = [_located(line, place.parent, root) for line in lines]
     return {(p.relative_to(root) if p.is_relative_to(root) else p).as_posix(): p for p in paths}, 0
@@ -125,10 +124,5 @@ def label_folders(images: Path) -> Iterator[Path]:
 
 def is_note(path: str) -> bool:
     """Tell by its name whether a text file among the labels is a list or a note."""
-    return bool(
-        re.search(
-            rf"[/\\](classes|labels|images|notes|licen[cs]e|readme[^/\\]*|{_SPLIT})\.txt$",
-            path,
-            re.IGNORECASE,
-        )
-    )
+    usual = rf"classes|labels|images|notes|licen[cs]e|readme.*|{_SPLIT}"
+    return bool(re.fullmatch(usual, Path(path).stem, re.IGNORECASE))

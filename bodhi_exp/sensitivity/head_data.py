@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar
 
 from bodhi_exp.core.concepts import plain, require_known
 from bodhi_exp.core.constraints import Checked, at_least
-from bodhi_exp.core.errors import InputError, require
+from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.identity import digest
 from bodhi_exp.core.streams import stream
 from bodhi_exp.data.annotated import AnnotatedSource
@@ -162,9 +162,10 @@ class FolderLabels(SensitivityData):
     def _training(self, concepts: Sequence[str]) -> list[Labelled]:
         photos = on_one_scale(Folder(root=self.root, max_pixels=self.max_pixels).listing())
         labelled = [(plain(photo.name.partition("/")[0]), photo) for photo in photos if "/" in photo.name]
-        require(
-            (labelled, f"sensitivity_data.root={self.root} has no label folders, such as person/ and other/.")
-        )
+        if not labelled:
+            raise InputError(
+                f"sensitivity_data.root={self.root} has no label folders, such as person/ and other/."
+            )
         require_known(concepts, {label for label, _ in labelled}, f"The folder {self.root}")
         # A picture that is filed under two labels is sensitive if either is.
         sensitive = {photo.digest for label, photo in labelled if label in concepts}

@@ -27,11 +27,21 @@ def test_files_and_keys_pair_by_name_in_any_order(tmp_path):
     assert numbers(tmp_path) == numbers(files) == numbers(by_name) == [0, 1, 2, 3]
 
 
+def test_names_pair_however_the_system_spelled_them(tmp_path):
+    for number, name in enumerate(["cafe\u0301.npy", ".ipynb_checkpoints/café.npy"]):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        np.save(tmp_path / name, np.full((4, 3), number))
+    assert numbers(tmp_path, ["café.jpg"]) == [0]
+    from_windows = {rf"C:\out\{folder}\1.npy": np.full((4, 3), n) for n, folder in enumerate("ab")}
+    assert numbers(from_windows, ["b/1.jpg", "a/1.jpg"]) == [1, 0]
+
+
 @pytest.mark.parametrize(
     ("names", "pictures", "said"),
     [
         (["1", "2"], ["1.jpg", "3.jpg"], "no features for 3.jpg"),
         (["x/1.npy", "y/1.npy"], ["1.jpg"], "may be any of x/1.npy, y/1.npy"),
+        (["b/1.npy", "b/2.npy"], ["a/1.jpg", "b/2.jpg"], "no features for a/1.jpg"),
         (["1"], ["a/1.jpg", "b/1.jpg"], "Several pictures"),
     ],
 )

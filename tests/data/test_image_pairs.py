@@ -74,7 +74,11 @@ def test_a_range_without_a_use_and_lossy_noise_are_named(tmp_path, warned):
         tmp_path, "jpg", lambda path, values: Image.fromarray(levels(values, 255).astype("u1")).save(path)
     )
     assert ImagePairs(**places).fingerprint() and "Lossy compression" in warned()
-    for value_range, message in ([0, 255], "there are none"), ([255], "not a range"), ([1, 0], "not a range"):
+    for value_range, message in (
+        ([0, 255], "there are none"),
+        ([255], "must be a range"),
+        ([1, 0], "must be a range"),
+    ):
         with pytest.raises(InputError, match=message):
             ImagePairs(**places, value_range=value_range).fingerprint()
 

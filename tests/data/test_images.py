@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image, PngImagePlugin
 
 import bodhi_exp
 from bodhi_exp.core.errors import InputError
@@ -92,3 +92,15 @@ def test_folds_divide_the_images():
         photo.name for photo in Sample().photos()
     )
     assert sorted(map(len, folds)) == [2, 3, 3]
+
+
+@pytest.mark.parametrize("kind", ["none", "exif", "xmp"])
+def test_a_pngs_size_is_upright_and_needs_no_decoding_unless_it_may_be_turned(tmp_path, monkeypatch, kind):
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
+    (text := PngImagePlugin.PngInfo()).add_itxt("XML:com.adobe.xmp", '<x tiff:Orientation="6"/>', zip=True)
+    options = {"none": {}, "exif": {"exif": exif}, "xmp": {"pnginfo": text}}[kind]
+    Image.new("RGB", (6, 4)).save(path := tmp_path / "a.png", **options)
+    expected = bodhi_exp.load_image(path).size
+    if kind == "none":
+        monkeypatch.setattr(PngImagePlugin.PngImageFile, "load", lambda _: pytest.fail("it was decoded"))
+    assert upright_size(path) == expected == ((6, 4) if kind == "none" else (4, 6))

@@ -11,9 +11,9 @@ import tifffile
 from PIL import Image
 from pyarrow import parquet
 
+from bodhi_exp.data.parquet import parquet_rows
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.regions import Annotation, Region
-from bodhi_exp.data.vqa.parquet import parquet_rows
 from bodhi_exp.data.vqa.releases import photo_at
 from tests.data.test_formats import COLOUR, GREY, deep, write_dicom
 from tests.data.vqa.test_benchmarks import release

@@ -20,7 +20,7 @@ from bodhi_exp.audit.blackbox.game import Aim, Count
 from bodhi_exp.audit.blackbox.inputs import against_zeros, candidates, given_pairs
 from bodhi_exp.audit.blackbox.search import GameResult, run_game
 from bodhi_exp.core.constraints import CountOrZero, Positive, at_least, checked
-from bodhi_exp.core.errors import require
+from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.streams import seeded_globally, stream
 from bodhi_exp.mechanisms.noise import Adjacency, Delta
 
@@ -146,12 +146,8 @@ def audit_mechanism(
     """
     shape = (shape,) if isinstance(shape, int) else shape
     check_settings(mechanism, shape, epsilon, delta, trials, alpha, mu)
-    require(
-        (
-            pairs is None or adjacency == "replace",
-            "pairs says which inputs are neighbours: leave adjacency out.",
-        ),
-    )
+    if pairs is not None and adjacency != "replace":
+        raise InputError("pairs says which inputs are neighbours: leave adjacency out.")
     tried = list(candidates(shape, seed)) if pairs is None else given_pairs(pairs)
     tried = list(map(against_zeros, tried)) if adjacency == "zero" else tried
     fits = tuple(shape) == _USUAL_SHAPE or all(pair.first.shape == tuple(shape) for pair in tried)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bodhi_exp.core.arrays import as_tensor, widened
-from bodhi_exp.core.errors import require
+from bodhi_exp.core.errors import InputError, require
 
 REFUSALS = (ValueError, AssertionError, RuntimeError, ArithmeticError)
 _VALUES_IN_A_BATCH, _MOST_ROWS = 1 << 19, 250
@@ -51,12 +51,10 @@ class OutputSampler:
             if self.refusal_width is None:
                 raise
             return torch.full((len(batch), self.refusal_width), torch.nan)
-        require(
-            (
-                hasattr(output, "shape"),
-                f"The mechanism returned a {type(output).__name__}: return a tensor or an array.",
+        if not hasattr(output, "shape"):
+            raise InputError(
+                f"The mechanism returned a {type(output).__name__}: return a tensor or an array."
             )
-        )
         values = as_tensor(output, "The mechanism's output")
         values = values.dequantize() if values.is_quantized else values
         problem = f"The mechanism gave the shape {[*values.shape]} for {len(batch)} inputs: return one row for each."

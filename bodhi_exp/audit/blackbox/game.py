@@ -12,7 +12,7 @@ from bodhi_exp.audit.blackbox.draws import OutputSampler
 from bodhi_exp.audit.blackbox.inputs import Pair
 from bodhi_exp.audit.blackbox.scores import Moments, Score, scores
 from bodhi_exp.core.arrays import all_finite
-from bodhi_exp.core.errors import require
+from bodhi_exp.core.errors import InputError
 
 _DISPERSION_FORGIVEN = 1.15  # with about one error in a call, the statistic is so much larger by itself
 
@@ -136,12 +136,8 @@ def look(sampler: OutputSampler, pair: Pair, count: int, aims: Sequence[Aim], *,
         for size in (count // 3, count - count // 3)
     )
     widths = {side.shape[1] for side in (*known, *unseen)}
-    require(
-        (
-            len(widths) == 1,
-            f"The size of the mechanism's output varies, for {pair.words}: pad it to one size.",
-        )
-    )
+    if len(widths) != 1:
+        raise InputError(f"The size of the mechanism's output varies, for {pair.words}: pad it to one size.")
     change = (pair.second - pair.first).flatten()
     found = [
         _tests(pair, name, score, unseen, aims)

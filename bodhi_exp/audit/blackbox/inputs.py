@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bodhi_exp.core.arrays import as_tensor
-from bodhi_exp.core.errors import require
+from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.streams import stream
 
 HUGE, LARGE = 1e6, 1e3  # each beyond any clip, so that what grows between them was not clipped
@@ -64,12 +64,8 @@ def given_pairs(pairs: Any) -> list[Pair]:
         two = hasattr(pair, "__len__") and len(pair) == 2
         require((two, f"pairs[{number}] is not two inputs: give pairs=[(first, second), ...]."))
         first, second = (torch.atleast_1d(as_tensor(x, f"pairs[{number}]").float().cpu()) for x in pair)
-        require(
-            (
-                first.shape == second.shape,
-                f"pairs[{number}] has the shapes {[*first.shape]} and {[*second.shape]}.",
-            )
-        )
+        if first.shape != second.shape:
+            raise InputError(f"pairs[{number}] has the shapes {[*first.shape]} and {[*second.shape]}.")
         found.append(Pair(first, second, f"pair {number} of those given"))
     require((found, "pairs is empty: give some, or None to take any two inputs as neighbours."))
     return found

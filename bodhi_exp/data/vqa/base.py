@@ -8,7 +8,7 @@ from typing import Literal, Protocol, runtime_checkable
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.vqa.content import content_of
 
-Score = Literal["soft", "exact", "recall"]
+ScoreName = Literal["soft", "exact", "recall"]
 Split = Literal["train", "test", "all"]
 
 NEUTRAL = "What is in the picture?"  # for a photograph that comes with no question
@@ -29,7 +29,7 @@ class Question:
     photo: Photo
     text: str = NEUTRAL
     answers: tuple[str, ...] = ()
-    score: Score = "exact"
+    score: ScoreName = "exact"
     kind: str = "all"
     attributes: Mapping[str, str] = field(default_factory=dict)
     image_id: str = ""

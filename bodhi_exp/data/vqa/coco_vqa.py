@@ -16,6 +16,7 @@ from bodhi_exp.data.vqa.records import Record
 from bodhi_exp.data.vqa.releases import Benchmark, answers_of, photo_at
 from bodhi_exp.data.vqa.source import Listing, Subsets
 from bodhi_exp.data.vqa.stems import Stemmed
+from bodhi_exp.data.vqa.table_files import read_records
 from bodhi_exp.data.yolo import coco_or_yolo
 
 
@@ -58,9 +59,9 @@ class Vqav2(Benchmark):
         return self.reader(self._read, file, asked, images, subset)
 
     def _read(self, file: Path, asked: Path, images: Path, subset: str) -> Iterator[Question]:
-        annotations = {r.text("question_id"): r for r in self.records(file, "annotations")}
+        annotations = {r.text("question_id"): r for r in read_records(file, self.encoding, key="annotations")}
         photo_of = cache(lambda number: photo_at(f"COCO_{subset}_{number:0>12}.jpg", images, self.max_pixels))
-        for record in self.records(asked, "questions"):
+        for record in read_records(asked, self.encoding):
             number, image_id = record.text("question_id"), record.text("image_id")
             annotation = annotations.get(number)
             if annotation is None or annotation.optional("image_id") not in ("", image_id):
@@ -100,12 +101,10 @@ class Vqav2(Benchmark):
         require((sources, f"dataset.masks={self.masks} has no annotations: give a COCO or YOLO folder."))
         found = {_image_id(photo.name): photo.annotation for source in sources for photo in source.listing()}
         found.pop(None, None)
-        require(
-            (
-                found,
-                f"No image in dataset.masks={self.masks} is named by its COCO id, as 000000000025.jpg is.",
+        if not found:
+            raise InputError(
+                f"No image in dataset.masks={self.masks} is named by its COCO id, as 000000000025.jpg is."
             )
-        )
         return found
 
 

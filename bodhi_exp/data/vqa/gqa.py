@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from bodhi_exp.core.errors import require
+from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.files import read_json
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.vqa.base import Question
-from bodhi_exp.data.vqa.records import Record, read_records
+from bodhi_exp.data.vqa.records import Record
 from bodhi_exp.data.vqa.releases import Benchmark, answers_of, photo_at
 from bodhi_exp.data.vqa.source import Subsets
+from bodhi_exp.data.vqa.table_files import read_records
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,26 +55,22 @@ class Gqa(Benchmark):
         for file in files:
             subset, _, role = file.parent.name.rpartition("_")
             parts[subset][role].append(file)
-        return {
+        joined = {
             subset: self.reader(self._join, roles["instructions"], roles["images"], self.folder)
             for subset, roles in parts.items()
             if roles["instructions"] and self._wanted(subset)
-        } or super().released(
-            [file for file in files if not file.parent.name.endswith(("_instructions", "_images"))]
-        )
+        }
+        others = [file for file in files if not file.parent.name.endswith(("_instructions", "_images"))]
+        return joined or super().released(others)
 
     def _join(self, instructions: Sequence[Path], images: Sequence[Path], folder: Path) -> Iterator[Question]:
-        cells = {
-            r.text("id"): r.raw("image") for file in images for r in read_records(file, self.max_file_gb)
-        }
+        cells = {r.text("id"): r.raw("image") for file in images for r in read_records(file)}
         for record in self.answered(instructions):
             image_id = record.text("imageId")
-            require(
-                (
-                    image_id in cells,
-                    f"{record.place}: image {image_id} is in no *_images file. Download them all.",
+            if image_id not in cells:
+                raise InputError(
+                    f"{record.place}: image {image_id} is in no *_images file. Download them all."
                 )
-            )
             yield self.question(record, photo_at(cells[image_id], folder, self.max_pixels), "")
 
     def question(self, record: Record, photo: Photo, number: str) -> Question:

@@ -1,6 +1,6 @@
 """VQA-RAD, SLAKE and PathVQA: exact match for closed questions, word recall for open ones."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from bodhi_exp.data.vqa.base import Question
 from bodhi_exp.data.vqa.records import Record
 from bodhi_exp.data.vqa.releases import Benchmark, photo_at
 from bodhi_exp.data.vqa.source import Subsets
+from bodhi_exp.data.vqa.table_files import read_records
 
 
 def _given(record: Record, *names: str) -> str:
@@ -41,7 +42,7 @@ class Medical(Benchmark):
             {"organ": organ} if organ else {},
         )
 
-    def _questions(self, records: Sequence[Record], images: Path, suffix: str = "") -> Iterator[Question]:
+    def _questions(self, records: Iterable[Record], images: Path, suffix: str = "") -> Iterator[Question]:
         for number, record in enumerate(records):
             name = record.text("image_name", "img_name", "image").removesuffix(suffix) + suffix
             yield self.question(record, photo_at(name, images, self.max_pixels), f"{images.name}-{number}")
@@ -60,7 +61,7 @@ class VqaRad(Medical):
         return {name: self.reader(self._read, file, images, name) for name in ("train", "test") if file}
 
     def _read(self, file: Path, images: Path, subset: str) -> Iterator[Question]:
-        records = self.records(file)
+        records = read_records(file, self.encoding)
         chosen = [r for r in records if _given(r, "phrase_type").startswith("test") == (subset == "test")]
         return self._questions(chosen, images)
 
@@ -79,7 +80,7 @@ class Slake(Medical):
         }
 
     def _read(self, file: Path, images: Path) -> Iterator[Question]:
-        english = [r for r in self.records(file) if _given(r, "q_lang") in ("en", "")]
+        english = [r for r in read_records(file, self.encoding) if _given(r, "q_lang") in ("en", "")]
         return self._questions(english, images)
 
 
@@ -97,4 +98,4 @@ class PathVqa(Medical):
         }
 
     def _read(self, file: Path, images: Path) -> Iterator[Question]:
-        return self._questions(self.records(file), images, ".jpg")
+        return self._questions(read_records(file, self.encoding), images, ".jpg")

@@ -12,12 +12,13 @@ from typing import ClassVar
 from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.files import existing_folder, walk_files
 from bodhi_exp.core.hub import download
+from bodhi_exp.data.parquet import ImageCell
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.vqa.base import Question
-from bodhi_exp.data.vqa.parquet import EmbeddedPhoto, ImageCell
-from bodhi_exp.data.vqa.records import Record, as_text, json_records, read_records
+from bodhi_exp.data.vqa.records import Record, as_text
 from bodhi_exp.data.vqa.source import Subsets
 from bodhi_exp.data.vqa.stored import StoredSource
+from bodhi_exp.data.vqa.table_files import read_records
 
 HUB_PREFIX = "hf:"
 _SYNONYMS = (("train2014", "train"), ("val2014", "validation", "validate", "val"))  # among releases
@@ -26,7 +27,7 @@ _SYNONYMS = (("train2014", "train"), ("val2014", "validation", "validate", "val"
 def photo_at(value: object, folder: Path, max_pixels: int) -> Photo:
     """Return the photograph that a cell embeds, or names relative to `folder`."""
     if isinstance(value, ImageCell):
-        return EmbeddedPhoto(value.digest[:16], value.file, max_pixels=max_pixels, cell=value)
+        return Photo(value.digest[:16], value, max_pixels=max_pixels)
     name = as_text(value).replace("\\", "/")
     return Photo(name, folder / Path(name).expanduser(), max_pixels=max_pixels)
 
@@ -91,10 +92,6 @@ class Benchmark(StoredSource):
         require((found, problem))
         return found
 
-    def records(self, file: Path, key: str | None = None) -> list[Record]:
-        """Return the records of a JSON list, which may stand under `key`."""
-        return json_records(file, self.max_file_gb, key, self.encoding)
-
     def released(self, files: Sequence[Path]) -> Subsets:
         """Return the subsets of a release whose files are named like train-00000-of-00002.parquet."""
         shards = defaultdict(list)
@@ -107,15 +104,14 @@ class Benchmark(StoredSource):
     def answered(self, files: Sequence[Path]) -> Iterator[Record]:
         """Yield the records of all files but those of a test set whose answers are withheld."""
         for file in files:
-            records = list(read_records(file, self.max_file_gb))
+            records = list(read_records(file))
             if any(record.answers() for record in records):
                 yield from records
 
     def _read_shards(self, subset: str, files: Sequence[Path], folder: Path) -> Iterator[Question]:
         for number, record in enumerate(self.answered(files)):
-            require(
-                (record.raw("image"), f"{record.place} has no image: use a release that embeds its images.")
-            )
+            if not record.raw("image"):
+                raise InputError(f"{record.place} has no image: use a release that embeds its images.")
             photo = photo_at(record.raw("image"), folder, self.max_pixels)
             yield self.question(record, photo, f"{subset}-{number}")
 

@@ -15,7 +15,7 @@ from bodhi_exp.core.errors import one_of, require
 from bodhi_exp.core.identity import digest
 from bodhi_exp.core.progress import warn
 from bodhi_exp.data.images import MAX_PIXELS, UnreadableImageError
-from bodhi_exp.data.photos import Photo, SharedScale, ValueRange, require_deep, value_range_condition
+from bodhi_exp.data.photos import Photo, SharedScale, ValueRange, require_deep
 from bodhi_exp.data.vqa.base import Question, Split
 from bodhi_exp.data.vqa.content import Contents, split_of
 from bodhi_exp.data.vqa.stems import spelled_out
@@ -103,9 +103,6 @@ class VqaSource(Checked, ABC):
     # The names of the official parts. The first that is present serves.
     train_names: ClassVar[Sequence[str]] = ("train", "training")
     test_names: ClassVar[Sequence[str]] = ("test", "testing", "validation", "validate", "valid", "val")
-
-    def conditions(self) -> list[tuple[object, str]]:
-        return [value_range_condition(self.value_range)]
 
     @abstractmethod
     def subsets(self) -> Subsets:

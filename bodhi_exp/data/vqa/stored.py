@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
-from functools import partial
 from importlib.metadata import version
 from itertools import accumulate
 from pathlib import Path
@@ -13,14 +12,13 @@ import torch
 
 from bodhi_exp.core.cache import Entry
 from bodhi_exp.core.code import code_digest
-from bodhi_exp.core.files import text_and_warning
+from bodhi_exp.core.files import check_size, text_and_warning
 from bodhi_exp.core.identity import digest, file_digest
 from bodhi_exp.core.progress import warn_once
+from bodhi_exp.data.parquet import ImageCell, is_parquet
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.vqa.base import Question
 from bodhi_exp.data.vqa.content import packed, unpacked
-from bodhi_exp.data.vqa.parquet import EmbeddedPhoto, ImageCell, is_parquet
-from bodhi_exp.data.vqa.records import checked_file
 from bodhi_exp.data.vqa.source import Listed, Listing, VqaSource
 from bodhi_exp.data.vqa.stems import Stemmed, spelled_out
 
@@ -29,13 +27,13 @@ _CHOOSING = ("subset", "split", "limit", "skip_unreadable", "max_pixels", "value
 
 
 def _encoded(questions: Sequence[Question]) -> bytes:
-    photo = questions[0].photo
-    cell = list(vars(photo.cell).values()) if isinstance(photo, EmbeddedPhoto) else None
+    source = questions[0].photo.source
+    place = list(vars(source).values()) if isinstance(source, ImageCell) else [source]
     rows = [
         (q.id, q.text, [*map(spelled_out, q.answers)], q.score, q.kind, dict(q.attributes), q.image_id)
         for q in questions
     ]
-    return json.dumps([photo.source, cell, rows], default=str, separators=(",", ":")).encode()
+    return json.dumps([place, rows], default=str, separators=(",", ":")).encode()
 
 
 class _Files(Mapping[str, Sequence[Question]]):
@@ -54,16 +52,15 @@ class _Files(Mapping[str, Sequence[Question]]):
         return len(self._numbers)
 
     def __getitem__(self, name: str) -> list[Question]:
-        start, end = self._edges[(number := self._numbers[name]) : number + 2]
-        source, cell, rows = json.loads(self._text[start:end].tobytes())
-        kind = partial(EmbeddedPhoto, cell=ImageCell(Path(cell[0]), *cell[1:])) if cell else Photo
-        photo = kind(name, Path(source), max_pixels=self._max_pixels)
-        return [
-            Question(
-                id, photo, text, tuple(a if isinstance(a, str) else Stemmed.of(*a) for a in answers), *rest
-            )
-            for id, text, answers, *rest in rows
-        ]
+        number = self._numbers[name]
+        start, end = self._edges[number : number + 2]
+        (file, *cell), rows = json.loads(self._text[start:end].tobytes())
+        photo = Photo(name, ImageCell(Path(file), *cell) if cell else Path(file), max_pixels=self._max_pixels)
+        questions = []
+        for id, text, spelled, *rest in rows:
+            answers = tuple(one if isinstance(one, str) else Stemmed.of(*one) for one in spelled)
+            questions.append(Question(id, photo, text, answers, *rest))
+        return questions
 
 
 def _entry(parts: Mapping[str, Iterable[Listed]], warnings: Iterable[str]) -> Entry:
@@ -94,7 +91,9 @@ class StoredSource(VqaSource):
         self, parse: Callable[[], Mapping[str, Iterable[Listed]]], files: Sequence[Path], *causes: object
     ) -> dict[str, Listing]:
         """Return what `parse` lists, through the cache. It may depend only on the settings and the arguments."""
-        texts = [checked_file(file, self.max_file_gb) for file in files if not is_parquet(file)]
+        texts = [file for file in files if not is_parquet(file)]
+        for file in texts:
+            check_size(file, self.max_file_gb, "dataset.max_file_gb")
         settings = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in _CHOOSING}
         contents = [(file, file_digest(file)) for file in files]
         key = digest(code_digest(type(self)), settings, contents, causes, Path.home(), version("chardet"))

@@ -11,13 +11,13 @@ from typing import Literal
 from bodhi_exp.core.errors import InputError, nearest, one_of, require
 from bodhi_exp.core.files import existing_folder, walk_files
 from bodhi_exp.data.images import find_images
-from bodhi_exp.data.vqa.base import Question, Score
+from bodhi_exp.data.vqa.base import Question, ScoreName
 from bodhi_exp.data.vqa.layouts import DIALOGUES, NESTED, flattened
-from bodhi_exp.data.vqa.parquet import EmbeddedPhoto
-from bodhi_exp.data.vqa.records import Record, as_text, column_name, read_records
+from bodhi_exp.data.vqa.records import Record, as_text, column_name
 from bodhi_exp.data.vqa.releases import answers_of, photo_at
 from bodhi_exp.data.vqa.source import Listed, Listing, Subsets
 from bodhi_exp.data.vqa.stored import StoredSource
+from bodhi_exp.data.vqa.table_files import read_records
 
 # The usual names of each column. The first that a record has is taken.
 _USUAL = {
@@ -66,15 +66,16 @@ class VqaTable(StoredSource):
     subsets_share_images = True
 
     def conditions(self) -> list[tuple[object, str]]:
-        return [*super().conditions(), *(one_of("columns", role, _USUAL) for role in self.columns)]
+        return [one_of("columns", role, _USUAL) for role in self.columns]
 
     def subsets(self) -> Subsets:
         return {name: partial(Listing.of, listing) for name, listing in self._parts.items()}
 
     @cached_property
     def _file(self) -> Path:
-        if not (root := Path(self.root).expanduser()).is_dir():
-            require((root.is_file(), f"{root} does not exist: check dataset.root."))
+        root = Path(self.root).expanduser()
+        require((root.exists(), f"{root} does not exist: check dataset.root."))
+        if not root.is_dir():
             return root
         tables = [
             path for path in walk_files(root) if path.parent == root and path.suffix.lower() in _SUFFIXES
@@ -96,7 +97,7 @@ class VqaTable(StoredSource):
 
     def _parse(self) -> dict[str, list[Listed]]:
         asking = self._names("question")
-        rows = read_records(self._file, self.max_file_gb, [*asking, *DIALOGUES, *NESTED], self.encoding)
+        rows = read_records(self._file, self.encoding, marks=[*asking, *DIALOGUES, *NESTED])
         filled = (row for row in rows if any(map(as_text, row.values.values())))
         records = [record for row in filled for record in ([row] if row.raw(*asking) else flattened(row))]
         if records:
@@ -126,28 +127,29 @@ class VqaTable(StoredSource):
             named = "label" if record.raw("query") else "direct_answers"
         advice = ", or name its column with dataset.columns.answer=NAME"
         answers = answers_of(record, named, advice)
-        if named != "direct_answers" and len(answers) == 1 and re.fullmatch(r"\d+|\(?[A-H]\)?", answers[0]):
-            # The model is shown only the question, so it could not know what such an answer stands for.
-            choices = _choices(record)
-            shown = not answers[0].isdecimal() and all(
-                c in record.text(*self._names("question")) for c in choices
-            )
-            problem = (
+        if named == "direct_answers" or len(answers) > 1 or not re.fullmatch(r"\d+|\(?[A-H]\)?", answers[0]):
+            return answers
+        # The model is shown only the question, so it could not know what a choice's number or letter stands for.
+        choices, question = _choices(record), record.text(*self._names("question"))
+        are_shown = not answers[0].isdecimal() and all(choice in question for choice in choices)
+        if choices and answers[0] not in choices and not are_shown:
+            raise InputError(
                 f"{record.place} answers with the number or letter of a choice: give that choice's words."
             )
-            require((not choices or answers[0] in choices or shown, problem))
         return answers
 
     def _question(self, record: Record, number: int) -> Listed:
         image = record.raw(*self._names("image"))
-        if isinstance(image, list) and len(image) > 1:
-            return "questions_with_several_images"
-        if not (image := next(iter(image), None) if isinstance(image, list) else image) and image != 0:
+        if isinstance(image, list):
+            if len(image) > 1:
+                return "questions_with_several_images"
+            image = image[0] if image else None
+        if not image and image != 0:
             problem = f"{record.place} has no image: name its file in a column called image."
             require((record.raw(*DIALOGUES), problem))  # LLaVA's mixture also holds plain text
             return "questions_without_image"
         answers, kind = self._answers(record), record.label(*self._names("answer_type")) or "all"
-        usual: Score = "soft" if len(answers) >= 4 else "recall" if kind.startswith("open") else "exact"
+        usual: ScoreName = "soft" if len(answers) >= 4 else "recall" if kind.startswith("open") else "exact"
         return Question(
             record.optional(*self._names("id")) or str(number),
             photo_at(image, self._folder, self.max_pixels),
@@ -171,7 +173,7 @@ class VqaTable(StoredSource):
     def completed(self, questions: list[Question]) -> list[Question]:
         """Find the file of an image that the table names only by its id."""
         photo = questions[0].photo
-        if isinstance(photo, EmbeddedPhoto) or (self._folder / Path(photo.name).expanduser()).is_file():
+        if not isinstance(photo.source, Path) or photo.source.is_file():
             return questions
         names = self._by_id.get(photo.name, [photo.name])
         problem = f"The image {photo.name} may be {' or '.join(names[:2])}"

@@ -9,7 +9,7 @@ from benchmarks import vqa
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.data import images, photos
-from bodhi_exp.data.vqa import content, records
+from bodhi_exp.data.vqa import content, table_files
 from bodhi_exp.data.vqa.coco_vqa import Vqav2
 from bodhi_exp.data.vqa.content import pixel_digest
 from tests.data.vqa.test_benchmarks import TEN, release
@@ -29,7 +29,7 @@ def start(tmp_path, monkeypatch):
 
 
 def forbid(monkeypatch):
-    for module, name in [(records, "read_json"), (records, "parquet_rows"), (photos, "read_image")]:
+    for module, name in [(table_files, "read_text"), (table_files, "parquet_rows"), (photos, "read_image")]:
         monkeypatch.setattr(module, name, lambda *_, name=name, **__: pytest.fail(f"{name} was called"))
 
 

@@ -1,7 +1,6 @@
 """Parquet files whose images stay on disk until they are needed."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -9,12 +8,8 @@ from threading import Lock
 from typing import Any
 
 import xxhash
-from PIL import Image
 
 from bodhi_exp.core.errors import InputError
-from bodhi_exp.data.decoders import Samples
-from bodhi_exp.data.images import UnreadableImageError
-from bodhi_exp.data.photos import Photo
 
 _READING = Lock()  # or each thread would read its own copy of a row group, which can be gigabytes
 
@@ -28,6 +23,12 @@ class ImageCell:
     row: int
     column: str
     digest: str
+
+    def read(self) -> bytes:
+        """Return the bytes of the image's file."""
+        with _READING:
+            column = _column(self.file, self.group, self.column, self.file.stat().st_mtime_ns)
+        return bytes(_content(column[self.row].as_py()))
 
 
 def is_parquet(file: Path) -> bool:
@@ -53,44 +54,6 @@ def _column(file: Path, group: int, column: str, _modified: int) -> Any:
         return table.read_row_group(group, [column])[column]
 
 
-@dataclass(frozen=True, kw_only=True)
-class EmbeddedPhoto(Photo):
-    """A photograph whose bytes lie in a cell of a Parquet file."""
-
-    cell: ImageCell
-
-    @contextmanager
-    def _unpacked(self) -> Iterator[Photo]:
-        cell = self.cell
-        with _READING:
-            column = _column(cell.file, cell.group, cell.column, cell.file.stat().st_mtime_ns)
-        try:
-            yield Photo(
-                self.name, _content(column[cell.row].as_py()), max_pixels=self.max_pixels, scale=self.scale
-            )
-        except UnreadableImageError as error:
-            raise UnreadableImageError(f"{cell.file}, image {self.name}: {error}") from None
-
-    def load(self) -> Image.Image:
-        with self._unpacked() as photo:
-            return photo.load()
-
-    def upright_size(self) -> tuple[int, int]:
-        with self._unpacked() as photo:
-            return photo.upright_size()
-
-    def is_deep(self) -> bool:
-        with self._unpacked() as photo:
-            return photo.is_deep()
-
-    def stored_samples(self) -> Samples | None:
-        with self._unpacked() as photo:
-            return photo.stored_samples()
-
-    def _stored_digest(self) -> str:
-        return self.cell.digest
-
-
 def parquet_rows(file: Path) -> Iterator[dict[str, Any]]:
     """Yield each row, with an `ImageCell` in place of every embedded image."""
     import pyarrow
@@ -104,9 +67,8 @@ def parquet_rows(file: Path) -> Iterator[dict[str, Any]]:
                     values = {name: _content(value) for name, value in row.items()}
                     for name, value in values.items():
                         if isinstance(value, bytes):
-                            values[name] = ImageCell(
-                                file, group, number, name, xxhash.xxh3_128_hexdigest(value)
-                            )
+                            digest = xxhash.xxh3_128_hexdigest(value)
+                            values[name] = ImageCell(file, group, number, name, digest)
                     yield values
     except (OSError, pyarrow.ArrowException) as error:
         raise InputError(f"Cannot read {file} as Parquet ({error}). Download or export it again.") from None
