@@ -63,7 +63,7 @@ hydra:
   output_subdir: null
   callbacks:
     bodhi_exp:
-      _target_: bodhi_exp.app.command.Hooks
+      _target_: bodhi_exp.app.launch.Quiet
   job:
     name: bodhi-exp
     chdir: false

@@ -6,7 +6,7 @@ from typing import Any
 
 from hydra.core.plugins import Plugins
 from hydra.plugins.sweeper import Sweeper
-from hydra.types import HydraContext, TaskFunction
+from hydra.types import HydraContext
 from omegaconf import DictConfig
 
 
@@ -16,7 +16,7 @@ class GridSweeper(Sweeper):
     def __init__(self, max_batch_size: int | None = None, params: Mapping[str, Any] | None = None) -> None:
         self._batch_size, self._params = max_batch_size, dict(params or {})
 
-    def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
+    def setup(self, *, hydra_context: HydraContext, task_function: Any, config: DictConfig) -> None:
         """Keep what Hydra hands to a sweeper before the sweep starts."""
         self.hydra_context, self.config, self._task_function = hydra_context, config, task_function
 
@@ -28,5 +28,5 @@ class GridSweeper(Sweeper):
         launcher = partial(
             Plugins.instance().instantiate_launcher, self.hydra_context, self._task_function, self.config
         )
-        loader = self.hydra_context.config_loader
-        return [run_grid(self.config, loader, launcher, arguments, self._params, self._batch_size)]
+        command, loader = self._task_function.command, self.hydra_context.config_loader
+        return [run_grid(command, self.config, loader, launcher, arguments, self._params, self._batch_size)]

@@ -1,27 +1,15 @@
-"""What a run leaves in its folder, and what it prints."""
+"""What a run prints."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-import yaml
 from rich.console import Console
 from rich.table import Table as TerminalTable
 
-from bodhi_exp.core.files import write_text
 from bodhi_exp.reporting.folder import plain_metrics
 from bodhi_exp.reporting.tables import format_value
 from bodhi_exp.tasks.base import Outcome
 
 _STYLES = {"good": "bold green", "bad": "bold red", "unsure": "bold yellow", "neutral": "bold"}
-
-
-def write_config(folder: Path, config: Mapping[str, Any]) -> None:
-    """Write a run's resolved settings to config.yaml in its folder."""
-    dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
-    write_text(
-        folder / "config.yaml", yaml.dump(dict(config), Dumper=dumper, sort_keys=False, allow_unicode=True)
-    )
 
 
 def terminal() -> Console:

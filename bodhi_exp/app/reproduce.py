@@ -6,12 +6,12 @@ from pathlib import Path
 
 from hydra.core.global_hydra import GlobalHydra
 
+from bodhi_exp.app.command import Command
 from bodhi_exp.app.config.overrides import literal
 from bodhi_exp.app.config.schema import Summary
 from bodhi_exp.app.config.sources import SearchPath, presets
 from bodhi_exp.app.failures import MISTAKE, JobError, diagnose
-from bodhi_exp.app.main import launch
-from bodhi_exp.app.state import Command
+from bodhi_exp.app.launch import launch
 from bodhi_exp.app.summary import sweep_in_folder
 from bodhi_exp.core.errors import InputError, one_of, require
 from bodhi_exp.core.files import existing_folder
@@ -48,8 +48,10 @@ def _trained_pruner(shared: Sequence[str], roots: Mapping[str, Path], size: str)
     overrides += ["dataset.split=official"] if "vqav2" in roots else []
     overrides += ["dataset.limit=200"] if "vqav2" in roots and size == "small" else []
     done = _sweep(overrides)
-    require((done.folder and not done.status, "The pruner could not be trained: give task.checkpoint=DIR."))
-    return f"{done.folder}/cell000/checkpoint"
+    require(
+        (done.sweep_folder and not done.status, "The pruner could not be trained: give task.checkpoint=DIR.")
+    )
+    return f"{done.sweep_folder}/cell000/checkpoint"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,7 +107,7 @@ class reproduce(Task):
                         checkpoint = checkpoint or _trained_pruner(shared, roots, self.size)
                         overrides.append(f"pruning.checkpoint={_quoted(Path(checkpoint))}")
                     done, problem = _sweep(overrides), "this was a dry run"
-                    sweep = done.folder and sweep_in_folder(done.folder)
+                    sweep = done.sweep_folder and sweep_in_folder(done.sweep_folder)
                     failed += [name] if done.status else []
                 except (InputError, JobError) as error:
                     if diagnose(error)[0] != MISTAKE:

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
@@ -15,6 +15,7 @@ import xxhash
 from torch import Tensor, nn
 
 from bodhi_exp.core.code import code_digest, is_framework, is_ours, is_users_own
+from bodhi_exp.core.files import WORKDIR_MARK
 from bodhi_exp.core.tensorfile import tensor_digest
 
 OF_ANY_MODULE = frozenset(vars(nn.Module()))
@@ -34,10 +35,15 @@ def file_digest(path: Path) -> str:
 
 
 def path_digest(path: Path) -> str:
-    """Return a fingerprint of a file's content, or of the names and the contents of all files below a folder."""
+    """Return a fingerprint of a file's content, or of the names and the contents of all files below a folder.
+
+    A work directory in the folder is left out, as every run changes it.
+    """
     if not path.is_dir():
         return file_digest(path) if path.is_file() else ""
     files = sorted(file for file in path.rglob("*") if file.is_file() and file.suffix != ".pyc")
+    for workdir in [file.parent for file in files if file.name == WORKDIR_MARK]:
+        files = [file for file in files if not file.is_relative_to(workdir)]
     return digest([(file.relative_to(path), file_digest(file)) for file in files])
 
 
@@ -87,17 +93,16 @@ def _describe(value: Any, code: bool, within: tuple[int, ...]) -> Any:
         )
     if isinstance(value, partial):
         described = inner([value.func, value.args, value.keywords])
-        is_outside = code and _is_outside(value.func)
-        return (
-            [*described, _named_files([*value.args, *value.keywords.values()])] if is_outside else described
-        )
+        if code and _is_outside(value.func):
+            described.append(named_files([value.args, value.keywords]))
+        return described
     if isinstance(value, MethodType):
         return [value.__name__, inner(value.__self__)]
     if isinstance(value, FunctionType | BuiltinFunctionType | type):
         named = [value.__module__, value.__qualname__] if code else value.__name__
         captured = _captured(value, code)
         if code and isinstance(captured, list):
-            captured.append(_named_files(captured))
+            captured.append(named_files(captured))
         return [named, code and code_digest(value), inner(captured)]
     kind = type(value)
     content = value.fingerprint() if hasattr(value, "fingerprint") else None
@@ -108,7 +113,7 @@ def _describe(value: Any, code: bool, within: tuple[int, ...]) -> Any:
         takes_all = content is None and is_users_own(kind.__module__)
         private = private_attributes(value).items()
         settings |= {name: one for name, one in private if takes_all or isinstance(one, _PLAIN)}
-        content = [content, _named_files(settings.values(), with_folders=takes_all)]
+        content = [content, named_files(settings, with_folders=takes_all)]
     if content is not None and is_ours(kind.__module__):
         settings = {name: setting for name, setting in settings.items() if name not in PLACES}
     return [made, content, inner(settings) if settings else _opaque(value)]
@@ -154,25 +159,20 @@ def private_attributes(component: Any) -> dict[str, Any]:
     return found
 
 
-def existing_path(text: str | Path) -> Path | None:
-    """Return the file or folder that a setting names, if it names one."""
-    place = os.path.expanduser(text)  # noqa: PTH111  (unlike pathlib, these two take any text)
-    return Path(place).resolve() if text and os.path.exists(place) else None  # noqa: PTH110
+def named_files(value: Any, *, with_folders: bool = True) -> list[str]:
+    """Return digests of the files and folders that a user's settings name, which it may read at any time.
 
-
-def _named_files(values: Iterable[Any], *, with_folders: bool = True) -> list[str]:
-    """Return digests of the files and folders that a user's settings name, which it may read at any time."""
-    digests = []
-    for value in values:
-        if isinstance(value, list | tuple | dict):
-            digests += _named_files(
-                value.values() if isinstance(value, dict) else value, with_folders=with_folders
-            )
-            continue
-        path = existing_path(value) if isinstance(value, str | Path) else None
-        if path and (path.is_file() or (with_folders and not Path.cwd().is_relative_to(path))):
-            digests.append(path_digest(path))
-    return digests
+    The current folder and those above it do not count: a setting such as "." or "/" is seldom a path.
+    """
+    if isinstance(value, list | tuple | dict):
+        parts = value.values() if isinstance(value, dict) else value
+        return [found for part in parts for found in named_files(part, with_folders=with_folders)]
+    place = os.path.expanduser(value) if isinstance(value, str | Path) else ""  # noqa: PTH111
+    if not os.path.exists(place):  # noqa: PTH110  (unlike pathlib, these two take any text)
+        return []
+    path = Path(place).resolve()
+    counts = path.is_file() or (with_folders and not Path.cwd().is_relative_to(path))
+    return [path_digest(path)] if counts else []
 
 
 def _settings(component: Any) -> dict[str, Any]:

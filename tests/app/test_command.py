@@ -104,7 +104,7 @@ def test_a_built_wheel_runs_from_any_directory(tmp_path):
     )
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
-    code = "from bodhi_exp.app import main; assert 'site' in main.CONF.parts; main.main()"
+    code = "from bodhi_exp.app import launch, main; assert 'site' in launch.CONF.parts; main.main()"
     environment = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
     subprocess.run(
         [sys.executable, "-c", code, "experiment=figure9"], cwd=tmp_path, env=environment, check=True

@@ -2,7 +2,7 @@
 
 from bodhi_exp.pruning.checkpoint import Checkpoint
 from bodhi_exp.training.checkpoints import Checkpoints
-from tests.app.test_processes import wait_for
+from tests.app.processes import wait_for
 from tests.training.small import on_disk
 
 

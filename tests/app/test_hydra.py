@@ -11,7 +11,7 @@ from hydra.errors import MissingConfigException
 
 from bodhi_exp.app.config.mistakes import compose_leniently
 from bodhi_exp.app.config.sources import PRESETS
-from tests.app.test_processes import RUN
+from tests.app.processes import RUN, finish, start
 
 QUICK = ["dataset=synthetic", "replicates=0"]
 
@@ -56,12 +56,10 @@ def test_so_has_a_sweep_under_every_launcher_and_it_ends_as_a_serial_one(bodhi, 
         *diary(tmp_path),
     ]
     options += ["hydra.launcher.n_jobs=2"] * (launcher == "joblib")
-    done = subprocess.run(
-        [*RUN, *grid, *options, f"workdir='{bodhi.workdir.name}'", "hydra.sweep.dir=sweep"],
-        capture_output=True,
-        text=True,
+    status, errors = finish(
+        start(*grid, *options, f"workdir='{bodhi.workdir.name}'", "hydra.sweep.dir=sweep")
     )
-    assert done.returncode == 2 and "2 of 4 cells failed" in done.stderr, done.stderr
+    assert status == 2 and "2 of 4 cells failed" in errors, errors
     for number, seed in [(0, 0), (2, 1)]:  # the cells between them fail their check, and are never launched
         found = seen(tmp_path / f"sweep/{number}_seed{seed}")
         assert (found["number"], found["origin"]) == (f"int {number}", f"str {tmp_path}")

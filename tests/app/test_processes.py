@@ -7,18 +7,15 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 import urllib.request
-from contextlib import suppress
-from pathlib import Path
 
 import pandas as pd
 import pytest
 import torch
 
 from bodhi_exp.app.tracking.store import Store, tracking_uri
+from tests.app.processes import finish, start, wait_for
 
-RUN = [sys.executable, str(Path(__file__).parents[2] / "run.py")]
 GRID = ["-m", "dataset=synthetic", "replicates=0", "epsilon=0.1,1.0", "seed=0,1"]
 STALLING = """
 import os, pathlib, time
@@ -33,13 +30,9 @@ class Stalling(Noise):
 """
 
 
-def wait_for(condition):
-    for _ in range(1200):
-        with suppress(OSError):
-            if condition():
-                return
-        time.sleep(0.1)
-    pytest.fail("it never happened")
+@pytest.fixture(autouse=True)
+def in_its_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
@@ -47,17 +40,14 @@ def test_a_stopped_sweep_resumes_to_the_same_summary(bodhi, tmp_path, monkeypatc
     (tmp_path / "stalling.py").write_text(STALLING)
     monkeypatch.syspath_prepend(tmp_path)
     grid, marker = [*GRID, "mechanism._target_=stalling.Stalling"], tmp_path / "stalled"
-    with subprocess.Popen(
-        [*RUN, *grid, f"workdir='{bodhi.workdir}'", f"hydra.sweep.dir={tmp_path}/sweep"],
-        cwd=tmp_path,
-        env={**os.environ, "STALL": str(marker)},
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # background shells ignore it
-    ) as process:
-        try:
-            wait_for(marker.exists)
-        finally:
-            process.send_signal(stop)
-    assert process.returncode == (130 if stop == signal.SIGINT else -stop)
+    process = start(
+        *grid, f"workdir='{bodhi.workdir}'", f"hydra.sweep.dir={tmp_path}/sweep", STALL=str(marker)
+    )
+    try:
+        wait_for(marker.exists)
+    finally:
+        os.kill(process.pid, stop)
+    assert finish(process)[0] == (130 if stop == signal.SIGINT else -stop)
     resumed = bodhi(*grid)
     assert resumed.status == 0 and "2 cells to run, 2 already finished" in resumed.output
     assert sorted(run.info.status for run in bodhi.store.search("")) == ["FINISHED"] * 5 + ["KILLED"]
@@ -95,10 +85,8 @@ def test_a_killed_job_fails_alone_and_a_preempted_one_finishes(bodhi, tmp_path, 
         *launcher[1:],
     ]
     options = [f"workdir='{bodhi.workdir}'", f"hydra.sweep.dir={tmp_path}/sweep"]
-    done = subprocess.run([*RUN, *grid, *options], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 3 and "lack of memory" in done.stderr and "Traceback" not in done.stderr, (
-        done.stderr
-    )
+    status, errors = finish(start(*grid, *options))
+    assert status == 3 and "lack of memory" in errors and "Traceback" not in errors, errors
     assert pd.read_csv(tmp_path / "sweep/cells.csv").status.tolist() == ["FAILED", "FINISHED"]
     assert (tmp_path / "preempted").exists() == (launcher[0] == "submitit_local")
     assert not bodhi.store.search("attributes.status = 'RUNNING'")
@@ -106,8 +94,8 @@ def test_a_killed_job_fails_alone_and_a_preempted_one_finishes(bodhi, tmp_path, 
 
 def test_four_processes_share_a_fresh_store_and_a_cold_cache(small_siglip, tmp_path):
     workdir = tmp_path / "fresh"
-    processes = [subprocess.Popen([*RUN, *small_siglip, f"seed={n}", f"workdir={workdir}"]) for n in range(4)]
-    assert [process.wait() for process in processes] == [0] * 4
+    processes = [start(*small_siglip, f"seed={n}", f"workdir={workdir}") for n in range(4)]
+    assert [finish(process)[0] for process in processes] == [0] * 4
     runs = Store(tracking_uri(workdir), workdir).search("attributes.status = 'FINISHED'")
     assert len(runs) == 4 and sum(run.data.metrics["images_encoded"] for run in runs) == 3
 
@@ -178,6 +166,7 @@ def test_a_frozen_server_loses_no_result_and_gets_it_later(bodhi, server, tmp_pa
     assert not bodhi.store.search("")
     with monkeypatch.context() as impatient:
         impatient.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "3")
+        impatient.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
         result = bodhi(*GRID[1:3], *seeds, "mechanism._target_=freezing.Freezing")
     shown = "scale_ratio" if len(seeds) == 1 else "Measured / declared scale"
     assert result.status == 0 and shown in result.output and "Traceback" not in result.output

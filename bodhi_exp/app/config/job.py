@@ -3,7 +3,7 @@
 import platform
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from importlib import metadata
@@ -15,8 +15,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from bodhi_exp.app.config.builder import FAILED, MISSING, Builder, parameters
-from bodhi_exp.app.config.inputs import named_files
+from bodhi_exp.app.config.builder import FAILED, Builder, parameters
 from bodhi_exp.app.config.overrides import key_of, leaves, show, typed, within
 from bodhi_exp.app.config.paths import anchored
 from bodhi_exp.app.config.schema import Settings
@@ -26,12 +25,12 @@ from bodhi_exp.backbones.base import Pretrained
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.code import code_digest, is_ours
 from bodhi_exp.core.errors import InputError, nearest, require
-from bodhi_exp.core.identity import describe, digest, path_digest
+from bodhi_exp.core.identity import describe, digest, named_files, path_digest
 from bodhi_exp.mechanisms.noise import calibration_for
 from bodhi_exp.tasks.base import Task
 from bodhi_exp.tasks.unused import Unused
 
-SWEEP_VARIABLE = "BODHI_SWEEP"  # tells a job the folder of its sweep
+_READ_BY_TASKS = ("public_images", "task.sensitivity_checkpoint")  # paths that no component covers
 OF_NO_CONSEQUENCE = ("workdir", "cache_limit_gb", "force", "dry_run", "summary", "objective")
 _LIBRARIES = (
     "bodhi-exp", "torch", "transformers", "timm", "numpy", "scipy", "scikit-learn", "scikit-image", "pillow",
@@ -93,9 +92,9 @@ class Job:
         found = {
             name: part.fingerprint() for name, part in self._inputs.items() if hasattr(part, "fingerprint")
         }
-        for name, paths in named_files(self.config, self.workdir).items():
-            if self.usage.uses(name):
-                found[name] = digest([path_digest(path) for path in paths])
+        for name, value in leaves(self.config):
+            if name in _READ_BY_TASKS and value and self.usage.uses(name):
+                found[name] = path_digest(Path(value).expanduser())
         return found | {"code": code_digest(build_job, type(self.task))}
 
     def check_inputs(self) -> None:
@@ -118,8 +117,8 @@ class Job:
     @cached_property
     def key(self) -> str:
         """A digest that two jobs share only if they would compute the same result."""
-        code = [describe(target) for target in _targets(self.config)]
-        return digest(self.settings_key, self.fingerprints, describe(self._inputs), code, versions())
+        factories = [_factory(node) for name, node in _users_nodes(self.config) if self.usage.uses(name)]
+        return digest(self.settings_key, self.fingerprints, describe(self._inputs), factories, versions())
 
     def parameters(self) -> dict[str, str]:
         """Return the settings that are used, under short, flat names. A group's name holds its option."""
@@ -138,15 +137,22 @@ def workdir_of(setting: str, origin: Path) -> Path:
     return (origin / Path(setting).expanduser()).resolve()
 
 
-def _targets(*nodes: Any) -> Iterator[Callable[..., Any]]:
-    """Yield the loaded functions and classes that configs name, as a factory's code matters too."""
-    for node in nodes:
-        if isinstance(node, dict):
-            module, _, name = str(node.get("_target_", "")).rpartition(".")
-            if target := getattr(sys.modules.get(module), name, None):
-                yield from [] if module.startswith("bodhi_exp.") else [target]
-        if isinstance(node, dict | list):
-            yield from _targets(*(node.values() if isinstance(node, dict) else node))
+def _users_nodes(node: Any, name: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield each part of a config whose `_target_` is not ours, with its top-level setting."""
+    if isinstance(node, dict):
+        if "_target_" in node and not is_ours(node["_target_"]):
+            yield name, node
+        for key, value in node.items():
+            yield from _users_nodes(value, name or key)
+    elif isinstance(node, list):
+        for value in node:
+            yield from _users_nodes(value, name)
+
+
+def _factory(node: dict[str, Any]) -> Any:
+    """Describe the code that builds a user's component and the files that it is given, which that may not keep."""
+    module, _, name = node["_target_"].rpartition(".")
+    return describe(getattr(sys.modules.get(module), name, None)), named_files(node)
 
 
 def _resolved(config: DictConfig) -> dict[str, Any]:
@@ -205,19 +211,11 @@ def _taken_by_app(task: Task, hydra: Any) -> set[str]:
     return taken
 
 
-def _settings(builder: Builder, raw: dict[str, Any], resolved: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """Return the top-level settings. A mistyped one takes its default, so that no component repeats the complaint."""
-    known, defaults = parameters(Settings), read_config(CONF / "config.yaml")
-    if mistyped := [
-        name
-        for name in known
-        if name != "summary"
-        and builder.check(name, resolved.get(name, MISSING), known[name].annotation) is FAILED
-    ]:
-        resolved = _resolved(OmegaConf.create(raw | {name: defaults[name] for name in mistyped}))
-    node = {name: resolved[name] for name in known if name in resolved}
+def _settings(builder: Builder, resolved: dict[str, Any]) -> Any:
+    """Return the app's own settings, or FAILED."""
+    node = {name: resolved[name] for name in parameters(Settings) if name in resolved}
     node["summary"] = {"_target_": f"{Settings.__module__}.Summary", **(node.get("summary") or {})}
-    return builder.call("", Settings, node), resolved
+    return builder.call("", Settings, node)
 
 
 def _referred_to(node: Mapping[str, Any]) -> set[str]:
@@ -257,8 +255,6 @@ def _task(
         if name in resolved and name not in resolved["task"]:
             part = builder.component(name, resolved[name])
             shared[name] = part if part is FAILED else builder.check(name, part, parameter.annotation)
-    if "workdir" in shared:
-        shared["workdir"] = str(workdir_of(resolved["workdir"], origin))
     has_alpha = resolved["alpha"] != read_config(CONF / "config.yaml")["alpha"]
     if has_alpha and "pruning" in shared and "${alpha}" not in str(raw["task"]):
         builder.problems.append(
@@ -266,8 +262,11 @@ def _task(
         )
     require((not builder.problems, "\n".join(builder.problems)))
 
+    workdir = workdir_of(resolved["workdir"], origin)
+    if "workdir" in shared:
+        shared["workdir"] = str(workdir)
     if keep_in := getattr(shared.get("dataset"), "keep_in", None):  # it is read before the task starts
-        keep_in(Cache(workdir_of(resolved["workdir"], origin) / "cache", resolved["cache_limit_gb"]))
+        keep_in(Cache(workdir / "cache", resolved["cache_limit_gb"]))
     try:
         task: Task = with_options(**shared)
     except InputError as error:
@@ -312,11 +311,12 @@ def build_job(
     """
     hydra: Any = HydraConfig.get()
     choices = {g: o for g, o in hydra.runtime.choices.items() if o and not set(g) & set("/@")}
-    environment = {name: value for name, value in hydra.job.env_set.items() if name != SWEEP_VARIABLE}
+    environment = dict(hydra.job.env_set)
     raw: Any = OmegaConf.to_container(config)
     origin, builder = Path(hydra.runtime.cwd), Builder(built, environment, _copies(raw))
     builder.problems += problems
-    settings, resolved = _settings(builder, raw, _resolved(config))
+    resolved = _resolved(config)
+    settings = _settings(builder, resolved)
     resolved = anchored(resolved, origin) if hydra.job.chdir else resolved
     preset = preset_named(choices[GROUP], hydra.runtime.config_sources) if GROUP in choices else {}
     given = _given(raw, preset, typed(hydra))
@@ -326,7 +326,8 @@ def build_job(
     require((kind is not FAILED, "\n".join(builder.problems)))
     is_task = isinstance(kind, type) and issubclass(kind, Task)
     require((is_task, f"task._target_ must name a subclass of {Task.__module__}.Task."))
-    own_keys = _own_keys(builder, raw, {*parameters(Settings), *parameters(kind), *choices} - {GROUP})
+    known = {*read_config(CONF / "config.yaml"), *parameters(Settings), *parameters(kind), *choices}
+    own_keys = _own_keys(builder, raw, known - {GROUP})
     task = _task(builder, kind, raw, resolved, origin)
     usage = _usage(
         task, raw, preset, given, own_keys | _taken_by_app(task, hydra), choices.get("task", "this")

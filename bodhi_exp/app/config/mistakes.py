@@ -23,10 +23,10 @@ Compose = Callable[[list[str]], DictConfig]
 
 
 @contextmanager
-def composing(name: str = "config") -> Iterator[Compose]:
+def composing() -> Iterator[Compose]:
     """Yield Hydra's compose function, for use outside a job."""
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-        yield partial(hydra.compose, name, return_hydra_config=True)
+        yield partial(hydra.compose, "config", return_hydra_config=True)
 
 
 def compose_leniently(compose: Compose, overrides: Sequence[str]) -> tuple[DictConfig, dict[str, str]]:

@@ -9,7 +9,7 @@ from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
 from bodhi_exp.core.errors import require
 
@@ -33,6 +33,11 @@ def typed(hydra: Any) -> list[str]:
     """Return the overrides in a config's `hydra` node, with their interpolations as they were typed."""
     overrides: Any = OmegaConf.to_container(hydra.overrides.task)
     return list(overrides)
+
+
+def without_hydra(config: DictConfig) -> DictConfig:
+    """Return a config as a job gets it."""
+    return OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
 
 
 def key_of(override: str) -> str:

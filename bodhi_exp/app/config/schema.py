@@ -1,4 +1,4 @@
-"""The types of the top-level settings. A component's own settings are typed by its constructor."""
+"""The settings that the app itself reads. Any other is typed by the task or the component that takes it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -52,31 +52,8 @@ class Summary:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The top-level settings of a run. conf/config.yaml gives their defaults and meanings."""
+    """The top-level settings that hold for every task. conf/config.yaml gives their defaults and meanings."""
 
-    epsilon: float
-    c: float
-    scale: float | Sequence[float] | None
-    clip_scope: Literal["vector", "image"]
-    clip_norm: float | None
-    delta: float | None
-    calibration: Literal["auto", "ratio", "analytic"]
-    adjacency: Literal["replace", "zero"]
-    concepts: Sequence[str] | str
-    tau: float
-    threshold: Literal["image", "dataset", "absolute"]
-    noise_on: Literal["auto", "groups", "annotations"]
-    noise_space: Literal["features", "pixels"]
-    K: int
-    alpha: float
-    replicates: int
-    max_vectors: int
-    precision: Literal["float8_e5m2", "float8_e4m3fn", "bfloat16", "float16", "float32", "float64"] | None
-    grid: float | None
-    tolerance: float | Sequence[float]
-    min_group_coverage: float
-    fail_on_violation: bool
-    vqa_split: Literal["auto", "official"]
     seed: CountOrZero
     device: str
     workdir: str

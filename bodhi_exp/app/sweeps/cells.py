@@ -72,7 +72,6 @@ class Roster:
     parent_run: str | None
     workdir: str
     origin: str
-    config_dir: str | None
     owner: int
     workers: int | None = None
     fixed: Sequence[str] = ()
@@ -108,14 +107,6 @@ class Roster:
         }
         record = RunRecord(cell.name, tags, dict(cell.varied), parent=self.parent)
         return Tracker(record, folder, connection if self.parent_run else None)
-
-    @staticmethod
-    def fail(tracker: Tracker, status: int, message: str, *, claimed: bool = False) -> None:
-        """Record a cell that could not start."""
-        if not claimed:
-            tracker.claim("hydra.sweep.dir")
-        tracker.record.tags["folder"] = str(tracker.folder)
-        tracker.fail(status, message)
 
 
 @lru_cache(maxsize=1)

@@ -11,14 +11,14 @@ from hydra.core.utils import JobReturn
 from hydra.plugins.launcher import Launcher
 from omegaconf import DictConfig, OmegaConf
 
+from bodhi_exp.app.command import Command
 from bodhi_exp.app.config.overrides import key_of, literal
 from bodhi_exp.app.failures import MISTAKE, SUCCESS
 from bodhi_exp.app.output import terminal
 from bodhi_exp.app.runner import run_untracked, workspace_of
-from bodhi_exp.app.state import CURRENT, Command
 from bodhi_exp.app.summary import show_sweep, sweep_in_folder
 from bodhi_exp.app.sweeps.cells import Cell, Roster
-from bodhi_exp.app.sweeps.parent import SWEEPERS_FILES, Parent, alone, content_of
+from bodhi_exp.app.sweeps.parent import SWEEPERS_FILES, Parent, content_of, sweep_lock
 from bodhi_exp.app.sweeps.plan import GridPlan, plan_grid
 from bodhi_exp.app.tracking.folder import earlier_files
 from bodhi_exp.app.tracking.record import RunRecord
@@ -31,10 +31,10 @@ from bodhi_exp.core.progress import batches, console, track, warn
 def _launch(launcher: Launcher, cells: Sequence[Cell], parent: Parent, roster: Roster) -> list[JobReturn]:
     """Run cells at once. One that kills its worker takes joblib's others with it, so those are tried again."""
     # A launcher numbers its jobs without gaps, and the subfolder may follow the number.
-    jobs = [
-        [*cell.overrides, *[f"hydra.sweep.subdir={literal(cell.subdir)}"] * (cell.number != number)]
-        for number, cell in enumerate(cells, cells[0].number)
-    ]
+    jobs = [list(cell.overrides) for cell in cells]
+    for number, (cell, job) in enumerate(zip(cells, jobs, strict=True), cells[0].number):
+        if cell.number != number:
+            job.append(f"hydra.sweep.subdir={literal(cell.subdir)}")
     try:
         return list(launcher.launch(jobs, initial_job_idx=cells[0].number))
     except BrokenExecutor:
@@ -64,6 +64,7 @@ def _dry_run(plan: GridPlan, folder: Path, command: Command) -> None:
 
 
 def run_grid(
+    command: Command,
     config: DictConfig,
     loader: ConfigLoader,
     launcher: Callable[[], Launcher],
@@ -72,21 +73,25 @@ def run_grid(
     batch_size: int | None,
 ) -> list[JobReturn]:
     """Run the cells that have not finished, and sum up."""
-    command, folder = CURRENT.get(), Path(config.hydra.sweep.dir).resolve()
+    workspace, folder = workspace_of(command.id), Path(config.hydra.sweep.dir).resolve()
     with dry_run(config.dry_run is True):
-        plan = plan_grid(config, loader, overrides, preset, workspace := workspace_of(command.id))
+        plan = plan_grid(config, loader, overrides, preset, workspace)
     cells, settings, results = plan.cells, plan.job.settings, list[JobReturn]()
     if settings.dry_run:
         _dry_run(plan, folder, command)
         return results
     name = plan.job.choices.get("experiment") or f"sweep of {', '.join(cells[0].varied) or 'one cell'}"
     (connection := workspace.connection(plan.job.workdir)).open()
-    with alone(plan.job.workdir, plan.identity):
+    with sweep_lock(plan.job.workdir, plan.identity):
         earlier = None if settings.force else Parent.resumable(connection, plan.identity, cells)
         if earlier and command.again and earlier.record.status == "FINISHED":
             earlier = None
         parent = earlier or Parent.new(folder, connection, name, plan.identity, plan.parameters)
-        finished, config.hydra.sweep.dir = parent.finished(cells), str(parent.folder)
+        config.hydra.sweep.dir = str(parent.folder)
+        config.hydra.overrides.hydra.append(
+            f"hydra.sweep.dir={literal(parent.folder)}"
+        )  # for the cells' configs
+        finished = parent.finished(cells)
         pending = [cell for cell in cells if not cell.failure and cell.number not in finished]
         console.print(f"{name}: {len(pending)} cells to run, {len(finished)} already finished.")
         if parent.folder != folder and "hydra.sweep.dir" in map(key_of, command.overrides):
@@ -94,7 +99,7 @@ def run_grid(
                 f"hydra.sweep.dir is not used: this sweep is in {parent.folder}. force=true begins a new one."
             )
         if earlier and parent.is_complete(finished, cells, settings.summary):
-            command.status, command.folder = parent.record.exit_status, parent.folder
+            command.status, command.sweep_folder = parent.record.exit_status, parent.folder
             if not command.quiet:
                 show_sweep(parent.folder, sweep_in_folder(parent.folder))
             return results
@@ -106,8 +111,8 @@ def run_grid(
                 if cell.failure:
                     console.print(f"{cell.title} failed: {cell.failure[1]}")
                     with suppress(InputError):  # its folder holds the user's files
-                        roster.fail(
-                            roster.tracker(cell, parent.folder / cell.subdir, connection), *cell.failure
+                        roster.tracker(cell, parent.folder / cell.subdir, connection).fail_to_start(
+                            *cell.failure
                         )
             serial = config.hydra.launcher._target_.endswith("BasicLauncher")
             groups, plugin = list(batches(pending, 1 if serial else batch_size or len(cells))), launcher()

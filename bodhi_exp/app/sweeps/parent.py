@@ -11,12 +11,11 @@ from filelock import FileLock, Timeout
 from joblib import effective_n_jobs
 from omegaconf import DictConfig
 
-from bodhi_exp.app.config.job import SWEEP_VARIABLE, is_grid
-from bodhi_exp.app.config.overrides import literal
+from bodhi_exp.app.command import Command
+from bodhi_exp.app.config.job import is_grid
 from bodhi_exp.app.config.schema import Summary
 from bodhi_exp.app.failures import CRASH, SUCCESS
 from bodhi_exp.app.runner import invocation
-from bodhi_exp.app.state import Command
 from bodhi_exp.app.summary import MANIFEST, SWEEP, show_sweep, sweep_in_folder
 from bodhi_exp.app.sweeps.cells import Attempt, Cell, Roster, attempts
 from bodhi_exp.app.sweeps.workers import DIED
@@ -43,7 +42,7 @@ def _listed(workdir: Path, identity: str) -> list[str]:
 
 
 @contextmanager
-def alone(workdir: Path, identity: str) -> Iterator[None]:
+def sweep_lock(workdir: Path, identity: str) -> Iterator[None]:
     """Hold a sweep's lock for a block, after waiting for any other process that runs the same sweep."""
     _index(workdir, identity).parent.mkdir(parents=True, exist_ok=True)
     (workdir / WORKDIR_MARK).touch()
@@ -153,7 +152,7 @@ class Parent:
 
     @contextmanager
     def running(self, config: DictConfig, command: Command, jobs: int, **roster: Any) -> Iterator[Roster]:
-        """Start or reopen the parent run, and let the config's jobs know of it. At most `jobs` run at once."""
+        """Start or reopen the parent run, and let the command's jobs know of it. At most `jobs` run at once."""
         record, workdir = self.record, self.connection.workdir
         by_sweeper = SWEEPERS_FILES[: 1 if is_grid(config.hydra) else None]
         if self.resumed:
@@ -170,19 +169,16 @@ class Parent:
             place = place.relative_to(workdir) if inside else place
             listed = [*(line for line in _listed(workdir, identity) if line != str(place)), str(place)]
             write_text(_index(workdir, identity), "\n".join(listed) + "\n")
-        config.hydra.sweep.dir = str(self.folder)
-        config.hydra.overrides.hydra.append(f"hydra.sweep.dir={literal(self.folder)}")
         record.command = replace(
             invocation(config.hydra, command.config_dir, workdir), overrides=list(command.overrides)
         )
-        config.hydra.overrides.hydra.append(f"+hydra.job.env_set.{SWEEP_VARIABLE}={literal(self.folder)}")
-        command.folder, launcher = self.folder, config.hydra.launcher
+        command.sweep_folder, launcher = self.folder, config.hydra.launcher
         workers = min(effective_n_jobs(launcher.n_jobs), jobs) if "n_jobs" in launcher else None
         with self.tracker.running():
             self.tracker.will_write(MANIFEST, *by_sweeper)
             known = Roster(
                 self.folder, command.id, record.id, None if self.connection.lost else record.run_id, str(workdir),
-                record.command.origin, record.command.config_dir, os.getpid(), workers, **roster,
+                record.command.origin, os.getpid(), workers, **roster,
             )  # fmt: skip
             known.write()
             yield known

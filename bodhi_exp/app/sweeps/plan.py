@@ -15,7 +15,7 @@ from omegaconf import DictConfig, OmegaConf, flag_override
 
 from bodhi_exp.app.config.job import Job, build_job
 from bodhi_exp.app.config.mistakes import compose_leniently
-from bodhi_exp.app.config.overrides import expand, key_of, parse, values_of
+from bodhi_exp.app.config.overrides import expand, key_of, parse, values_of, without_hydra
 from bodhi_exp.app.config.usage import complaints
 from bodhi_exp.app.failures import JobError, diagnose
 from bodhi_exp.app.runner import Workspace, perform
@@ -76,7 +76,7 @@ class _Configs:
         whole, problems = self.composed(overrides)
         if self._current[0] is not whole:
             HydraConfig.instance().set_config(whole)
-            own = OmegaConf.masked_copy(whole, [str(key) for key in whole if key != "hydra"])
+            own = without_hydra(whole)
             OmegaConf.copy_cache(whole, own)
             self._current = whole, own, HydraConfig.get()
         _, own, hydra = self._current

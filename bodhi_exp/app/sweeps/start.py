@@ -1,7 +1,7 @@
 """What every sweep needs as it starts, and the parent run for a sweeper that is not ours."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from hydra.core.utils import env_override
 from omegaconf import DictConfig, OmegaConf
 
+from bodhi_exp.app.command import Command
 from bodhi_exp.app.config.builder import Builder
 from bodhi_exp.app.config.job import is_grid, workdir_of
 from bodhi_exp.app.config.overrides import key_of, parse, show
@@ -16,8 +17,7 @@ from bodhi_exp.app.config.paths import shareable
 from bodhi_exp.app.config.schema import Summary
 from bodhi_exp.app.config.sources import read_config
 from bodhi_exp.app.runner import workspace_of
-from bodhi_exp.app.state import Command
-from bodhi_exp.app.sweeps.parent import SWEEPERS_FILES, Parent, alone
+from bodhi_exp.app.sweeps.parent import SWEEPERS_FILES, Parent, sweep_lock
 from bodhi_exp.app.sweeps.plan import OF_THE_COMMAND
 from bodhi_exp.app.sweeps.workers import outliving_submitit_jobs
 from bodhi_exp.core.errors import require
@@ -41,7 +41,7 @@ def _with_best(options: Summary, objective: Any, folder: Path) -> Summary:
 
 
 @contextmanager
-def _parent_run(config: DictConfig, command: Command) -> Iterator[None]:
+def _parent_run(config: DictConfig, command: Command, folder: Path) -> Iterator[None]:
     """Hold a parent run open while the sweeper chooses and launches its trials."""
     hydra, builder = config.hydra, Builder({}, {}, {})
     node: Any = OmegaConf.to_container(config.get("summary", OmegaConf.create()), resolve=True)
@@ -53,9 +53,9 @@ def _parent_run(config: DictConfig, command: Command) -> Iterator[None]:
     fixed = [key_of(one.input_line or "") for one in parsed if not one.is_sweep_override()]
     name = hydra.runtime.choices.get("experiment") or f"{hydra.runtime.choices['hydra/sweeper']} sweep"
     (connection := workspace_of(command.id).connection(workdir)).open()
-    with alone(workdir, identity):
+    with sweep_lock(workdir, identity):
         earlier = None if config.force else Parent.resumable(connection, identity, None)
-        parent = earlier or Parent.new(Path(hydra.sweep.dir), connection, name, identity, {})
+        parent = earlier or Parent.new(folder, connection, name, identity, {})
         with parent.running(config, command, hydra.sweeper.get("n_jobs") or 10**6, fixed=fixed) as roster:
             failure = None
             try:
@@ -64,15 +64,14 @@ def _parent_run(config: DictConfig, command: Command) -> Iterator[None]:
                 failure = error
             if cells := [one.cell for one in parent.attempts().values() if one.command == command.id]:
                 parent.describe(cells, _with_best(options, config.objective, parent.folder))
-                if not failure:
-                    return parent.conclude(cells, roster, command)
                 parent.conclude(cells, roster, command)
             if failure:
                 raise failure
 
 
-def begin_sweep(config: DictConfig, command: Command) -> None:
-    """Check a sweep's launcher and sweeper, and set up what must last until Hydra returns."""
+@contextmanager
+def sweeping(config: DictConfig, command: Command, folder: Path) -> Iterator[None]:
+    """Check a sweep's launcher and sweeper, and hold what it needs while Hydra runs it."""
     hydra = config.hydra
     optimises = not is_grid(hydra) and not hydra.sweeper._target_.endswith("BasicSweeper")
     require(
@@ -86,14 +85,16 @@ def begin_sweep(config: DictConfig, command: Command) -> None:
             "A dry run gives this sweeper nothing to optimise: try one trial's settings without -m.",
         ),
         (
-            is_grid(hydra) or not config.dry_run or not Path(hydra.sweep.dir, SWEEPERS_FILES[0]).exists(),
+            is_grid(hydra) or not config.dry_run or not (folder / SWEEPERS_FILES[0]).exists(),
             f"This sweeper's dry run would replace {SWEEPERS_FILES[0]}: choose another hydra.sweep.dir.",
         ),
     )
-    command.exits.callback(workspace_of.cache_clear)
     of_store = {name: hydra.job.env_set[name] for name in hydra.job.env_set if name.startswith("MLFLOW_")}
-    command.exits.enter_context(env_override(of_store))  # the parent run must lie beside its jobs'
-    if "submitit" in hydra.launcher._target_:
-        command.exits.enter_context(outliving_submitit_jobs())
-    if not is_grid(hydra) and not config.dry_run:
-        command.exits.enter_context(_parent_run(config, command))
+    with ExitStack() as stack:
+        stack.callback(workspace_of.cache_clear)
+        stack.enter_context(env_override(of_store))  # the parent run must lie beside its jobs'
+        if "submitit" in hydra.launcher._target_:
+            stack.enter_context(outliving_submitit_jobs())
+        if not is_grid(hydra) and not config.dry_run:
+            stack.enter_context(_parent_run(config, command, folder))
+        yield

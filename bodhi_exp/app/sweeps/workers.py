@@ -55,9 +55,9 @@ def _gpus_of(slot: int, workers: int, device: str) -> range:
     return range(slot % max(gpus, 1), gpus, workers)
 
 
-def settle_in(roster: Roster, device: str) -> None:
+def settle_in(roster: Roster, config_dir: Path | None, device: str) -> None:
     """Make this process ready for a sweep's job, which has this `device` setting."""
-    allow_imports(roster.origin, roster.config_dir)
+    allow_imports(roster.origin, config_dir)
     if roster.workers and os.getppid() == roster.owner:
         _die_with(roster.owner)
         slot, _ = _take_share(roster.folder, roster.workers)

@@ -5,7 +5,6 @@ import os
 import re
 import socket
 from collections.abc import Mapping
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -49,18 +48,6 @@ class StoreError(InputError):
     def describe(cause: object) -> str:
         """Return the start of a message, without the password of any address in it."""
         return re.sub(r"//[^/\s]*@", "//", str(cause).partition("\n")[0])[:200]
-
-
-def _configure() -> None:
-    for name, value in _ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
-
-
-def preload() -> None:
-    """Import all that opening a store will need."""
-    _configure()
-    for module in ("mlflow", "mlflow.store.tracking.sqlalchemy_store"):
-        import_module(module)
 
 
 def _sqlite_uri(path: Path) -> str:
@@ -132,7 +119,8 @@ class Store:
 
     def __init__(self, uri: str, workdir: Path, *, look: bool = False) -> None:
         _check_name(uri, name := os.environ.get("MLFLOW_EXPERIMENT_NAME", EXPERIMENT))
-        _configure()
+        for variable, value in _ENVIRONMENT.items():
+            os.environ.setdefault(variable, value)
         from mlflow import MlflowClient  # takes two seconds
 
         logging.getLogger("alembic").setLevel(logging.WARNING)

@@ -4,17 +4,16 @@ import math
 import shlex
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import BrokenExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import cast
+from typing import Any
+
+import yaml
 
 from bodhi_exp.app.config.overrides import literal
 from bodhi_exp.app.failures import INTERRUPTED, diagnose, is_preemption
-from bodhi_exp.app.state import CURRENT
 from bodhi_exp.app.tracking.folder import earlier_files
-from bodhi_exp.app.tracking.helper import RemoteStore
 from bodhi_exp.app.tracking.record import RunRecord
 from bodhi_exp.app.tracking.store import Store, StoreError, local_uri, tracking_uri
 from bodhi_exp.core.files import finish_moves, next_earlier, remove_partial_files, set_aside, write_text
@@ -50,11 +49,8 @@ class Connection:
             self._give_up(error)
 
     def _opened(self) -> Store:
-        place = tracking_uri(self.workdir), self.workdir
-        if self._store is None and (command := CURRENT.get(None)) and command.helper:
-            with suppress(BrokenExecutor):
-                self._store = cast(Store, RemoteStore(command.helper, *place, look=self.look))
-        self._store = self._store or Store(*place, look=self.look)
+        if self._store is None:
+            self._store = Store(tracking_uri(self.workdir), self.workdir, look=self.look)
         return self._store
 
     def _give_up(self, error: Exception) -> None:
@@ -123,6 +119,11 @@ class Tracker:
             self.record.files = sorted({*self.record.files, *names})
             self.save()
 
+    def write_config(self, config: Mapping[str, Any]) -> None:
+        """Write the run's resolved settings to config.yaml."""
+        self.will_write("config.yaml")
+        write_text(self.folder / "config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+
     def write(self, files: Sequence[ResultFile]) -> dict[str, bool]:
         """Write a result's files, and return whether each is safe to share. One whose name is taken gets another."""
         named: dict[str, ResultFile] = {}
@@ -175,6 +176,12 @@ class Tracker:
             self.will_write("error.txt")
             write_text(self.folder / "error.txt", message + "\n")
             self.sync()
+
+    def fail_to_start(self, status: int, message: str) -> None:
+        """Record a cell that failed before it had claimed its folder."""
+        self.claim("hydra.sweep.dir")
+        self.record.tags["folder"] = str(self.folder)
+        self.fail(status, message)
 
     @contextmanager
     def running(self) -> Iterator[None]:
