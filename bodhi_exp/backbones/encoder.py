@@ -130,22 +130,23 @@ class BackboneLayer:
     backbone: Backbone
     layer: str | None
     device: torch.device
+    _place: int | None = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
-        self._place  # noqa: B018  (a dry run refuses a wrong name, as the real one does)
+        object.__setattr__(self, "_place", self._find_layer())  # now, so that a dry run refuses a wrong name
 
-    @cached_property
-    def _place(self) -> int | None:
-        """The layer's index, or None for the middle one."""
+    def _find_layer(self) -> int | None:
+        """Return the layer's index, or None for the middle one."""
         if self.layer is None:
             return -1
-        if self.layer == "middle" and isinstance(self.backbone, Pretrained):
+        if not isinstance(self.backbone, Pretrained):
+            places = layers_of(self.backbone)
+        elif self.layer == "middle":
             return None
-        own = (
-            self.backbone.layer_places if isinstance(self.backbone, Pretrained) else layers_of(self.backbone)
-        )
-        require(one_of("layer", self.layer, {**own, "middle": None}))
-        return own.get(self.layer)
+        else:
+            places = self.backbone.layer_places
+        require(one_of("layer", self.layer, {**places, "middle": None}))
+        return places.get(self.layer)
 
     @property
     def batch_size(self) -> int:

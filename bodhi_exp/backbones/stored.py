@@ -8,7 +8,7 @@ import torch
 
 from bodhi_exp.backbones.encoder import EncodedImage
 from bodhi_exp.core.cache import Cache
-from bodhi_exp.core.errors import require
+from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.rows import to_rows
 from bodhi_exp.data.feature_files import features_of
 from bodhi_exp.data.photos import Photo
@@ -28,30 +28,20 @@ class StoredFeatures:
     def of(cls, features: Any, photos: Sequence[Photo], device: torch.device) -> "StoredFeatures":
         """Pair each photograph with its features: (C, h, w), (tokens, dim) or (dim,)."""
         outputs = features_of(features, [photo.name for photo in photos])
-        require(
-            (
-                all(0 < row.ndim < 4 and row.numel() for row in outputs),
-                "A row of encoder must be (C, h, w), (tokens, dim) or (dim,).",
-            ),
-            (
-                all(row.double().isfinite().all() for row in outputs),
-                "encoder holds NaN or infinity: replace those values.",
-            ),
-        )
         images: dict[str, EncodedImage] = {}
         for photo, output in zip(photos, outputs, strict=True):
+            if not 0 < output.ndim < 4 or not output.numel():
+                raise InputError("A row of encoder must be (C, h, w), (tokens, dim) or (dim,).")
+            if not output.double().isfinite().all():
+                raise InputError("encoder holds NaN or infinity: replace those values.")
             image = EncodedImage.of(*to_rows(output), output.ndim + 1, tuple(output.shape))
             images.setdefault(Picture.of(photo).content, image)
-        widths = {image.tokens.shape[1] for image in images.values()}
-        require((len(widths) <= 1, "The rows of encoder differ in width."))
+        if len({image.tokens.shape[1] for image in images.values()}) > 1:
+            raise InputError("The rows of encoder differ in width.")
         return cls(images, device)
 
     def encoded(self, picture: Picture, cache: Cache) -> EncodedImage:
         """Return a picture's stored tokens, or raise if there are none."""
-        require(
-            (
-                picture.content in self.images,
-                "Stored features cannot encode other images: give the encoder itself.",
-            )
-        )
+        if picture.content not in self.images:
+            raise InputError("Stored features cannot encode other images: give the encoder itself.")
         return self.images[picture.content]

@@ -70,15 +70,10 @@ class Projection(Stage):
     def fit(self, public: Tensor) -> None:
         rows, width = public.shape
         count = self._components or max(1, min(width // 4, rows - 1))
+        given = f"codec.components={count}"
         require(
-            (
-                count <= width,
-                f"codec.components={count} is more than the tokens' width: give at most {width}.",
-            ),
-            (
-                count < rows,
-                f"codec.components={count} needs more than {rows} public tokens: add public_images.",
-            ),
+            (count <= width, f"{given} is more than the tokens' width: give at most {width}."),
+            (count < rows, f"{given} needs more than {rows} public tokens: add public_images."),
         )
         mean = public.mean(dim=0)
         axes = principal_axes((public - mean).double(), count)[0].float()

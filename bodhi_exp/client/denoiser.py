@@ -27,19 +27,13 @@ class Denoiser(nn.Module):
         self._gain = float((clean * clipped).sum() / clipped.square().sum().clamp(min=1e-30))
         self._selective = selective
         deviation = noise.noise_scale * noise.law.variance**0.5
-        scales = (
-            deviation * torch.ones(clean.shape[1]) * torch.as_tensor(noise.channel_factors(clean.shape[1]))
-        )
+        width, mean = clean.shape[1], clipped.mean(dim=0)
+        scales = deviation * torch.ones(width) * torch.as_tensor(noise.channel_factors(width))
         # In these units the noise has variance 1. Rows that chose the axes would understate the minor ones.
-        rows, apart = (clipped - clipped.mean(dim=0)).double() / scales, max(1, len(clean) // 4)
+        rows, apart = (clipped - mean).double() / scales, max(1, len(clean) // 4)
         axes = torch.linalg.eigh(rows[apart:].T @ rows[apart:]).eigenvectors
         variances = (rows[:apart] @ axes).square().mean(dim=0).clamp(min=1e-20)
-        for name, value in {
-            "mean": clipped.mean(dim=0),
-            "axes": axes,
-            "variances": variances,
-            "scales": scales,
-        }.items():
+        for name, value in {"mean": mean, "axes": axes, "variances": variances, "scales": scales}.items():
             self.register_buffer(name, value.float())
 
     def _surprise(self, values: Tensor, gain: float, noise: float) -> Tensor:
@@ -54,6 +48,5 @@ class Denoiser(nn.Module):
         estimate = self._gain * (self.mean + along @ self.axes.T * self.scales)
         if not self._selective:
             return estimate
-        return torch.where(
-            self._surprise(values, 1, 1) < self._surprise(values, self._gain, 0), estimate, values
-        )
+        looks_noised = self._surprise(values, 1, 1) < self._surprise(values, self._gain, 0)
+        return torch.where(looks_noised, estimate, values)

@@ -32,6 +32,8 @@ from bodhi_exp.vlm.sequences import Prompt
 
 NO_IMAGE, FIRST_WORD = "question only: model", "question only: first word"
 
+Regions = tuple[Tensor | None, Tensor | None]  # each token's sensitivity, and whether it is annotated
+
 
 def exclusion_ratio(sensitivity: Tensor, sent: Tensor) -> float:
     """Return the mean sensitivity of the dropped tokens over that of all; NaN if none is dropped."""
@@ -85,9 +87,7 @@ class Evaluator:
     batch_size: int | None = None
     concepts: Sequence[str] = ()
     sensitivity: Callable[[View], Tensor] | None = None
-    _regions: dict[str, tuple[Tensor | None, Tensor | None]] = field(
-        default_factory=dict, init=False, compare=False
-    )
+    _regions: dict[str, Regions] = field(default_factory=dict, init=False, compare=False)
 
     @torch.no_grad()
     def records(
@@ -96,11 +96,10 @@ class Evaluator:
         """Return a table of each answer, its score and its message's size; with `losses`, its loss too."""
         rows, label = [], label or pipeline.policy.label
         for chunk in self._chunks(pipeline, f"Answering with {label}"):
-            values = chunk.losses() if losses else [math.nan] * len(chunk.questions)
-            found = map(partial(self._row, pipeline), chunk.questions, chunk.visuals, chunk.answers())
-            rows += [
-                row | ({"loss": loss} if losses else {}) for row, loss in zip(found, values, strict=True)
-            ]
+            found = list(map(partial(self._row, pipeline), chunk.questions, chunk.visuals, chunk.answers()))
+            if losses:
+                found = [row | {"loss": loss} for row, loss in zip(found, chunk.losses(), strict=True)]
+            rows += found
         return pd.DataFrame(rows).assign(policy=label)
 
     @torch.no_grad()
@@ -137,9 +136,7 @@ class Evaluator:
                     partial(pipeline.crossing, key) if key else nullcontext,
                 )
 
-    def _sensitive(
-        self, pipeline: VlmPipeline, question: Question, grid: Grid
-    ) -> tuple[Tensor | None, Tensor | None]:
+    def _sensitive(self, pipeline: VlmPipeline, question: Question, grid: Grid) -> Regions:
         """Return each token's sensitivity, and whether it is annotated, as far as those are known.
 
         The first pipeline's view of an image serves all others, so run the one with no redaction first.
@@ -156,8 +153,10 @@ class Evaluator:
     def _row(
         self, pipeline: VlmPipeline, question: Question, visual: Visual, answer: Answer
     ) -> dict[str, object]:
-        (scores, annotated), pruned = self._sensitive(pipeline, question, visual.grid), visual.pruned
-        (tokens, nbytes), thinning = pipeline.size(Request.of(question), visual), pruned.prompt.thinning
+        pruned, thinning = visual.pruned, visual.pruned.prompt.thinning
+        scores, annotated = self._sensitive(pipeline, question, visual.grid)
+        tokens, nbytes = pipeline.size(Request.of(question), visual)
+        share = thinning.mean_share(pipeline.vlm.depth) if thinning else 1
         return {
             "question_id": question.id,
             "image": question.photo.name,
@@ -168,8 +167,7 @@ class Evaluator:
             "prediction": answer.text,
             "score": SCORES[question.score](answer.text, question.answers),
             "tokens": tokens,
-            "decoder_tokens": len(visual.passage.values)
-            * (thinning.mean_share(pipeline.vlm.depth) if thinning else 1),
+            "decoder_tokens": len(visual.passage.values) * share,
             "bytes": nbytes,
             # With drops inside the decoder, answers are written without a cache, so their time would mislead.
             "answer_ms": math.nan if thinning else 1000 * answer.seconds,

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from bodhi_exp.client.rounding import Quantiser
 from bodhi_exp.core.arrays import widened
-from bodhi_exp.core.errors import require
+from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.linear import LinearMap
 from bodhi_exp.core.streams import seeded_globally, stream
 from bodhi_exp.core.tensorfile import Tensors
@@ -69,18 +69,13 @@ class _Step(nn.Module):
         """Return the stage's raw output, and the same as floats that carry a gradient."""
         output = run_stage(self.stage, values if self.surrogate is None else values.detach(), site)
         carried = _real(output)
-        advice = "lower its scale, or use vlm.dtype=float32"
-        require(
-            (carried.isfinite().all(), f"The defence's values are not finite in {output.dtype}: {advice}.")
-        )
+        if not carried.isfinite().all():
+            advice = "lower its scale, or use vlm.dtype=float32"
+            raise InputError(f"The defence's values are not finite in {output.dtype}: {advice}.")
         if values.requires_grad and self.surrogate is not None:
             straight = self.surrogate(values.float())
-            require(
-                (
-                    straight.shape == carried.shape,
-                    "A defence that changes the number of tokens needs a gradient.",
-                )
-            )
+            if straight.shape != carried.shape:
+                raise InputError("A defence that changes the number of tokens needs a gradient.")
             carried = carried + (straight - straight.detach()).to(carried)
         return output, carried
 
@@ -96,9 +91,7 @@ class _Step(nn.Module):
     def fit_gradient(self, public: Callable[[], Examples]) -> None:
         """Fit a stand-in gradient if autograd's fails to predict a coarse step, as with rounding."""
         values, site = next(public())
-        noise = torch.from_numpy(stream(0, "step").standard_normal(values.shape)).to(
-            values.device, torch.float32
-        )
+        noise = torch.from_numpy(stream(0, "step").standard_normal(values.shape)).float().to(values.device)
         step = 0.5 * values.float().std(dim=0, correction=0).median() * noise
         before, after = (self(x, site)[1].float() for x in (values, values + step.to(values)))
         change = after - before if after.shape == before.shape else before
@@ -119,9 +112,7 @@ class _Step(nn.Module):
     def _map(self, public: Callable[[], Examples], *, inverse: bool) -> nn.Module:
         pairs = [(values.float().cpu(), self(values, site)[1].float().cpu()) for values, site in public()]
         if any(len(before) != len(after) for before, after in pairs):  # only their means correspond
-            pairs = [
-                (before.mean(dim=0, keepdim=True), after.mean(dim=0, keepdim=True)) for before, after in pairs
-            ]
+            pairs = [(before.mean(dim=0)[None], after.mean(dim=0)[None]) for before, after in pairs]
         inputs, outputs = (torch.cat(side) for side in zip(*pairs, strict=True))
         inputs, outputs = (outputs, inputs) if inverse else (inputs, outputs)
         return LinearMap.fit(inputs, outputs, torch.arange(len(inputs)) < len(inputs) // 5).as_layer()
@@ -143,9 +134,8 @@ class Link(nn.Module):
     ) -> None:
         super().__init__()
         stages = {"projection": projection, "mechanism": mechanism}
-        self.steps = nn.ModuleDict(
-            {name: _Step(stage) for name, stage in stages.items() if stage is not None}
-        )
+        steps = {name: _Step(stage) for name, stage in stages.items() if stage is not None}
+        self.steps = nn.ModuleDict(steps)
         self.rounding, self._denoiser = rounding, denoiser
 
     @property
@@ -176,8 +166,9 @@ class Link(nn.Module):
             clean, noised = (before, values) if name == "mechanism" else (values, values)
             if torch.is_grad_enabled():
                 loss = loss + step.stage.loss(widened(before), widened(values))
-        parts = {"values": sent.detach()} if self.rounding is None else self.rounding.pack(values)
+        parts = {"values": sent.detach()}
         if self.rounding is not None:
+            parts = self.rounding.pack(values)
             values = self.rounding.unpack(parts) + (values - values.detach())
         return Passage(parts, values, clean.detach(), noised.detach(), loss)
 

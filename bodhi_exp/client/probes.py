@@ -52,9 +52,8 @@ def off_topic_rates(records: pd.DataFrame) -> pd.DataFrame:
     As in the QPriv-VL paper, an answer that is neither empty nor a refusal counts as a hallucination.
     """
     rows = []
-    for (policy, kind), part in pd.concat([records, records.assign(kind="all")]).groupby(
-        ["policy", "kind"], sort=False
-    ):
+    with_totals = pd.concat([records, records.assign(kind="all")])
+    for (policy, kind), part in with_totals.groupby(["policy", "kind"], sort=False):
         refused = part["prediction"].map(is_refusal)
         rate = clustered_rate(~refused & (part["prediction"] != ""), part["image_digest"])
         rows.append({

@@ -20,10 +20,10 @@ _WINDOWS = ((0, 0, 1, 1), (0, 0, 0.6, 0.6), (0.4, 0.1, 1, 0.7), (0.2, 0.4, 0.8, 
 
 
 def _part(image: Image.Image, window: tuple[float, ...]) -> Image.Image:
-    left, top, right, bottom = (
-        round(share * side) for share, side in zip(window, image.size * 2, strict=True)
+    (left, top, right, bottom), (width, height) = window, image.size
+    return image.crop(
+        (round(left * width), round(top * height), round(right * width), round(bottom * height))
     )
-    return image.crop((left, top, right, bottom))
 
 
 @dataclass(frozen=True)

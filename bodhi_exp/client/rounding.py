@@ -1,7 +1,7 @@
 """Rounding tokens to a few bits, and packing those into bytes."""
 
 from collections.abc import Mapping
-from typing import Literal, get_args
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,6 @@ from bodhi_exp.core.linear import moments
 from bodhi_exp.core.tensorfile import Tensors
 
 Bits = Literal[1, 2, 3, 4, 8]
-BITS = get_args(Bits)
 # Each token's levels span the share of its largest value, among these, at which its error is least.
 _SPANS = (1.0, 0.85, 0.7, 0.55, 0.4, 0.3, 0.2)
 _OUTLIER_NORM = 10  # times the median: inside a decoder, the first position is far larger than all others

@@ -14,6 +14,14 @@ from bodhi_exp.vlm.llava import UNRECORDED_INPUT
 
 # Where files and models lie may change. Their content counts in place of these settings.
 _PLACES = (*PLACES, "device")
+# How a release that did not yet have these settings ran. Without them, its checkpoint would resume, and its
+# recording would be replayed, behind today's defaults with no error.
+_UNRECORDED = {
+    "pruning.adapted": True,
+    "codec.tokens_per_channel": 0,
+    "vlm.tiles": 1,
+    **{f"vlm.{name}": value for name, value in UNRECORDED_INPUT.items()},
+}
 
 
 def settings_of(**components: Any) -> dict[str, Any]:
@@ -23,20 +31,20 @@ def settings_of(**components: Any) -> dict[str, Any]:
         if part is None or isinstance(part, str | int | float):
             flat[name] = part
             continue
-        is_dataclass = dataclasses.is_dataclass(part)
-        fields = (
-            [f.name for f in dataclasses.fields(part) if f.compare]
-            if is_dataclass
-            else getattr(part, "__dict__", ())
-        )
         flat[name] = name_of(part)
-        flat |= {
-            f"{name}.{f}": getattr(part, f) for f in fields if f not in _PLACES and not f.startswith("_")
-        }
-        for f in fields if isinstance(part, Redaction) else ():  # it may hold a model, or other redactions
-            if dataclasses.is_dataclass(inner := getattr(part, f)):
-                flat |= settings_of(**{f"{name}.{f}": inner})
-        flat |= {f"{name}.content": part.fingerprint()} if hasattr(part, "fingerprint") else {}
+        if dataclasses.is_dataclass(part):
+            own = {f.name: getattr(part, f.name) for f in dataclasses.fields(part) if f.compare}
+        else:
+            own = getattr(part, "__dict__", {})
+        for key, value in own.items():
+            if isinstance(part, Redaction) and dataclasses.is_dataclass(
+                value
+            ):  # a model, or another redaction
+                flat |= settings_of(**{f"{name}.{key}": value})
+            elif key not in _PLACES and not key.startswith("_"):
+                flat[f"{name}.{key}"] = value
+        if hasattr(part, "fingerprint"):
+            flat[f"{name}.content"] = part.fingerprint()
     return dict(json.loads(json.dumps(flat, default=lambda value: type(value).__name__)))
 
 
@@ -54,9 +62,7 @@ def defence_settings(pipeline: Pipeline) -> dict[str, Any]:
 
 def differences(stored: Mapping[str, Any], current: Mapping[str, Any]) -> str:
     """Describe up to four settings that have changed, or return "". Those on one side only are ignored."""
-    # As a release without these settings ran.
-    stored = {"pruning.adapted": True, "vlm.tiles": 1, "codec.tokens_per_channel": 0, **stored}
-    stored = {f"vlm.{name}": value for name, value in UNRECORDED_INPUT.items()} | stored
+    stored = {**_UNRECORDED, **stored}
     # A dry run cannot compare weights that it has not downloaded.
     known = {name: value for name, value in current.items() if not str(value).startswith(NOT_DOWNLOADED)}
     changed = [name for name in stored if name in known and stored[name] != known[name]]

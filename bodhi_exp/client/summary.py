@@ -69,9 +69,8 @@ def comparison(groups: Sequence[Sequence[pd.DataFrame]], references: Sequence[pd
         groups: The runs at each budget, the policy under test first.
         references: Runs that have no budget, the unpruned one first. They are compared with the first group.
     """
-    pairs = [(run, group[0]) for group in groups for run in group] + [
-        (run, groups[0][0]) for run in references
-    ]
+    pairs = [(run, group[0]) for group in groups for run in group]
+    pairs += [(run, groups[0][0]) for run in references]
     return pd.DataFrame(
         {
             "policy": run["policy"].iloc[0],

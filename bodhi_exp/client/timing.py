@@ -39,7 +39,7 @@ def step_milliseconds(pipeline: VlmPipeline, questions: Sequence[Question]) -> d
         with timed("redaction") if pipeline.redaction else nullcontext():
             view = replace(pipeline, cache=Cache()).view(Picture.of(question.photo), question.text)
         with timed("vision_encoder"):
-            view.encoded  # noqa: B018
+            vlm.encoded(view.picture, view.store)
         if isinstance(policy, Trained):
             with timed("sensitivity_encoder"):
                 policy.encoders(vlm.device).patches(view.store, view.picture)

@@ -116,7 +116,8 @@ class RepeatedOnce(Noise):
     """Gives the last tenth of the first layer's vectors the noise of its first tenth."""
 
     def unit_noise(self, values: Tensor, site: Site) -> Tensor:
-        noise, count = super().unit_noise(values, site), len(values) // 10 * (site.layer == 0)
+        noise = super().unit_noise(values, site)
+        count = len(values) // 10 if site.layer == 0 else 0
         noise[len(noise) - count :] = noise[:count].clone()
         return noise
 

@@ -12,7 +12,7 @@ from pydantic import Field
 from torch import Tensor
 
 from bodhi_exp.core.constraints import Checked, Positive, ShareBelowOne
-from bodhi_exp.core.errors import require
+from bodhi_exp.core.errors import InputError
 from bodhi_exp.mechanisms.base import Site
 from bodhi_exp.mechanisms.families import FAMILIES, Family, FamilyName
 
@@ -105,30 +105,23 @@ class Noise(Checked):
         """Return each channel's scale over `noise_scale`: an array, or 1 if they are all alike."""
         if not isinstance(self.scale, Sequence):
             return 1.0
-        require(
-            (
-                len(self.scale) == dim,
-                f"scale has {len(self.scale)} values for {dim} channels: give one for each.",
-            )
-        )
+        if len(self.scale) != dim:
+            raise InputError(f"scale has {len(self.scale)} values for {dim} channels: give one for each.")
         return np.array(self.scale, dtype=np.float32) / np.float32(self.noise_scale)
 
     def scaled(self, factor: float) -> "Noise":
         """Return the same noise at a multiple of its scale."""
-        several = isinstance(self.scale, Sequence)
-        return replace(
-            self, scale=tuple(factor * np.array(self.scale)) if several else factor * self.noise_scale
-        )
+        if isinstance(self.scale, Sequence):
+            return replace(self, scale=tuple(factor * np.array(self.scale)))
+        return replace(self, scale=factor * self.noise_scale)
 
     def epsilon_at(self, ratio: float) -> float:
         """Return the epsilon that this calibration gives to `ratio` times the declared scale."""
         if not ratio > 0:
             return math.inf if ratio == 0 else math.nan
-        return (
-            self.accounted(ratio)
-            if self.calibration == "analytic"
-            else (self.c or 1) / (ratio * self.noise_scale)
-        )
+        if self.calibration == "analytic":
+            return self.accounted(ratio)
+        return (self.c or 1) / (ratio * self.noise_scale)
 
     def accounted(self, ratio: float, releases: int = 1) -> float:
         """Return the accountant's epsilon for some clipped vectors together, at `ratio` times the declared scale."""

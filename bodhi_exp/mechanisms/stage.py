@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from bodhi_exp.core.errors import require
+from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.identity import name_of
 from bodhi_exp.core.rows import as_output, from_rows, to_rows
 from bodhi_exp.core.streams import seeded_globally
@@ -63,12 +63,11 @@ class PlainStage(Stage):
             batch = from_rows(values, site.grid, site.rank, site.shape)
             output = as_output(self.function(batch), "The defence")
         except ValueError as error:
-            advice = (
-                "A client sends one image at a time: put its batch norms in evaluation mode, with .eval()."
-            )
-            require(
-                ("more than 1 value per channel" not in str(error), f"The defence needs a batch. {advice}")
-            )
+            if "more than 1 value per channel" in str(error):
+                advice = "put its batch norms in evaluation mode, with .eval()"
+                raise InputError(
+                    f"The defence needs a batch. A client sends one image at a time: {advice}."
+                ) from None
             raise
         rows = to_rows(output[0] if len(output) == 1 else output, site.shape)[0]
         channels_first = len(rows) != len(values) == rows.shape[1] > 1 and len(rows) > 1  # as (C, h * w)
@@ -100,10 +99,8 @@ class MechanismStage(Stage):
         self.on_cpu = on_cpu
 
     def forward(self, values: Tensor, site: Site) -> Tensor:
-        (mechanism,), given = (
-            self.mechanism,
-            values.detach().to("cpu" if self.on_cpu else values.device, copy=True),
-        )
+        (mechanism,) = self.mechanism
+        given = values.detach().to("cpu" if self.on_cpu else values.device, copy=True)
         noised = as_output(mechanism.apply(given, site), "The mechanism").detach()
         # NumPy's arithmetic widens its results.
         widened = noised.is_floating_point() and noised.element_size() > values.element_size()
@@ -123,9 +120,9 @@ def as_stage(component: Any, *, on_cpu: bool = False) -> Stage:
     """Return a stage, a mechanism, a module or a function as a stage."""
     if isinstance(component, Stage):
         return component
-    advice = "give a module, a function of a tensor, or an object with apply(values, site)"
-    usable = (is_mechanism(component) or callable(component)) and not isinstance(component, type)
-    require((usable, f"The defence is {component!r:.60}: {advice}."))
+    if isinstance(component, type) or not (is_mechanism(component) or callable(component)):
+        advice = "give a module, a function of a tensor, or an object with apply(values, site)"
+        raise InputError(f"The defence is {component!r:.60}: {advice}.")
     return MechanismStage(component, on_cpu=on_cpu) if is_mechanism(component) else PlainStage(component)
 
 
@@ -137,21 +134,20 @@ def _as_taken(stage: Stage, values: Tensor) -> Tensor:
 
 def run_stage(stage: Stage, values: Tensor, site: Site) -> Tensor:
     """Run a stage under the site's seed. What it returns is sent in the type that it has."""
-    if (rows := site.sensitive) is not None:
+    if site.sensitive is not None:
+        rows = site.sensitive.to(values.device)
         if not rows.any():
             return values
-        chosen = values[rows := rows.to(values.device)]
-        changed = run_stage(stage, chosen, replace(site, sensitive=None))
-        usable = changed.shape == chosen.shape and changed.is_floating_point()
-        require(
-            (usable, "noise_regions needs a mechanism that keeps the tokens' number and width, in floats.")
-        )
+        changed = run_stage(stage, values[rows], replace(site, sensitive=None))
+        if changed.shape != values[rows].shape or not changed.is_floating_point():
+            raise InputError(
+                "noise_regions needs a mechanism that keeps the tokens' number and width, in floats."
+            )
         return values.index_put((rows,), changed.to(values))
     with seeded_globally(site.stream()):
         output = as_output(stage(_as_taken(stage, values), site), name_of(stage))
-    require(
-        (output.ndim == 2, f"{name_of(stage)} returned the shape {tuple(output.shape)}: give (n, width).")
-    )
+    if output.ndim != 2:
+        raise InputError(f"{name_of(stage)} returned the shape {tuple(output.shape)}: give (n, width).")
     return output
 
 

@@ -35,10 +35,8 @@ class Annotated(Policy):
         require_annotated(photos, concept_list(self.concepts), "pruning=annotations")
 
     def select(self, view: View) -> Selection:
-        mask, grid = (
-            view.picture.annotated(concept_list(self.concepts), "pruning=annotations"),
-            view.encoded.grid,
-        )
+        mask = view.picture.annotated(concept_list(self.concepts), "pruning=annotations")
+        grid = view.encoded.grid
         # Adaptive pooling counts a pixel in every cell that it lies partly in, however small its share.
         touched = functional.adaptive_max_pool2d(torch.from_numpy(mask)[None].float(), grid)
         near = functional.max_pool2d(touched, 2 * self.margin + 1, 1, self.margin).flatten()

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.files import existing_folder, read_json, remove_partial_files, set_aside, write_bytes
-from bodhi_exp.core.hub import loading, locate, weight_files
+from bodhi_exp.core.hub import is_put_off, loading, locate, weight_files
 from bodhi_exp.core.identity import digest
 from bodhi_exp.core.manifest import Format
 from bodhi_exp.core.tensorfile import from_bytes, to_bytes
@@ -64,13 +64,9 @@ class ModelStamp(BaseModel, frozen=True):
 
     def check(self, name: str, setting: str) -> None:
         """Raise if the model `name` has other weights. The message blames the config key `setting`."""
-        problem = f"The pruner was trained for {self.name}, and {setting}={name} has other weights"
-        require(
-            (
-                signature(name) == self.signature,
-                f"{problem}: use that model, or run task=train_dtp for this one.",
-            )
-        )
+        if not is_put_off(name) and signature(name) != self.signature:
+            problem = f"The pruner was trained for {self.name}, and {setting}={name} has other weights"
+            raise InputError(f"{problem}: use that model, or run task=train_dtp for this one.")
 
 
 class Description(BaseModel, frozen=True):
@@ -177,9 +173,8 @@ class Checkpoint:
                 network = ThresholdPredictor(description.widths)
             network.load_state_dict(state, assign=True)
             members.append(Member(network.eval().requires_grad_(False), logits))
-        return cls(
-            description, members, frozenset(bytes(row).hex() for row in tensors["trained_on"].tolist())
-        )
+        trained_on = frozenset(bytes(row).hex() for row in tensors["trained_on"].tolist())
+        return cls(description, members, trained_on)
 
 
 def _are_a_pruners(weights: Path) -> bool:

@@ -9,18 +9,12 @@ import torch
 from torch import Tensor
 
 from bodhi_exp.core.constraints import NonNegative
-from bodhi_exp.core.hub import is_put_off
 from bodhi_exp.pruning.base import AtRatio, Budget, Policy, Selection, Signals, View, kept_count
-from bodhi_exp.pruning.checkpoint import Checkpoint, ModelStamp
+from bodhi_exp.pruning.checkpoint import Checkpoint
 from bodhi_exp.pruning.network import ratio_of, token_sensitivity
 from bodhi_exp.pruning.selection import diverse_top
 from bodhi_exp.pruning.side_encoders import SideEncoders
 from bodhi_exp.vlm.base import Vlm
-
-
-def _check(stamp: ModelStamp, name: str, setting: str) -> None:
-    if not is_put_off(name):
-        stamp.check(name, setting)
 
 
 def budget_shift(logits: Tensor, budget: float, tokens: int, floor: int) -> float:
@@ -89,26 +83,23 @@ class Trained(TrainedSettings, Policy):
         """Return the question and patch encoders on a device, checked to be those used in training."""
         if device not in self._encoders:
             made = self.trained.description
-            text, patch = (
-                self.text_encoder or made.text_encoder.name,
-                self.patch_encoder or made.patch_encoder.name,
-            )
-            _check(made.text_encoder, text, "pruning.text_encoder")
-            _check(made.patch_encoder, patch, "pruning.patch_encoder")
+            text = self.text_encoder or made.text_encoder.name
+            patch = self.patch_encoder or made.patch_encoder.name
+            made.text_encoder.check(text, "pruning.text_encoder")
+            made.patch_encoder.check(patch, "pruning.patch_encoder")
             self._encoders[device] = SideEncoders(text, patch, str(device))
         return self._encoders[device]
 
     def check(self, vlm: Vlm) -> None:
-        _check(self.trained.description.vlm, vlm.name, "vlm.name")
+        self.trained.description.vlm.check(vlm.name, "vlm.name")
         vlm.check_input(self.trained.description.training, "The pruner")
         self.encoders(vlm.device)
 
     def sensitivity(self, view: View) -> Tensor:
         """Return each token's sensitivity, shape (n,)."""
         head = self.trained.head_for(view.picture.origin)
-        return token_sensitivity(
-            head, self.encoders(view.vlm.device).patches(view.store, view.picture), view.encoded.grid
-        )
+        patches = self.encoders(view.vlm.device).patches(view.store, view.picture)
+        return token_sensitivity(head, patches, view.encoded.grid)
 
     @abstractmethod
     def _count(self, view: View, member: int, logit: Tensor) -> int: ...
@@ -159,6 +150,5 @@ class Dtp(Trained):
         if self.budget is not None and (member, tokens) not in self._shifts:
             logits = self.trained.members[member].ratio_logits
             self._shifts[member, tokens] = budget_shift(logits, self.budget, tokens, self.min_tokens)
-        return kept_count(
-            ratio_of(logit + self._shifts.get((member, tokens), 0.0)).item(), tokens, self.min_tokens
-        )
+        ratio = ratio_of(logit + self._shifts.get((member, tokens), 0.0))
+        return kept_count(ratio.item(), tokens, self.min_tokens)

@@ -10,7 +10,7 @@ import torch
 from scipy.optimize import brentq
 
 from bodhi_exp.core.constraints import Count, CountOrZero
-from bodhi_exp.core.errors import require
+from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.pruning.base import Budget, Policy, Ratio, Selection, View
 from bodhi_exp.vlm.base import Vlm
 from bodhi_exp.vlm.sequences import Thinning
@@ -47,10 +47,9 @@ class InsideDecoder(Policy):
         if self.budget is None:
             return self._drops(depth, 1 - self.ratio)
         least = self._drops(depth, 0).mean_share(depth)
-        problem = f"pruning={self.label} keeps {least:.1%} of the tokens before its first drop"
-        require(
-            (least <= self.budget + 1e-9, f"{problem}, more than {self.budget:.1%}: choose earlier layers.")
-        )
+        if least > self.budget + 1e-9:
+            problem = f"pruning={self.label} keeps {least:.1%} of the tokens before its first drop"
+            raise InputError(f"{problem}, more than {self.budget:.1%}: choose earlier layers.")
         return self._drops(depth, 0.0 if surplus(0) >= 0 else brentq(surplus, 0, 1))
 
     def check(self, vlm: Vlm) -> None:

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from bodhi_exp.backbones.encoder import Encoder
 from bodhi_exp.core.code import code_digest
-from bodhi_exp.core.errors import require
+from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.hub import weights_digest
 from bodhi_exp.core.identity import digest
 from bodhi_exp.core.tensorfile import tensor_digest
@@ -56,13 +56,10 @@ class Adaptable(AtRatio):
         return " (adapted)" if self.adapted else ""
 
     @abstractmethod
-    def _adapts_to(self, encoder: Encoder) -> bool: ...
+    def _is_adapted(self, encoder: Encoder) -> bool: ...
 
     def on(self, encoder: Encoder) -> Self:
-        return replace(self, adapted=self._adapts_to(encoder)) if self.adapted is None else self
-
-    def _is_adapted(self, encoder: Encoder) -> bool:
-        return self._adapts_to(encoder) if self.adapted is None else self.adapted
+        return replace(self, adapted=self._is_adapted(encoder)) if self.adapted is None else self
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +90,7 @@ class CdPruner(Adaptable):
             ),
         ]
 
-    def _adapts_to(self, encoder: Encoder) -> bool:
+    def _is_adapted(self, encoder: Encoder) -> bool:
         return not self.text_encoder
 
     def fingerprint(self) -> str | None:
@@ -197,14 +194,13 @@ class VisionZip(Adaptable):
         )
         return [*super().conditions(), (self.stage != "before", problem)]
 
-    def _adapts_to(self, encoder: Encoder) -> bool:
-        return not _has_clip(encoder)
+    def _is_adapted(self, encoder: Encoder) -> bool:
+        return not _has_clip(encoder) if self.adapted is None else self.adapted
 
     def check(self, vlm: Vlm) -> None:
-        problem = f"visionzip as published needs LLaVA's CLIP encoder, which {vlm.title} lacks"
-        require(
-            (self._is_adapted(vlm) or _has_clip(vlm), f"{problem}: use pruning.adapted=true, or vlm=llava.")
-        )
+        if not self._is_adapted(vlm) and not _has_clip(vlm):
+            problem = f"visionzip as published needs LLaVA's CLIP encoder, which {vlm.title} lacks"
+            raise InputError(f"{problem}: use pruning.adapted=true, or vlm=llava.")
 
     def select(self, view: View) -> Selection:
         image, count = view.encoded, self.count(view)

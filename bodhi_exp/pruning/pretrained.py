@@ -44,7 +44,5 @@ def load_pruner(
         vlm = kinds[made.vlm_type](name=str(model or made.vlm.name)).to(choose_device(device))
     else:
         vlm = kinds[made.vlm_type].around(model)
-    vars(vlm).update(
-        vlm.recorded_input(made.training)
-    )  # the prompt and the geometry that it was trained with
+    vars(vlm).update(vlm.recorded_input(made.training))  # the prompt and the geometry of its training
     return Pruner(policy, vlm)

@@ -30,9 +30,10 @@ def other_questions(questions: Sequence[Question], seed: int) -> Swaps:
             return {}
         for question in asked:
             random = stream(seed, LABEL, question.key)
-            while (drawn := pool[random.integers(len(pool))])[0] in own:
-                pass
-            swaps[question.origin, question.text] = drawn[1]
+            plain, text = pool[random.integers(len(pool))]
+            while plain in own:
+                plain, text = pool[random.integers(len(pool))]
+            swaps[question.origin, question.text] = text
     return swaps
 
 
@@ -62,7 +63,8 @@ class ShuffledQuestion(Policy):
         count, other = len(self.policy.select(view).kept), self._other(view)
         if isinstance(self.policy, Trained):
             return self.policy.select(other, count)
-        if len((selection := self.policy.select(other)).kept) == count:
+        selection = self.policy.select(other)
+        if len(selection.kept) == count:
             return selection
         return self.policy.keeping(count / len(view.encoded.tokens)).select(other)
 

@@ -46,11 +46,7 @@ class SideEncoders:
     def text_identity(self) -> str:
         """A digest of the text encoder's code, weights and precision, for cache keys."""
         kind: type = type(self._text)
-        return digest(
-            code_digest(kind),
-            weights_digest(self.text_name),
-            self._text.dtype,
-        )
+        return digest(code_digest(kind), weights_digest(self.text_name), self._text.dtype)
 
     @cached_property
     def patch_identity(self) -> str:

@@ -27,6 +27,14 @@ _SERVER_SEES = {
     "u_shaped": "The server sees activations and gradients at both cuts, and their positions. It gets no labels, but "
     "the teacher-forced answer tokens cross the cut as activations, so the answers are not hidden from it.",
 }
+_FIGURES = {
+    "accuracy_before": "Accuracy before",
+    "accuracy": "Accuracy after",
+    "gain": "Change in accuracy",
+    "test_loss_before": "Loss before",
+    "test_loss": "Loss after",
+    "test_loss_change": "Change in loss",
+}
 _LIMITS = [
     "Adapters, gradients and gradient norms are sent without noise. No result here is differential privacy.",
     "The channel neither authenticates nor encrypts: it is for experiments on a trusted network.",
@@ -95,19 +103,24 @@ def with_budget(page: Page, budget: Budget) -> Page:
             f"activations {need.kept / 1e9:.1f}, at work {need.working / 1e9:.1f}"
             for need in needs
         ),
-        *["One client at a time has activations, and one party at a time works."] * budget.run.plan.lean,
-        f"Scoring, after the parties have ended: {budget.scoring / 1e9:.1f}.",
-        *(_peak(device, peak) for device, peak in budget.peaks.items()),
     ]
+    if budget.run.plan.lean:
+        lines.append("One client at a time has activations, and one party at a time works.")
+    lines.append(f"Scoring, after the parties have ended: {budget.scoring / 1e9:.1f}.")
+    lines += [_peak(device, peak) for device, peak in budget.peaks.items()]
     return replace(page, lead=[*page.lead, *lines])
 
 
 def adapter_sentences(paradigm: Paradigm) -> list[str]:
     """Say how the adapters travel, where that is not whole and after every round."""
-    bits, every = paradigm.adapter_bits, paradigm.average_every
-    rounded = [f"Adapters travel as their change since the last average, in {bits} bits a value."]
-    seldom = [f"Adapters are averaged, and so sent and scored, only every {every} rounds and after the last."]
-    return rounded * bool(bits) + seldom * (every > 1) if paradigm.averages else []
+    bits, every, lines = paradigm.adapter_bits, paradigm.average_every, []
+    if paradigm.averages and bits:
+        lines.append(f"Adapters travel as their change since the last average, in {bits} bits a value.")
+    if paradigm.averages and every > 1:
+        lines.append(
+            f"Adapters are averaged, and so sent and scored, only every {every} rounds and after the last."
+        )
+    return lines
 
 
 def finetune_page(
@@ -126,30 +139,18 @@ def finetune_page(
         setting: Sentences about the model and the defence.
         control: Whether the run trained on shuffled images.
     """
-    names = {"accuracy_before": "Accuracy before", "accuracy": "Accuracy after", "gain": "Change in accuracy"}
-    names |= {
-        "test_loss_before": "Loss before",
-        "test_loss": "Loss after",
-        "test_loss_change": "Change in loss",
-    }
     results = pd.DataFrame(
-        {
-            "figure": label,
-            "value": metrics[name],
-            "low": metrics[f"{name}_low"],
-            "high": metrics[f"{name}_high"],
-        }
-        for name, label in names.items()
+        [
+            (label, metrics[name], metrics[f"{name}_low"], metrics[f"{name}_high"])
+            for name, label in _FIGURES.items()
+        ],
+        columns=["figure", "value", "low", "high"],
     ).dropna(subset="value")
     simulated = paradigm == Centralized.name
     counted = _SIMULATED if simulated else "Bytes are counted on the channel."
+    intervals = "95% intervals, paired by question and clustered by image."
     blocks: list[Block] = [
-        Table(
-            "held_out",
-            "On held-out images",
-            results,
-            "95% intervals, paired by question and clustered by image.",
-        ),
+        Table("held_out", "On held-out images", results, intervals),
         Chart("rounds", "Round by round", _curves(rounds)),
         Table("rounds", "Each round", rounds, f"Tokens and positions are per example. {counted}"),
         Text("What leaves a client", [*setting, _SERVER_SEES.get(paradigm, "")], _LIMITS),

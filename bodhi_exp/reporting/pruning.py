@@ -33,14 +33,14 @@ def _interval(row: Mapping[Any, Any], name: str, sign: str = "") -> str:
 
 def lead(metrics: Mapping[str, Any], model: str, stages: Sequence[str]) -> list[str]:
     """Return the sentences that open the report. `stages` describes what every policy's row shares."""
-    prunes = metrics["kept_fraction"] < 1 or metrics["decoder_tokens"] < metrics["tokens"]
+    leads = f"the better question-only baseline is {_interval(metrics, 'lead_over_question_only', '+')}"
+    if metrics["kept_fraction"] < 1 or metrics["decoder_tokens"] < metrics["tokens"]:
+        leads += f", and over random pruning {_interval(metrics, 'lead_over_random', '+')}"
     sentences = [
         f"With {metrics['kept_fraction']:.0%} of the visual tokens, accuracy is "
         f"{_interval(metrics, 'accuracy')} on {metrics['questions']:,} questions about "
         f"{metrics['images']:,} images. With no defence, it is {metrics['accuracy_unpruned']:.3f}.",
-        f"The lead over the better question-only baseline is {_interval(metrics, 'lead_over_question_only', '+')}"
-        + f", and over random pruning {_interval(metrics, 'lead_over_random', '+')}" * prunes
-        + ". Brackets are 95% intervals, paired by question and clustered by image.",
+        f"The lead over {leads}. Brackets are 95% intervals, paired by question and clustered by image.",
     ]
     if metrics["decoder_tokens"] < metrics["tokens"]:
         sentences.append(
@@ -138,17 +138,13 @@ def comparison_blocks(groups: Sequence[Runs], references: Runs) -> list[Block]:
         references: The records of the unpruned model and of the question-only baselines.
     """
     table = comparison(groups, references)
+    chart = accuracy_chart(table, len(references))
     caption = "Peers get the tested policy's mean number of tokens, rounded."
     blocks: list[Block] = [
         Table("comparison_text", "Policies at equal token counts", _readable(table), caption),
         Table("comparison", "", table),
         *_exposure("exposure_text", "Sensitive regions", table.iloc[: -len(references)]),
-        Chart(
-            "accuracy",
-            "Accuracy against tokens",
-            accuracy_chart(table, len(references)),
-            "Bars are 95% intervals.",
-        ),
+        Chart("accuracy", "Accuracy against tokens", chart, "Bars are 95% intervals."),
     ]
     if references[0]["kind"].nunique() > 1:
         # Kinds can be the user's own text.

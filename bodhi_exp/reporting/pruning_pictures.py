@@ -39,29 +39,26 @@ def mask_gallery(
     pipeline: VlmPipeline, questions: Sequence[Question], records: pd.DataFrame, count: int
 ) -> Gallery:
     """Show some images, each under two of its own questions and an unrelated one."""
-    answers = records.drop_duplicates(["image_digest", "question"]).set_index(["image_digest", "question"])[
-        "prediction"
-    ]
+    asked = ["image_digest", "question"]
+    answers = records.drop_duplicates(asked).set_index(asked)["prediction"]
     pictures, has_signals = [], False
     for group in sorted(by_image(questions), key=lambda group: len(group) < 2)[:count]:
-        (image := pipeline.view(Picture.of(group[0].photo), UNRELATED).picture.load()).thumbnail(
-            (_SIDE, _SIDE)
-        )
+        image = pipeline.view(Picture.of(group[0].photo)).picture.load()
+        image.thumbnail((_SIDE, _SIDE))
         for text in [*(question.text for question in group[:2]), UNRELATED]:
             view = pipeline.view(Picture.of(group[0].photo), text)
             selection, grid = pipeline.policy.select(view), view.encoded.grid
             answer = answers.get((group[0].content, text))
             kept = f"{len(selection.kept)} tokens" + ("" if answer is None else f", answer: {answer}")
-            if signals := selection.signals:
+            signals = selection.signals
+            if signals:
                 has_signals = True
+                lowest, highest = map(float, signals.score.aminmax())
                 pictures += [
                     (text, image),
                     ("Sensitivity", heat(image, signals.sensitivity, grid)),
                     ("Utility", heat(image, signals.utility, grid)),
-                    (
-                        "Combined score",
-                        heat(image, signals.score, grid, *map(float, signals.score.aminmax())),
-                    ),
+                    ("Combined score", heat(image, signals.score, grid, lowest, highest)),
                 ]
             pictures.append((kept if signals else f"{text} {kept}", masked(image, selection.kept, grid)))
     scale = " Purple is 0 and yellow 1; for the combined score, they are its lowest and its highest."

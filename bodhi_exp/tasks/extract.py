@@ -10,7 +10,7 @@ from bodhi_exp.backbones.encoder import BackboneLayer, BatchEncoder, model_title
 from bodhi_exp.backbones.extractor import Extractor
 from bodhi_exp.backbones.plain import as_backbone
 from bodhi_exp.core.constraints import Count, CountOrZero
-from bodhi_exp.core.errors import require
+from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.filling import Filler
 from bodhi_exp.core.progress import track
 from bodhi_exp.data.photos import Photo, PhotoSource
@@ -28,14 +28,16 @@ from bodhi_exp.vlm.smolvlm import SmolVlm
 
 def _fill(context: Context, filler: Filler[Any, Any], items: Sequence[Any], of_all: int) -> tuple[int, float]:
     """Return how many of a shard's items had to be encoded, and the gigabytes that the whole set will take."""
-    encoded = filler.fill(first := items[: filler.batch_size])
+    first, rest = items[: filler.batch_size], items[filler.batch_size :]
+    encoded = filler.fill(first)
     sizes = [sum(values.nbytes for values in entry.values()) for entry in filler.entries(first)]
     needed = of_all * sum(sizes) / len(sizes) / 1e9
-    problem = (
-        f"These {of_all} images need about {needed:.3g} GB, so the cache would drop the first to fit the last"
-    )
-    require((needed <= context.cache.limit_gb, f"{problem}: raise cache_limit_gb, in the later runs too."))
-    return encoded + filler.fill(track(items[len(first) :], "Encoding", len(items) - len(first))), needed
+    if needed > context.cache.limit_gb:
+        problem = (
+            f"These {of_all} images need about {needed:.3g} GB, so the cache would drop the first to fit"
+        )
+        raise InputError(f"{problem} the last: raise cache_limit_gb, in the later runs too.")
+    return encoded + filler.fill(track(rest, "Encoding", len(rest))), needed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,10 +107,8 @@ class extract(Task):
         encoder, (photos, of_all) = self._encoder(context), self._photos(context)
         start, cache = time.perf_counter(), context.cache
         if encoder is None:
-            title, extractor = (
-                model_title(self.backbone),
-                Extractor(as_backbone(self.backbone, context.device), cache),
-            )
+            title = model_title(self.backbone)
+            extractor = Extractor(as_backbone(self.backbone, context.device), cache)
             encoded, needed = _fill(context, extractor.filler(), photos, of_all)
         else:
             pictures = [Picture.of(photo) for photo in track(photos, "Reading", len(photos))]

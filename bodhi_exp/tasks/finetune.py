@@ -197,12 +197,8 @@ class finetune(ClientTask):
         """Score the first few questions with each round's adapters, where those were kept."""
         evaluator, accuracies = Evaluator(test[: self.round_questions], self.batch_size), []
         for adapters in map(run.adapters, range(1, self.schedule.rounds + 1)):
-            if adapters:
-                accuracies.append(
-                    _records(evaluator, run.plan.pipeline, adapters, losses=False)["score"].mean()
-                )
-            else:
-                accuracies.append(math.nan)
+            records = _records(evaluator, run.plan.pipeline, adapters, losses=False) if adapters else None
+            accuracies.append(math.nan if records is None else records["score"].mean())
         return accuracies
 
 
@@ -223,9 +219,8 @@ def _records(
         for adapter in adapters.values()
     ]
     means = {name: sum(run[name] for run in runs) / len(runs) for name in ("score", "loss")}
-    return runs[0].assign(
-        **means, prediction=[" | ".join(row) for row in zip(*(r["prediction"] for r in runs), strict=True)]
-    )
+    predictions = zip(*(run["prediction"] for run in runs), strict=True)
+    return runs[0].assign(**means, prediction=[" | ".join(row) for row in predictions])
 
 
 def _results(before: pd.DataFrame, after: pd.DataFrame, rounds: pd.DataFrame) -> dict[str, Metric]:

@@ -102,11 +102,8 @@ class prune(ClientTask):
             replace(pipeline, policy=policy).check_photos([question.photo for question in questions])
         checkpoints = [policy.trained for policy in self._trained]
         seen = sum(any(one.has_seen(question.origin) for one in checkpoints) for question in questions)
-        return (
-            pipeline,
-            questions,
-            {**data_counts(self.dataset, "test", questions), "questions_on_training_images": seen},
-        )
+        counts = data_counts(self.dataset, "test", questions)
+        return pipeline, questions, {**counts, "questions_on_training_images": seen}
 
     def dry_run(self, context: Context) -> Outcome:
         pipeline, questions, counts = self._set_up(context)
@@ -128,10 +125,8 @@ class prune(ClientTask):
 
         sensitivity = self._trained[0].sensitivity if self._trained else None
         evaluator = Evaluator(questions, self.batch_size, concepts, sensitivity)
-        unpruned, blind = (
-            evaluator.records(pipeline.undefended(), "unpruned"),
-            evaluator.question_only(pipeline),
-        )
+        unpruned = evaluator.records(pipeline.undefended(), "unpruned")
+        blind = evaluator.question_only(pipeline)
         references = [unpruned, *blind]
         policies = [pruning, *map(pruning.keeping, self.budgets)]
         cells = unpruned["kept"].str.count(r"(?<!\S)\d").mean()  # an overview's tokens are negative

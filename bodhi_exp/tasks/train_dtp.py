@@ -2,18 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated
 
 from pydantic import Field
 
 from bodhi_exp.core.concepts import concept_list
-from bodhi_exp.core.constraints import Count, CountOrZero, Fraction, Positive, Share
+from bodhi_exp.core.constraints import Count, CountOrZero, Fraction, Positive, Share, ShareBelowOne
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.progress import track, unwatched
 from bodhi_exp.data.vqa.base import Question, QuestionSource
 from bodhi_exp.data.vqa.content import content_of, fold_of
 from bodhi_exp.data.vqa.selection import at_most, data_counts, questions_of
 from bodhi_exp.pruning.checkpoint import Checkpoint, Description, ModelStamp, make_room
+from bodhi_exp.pruning.network import Widths
 from bodhi_exp.pruning.side_encoders import SideEncoders
 from bodhi_exp.pruning.training.distillation import StudentSchedule
 from bodhi_exp.pruning.training.teacher import Teacher
@@ -52,14 +54,38 @@ class train_dtp(Task):
     epochs: Count = 8
     batch_size: Count = 32
     learning_rate: Positive = 3e-4
-    validation: Annotated[float, Field(ge=0, lt=1, description="be a share of the images, below 1")] = 0.15
+    validation: ShareBelowOne = 0.15
     borrowed_questions: CountOrZero = 8
     off_topic: bool = True
 
     @property
-    def _parts(self) -> list[int | None]:
+    def _left_out(self) -> list[int | None]:
         """The fold that each network leaves out, which for the first is none."""
         return [None, *range(self.folds)] if self.folds > 1 else [None]
+
+    def _is_outside(self, fold: int | None, content: str) -> bool:
+        return fold_of(content, self.folds) != fold
+
+    @property
+    def _schedule(self) -> StudentSchedule:
+        return StudentSchedule(self.epochs, self.batch_size, self.learning_rate, self.validation)
+
+    def _require_enough(self, questions: Sequence[Question], labelled: Sequence[Labelled]) -> None:
+        """Refuse now what would fail after hours of encoding."""
+        for fold in self._left_out:
+            where, fewer = ("", "") if fold is None else (f" outside fold {fold}", ", or lower task.folds")
+            usable = [image for image in labelled if self._is_outside(fold, content_of(image.photo))]
+            has_questions = any(self._is_outside(fold, question.content) for question in questions)
+            has_sensitive = any(image.sensitive for image in usable)
+            has_others = any(
+                not one.sensitive or (self.head_masks and one.photo.annotation) for one in usable
+            )
+            advice = f"to sensitivity_data{fewer}"
+            require(
+                (has_questions, f"No question is{where}: add some{fewer}."),
+                (has_sensitive, f"No labelled image{where} is sensitive: add some {advice}."),
+                (has_others or not usable, f"Every labelled image{where} is sensitive: add others {advice}."),
+            )
 
     def _read(self) -> tuple[list[Question], list[Labelled], list[Labelled], dict[str, Metric]]:
         """Return the questions, the labelled images for training and for validation, and their counts."""
@@ -67,9 +93,7 @@ class train_dtp(Task):
         questions = [available[index] for index in at_most(available, self.max_questions, "training")]
         check_questions(self.vlm, questions)
         labelled, held_out, unreadable = self.sensitivity_data.read(concept_list(self.concepts))
-        _require_enough(
-            {q.content for q in questions}, labelled, self._parts, self.folds, masks=self.head_masks
-        )
+        self._require_enough(questions, labelled)
         counts: dict[str, Metric] = {
             **data_counts(self.dataset, "train", questions),
             "sensitivity_images": len(labelled),
@@ -84,97 +108,66 @@ class train_dtp(Task):
 
     def run(self, context: Context) -> Outcome:
         questions, labelled, held_out, metrics = self._read()
-        concepts = concept_list(self.concepts)
         make_room(context.folder)
+        vlm, cache = self.vlm.to(context.device), context.cache.with_memory()
         encoders = SideEncoders(self.text_encoder, self.patch_encoder, str(context.device))
-        trainer = Trainer(
-            self.vlm.to(context.device), encoders, context.cache.with_memory(), concepts, context.seed
-        )
+        trainer = Trainer(vlm, encoders, cache, concept_list(self.concepts), context.seed)
+
         widths = trainer.encode(questions)
-        examples = trainer.examples(labelled, masks=self.head_masks)
-        guidance = trainer.guide(questions, self.teacher, self.oracle_ratios, self.oracle_questions)
-        guidance = trainer.lend(guidance, self.borrowed_questions) if self.borrowed_questions else guidance
-        schedule = StudentSchedule(self.epochs, self.batch_size, self.learning_rate, self.validation)
+        examples = trainer.head_examples(labelled, masks=self.head_masks)
+        targets = trainer.targets(questions, self.teacher, self.oracle_ratios, self.oracle_questions)
+        if self.borrowed_questions:
+            targets = trainer.with_borrowed(targets, self.borrowed_questions)
+
         members, curves = [], []
-        for fold in track(self._parts, "Training", len(self._parts)):
-            outside = {
-                content: example
-                for content, example in examples.items()
-                if fold_of(content, self.folds) != fold
-            }
-            watch = context.log if fold is None else unwatched
-            head, head_curves = trainer.head(
-                outside, widths.patch, self.head_epochs, self.head_pooling, watch
-            )
-            rows = [
-                row for row, question in enumerate(questions) if fold_of(question.content, self.folds) != fold
-            ]
+        for fold in track(self._left_out, "Training", len(self._left_out)):
+            learns_from, watch = partial(self._is_outside, fold), context.log if fold is None else unwatched
+            own = {content: example for content, example in examples.items() if learns_from(content)}
+            head, head_curves = trainer.head(own, widths.patch, self.head_epochs, self.head_pooling, watch)
             member, student_curves = trainer.student(
-                guidance.rows(rows), head, widths, schedule, watch, off_topic=self.off_topic
+                targets.about(learns_from), head, widths, self._schedule, watch, off_topic=self.off_topic
             )
             members.append(member)
             curves.append(head_curves | student_curves)
 
-        description = Description(
-            vlm=ModelStamp.of(self.vlm.name),
-            vlm_type=self.vlm.model_type,
-            text_encoder=ModelStamp.of(self.text_encoder),
-            patch_encoder=ModelStamp.of(self.patch_encoder),
-            widths=widths,
-            concepts=concepts,
-            folds=self.folds,
-            training={
-                "questions": len(questions),
-                "teacher": self.teacher,
-                "head_masks": self.head_masks,
-                "borrowed_questions": self.borrowed_questions,
-                "off_topic": self.off_topic,
-                "seed": context.seed,
-                **self.vlm.input_settings,
-                **vars(schedule),
-            },
+        description, folder = (
+            self._description(widths, len(questions), context.seed),
+            context.folder / "checkpoint",
         )
-        checkpoint = Checkpoint(
-            description, members, frozenset(examples) | {question.content for question in questions}
-        )
-        checkpoint.save(folder := context.folder / "checkpoint")
+        trained_on = frozenset(examples) | {question.content for question in questions}
+        checkpoint = Checkpoint(description, members, trained_on)
+        checkpoint.save(folder)
 
-        unseen = trainer.examples(
-            [image for image in held_out if content_of(image.photo) not in examples], masks=True
-        )
+        held_out = [image for image in held_out if content_of(image.photo) not in examples]
+        unseen = trainer.head_examples(held_out, masks=True)
         metrics |= {
             "checkpoint": str(folder.resolve()),
             "parameters": checkpoint.parameter_count,
             "head_auroc": validation_auroc(members[0].network.head, unseen.values()),
             "head_validation_images": len(unseen),
-            "oracle_ratio": float(guidance.oracle.nanmean()),
+            "oracle_ratio": float(targets.oracle.nanmean()),
         }
-        page = training_page(metrics, curves[0], guidance.oracle, description)
-        return Outcome(
-            metrics, page, ["checkpoint", "parameters", "questions", "head_auroc", "oracle_ratio"], curves[0]
-        )
+        page = training_page(metrics, curves[0], targets.oracle, description)
+        headline = ["checkpoint", "parameters", "questions", "head_auroc", "oracle_ratio"]
+        return Outcome(metrics, page, headline, curves[0])
 
-
-def _require_enough(
-    images: set[str], labelled: Sequence[Labelled], parts: Sequence[int | None], folds: int, *, masks: bool
-) -> None:
-    """Refuse now what would fail after hours of encoding."""
-    for fold in parts:
-        where = "" if fold is None else f" outside fold {fold}"
-        fewer = "" if fold is None else ", or lower task.folds"
-        usable = [image for image in labelled if fold_of(content_of(image.photo), folds) != fold]
-        has_background = any(not image.sensitive or (masks and image.photo.annotation) for image in usable)
-        require(
-            (
-                any(fold_of(image, folds) != fold for image in images),
-                f"No question is{where}: add some{fewer}.",
-            ),
-            (
-                any(image.sensitive for image in usable),
-                f"No labelled image{where} is sensitive: add some to sensitivity_data{fewer}.",
-            ),
-            (
-                has_background or not usable,
-                f"Every labelled image{where} is sensitive: add others to sensitivity_data{fewer}.",
-            ),
+    def _description(self, widths: Widths, questions: int, seed: int) -> Description:
+        return Description(
+            vlm=ModelStamp.of(self.vlm.name),
+            vlm_type=self.vlm.model_type,
+            text_encoder=ModelStamp.of(self.text_encoder),
+            patch_encoder=ModelStamp.of(self.patch_encoder),
+            widths=widths,
+            concepts=concept_list(self.concepts),
+            folds=self.folds,
+            training={
+                "questions": questions,
+                "teacher": self.teacher,
+                "head_masks": self.head_masks,
+                "borrowed_questions": self.borrowed_questions,
+                "off_topic": self.off_topic,
+                "seed": seed,
+                **self.vlm.input_settings,
+                **vars(self._schedule),
+            },
         )

@@ -60,9 +60,8 @@ def initialise(parameters: Mapping[str, nn.Parameter], seed: int) -> None:
 def average(updates: Sequence[Mapping[str, Tensor]], samples: Sequence[float]) -> Tensors:
     """Return the clients' mean weights, each client weighted by its number of samples (FedAvg)."""
     shares = [count / sum(samples) for count in samples]
-    return {
-        name: torch.stack([share * update[name] for share, update in zip(shares, updates, strict=True)]).sum(
-            dim=0
-        )
-        for name in updates[0]
-    }
+    mean = {}
+    for name in updates[0]:
+        weighted = [share * update[name] for share, update in zip(shares, updates, strict=True)]
+        mean[name] = torch.stack(weighted).sum(dim=0)
+    return mean

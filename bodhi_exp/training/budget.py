@@ -10,11 +10,10 @@ from torch import nn
 
 from bodhi_exp.training.channel import SERVER, party_name
 from bodhi_exp.training.run import Run, Transport
-from bodhi_exp.vlm.memory import tokens_for, weightless
+from bodhi_exp.vlm.memory import FLOAT, answering_bytes, passing_bytes, tokens_for, weightless
 
 # An allowance for a CUDA context and its workspaces, or for the libraries on the CPU.
 PROCESS_BYTES = 750_000_000
-_FLOAT = 4  # adapters compute in float32, whatever the model's precision
 _IMAGES_TRIED, _TEXTS_TRIED = 8, 64
 
 
@@ -81,6 +80,12 @@ class Budget:
     def _value_bytes(self) -> int:
         return int(getattr(torch, self.run.plan.pipeline.vlm.dtype).itemsize)
 
+    @property
+    def _adapter_bytes(self) -> int:
+        """The size of one layer's adapters."""
+        features = sum(one.in_features + one.out_features for one in self._projections.values())
+        return FLOAT * self.run.plan.lora.rank * features
+
     @cached_property
     def positions(self) -> int:
         """The longest sequence: the longest text, plus the most visual tokens among a few images."""
@@ -97,21 +102,24 @@ class Budget:
         lora, value, linears = self.run.plan.lora, self._value_bytes, self._projections
         width, heads, mlp = (linears[f"{name}_proj"].in_features for name in ("q", "o", "down"))
         # Each adapter saves a float32 copy of its input. Dropout's mask has a byte a value only on CUDA.
-        mask = 0 if not lora.dropout else 1 if device.type == "cuda" else _FLOAT
-        adapters = sum((_FLOAT + mask) * one.in_features + _FLOAT * lora.rank for one in linears.values())
-        norms = 2 * _FLOAT * width
+        mask = 0 if not lora.dropout else 1 if device.type == "cuda" else FLOAT
+        adapters = sum((FLOAT + mask) * one.in_features + FLOAT * lora.rank for one in linears.values())
+        norms = 2 * FLOAT * width
         # A fused kernel saves the queries, the keys, the values, the output and the mask.
         attention = value * (4 * heads + self.positions)
-        # At its fullest, an adapted projection of the MLP has its output three times over in float32.
-        passing = (3 * _FLOAT + 2 * value) * mlp + (2 * _FLOAT + 3 * value) * width
+        passing = passing_bytes(self.run.plan.pipeline.vlm, self._model)
         return LayerCost(value * width, adapters + norms + attention + 3 * value * mlp, passing)
 
     def _weights(self, layers: Sequence[int], *, front: bool, head: bool) -> int:
         model, decoder = self._model, self._model.get_decoder()
         embeddings, output = decoder.embed_tokens, model.lm_head
         held = [decoder.layers[index] for index in layers]
-        held += [part for part in model.model.children() if front and part is not decoder]
-        held += [embeddings] * (front or output.weight is embeddings.weight) + [decoder.norm, output] * head
+        if front:
+            held += [part for part in model.model.children() if part is not decoder]
+        if front or output.weight is embeddings.weight:
+            held.append(embeddings)
+        if head:
+            held += [decoder.norm, output]
         return _count(*held) * self._value_bytes
 
     def _need(self, rank: int, device: torch.device) -> Need:
@@ -120,18 +128,15 @@ class Budget:
             return Need(party_name(rank), device)
         layers = layout.middle if serves else [*layout.front, *layout.tail]
         weights = self._weights(layers, front=not serves, head=serves == layout.server_has_head)
-        values = (
-            sum(one.in_features + one.out_features for one in self._projections.values()) * plan.lora.rank
-        )
         cost, places = self.layer(device), plan.schedule.batch_size * self.positions
+        if plan.lean if serves else plan.recomputes:
+            kept, working = len(layers) * cost.input, cost.passing + cost.saved
+        else:
+            kept, working = len(layers) * cost.saved, cost.passing
         # Beside the layers' own, the activations and their gradient lie at each cut, padded and packed.
-        recomputes = plan.lean if serves else plan.recomputes
-        kept = (
-            len(layers) * (cost.input if recomputes else cost.saved) + 3 * (1 + len(layout.cuts)) * cost.input
-        )
-        working = cost.passing + cost.saved * recomputes
-        counts = 4 * _FLOAT * values * len(layers), places * kept, places * working
-        return Need(party_name(rank), device, weights, *counts)
+        kept += 3 * (1 + len(layout.cuts)) * cost.input
+        adapters = 4 * self._adapter_bytes * len(layers)
+        return Need(party_name(rank), device, weights, adapters, places * kept, places * working)
 
     @cached_property
     def needs(self) -> list[Need]:
@@ -141,17 +146,10 @@ class Budget:
     @cached_property
     def scoring(self) -> int:
         """The bytes for scoring after training: the whole model, an adapter, and one batch."""
-        vlm, linears = self.run.plan.pipeline.vlm, self._projections
-        adapter = (
-            _FLOAT * self.run.plan.lora.rank * sum(p.in_features + p.out_features for p in linears.values())
-        )
-        cached = 2 * self._value_bytes * linears["k_proj"].out_features * vlm.depth
-        batch = (
-            self.scoring_batch
-            * (self.positions + vlm.max_new_tokens)
-            * (cached + self.layer(vlm.device).passing)
-        )
-        return _count(self._model) * self._value_bytes + adapter * vlm.depth + batch + PROCESS_BYTES
+        vlm = self.run.plan.pipeline.vlm
+        batch = self.scoring_batch * (self.positions + vlm.max_new_tokens) * answering_bytes(vlm, self._model)
+        weights = _count(self._model) * self._value_bytes + self._adapter_bytes * vlm.depth
+        return weights + batch + PROCESS_BYTES
 
     def training(self, device: torch.device) -> int:
         """Return the most bytes that the parties on a device need at one time."""
@@ -169,4 +167,5 @@ class Budget:
     def peaks(self) -> dict[torch.device, int]:
         """The most bytes that each device holds. The first device also does the scoring."""
         peaks = {device: self.training(device) for device in dict.fromkeys(self.run.devices.values())}
-        return peaks | {(first := self.needs[0].device): max(peaks[first], self.scoring)}
+        first = self.needs[0].device
+        return peaks | {first: max(peaks[first], self.scoring)}

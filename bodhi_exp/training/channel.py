@@ -103,9 +103,8 @@ class DistributedChannel(Channel):
         length = torch.zeros(1, dtype=torch.int64, device=self._device)
         try:
             dist.recv(length, peer, self._group)
-            dist.recv(
-                content := torch.empty(int(length), dtype=torch.uint8, device=self._device), peer, self._group
-            )
+            content = torch.empty(int(length), dtype=torch.uint8, device=self._device)
+            dist.recv(content, peer, self._group)
         except RuntimeError as error:
             raise PeerLostError(peer) from error
         return content.cpu().numpy().tobytes()

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from bodhi_exp.client.settings import differences
-from bodhi_exp.core.errors import InputError, require
+from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.files import atomic, remove_partial_files
 from bodhi_exp.core.manifest import Content, Format
 from bodhi_exp.core.progress import Watch
@@ -21,9 +21,8 @@ from bodhi_exp.training.channel import party_name
 
 def _before_rounded_adapters(content: Content) -> Content:
     """Upgrade version 2, whose clients sent their adapters whole, after every round."""
-    return content | {
-        "settings": {"paradigm.adapter_bits": None, "paradigm.average_every": 1} | content["settings"]
-    }
+    earlier = {"paradigm.adapter_bits": None, "paradigm.average_every": 1}
+    return content | {"settings": earlier | content["settings"]}
 
 
 FORMAT = Format("bodhi-exp finetune checkpoint", [before_codecs, _before_rounded_adapters])
@@ -62,15 +61,13 @@ class Checkpoints:
 
     def check(self, settings: Mapping[str, Any]) -> None:
         """Refuse a folder that holds another run's rounds."""
-        manifest = self.folder / "run.json"
-        if any(self.folder.glob("state-*")):
-            changed = differences(FORMAT.read(manifest)["settings"], settings)
+        if not any(self.folder.glob("state-*")):
+            return
+        changed = differences(FORMAT.read(self.folder / "run.json")["settings"], settings)
+        if changed:
             advice = "Restore them to resume, choose another hydra.run.dir, or start again with force=true."
-            require(
-                (
-                    not changed,
-                    f"The checkpoint in {self.run} was made with other settings: {changed}. {advice}",
-                )
+            raise InputError(
+                f"The checkpoint in {self.run} was made with other settings: {changed}. {advice}"
             )
 
     def claim(self, settings: Mapping[str, Any]) -> None:
@@ -133,14 +130,14 @@ class Checkpoints:
         def follow() -> None:
             seen = None
             while not over.wait(_GLANCE_SECONDS):
-                if (
-                    latest := max(self.folder.glob("state-????.safetensors"), default=None)
-                ) and latest != seen:
+                latest = max(self.folder.glob("state-????.safetensors"), default=None)
+                if latest and latest != seen:
                     with suppress(TensorFileError):  # it may have been replaced by a later one
                         history, seen = json.loads(read_header(latest)["history"]), latest
                         watch({f"round/{name}": [row[name] for row in history] for name in history[0]})
 
-        (thread := threading.Thread(target=follow, daemon=True)).start()
+        thread = threading.Thread(target=follow, daemon=True)
+        thread.start()
         try:
             yield
         finally:

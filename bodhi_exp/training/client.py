@@ -12,7 +12,7 @@ from torch import Tensor
 from bodhi_exp.client.message import Message
 from bodhi_exp.client.pipeline import Request, Sent
 from bodhi_exp.client.vlm_pipeline import VlmPipeline
-from bodhi_exp.core.errors import require
+from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.geometry import render
 from bodhi_exp.core.streams import seed_torch
 from bodhi_exp.core.tensorfile import Tensors
@@ -52,20 +52,8 @@ class Client:
     @cached_property
     def learner(self) -> Learner:
         """This client's adapters, trainable stages and optimiser."""
-        plan, vlm, stages = self.plan, self.pipeline.vlm, self.pipeline.links.trained_by(server=False)
-        learner = Learner(
-            vlm,
-            plan.lora.config(vlm.name),
-            plan.schedule,
-            plan.seed,
-            frozen_a=plan.paradigm.exact,
-            stages=stages,
-        )
-        if plan.recomputes:
-            learner.recompute()
-        if plan.start:
-            learner.start_from(plan.start)
-        return learner
+        stages = self.pipeline.links.trained_by(server=False)
+        return self.plan.learner(self.pipeline.vlm, stages, recomputes=self.plan.recomputes)
 
     @cached_property
     def penalty(self) -> Penalty | None:
@@ -81,8 +69,8 @@ class Client:
         return penalty
 
     @cached_property
-    def _statistics(self) -> dict[str, float]:
-        """The regulariser's, summed over the examples of the round so far."""
+    def _sums(self) -> dict[str, float]:
+        """The round's figures, summed over its examples so far."""
         return defaultdict(float)
 
     @cached_property
@@ -91,7 +79,8 @@ class Client:
 
     def __call__(self, channel: Channel) -> None:
         plan, checkpoints = self.plan, Checkpoints(self.plan.folder, self.rank)
-        learner, history, done = self.learner, History(), max(rounds := checkpoints.rounds())
+        learner, history, rounds = self.learner, History(), checkpoints.rounds()
+        done = max(rounds)
         common = CommonWeights(learner.trained if plan.paradigm.averages else {}, plan.paradigm.adapter_bits)
         if plan.paradigm.has_server:
             channel.send(SERVER, "hello", greeting(plan, rounds, learner.adapters))
@@ -123,42 +112,33 @@ class Client:
             channel.send(SERVER, "norm", {"squared": own})
             return own + channel.receive(SERVER, "norm")["squared"]
 
-        totals, regulariser = torch.zeros(3, dtype=torch.float64), self.plan.regulariser
-        self._statistics.clear()
+        sums, regulariser = self._sums, self.plan.regulariser
+        sums.clear()
+        sums.update(loss=0, tokens=0, positions=0)
         for step in range(steps):
             if self.plan.lean:
                 channel.wait_for_call(SERVER)
             for turn in range(step * schedule.accumulation, (step + 1) * schedule.accumulation):
                 loss, batch = self.accumulate(channel, index, turn)
-                figures = (
-                    float(loss) * schedule.batch_size,
-                    int(batch.is_visual.sum()),
-                    int(batch.attention_mask.sum()),
-                )
-                totals += torch.tensor(figures, dtype=torch.float64)
+                sums["loss"] += float(loss) * schedule.batch_size
+                sums["tokens"] += int(batch.is_visual.sum())
+                sums["positions"] += int(batch.attention_mask.sum())
                 del batch  # and what its graph still holds
             self._check_buffers()
             rate = schedule.rate(index, step, steps) * (regulariser.client_rate if regulariser else 1)
             self.learner.step(rate, with_server)
         counts = {"examples": self.plan.examples_of(self.rank), "samples": len(self.shard)}
-        sums = dict(zip(("loss", "tokens", "positions"), totals.tolist(), strict=True)) | self._statistics
         return {name: torch.tensor(value, dtype=torch.float64) for name, value in (counts | sums).items()}
 
     def _check_buffers(self) -> None:
         """Refuse a stage that learns in its buffers, since only parameters are averaged and saved."""
         start = dict(self.plan.pipeline.links.named_buffers())
-        moved = [
-            name
-            for name, now in self.pipeline.links.named_buffers()
-            if not torch.equal(now.cpu(), start[name].cpu())
-        ]
-        advice = "hold what it learns in parameters, or put it in evaluation mode"
-        require(
-            (
-                not moved,
-                f"The defence changes its buffer {moved[:1]}, which fine-tuning cannot save: {advice}.",
-            )
-        )
+        for name, now in self.pipeline.links.named_buffers():
+            if not torch.equal(now.cpu(), start[name].cpu()):
+                advice = "hold what it learns in parameters, or put it in evaluation mode"
+                raise InputError(
+                    f"The defence changes its buffer {name}, which fine-tuning cannot save: {advice}."
+                )
 
     def accumulate(self, channel: Channel, index: int, turn: int) -> tuple[Tensor, Batch]:
         """Add one micro-batch's gradient to every party's, and return its loss and its input."""
@@ -187,9 +167,8 @@ class Client:
         if not layout.server_has_head:
             returned = Message(channel.receive(SERVER, "activations"))
             middle = returned.parts["values"].to(self.device).requires_grad_()
-            loss = learner.backward(
-                learner.forward(layout.tail, returned.as_reply(middle, sent.batch), noise_key)
-            )
+            output = learner.forward(layout.tail, returned.as_reply(middle, sent.batch), noise_key)
+            loss = learner.backward(output)
             assert middle.grad is not None
             channel.send(SERVER, "gradients", {"values": middle.grad})
         reply = channel.receive(SERVER, "gradients")
@@ -201,16 +180,15 @@ class Client:
             return
         seen = [render(visual.picture.load(), (SIDE, SIDE)) for visual in sent.visuals]
         images = torch.stack(seen).to(self.device) / 255
-        rows = [
-            part.embeddings[part.is_visual] for part in sent.message.segments(sent.passage.values.float())
-        ]
+        segments = sent.message.segments(sent.passage.values.float())
+        rows = [part.embeddings[part.is_visual] for part in segments]
         cells = [own.to(self.device) for own in self.pipeline.cells(sent)]
         same = list(map(len, rows)) == list(map(len, cells))
         require((same, "A regulariser needs a mechanism that keeps the number of tokens."))
         loss, *figures = self.penalty(Exposure(images, rows, cells, [v.grid for v in sent.visuals]), number)
         self.learner.add_loss(loss, keep_graph=True)
         for name, figure in zip(("regulariser_value", "regulariser_baseline"), figures, strict=True):
-            self._statistics[name] += figure.item() * len(seen)
+            self._sums[name] += figure.item() * len(seen)
 
     def _end_round(self, channel: Channel, report: Tensors, common: CommonWeights | None) -> None:
         channel.send(SERVER, "report", report)

@@ -24,7 +24,6 @@ def restore_state(parameters: Mapping[str, nn.Parameter], optimiser: Optimizer, 
     assign(parameters, {name: state[name] for name in parameters})
     for name, parameter in parameters.items():
         optimiser.state.pop(parameter, None)  # a state from before the first step has no moments
-        if slots := [slot for slot in ("step", "exp_avg", "exp_avg_sq") if f"{slot}/{name}" in state]:
-            optimiser.state[parameter] = {
-                s: state[f"{s}/{name}"].to(parameter.device, copy=True) for s in slots
-            }
+        for slot in ("step", "exp_avg", "exp_avg_sq"):
+            if f"{slot}/{name}" in state:
+                optimiser.state[parameter][slot] = state[f"{slot}/{name}"].to(parameter.device, copy=True)

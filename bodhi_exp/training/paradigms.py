@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from bodhi_exp.client.rounding import BITS
+from bodhi_exp.client.rounding import Bits
 from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.constraints import Checked, Count, Positive
-from bodhi_exp.core.errors import one_of, require
+from bodhi_exp.core.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -54,16 +54,11 @@ class Paradigm(Checked):
     clients: Count = 5
     dirichlet: Positive | None = None
     exact: bool = False
-    adapter_bits: int | None = None
+    adapter_bits: Bits | None = None
     average_every: Count = 1
 
     name: ClassVar[str]
     has_server: ClassVar[bool] = True  # does fine-tuning run one as a party of its own?
-
-    def conditions(self) -> list[tuple[object, str]]:
-        if self.adapter_bits is None:
-            return []
-        return [one_of("adapter_bits", self.adapter_bits, BITS)]
 
     @property
     def client_ranks(self) -> range:
@@ -82,9 +77,8 @@ class Paradigm(Checked):
     def client(self, pipeline: VlmPipeline) -> VlmPipeline:
         """Return the pipeline, checked, with the cut at which this paradigm's clients send."""
         layout = self.layout(pipeline.vlm.depth)
-        placed = replace(
-            pipeline, cut=layout.cuts[0] if layout.cuts else 0, sends_labels=layout.server_has_head
-        )
+        cut = layout.cuts[0] if layout.cuts else 0
+        placed = replace(pipeline, cut=cut, sends_labels=layout.server_has_head)
         placed.check()
         return placed
 
@@ -133,10 +127,9 @@ class Split(Divided):
 
     def layout(self, depth: int) -> LayerRanges:
         cut = depth // 2 if self.cut is None else self.cut
-        problem = (
-            f"paradigm.cut={cut} leaves a party none of the decoder's {depth} layers: give 1 to {depth - 1}."
-        )
-        require((0 < cut < depth, problem))
+        if not 0 < cut < depth:
+            problem = f"paradigm.cut={cut} leaves a party none of the decoder's {depth} layers"
+            raise InputError(f"{problem}: give 1 to {depth - 1}.")
         return LayerRanges(depth, (cut,))
 
 
@@ -156,6 +149,7 @@ class UShaped(Divided):
         quarter = max(1, (depth + 2) // 4)
         first = quarter if self.cut is None else self.cut
         second = max(depth - quarter, min(first + 1, depth)) if self.second_cut is None else self.second_cut
-        problem = f"paradigm.cut={first} and paradigm.second_cut={second} do not divide the decoder's {depth} layers"
-        require((0 < first < second <= depth, f"{problem}: give 0 < cut < second_cut <= {depth}."))
+        if not 0 < first < second <= depth:
+            problem = f"paradigm.cut={first} and paradigm.second_cut={second} do not divide the decoder's"
+            raise InputError(f"{problem} {depth} layers: give 0 < cut < second_cut <= {depth}.")
         return LayerRanges(depth, (first, second))

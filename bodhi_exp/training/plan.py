@@ -6,14 +6,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from bodhi_exp.client.vlm_pipeline import VlmPipeline
-from bodhi_exp.core.errors import require
+from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.tensorfile import Tensors
 from bodhi_exp.training.adapters import Lora
+from bodhi_exp.training.learner import Learner
 from bodhi_exp.training.paradigms import LayerRanges, Paradigm
 from bodhi_exp.training.regularisers import Regulariser
 from bodhi_exp.training.schedule import Schedule
 from bodhi_exp.vlm.adapters import Adapter
+from bodhi_exp.vlm.base import Vlm
 
 _MANY_EXAMPLES, _LARGE_BATCH = 16, 8
 
@@ -43,24 +47,25 @@ class Plan:
 
     def __post_init__(self) -> None:
         clients, steps = len(self.paradigm.client_ranks), self.schedule.steps
-        require(
-            (
-                steps >= clients,
-                f"schedule.steps={steps} are shared among {clients} clients: give {clients} or more.",
+        if steps < clients:
+            raise InputError(
+                f"schedule.steps={steps} are shared among {clients} clients: give {clients} or more."
             )
-        )
-        if self.regulariser:
-            fewest, size = self.regulariser.fewest_in_batch, self.schedule.batch_size
-            require(
-                (
-                    self.pipeline.cut,
-                    "A regulariser acts on what crosses a cut: use paradigm=split or u_shaped.",
-                ),
-                (
-                    size >= fewest,
-                    f"schedule.batch_size={size} is too few for this regulariser: give {fewest} or more.",
-                ),
-            )
+        if self.regulariser and not self.pipeline.cut:
+            raise InputError("A regulariser acts on what crosses a cut: use paradigm=split or u_shaped.")
+        if self.regulariser and self.schedule.batch_size < self.regulariser.fewest_in_batch:
+            problem = f"schedule.batch_size={self.schedule.batch_size} is too few for this regulariser"
+            raise InputError(f"{problem}: give {self.regulariser.fewest_in_batch} or more.")
+
+    def learner(self, vlm: Vlm, stages: Mapping[str, nn.Parameter], *, recomputes: bool) -> Learner:
+        """Return the learner of a party that holds this part of the model, and trains these stage parameters."""
+        config = self.lora.config(vlm.name)
+        learner = Learner(vlm, config, self.schedule, self.seed, frozen_a=self.paradigm.exact, stages=stages)
+        if recomputes:
+            learner.recompute()
+        if self.start:
+            learner.start_from(self.start)
+        return learner
 
     @property
     def seed(self) -> int:

@@ -46,10 +46,12 @@ class PartyProcess:
     def __call__(self) -> None:
         timeout = timedelta(seconds=self.timeout)
         dist.init_process_group("gloo", self.rendezvous, timeout, self.size, self.rank)
-        if on_gpu := self.device.type == "cuda":
+        on_gpu = self.device.type == "cuda"
+        if on_gpu:
             take_gpus([self.device.index or 0])
         own = torch.tensor([_address(self.device), on_gpu and dist.is_nccl_available()])
-        dist.all_gather(everyone := [own.clone() for _ in range(self.size)], own)
+        everyone = [own.clone() for _ in range(self.size)]
+        dist.all_gather(everyone, own)
         addresses, able = torch.stack(everyone).T.tolist()
         if all(able) and len(set(addresses)) == self.size:  # NCCL refuses two parties on one GPU
             self.party(DistributedChannel(self.device, dist.new_group(timeout=timeout, backend="nccl")))
@@ -108,17 +110,11 @@ def run_in_processes(
     """
     children: dict[int, subprocess.Popen[bytes]] = {}
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
+        folder, program = Path(name), [sys.executable, "-m", "bodhi_exp.training.child"]
         try:
             for rank in parties:
                 children[rank] = subprocess.Popen(
-                    [
-                        sys.executable,
-                        "-m",
-                        "bodhi_exp.training.child",
-                        party_name(rank),
-                        folder / f"{rank}.txt",
-                    ],
+                    [*program, party_name(rank), folder / f"{rank}.txt"],
                     stdin=subprocess.PIPE,
                     env=_environment(threads) | variables(rank),
                     start_new_session=True,  # Ctrl-C reaches only us, and we stop them

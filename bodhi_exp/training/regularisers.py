@@ -1,7 +1,7 @@
 """Defences in training: a client's own loss on what it sends across a cut."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -107,10 +107,8 @@ class _Correlation(Penalty):
     weight: float
 
     def __call__(self, exposure: Exposure, turn: int) -> tuple[Tensor, Tensor, Tensor]:
-        sent, pixels = (
-            pad_sequence(list(exposure.rows), batch_first=True).flatten(1),
-            exposure.images.flatten(1),
-        )
+        sent = pad_sequence(list(exposure.rows), batch_first=True).flatten(1)
+        pixels = exposure.images.flatten(1)
         value = distance_correlation(pixels, sent)
         return self.weight * value, value, distance_correlation(pixels.roll(1, dims=0), sent)
 
@@ -158,20 +156,17 @@ class _SimulatedInversion(Penalty):
 
     def __call__(self, exposure: Exposure, turn: int) -> tuple[Tensor, Tensor, Tensor]:
         settings, images = self._settings, exposure.images
+
+        def invert(rows: Iterable[Tensor]) -> Tensor:
+            return torch.cat(list(map(self._drawn, rows, exposure.cells, exposure.grids)))
+
         if turn % settings.every == 0:
-            guesses = torch.cat(
-                list(map(self._drawn, map(Tensor.detach, exposure.rows), exposure.cells, exposure.grids))
-            )
             self._optimiser.zero_grad()
-            (-ssim(guesses, images)).backward()
+            (-ssim(invert(rows.detach() for rows in exposure.rows), images)).backward()
             self._optimiser.step()
-        guesses = torch.cat(list(map(self._drawn, exposure.rows, exposure.cells, exposure.grids)))
-        value = ssim(guesses, images)
-        return (
-            settings.weight * (value - settings.threshold).relu(),
-            value,
-            ssim(guesses, images.roll(1, dims=0)),
-        )
+        guesses = invert(exposure.rows)
+        value, mismatched = ssim(guesses, images), ssim(guesses, images.roll(1, dims=0))
+        return settings.weight * (value - settings.threshold).relu(), value, mismatched
 
     def state(self) -> Tensors:
         return saved_state(self._parameters, self._optimiser)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from bodhi_exp.client.settings import differences
-from bodhi_exp.core.errors import require
+from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.progress import console
 from bodhi_exp.core.tensorfile import Tensors, stored
 from bodhi_exp.training.adapters import new_weight
@@ -41,33 +41,26 @@ def last_common_round(plan: Plan, own: Sequence[int], greetings: Mapping[int, Te
     """Return the latest round that every party has saved. Raise if a client has other settings."""
     for rank, hello in greetings.items():
         changed = differences(json.loads(bytes(hello["settings"].tolist())), plan.settings)
-        require(
-            (
-                not changed,
-                f"The {party_name(rank)} has other settings: {changed}. Run one command on every host.",
+        if changed:
+            raise InputError(
+                f"The {party_name(rank)} has other settings: {changed}. Run one command on every host."
             )
-        )
     return int(max(set(own).intersection(*(hello["rounds"].tolist() for hello in greetings.values()))))
 
 
 def summary_of(reports: Sequence[Tensors], channel: Channel, seconds: float) -> dict[str, float]:
     """Return a round's figures from the clients' reports and the channel's byte counts, and reset those."""
     total = {name: sum(float(report[name]) for report in reports) for name in reports[0]}
-    row = {
-        name: value / total["examples"]
-        for name, value in total.items()
-        if name not in ("examples", "samples")
-    }
+    examples = total.pop("examples")
+    row = {name: value / examples for name, value in total.items() if name != "samples"}
     for way, counts in (("up", channel.received), ("down", channel.sent)):
         row[f"bytes_{way}"] = counts.total()
         row[f"cut_bytes_{way}"] = counts["activations"] + counts["gradients"]
         counts.clear()
-    return row | {"examples": total["examples"], "seconds": seconds}
+    return row | {"examples": examples, "seconds": seconds}
 
 
 def announce(history: History, plan: Plan) -> None:
     """Print the latest round's loss and duration."""
-    row = history[-1]
-    console.print(
-        f"Round {len(history)} of {plan.schedule.rounds}: loss {row['loss']:.4f}, {row['seconds']:.1f} s"
-    )
+    loss, seconds = history[-1]["loss"], history[-1]["seconds"]
+    console.print(f"Round {len(history)} of {plan.schedule.rounds}: loss {loss:.4f}, {seconds:.1f} s")

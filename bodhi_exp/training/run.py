@@ -13,7 +13,7 @@ from bodhi_exp.client.settings import defence_settings, settings_of
 from bodhi_exp.client.stages import PREFIX
 from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.devices import free_gpu_memory, spread
-from bodhi_exp.core.errors import RunError, require
+from bodhi_exp.core.errors import InputError, RunError, require
 from bodhi_exp.core.files import set_aside
 from bodhi_exp.core.identity import digest
 from bodhi_exp.core.progress import Watch, unwatched
@@ -70,28 +70,26 @@ class Run:
         shared["regulariser"] = regulariser
         settings = settings_of(vlm=pipeline.vlm, **shared, seed=seed, shuffle_images=control)
         settings |= defence_settings(pipeline)
-        settings |= (
-            settings_of(public_images=pipeline.stages.public) if regulariser and regulariser.pretrains else {}
-        )
-        settings["dataset.content"] = digest(
-            [[(q.content, q.text, q.answer) for q in shard] for shard in shards]
-        )
+        if regulariser and regulariser.pretrains:
+            settings |= settings_of(public_images=pipeline.stages.public)
+        examples = [[(q.content, q.text, q.answer) for q in shard] for shard in shards]
+        settings["dataset.content"] = digest(examples)
         return cls(Plan(pipeline=pipeline, **shared, folder=folder, settings=settings), shards)
 
     @property
     def ranks(self) -> list[int]:
         """The ranks of all parties, with any server's first."""
-        return [*([SERVER] if self.plan.paradigm.has_server else []), *self.plan.paradigm.client_ranks]
+        clients = list(self.plan.paradigm.client_ranks)
+        return [SERVER, *clients] if self.plan.paradigm.has_server else clients
 
     def trained_on(self, client: str = "") -> list[Question]:
         """Return the questions that the schedule reaches, each once: all, or those of the named client."""
-        plan = self.plan
-        return [
-            example(shard, plan.seed, rank, number)
-            for rank, shard in enumerate(self.shards, 1)
-            if client in ("", party_name(rank))
-            for number in range(min(len(shard), plan.schedule.rounds * plan.examples_of(rank)))
-        ]
+        plan, reached = self.plan, []
+        for rank, shard in enumerate(self.shards, 1):
+            if client in ("", party_name(rank)):
+                count = min(len(shard), plan.schedule.rounds * plan.examples_of(rank))
+                reached += [example(shard, plan.seed, rank, number) for number in range(count)]
+        return reached
 
     def save(self, dealt: Sequence[Question]) -> Mapping[str, Adapter]:
         """Write the final adapters and the list of what they were trained on, and return the adapters."""
@@ -105,7 +103,8 @@ class Run:
     def check(self, transport: Transport, *, resume: Path | None = None, fresh: bool = False) -> list[int]:
         """Raise if the run cannot start in its folder, and change nothing. Return the ranks of this host's parties."""
         ranks, folder = self.ranks, self.plan.folder
-        if (rank := torchrun_rank()) is not None:
+        rank = torchrun_rank()
+        if rank is not None:
             size = int(os.environ["WORLD_SIZE"])
             require(
                 (
@@ -124,15 +123,10 @@ class Run:
             if not fresh:
                 Checkpoints(folder, rank).check(self.plan.settings)
         results = self._results()
-        ours = (
-            not results
-            or any(folder.glob("checkpoint/*/run.json"))
-            or members.FORMAT.is_at(folder / members.FILE)
-        )
-        problem = (
-            f"{folder} holds {' and '.join(results)}, which bodhi-exp did not write and the run would replace"
-        )
-        require((ours, f"{problem}: choose another hydra.run.dir."))
+        ours = any(folder.glob("checkpoint/*/run.json")) or members.FORMAT.is_at(folder / members.FILE)
+        if results and not ours:
+            problem = f"{folder} holds {' and '.join(results)}, which bodhi-exp did not write"
+            raise InputError(f"{problem} and the run would replace: choose another hydra.run.dir.")
         return ranks
 
     def prepare(self, transport: Transport, *, resume: Path | None = None, fresh: bool = False) -> None:
@@ -176,17 +170,14 @@ class Run:
         pipeline.fit()  # once, here, since the server has no encoder
         pipeline.stages.fitted[pipeline.cut].cpu()  # or every party's process would open this one's GPU
         unload(pipeline.vlm)  # the parties load their own layers
+        checkpoints = Checkpoints(self.plan.folder, self.ranks[0])
         try:
-            with (
-                seeded_torch(self.plan.seed, "training"),
-                Checkpoints(self.plan.folder, self.ranks[0]).watched(watch),
-            ):
+            with seeded_torch(self.plan.seed, "training"), checkpoints.watched(watch):
                 self._start(transport, timeout)
         except RunError as error:
             path = json.dumps(str(self.plan.folder), ensure_ascii=False)
-            raise RunError(
-                f"{error}\nEvery finished round is saved. To go on, add 'task.resume={path}'."
-            ) from None
+            advice = f"Every finished round is saved. To go on, add 'task.resume={path}'."
+            raise RunError(f"{error}\n{advice}") from None
         free_gpu_memory()
 
     @property
@@ -202,9 +193,9 @@ class Run:
             own = devices[rank]  # torchrun's process has only one
             PartyProcess(self._party(rank, own), rank, len(ranks), "env://", timeout, own)()
         else:
-            unloaded = replace(
-                self, plan=replace(self.plan, pipeline=replace(pipeline, policy=replace(pipeline.policy)))
-            )
+            # A new policy leaves its loaded encoders behind, which would be sent to every process.
+            bare = replace(pipeline, policy=replace(pipeline.policy))
+            unloaded = replace(self, plan=replace(self.plan, pipeline=bare))
             # Across a cut a client waits for the server, so that only about two parties work at a time.
             busy = min(self.plan.paradigm.clients, 2) if self.plan.layout.cuts else self.plan.paradigm.clients
             parties = {rank: unloaded._party(rank, devices[rank]) for rank in ranks}

@@ -45,28 +45,15 @@ class Server:
         vlm = with_only(
             plan.pipeline.vlm, layout.middle, self.device, front=False, head=layout.server_has_head
         )
-        learner = Learner(
-            vlm,
-            plan.lora.config(vlm.name),
-            plan.schedule,
-            plan.seed,
-            frozen_a=plan.paradigm.exact,
-            stages=self._links.trained_by(server=True),
-        )
-        if plan.lean:
-            learner.recompute()
-        if plan.start:
-            learner.start_from(plan.start)
-        return learner
+        return plan.learner(vlm, self._links.trained_by(server=True), recomputes=plan.lean)
 
     def __call__(self, channel: Channel) -> None:
         plan, learner, checkpoints = self.plan, self.learner, Checkpoints(self.plan.folder, SERVER)
         greetings = {rank: channel.receive(rank, "hello") for rank in plan.paradigm.client_ranks}
         done, history = last_common_round(plan, checkpoints.rounds(), greetings), History()
         weights = start_of(plan, greetings[1]) if plan.paradigm.averages else {}
-        frozen = {
-            name: weights.pop(name) for name in list(weights) if plan.paradigm.exact and ".lora_A." in name
-        }
+        fixed = [name for name in weights if ".lora_A." in name] if plan.paradigm.exact else []
+        frozen = {name: weights.pop(name) for name in fixed}
         common = CommonWeights(weights, plan.paradigm.adapter_bits)
         for rank in greetings:
             channel.send(rank, "hello", {"done": torch.tensor(done)})
@@ -119,11 +106,11 @@ class Server:
         if self.plan.layout.server_has_head:
             reply["loss"] = self.learner.backward(output)
         else:
-            parts = {"values": (returned := output.unpadded())}
-            thinned = output.origins is not None  # so the client no longer knows the layout
-            channel.send(
-                rank, "activations", Message.at_cut(parts, output, labels=False).parts if thinned else parts
-            )
+            returned = output.unpadded()
+            parts = {"values": returned}
+            if output.origins is not None:  # tokens were dropped, so the client no longer knows the layout
+                parts = Message.at_cut(parts, output, labels=False).parts
+            channel.send(rank, "activations", parts)
             returned.backward(channel.receive(rank, "gradients")["values"].to(returned))
         assert values.grad is not None
         channel.send(rank, "gradients", reply | {"values": values.grad.to(dtype)})

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from bodhi_exp.core.errors import require
+from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.streams import stream
 from bodhi_exp.data.vqa.base import Question, by_image
 from bodhi_exp.data.vqa.content import split_of
@@ -36,22 +36,20 @@ def deal(
     shares drawn from that distribution.
     """
     images = sorted(by_image(questions), key=lambda image: image[0].content)
-    problem = (
-        f"paradigm.clients={clients} is more than the {len(images)} training images: lower it, or add images."
-    )
-    require((clients <= len(images), problem))
+    if clients > len(images):
+        problem = f"paradigm.clients={clients} is more than the {len(images)} training images"
+        raise InputError(f"{problem}: lower it, or add images.")
     rng = stream(seed, "shards")
     images = [images[index] for index in rng.permutation(len(images))]
     shards = [images[client::clients] for client in range(clients)]
     if dirichlet is not None:
-        shards, shares = (
-            [[] for _ in shards],
-            defaultdict[str, np.ndarray](lambda: rng.dirichlet([dirichlet] * clients)),
-        )
+        shards = [[] for _ in range(clients)]
+        shares = defaultdict[str, np.ndarray](lambda: rng.dirichlet([dirichlet] * clients))
         for image in images:
             shards[rng.choice(clients, p=shares[_kind(image)])].append(image)
         for shard in shards:
-            shard += [] if shard else [max(shards, key=len).pop()]
+            if not shard:
+                shard.append(max(shards, key=len).pop())
     return [[question for image in shard for question in image] for shard in shards]
 
 

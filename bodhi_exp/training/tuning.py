@@ -39,7 +39,7 @@ def tuned_adapter(run: Run) -> Adapter:
 def _public_questions(pipeline: VlmPipeline) -> list[Question]:
     """Public images have no answers, so the undefended model gives its own."""
     photos, plain = pipeline.stages.public.photos, pipeline.undefended()
-    asked = [Question(f"{p.name} {text}", p, text, ()) for p in photos for text in _PUBLIC_QUESTIONS]
+    asked = [Question(f"{p.name} {text}", p, text) for p in photos for text in _PUBLIC_QUESTIONS]
     answers = Answerer(plain.vlm, plain.cache)([plain.prompt(plain.visual(Request.of(q))) for q in asked])
     return [
         replace(question, answers=(answer.text,)) for question, answer in zip(asked, answers, strict=True)

@@ -85,10 +85,9 @@ def _for_the_decoder(config: Any, weights: Tensors, folder: Path) -> Tensors:
     if not own and any(name.startswith(f"{_WRAPPER}model.layers.") for name in outside):
         problem = "The adapter was made for a bare language model, or for the LLaVA authors' own format."
     require((not outside, f"{problem} {_merging(folder)}"), (own or outside, f"{folder} adapts nothing."))
-    problem = (
-        f"With init_lora_weights={config.init_lora_weights}, the adapter changes the model's own weights."
-    )
-    require((not str(config.init_lora_weights).startswith(_REWRITES_BASE), f"{problem} {_merging(folder)}"))
+    if str(config.init_lora_weights).startswith(_REWRITES_BASE):
+        cause = f"With init_lora_weights={config.init_lora_weights}"
+        raise InputError(f"{cause}, the adapter changes the model's own weights. {_merging(folder)}")
     if config.target_modules != DECODER_PROJECTIONS:
         modules = {name.removeprefix(_WRAPPER).partition(".lora_")[0] for name in own}
         config.target_modules = "|".join(map(re.escape, sorted(modules)))
@@ -128,9 +127,8 @@ class Adapter:
 
     def save(self, folder: Path) -> None:
         """Write the adapter in peft's format, with any trained stages in a file beside it."""
-        write_bytes(
-            folder / WEIGHTS, to_bytes(self.weights, {"format": "pt", _MADE_WITH: json.dumps(self.made_with)})
-        )
+        header = {"format": "pt", _MADE_WITH: json.dumps(self.made_with)}
+        write_bytes(folder / WEIGHTS, to_bytes(self.weights, header))
         if self.stages:
             write_tensors(folder / STAGES, self.stages)
         self.config.save_pretrained(folder)
@@ -142,19 +140,17 @@ class Adapter:
 
         folder = existing_folder(path, "adapter")
         folder = folder / "adapter" if (folder / "adapter").is_dir() else folder
-        own = sorted(child.name for child in folder.glob("client-*"))
-        advice = (
-            f"choose a client's, such as adapter={folder / own[0]}" if own else "give one from task=finetune"
-        )
-        whole = (folder / "adapter_config.json").is_file() and (folder / WEIGHTS).is_file()
-        require((whole, f"adapter={path} lacks adapter_config.json or {WEIGHTS}: {advice}."))
-        settings = read_json(folder / "adapter_config.json")
-        require(
-            (
-                isinstance(settings, dict) and settings.get("peft_type") == "LORA",
-                f"adapter={path} is not LoRA.",
+        if not ((folder / "adapter_config.json").is_file() and (folder / WEIGHTS).is_file()):
+            clients = sorted(folder.glob("client-*"))
+            advice = (
+                f"choose a client's, such as adapter={clients[0]}"
+                if clients
+                else "give one from task=finetune"
             )
-        )
+            raise InputError(f"adapter={path} lacks adapter_config.json or {WEIGHTS}: {advice}.")
+        settings = read_json(folder / "adapter_config.json")
+        if not isinstance(settings, dict) or settings.get("peft_type") != "LORA":
+            raise InputError(f"adapter={path} is not LoRA.")
         try:
             stored, header = read_tensors(folder / WEIGHTS, checked=False)
             weights = {name: values.clone() for name, values in stored.items()}
@@ -169,11 +165,11 @@ class Adapter:
             ) from None
         config.r = converted("The adapter's r", config.r, Count)
         converted("The adapter's lora_alpha", config.lora_alpha, Positive)  # as stored, for the fingerprint
-        problem = f"adapter={path} is in the LLaVA authors' own format, with a projector of its own"
-        advice = (
-            "merge it with their merge_lora_weights.py, convert that for llava-hf, and give it as vlm.name"
-        )
-        require((not (folder / "non_lora_trainables.bin").exists(), f"{problem}: {advice}."))
+        if (folder / "non_lora_trainables.bin").exists():
+            raise InputError(
+                f"adapter={path} is in the LLaVA authors' own format, with a projector of its own: merge it with "
+                "their merge_lora_weights.py, convert that for llava-hf, and give it as vlm.name."
+            )
         return cls(config, _for_the_decoder(config, weights, folder), folder, stages, made_with)
 
     def check(self, vlm: Vlm) -> None:
@@ -189,9 +185,9 @@ class Adapter:
         fits = all(
             name in self.weights and self.weights[name].shape == p.shape for name, p in parameters.items()
         )
-        fits &= not whole or len(parameters) == len(self.weights)
-        made_for = self.config.base_model_name_or_path
-        require((fits, f"The adapter does not fit this model: it was made for vlm.name={made_for}."))
+        if not fits or (whole and len(parameters) != len(self.weights)):
+            made_for = self.config.base_model_name_or_path
+            raise InputError(f"The adapter does not fit this model: it was made for vlm.name={made_for}.")
         assign(parameters, {name: self.weights[name] for name in parameters})
 
 

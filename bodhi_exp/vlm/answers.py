@@ -34,15 +34,8 @@ def prompt_key(vlm: Vlm, prompt: Prompt, method: str) -> str:
     """Return a cache key for the result of the model's `method`, such as "generate", on a prompt."""
     visual, text = prompt.visual, vlm.prompt_text(prompt.question)
     tokens = tensor_digest(tokens=visual.tokens, positions=visual.positions)
-    return digest(
-        vlm.identity(method),
-        vlm.max_new_tokens,
-        text,
-        tokens,
-        visual.span,
-        visual.grid,
-        repr(prompt.thinning),
-    )
+    layout = visual.span, visual.grid, repr(prompt.thinning)
+    return digest(vlm.identity(method), vlm.max_new_tokens, text, tokens, layout)
 
 
 def _unpacked(entry: Entry) -> Answer:
@@ -71,16 +64,13 @@ class Answerer:
         found = {key: entry for key in keys if (entry := self.cache.get("answers", key))}
         missing = {key: prompt for key, prompt in zip(keys, prompts, strict=True) if key not in found}
         for batch in batches(sorted(missing, key=lambda key: len(missing[key].visual.tokens)), self._at_once):
-            self.vlm.model  # noqa: B018  (loading is no part of the latency)
+            self.vlm.load()  # which is no part of the latency
             start = time.perf_counter()
             texts = self.vlm.generate([missing[key] for key in batch])
-            seconds = (time.perf_counter() - start) / len(batch)
+            seconds = torch.tensor([(time.perf_counter() - start) / len(batch)])
             for key, text in zip(batch, texts, strict=True):
-                entry = {
-                    "text": torch.tensor(list(text.encode()), dtype=torch.uint8),
-                    "seconds": torch.tensor([seconds]),
-                }
-                found[key] = self.cache.put("answers", key, entry)
+                encoded = torch.tensor(list(text.encode()), dtype=torch.uint8)
+                found[key] = self.cache.put("answers", key, {"text": encoded, "seconds": seconds})
         return [_unpacked(found[key]) for key in keys]
 
     @torch.no_grad()

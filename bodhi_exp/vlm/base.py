@@ -26,7 +26,8 @@ from bodhi_exp.data.pictures import Picture
 from bodhi_exp.vlm.generation import decode_greedily, decode_thinned
 from bodhi_exp.vlm.layout import VISUAL, TokenLayout
 from bodhi_exp.vlm.loading import load_weights
-from bodhi_exp.vlm.sequences import IGNORED, Batch, Prompt, Segment, VisualPrefix, padded_to
+from bodhi_exp.vlm.prompts import PromptEmbedder, PromptTokenizer
+from bodhi_exp.vlm.sequences import IGNORED, Batch, Prompt, Segment, VisualPrefix
 from bodhi_exp.vlm.thinning import run_decoder
 
 Dtype = Literal["float32", "bfloat16", "float16"]
@@ -155,10 +156,9 @@ class Vlm(ABC):
         with loading(self.name):
             config = AutoConfig.from_pretrained(settings_folder(self.name))
         kinds = self.model_type, *self.later_types
-        problem = (
-            f"vlm.name={self.name} is a {config.model_type} model, and this vlm takes {' or '.join(kinds)}."
-        )
-        require((config.model_type in kinds, f"{problem} Change vlm or vlm.name."))
+        if config.model_type not in kinds:
+            problem = f"vlm.name={self.name} is a {config.model_type} model"
+            raise InputError(f"{problem}, and this vlm takes {' or '.join(kinds)}. Change vlm or vlm.name.")
         return config
 
     @cached_property
@@ -174,9 +174,14 @@ class Vlm(ABC):
         """The stock transformers model."""
         from transformers import AutoModelForImageTextToText
 
-        return load_weights(AutoModelForImageTextToText, self.name, self.dtype, config=self.config).to(
-            self._device
-        )
+        model = load_weights(AutoModelForImageTextToText, self.name, self.dtype, config=self.config)
+        return model.to(self._device)
+
+    def load(self, *, weights: bool = True) -> None:
+        """Load the model now, and not at its first use. One of another kind is refused by its config."""
+        with _LOADING:
+            for part in ("config", "processor", "model") if weights else ("config", "processor"):
+                getattr(self, part)
 
     @property
     def decoder(self) -> Any:
@@ -190,7 +195,7 @@ class Vlm(ABC):
 
     def encode(self, image: Image.Image) -> EncodedImage:
         """Return an RGB image's visual tokens, on the CPU."""
-        self.config  # noqa: B018  (a model of another kind is refused before its processor runs)
+        self.load(weights=False)
         return self._encode_all([self.pixels(image)])[0]
 
     @torch.no_grad()
@@ -225,8 +230,7 @@ class Vlm(ABC):
             return digest(identity, framed(self, picture).content)
 
         def read(picture: Picture) -> Any:
-            with _LOADING:
-                self.config, self.processor  # noqa: B018
+            self.load(weights=False)
             picture = framed(self, picture)
             return self.pixels(picture.load()) if in_steps else picture.load()
 
@@ -238,10 +242,8 @@ class Vlm(ABC):
 
     def _from_entry(self, entry: Entry) -> EncodedImage:
         rows, columns = entry["grid"].tolist()
-        tokens, features, attention, keys = (
-            entry[name] for name in ("tokens", "features", "attention", "keys")
-        )
-        return EncodedImage(tokens, features, attention, keys, (rows, columns), overview=entry["overview"])
+        parts = entry["tokens"], entry["features"], entry["attention"], entry["keys"]
+        return EncodedImage(*parts, (rows, columns), overview=entry["overview"])
 
     def identity(self, method: str) -> str:
         """Return a digest of the code, weights and settings that decide the named method's result."""
@@ -305,7 +307,8 @@ class Vlm(ABC):
         if not prompts:
             return []
         (thinning,) = {prompt.thinning for prompt in prompts}
-        answers = (partial(decode_thinned, thinning) if thinning else decode_greedily)(
+        decode = partial(decode_thinned, thinning) if thinning else decode_greedily
+        answers = decode(
             self.decoder,
             self.logits,
             [self._opening(prompt) for prompt in prompts],
@@ -332,15 +335,17 @@ class Vlm(ABC):
     def cells_at(self, positions: Tensor, grid: Grid | None) -> Tensor:
         """Map visual tokens' position ids in the prompt back to their cells of the grid, on the CPU."""
         offsets, layout = positions.cpu() - self.image_start, self.layout(grid) if grid else None
-        return layout.cells_at(offsets) if layout else offsets if offsets.ndim == 1 else offsets[:, 0]
+        if layout:
+            return layout.cells_at(offsets)
+        return offsets if offsets.ndim == 1 else offsets[:, 0]
 
     def prompt_text(self, question: str) -> str:
         """Return the prompt for a question, with one image token for the whole image."""
-        return self._template(self._as_text(question) + self.instruction)
+        return self._template(self._tokenizer.escaped(question) + self.instruction)
 
     def question_tokens(self, question: str) -> int:
         """Return how many tokens of a question's prompt follow the image. `max_question_tokens` limits it."""
-        return len(self._around_image(self.prompt_text(question))[1])
+        return len(self._tokenizer.around_image(self.prompt_text(question))[1])
 
     @property
     def _stop_tokens(self) -> list[int]:
@@ -349,32 +354,16 @@ class Vlm(ABC):
         return [stop] if isinstance(stop, int) else list(stop)
 
     @cached_property
-    def _control_tokens(self) -> list[str]:
-        return [token for token in self.processor.tokenizer.added_tokens_encoder if len(token.strip()) > 1]
+    def _tokenizer(self) -> PromptTokenizer:
+        return PromptTokenizer(self.processor.tokenizer, self.config.image_token_id)
 
-    def _chat(self, request: str) -> str:
-        """Return the prompt that the model's own chat template makes of one image and a request."""
-        content = [{"type": "image"}, {"type": "text", "text": request}]
-        text: str = self.processor.apply_chat_template(
-            [{"role": "user", "content": content}], add_generation_prompt=True
-        )
-        return text
-
-    def _as_text(self, text: str) -> str:
-        """Break up control tokens, so that "<image>" in a question is only text."""
-        for token in self._control_tokens:
-            text = text.replace(token, f"{token[0]} {token[1:]}")
-        return text
-
-    def _around_image(self, text: str) -> tuple[list[int], list[int]]:
-        """Return a prompt's token ids before and after its image token."""
-        ids = self.processor.tokenizer(text).input_ids
-        slot = ids.index(self.config.image_token_id)
-        return ids[:slot], ids[slot + 1 :]
+    @property
+    def _embedder(self) -> PromptEmbedder:
+        return PromptEmbedder(self._embed, self.width_at(0), self.position_axes)
 
     @cached_property
     def _before_image(self) -> list[int]:
-        return self._around_image(self.prompt_text(""))[0]
+        return self._tokenizer.around_image(self.prompt_text(""))[0]
 
     def _embed(self, ids: Sequence[int]) -> Tensor:
         tokens = torch.tensor(ids, dtype=torch.long, device=self._device)
@@ -390,41 +379,19 @@ class Vlm(ABC):
             self._layouts[visual.grid] = self.layout(visual.grid)
         return self._layouts[visual.grid] if visual.grid else None
 
-    def _on_axes(self, positions: Tensor) -> Tensor:
-        """Repeat plain positions on every axis, for a model whose positions have several."""
-        is_plain = positions.ndim == 1 and self.position_axes > 1
-        return positions[:, None].expand(-1, self.position_axes) if is_plain else positions
-
-    def _text(self, ids: Sequence[int], positions: Tensor, labels: Tensor | None = None) -> Segment:
-        return Segment.of(
-            padded_to(self.width_at(0), self._embed(ids)), self._on_axes(positions), labels=labels
-        )
-
     def _opening(self, prompt: Prompt) -> Segment:
         """Return the decoder's input up to the end of the image."""
-        visual, start = prompt.visual, self.image_start
-        text = self._text(self._before_image, torch.arange(start))
-        tokens = visual.tokens.to(text.embeddings)
-        if (layout := self._layout_of(visual)) is None:
-            return text + Segment.of(tokens, self._on_axes(start + visual.positions), visual=True)
-        rows, marks, positions = layout.rows(visual.positions), layout.ids != VISUAL, start + layout.offsets
-        kept = rows >= 0
-        slot = Segment.of(tokens[rows[kept]], positions[kept], visual=True)
-        slot += self._text(layout.ids[marks].tolist(), positions[marks])
-        return text + slot[torch.cat([kept.nonzero(), marks.nonzero()])[:, 0].argsort()]
+        return self._embedder.opening(self._before_image, prompt.visual, self._layout_of(prompt.visual))
 
     def _closing(self, prompt: Prompt, answer: str | None) -> Segment:
         """Return the decoder's input after the image: the question, then any answer with its labels."""
         text = self.prompt_text(prompt.question)
-        ids = self._around_image(text)[1]
-        asked = len(ids)
-        too_long = f"The question '{prompt.question[:40]}...' makes {asked} tokens, over the limit of"
-        limit = self.max_question_tokens
-        require((asked <= limit, f"{too_long} {limit}: shorten it or raise vlm.max_question_tokens."))
+        asked, limit = self._tokenizer.around_image(text)[1], self.max_question_tokens
+        if len(asked) > limit:
+            problem = f"The question '{prompt.question[:40]}...' makes {len(asked)} tokens, over the limit of"
+            raise InputError(f"{problem} {limit}: shorten it or raise vlm.max_question_tokens.")
+        reply = []
         if answer is not None:
-            gap = "" if text[-1].isspace() else " "
-            answered = self._around_image(f"{text}{gap}{self._as_text(answer)}".rstrip())[1]
-            ids = [*ids, *answered[asked:], self._stop_tokens[0]]
-        labels = torch.tensor([IGNORED] * asked + ids[asked:], device=self._device)
-        start = self.image_start + (self._layout_of(prompt.visual) or prompt.visual).span
-        return self._text(ids, start + torch.arange(len(ids)), labels)
+            reply = [*self._tokenizer.answered(text, answer)[len(asked) :], self._stop_tokens[0]]
+        image = self._layout_of(prompt.visual) or prompt.visual
+        return self._embedder.closing(asked, reply, self.image_start + image.span)

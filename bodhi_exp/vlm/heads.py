@@ -11,17 +11,13 @@ _QUERIES_AT_ONCE = 1024
 
 
 @contextmanager
-def recorded_heads(attention: Any, *, batched: bool = False) -> Iterator[list[Tensor]]:
-    """Yield a list that receives an attention layer's queries and keys, each (heads, n, head width).
-
-    Args:
-        batched: Give every image's, along a first axis, and not only the first image's.
-    """
+def recorded_heads(attention: Any) -> Iterator[list[Tensor]]:
+    """Yield a list that receives an attention layer's queries and keys, each (images, heads, n, head width)."""
     found = [torch.empty(0), torch.empty(0)]
 
     def record(projection: nn.Module, _: object, output: Tensor) -> None:
         heads = output.float().unflatten(-1, (attention.num_heads, -1)).transpose(1, 2)
-        found[projection is attention.k_proj] = heads if batched else heads[0]
+        found[projection is attention.k_proj] = heads
 
     with attention.q_proj.register_forward_hook(record), attention.k_proj.register_forward_hook(record):
         yield found

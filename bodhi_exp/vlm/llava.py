@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 
 from bodhi_exp.core.cache import Entry
-from bodhi_exp.core.errors import require
+from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.geometry import Colour, Grid, to_square
 from bodhi_exp.vlm.base import Dtype, EncodedImage, Vlm
 from bodhi_exp.vlm.heads import recorded_heads
@@ -68,18 +68,18 @@ class Llava(Vlm):
             and config.vision_feature_select_strategy == "default"
             and isinstance(config.vision_feature_layer, int)
         )
-        require(
-            (is_standard, f"vlm.name={self.name} must take the patches of one CLIP layer, as LLaVA-1.5 does.")
-        )
+        if not is_standard:
+            raise InputError(
+                f"vlm.name={self.name} must take the patches of one CLIP layer, as LLaVA-1.5 does."
+            )
         side = vision.image_size // vision.patch_size
         return side, side
 
     def pixels(self, image: Image.Image) -> Tensor:
         side = self.config.vision_config.image_size
         colour = self.padding()
-        square = (image if colour is None else to_square(image, colour)).resize(
-            (side, side), Image.Resampling.BICUBIC
-        )
+        padded = image if colour is None else to_square(image, colour)
+        square = padded.resize((side, side), Image.Resampling.BICUBIC)
         inputs = self.processor.image_processor(
             square, do_resize=False, do_center_crop=False, return_tensors="pt"
         )
@@ -92,7 +92,7 @@ class Llava(Vlm):
     def _encode_batch(self, pixels: Sequence[Tensor]) -> list[EncodedImage]:
         vision, depth = self.model.model.vision_tower, self.config.vision_feature_layer
         # Hidden state 0 is the embedding, so state d > 0 comes from layer d - 1.
-        with recorded_heads(vision.encoder.layers[depth - (depth > 0)].self_attn, batched=True) as heads:
+        with recorded_heads(vision.encoder.layers[depth - (depth > 0)].self_attn) as heads:
             states = vision(torch.cat(list(pixels)), output_hidden_states=True).hidden_states[depth]
         (queries, keys), patches = heads, states[:, 1:]
         from_cls = (queries[:, :, :1] @ keys.mT * keys.shape[-1] ** -0.5).softmax(dim=-1)
@@ -109,11 +109,9 @@ class Llava(Vlm):
 
     def _from_entry(self, entry: Entry) -> EncodedImage:
         image = super()._from_entry(entry)
-        return (
-            ClipImage(**vars(image), class_feature=entry["class_feature"])
-            if self.gives_clip_features
-            else image
-        )
+        if not self.gives_clip_features:
+            return image
+        return ClipImage(**vars(image), class_feature=entry["class_feature"])
 
     @torch.no_grad()
     def project(self, features: Tensor) -> Tensor:
@@ -123,5 +121,5 @@ class Llava(Vlm):
         return tokens.cpu()
 
     def _template(self, request: str) -> str:
-        system = f"{self._as_text(self.system_prompt)} " if self.system_prompt else ""
+        system = f"{self._tokenizer.escaped(self.system_prompt)} " if self.system_prompt else ""
         return f"{system}USER: {self.processor.image_token}\n{request} ASSISTANT:"

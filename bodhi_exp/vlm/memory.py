@@ -16,7 +16,8 @@ from bodhi_exp.vlm.answers import answers_at_once
 from bodhi_exp.vlm.base import Vlm
 
 _OVERHEAD_GB = 2.0  # the libraries, and the features that are held in memory
-_FLOAT, _TRIED = 4, 64
+_TRIED = 64
+FLOAT = 4  # bytes: adapters compute in float32, whatever the model's precision
 
 
 def weightless(vlm: Vlm) -> Any:
@@ -35,6 +36,19 @@ def tokens_for(vlm: Vlm, image: Image.Image) -> int:
     return int(vlm.pixels(image).numel() // values)
 
 
+def passing_bytes(vlm: Vlm, model: Any) -> int:
+    """Return the most that an adapted layer holds for a moment, for one position. `model` is `weightless`."""
+    value, down = getattr(torch, vlm.dtype).itemsize, model.get_decoder().layers[0].mlp.down_proj
+    # At its fullest, an adapted projection of the MLP has its output three times over in float32.
+    return int((3 * FLOAT + 2 * value) * down.in_features + (2 * FLOAT + 3 * value) * down.out_features)
+
+
+def answering_bytes(vlm: Vlm, model: Any) -> int:
+    """Return what one position costs while it is answered: every layer's keys and values, and one layer's work."""
+    keys = model.get_decoder().layers[0].self_attn.k_proj.out_features
+    return int(2 * getattr(torch, vlm.dtype).itemsize * keys * vlm.depth + passing_bytes(vlm, model))
+
+
 def _positions(vlm: Vlm, questions: Sequence[Question]) -> int:
     """Return the longest prompt with its answer: the longest text, with the largest of a few images."""
     if not questions:
@@ -42,9 +56,7 @@ def _positions(vlm: Vlm, questions: Sequence[Question]) -> int:
     else:
         longest = sorted({question.text for question in questions}, key=len)[-_TRIED:]
         some = questions[:: -(-len(questions) // _TRIED)]
-        largest = max(
-            (question.photo for question in some), key=lambda photo: math.prod(photo.upright_size())
-        )
+        largest = max((q.photo for q in some), key=lambda photo: math.prod(photo.upright_size()))
         text, visual = max(map(vlm.question_tokens, longest)), tokens_for(vlm, largest.load())
     return vlm.image_start + visual + text + vlm.max_new_tokens
 
@@ -55,26 +67,19 @@ def _encoder_bytes(name: str) -> int:
 
     with loading(name), torch.device("meta"):
         model = AutoModel.from_config(AutoConfig.from_pretrained(settings_folder(name)))
-    return _FLOAT * int(model.num_parameters())
+    return FLOAT * int(model.num_parameters())
 
 
-def _batch_bytes(vlm: Vlm, model: Any, positions: int, answers: int, teacher: str | None) -> int:
-    """Return the most that a batch holds: of `answers` prompts that are answered, or of a teacher's."""
-    value, layer = getattr(torch, vlm.dtype).itemsize, model.get_decoder().layers[0]
-    width, mlp = layer.mlp.down_proj.out_features, layer.mlp.down_proj.in_features
-    # For one position. `passing` is the most within one layer, with an adapter, which computes in float32.
-    cached = 2 * value * layer.self_attn.k_proj.out_features * vlm.depth
-    passing = (3 * _FLOAT + 2 * value) * mlp + (2 * _FLOAT + 3 * value) * width
-    answering = answers * positions * (cached + passing)
-    if teacher is None:
-        return int(answering)
+def _teaching_bytes(vlm: Vlm, model: Any, positions: int, teacher: str) -> int:
+    """Return what one position costs while a teacher ranks the tokens of a prompt of so many."""
+    value, down = getattr(torch, vlm.dtype).itemsize, model.get_decoder().layers[0].mlp.down_proj
     # A teacher keeps every layer's attention weights. Gradients need all else that the layers computed too.
     scores = vlm.config.text_config.num_attention_heads * positions
     kept = value * scores
     if teacher == "gradient":
-        kept += (_FLOAT + value) * scores + (2 * _FLOAT + 8 * value) * width + 3 * value * mlp
-    teaching = vlm.batch_size * positions * (vlm.depth * kept + cached + passing + 4 * _FLOAT * scores)
-    return int(max(answering, teaching))
+        kept += (FLOAT + value) * scores + (2 * FLOAT + 8 * value) * down.out_features
+        kept += 3 * value * down.in_features
+    return int(vlm.depth * kept + answering_bytes(vlm, model) + 4 * FLOAT * scores)
 
 
 def memory_gb(
@@ -98,7 +103,10 @@ def memory_gb(
     model = weightless(vlm)
     size = copies * model.num_parameters() * getattr(torch, vlm.dtype).itemsize
     size += sum(map(_encoder_bytes, encoders))
-    size += _batch_bytes(vlm, model, _positions(vlm, questions), batch_size or answers_at_once(vlm), teacher)
+    positions = _positions(vlm, questions)
+    answering = (batch_size or answers_at_once(vlm)) * answering_bytes(vlm, model)
+    teaching = vlm.batch_size * _teaching_bytes(vlm, model, positions, teacher) if teacher else 0
+    size += positions * max(answering, teaching)
     return float(round(size / 1e9 + _OVERHEAD_GB, 1))
 
 

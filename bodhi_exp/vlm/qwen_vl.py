@@ -15,6 +15,7 @@ from bodhi_exp.core.geometry import Grid
 from bodhi_exp.vlm.base import Dtype, EncodedImage, Vlm
 from bodhi_exp.vlm.heads import received_attention
 from bodhi_exp.vlm.layout import VISUAL, TokenLayout
+from bodhi_exp.vlm.prompts import chat_prompt
 
 
 def _with_deepstack(
@@ -141,4 +142,4 @@ class QwenVl(Vlm):
         return order
 
     def _template(self, request: str) -> str:
-        return self._chat(request)
+        return chat_prompt(self.processor, request)

@@ -46,12 +46,6 @@ class VisualPrefix:
         """Return only the tokens at `indices`, each still at its position."""
         return replace(self, tokens=self.tokens[indices], positions=self.positions[indices])
 
-    @property
-    def nbytes(self) -> int:
-        """The payload: the tokens, and one bit per position if some are empty."""
-        bitmap = (self.span + 7) // 8 if len(self.tokens) < self.span else 0
-        return self.tokens.numel() * self.tokens.element_size() + bitmap
-
 
 @dataclass(frozen=True)
 class Thinning:
@@ -106,19 +100,13 @@ class Segment:
 
     @classmethod
     def of(
-        cls,
-        embeddings: Tensor,
-        positions: Tensor,
-        *,
-        visual: bool = False,
-        labels: Tensor | None = None,
+        cls, embeddings: Tensor, positions: Tensor, *, visual: bool = False, labels: Tensor | None = None
     ) -> Segment:
         """Return a segment that is all text, or with `visual` all image."""
-        ignored = torch.full((len(embeddings),), IGNORED, device=embeddings.device)
-        is_visual = torch.full_like(ignored, visual, dtype=torch.bool)
-        return cls(
-            embeddings, positions.to(embeddings.device), is_visual, ignored if labels is None else labels
-        )
+        device = embeddings.device
+        labels = torch.full((len(embeddings),), IGNORED) if labels is None else labels
+        is_visual = torch.full((len(embeddings),), visual, device=device)
+        return cls(embeddings, positions.to(device), is_visual, labels.to(device))
 
     def __getitem__(self, places: Tensor | slice) -> Segment:
         return Segment(

@@ -15,6 +15,7 @@ from bodhi_exp.core.hub import loading, settings_folder
 from bodhi_exp.vlm.base import EncodedImage, Vlm
 from bodhi_exp.vlm.heads import received_attention, recorded_heads
 from bodhi_exp.vlm.layout import VISUAL, TokenLayout
+from bodhi_exp.vlm.prompts import chat_prompt
 
 # The vocabulary has no marks for further rows or columns.
 Tiles = Annotated[int, Field(ge=1, le=6, description="be 1 to 6")]
@@ -90,9 +91,8 @@ class SmolVlm(Vlm):
             return_tensors="pt",
         )
         tiles, columns = inputs.pixel_values[0], int(inputs["cols"][0][0])
-        return torch.cat([tiles, tiles[-1:].expand(columns - 1, -1, -1, -1)]).view(
-            -1, columns, *tiles.shape[1:]
-        )
+        overviews = tiles[-1:].expand(columns - 1, -1, -1, -1)
+        return torch.cat([tiles, overviews]).view(-1, columns, *tiles.shape[1:])
 
     def _encode(self, pixels: Tensor) -> EncodedImage:
         return self._encode_batch([pixels])[0]
@@ -100,9 +100,8 @@ class SmolVlm(Vlm):
     def _encode_batch(self, pixels: Sequence[Tensor]) -> list[EncodedImage]:
         if self.tiles > 1:  # an image's tiles are a batch already
             return [self._encode_split(one) for one in pixels]
-        return [
-            EncodedImage(*parts) for parts in zip(*self._encode_tiles(torch.cat(list(pixels))), strict=True)
-        ]
+        parts = self._encode_tiles(torch.cat(list(pixels)))
+        return [EncodedImage(*own) for own in zip(*parts, strict=True)]
 
     def _encode_split(self, pixels: Tensor) -> EncodedImage:
         rows, columns = len(pixels) - 1, pixels.shape[1]
@@ -114,7 +113,7 @@ class SmolVlm(Vlm):
     def _encode_tiles(self, tiles: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Return the tokens, the features, the attention and the keys, each (tiles, a tile's tokens, ...)."""
         vision = self.model.model.vision_model
-        with recorded_heads(vision.encoder.layers[-1].self_attn, batched=True) as heads:
+        with recorded_heads(vision.encoder.layers[-1].self_attn) as heads:
             patches = vision(tiles).last_hidden_state
         queries, keys = heads
         received = torch.stack(list(map(received_attention, queries, keys)))
@@ -132,4 +131,4 @@ class SmolVlm(Vlm):
     def _template(self, request: str) -> str:
         image, edge = self.processor.image_token, self.processor.fake_image_token
         tag = self.processor.global_image_tag if self.tiles == 1 else ""
-        return self._chat(request).replace(image, f"{edge}{tag}{image}{edge}")
+        return chat_prompt(self.processor, request).replace(image, f"{edge}{tag}{image}{edge}")

@@ -7,7 +7,7 @@ from sklearn.decomposition import PCA
 
 from bodhi_exp.client.codecs import Codec, Pca
 from bodhi_exp.client.pipeline import Request
-from bodhi_exp.client.rounding import BITS, Quantiser, pack_bits, unpack_bits
+from bodhi_exp.client.rounding import Quantiser, pack_bits, unpack_bits
 from bodhi_exp.client.stages import Stages
 from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.errors import InputError
@@ -19,7 +19,7 @@ from tests.training.small import questions
 REQUEST = Request.of(questions(1)[0])
 
 
-@given(st.sampled_from(BITS), st.integers(1, 40), st.integers(0, 99))
+@given(st.sampled_from([1, 2, 3, 4, 8]), st.integers(1, 40), st.integers(0, 99))
 def test_packing_is_numpys_and_loses_nothing(bits, count, seed):
     codes = np.random.default_rng(seed).integers(2**bits, size=(3, count), dtype=np.uint8)
     digits = np.unpackbits(codes[..., None], axis=-1, count=bits, bitorder="little").reshape(3, -1)

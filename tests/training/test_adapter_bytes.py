@@ -12,7 +12,6 @@ from safetensors.torch import load_file
 
 from bodhi_exp.attacks.finetuning.updates import FederatedVictim, examples_in
 from bodhi_exp.client.codecs import Pca
-from bodhi_exp.client.rounding import BITS
 from bodhi_exp.client.stages import Stages
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.training.checkpoints import Checkpoints
@@ -37,7 +36,7 @@ def change_in(file):
     return torch.from_numpy((codes - 7.5) * scales[:, None]).float().flatten()
 
 
-@given(st.sampled_from(BITS), st.lists(st.integers(128, 400), min_size=1, max_size=3))
+@given(st.sampled_from([1, 2, 3, 4, 8]), st.lists(st.integers(128, 400), min_size=1, max_size=3))
 def test_only_the_change_is_rounded_and_it_takes_so_many_bits(bits, sizes):
     draws = torch.Generator().manual_seed(sum(sizes))
     start = {str(number): torch.randn(size, 2, generator=draws) for number, size in enumerate(sizes)}

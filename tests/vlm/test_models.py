@@ -16,7 +16,7 @@ from bodhi_exp.core.errors import InputError
 from bodhi_exp.data.pictures import Picture
 from bodhi_exp.pruning.baselines import KeepAll, Random
 from bodhi_exp.pruning.pruner import Pruner
-from bodhi_exp.pruning.training.teacher import glances
+from bodhi_exp.pruning.training.teacher import attention_shares
 from bodhi_exp.vlm.heads import recorded_heads
 from bodhi_exp.vlm.layers import run_layers
 from bodhi_exp.vlm.llava import Llava
@@ -165,7 +165,7 @@ def test_the_teacher_ranks_cells_by_the_stock_models_attention(vlm):
         inputs.input_ids[0] == vlm.config.image_token_id
     ]
     expected = (paid / paid.sum())[cell_of_each_slot(vlm, visual.grid).argsort()]
-    found = glances(vlm, Cache(), visual, [QUESTION, "And what is all that?"])[0]
+    found = attention_shares(vlm, Cache(), visual, [QUESTION, "And what is all that?"])[0]
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-3)
 
 
@@ -276,11 +276,6 @@ def test_a_question_beyond_the_limit_is_refused(vlm):
         vlm.generate([Prompt(whole(vlm), "why " * 200)])
 
 
-def test_bytes_count_the_tokens_and_the_mask():
-    visual = VisualPrefix.of(torch.zeros(64, 10, dtype=torch.bfloat16))
-    assert (visual.nbytes, visual.keep(some(16)).nbytes) == (1280, 320 + 8)
-
-
 def test_another_kind_of_model_is_refused(tmp_path_factory):
     with pytest.raises(InputError, match="is a llava model"):
         SmolVlm(name=tiny_folder(tmp_path_factory, "llava")).encode(noise_image(0))
@@ -303,7 +298,7 @@ def test_a_subclass_encodes_by_its_own_methods(tmp_path_factory):
         def _encode(self, pixels):
             with recorded_heads(self.model.model.vision_tower.encoder.layers[0].self_attn) as heads:
                 image = super()._encode(pixels)
-            assert heads[0].shape == (4, 65, 8)
+            assert heads[0].shape == (1, 4, 65, 8)
             return replace(image, tokens=image.tokens * 0 + 1)
 
     class Batched(Single):

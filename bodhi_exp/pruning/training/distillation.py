@@ -46,12 +46,8 @@ class StudentSchedule:
 
 
 def _predict(network: ThresholdPredictor, examples: Examples, rows: Tensor) -> tuple[Tensor, Tensor]:
-    inputs = (
-        torch.stack([examples.features(row) for row in rows.tolist()]),
-        examples.question[rows],
-        examples.sensitivity[rows],
-    )
-    utility, logits = network(*inputs)
+    features = torch.stack([examples.features(row) for row in rows.tolist()])
+    utility, logits = network(features, examples.question[rows], examples.sensitivity[rows])
     return utility, logits
 
 
@@ -86,10 +82,8 @@ def _start(network: ThresholdPredictor, examples: Examples, rows: Tensor, seed: 
         moments += torch.stack([features.mean(dim=0), features.square().mean(dim=0)]) / len(rows)
     network.feature_mean.copy_(moments[0])
     network.feature_scale.copy_((moments[1] - moments[0] ** 2).clamp(min=1e-8).sqrt())
-    usual = torch.stack(
-        [examples.teacher_ratio[rows].nanmean(), examples.oracle_ratio[rows].nanmean()]
-    ).nanmean()
-    last = network.ratio[-1]
+    means = torch.stack([examples.teacher_ratio[rows].nanmean(), examples.oracle_ratio[rows].nanmean()])
+    usual, last = means.nanmean(), network.ratio[-1]
     assert isinstance(last, nn.Linear)
     network.key.weight.zero_()
     last.weight.zero_()
@@ -97,12 +91,17 @@ def _start(network: ThresholdPredictor, examples: Examples, rows: Tensor, seed: 
 
 
 def _curves(losses: list[Tensor], checks: list[Tensor]) -> dict[str, list[float]]:
-    return {
-        f"{prefix}{name}_loss": [float(value[branch]) for value in values]
-        for prefix, values in (("", losses), ("validation_", checks))
-        for branch, name in enumerate(["mask", "ratio"])
-        if values
-    }
+    curves = {}
+    for prefix, epochs in {"": losses, "validation_": checks}.items():
+        if epochs:
+            curves[f"{prefix}mask_loss"], curves[f"{prefix}ratio_loss"] = torch.stack(epochs).T.tolist()
+    return curves
+
+
+@torch.no_grad()
+def _mean_losses(network: ThresholdPredictor, examples: Examples, rows: Tensor, batch_size: int) -> Tensor:
+    sums = [distillation_losses(network, examples, some) * len(some) for some in rows.split(batch_size)]
+    return torch.stack(sums).sum(dim=0) / len(rows)
 
 
 def distil(
@@ -114,10 +113,8 @@ def distil(
 ) -> tuple[Tensor, dict[str, list[float]]]:
     """Train the network, apart from its sensitivity head; return each row's ratio logit and the curves."""
     images = sorted(set(examples.images))
-    aside = {
-        images[i]
-        for i in stream(seed, "validation").permutation(len(images))[: int(schedule.validation * len(images))]
-    }
+    shuffled = stream(seed, "validation").permutation(len(images))
+    aside = {images[index] for index in shuffled[: int(schedule.validation * len(images))]}
     is_aside = torch.tensor([image in aside for image in examples.images])
     training, validation = (~is_aside).nonzero()[:, 0], is_aside.nonzero()[:, 0]
     _start(network, examples, training, seed)
@@ -134,19 +131,13 @@ def distil(
         losses.append(torch.zeros(2))
         for rows in order.tensor_split(steps):
             optimiser.zero_grad()
-            (loss := distillation_losses(network, examples, rows)).sum().backward()
+            loss = distillation_losses(network, examples, rows)
+            loss.sum().backward()
             optimiser.step()
             decay.step()
             losses[-1] += loss.detach() * len(rows) / len(training)
         if len(validation):
-            with torch.no_grad():
-                parts = validation.split(schedule.batch_size)
-                checks.append(
-                    torch.stack([distillation_losses(network, examples, r) * len(r) for r in parts]).sum(
-                        dim=0
-                    )
-                    / len(validation)
-                )
+            checks.append(_mean_losses(network, examples, validation, schedule.batch_size))
             # The two branches share no weights, and overfit at different times.
             for branch in (torch.stack(checks).argmin(dim=0) == epoch).nonzero()[:, 0].tolist():
                 best[branch] = copy.deepcopy(network)

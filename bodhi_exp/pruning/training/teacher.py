@@ -96,7 +96,7 @@ def importance(
 
 
 @torch.no_grad()
-def glances(vlm: Vlm, cache: Cache, visual: VisualPrefix, questions: Sequence[str]) -> Tensor:
+def attention_shares(vlm: Vlm, cache: Cache, visual: VisualPrefix, questions: Sequence[str]) -> Tensor:
     """Return each visual token's share of the attention as each answer starts, shape (questions, n).
 
     No answer is written and the image is read once, so this costs a fraction of `importance`.
@@ -118,7 +118,7 @@ def glances(vlm: Vlm, cache: Cache, visual: VisualPrefix, questions: Sequence[st
         last = batch.attention_mask[:, end:].sum(dim=1) - 1
         return {"shares": _shares(vlm, batch, 0, visual, _late(layers)[torch.arange(len(prompts)), last])}
 
-    key = digest(code_digest(glances), [prompt_key(vlm, prompt, "loss") for prompt in prompts])
+    key = digest(code_digest(attention_shares), [prompt_key(vlm, prompt, "loss") for prompt in prompts])
     return cache.fetch("teacher", key, compute)["shares"]
 
 

@@ -1,20 +1,20 @@
-"""The stages of training a pruner. Each keeps its results in the cache, so a stopped run resumes."""
+"""The steps of training a pruner. Each keeps its results in the cache, so a stopped run resumes."""
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bodhi_exp.backbones.encoder import encode_ahead, framed
+from bodhi_exp.backbones.encoder import EncodedImage, encode_ahead, framed
 from bodhi_exp.core.cache import Cache, Entry
 from bodhi_exp.core.code import code_digest
 from bodhi_exp.core.geometry import Grid, correspondence, coverage
 from bodhi_exp.core.identity import digest
-from bodhi_exp.core.progress import Watch, batches, track, unwatched
+from bodhi_exp.core.progress import Watch, batches, track
 from bodhi_exp.core.tensorfile import tensor_digest
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.pictures import Picture
@@ -26,15 +26,15 @@ from bodhi_exp.pruning.checkpoint import Member
 from bodhi_exp.pruning.network import ThresholdPredictor, Widths, token_sensitivity
 from bodhi_exp.pruning.side_encoders import SideEncoders
 from bodhi_exp.pruning.training.distillation import Examples, StudentSchedule, distil
-from bodhi_exp.pruning.training.lessons import (
+from bodhi_exp.pruning.training.examples import (
     BorrowedQuestion,
-    borrowed,
-    borrowed_lessons,
-    off_topic_lessons,
-    own_lessons,
+    borrowed_examples,
+    off_topic_examples,
+    own_examples,
+    questions_to_borrow,
 )
 from bodhi_exp.pruning.training.oracle import AnsweredQuestion, oracle_ratios
-from bodhi_exp.pruning.training.teacher import Teacher, glances, importance
+from bodhi_exp.pruning.training.teacher import Teacher, attention_shares, importance
 from bodhi_exp.sensitivity.head import HeadExample, SensitivityHead, patch_auroc, train_head
 from bodhi_exp.sensitivity.head_data import Labelled
 from bodhi_exp.vlm.answers import WINDOW, Answerer, answers_at_once
@@ -45,34 +45,34 @@ Curves = dict[str, list[float]]
 
 
 @dataclass(frozen=True)
-class Guidance:
+class Targets:
     """The teacher's and the oracle's targets. A question's depend on no other, so folds can share them.
 
     Args:
         shares: The teacher's importance of each token, shape (questions, n).
         oracle: The oracle's ratio, or NaN where it was not asked, shape (questions,).
         grid: The commonest grid among the images, on which `shares` lie and the network is trained.
-        loans: Questions that were asked of other images than their own.
+        borrowed: Questions that were asked of other images than their own.
     """
 
     questions: Sequence[Question]
     shares: Tensor
     oracle: Tensor
     grid: Grid
-    loans: Sequence[BorrowedQuestion] = ()
+    borrowed: Sequence[BorrowedQuestion] = ()
 
-    def rows(self, rows: Sequence[int]) -> "Guidance":
-        """Return the targets of these questions only, and the loans among their images."""
+    def about(self, keeps: Callable[[str], bool]) -> "Targets":
+        """Return only the targets that involve no other images than those whose digests `keeps` accepts."""
+        rows = [row for row, question in enumerate(self.questions) if keeps(question.content)]
+        borrowed = [one for one in self.borrowed if keeps(one.image.content) and keeps(one.question.content)]
         questions = [self.questions[row] for row in rows]
-        images = {question.content for question in questions}
-        loans = [loan for loan in self.loans if {loan.host.content, loan.lent.content} <= images]
-        return Guidance(questions, self.shares[list(rows)], self.oracle[list(rows)], self.grid, loans)
+        return Targets(questions, self.shares[rows], self.oracle[rows], self.grid, borrowed)
 
 
 def _moved(shares: Tensor, source: Grid, grid: Grid) -> Tensor:
-    return (
-        shares if source == grid else functional.normalize(shares[correspondence(source, grid)], p=1, dim=0)
-    )
+    if source == grid:
+        return shares
+    return functional.normalize(shares[correspondence(source, grid)], p=1, dim=0)
 
 
 def _with_curves(state: dict[str, Tensor], curves: Curves) -> Entry:
@@ -88,7 +88,7 @@ def _without_curves(entry: Entry) -> tuple[dict[str, Tensor], Curves]:
 
 @dataclass(frozen=True)
 class Trainer:
-    """Runs the stages of a pruner's training, with the frozen models and the cache that they share."""
+    """Runs the steps of a pruner's training, with the frozen models and the cache that they share."""
 
     vlm: Vlm
     encoders: SideEncoders
@@ -112,13 +112,13 @@ class Trainer:
             )
         return widths
 
-    def guide(
+    def targets(
         self,
         questions: Sequence[Question],
         teacher: Teacher,
         ratios: Sequence[float],
         oracle_questions: int | None,
-    ) -> Guidance:
+    ) -> Targets:
         """Answer each question unpruned, then ask the teacher and the oracle about that answer."""
         answerer, asked = Answerer(self.vlm, self.cache), set(at_most(questions, oracle_questions, "oracle"))
         shares, grids, oracle = list[Tensor](), list[Grid](), torch.full((len(questions),), math.nan)
@@ -141,27 +141,27 @@ class Trainer:
             )
         grid = Counter(grids).most_common(1)[0][0]
         moved = [_moved(own, source, grid) for own, source in zip(shares, grids, strict=True)]
-        return Guidance(questions, torch.stack(moved), oracle, grid)
+        return Targets(questions, torch.stack(moved), oracle, grid)
 
-    def lend(self, guidance: Guidance, count: int) -> Guidance:
+    def with_borrowed(self, targets: Targets, count: int) -> Targets:
         """Add the teacher's targets for up to `count` other images' questions about each image."""
-        groups = by_image(guidance.questions)
-        hosts, loans = [own[0] for own in groups], []
-        looks = [
-            self.vlm.encoded(Picture.of(h.photo), self.cache).features.float().mean(dim=0) for h in hosts
-        ]
-        pairs = zip(hosts, borrowed(groups, torch.stack(looks), count), strict=True)
-        for host, lent in track(pairs, "Borrowed questions", len(hosts)):
-            if lent:
-                image = self.vlm.encoded(Picture.of(host.photo), self.cache)
-                shares = glances(self.vlm, self.cache, VisualPrefix.of_cells(image), [q.text for q in lent])
-                loans += [
-                    BorrowedQuestion(host, q, _moved(row, image.grid, guidance.grid))
-                    for q, row in zip(lent, shares, strict=True)
-                ]
-        return replace(guidance, loans=loans)
 
-    def examples(self, images: Sequence[Labelled], *, masks: bool) -> dict[str, HeadExample]:
+        def encoded(question: Question) -> EncodedImage:
+            return self.vlm.encoded(Picture.of(question.photo), self.cache)
+
+        images, borrowed = by_image(targets.questions), []
+        features = torch.stack([encoded(own[0]).features.float().mean(dim=0) for own in images])
+        pairs = zip(images, questions_to_borrow(images, features, count), strict=True)
+        for (first, *_), others in track(pairs, "Borrowed questions", len(images)):
+            if not others:
+                continue
+            image, texts = encoded(first), [other.text for other in others]
+            shares = attention_shares(self.vlm, self.cache, VisualPrefix.of_cells(image), texts)
+            for other, row in zip(others, shares, strict=True):
+                borrowed.append(BorrowedQuestion(first, other, _moved(row, image.grid, targets.grid)))
+        return replace(targets, borrowed=borrowed)
+
+    def head_examples(self, images: Sequence[Labelled], *, masks: bool) -> dict[str, HeadExample]:
         """Return the sensitivity head's training examples, by image digest."""
         examples = {}
         for image in track(images, "Encoding labelled images", len(images)):
@@ -173,12 +173,7 @@ class Trainer:
         return examples
 
     def head(
-        self,
-        examples: dict[str, HeadExample],
-        width: int,
-        epochs: int,
-        pooled_share: float,
-        watch: Watch = unwatched,
+        self, examples: dict[str, HeadExample], width: int, epochs: int, pooled_share: float, watch: Watch
     ) -> tuple[SensitivityHead, Curves]:
         """Return the sensitivity head and its loss curve, training it unless it is cached."""
 
@@ -193,59 +188,58 @@ class Trainer:
             for c, e in examples.items()
         ]
         settings = code_digest(train_head), epochs, pooled_share, self.seed
-        state, curves = _without_curves(
-            self.cache.fetch("heads", digest(self.encoders.patch_identity, labels, settings), train)
-        )
+        key = digest(self.encoders.patch_identity, labels, settings)
+        state, curves = _without_curves(self.cache.fetch("heads", key, train))
         head = SensitivityHead(width)
         head.load_state_dict(state)
         return head.eval().requires_grad_(False), curves
 
     def student(
         self,
-        guidance: Guidance,
+        targets: Targets,
         head: SensitivityHead,
         widths: Widths,
         schedule: StudentSchedule,
-        watch: Watch = unwatched,
+        watch: Watch,
         *,
-        off_topic: bool = False,
+        off_topic: bool,
     ) -> tuple[Member, Curves]:
         """Return the pruner's network and its loss curves, training it unless it is cached."""
-        lessons = own_lessons(guidance.questions, guidance.shares, guidance.oracle)
-        lessons += borrowed_lessons(guidance.loans)
+        examples = own_examples(targets.questions, targets.shares, targets.oracle)
+        examples += borrowed_examples(targets.borrowed)
         if off_topic:
-            lessons += off_topic_lessons(guidance.questions, guidance.shares.shape[1], self.seed)
-        pictures = [self._picture(lesson.host.photo) for lesson in lessons]
+            examples += off_topic_examples(targets.questions, targets.shares.shape[1], self.seed)
+        pictures = [self._picture(example.image.photo) for example in examples]
         sensitivity = {
-            content: token_sensitivity(head, self.encoders.patches(self.cache, picture), guidance.grid)
+            content: token_sensitivity(head, self.encoders.patches(self.cache, picture), targets.grid)
             for content, picture in {picture.content: picture for picture in pictures}.items()
         }
 
         def features(row: int) -> Tensor:
             image = self.vlm.encoded(pictures[row], self.cache)
-            return image.features[correspondence(image.grid, guidance.grid)]
+            return image.features[correspondence(image.grid, targets.grid)]
 
-        examples = Examples(
-            [lesson.host.content for lesson in lessons],
+        stacked = Examples(
+            [example.image.content for example in examples],
             features,
-            torch.stack([self.encoders.question(self.cache, lesson.text) for lesson in lessons]),
+            torch.stack([self.encoders.question(self.cache, example.text) for example in examples]),
             torch.stack([sensitivity[picture.content] for picture in pictures]),
-            torch.stack([lesson.utility for lesson in lessons]),
-            torch.tensor([lesson.ratio for lesson in lessons]),
-            torch.tensor([lesson.oracle for lesson in lessons]),
+            torch.stack([example.utility for example in examples]),
+            torch.tensor([example.ratio for example in examples]),
+            torch.tensor([example.oracle for example in examples]),
         )
         network = ThresholdPredictor(widths)
         network.head = head
 
         def train() -> Entry:
-            logits, curves = distil(network, examples, schedule, self.seed, watch)
+            logits, curves = distil(network, stacked, schedule, self.seed, watch)
             return _with_curves(network.state_dict() | {"ratio_logits": logits}, curves)
 
-        tensors = {name: value for name, value in vars(examples).items() if isinstance(value, Tensor)}
-        causes = self.vlm.identity("encode"), examples.images, tensor_digest(**tensors, **head.state_dict())
+        tensors = {name: value for name, value in vars(stacked).items() if isinstance(value, Tensor)}
+        causes = self.vlm.identity("encode"), stacked.images, tensor_digest(**tensors, **head.state_dict())
         key = digest(causes, code_digest(distil), vars(schedule), self.seed)
         state, curves = _without_curves(self.cache.fetch("students", key, train))
-        logits = state.pop("ratio_logits")[: len(guidance.questions)]  # a budget is for real questions
+        logits = state.pop("ratio_logits")[: len(targets.questions)]  # a budget is for real questions
         network.load_state_dict(state)
         return Member(network.eval().requires_grad_(False), logits), curves
 

@@ -13,20 +13,20 @@ from bodhi_exp.data.vqa.selection import questions_of
 from bodhi_exp.pruning.checkpoint import Checkpoint
 from bodhi_exp.pruning.network import ThresholdPredictor, Widths, ratio_of
 from bodhi_exp.pruning.training.distillation import distillation_losses
-from bodhi_exp.pruning.training.lessons import OFF_TOPIC, borrowed
-from bodhi_exp.pruning.training.teacher import glances
+from bodhi_exp.pruning.training.examples import OFF_TOPIC, questions_to_borrow
+from bodhi_exp.pruning.training.teacher import attention_shares
 from bodhi_exp.pruning.training.trainer import Trainer
 from bodhi_exp.vlm.sequences import VisualPrefix
 from tests.pruning.small_run import context, make_data, picture, train
 from tests.pruning.test_learning import planted
 
 
-def test_a_glance_is_the_stock_models_attention_from_the_prompts_last_token(vlm):
+def test_attention_shares_are_the_stock_models_attention_from_the_prompts_last_token(vlm):
     stock, texts = (
         type(vlm.model).from_pretrained(vlm.name, attn_implementation="eager"),
         ["Why?", "And what else?"],
     )
-    shares = glances(vlm, Cache(), VisualPrefix.of(vlm.encode(picture(1)).tokens), texts)
+    shares = attention_shares(vlm, Cache(), VisualPrefix.of(vlm.encode(picture(1)).tokens), texts)
     for text, found in zip(texts, shares, strict=True):
         inputs = vlm.processor(
             text=f"USER: <image>\n{text} ASSISTANT:", images=[picture(1)], return_tensors="pt"
@@ -39,9 +39,9 @@ def test_a_glance_is_the_stock_models_attention_from_the_prompts_last_token(vlm)
 def test_an_image_borrows_new_questions_from_those_most_like_it():
     images = [[Question(text, None, text, ()) for text in own] for own in ("ab", "bc", "de", "f")]
     looks = torch.tensor([[1, 0], [1, 0.2], [-1, 0.5], [-1, -0.1]])
-    found = ["".join(q.text for q in lent) for lent in borrowed(images, looks, 2)]
+    found = ["".join(q.text for q in lent) for lent in questions_to_borrow(images, looks, 2)]
     assert found == ["cf", "ad", "fb", "de"]
-    assert borrowed(images[:1], looks[:1], 2) == [[]]
+    assert questions_to_borrow(images[:1], looks[:1], 2) == [[]]
 
 
 def test_a_row_without_a_target_adds_nothing_to_that_loss():
@@ -66,12 +66,12 @@ def test_the_probes_are_not_taught(tmp_path):
 
 @pytest.fixture
 def students(monkeypatch):
-    """Each student's trainer and guidance, as they are made."""
+    """Each student's trainer and targets, as they are made."""
     calls, student = [], Trainer.student
 
-    def watched(self, guidance, *rest, **options):
-        calls.append((self, guidance))
-        return student(self, guidance, *rest, **options)
+    def watched(self, targets, *rest, **options):
+        calls.append((self, targets))
+        return student(self, targets, *rest, **options)
 
     monkeypatch.setattr(Trainer, "student", watched)
     return calls
@@ -79,11 +79,11 @@ def students(monkeypatch):
 
 def test_a_folds_own_images_neither_borrow_nor_lend(tmp_path_factory, tmp_path, students):
     train(tmp_path_factory, context(tmp_path), make_data(tmp_path), folds=2, borrowed_questions=4)
-    assert len(students[0][1].loans) == 40
-    for (_, guidance), member in zip(students, Checkpoint.load(tmp_path).members, strict=True):
-        assert guidance.loans and len(member.ratio_logits) == len(guidance.questions)
-        images = {question.content for question in guidance.questions}
-        assert all(loan.host.content in images and loan.lent.content in images for loan in guidance.loans)
+    assert len(students[0][1].borrowed) == 40
+    for (_, targets), member in zip(students, Checkpoint.load(tmp_path).members, strict=True):
+        assert targets.borrowed and len(member.ratio_logits) == len(targets.questions)
+        images = {question.content for question in targets.questions}
+        assert all(one.image.content in images and one.question.content in images for one in targets.borrowed)
 
 
 def test_off_topic_questions_are_taught_a_higher_ratio(tmp_path_factory, tmp_path, students):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain, cycle
 
 import torch
 from torch import Tensor
@@ -35,55 +36,60 @@ OFF_TOPIC = (
 
 @dataclass(frozen=True)
 class BorrowedQuestion:
-    """Another image's question, `lent`, asked of the image of `host`.
+    """Another image's `question`, asked of `image`, which one of its own questions stands for.
 
     `shares` is each visual token's share of the decoder's attention for it, shape (n,).
     """
 
-    host: Question
-    lent: Question
+    image: Question
+    question: Question
     shares: Tensor
 
 
 @dataclass(frozen=True)
-class Lesson:
-    """The training targets for the question `text` about the image of `host`; NaN where there is none.
+class TrainingExample:
+    """The training targets for the question `text` about `image`; NaN where there is none.
 
     `utility` has shape (n,). `ratio` is the teacher's share of tokens to drop, and `oracle` the oracle's.
     """
 
-    host: Question
+    image: Question
     text: str
     utility: Tensor
     ratio: float = math.nan
     oracle: float = math.nan
 
 
-def own_lessons(questions: Sequence[Question], shares: Tensor, oracle: Tensor) -> list[Lesson]:
-    """Return a lesson per question, from the teacher's shares, (questions, n), and the oracle's ratios."""
+def own_examples(questions: Sequence[Question], shares: Tensor, oracle: Tensor) -> list[TrainingExample]:
+    """Return an example per question, from the teacher's shares, (questions, n), and the oracle's ratios."""
     utilities, ratios = teacher_targets(shares)
     rows = zip(questions, utilities, ratios.tolist(), oracle.tolist(), strict=True)
-    return [Lesson(question, question.text, *targets) for question, *targets in rows]
+    return [TrainingExample(question, question.text, *targets) for question, *targets in rows]
 
 
-def borrowed_lessons(loans: Sequence[BorrowedQuestion]) -> list[Lesson]:
-    """Return a lesson per borrowed question, with no ratio, since the image may not answer it."""
-    if not loans:
+def borrowed_examples(borrowed: Sequence[BorrowedQuestion]) -> list[TrainingExample]:
+    """Return an example per borrowed question, with no ratio, since the image may not answer it."""
+    if not borrowed:
         return []
-    utilities, _ = teacher_targets(torch.stack([loan.shares for loan in loans]))
-    return [Lesson(loan.host, loan.lent.text, u) for loan, u in zip(loans, utilities, strict=True)]
-
-
-def off_topic_lessons(questions: Sequence[Question], tokens: int, seed: int) -> list[Lesson]:
-    """Return an off-topic lesson for each image, which teaches the highest ratio and no mask."""
-    hosts = [own[0] for own in by_image(questions)]
-    order, unknown = stream(seed, "off topic").permutation(len(OFF_TOPIC)), torch.full((tokens,), math.nan)
+    utilities, _ = teacher_targets(torch.stack([one.shares for one in borrowed]))
     return [
-        Lesson(host, OFF_TOPIC[order[i % len(order)]], unknown, MAX_RATIO) for i, host in enumerate(hosts)
+        TrainingExample(one.image, one.question.text, u) for one, u in zip(borrowed, utilities, strict=True)
     ]
 
 
-def borrowed(images: Sequence[Sequence[Question]], looks: Tensor, count: int) -> list[list[Question]]:
+def off_topic_examples(questions: Sequence[Question], tokens: int, seed: int) -> list[TrainingExample]:
+    """Return an off-topic example for each image, which teaches the highest ratio and no mask."""
+    texts = [OFF_TOPIC[index] for index in stream(seed, "off topic").permutation(len(OFF_TOPIC))]
+    unknown = torch.full((tokens,), math.nan)
+    return [
+        TrainingExample(own[0], text, unknown, MAX_RATIO)
+        for own, text in zip(by_image(questions), cycle(texts))
+    ]
+
+
+def questions_to_borrow(
+    images: Sequence[Sequence[Question]], features: Tensor, count: int
+) -> list[list[Question]]:
     """Return for each image up to `count` questions about the images that look most like it.
 
     With one question an image, the network could score tokens by the image alone. These show it what a
@@ -91,15 +97,16 @@ def borrowed(images: Sequence[Sequence[Question]], looks: Tensor, count: int) ->
 
     Args:
         images: Each image's questions.
-        looks: A vector for each image.
+        features: Each image's mean feature, shape (images, width).
     """
-    centred, found = looks - looks.mean(dim=0), []
-    for own, likeness in zip(images, cosines(centred), strict=True):
-        asked, lent = {q.text for q in own}, dict[str, Question]()
-        for question in (q for at in torch.argsort(-likeness, stable=True).tolist() for q in images[at][:2]):
-            if len(lent) == count:
+    found = []
+    for own, likeness in zip(images, cosines(features - features.mean(dim=0)), strict=True):
+        nearest_first = torch.argsort(-likeness, stable=True).tolist()
+        asked, chosen = {question.text for question in own}, dict[str, Question]()
+        for question in chain.from_iterable(images[other][:2] for other in nearest_first):
+            if len(chosen) == count:
                 break
             if question.text not in asked:
-                lent.setdefault(question.text, question)
-        found.append(list(lent.values()))
+                chosen.setdefault(question.text, question)
+        found.append(list(chosen.values()))
     return found
