@@ -1,9 +1,10 @@
 """An attacker that holds a gallery: every way in which it reads a message, whatever the defence."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from bodhi_exp.attacks.messages.descriptions import Description, invariants
 from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.messages.restoration import WHOLLY, Restorer
 from bodhi_exp.attacks.view import AttackerView
+from bodhi_exp.core.geometry import Grid
 
 Reading = Callable[[Received], Received]
 
@@ -33,14 +35,12 @@ def _text(one: Received) -> Received:
     return Received(one.text, None, (1, 1))
 
 
-def _one_of_each_form(messages: Iterable[Received]) -> list[Received]:
-    """Return one message of each shape and grid that matters, which is all that `Matcher.examples` needs."""
-    forms: dict[object, Received] = {}
-    for one in messages:
-        # Two shapes show that shapes vary, and all others show no more.
-        is_usual = not forms or one.values.shape == next(iter(forms.values())).values.shape
-        forms.setdefault((is_usual, one.cells is not None and one.grid, one.text is None), one)
-    return list(forms.values())
+class _Form(NamedTuple):
+    """What decides whether a reading applies to a message. `grid` is None if its rows have no cells."""
+
+    shape: torch.Size
+    grid: Grid | None
+    has_text: bool
 
 
 @dataclass(frozen=True)
@@ -51,35 +51,39 @@ class Matcher:
         plain: Another view of each candidate, with no defence.
         defended: The same views through the defence, if there is one.
         outlines: The cells of each view that show anything, shape (candidates, cells).
-        examples: Some messages, from which it tells which readings apply.
+        forms: Those of all the defended messages. A reading is used only if it applies to each.
     """
 
     plain: Sequence[Received]
     defended: Sequence[Received] | None
     restorer: Restorer | None
     outlines: Tensor
-    examples: Sequence[Received]
+    forms: set[_Form]
 
     @classmethod
     def of(cls, view: AttackerView) -> "Matcher":
         """Run a view's gallery through the client, with and without its defence."""
         plain = view.query(view.gallery, defended=False)
         defended = view.query(view.gallery) if view.is_defended else None
-        forms = _one_of_each_form(chain(view.examples, view.intercepted))
+        forms = {
+            _Form(one.values.shape, None if one.cells is None else one.grid, one.text is not None)
+            for one in chain(view.examples, view.intercepted, defended or ())
+        }
         return cls(plain, defended, view.restorer(), view.outlines, forms)
 
     def _visible(self, views: Sequence[Received]) -> list[Received]:
-        return [
-            view
-            if view.cells is None or len(view.mask) != len(shown)
-            else view.rows(shown[view.cells.clamp(min=0)])
-            for view, shown in zip(views, self.outlines, strict=True)
-        ]
+        """Leave out each view's rows that lie outside its outline."""
+        visible = []
+        for view, shown in zip(views, self.outlines, strict=True):
+            if view.cells is not None and len(view.mask) == len(shown):
+                view = view.rows(shown[view.cells.clamp(min=0)])
+            visible.append(view)
+        return visible
 
     def readings(self) -> Iterator[tuple[Reading, list[Received]]]:
         """Yield each way to read a message, with the views that it can then be compared with."""
         plain, restorer = self._visible(self.plain), self.restorer
-        if self.examples[0].values.shape[1] == self.plain[0].values.shape[1]:
+        if all(form.shape[1] == self.plain[0].values.shape[1] for form in self.forms):
             yield lambda one: one, plain
         if restorer and restorer.share:
             yield lambda one: restorer.restored(restorer.unordered(one)), plain
@@ -89,14 +93,14 @@ class Matcher:
         if any(len(view.values) for view in visible):
             yield lambda one: one, visible
         readings: list[Reading] = []
-        if all(one.text is not None for one in (*self.defended, *self.examples)):
+        if all(form.has_text for form in self.forms):
             readings.append(_text)
         if restorer and restorer.share < WHOLLY:
             readings += map(_through, invariants([view.values for view in self.defended]))
-            if len({one.values.shape for one in (*self.defended, *self.examples)}) == 1:
+            if len({form.shape for form in self.forms}) == 1:
                 readings.append(_as_one_row)
-            grids = {one.cells is not None and one.grid for one in (*self.defended, *self.examples)}
-            if len(grids) == 1 and grids.isdisjoint([False, (1, 1)]):
+            grids = {form.grid for form in self.forms}
+            if len(grids) == 1 and grids.isdisjoint([None, (1, 1)]):
                 readings += [partial(layout, centred=centred) for centred in (False, True)]
         for reading in readings:
             yield reading, self._visible(list(map(reading, self.defended)))
@@ -105,28 +109,29 @@ class Matcher:
     def _indexes(self) -> list[tuple[Reading, TokenIndex]]:
         return [(reading, TokenIndex(views)) for reading, views in self.readings()]
 
+    @cached_property
+    def _masks(self) -> list[Tensor]:
+        """The candidates' outlines, and their kept cells: centred, of unit length, and of shape (candidates, cells)."""
+        masks = [self.outlines.float()]
+        if self.defended:
+            masks.append(torch.stack([view.kept for view in self.defended]))
+        return [functional.normalize(known - known.mean(dim=1, keepdim=True)) for known in masks]
+
     def by_mask(self, message: Received) -> Tensor:
         """Score the candidates by which cells were kept and nothing else, shape (rules, candidates).
 
         A pruner may leave a hole of the region's shape, or choose alike in two views of a picture.
         """
-        masks = [self.outlines.float()]
-        if self.defended:
-            masks.append(torch.stack([view.kept for view in self.defended]))
-        scores = [
-            functional.normalize(known - known.mean(dim=1, keepdim=True))
-            @ (message.kept - message.kept.mean())
-            for known in masks
-            if known.shape[1] == len(message.mask)
-        ]
+        kept = message.kept
+        scores = [known @ (kept - kept.mean()) for known in self._masks if known.shape[1] == len(kept)]
         return torch.stack([torch.zeros(len(self.plain)), *scores, *(-score for score in scores)])
 
     def _by_shape(self, message: Received) -> Tensor:
         """Where the grid follows the image's shape, that alone narrows the gallery, whatever the values are."""
-        grids = torch.tensor([one.own_grid or one.grid for one in (message, *self.plain)]).log()
-        if (grids[1:] == grids[1]).all():
+        grids = [one.own_grid or one.grid for one in self.plain]
+        if len(set(grids)) == 1:
             return torch.empty(0, len(self.plain))
-        apart = grids[1:] - grids[0]
+        apart = torch.tensor(grids).log() - torch.tensor(message.own_grid or message.grid).log()
         return -torch.stack([(apart[:, 0] - apart[:, 1]).abs(), apart.abs().sum(dim=1)])
 
     def __call__(self, message: Received) -> Tensor:

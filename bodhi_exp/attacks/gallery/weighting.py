@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from scipy.optimize import minimize
+from scipy.stats import rankdata
 from torch import Tensor
 
 _RIDGE = 3.0
@@ -25,7 +26,7 @@ def _standardised(scores: Tensor) -> Tensor:
 def _variants(scores: Tensor, usual: Tensor) -> Tensor:
     """Return four variants of each rule, shape (messages, 4 * rules, candidates)."""
     values = _standardised(torch.cat([scores, scores - usual], dim=1))
-    ranks = values.shape[-1] - torch.searchsorted(values.sort().values, values)
+    ranks = torch.from_numpy(rankdata(-values.numpy(), method="max", axis=-1)).float()  # the best is 1
     return torch.cat([values, _standardised(-ranks.log())], dim=1)
 
 
