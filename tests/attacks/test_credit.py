@@ -136,6 +136,10 @@ def test_noise_of_any_scale_is_recognised_under_any_seed(exponent, dtype, seed):
     assert doubt(replace(scenario, pipeline=replace(scenario.pipeline, seed=seed)), lambda _: True) == ""
 
 
+def test_features_that_are_scaled_and_noised_and_then_rounded_coarsely_are_recognised():
+    assert doubt(behind(lambda x: (20 * x + 3 * torch.randn_like(x)).round()), lambda _: True) == ""
+
+
 def test_a_huge_activation_does_not_hide_plain_noise():
     huge = PlainBackbone(lambda x: ENCODERS["tokens"](x) + 1e4 * (torch.arange(16) == 3)[:, None], 32, "cpu")
     layer = BackboneLayer(huge, None, torch.device("cpu"))

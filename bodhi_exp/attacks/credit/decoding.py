@@ -42,7 +42,7 @@ def is_drowned(changes: Sequence[Tensor], trials: Trials, deviations: Tensor, qu
 
 
 def _gains(trials: Trials) -> Tensor:
-    """Fit a map that only scales each channel."""
+    """Fit a map that only scales each channel. Coarse rounding blurs this far less than it does a full map."""
     inputs = torch.cat([trial.features[0] - trial.features[1] for trial in trials])
     outputs = torch.cat([trial.signal_change.mean(dim=0) for trial in trials])
     squares = inputs.square().sum(dim=0)

@@ -77,7 +77,7 @@ def _check_edges(trials: Trials, deviations: Tensor, queries: int) -> None:
 
 
 def _identified(trials: Trials, device: torch.device, queries: int) -> Tensor:
-    few = trials.trials[: math.ceil(_FEWEST_ROWS / len(trials[0].nudged))]
+    few = trials[: math.ceil(_FEWEST_ROWS / len(trials[0].nudged))]
     for sampler in samplers(device):
         for by_channel in (True, False):
             if _deviations(sampler, few, trials, by_channel=by_channel) is not None:

@@ -1,6 +1,6 @@
 """Running a user's defence with its draws held fixed and its input varied, and the other way round."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -49,18 +49,12 @@ class Trial:
         return self.messages[0] - self.messages[1]
 
 
-@dataclass(frozen=True)
-class Trials(Sequence[Trial]):
+class Trials(list[Trial]):
     """Several images' trials, and how finely their messages are held."""
 
-    trials: Sequence[Trial]
-    are_integers: bool
-
-    def __getitem__(self, index: int) -> Trial:  # type: ignore[override]
-        return self.trials[index]
-
-    def __len__(self) -> int:
-        return len(self.trials)
+    def __init__(self, trials: Iterable[Trial], *, are_integers: bool) -> None:
+        super().__init__(trials)
+        self.are_integers = are_integers
 
     @cached_property
     def features(self) -> Tensor:
@@ -83,7 +77,7 @@ class Trials(Sequence[Trial]):
     @cached_property
     def grid(self) -> float:
         """The step of any even grid that the values were rounded to: their least gap, if that is common."""
-        gaps = torch.cat([trial.messages.flatten() for trial in self.trials[:4]]).unique().diff()
+        gaps = torch.cat([trial.messages.flatten() for trial in self[:4]]).unique().diff()
         if len(gaps) and (gaps < 1.01 * gaps.min()).sum() >= _FEWEST_GAPS:
             return float(gaps.min())
         return 1.0 if self.are_integers else 0.0
