@@ -14,7 +14,7 @@ from benchmarks.defences import overwhelming_noise
 from bodhi_exp.attacks.attribute import Attribute
 from bodhi_exp.attacks.identity import Identity
 from bodhi_exp.attacks.inversion import Inversion
-from bodhi_exp.attacks.membership import suspicion
+from bodhi_exp.attacks.membership import membership_scores
 from bodhi_exp.attacks.probing.utility import probe
 from bodhi_exp.attacks.reidentify import Reidentify
 from bodhi_exp.attacks.scenario import Scenario
@@ -62,7 +62,7 @@ def trial(
     """Return, for each interval, whether it holds the baseline."""
     scenario, rng, covered = null_scenario(seed), stream(seed, "losses"), {}
 
-    def losses(candidates):  # three questions about each image, which have most of their loss in common
+    def losses():  # three questions about each image, which have most of their loss in common
         return np.repeat(rng.exponential(size=IMAGES), 3) + 0.1 * rng.exponential(size=3 * IMAGES)
 
     images = np.repeat(np.arange(IMAGES), 3)
@@ -73,7 +73,7 @@ def trial(
         "identity": lambda: Identity().run(replace(scenario, identities=people)).scores,
         "inversion": lambda: Inversion(side=8).run(scenario).scores,
         "membership": lambda: classification(
-            images % 2, suspicion(images, losses, losses), images, seed=seed
+            images % 2, membership_scores(losses(), losses()), images, seed=seed
         ),
     }
     for name in runs.keys() & set(attacks):

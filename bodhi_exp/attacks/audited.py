@@ -32,24 +32,26 @@ from bodhi_exp.data.vqa.base import Question
 MAX_IMAGES, _SIDE = 200, 112
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Layer:
-    """One layer's features in every image, before and after the noise, each of shape (cells, dim)."""
+    """One layer's features before and after the noise, each of shape (images, cells, dim)."""
 
     grid: Grid
-    clean: list[Tensor] = field(default_factory=list)
-    observed: list[Tensor] = field(default_factory=list)
+    clean: Tensor
+    observed: Tensor
+
+    @property
+    def noised(self) -> Tensor:
+        """Which vectors got noise, shape (images, cells)."""
+        return (self.clean != self.observed).any(dim=2)
 
     def traces(self) -> list[Tensor]:
         """Return what denoising would erase: the noisy values, and where they are. Both may leak."""
-        observed = torch.stack(self.observed)
-        noised = (torch.stack(self.clean) != observed).any(dim=2, keepdim=True)
-        return [observed, noised.float()] if noised.any() else []
+        return [self.observed, self.noised[..., None].float()] if self.noised.any() else []
 
     def estimates(self) -> Tensor:
         """Return a server's denoised features, given where the noise is, its size and the clip's gain."""
-        clean, observed = torch.stack(self.clean), torch.stack(self.observed)
-        noised = (clean != observed).any(dim=2)
+        clean, observed, noised = self.clean, self.observed, self.noised
         if not clean[noised].any():
             return observed
         before, after = clean[noised], observed[noised]
@@ -63,13 +65,13 @@ class _Layer:
 
 def _objects(image: Question, concepts: Sequence[str], grid: Grid) -> dict[str, Tensor]:
     """Return the share of each patch that each kind of object covers, but for the concepts and the smallest."""
-    if (annotation := image.photo.annotation) is None:
+    annotation = image.photo.annotation
+    if annotation is None:
         return {}
     hidden = set(map(plain, concepts))
     labels = sorted({region.label for region in annotation.regions if not region.is_any(hidden)})
-    shares = {
-        label: coverage(mask, grid) for label in labels if (mask := annotation.mask([label])) is not None
-    }
+    masks = {label: annotation.mask([label]) for label in labels}
+    shares = {label: coverage(mask, grid) for label, mask in masks.items() if mask is not None}
     return {label: share for label, share in shares.items() if share.sum() >= 1}
 
 
@@ -94,7 +96,7 @@ def _object_probe(scenario: Scenario) -> Score | None:
         known, unseen = examples(public), examples(victims)
         if known and unseen:
             images, labels, vectors = zip(*known, *unseen, strict=True)
-            classifier = Classifier(iter([linear_kernel(vectors, len(known))]), images[: len(known)])
+            classifier = Classifier([linear_kernel(vectors, len(known))], images[: len(known)])
             targets = functional.one_hot(torch.tensor(labels[: len(known)]), len(classes)).float()
             guesses = classifier(targets[None])[0].argmax(dim=1).tolist()
             right += [guess == label for guess, label in zip(guesses, labels[len(known) :], strict=True)]
@@ -147,12 +149,11 @@ class AuditedFeatures:
         observations = [kept[end] for kept in self._seen.values()]
         grids = {seen.grid for seen in observations}
         require((len(grids) == 1, "task.tradeoff needs a backbone that gives every image the same grid."))
-        layer = _Layer(grids.pop() or (1, 1))
-        for seen in observations:
-            clean = seen.clean.float().cpu()
-            layer.clean.append(clean)
-            layer.observed.append(clean.index_put((seen.sensitive,), seen.noised.float().cpu()))
-        return layer
+        clean = torch.stack([seen.clean.float().cpu() for seen in observations])
+        observed = clean.clone()
+        for features, seen in zip(observed, observations, strict=True):
+            features[seen.sensitive] = seen.noised.float().cpu()
+        return _Layer(grids.pop() or (1, 1), clean, observed)
 
     def _scenario(self, features: Tensor, grid: Grid) -> Scenario:
         stored = {
@@ -173,25 +174,22 @@ class AuditedFeatures:
 
     def metrics(self) -> dict[str, float]:
         """Return each attack's and the probe's score, with its baseline and its score on the clean features."""
-        layers = self._layer(0), self._layer(-1)
+        first, last = self._layer(0), self._layer(-1)
         self._seen.clear()
 
         def undefended() -> Mapping[str, Tensor]:
-            scores = self._scores(*(self._scenario(torch.stack(one.clean), one.grid) for one in layers))
+            scores = self._scores(*(self._scenario(layer.clean, layer.grid) for layer in (first, last)))
             return {name: torch.tensor(s.estimate.value, dtype=torch.float64) for name, s in scores.items()}
 
         code = code_digest(AuditedFeatures, Inversion)
         clean_scores = self.cache.fetch(
             "undefended", digest(self.identity, self.concepts, self.seed, code), undefended
         )
-        estimates = [layer.estimates() for layer in layers]
-        scores = self._scores(
-            self._scenario(estimates[0], layers[0].grid),
-            *(self._scenario(view, layers[-1].grid) for view in (estimates[-1], *layers[-1].traces())),
-        )
+        estimates = last.estimates()
+        views = [self._scenario(features, last.grid) for features in (estimates, *last.traces())]
+        scores = self._scores(self._scenario(first.estimates(), first.grid), *views)
         metrics = {"attacked_images": float(len(self.images))}
         for name, score in scores.items():
             metrics |= score.metrics() | {f"{name}_undefended": float(clean_scores[name])}
-        clean = torch.stack(layers[-1].clean)
-        lost = (estimates[-1] - clean).square().mean() / clean.var(dim=(0, 1), correction=0).mean()
+        lost = (estimates - last.clean).square().mean() / last.clean.var(dim=(0, 1), correction=0).mean()
         return metrics | {"restored_share": float(np.clip(1 - float(lost), 0, 1))}

@@ -1,5 +1,6 @@
 """Identity: who is pictured, going by different photographs of them?"""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,7 +18,7 @@ from bodhi_exp.attacks.gallery.weighting import combine
 from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.scenario import Scenario, requests_of
 from bodhi_exp.attacks.scoring.examples import EXAMPLES, Example, example
-from bodhi_exp.attacks.scoring.scores import Score, balanced_hit_rate, cross_fitted_hit_rate, hit_rate
+from bodhi_exp.attacks.scoring.scores import Score, accuracy, balanced_hit_rate, beside_chance, hit_rate
 from bodhi_exp.attacks.view import AttackerView
 from bodhi_exp.client.pipeline import Request
 from bodhi_exp.core.errors import require
@@ -44,6 +45,28 @@ def _rules(view: AttackerView) -> Callable[[Received, Sequence[NDArray[np.int64]
         )
 
     return rules
+
+
+def _top1(
+    name: str,
+    gallery: IdentityGallery,
+    rankings: Sequence[tuple[Question, Tensor]],
+    classes: Mapping[str, str],
+) -> Score | None:
+    """Score the victims whose class has another identity, among the identities of that class. None if none has."""
+    names, victims, hits = list(gallery.photos), [], []
+    for victim, ranking in rankings:
+        truth = gallery.name_of(victim)
+        rivals = [index for index, other in enumerate(names) if classes[other] == classes[truth]]
+        if len(rivals) > 1:
+            victims.append(victim)
+            hits.append(names[rivals[int(ranking[rivals].argmax())]] == truth)
+    if not hits:
+        return None
+    chance = gallery.chance(victims, classes)
+    if gallery.inset is None:  # the victims are each other's examples, so they are not independent
+        return beside_chance(name, accuracy(hits, range(len(hits))), chance)
+    return hit_rate(name, hits, chance)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,7 +130,7 @@ class Identity(FeatureAttack):
         # chance, so the public images must not tell how often each occurs among the victims.
         stratum = gallery.name_of if gallery.inset is None else lambda _: ""
         for public, victims in replace(scenario, identities={}).splits(gallery.victims, stratum):
-            public = public[:: -(-len(public) // _PRACTICE_IMAGES)]
+            public = public[:: math.ceil(len(public) / _PRACTICE_IMAGES)]
             view = scenario.view(requests_of(public), scenario.intercept(victims))
             view = replace(view, examples=scenario.overheard(public), gallery=views, outlines=outlines)
             rules = _rules(view)
@@ -120,30 +143,15 @@ class Identity(FeatureAttack):
         gallery = IdentityGallery.of(scenario)
         names, classes = list(gallery.photos), self._classes(scenario, gallery)
         rankings = list(self._rankings(scenario, gallery))
-
-        def score(name: str, groups: Mapping[str, str]) -> Iterator[Score]:
-            """Score the victims whose group has another identity, among the identities of their group."""
-            rivals, hits = gallery.rivals(groups), list[tuple[Question, bool]]()
-            for victim, ranking in rankings:
-                truth = names.index(gallery.name_of(victim))
-                among = rivals[truth]
-                if among.sum() > 1:
-                    hits.append((victim, int(ranking.masked_fill(~among, -torch.inf).argmax()) == truth))
-            if hits:
-                rate = cross_fitted_hit_rate if gallery.inset is None else hit_rate
-                yield rate(name, [hit for _, hit in hits], gallery.chance([v for v, _ in hits], groups))
-
-        main = next(score("top1", dict.fromkeys(names, "")))
-        within = list(score(_WITHIN, classes)) if classes else []
-        scores = [main, *within]
+        main = _top1("top1", gallery, rankings, dict.fromkeys(names, ""))
+        within = _top1(_WITHIN, gallery, rankings, classes) if classes else None
+        assert main
+        scores = [main, within] if within else [main]
         if gallery.inset is None:
             # One common identity raises the baseline, which could hide that the others are found.
             truths = [gallery.name_of(victim) for victim, _ in rankings]
-            hits = [
-                names[int(ranking.argmax())] == name
-                for (_, ranking), name in zip(rankings, truths, strict=True)
-            ]
-            scores.append(balanced_hit_rate("top1_balanced", hits, truths))
+            guesses = [names[int(ranking.argmax())] for _, ranking in rankings]
+            scores.append(balanced_hit_rate("top1_balanced", list(map(str.__eq__, guesses, truths)), truths))
         notes = [f"There are {len(names):,} identities, and the intervals hold for these alone."]
         if not within:
             notes.append(

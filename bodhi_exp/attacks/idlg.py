@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -133,13 +132,14 @@ def recover_tokens(
         return value.detach()
 
     if names:
-        limits: dict[str, Any] = {
-            "max_iter": steps,
-            "max_eval": steps,
-            "tolerance_grad": 0,
-            "tolerance_change": 0,
-        }
-        torch.optim.LBFGS([normal], line_search_fn="strong_wolfe", **limits).step(objective)
+        torch.optim.LBFGS(
+            [normal],
+            max_iter=steps,
+            max_eval=steps,
+            tolerance_grad=0,
+            tolerance_change=0,
+            line_search_fn="strong_wolfe",
+        ).step(objective)
     return tokens(normal).detach()
 
 
@@ -206,12 +206,8 @@ class Idlg(Reconstruction):
 
     def check(self, scenario: Scenario) -> None:
         super().check(scenario)
-        require(
-            (
-                all(q.answers for q in scenario.images),
-                "iDLG needs questions with answers: choose a VQA data set.",
-            )
-        )
+        answered = all(question.answers for question in scenario.images)
+        require((answered, "iDLG needs questions with answers: choose a VQA data set."))
 
     def training_settings(self, *, tuned: bool) -> Sequence[str]:
         return "paradigm.exact", *(() if tuned else ("lora.rank", "lora.alpha"))

@@ -1,12 +1,11 @@
 """Membership inference: was this example trained on?"""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import partial
 from typing import Annotated, ClassVar
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from bodhi_exp.attacks.base import Attack, Result
 from bodhi_exp.attacks.finetuning.candidates import (
@@ -33,28 +32,27 @@ from bodhi_exp.training.schedule import Schedule
 from bodhi_exp.training.tuning import tuned_adapter
 from bodhi_exp.vlm.adapters import Adapter
 
-Losses = Callable[[Sequence[Question]], Sequence[float]]
-
 _FEWEST_CANARIES = 16  # with fewer, even a perfect ranking may be chance
 _NO_CANARIES = (
     "No canary can be planted in an adapter that is already tuned, and rarer examples may leak more."
 )
 
 
-def suspicion(candidates: Sequence[Question], tuned: Losses, untuned: Losses) -> NDArray[np.float64]:
+def _log_odds(losses: ArrayLike) -> NDArray[np.float64]:
+    values = np.maximum(losses, 1e-6)
+    return np.asarray(-values - np.log(-np.expm1(-values)))
+
+
+def membership_scores(losses: ArrayLike, reference: ArrayLike) -> NDArray[np.float64]:
     """Score each candidate by how far tuning raised its answer's log-odds, shape (candidates, 2).
 
     The columns are for "not a member" and "a member". The first is the median, so half are called members.
 
     Args:
-        untuned: The losses under a model that was not tuned on any candidate, such as a reference adapter.
+        losses: The answers' losses under the tuned model, shape (candidates,).
+        reference: The same under a model that was not tuned on any candidate.
     """
-
-    def odds(losses: Losses) -> NDArray[np.float64]:
-        values = np.maximum(losses(candidates), 1e-6)
-        return np.asarray(-values - np.log(-np.expm1(-values)))
-
-    rise = odds(tuned) - odds(untuned)
+    rise = _log_odds(losses) - _log_odds(reference)
     return np.column_stack([np.full(len(rise), np.median(rise)), rise])
 
 
@@ -72,14 +70,10 @@ class _Repeat(Question):
 def _losses(scenario: Scenario, client: VlmPipeline, questions: Sequence[Question]) -> list[float]:
     """Return each answer's loss, averaged over `scenario.queries` draws of the stages."""
     draws = scenario.queries if client.stages.are_on else 1
-    asked = [
-        _Repeat(
-            **{field.name: getattr(question, field.name) for field in fields(Question)},
-            noise_key=one.noise_key,
-        )
-        for question in questions
-        for one in redrawn(Request.of(question), draws)
-    ]
+    asked = []
+    for question in questions:
+        same = {field.name: getattr(question, field.name) for field in fields(Question)}
+        asked += [_Repeat(**same, noise_key=one.noise_key) for one in redrawn(Request.of(question), draws)]
     return list(np.reshape(Evaluator(asked).losses(client), (-1, draws)).mean(axis=1))
 
 
@@ -89,40 +83,36 @@ def _tuned(run: Run, whose: str) -> Adapter:
     return tuned_adapter(run)
 
 
-def _suspicions(
+def _guesses(
     scenario: Scenario, questions: Sequence[Question], victim: Adapter, reference: Adapter | None
 ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """Return the candidates' scores with their images, and without."""
-    pair = [replace(scenario.vlm_pipeline, adapter=adapter) for adapter in (victim, reference)]
-    routes = [pair, [one.without_stages() for one in pair]] if scenario.vlm_pipeline.stages.are_on else [pair]
+    """Return the candidates' `membership_scores` with their images, and from the questions alone."""
+    clients = [scenario.vlm_pipeline]
+    if scenario.pipeline.stages.are_on:
+        clients.append(scenario.vlm_pipeline.without_stages())
+
+    def losses(client: VlmPipeline, adapter: Adapter | None) -> list[float]:
+        return _losses(scenario, replace(client, adapter=adapter), questions)
+
     # The model does best on the input that it was tuned for, which the attacker can tell without any label.
-    best = min(routes, key=lambda route: sum(_losses(scenario, route[0], questions)))
-
-    def through(tuned: VlmPipeline, untuned: VlmPipeline) -> NDArray[np.float64]:
-        return suspicion(questions, partial(_losses, scenario, tuned), partial(_losses, scenario, untuned))
-
-    return through(*best), through(*map(without_image, pair))
-
-
-def _scores(
-    candidates: Candidates, ranks: Sequence[NDArray[np.float64]], units: Sequence[str], suffix: str, seed: int
-) -> list[Score]:
-    """Return every figure from the scores with the images, and then the AUC from those without."""
-    seeing, blind = (classification(candidates.labels, one, units, seed=seed) for one in ranks)
-    named = [replace(score, name=score.name + suffix) for score in seeing]
-    return [*named, replace(blind[0], name=f"auc{suffix}_question_only")]
+    best = min(clients, key=lambda client: sum(losses(client, victim)))
+    blind = without_image(scenario.vlm_pipeline)
+    return (
+        membership_scores(losses(best, victim), losses(best, reference)),
+        membership_scores(losses(blind, victim), losses(blind, reference)),
+    )
 
 
 def _examples(
-    scenario: Scenario, candidates: Candidates, ranks: NDArray[np.float64], count: int
+    scenario: Scenario, candidates: Candidates, guesses: NDArray[np.float64], count: int
 ) -> list[Example]:
     """Return the first members and non-members in turn, however they were scored."""
     first, questions, shown = len(candidates.others), candidates.questions, []
     pairs = zip(range(first, len(questions)), range(first), strict=False)
     for row in [row for pair in pairs for row in pair][:count]:
-        question, (median, rise) = questions[row], ranks[row]
+        question, (median, rise) = questions[row], guesses[row]
         truth = f'{"a member" if row >= first else "not a member"}. {question.text} "{question.answer}"'
-        place = f"suspect {1 + np.sum(ranks[:, 1] > rise)} of {len(ranks)}"
+        place = f"suspect {1 + np.sum(guesses[:, 1] > rise)} of {len(guesses)}"
         read = f"{'a member' if rise > median else 'not a member'} ({place})"
         shown.append(example(scenario, question, truth, read))
     return shown
@@ -192,19 +182,13 @@ class Membership(Attack):
     reads_recordings = False
 
     def conditions(self) -> list[tuple[object, str]]:
-        problem = (
-            f"canaries={self.canaries} must be a whole number, {_FEWEST_CANARIES} or more. 0 plants none."
-        )
-        return [
-            (not 0 < self.canaries < _FEWEST_CANARIES, problem),
-            (isinstance(self.reference, bool), f"reference={self.reference} must be true or false."),
-        ]
+        rule = f"must be a whole number, {_FEWEST_CANARIES} or more. 0 plants none"
+        return [(not 0 < self.canaries < _FEWEST_CANARIES, f"canaries={self.canaries} {rule}.")]
 
     def check(self, scenario: Scenario) -> None:
         super().check(scenario)
-        require(
-            (all(q.answers for q in scenario.questions), "Membership needs answers: choose a VQA data set.")
-        )
+        answered = all(question.answers for question in scenario.questions)
+        require((answered, "Membership needs answers: choose a VQA data set."))
         self._game(scenario)
 
     def has_control(self, scenario: Scenario) -> bool:
@@ -217,12 +201,9 @@ class Membership(Attack):
         return ["paradigm", "lora", *(f"schedule.{f.name}" for f in fields(Schedule) if f.name not in idle)]
 
     def _game(self, scenario: Scenario) -> Game:
-        plan = (
-            with_given_adapter
-            if scenario.vlm_pipeline.adapter
-            else partial(with_own_victim, canaries=self.canaries)
-        )
-        return plan(scenario, questions=self.questions, epochs=self.epochs, reference=self.reference)
+        if scenario.vlm_pipeline.adapter:
+            return with_given_adapter(scenario, self.questions, self.epochs, reference=self.reference)
+        return with_own_victim(scenario, self.questions, self.canaries, self.epochs, reference=self.reference)
 
     def run(self, scenario: Scenario) -> Result:
         game = self._game(scenario)
@@ -237,16 +218,18 @@ class Membership(Attack):
         assert victim
 
         # Each canary has a coin of its own, whereas the natural questions about an image are in or out together.
-        groups = [(natural, list(map(scenario.cluster, natural.questions)), "", 2)]
+        groups = [(natural, list(map(scenario.cluster, natural.questions)), "", EXAMPLES)]
         if canaries.members:
-            groups.insert(
-                0, (canaries, [canary.id for canary in canaries.questions], "_canaries", EXAMPLES - 2)
-            )
+            coins = [canary.id for canary in canaries.questions]
+            groups = [(canaries, coins, "_canaries", EXAMPLES - 2), *groups]
         scores, examples = list[Score](), list[Example]()
-        for candidates, units, suffix, shown in groups:
-            ranks = _suspicions(scenario, candidates.questions, victim, reference)
-            scores += _scores(candidates, ranks, units, suffix, scenario.seed)
-            examples += _examples(scenario, candidates, ranks[0], shown if canaries.members else EXAMPLES)
+        for candidates, clusters, suffix, shown in groups:
+            guesses, blind = _guesses(scenario, candidates.questions, victim, reference)
+            for score in classification(candidates.labels, guesses, clusters, seed=scenario.seed):
+                scores.append(replace(score, name=score.name + suffix))
+            blind_auc = classification(candidates.labels, blind, clusters, seed=scenario.seed)[0]
+            scores.append(replace(blind_auc, name=f"auc{suffix}_question_only"))
+            examples += _examples(scenario, candidates, guesses, min(shown, EXAMPLES - len(examples)))
 
         figures = {
             "questions": len(natural.questions),
@@ -255,7 +238,6 @@ class Membership(Attack):
             **({"epochs": epochs_of(game.victim)} if game.victim else {}),
         }
         images = len({question.content for question in (*natural.questions, *canaries.questions)})
-        others = (self.labels[s.name] for s in scores[1:] if s.works and not s.name.startswith("balanced"))
-        doubt = next((f"{label} beats chance" for label in others), "")
+        doubt = self.doubt_from([score for score in scores[1:] if not score.name.startswith("balanced")])
         notes = [*caveats, *_notes(game)]
         return Result(scores, images, figures, notes, examples=examples, doubt=doubt, compared=("auc",))

@@ -1,8 +1,8 @@
 """The span test: which images and words a federated client trained on, from its LoRA gradients or update."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import groupby, islice
 from typing import Annotated
 
 import torch
@@ -13,7 +13,7 @@ from bodhi_exp.attacks.finetuning.subspace import LoraTensors, SpanTest, by_modu
 from bodhi_exp.attacks.finetuning.updates import FederatedVictim, Observed, examples_in, rounds_in
 from bodhi_exp.attacks.finetuning.words import Prior, Vocabulary
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.scoring.examples import EXAMPLES, Example, example
+from bodhi_exp.attacks.scoring.examples import EXAMPLES, example
 from bodhi_exp.attacks.scoring.rates import paired_rate
 from bodhi_exp.attacks.scoring.scores import Score
 from bodhi_exp.client.pipeline import Request
@@ -60,17 +60,13 @@ def _galleries(pipeline: VlmPipeline, images: Sequence[Question]) -> list[list[V
     return [*galleries, through(pipeline.undefended())] if pipeline.is_defended else galleries
 
 
-def identify(
-    test: SpanTest, galleries: Sequence[Sequence[VisualPrefix]], priors: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Return the gallery's images and the vocabulary's tokens for each update, the likeliest first.
-
-    Args:
-        priors: The tokens' log-probabilities from public questions, shape (updates, tokens).
-    """
-    words = test.words(galleries[0]) + _PRIOR_WEIGHTS[test.by_adam] * priors
-    images, words = (x.argsort(dim=1, descending=True, stable=True) for x in (test.images(galleries), words))
-    return images, words
+def _priors(vocabulary: Vocabulary, shards: Sequence[_Shard]) -> Tensor:
+    """Return the tokens' log-probabilities in each update's public questions, shape (updates, tokens)."""
+    rows = []
+    for public, fold in groupby(shards, key=lambda shard: shard.public):
+        prior = Prior(vocabulary, [vocabulary.wording(q.text, q.answer) for q in public])
+        rows += [prior.anywhere.log() for _ in fold]
+    return torch.stack(rows)
 
 
 def _image_scores(held: Sequence[set[int]], ranked: Tensor) -> list[Score]:
@@ -100,9 +96,8 @@ def _word_scores(
 
     rows, guesses = [], []
     for shard, order, prior in zip(shards, ranked, priors, strict=True):
-        truth = {
-            int(t) for q in shard.questions for t in vocabulary.wording(q.text, q.answer).words
-        } - template
+        words = torch.cat([vocabulary.wording(q.text, q.answer).words for q in shard.questions])
+        truth = set(words.tolist()) - template
         guesses.append(first(order, len(truth)))
         common = first(prior.argsort(descending=True, stable=True), len(truth))
         rows.append((len(truth & set(guesses[-1])), len(truth & set(common)), len(truth)))
@@ -151,14 +146,12 @@ class Span(Attack):
             (self.round <= rounds, f"attack.round={self.round} is after the last: schedule.rounds={rounds}."),
         )
         (_, gallery, shards), size = self._deal(scenario), examples_in(self.sees, scenario, self.round)
-        require(
-            (
-                len(shards) >= 2,
-                f"attack.sees={self.sees} puts {size} images into an update, and a gallery of {len(gallery)} in "
-                f"{scenario.folds} folds does not fill two: add images and raise attack.images, or lower "
-                "schedule.steps or schedule.batch_size.",
-            )
+        problem = (
+            f"attack.sees={self.sees} puts {size} images into an update, and a gallery of {len(gallery)} in "
+            f"{scenario.folds} folds does not fill two"
         )
+        advice = "add images and raise attack.images, or lower schedule.steps or schedule.batch_size"
+        require((len(shards) >= 2, f"{problem}: {advice}."))
 
     def training_settings(self, *, tuned: bool) -> Sequence[str]:
         always = "paradigm.exact", "lora.dropout", *(() if tuned else ("lora.rank", "lora.alpha"))
@@ -210,33 +203,29 @@ class Span(Attack):
         updates = [self._observe(scenario, victim, shard) for shard in track(shards, "Training", len(shards))]
         start, vocabulary = victim.start, Vocabulary(vlm)
         del victim  # and its copy of the model
-        by_fold = {
-            fold: Prior(vocabulary, [vocabulary.wording(q.text, q.answer) for q in public]).anywhere.log()
-            for fold, public in {id(shard.public): shard.public for shard in shards}.items()
-        }
-        priors = torch.stack([by_fold[id(shard.public)] for shard in shards])
+        priors = _priors(vocabulary, shards)
         with torch.no_grad():
             galleries = _galleries(replace(scenario.vlm_pipeline, adapter=start), gallery)
             test = SpanTest(vlm, updates, by_module(start.weights, vlm.depth), by_adam=self.sees == "round")
             with adapted(vlm, start):
-                images, words = identify(test, galleries, priors)
+                word_evidence, image_evidence = test.words(galleries[0]), test.images(galleries)
+        word_evidence += _PRIOR_WEIGHTS[test.by_adam] * priors
+        # For each update, the gallery's images and the vocabulary's tokens, the likeliest first.
+        images, words = (
+            x.argsort(dim=1, descending=True, stable=True) for x in (image_evidence, word_evidence)
+        )
         held = [{gallery.index(question) for question in shard.questions} for shard in shards]
         word_scores, guesses = _word_scores(vocabulary, shards, words, priors)
         scores = [*_image_scores(held, images), *word_scores]
-
-        def examples() -> Iterator[Example]:
-            for shard, own, order, guess in zip(shards, held, images.tolist(), guesses, strict=True):
-                question, named = shard.questions[0], order[: len(own)]
-                index = gallery.index(question)
-                found = index if index in named else next(n for n in named if n not in own)
-                read = " ".join(vocabulary.text(torch.tensor([token])) for token in guess[:_WORDS_SHOWN])
-                yield example(
-                    scenario,
-                    question,
-                    f"{question.text} | {question.answer}",
-                    read,
-                    gallery[found].photo.load(),
-                )
+        examples = []
+        for shard, own, order, guess in zip(shards[:EXAMPLES], held, images.tolist(), guesses, strict=False):
+            question, named = shard.questions[0], order[: len(own)]
+            found = gallery.index(question)
+            if found not in named:
+                found = next(index for index in named if index not in own)
+            truth = f"{question.text} | {question.answer}"
+            read = " ".join(vocabulary.text(torch.tensor([token])) for token in guess[:_WORDS_SHOWN])
+            examples.append(example(scenario, question, truth, read, gallery[found].photo.load()))
 
         doubt = self.doubt_from(scores[1:])
         if start.stages and not doubt:
@@ -246,6 +235,6 @@ class Span(Attack):
             sum(map(len, held)),
             {"gallery": len(gallery), "updates": len(updates)},
             [self._note(scenario, updates, len(gallery))],
-            examples=list(islice(examples(), EXAMPLES)),
+            examples=examples,
             doubt=doubt,
         )

@@ -1,5 +1,6 @@
 """The text attack: read the question and the answer from the activations at a cut."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -103,25 +104,20 @@ def _recorded(scenario: Scenario) -> dict[str, list[Activations]]:
     assert scenario.recording
     found = defaultdict[str, list[Activations]](list)
     for parts, truth in scenario.recording.messages():
-        for (content, text), one in zip(
-            truth, _activations(scenario.vlm_pipeline, Message(parts)), strict=True
-        ):
+        examples = _activations(scenario.vlm_pipeline, Message(parts))
+        for (content, text), one in zip(truth, examples, strict=True):
             found[f"{content} {text}"].insert(0, one)
     return found
 
 
-def read_text(sent: Sequence[Activations], reader: Reader, prior: Prior) -> Iterator[Tensor]:
-    """Yield the tokens after the image in each message, given what was learned from public questions alone."""
-    for one in track(sent, "Reading the text", len(sent)):
-        yield reader(one, prior.at_length(len(one.text)))
-
-
 @dataclass(frozen=True)
 class _Reading:
+    """A victim's tokens after the image: the true ones, those that were read, and the baseline's guess."""
+
     victim: Question
     truth: Wording
     read: Tensor
-    guessed: Tensor  # by the baseline
+    baseline: Tensor
 
 
 def _in_place(truth: Wording, guess: Tensor, part: slice) -> tuple[int, int]:
@@ -143,9 +139,8 @@ def _tallies(truth: Wording, guess: Tensor) -> dict[str, tuple[int, int]]:
 
 
 def _scores(scenario: Scenario, readings: Sequence[_Reading]) -> list[Score]:
-    ours, theirs = (
-        [_tallies(one.truth, getattr(one, side)) for one in readings] for side in ("read", "guessed")
-    )
+    ours = [_tallies(one.truth, one.read) for one in readings]
+    theirs = [_tallies(one.truth, one.baseline) for one in readings]
     clusters, scores = [scenario.cluster(one.victim) for one in readings], []
     for name in ours[0]:
         hits, trials = zip(*(one[name] for one in ours), strict=True)
@@ -210,7 +205,10 @@ class Text(Attack):
         requests = [*strings, *map(Request.of, public[:_PUBLIC_SENT])]
         examples, shuffled = _training_examples(pipeline, vocabulary, requests, queries)
         trials, examples = examples[:_TRIALS], examples[_TRIALS:]
-        examples = [examples[n] for n in stream(pipeline.seed, "lessons").permutation(len(examples))]
+        order = stream(pipeline.seed, "lessons").permutation(
+            len(examples)
+        )  # a new label would change the draws
+        examples = [examples[index] for index in order]
         return Reader(vocabulary, pipeline.cut, examples, trials, shortlist=self.shortlist, shuffled=shuffled)
 
     def _readings(
@@ -220,15 +218,11 @@ class Text(Attack):
         recorded = _recorded(scenario) if scenario.recording else None
         known = {question.key: question for question in scenario.questions}
         absent = len((recorded or {}).keys() - known.keys())
-        require(
-            (
-                not absent,
-                f"{absent} recorded questions are not in the data set: give the run's, with no limit.",
-            )
-        )
+        advice = "give the run's, with no limit"
+        require((not absent, f"{absent} recorded questions are not in the data set: {advice}."))
         for public, victims in scenario.splits(list(known.values())):
             victims = [one for one in victims if recorded is None or one.key in recorded]
-            victims = victims[: -(-self.questions // scenario.folds)]
+            victims = victims[: math.ceil(self.questions / scenario.folds)]
             if recorded:
                 sent = [_averaged(recorded[one.key]) if joins else recorded[one.key][0] for one in victims]
             else:
@@ -236,14 +230,13 @@ class Text(Attack):
             prior = Prior(
                 vocabulary, [vocabulary.wording(q.text, q.answer) for q in public[:_PUBLIC_COUNTED]]
             )
-            texts = read_text(sent, self._reader(pipeline, vocabulary, public, queries), prior)
-            for victim, read in zip(victims, texts, strict=True):
+            reader = self._reader(pipeline, vocabulary, public, queries)
+            for victim, one in track(zip(victims, sent, strict=True), "Reading the text", len(sent)):
                 truth = vocabulary.wording(victim.text, victim.answer)
-                problem = (
-                    f"The recorded answer to '{victim.text}' is not the data set's: give the run's data set."
-                )
-                require((len(read) == len(truth.ids), problem))
-                yield _Reading(victim, truth, read, prior.at_length(len(read)).argmax(dim=1))
+                problem = f"The recorded answer to '{victim.text}' is not the data set's"
+                require((len(one.text) == len(truth.ids), f"{problem}: give the run's data set."))
+                likely = prior.at_length(len(one.text))
+                yield _Reading(victim, truth, reader(one, likely), likely.argmax(dim=1))
 
     @torch.no_grad()
     def run(self, scenario: Scenario) -> Result:

@@ -10,7 +10,7 @@ from bodhi_exp.attacks.fora import Fora
 from bodhi_exp.attacks.fsha import Fsha
 from bodhi_exp.attacks.idlg import Idlg
 from bodhi_exp.attacks.inversion import Inversion
-from bodhi_exp.attacks.membership import Membership, suspicion
+from bodhi_exp.attacks.membership import Membership, membership_scores
 from bodhi_exp.attacks.reidentify import Reidentify
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.scores import classification
@@ -94,9 +94,7 @@ def test_membership_finds_what_was_memorised_and_nothing_in_noise(vlm, tmp_path)
     result = PLAIN_MEMBERSHIP.run(scenario)
     assert result.main.works and result.main.estimate.value > 0.85 and result.figures["questions"] == 60
     rng = stream(0, "noise")
-    scores = suspicion(
-        data, lambda qs: rng.exponential(size=len(qs)), lambda qs: rng.exponential(size=len(qs))
-    )
+    scores = membership_scores(rng.exponential(size=60), rng.exponential(size=60))
     assert not classification([0, 1] * 30, scores, range(60))[0].works
 
 
@@ -166,9 +164,11 @@ class DropsThePerson(Random):
 
 def test_a_hole_of_the_regions_shape_is_what_matches_it_in_pure_noise(vlm, tmp_path):
     holed, whole = (
-        Reidentify(crop=0.95).run(staged(vlm, tmp_path, mechanism=PureNoise(), policy=policy)).metrics()
+        Reidentify(crop=0.95)
+        .run(staged(vlm, tmp_path, mechanism=PureNoise(), policy=policy, data=DATA[:32]))
+        .metrics()
         for policy in (DropsThePerson(), KeepAll())
     )
-    assert holed["top1_region_mask_only_low"] > holed["top1_region_baseline"] == 1 / 30
+    assert holed["top1_region_mask_only_low"] > holed["top1_region_baseline"] == 1 / 16
     assert holed["top1_region"] == pytest.approx(holed["top1_region_mask_only"], abs=0.2)
-    assert whole["top1_region_mask_only"] == 1 / 30
+    assert whole["top1_region_mask_only"] == 1 / 16

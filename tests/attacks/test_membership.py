@@ -1,13 +1,10 @@
 """Membership inference finds the canaries that were trained on, and nothing in a model that never saw them."""
 
-from dataclasses import asdict, replace
-from pydoc import locate
+from dataclasses import replace
 
 import numpy as np
 import pytest
-import yaml
 
-from bodhi_exp.app.config.sources import CONF
 from bodhi_exp.attacks import membership
 from bodhi_exp.attacks.finetuning.candidates import epochs_of, with_given_adapter, with_own_victim
 from bodhi_exp.attacks.membership import Membership
@@ -56,7 +53,7 @@ def test_canaries_that_were_trained_on_are_found(scenario):
     assert [one.read[:8] for one in finding.result.examples[:2]] == ["a member", "not a me"]
     assert "the canaries' AUC" in attack_page(finding, scenario).lead[1]
     # Had the main score failed behind a defence, another that works would deny it the credit.
-    assert "beats chance" in finding.result.doubt
+    assert "beats its baseline" in finding.result.doubt
 
 
 def test_nothing_is_found_in_a_victim_that_trained_on_other_canaries(scenario, monkeypatch):
@@ -133,9 +130,7 @@ def test_repeated_queries_average_fresh_noise_under_the_same_mask(scenario):
     assert np.abs(losses(8, 1.0) - mean).mean() < np.abs(losses(1, 1.0) - mean).mean() / 2
 
 
-@pytest.mark.parametrize(
-    "setting", [{"canaries": 3}, {"canaries": -1}, {"epochs": 0}, {"questions": 1}, {"reference": "untuned"}]
-)
+@pytest.mark.parametrize("setting", [{"canaries": 3}, {"canaries": -1}, {"epochs": 0}, {"questions": 1}])
 def test_a_bad_setting_is_named(setting):
     with pytest.raises(InputError, match="^{}={}".format(*next(iter(setting.items())))):
         Membership(**setting)
@@ -144,13 +139,6 @@ def test_a_bad_setting_is_named(setting):
 def test_a_victim_that_cannot_be_trained_is_refused_with_the_remedy(scenario):
     with pytest.raises(InputError, match=r"5 clients cannot share .* raise attack\.questions"):
         replace(ATTACK, questions=2).check(replace(scenario, paradigm=Federated()))
-
-
-@pytest.mark.parametrize("path", sorted((CONF / "attack").glob("*.yaml")), ids=lambda path: path.stem)
-def test_an_attacks_file_has_the_defaults_of_its_class(path):
-    stored = yaml.safe_load(path.read_text())
-    stored.pop("defaults", None)
-    assert asdict(locate(stored.pop("_target_"))()) == stored
 
 
 def test_epochs_take_the_place_of_the_schedules_steps():

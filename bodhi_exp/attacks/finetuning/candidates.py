@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from itertools import chain
 from typing import Any
 
 from bodhi_exp.attacks.finetuning.canaries import draw_canaries
@@ -67,7 +68,7 @@ def size_of(run: Run) -> int:
     return sum(map(len, run.shards))
 
 
-def _lasting(run: Run, epochs: int | None) -> Run:
+def _for_epochs(run: Run, epochs: int | None) -> Run:
     """Return a run with enough steps in a round for that many epochs, and one at least for each client."""
     if epochs is None:
         return run
@@ -96,7 +97,7 @@ def _attacked(run: Run) -> Sequence[Sequence[Question]]:
     return run.shards[:1] if paradigm.has_server and not paradigm.averages else run.shards
 
 
-def _planted(run: Run, count: int, role: str) -> tuple[Run, Candidates]:
+def _with_canaries(run: Run, count: int, role: str) -> tuple[Run, Candidates]:
     """Draw canaries about a run's images, and give each member to the client that has its image."""
     images = [group[0] for shard in _attacked(run) for group in by_image(shard)]
     others, members = draw_canaries(images, count, run.plan.pipeline.vlm, run.plan.seed, role)
@@ -118,11 +119,11 @@ def _balanced(others: Sequence[Question], members: Sequence[Question], most: int
     return Candidates(_some(others, count), _some(members, count))
 
 
-def _images(questions: Sequence[Question]) -> int:
+def _image_count(questions: Sequence[Question]) -> int:
     return len({question.content for question in questions})
 
 
-def _with_shard(
+def _split_off_reference(
     scenario: Scenario, outside: Sequence[Question], fewest: int
 ) -> tuple[list[Question], list[Question]]:
     """Divide images that no client had into the non-members' and the reference's, unless they are too few."""
@@ -144,38 +145,40 @@ def _no_reference(fewest: int) -> str:
 
 
 def with_own_victim(
-    scenario: Scenario, *, questions: int, canaries: int, epochs: int | None, reference: bool
+    scenario: Scenario, questions: int, canaries: int, epochs: int | None, *, reference: bool
 ) -> Game:
     """Plan a membership experiment in which a victim is first tuned on one fold of the data set.
 
-    The other folds hold the non-members and the images of the attacker's reference adapter.
+    The other folds hold the non-members and the images of the attacker's reference adapter. The settings are
+    those of `Membership`.
     """
     outside, inside = next(scenario.splits(scenario.questions))
     fewest, shard = max(_FEWEST_IMAGES, len(scenario.paradigm.client_ranks)), list[Question]()
     if reference:
-        outside, shard = _with_shard(scenario, outside, fewest)
+        outside, shard = _split_off_reference(scenario, outside, fewest)
     if epochs is not None:
         # Every question costs that many passes, so only those that are scored get them.
         inside = _some(inside, min(questions, len(outside)))
         shard = _some(shard, len(inside))
-        count, clients = min(map(_images, filter(None, (inside, shard)))), len(scenario.paradigm.client_ranks)
+        count, clients = (
+            min(map(_image_count, filter(None, (inside, shard)))),
+            len(scenario.paradigm.client_ranks),
+        )
         advice = "raise attack.questions, add images, or lower paradigm.clients"
         require((count >= clients, f"{clients} clients cannot share {count} training images: {advice}."))
-    victim, planted = _planted(_run(scenario, inside, epochs), canaries, "victim")
-    victim = _lasting(victim, epochs)
+    victim, planted = _with_canaries(_run(scenario, inside, epochs), canaries, "victim")
+    victim = _for_epochs(victim, epochs)
     # The reference has canaries of its own, so that it too learns what they look like.
-    own = (
-        _lasting(_planted(_run(scenario, shard, epochs), canaries, "reference")[0], epochs) if shard else None
-    )
+    own = None
+    if shard:
+        own, _ = _with_canaries(_run(scenario, shard, epochs), canaries, "reference")
+        own = _for_epochs(own, epochs)
 
+    # A question that the schedule never reaches is no member.
     trained = {question.key for question in victim.trained_on()}
-
-    def reached(candidates: Sequence[Question]) -> list[Question]:
-        return [question for question in candidates if question.key in trained]
-
-    drawn = {canary.key for canary in planted.members}
-    members = [q for shard in _attacked(victim) for q in reached(shard) if q.key not in drawn]
-    planted = replace(planted, members=reached(planted.members))
+    natural_keys = trained - {canary.key for canary in planted.members}
+    members = [question for question in chain(*_attacked(victim)) if question.key in natural_keys]
+    planted = replace(planted, members=[canary for canary in planted.members if canary.key in trained])
     advice = "raise attack.canaries, or train for longer with attack.epochs"
     problem = f"The victim would train on {len(planted.members)} of the {canaries} canaries: {advice}."
     require((not canaries or (planted.members and planted.others), problem))
@@ -197,7 +200,7 @@ def _as_stored(scenario: Scenario, settings: Mapping[str, Any]) -> Scenario:
     return replace(scenario, paradigm=alone, schedule=stored("schedule", Schedule), lora=stored("lora", Lora))
 
 
-def with_given_adapter(scenario: Scenario, *, questions: int, epochs: int | None, reference: bool) -> Game:
+def with_given_adapter(scenario: Scenario, questions: int, epochs: int | None, *, reference: bool) -> Game:
     """Plan a membership experiment on an adapter that is already tuned, whose run has listed its members."""
     adapter = scenario.vlm_pipeline.adapter
     assert adapter and adapter.folder
@@ -209,8 +212,8 @@ def with_given_adapter(scenario: Scenario, *, questions: int, epochs: int | None
         # Images that were dealt to a client but never reached serve best, as they cost no non-members.
         spare = record.images - {question.content for question in inside}
         shard = [question for question in scenario.questions if question.content in spare]
-        if _images(shard) < _FEWEST_IMAGES:
-            outside, shard = _with_shard(scenario, outside, _FEWEST_IMAGES)
+        if _image_count(shard) < _FEWEST_IMAGES:
+            outside, shard = _split_off_reference(scenario, outside, _FEWEST_IMAGES)
     natural = _balanced(
         outside,
         inside,
@@ -218,11 +221,12 @@ def with_given_adapter(scenario: Scenario, *, questions: int, epochs: int | None
         "give the run's data set, with dataset.split=all and no limit, and any plant with its seed",
     )
     notes = [_no_reference(_FEWEST_IMAGES)] if reference and not shard else []
-    if changed := differences(record.settings, defence_settings(scenario.vlm_pipeline)):
+    changed = differences(record.settings, defence_settings(scenario.vlm_pipeline))
+    if changed:
         notes.append(f"The adapter was tuned behind another defence: {changed}.")
     if record.settings.get("paradigm.per_client") and record.settings.get("paradigm.dirichlet"):
         notes.append(_SKEWED)
     if not shard:
         return Game(natural, Candidates(), None, None, notes)
     own = _run(_as_stored(scenario, record.settings), _some(shard, questions), epochs)
-    return Game(natural, Candidates(), None, _lasting(own, epochs), notes)
+    return Game(natural, Candidates(), None, _for_epochs(own, epochs), notes)

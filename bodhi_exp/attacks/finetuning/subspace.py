@@ -31,25 +31,28 @@ _FLOOR = 1e-6  # of the largest eigenvalue: below it lies rounding
 _WEIGHT_OF_B = 0.4  # it sees only a projection of the inputs
 _COMMON_TOKENS = 3000
 
-LoraTensors = dict[
-    tuple[int, str, str], Tensor
-]  # by the layer's number, the module's path in it, and "A" or "B"
+# By the layer's number, the module's path in it, and "A" or "B".
+LoraTensors = dict[tuple[int, str, str], Tensor]
 
 
 def by_module(weights: Mapping[str, Tensor], depth: int) -> LoraTensors:
     """Return LoRA's tensors in the layers that the test reads, which are spread over the decoder."""
-    found = ((match, values) for name, values in weights.items() if (match := _ADAPTER.search(name)))
-    every = -(-depth // _LAYERS)
-    return {(int(m[1]), m[2], m[3]): values for m, values in found if int(m[1]) % every == 0}
+    every, found = math.ceil(depth / _LAYERS), {}
+    for name, values in weights.items():
+        match = _ADAPTER.search(name)
+        if match and int(match[1]) % every == 0:
+            found[int(match[1]), match[2], match[3]] = values
+    return found
 
 
 def change_in_a_round(sent: Tensors, start: Tensors, decay: float) -> Tensors:
     """Return what the gradients did to each weight. A weight that only decayed gets exactly 0."""
-    changes = {
-        name: (sent[name].double() - decay * start[name].double()).float() for name in sent.keys() & start
-    }
-    rounding = {name: 16 * torch.finfo(torch.float32).eps * start[name].norm() for name in changes}
-    return {name: change * (change.norm() > rounding[name]) for name, change in changes.items()}
+    changes = {}
+    for name in sent.keys() & start:
+        change = (sent[name].double() - decay * start[name].double()).float()
+        rounding = 16 * torch.finfo(torch.float32).eps * start[name].norm()
+        changes[name] = change if change.norm() > rounding else torch.zeros_like(change)
+    return changes
 
 
 def span_score(rows: Tensor, candidates: Tensor) -> Tensor:
@@ -68,11 +71,13 @@ def span_score(rows: Tensor, candidates: Tensor) -> Tensor:
     root = torch.linalg.cholesky(gram + floor * identity)
     axes = torch.linalg.solve_triangular(root, wide if few else floor.sqrt() * identity, upper=False)
     lengths = (candidates @ axes.float().T).square().sum(dim=1)
-    inverse: Tensor = (1 - lengths).clamp(min=_FLOOR) if few else lengths  # the first by Woodbury's identity
-    return -torch.where(inverse > 0, inverse, inverse.median()).log()  # a padding token's input is 0
+    # With few rows, Woodbury's identity gives the inverse from the smaller Gram matrix.
+    inverse: Tensor = (1 - lengths).clamp(min=_FLOOR) if few else lengths
+    # A padding token's input is 0, which says nothing.
+    return -torch.where(inverse > 0, inverse, inverse.median()).log()
 
 
-def _standard(scores: Tensor) -> Tensor:
+def _standardised(scores: Tensor) -> Tensor:
     """Give each row a mean of 0 and a spread of 1, unless it is constant."""
     require((scores.isfinite().all(), "The span test's scores are not finite: use vlm.dtype=float32."))
     centred = scores - scores.mean(dim=1, keepdim=True)
@@ -84,9 +89,8 @@ def _of_unit_norm(matrix: Tensor) -> Tensor:
     return matrix / norm.clamp(min=1e-30)
 
 
-def _against_the_others(scores: Tensor) -> Tensor:
-    """Some candidates score high in every update, so only the excess over their mean counts."""
-    return scores - scores.mean(dim=0)
+def _keep_input(inputs: Tensors, name: str, _: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+    inputs[name] = arguments[0]
 
 
 @dataclass(frozen=True)
@@ -115,7 +119,8 @@ class SpanTest:
         """Return what A and what B say in modules that share their input, shape (2, updates, candidates).
 
         Args:
-            usual: Inputs such as a client's, by which all are whitened.
+            candidates: Inputs to test, shape (candidates, width).
+            usual: Inputs such as a client's, by which all are whitened, shape (n, width).
         """
         found = torch.zeros(2, len(self.updates), len(candidates))
         if (layer, modules[0], "A") in self.updates[0]:
@@ -124,14 +129,11 @@ class SpanTest:
                 scales * torch.cat([_of_unit_norm(one[layer, m, "A"]) for m in modules])
                 for one in self.updates
             ]
-            found[0] = _standard(self._scores(rows, candidates, whitening(usual, _SHRINKAGE)))
+            found[0] = _standardised(self._scores(rows, candidates, whitening(usual, _SHRINKAGE)))
         for module in modules:
             down, rows = self.start[layer, module, "A"].T, [one[layer, module, "B"] for one in self.updates]
-            found[1] += _standard(self._scores(rows, candidates @ down, whitening(usual @ down)))
+            found[1] += _standardised(self._scores(rows, candidates @ down, whitening(usual @ down)))
         return found
-
-    def _modules(self, layer: int) -> list[str]:
-        return sorted({module for number, module, _ in self.start if number == layer})
 
     def _inputs(self, gallery: Sequence[VisualPrefix]) -> Iterator[tuple[int, tuple[str, ...], Tensor]]:
         """Yield a layer's number, modules that share their input, and that input at all the gallery's tokens.
@@ -141,16 +143,12 @@ class SpanTest:
         states = [self.vlm.batch([Prompt(one, "") for one in some]) for some in batches(gallery, 8)]
         for layer in range(1 + max(number for number, _, _ in self.start)):
             inputs, latest = defaultdict(list), dict[str, Tensor]()
-
-            def keep(
-                module: str, _: nn.Module, arguments: tuple[Tensor, ...], into: Tensors = latest
-            ) -> None:
-                into[module] = arguments[0]
-
             with ExitStack() as hooks:
-                for module in self._modules(layer):
+                for module in sorted({module for number, module, _ in self.start if number == layer}):
                     adapted = self.vlm.decoder.layers[layer].get_submodule(module)
-                    hooks.enter_context(adapted.register_forward_pre_hook(partial(keep, module)))
+                    hooks.enter_context(
+                        adapted.register_forward_pre_hook(partial(_keep_input, latest, module))
+                    )
                 for number, batch in enumerate(states):
                     states[number] = run_layers(self.vlm, range(layer, layer + 1), batch)
                     for values in {id(values): values for values in latest.values()}.values():
@@ -163,13 +161,12 @@ class SpanTest:
         """Score every image for every update, shape (updates, images), by the version of it that fits best."""
         scores = []
         for gallery in galleries:
-            evidence = sum(
-                self._evidence(layer, modules, x, x) for layer, modules, x in self._inputs(gallery)
-            )
-            assert isinstance(evidence, Tensor)
-            of_a, of_b = (_standard(_against_the_others(part)) for part in evidence)
+            layers = [self._evidence(layer, modules, x, x) for layer, modules, x in self._inputs(gallery)]
+            evidence = sum(layers[1:], layers[0])
+            # Some candidates score high in every update, so only the excess over their mean counts.
+            of_a, of_b = (_standardised(part - part.mean(dim=0)) for part in evidence)
             of_tokens = (of_a + _WEIGHT_OF_B * of_b).split([len(one.tokens) for one in gallery], dim=1)
-            scores.append(_standard(torch.stack([part.mean(dim=1) for part in of_tokens], dim=1)))
+            scores.append(_standardised(torch.stack([part.mean(dim=1) for part in of_tokens], dim=1)))
         return torch.stack(scores).amax(dim=0)
 
     def words(self, gallery: Sequence[VisualPrefix]) -> Tensor:
@@ -178,5 +175,5 @@ class SpanTest:
         vocabulary = norm(table).float().cpu()
         _, modules, visual = next(self._inputs(gallery))
         usual = torch.cat([vocabulary[:_COMMON_TOKENS], visual])
-        of_a, of_b = map(_standard, self._evidence(0, modules, vocabulary, usual))
-        return _standard(of_a + _WEIGHT_OF_B * of_b)
+        of_a, of_b = map(_standardised, self._evidence(0, modules, vocabulary, usual))
+        return _standardised(of_a + _WEIGHT_OF_B * of_b)

@@ -82,8 +82,8 @@ class FederatedVictim:
         scenario.vlm_pipeline.fit()
         self._client = Client(self._plan, _RANK, earlier, scenario.vlm.device)
         learner = self._client.learner
-        if adapter := scenario.vlm_pipeline.adapter:
-            adapter.fill(learner.adapters, whole=True)
+        if scenario.vlm_pipeline.adapter:
+            scenario.vlm_pipeline.adapter.fill(learner.adapters, whole=True)
         for index in range(self._rounds[0]):
             self._client.train_round(_Unconnected(), index)
         self._state = {name: values.clone() for name, values in learner.state().items()}

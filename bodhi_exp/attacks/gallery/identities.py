@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
@@ -111,9 +110,3 @@ class IdentityGallery:
         for name, count in Counter(map(self.name_of, victims)).items():
             most[classes[name]] = max(most[classes[name]], count)
         return most.total() / len(victims)
-
-    def rivals(self, classes: Mapping[str, str]) -> Tensor:
-        """Return which identities share a class, shape (identities, identities)."""
-        return torch.tensor(
-            [[classes[one] == classes[other] for other in self.photos] for one in self.photos]
-        )

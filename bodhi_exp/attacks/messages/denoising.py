@@ -22,8 +22,10 @@ def denoised(observed: Tensor, noised: Tensor, variance: float, grid: Grid) -> T
     """
     if not noised.any() or not variance:
         return observed
-    sure = ~noised if int((~noised).sum()) > 1 else torch.ones_like(noised)
-    mean, own_noise = observed[sure].mean(dim=0), variance * bool((sure & noised).any())
+    sure, own_noise = ~noised, 0.0
+    if sure.sum() < 2:  # the prior must then come from the noised vectors themselves
+        sure, own_noise = torch.ones_like(noised), variance
+    mean = observed[sure].mean(dim=0)
     spread = max(float(observed[sure].var(dim=0).mean()) - own_noise, 1e-3 * own_noise)
     weights = torch.where(noised, spread / (spread + variance), 1.0)[..., None]
     usual = mean + (weights * (observed - mean)).sum(dim=0) / (weights.sum(dim=0) + _DOUBT)

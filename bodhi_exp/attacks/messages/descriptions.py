@@ -1,5 +1,6 @@
 """Transforms of a message's rows, shape (n, width), each unaffected by one change that a defence may make."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -17,7 +18,7 @@ class Ranks:
 
     def __init__(self, examples: Sequence[Tensor]) -> None:
         channels = torch.cat(list(examples)).T.contiguous().sort(dim=1).values
-        self._levels = channels[:, :: -(-channels.shape[1] // _QUANTILES)].contiguous()
+        self._levels = channels[:, :: math.ceil(channels.shape[1] / _QUANTILES)].contiguous()
         steps = 2 * self._levels.shape[1] + 2
         self._scores: Tensor = torch.special.ndtri(torch.arange(1, steps) / steps)
 

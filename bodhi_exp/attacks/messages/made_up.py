@@ -38,7 +38,7 @@ def made_up_pairs(
             return
         jitter = torch.from_numpy(rng.standard_normal(source.values.shape, dtype=np.float32))
         dtype = visual.pruned.prompt.visual.tokens.dtype
-        tokens = (source.values + number % 2 * 0.5 * spread * jitter).to(dtype)
+        tokens = (source.values + 0.5 * spread * jitter if number % 2 else source.values).to(dtype)
         site = replace(visual.site, sample=f"made up {number}")
         passage = pipeline.links.tokens(tokens.to(pipeline.encoder.device), site)
         sent = numbers(pipeline, Message(passage.parts))

@@ -1,5 +1,6 @@
 """One image's message as a server reads it."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -90,10 +91,10 @@ class Received:
 
     def folded(self) -> "Received":
         """Fold each square of a very fine grid into one wider row. Nothing is lost, and the attacks stay quick."""
-        factor = -(-max(self.grid) // _FINEST_SIDE)
+        factor = math.ceil(max(self.grid) / _FINEST_SIDE)
         if factor == 1 or self.cells is None:
             return self
-        rows, columns = (-(-side // factor) for side in self.grid)
+        rows, columns = (math.ceil(side / factor) for side in self.grid)
         placed = self.rows(self.cells >= 0)
         assert placed.cells is not None
         full = self.values.mean(dim=0).repeat(len(self.mask), 1).index_copy(0, placed.cells, placed.values)

@@ -60,16 +60,16 @@ def joined(messages: Sequence[Received]) -> Received:
     ).averaged()
 
 
-def _table(rows: Sequence[Tensor], count: int) -> Tensor:
-    """Return one line for each image, less what all images have in common."""
-    table = torch.stack([values[:count].flatten() for values in rows]).double()
-    return table - table.mean(dim=0)
+def _repeatability(describe: Description, first: Sequence[Received], second: Sequence[Received]) -> float:
+    """Return the correlation between two draws of each image under a description, or 0 if it could be chance."""
+    rows = min(len(one.values) for one in (*first, *second))
 
+    def table(draws: Sequence[Received]) -> Tensor:
+        """One line for each image, less what all images have in common."""
+        lines = torch.stack([describe(one.values)[:rows].flatten() for one in draws]).double()
+        return lines - lines.mean(dim=0)
 
-def repeatability(first: Sequence[Tensor], second: Sequence[Tensor]) -> float:
-    """Return the correlation between two draws of each image, or 0 if it could be chance."""
-    count = min(map(len, (*first, *second)))
-    ours, theirs = _table(first, count), _table(second, count)
+    ours, theirs = table(first), table(second)
     products = ours @ theirs.T
     chance = products[~torch.eye(len(products), dtype=torch.bool)].std() * len(products) ** 0.5
     correlation = float(products.trace() / (ours.norm() * theirs.norm()))
@@ -77,14 +77,10 @@ def repeatability(first: Sequence[Tensor], second: Sequence[Tensor]) -> float:
     return correlation if products.trace() > _STANDARD_ERRORS * chance or correlation > 0.99 else 0.0
 
 
-def _under(describe: Description, first: Sequence[Received], second: Sequence[Received]) -> float:
-    return repeatability(*([describe(one.values) for one in side] for side in (first, second)))
-
-
-def agreement(first: Sequence[Received], second: Sequence[Received]) -> float:
-    """Return the correlation between two draws of each image's standardised values, or 0 near chance."""
+def _agreement(first: Sequence[Received], second: Sequence[Received]) -> float:
+    """Return the repeatability of the standardised values themselves."""
     spread = moments(torch.cat([one.values for one in first]).double())[1]
-    return _under(lambda values: values / spread, first, second)
+    return _repeatability(lambda values: values / spread, first, second)
 
 
 def changes_form(first: Sequence[Received], second: Sequence[Received]) -> bool:
@@ -92,8 +88,9 @@ def changes_form(first: Sequence[Received], second: Sequence[Received]) -> bool:
 
     Such a change hides that the draws agree, but not from a description that is blind to it.
     """
-    blind = [_under(one, first, second) for one in (*invariants([one.values for one in first]), lengths)]
-    return max(*blind, likeness_in_any_order(first, second)) > agreement(first, second) + _MORE_REPEATABLE
+    descriptions = [*invariants([one.values for one in first]), lengths]
+    blind = [_repeatability(describe, first, second) for describe in descriptions]
+    return max(*blind, likeness_in_any_order(first, second)) > _agreement(first, second) + _MORE_REPEATABLE
 
 
 def rows_follow_cells(
@@ -114,6 +111,5 @@ def rows_follow_cells(
             for side, one in zip(sides, trio, strict=True):
                 assert one.cells is not None
                 side.append(one.rows(torch.isin(one.cells, shared)))
-    return (
-        len(sides[0]) < 2 or agreement(sides[0], sides[2]) >= agreement(sides[0], sides[1]) - _MORE_REPEATABLE
-    )
+    first, again, other = sides
+    return len(first) < 2 or _agreement(first, other) >= _agreement(first, again) - _MORE_REPEATABLE

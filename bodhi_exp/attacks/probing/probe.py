@@ -1,7 +1,7 @@
 """A classifier of messages, cross-fitted. It is a kernel ridge regression, so refitting it costs one product."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,9 +28,13 @@ class Classifier:
 
     A fit with about as many features as images has so unsteady an error that luck can make it the least. So each
     error counts with its standard deviation under random labels added.
+
+    Args:
+        kernels: Each of shape (public and then victims, public).
+        clusters: Each public example's image or identity.
     """
 
-    def __init__(self, kernels: Iterator[Tensor], clusters: Sequence[str]) -> None:
+    def __init__(self, kernels: Iterable[Tensor], clusters: Sequence[str]) -> None:
         numbers = torch.from_numpy(np.unique(clusters, return_inverse=True)[1])
         together, count = numbers[:, None] == numbers, len(clusters)
         self._operators = []

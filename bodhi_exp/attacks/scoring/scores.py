@@ -77,11 +77,6 @@ def hit_rate(name: str, hits: Sequence[bool], chance: float) -> Score:
     return replace(beside_chance(name, estimate, chance), outcomes=np.asarray(hits, bool))
 
 
-def cross_fitted_hit_rate(name: str, hits: Sequence[bool], chance: float) -> Score:
-    """Score a share of hits among victims that are each other's examples, and so count as half as many."""
-    return beside_chance(name, accuracy(hits, np.arange(len(hits))), chance)
-
-
 def balanced_hit_rate(name: str, hits: Sequence[bool], classes: Sequence[str]) -> Score:
     """Return the mean of each class's hit rate, for which chance is the same however common a class is."""
     _, place, sizes = np.unique(np.asarray(classes), return_inverse=True, return_counts=True)
