@@ -15,7 +15,7 @@ from torch import Tensor
 from bodhi_exp.backbones.base import Backbone, Pretrained, layers_of
 from bodhi_exp.backbones.extractor import identity_of
 from bodhi_exp.backbones.plain import LEADING, SHAPE, PlainBackbone
-from bodhi_exp.core.cache import Cache
+from bodhi_exp.core.cache import Cache, Entry
 from bodhi_exp.core.code import code_digest
 from bodhi_exp.core.errors import one_of, require
 from bodhi_exp.core.filling import Filler
@@ -115,6 +115,14 @@ def encode_ahead(encoder: Encoder, pictures: Iterable[Picture], cache: Cache) ->
         encoder.filler(cache, encoder.batch_size).fill(pictures)
 
 
+def entry_of(filler: Filler[Picture, Any], picture: Picture) -> Entry:
+    """Return one picture's entry. If it is cached, the filler's threads are not started."""
+    entry = filler.cache.get(filler.kind, filler.key(picture))
+    if entry is None:
+        (entry,) = filler.entries([picture])
+    return entry
+
+
 def model_title(model: object) -> str:
     """Return a model's Hub name, or its class and the last part of its folder."""
     name = str(getattr(model, "name", ""))
@@ -167,7 +175,7 @@ class BackboneLayer:
 
     def encoded(self, picture: Picture, cache: Cache) -> EncodedImage:
         """Return a picture's tokens at this layer, on the CPU, computing them at most once."""
-        (entry,) = self.filler(cache, 1).entries([picture])
+        entry = entry_of(self.filler(cache, 1), picture)
         rows, columns, *shape = entry["form"].tolist()
         rank = min(len(shape) + 1, 4) if shape else 3
         return EncodedImage.of(entry["tokens"], (rows, columns), rank, tuple(shape))

@@ -1,7 +1,7 @@
 """The public images from which a codec or a stage takes its statistics."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 
 from PIL import Image
 
@@ -26,6 +26,14 @@ def _part(image: Image.Image, window: tuple[float, ...]) -> Image.Image:
     )
 
 
+@cache
+def _built_in_pictures() -> tuple[Picture, ...]:
+    """They are read once in a process, and lent as copies, which an encoder may change."""
+    images = [photo.load() for photo in Sample().photos()]
+    parts = [_part(image, window) for image in images for window in _WINDOWS]
+    return tuple(replace(Picture.of(part), load=part.copy) for part in parts)
+
+
 @dataclass(frozen=True)
 class PublicImages:
     """Images that anyone may see: up to 64 from the folder `root`, or else the built-in photographs."""
@@ -47,12 +55,9 @@ class PublicImages:
         Args:
             wanted: Random views are added until there are so many images, or 512.
         """
-        if self.root is None:
-            images = [photo.load() for photo in self.photos]
-            pictures = [Picture.of(_part(image, window)) for image in images for window in _WINDOWS]
-        else:
-            pictures = [Picture.of(photo) for photo in self.photos]
-        return pictures + self._views(min(wanted, _MOST_WITH_VIEWS) - len(pictures))
+        pictures = list(_built_in_pictures() if self.root is None else map(Picture.of, self.photos))
+        lacking = min(wanted, _MOST_WITH_VIEWS) - len(pictures)
+        return pictures + self._views(lacking) if lacking > 0 else pictures
 
     def _views(self, count: int) -> list[Picture]:
         """The photographs take turns, so that any number of views is spread over them."""

@@ -28,7 +28,14 @@ MODELS = {
     "qwen3": (["vlm=qwen_vl"], [64, 55, 36], 96),
     "smolvlm": (["vlm=smolvlm", "vlm.tiles=2"], [256, 128, 128], 32),
 }
-TUNING = ["task=finetune", "schedule.rounds=1", "schedule.steps=4", "lora.rank=2", "paradigm.clients=1"]
+TUNING = [
+    "task=finetune",
+    "task.channel=in_process",
+    "schedule.rounds=1",
+    "schedule.steps=4",
+    "lora.rank=2",
+    "paradigm.clients=1",
+]
 
 
 @pytest.fixture

@@ -3,7 +3,9 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -47,40 +49,75 @@ def test_a_partys_own_error_is_the_one_reported():
         run_in_processes(parties, dict.fromkeys(parties, torch.device("cpu")), 1, 60)
 
 
-@pytest.mark.parametrize("victim", ["client-1", "the parent"])
-def test_a_kill_ends_every_process_and_spares_the_checkpoint(bodhi, tmp_path_factory, victim):
-    folder = bodhi.workdir / "run"
-    options = [
-        "task=finetune",
-        "paradigm=split",
-        "paradigm.clients=1",
-        "schedule.rounds=9000",
-        "schedule.steps=1",
-    ]
-    places = [f"workdir='{bodhi.workdir}'", f"hydra.run.dir='{folder}'"]
-    command = [sys.executable, RUN, *options, *on_disk(tmp_path_factory), *places]
-    with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as parent:
-        try:
-            while not (folder / "checkpoint/server/adapters-0003.safetensors").exists():
-                assert parent.poll() is None, parent.stderr.read()
-                time.sleep(0.1)
-            children = parent.children()  # MLflow's process too
-            parties = {c.cmdline()[3]: c for c in children if "multiprocessing" not in c.cmdline()[3]}
-            ports = [c.laddr.ip for child in children for c in child.net_connections()]
-            assert set(parties) == {"server", "client-1"} and ports and set(ports) <= {"127.0.0.1", "::1"}
-            parties.get(victim, parent).kill()
-            said = parent.communicate(timeout=30)[
-                1
-            ]  # which waits for the parties too, as they share the pipe
-        finally:
-            if parent.poll() is None:
-                parent.kill()
-    alive = psutil.wait_procs(children, timeout=3)[1]
+def parties_at_work(parent, folder, has_ended):
+    """Return a run's processes by name, once they have saved three rounds."""
+    while not (folder / "checkpoint/server/adapters-0003.safetensors").exists():
+        assert not has_ended()
+        time.sleep(0.1)
+    children = [child for child in parent.children() if child.status() != psutil.STATUS_ZOMBIE]
+    return {c.cmdline()[3]: c for c in children if "bodhi_exp.training.child" in c.cmdline()}
+
+
+def assert_gone_and_saved(parties, folder):
+    alive = psutil.wait_procs(parties.values(), timeout=3)[1]
+    assert set(parties) == {"server", "client-1"}
     assert all(party.status() == psutil.STATUS_ZOMBIE for party in alive)
     assert max(set(Checkpoints(folder, 0).rounds()) & set(Checkpoints(folder, 1).rounds())) >= 2
-    if victim in parties:
-        assert parent.returncode == 3 and "client-1 was killed" in said and "task.resume=" in said
-        assert "Traceback" not in said and [run.info.status for run in bodhi.store.search("")] == ["FAILED"]
+
+
+def test_killing_a_client_ends_every_process_and_spares_the_checkpoint(bodhi, tmp_path_factory):
+    folder, ended = bodhi.workdir / "run", threading.Event()
+    options = ["paradigm=split", "paradigm.clients=1", "schedule.rounds=9000", "schedule.steps=1"]
+
+    def kill():
+        parties = parties_at_work(psutil.Process(), folder, ended.is_set)
+        try:
+            return parties, {c.laddr.ip for party in parties.values() for c in party.net_connections()}
+        finally:
+            parties["client-1"].kill()
+
+    with ThreadPoolExecutor(1) as pool:
+        killing = pool.submit(kill)
+        try:
+            result = bodhi("task=finetune", *options, *on_disk(tmp_path_factory), folder=folder)
+        finally:
+            ended.set()
+    said = " ".join(result.output.split())
+    assert result.status == 3 and "client-1 was killed" in said and "task.resume=" in said
+    assert "Traceback" not in said and [run.info.status for run in bodhi.store.search("")] == ["FAILED"]
+    parties, addresses = killing.result()
+    assert addresses and addresses <= {"127.0.0.1", "::1"}
+    assert_gone_and_saved(parties, folder)
+
+
+ENDLESS_RUN = """
+import functools, itertools, pathlib, sys, torch
+from bodhi_exp.training.checkpoints import Checkpoints
+from bodhi_exp.training.processes import run_in_processes
+
+def party(checkpoints, channel):
+    for number in itertools.count(1):
+        weights = {"weights": torch.full((1000,), number)}
+        if checkpoints.rank:
+            channel.send(0, "report", weights)
+            channel.receive(0, "report")
+        else:
+            channel.send(1, "report", channel.receive(1, "report"))
+        checkpoints.save(number, weights, [], weights)
+
+parties = {rank: functools.partial(party, Checkpoints(pathlib.Path(sys.argv[1]), rank)) for rank in (0, 1)}
+run_in_processes(parties, dict.fromkeys(parties, torch.device("cpu")), 1, 60)
+"""
+
+
+def test_killing_the_parent_ends_every_process_and_spares_the_checkpoint(tmp_path):
+    with psutil.Popen([sys.executable, "-c", ENDLESS_RUN, tmp_path], stderr=subprocess.PIPE) as parent:
+        try:
+            parties = parties_at_work(parent, tmp_path, parent.poll)
+        finally:
+            parent.kill()
+        parent.communicate(timeout=30)  # which waits for the parties too, as they share the pipe
+    assert_gone_and_saved(parties, tmp_path)
 
 
 def test_torchrun_gives_the_same_result_and_one_record(bodhi, tmp_path_factory):
