@@ -182,19 +182,11 @@ class Auditor:
             tally.name: self._scale_columns(tally) for tally in self._tallies.values() if tally.totals.count
         }
         vectors = None if -1 in self._per_image else max(self._per_image.values(), default=None)
+        per_image = self._reference.epsilon_per_image(vectors) if self._reference and vectors else math.nan
+        figures = {"epsilon_per_image": per_image, "sample_cap": self._settings.max_vectors}
+        judgement = replace(judgement, notes=[*judgement.notes, *notes])
         return build_result(
-            replace(judgement, notes=[*judgement.notes, *notes]),
-            assessment,
-            self._reference,
-            self._magnitudes,
-            scales,
-            {
-                "epsilon_per_image": self._reference.epsilon_per_image(vectors)
-                if self._reference and vectors
-                else math.nan,
-                "sample_cap": self._settings.max_vectors,
-            },
-            vectors,
+            judgement, assessment, self._reference, self._magnitudes, scales, figures, vectors
         )
 
     def _scale_columns(self, tally: LayerTally) -> dict[str, float]:

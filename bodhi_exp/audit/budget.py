@@ -15,9 +15,9 @@ def measured_budget(noise: Noise, judgement: Judgement, releases: int | None) ->
     if noise.clip_norm is None or not judgement.weakest > 0:
         return {}
     budget = {"epsilon_hat_per_vector": noise.accounted(judgement.weakest)}
-    return budget | (
-        {"epsilon_hat_per_image": noise.accounted(judgement.weakest, releases)} if releases else {}
-    )
+    if releases:
+        budget["epsilon_hat_per_image"] = noise.accounted(judgement.weakest, releases)
+    return budget
 
 
 def budget_sentences(noise: Noise, judgement: Judgement, releases: int | None) -> list[str]:
@@ -26,11 +26,11 @@ def budget_sentences(noise: Noise, judgement: Judgement, releases: int | None) -
     if budget:
         where = "Where it is weakest, the" if judgement.varies else "The"
         unit, parts = ("layer", "layers") if noise.clip_scope == "image" else ("vector", "vectors")
-        per_image = (
-            f", and {budget['epsilon_hat_per_image']:.4g} per image, over its {releases:,} noised {parts}"
-            if releases
-            else ""
-        )
+        per_image = ""
+        if releases:
+            per_image = (
+                f", and {budget['epsilon_hat_per_image']:.4g} per image, over its {releases:,} noised {parts}"
+            )
         sentences.append(
             f"{where} measured noise gives epsilon {budget['epsilon_hat_per_vector']:.3g} per {unit}{per_image} "
             f"({noise.terms})."
@@ -42,7 +42,7 @@ def budget_sentences(noise: Noise, judgement: Judgement, releases: int | None) -
     if noise.calibration == "analytic" and noise.scale is None:
         sentences.append(f"The setting is epsilon={noise.epsilon:g}.")
     elif noise.calibration == "ratio" and not math.isnan(judgement.ratio):
-        setting = f", for the setting epsilon={noise.epsilon:g}" * (noise.scale is None)
+        setting = f", for the setting epsilon={noise.epsilon:g}" if noise.scale is None else ""
         sentences.append(
             f"That scale gives an epsilon_hat of {noise.epsilon_at(judgement.ratio):.4g}{setting}. As in the Bodhi "
             "VLM paper, this epsilon only sets the noise's scale, and is no privacy budget."

@@ -63,19 +63,13 @@ def other_correct(
         declared = replace(unclipped, scale=scale)
         yield f"{CORRECT}, {name}", declared, sparse, [_int8(x, dim) for x in noised(declared, sparse)]
     declared, whole = replace(unclipped, scale=2.0), [(2 * x / scale).round() for x in layers]
-    yield (
-        f"{CORRECT}, discrete",
-        declared,
-        whole,
-        [x + _discrete(declared, x.shape, stream(seed, "discrete", n)) for n, x in enumerate(whole)],
-    )
+    observed = [x + _discrete(declared, x.shape, stream(seed, "discrete", n)) for n, x in enumerate(whole)]
+    yield f"{CORRECT}, discrete", declared, whole, observed
     factors = np.geomspace(0.3, 3, layers[0].shape[1])
     declared = replace(noise, scale=tuple(noise.noise_scale * factors))
     yield f"{CORRECT}, scale by channel", declared, list(layers), noised(declared, layers)
-    declared, images = (
-        replace(noise, clip_scope="image"),
-        [x[: len(x) // _TOKENS * _TOKENS].unflatten(0, (-1, _TOKENS)) for x in layers],
-    )
+    declared = replace(noise, clip_scope="image")
+    images = [x[: len(x) // _TOKENS * _TOKENS].unflatten(0, (-1, _TOKENS)) for x in layers]
     yield f"{CORRECT}, clip by image", declared, images, noised(declared, images)
     more = faults.WrongScale(factor=1.005, **asdict(noise))
     yield f"{CORRECT}, 0.5% too much", noise, list(layers), noised(more, layers)

@@ -33,12 +33,26 @@ def observations(pairs: Sequence[LayerPair], mechanism: Mechanism, seed: int) ->
                 )
 
 
-def verdict_on(clean: torch.Tensor, observed: torch.Tensor, declared: Noise | None, seed: int) -> str:
-    """Return the verdict alone, on vectors that are all declared noised."""
-    auditor = Auditor(declared, AuditSettings(replicates=0), seed)
-    for observation in observations(pair_layers(clean, observed, None), NoNoise(), seed):
+def audited(
+    pairs: Sequence[LayerPair],
+    mechanism: Mechanism,
+    declared: Noise | None,
+    settings: AuditSettings,
+    seed: int,
+) -> Auditor:
+    """Return an auditor that has seen all the pairs' `observations`."""
+    auditor = Auditor(declared, settings, seed)
+    for observation in observations(pairs, mechanism, seed):
         auditor.add(observation)
-    return auditor.judgement().verdict
+    return auditor
+
+
+def verdict_on(
+    clean: Any, observed: Any, declared: Noise | None, seed: int, settings: AuditSettings | None = None
+) -> str:
+    """Return the verdict alone, on one layer or several whose vectors are all declared noised."""
+    pairs = pair_layers(clean, observed, None)
+    return audited(pairs, NoNoise(), declared, settings or AuditSettings(), seed).judgement().verdict
 
 
 def _plain(value: Any, name: str) -> Any:
@@ -101,22 +115,19 @@ def audit_features(
     rounded_to = (
         None if precision is None else getattr(precision, "__name__", str(precision)).removeprefix("torch.")
     )
-    auditor = Auditor(
-        reference,
-        AuditSettings(
-            alpha=alpha,
-            replicates=replicates,
-            precision=rounded_to,
-            grid=_plain(grid, "grid"),
-            tolerance=tolerance,
-        ),
-        seed,
+    settings = AuditSettings(
+        alpha=alpha,
+        replicates=replicates,
+        precision=rounded_to,
+        grid=_plain(grid, "grid"),
+        tolerance=tolerance,
     )
     pairs = pair_layers(clean, observed, sensitive, rounded_to)
-    for observation in observations(pairs, NoNoise(), seed):
-        auditor.add(observation)
-    assumed = epsilon is None and scale is None
-    notes = ["epsilon is not used, as scale takes its place."] * (epsilon is not None and scale is not None)
-    notes += ["Neither epsilon nor scale was given, so the noise was tested against epsilon=0.1."] * assumed
+    auditor = audited(pairs, NoNoise(), reference, settings, seed)
+    assumed, notes = epsilon is None and scale is None, []
+    if assumed:
+        notes.append("Neither epsilon nor scale was given, so the noise was tested against epsilon=0.1.")
+    if epsilon is not None and scale is not None:
+        notes.append("epsilon is not used, as scale takes its place.")
     result = auditor.result(Empa(), auditor.evidence(statistics_device(pairs[0].clean.device)), notes)
     return replace(result, metrics=result.metrics | {"epsilon_declared": math.nan}) if assumed else result

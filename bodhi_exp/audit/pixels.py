@@ -82,11 +82,8 @@ class _Simulator:
 
     def encode(self, pictures: Sequence[Image.Image]) -> list[Features]:
         """Return each picture's features, computed afresh in the extractor's batches."""
-        return [
-            f
-            for batch in batches(pictures, self._extractor.batch_size)
-            for f in self._extractor.backbone.encode(batch)
-        ]
+        parts = batches(pictures, self._extractor.batch_size)
+        return [features for batch in parts for features in self._extractor.backbone.encode(batch)]
 
     def perturbed(self, noise: Noise, role: str) -> list[Image.Image]:
         """Return the pictures with noise on their regions, drawn from the stream that `role` names."""
@@ -212,14 +209,8 @@ def audit_pixels(
         "psnr_epsilon_hat": reference.epsilon_at(ratios["psnr"]),
         "sift_epsilon_hat": reference.epsilon_at(ratios["sift"]),
     }
-    assessment = Several(
-        {"verdict": empa} if assessor is empa else {"verdict": empa, "chosen": assessor}
-    ).assess(evidence)
-    return build_result(
-        replace(judgement, notes=[note]),
-        assessment,
-        reference,
-        simulator.magnitudes(seen_features),
-        {},
-        figures,
-    )
+    assessors: dict[str, Assessor] = {"verdict": empa}
+    if assessor is not empa:
+        assessors["chosen"] = assessor
+    assessment, magnitudes = Several(assessors).assess(evidence), simulator.magnitudes(seen_features)
+    return build_result(replace(judgement, notes=[note]), assessment, reference, magnitudes, {}, figures)

@@ -48,13 +48,11 @@ def judge_simulated(
     caught = [factor for factor, p in weaker_p.items() if p <= alpha]
     shortfall = 1 - max(caught, default=math.nan)
     if p_value <= alpha:
-        verdict = (
-            "under_noised"
-            if change < min(expected)
-            else "over_noised"
-            if change > max(expected)
-            else "mismatch"
-        )
+        verdict = "mismatch"
+        if change < min(expected):
+            verdict = "under_noised"
+        elif change > max(expected):
+            verdict = "over_noised"
         finding = (
             f"EMPA: the features do not look like those under the declared pixel noise (p = {p_value:.3g}). They "
             f"moved {math.sqrt(change / (float(np.mean(expected)) or math.nan)):.3g} times as far as it moves them."

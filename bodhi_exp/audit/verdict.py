@@ -78,15 +78,13 @@ def _with_clamps(rejected: Sequence[Test], tallies: Sequence[LayerTally]) -> lis
     for tally in tallies:
         values = tally.vectors * tally.dim
         found = [extreme for extreme in tally.extremes if extreme.is_clamp(values)]
-        if (
-            found
-            and not tally.sums["clean vectors"]
-            and any(test.layer in (None, tally.name) for test in rejected)
-        ):
+        is_suspect = any(test.layer in (None, tally.name) for test in rejected)
+        if found and is_suspect and not tally.sums["clean vectors"]:
             finding = found[0].finding(values, f"in layer {tally.name}")
             clamps.append(Test("clamping/level", "layer", tally.name, 0.0, finding))
             shares[tally.name] = sum(extreme.held for extreme in found) / values
-    shares |= {None: max(shares.values())} if shares else {}
+    if shares:
+        shares[None] = max(shares.values())
 
     def stands(test: Test) -> bool:
         broad_shortfall = (
@@ -113,13 +111,8 @@ def _explains(cause: Test, effect: Test) -> bool:
         reaches = same_place and not (cause.check == "coverage" and cause.layer is None and effect.layer)
         return earlier and reaches and (broad or narrow or effect.check != "scale")
     if cause.name == effect.name:
-        return (
-            same_place
-            and broad
-            and narrow
-            and cause.check != "coverage"
-            and cause.too_little == effect.too_little
-        )
+        same_direction = cause.too_little == effect.too_little
+        return same_place and same_direction and broad and narrow and cause.check != "coverage"
     return same_place and cause.explanatory > effect.explanatory
 
 
@@ -162,21 +155,23 @@ def _notes(tallies: Sequence[LayerTally]) -> list[str]:
         )
     if erased := values - pooled(tallies).count:
         notes.append(f"{erased:,.0f} values are held too coarsely for this noise, and were not tested.")
-    if coarse := (share := sum(tally.sums["coarse"] for tally in tallies) / values) > 0.01:
+    coarse = sum(tally.sums["coarse"] for tally in tallies) / values
+    if coarse > 0.01:
         notes.append(
-            f"{share:.0%} of the values are rounded too coarsely for most checks of independence. Repeats among them "
+            f"{coarse:.0%} of the values are rounded too coarsely for most checks of independence. Repeats among them "
             f"were sought in a layer's first {FIRST_VECTORS:,} vectors and the first vector of {LATER_IMAGES:,} more "
             "images, if those have 32 values or more."
         )
     if partly := [tally for tally in tallies if len(tally.block) < tally.vectors]:
         seen = sum(len(tally.block) for tally in tallies) / sum(tally.vectors for tally in tallies)
-        later = any(tally.vectors > LEADING_VECTORS for tally in partly)
+        repeats = f"Exact repeats were sought in the first {BITS} values of every vector"
+        if coarse > 0.01:
+            repeats += " that is held finely"
+        if any(tally.vectors > LEADING_VECTORS for tally in partly):
+            repeats += f", and near ones in each layer's first {LEADING_VECTORS:,}"
+            repeats += ", as was noise that cancels in small pools"
         notes.append(
-            f"Patterns and correlated pairs were sought in the first {100 * seen:.2g}% of the vectors only. Exact "
-            f"repeats were sought in the first {BITS} values of every vector{' that is held finely' * coarse}"
-            + f", and near ones in each layer's first {LEADING_VECTORS:,}, as was noise that cancels in small pools"
-            * later
-            + "."
+            f"Patterns and correlated pairs were sought in the first {100 * seen:.2g}% of the vectors only. {repeats}."
         )
     if tallies[0].noise.clip_norm is not None and not skipped_clip_would_show(tallies):
         notes.append(
@@ -200,25 +195,18 @@ def judge(tallies: Sequence[LayerTally], alpha: float) -> Judgement:
     if not totals.count:
         return Judgement(verdict, findings, failed=failed)
     interval = ratio_interval(totals, noise.law, alpha)
-    ratio, notes, (least, most) = (
-        float(totals.ratio(noise.law)),
-        _notes(tallies),
-        tallies[0].settings.forgiven,
-    )
-    if verdict == "consistent" and noise.epsilon_at(interval[0]) > TOLERATED_EPSILON * noise.epsilon_at(
-        least
-    ):
+    ratio, notes = float(totals.ratio(noise.law)), _notes(tallies)
+    least, most = tallies[0].settings.forgiven
+    admits_too_much = noise.epsilon_at(interval[0]) > TOLERATED_EPSILON * noise.epsilon_at(least)
+    if verdict == "consistent" and admits_too_much:
         verdict = "inconclusive"
         findings = [
             f"Scale: {totals.count:,.0f} values still admit {interval[0]:.3g} times the declared scale. Audit more "
             "vectors, or round them less."
         ]
     if verdict == "consistent" and totals.scale_p(noise.law, (1, 1)) <= alpha * _POOLED_SCALE_SHARE:
-        amount, limit = (
-            (f"{1 - ratio:.2%} too little", 1 - least)
-            if ratio < 1
-            else (f"{ratio - 1:.2%} too much", most - 1)
-        )
+        amount = f"{1 - ratio:.2%} too little" if ratio < 1 else f"{ratio - 1:.2%} too much"
+        limit = 1 - least if ratio < 1 else most - 1
         notes.insert(0, f"There is {amount} noise, which the tolerance of {100 * limit:.3g}% forgives.")
     only_scale = all(test.check == "scale" for test in causes)
     overall = float(totals.ratio_bounds(noise.law)[0])

@@ -43,7 +43,7 @@ class TextSpace(Protocol):
 
 
 @runtime_checkable
-class Detector(Protocol):
+class DetectionHead(Protocol):
     """A backbone whose extras hold `boxes` (left, top, right, bottom, from 0 to 1) and `confidences`."""
 
     def labels(self) -> Sequence[str]:

@@ -59,12 +59,8 @@ class PlainBackbone(Checked):
     device: str = field(default="auto", compare=False)
 
     def conditions(self) -> list[tuple[object, str]]:
-        return [
-            (
-                callable(self.module),
-                f"The encoder is a {type(self.module).__name__}: give a module or a function.",
-            )
-        ]
+        problem = f"The encoder is a {type(self.module).__name__}: give a module or a function."
+        return [(callable(self.module), problem)]
 
     @cached_property
     def _placed(self) -> tuple[Callable[[Tensor], Any], torch.device, torch.dtype]:

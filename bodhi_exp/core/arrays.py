@@ -79,13 +79,9 @@ def all_finite(values: Tensor) -> bool:
 def as_vectors(values: Any, name: str) -> Tensor:
     """Return finite vectors of shape (..., n, dim) as float32 or float64."""
     tensor = widened(as_tensor(values, name))
-    require(
-        (
-            tensor.ndim >= 2 and tensor.numel(),
-            f"{name} has shape {tuple(tensor.shape)}: give (..., n, dim), not empty.",
-        ),
-        (all_finite(tensor), f"{name} holds NaN or infinity: remove or replace those values."),
-    )
+    if tensor.ndim < 2 or not tensor.numel():
+        raise InputError(f"{name} has shape {tuple(tensor.shape)}: give (..., n, dim), not empty.")
+    require((all_finite(tensor), f"{name} holds NaN or infinity: remove or replace those values."))
     return tensor
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from bodhi_exp.core.errors import nearest, require
+from bodhi_exp.core.errors import InputError, nearest, require
 
 NAMED_SETS = {"traffic": ("person", "car", "truck", "bus")}
 
@@ -23,12 +23,9 @@ def concept_list(concepts: str | Sequence[str]) -> tuple[str, ...]:
 def require_known(concepts: Iterable[str], known: Iterable[str], owner: str, remedy: str = "") -> None:
     """Raise for each concept that is not among the labels that `owner` knows, and name the nearest."""
     names = {plain(name) for name in known}
-    require(
-        *(
-            (
-                plain(name) in names,
-                f"{owner} has no '{name}'. Nearest: {nearest(plain(name), names)}.{remedy}",
-            )
-            for name in concepts
-        )
-    )
+    unknown = [name for name in concepts if plain(name) not in names]
+    if unknown:
+        lines = [
+            f"{owner} has no '{name}'. Nearest: {nearest(plain(name), names)}.{remedy}" for name in unknown
+        ]
+        raise InputError("\n".join(lines))

@@ -36,11 +36,9 @@ def _penalties(vectors: Tensor, labels: Tensor, ranges: Tensor, k: int) -> Tenso
     members = vectors.index_select(0, labels.argsort())
     regular = max(len(labels) // k - 1, 0) * k
     last = certainty_penalty(members[None, regular:], ranges)
-    return (
-        torch.cat([certainty_penalty(members[:regular].unflatten(0, (-1, k)), ranges), last])
-        if regular
-        else last
-    )
+    if not regular:
+        return last
+    return torch.cat([certainty_penalty(members[:regular].unflatten(0, (-1, k)), ranges), last])
 
 
 def _cluster(scene: Scene, k: int) -> dict[str, Tensor]:
@@ -49,12 +47,9 @@ def _cluster(scene: Scene, k: int) -> dict[str, Tensor]:
     labels, penalties = torch.empty(sum(sizes), dtype=torch.int64), torch.empty(sum(sizes))
     alike = defaultdict(list)
     for index, layer in enumerate(scene.layers):
-        for cells in (tiles := _tiles(layer.grid)):
-            vectors = (
-                scene.unit_vectors[index]
-                if len(tiles) == 1
-                else scene.unit_vectors[index].index_select(0, cells)
-            )
+        tiles, whole = _tiles(layer.grid), scene.unit_vectors[index]
+        for cells in tiles:
+            vectors = whole if len(tiles) == 1 else whole.index_select(0, cells)
             alike[vectors.shape].append((vectors, cells + sum(sizes[:index]), scene.ranges[index]))
     used = 0
     for sets in alike.values():

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from bodhi_exp.backbones.extractor import Extractor
 from bodhi_exp.core.code import code_digest
-from bodhi_exp.core.errors import require
+from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.identity import describe, digest
 from bodhi_exp.core.layers import Features, Layer
 from bodhi_exp.core.progress import track
@@ -46,16 +46,16 @@ def group_scene(grouping: Grouping, scene: Scene) -> Grouped:
     groups = grouping.group(scene)
     fits = [tuple(g.sensitive.shape) for g in groups] == [(len(layer.values),) for layer in scene.layers]
     require((fits, f"{type(grouping).__name__} must return one group per layer, with a flag per vector."))
-    penalties = [
-        [
-            float(certainty_penalty(vectors.index_select(0, members.nonzero()[:, 0]), ranges))
-            if members.any()
-            else math.nan
-            for members in (group.sensitive, ~group.sensitive)
-        ]
-        for group, vectors, ranges in zip(groups, scene.unit_vectors, scene.ranges, strict=True)
-    ]
-    return Grouped(scene.layers, groups, torch.tensor(penalties), scene.scores)
+    penalties = torch.full((len(groups), 2), math.nan)
+    for depth, (group, vectors, ranges) in enumerate(
+        zip(groups, scene.unit_vectors, scene.ranges, strict=True)
+    ):
+        for side, members in enumerate((group.sensitive, ~group.sensitive)):
+            if members.any():
+                penalties[depth, side] = certainty_penalty(
+                    vectors.index_select(0, members.nonzero()[:, 0]), ranges
+                )
+    return Grouped(scene.layers, groups, penalties, scene.scores)
 
 
 def selector(threshold: Threshold, cutoffs: Sequence[float] | None = None) -> Callable[[int, Tensor], Tensor]:
@@ -104,10 +104,11 @@ class Grouper:
 
         def score() -> dict[str, Tensor]:
             scores = self.sensitivity.score(Subject(photo, features, self.extractor), self.concepts)
-            fits = [tuple(s.shape) for s in scores] == [(size,) for size in sizes] and torch.cat(
-                scores
-            ).isfinite().all()
-            require((fits, f"{type(self.sensitivity).__name__} must return one finite score per vector."))
+            fits = [tuple(s.shape) for s in scores] == [(size,) for size in sizes]
+            if not fits or not torch.cat(scores).isfinite().all():
+                raise InputError(
+                    f"{type(self.sensitivity).__name__} must return one finite score per vector."
+                )
             self.scored += 1
             return {"scores": torch.cat(scores).float()}
 

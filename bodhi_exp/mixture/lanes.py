@@ -1,6 +1,7 @@
 """One processor register of float32 values, as a type for compiled code.
 
-Left to itself, the compiler checks for overlapping arrays before every short loop, which costs as much as the loop.
+Left to itself, the compiler checks for overlapping arrays before every short loop, which costs as much as the loop:
+the same kernels in plain Numba take four to five times as long, and are slower than BLAS.
 """
 
 import operator
@@ -66,9 +67,8 @@ def prefetch(_typing: Any, array: Any, row: Any, column: Any) -> Any:
         address, number = _address(context, builder, array, *given), ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [address.type, number, number, number])
         fetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(
-            fetch, [address, number(0), number(2), number(1)]
-        )  # to read, into the second cache, as data
+        # The three numbers ask for a read, into the second cache, of data.
+        builder.call(fetch, [address, number(0), number(2), number(1)])
         return context.get_dummy_value()
 
     return types.void(array, types.intp, types.intp), emit

@@ -64,9 +64,8 @@ def _is_code(grey: Image.Image, patch: Patch, scale: float) -> bool:
         return False
     if _stands_alone(grey, patch, scale):
         return True
-    if (
-        np.corrcoef(pixels.ravel(), is_light.ravel())[0, 1] ** 2 < 0.7
-    ):  # the two tones vary from place to place
+    # Outside a code, the two tones vary from place to place.
+    if np.corrcoef(pixels.ravel(), is_light.ravel())[0, 1] ** 2 < 0.7:
         return False
     parallel, square = _alignment(pixels)
     is_crisp = patch.score > 0.91 and crossings > 6
@@ -82,8 +81,7 @@ def find_barcodes(image: Image.Image) -> Iterator[Rectangle]:
         for patch in patches(grey, scale, _two_tone_scores, _TWO_TONES):
             if _is_code(grey, patch, scale):
                 code = patch.rectangle.grown(_WINDOW / 2 / scale)
-                if (
-                    code.length > 2 * code.height
-                ):  # the wide bars at a code's ends have too few edges to be marked
+                # The wide bars at a code's ends have too few edges to be marked.
+                if code.length > 2 * code.height:
                     code = replace(code, length=code.length + 2 * _WINDOW / scale)
                 yield code

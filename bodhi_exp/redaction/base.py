@@ -14,6 +14,7 @@ from PIL import Image
 from torch import Tensor
 
 from bodhi_exp.core.cache import Cache
+from bodhi_exp.core.constraints import Checked, Share
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.identity import name_of
 from bodhi_exp.data.photos import Photo
@@ -32,29 +33,21 @@ def painted(boxes: Tensor, size: tuple[int, int]) -> NDArray[np.bool_]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Redaction(ABC):
+class Redaction(Checked, ABC):
     """Finds sensitive boxes in an image and paints them grey. A subclass gives `find`.
 
     Args:
         margin: Each box grows by this share of the image's side, in every direction.
     """
 
-    margin: float = 0.01
-
-    def __post_init__(self) -> None:
-        require(*self.conditions())
-
-    def conditions(self) -> list[tuple[object, str]]:
-        """Return the checks of the settings, for `require`."""
-        problem = f"redaction.margin={self.margin} is a share of the image's side: give 0 to 1, such as 0.01."
-        return [(0 <= self.margin <= 1, problem)]
+    margin: Share = 0.01
 
     @property
     def label(self) -> str:
         """The redaction's name in a table."""
         return type(self).__name__.lower()
 
-    def check(self, photos: Sequence[Photo]) -> None:  # noqa: B027
+    def check(self, photos: Sequence[Photo]) -> None:
         """Raise if the redaction cannot serve these photographs. No model is loaded."""
 
     @abstractmethod

@@ -7,11 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
-from bodhi_exp.backbones import base
+from bodhi_exp.backbones.base import DetectionHead
 from bodhi_exp.backbones.detr import Detr
 from bodhi_exp.backbones.extractor import identity_of
 from bodhi_exp.core.cache import Cache, Entry
 from bodhi_exp.core.concepts import concept_list, plain, require_known
+from bodhi_exp.core.constraints import Fraction
 from bodhi_exp.core.identity import digest, name_of
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.pictures import Picture
@@ -29,16 +30,12 @@ class Detector(Redaction):
 
     model: Any = field(default_factory=Detr)
     concepts: str | Sequence[str] = ("person",)
-    threshold: float = 0.1
+    threshold: Fraction = 0.1
     margin: float = 0.03
 
     def conditions(self) -> list[tuple[object, str]]:
         problem = f"redaction.model is a {name_of(self.model)}, which detects nothing: give detr or yolo."
-        return [
-            *super().conditions(),
-            (isinstance(self.model, base.Detector), problem),
-            (0 < self.threshold < 1, f"redaction.threshold={self.threshold} must lie between 0 and 1."),
-        ]
+        return [(isinstance(self.model, DetectionHead), problem)]
 
     def fingerprint(self) -> str:
         """Return a digest of the detector's weights, for cache keys."""

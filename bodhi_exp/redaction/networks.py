@@ -26,7 +26,7 @@ _LONGEST_LINE = 200  # in heights. The reader's memory grows with the square of 
 
 
 @dataclass(frozen=True)
-class Reading:
+class LineReading:
     """The text along a rectangle, read in the direction of its length, and the confidence in each character."""
 
     rectangle: Rectangle
@@ -80,19 +80,19 @@ def text_scores(pixels: NDArray[np.uint8], ground: int | None = None) -> NDArray
     return np.asarray(scores[_BORDER : _BORDER + rows, _BORDER : _BORDER + columns])
 
 
-def _read(image: Image.Image, rectangle: Rectangle) -> Reading:
+def _read(image: Image.Image, rectangle: Rectangle) -> LineReading:
     if rectangle.length > _LONGEST_LINE * rectangle.height:
-        return Reading(rectangle, "", ())
+        return LineReading(rectangle, "", ())
     pixels = rectangle.cut(image, _LINE_HEIGHT)
     missing = max(0, 2 * _LINE_HEIGHT - pixels.shape[1])
     chances = _run("Rec", np.pad(pixels, [(0, 0), (0, missing), (0, 0)], constant_values=128))
     best = chances.argmax(axis=1)
     starts = (best > 0) & (np.diff(best, prepend=0) != 0)  # greedy decoding of CTC
     text = "".join(_alphabet()[index] for index in best[starts])
-    return Reading(rectangle, text, tuple(chances.max(axis=1)[starts].tolist()))
+    return LineReading(rectangle, text, tuple(chances.max(axis=1)[starts].tolist()))
 
 
-def readings(image: Image.Image, rectangle: Rectangle) -> list[Reading]:
+def readings(image: Image.Image, rectangle: Rectangle) -> list[LineReading]:
     """Read a line both ways up, and what may be a single character, whose shape gives no direction, four ways."""
     angles = [rectangle.angle, rectangle.angle + 180]
     if rectangle.length < 2 * rectangle.height:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from importlib import import_module, metadata
+from importlib import metadata
 from importlib.util import find_spec
 
 import numpy as np
@@ -27,9 +27,12 @@ from bodhi_exp.redaction.patterns import narrowed
 
 
 def _boxes(image: Image.Image, patterns: Sequence[str] | None) -> Entry:
-    # These two need OpenCV, which comes with the extra.
-    text = list(import_module("bodhi_exp.redaction.text").find_text(image))
-    barcodes = list(import_module("bodhi_exp.redaction.barcodes").find_barcodes(image))
+    from bodhi_exp.redaction.barcodes import (
+        find_barcodes,  # these two need OpenCV, which comes with the extra
+    )
+    from bodhi_exp.redaction.text import find_text
+
+    text, barcodes = list(find_text(image)), list(find_barcodes(image))
     found = text + barcodes if patterns is None else narrowed(image, text, barcodes, patterns)
     boxes = np.concatenate([np.zeros((0, 4)), *(rectangle.boxes() for rectangle in found)])
     return {"boxes": torch.from_numpy(boxes / (image.size * 2)).clamp(0, 1)}
@@ -44,7 +47,9 @@ def _is_pattern(text: object) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class Ocr(Redaction):
-    """Blanks all text, whether or not it can be read, and barcodes and QR codes.
+    """Blanks the text that it detects, whether or not it can be read, and barcodes and QR codes.
+
+    Lettering in a scene, such as on a sign or a shirt, can escape it.
 
     Args:
         patterns: Regular expressions, which ignore case. If given, a line that is read clearly and matches none
@@ -55,13 +60,13 @@ class Ocr(Redaction):
 
     def conditions(self) -> list[tuple[object, str]]:
         if self.patterns is None:
-            return super().conditions()
+            return []
         if not self.patterns or isinstance(self.patterns, str) or not isinstance(self.patterns, Sequence):
             problem = (
-                "redaction.patterns must list a regular expression or more, or be null to blank all text."
+                "redaction.patterns must list a regular expression or more, or be null to blank any text."
             )
-            return [*super().conditions(), (False, problem)]
-        return super().conditions() + [
+            return [(False, problem)]
+        return [
             (_is_pattern(p), f"redaction.patterns holds {p}, which is no regular expression in quotes.")
             for p in self.patterns
         ]

@@ -9,13 +9,13 @@ from itertools import product
 import numpy as np
 from PIL import Image
 
-from bodhi_exp.redaction.networks import Reading, readings
+from bodhi_exp.redaction.networks import LineReading, readings
 from bodhi_exp.redaction.rectangles import Rectangle
 
 _LEGIBLE, _PLAUSIBLE = 0.9, 0.5  # mean confidences
 
 
-def _confidence(reading: Reading) -> float:
+def _confidence(reading: LineReading) -> float:
     return float(np.mean(reading.confidences)) if reading.text.strip() else 0
 
 
@@ -37,9 +37,9 @@ def _surrounds(rectangle: Rectangle, lines: Sequence[Rectangle]) -> bool:
     return bool(rectangle.holds(centres.reshape(-1, 2)).any())
 
 
-def _transcribe(image: Image.Image, found: Iterable[Rectangle]) -> tuple[list[Reading], list[Rectangle]]:
+def _transcribe(image: Image.Image, found: Iterable[Rectangle]) -> tuple[list[LineReading], list[Rectangle]]:
     """Return every plausible reading of some finds, and the finds that are legible. Repeats are read once."""
-    read: list[Reading] = []
+    read: list[LineReading] = []
     legible: list[Rectangle] = []
     passed: list[Rectangle] = []
     for rectangle in found:
@@ -58,7 +58,7 @@ def _transcribe(image: Image.Image, found: Iterable[Rectangle]) -> tuple[list[Re
 class _Row:
     """Readings that stand side by side, such as the digits in a form's boxes."""
 
-    pieces: tuple[Reading, ...]
+    pieces: tuple[LineReading, ...]
 
     @cached_property
     def spellings(self) -> set[str]:
@@ -67,7 +67,7 @@ class _Row:
         return {text, text.replace(" ", ""), re.sub(r"[\s|\[\]_]", "", text)}
 
 
-def _neighbours(read: Sequence[Reading]) -> Iterator[tuple[int | None, list[int]]]:
+def _neighbours(read: Sequence[LineReading]) -> Iterator[tuple[int | None, list[int]]]:
     """Yield for each reading the index of the next one in its row, if any, and those of the ones just below it."""
     centres = np.array([[one.rectangle.x, one.rectangle.y] for one in read])
     lengths, heights = np.array([[one.rectangle.length, one.rectangle.height] for one in read]).T
@@ -93,7 +93,7 @@ def _wraps(pattern: re.Pattern[str], upper: _Row, lower: _Row) -> bool:
     return False
 
 
-def matching(read: Sequence[Reading], patterns: Sequence[str]) -> list[Rectangle]:
+def matching(read: Sequence[LineReading], patterns: Sequence[str]) -> list[Rectangle]:
     """Return the rectangles of the rows of text that hold a match, or a part of one that wraps onto the next row."""
     if not read:
         return []

@@ -61,9 +61,8 @@ class Rectangle:
         points = self.points(rows, max(1, round(rows * self.length / self.height)))
         first = np.clip(points.min(axis=(0, 1)) - 1, 0, np.subtract(image.size, 1)).astype(int)
         last = np.clip(points.max(axis=(0, 1)) + 2, 1, image.size).astype(int)
-        factor = max(
-            1, int(self.height / rows)
-        )  # averaging first keeps thin strokes from falling between points
+        # Averaging first keeps thin strokes from falling between points.
+        factor = max(1, int(self.height / rows))
         part = np.atleast_3d(np.asarray(image.reduce(factor, (*first, *last))))
         places = ((points - first) / factor - 0.5).transpose(2, 0, 1)[::-1]
         bands = [

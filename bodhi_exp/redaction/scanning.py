@@ -13,7 +13,7 @@ from PIL import Image
 from bodhi_exp.redaction.rectangles import Rectangle
 
 # From a tile's pixels to a score from 0 to 1 for each of them.
-Scorer = Callable[[NDArray[np.uint8]], NDArray[np.float32]]
+TileScorer = Callable[[NDArray[np.uint8]], NDArray[np.float32]]
 
 _TILE, _OVERLAP = 1280, 128
 _ENLARGED_PIXELS = 2_000_000
@@ -52,7 +52,7 @@ def _spans(length: int) -> list[slice]:
     return [slice(n * stride, (n + 1) * stride + _OVERLAP) for n in range(count)]
 
 
-def _scores(pixels: NDArray[np.uint8], scorer: Scorer) -> NDArray[np.uint8]:
+def _scores(pixels: NDArray[np.uint8], scorer: TileScorer) -> NDArray[np.uint8]:
     """Return each pixel's highest score in any tile, from 0 to 255."""
     scores = np.zeros(pixels.shape[:2], dtype=np.uint8)
     for place in product(*map(_spans, scores.shape)):
@@ -62,7 +62,7 @@ def _scores(pixels: NDArray[np.uint8], scorer: Scorer) -> NDArray[np.uint8]:
     return scores
 
 
-def patches(image: Image.Image, scale: float, scorer: Scorer, threshold: float) -> Iterator[Patch]:
+def patches(image: Image.Image, scale: float, scorer: TileScorer, threshold: float) -> Iterator[Patch]:
     """Yield the patches that score over a threshold in the picture at one scale.
 
     The tiles' scores are put together first, so a patch that crosses tiles stays whole.

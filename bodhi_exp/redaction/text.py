@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 from scipy import ndimage
 
-from bodhi_exp.redaction.networks import Reading, readings, text_scores
+from bodhi_exp.redaction.networks import LineReading, readings, text_scores
 from bodhi_exp.redaction.rectangles import Rectangle
 from bodhi_exp.redaction.scanning import patches, scales
 
@@ -54,7 +54,7 @@ def _two_colour_share(pixels: NDArray[np.uint8]) -> float:
     return float((distances < 0.15 * np.linalg.norm(pair[0] - pair[1])).mean())
 
 
-def _sure_characters(reading: Reading) -> int:
+def _sure_characters(reading: LineReading) -> int:
     read = zip(reading.text, reading.confidences, strict=True)
     return sum(character.isalnum() and confidence > 0.97 for character, confidence in read)
 

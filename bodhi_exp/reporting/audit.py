@@ -55,7 +55,7 @@ _LAYER_COLUMNS = [
 def _lead(result: AuditResult, reference: Noise | None, alpha: float, self_test: bool) -> list[str]:
     sentences, figures = [], result.metrics
     if reference is not None and not math.isnan(result.scale_ratio):
-        interval = ""
+        interval, or_more = "", " or more" if isinstance(reference.scale, Sequence) else ""
         if not math.isnan(figures["scale_low"]):
             caveat = "" if result.interval_reliable else ", unreliable because another check failed"
             interval = (
@@ -64,7 +64,7 @@ def _lead(result: AuditResult, reference: Noise | None, alpha: float, self_test:
             )
         sentences.append(
             f"The measured scale is {result.scale_ratio:.4f} times the declared {reference.law.title} scale of "
-            f"{reference.noise_scale:.4g}{' or more' * isinstance(reference.scale, Sequence)}{interval}."
+            f"{reference.noise_scale:.4g}{or_more}{interval}."
         )
     leads = "epsilon_hat_per_vector" in figures
     sentences = [*result.budget, *sentences] if leads else [*sentences, *result.budget]
@@ -87,11 +87,8 @@ def _meaning(result: AuditResult, alpha: float) -> list[str]:
             f"The smallest shortfall of scale that this audit would reliably catch is {100 * shortfall:.2g}%."
         )
     forgiven = any("the tolerance of" in note for note in result.notes)
-    if (
-        result.verdict == "consistent"
-        and not forgiven
-        and (figures["scale_low"] > 1 or figures["scale_high"] < 1)
-    ):
+    misses_one = figures["scale_low"] > 1 or figures["scale_high"] < 1
+    if result.verdict == "consistent" and misses_one and not forgiven:
         points.append(
             "The interval misses 1, but narrowly: the verdict also allows for the many checks that it makes."
         )
@@ -170,12 +167,10 @@ def _tradeoff(result: AuditResult) -> list[Block]:
             f" The attacks and the probe had the audited features of {figures['attacked_images']:.0f} images, and "
             "were told where the noise is and how large. A failed attack is no proof of privacy."
         )
-        caption += " They take the noise to be independent, so here they may understate." * (
-            result.verdict == "mismatch"
-        )
-        caption += " The probe needs other annotated objects, so there is no utility." * (
-            "utility" not in figures
-        )
+        if result.verdict == "mismatch":
+            caption += " They take the noise to be independent, so here they may understate."
+        if "utility" not in figures:
+            caption += " The probe needs other annotated objects, so there is no utility."
     frame = pd.DataFrame(rows, columns=["figure", "with the noise", "baseline", "without noise"])
     return [Table("tradeoff", "What the noise hides, and what it costs", frame, caption)] if rows else []
 
@@ -215,14 +210,8 @@ def audit_page(
         blocks.append(Gallery("Sensitive regions", pictures, caption))
     if not layers.empty:
         caption = "BAS expected is its mean for correct noise. layers.csv has every column."
-        blocks.append(
-            Table(
-                "noise",
-                "The noise in each layer",
-                layers[[c for c in _LAYER_COLUMNS if c in layers]],
-                caption,
-            )
-        )
+        shown = layers[[column for column in _LAYER_COLUMNS if column in layers]]
+        blocks.append(Table("noise", "The noise in each layer", shown, caption))
         blocks.append(Table("layers", "", layers))
     if not groups.empty:
         caption = (
@@ -240,14 +229,8 @@ def audit_page(
             "Each p-value compares the figure with draws of the declared noise. Only for noise on "
             "pixels does BAS decide the verdict."
         )
-        blocks.append(
-            Table(
-                "assessors",
-                "Assessors",
-                pd.DataFrame(baselines, columns=["assessor", "value", "p_value"]),
-                caption,
-            )
-        )
+        assessors = pd.DataFrame(baselines, columns=["assessor", "value", "p_value"])
+        blocks.append(Table("assessors", "Assessors", assessors, caption))
     blocks += charts
     if not images.empty:
         blocks.append(Table("images", "", images, private=True))

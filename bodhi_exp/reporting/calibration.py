@@ -62,34 +62,15 @@ def calibration_page(
         "alone. The other assessors are calibrated against the reference. "
         "The further correct pipelines have the verdict alone."
     )
-    table = (
-        _wide(rates.assign(text=texts), "text")
-        .fillna("")
-        .sort_index(level="features", sort_remaining=False)
-        .reset_index()
-    )
+    table = _wide(rates.assign(text=texts), "text").fillna("")
+    table = table.sort_index(level="features", sort_remaining=False).reset_index()
+    title, headers = "Flagged (%), with exact 95% intervals", list(map(capital, _in_words(table)))
     sources = list(_wide(rates, "rate").groupby(level="features", sort=False))
-    blocks: list[Block] = [
-        *(
-            Chart(
-                "calibration" if source == sources[-1][0] else f"calibration_{source}",
-                f"False alarms and power on {source} features",
-                rate_chart(part.droplevel("features")),
-                caption,
-            )
-            for source, part in sources
-        ),
-        Table(
-            "table",
-            "Flagged (%), with exact 95% intervals",
-            table,
-            headers=list(map(capital, _in_words(table))),
-        ),
-        Table("calibration", "", rates),
-    ]
-    tex = to_latex(
-        table.set_axis(list(map(capital, _in_words(table))), axis=1),
-        2,
-        "Flagged (%), with exact 95% intervals.",
-    )
+    blocks: list[Block] = []
+    for source, part in sources:
+        name = "calibration" if source == sources[-1][0] else f"calibration_{source}"
+        figure = rate_chart(part.droplevel("features"))
+        blocks.append(Chart(name, f"False alarms and power on {source} features", figure, caption))
+    blocks += [Table("table", title, table, headers=headers), Table("calibration", "", rates)]
+    tex = to_latex(table.set_axis(headers, axis=1), 2, f"{title}.")
     return Page("How far each assessor can be trusted", lead, blocks, texts={"table.tex": tex})

@@ -6,10 +6,10 @@ from typing import Literal
 
 from torch import Tensor
 
-from bodhi_exp.backbones.base import Backbone, Detector, TextSpace
+from bodhi_exp.backbones.base import Backbone, DetectionHead, TextSpace
 from bodhi_exp.backbones.extractor import Extractor
 from bodhi_exp.core.concepts import require_known
-from bodhi_exp.core.errors import require
+from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.geometry import resample
 from bodhi_exp.sensitivity.base import Subject
 from bodhi_exp.sensitivity.detections import detection_scores
@@ -34,20 +34,14 @@ class Concepts:
 
     def for_backbone(self, backbone: Backbone, concepts: Sequence[str]) -> "Concepts":
         """Return this source with its model settled, having checked that the model knows the concepts."""
-        model = self.model or (None if isinstance(backbone, TextSpace | Detector) else self.fallback)
+        model = self.model or (None if isinstance(backbone, TextSpace | DetectionHead) else self.fallback)
         scorer = model or backbone
-        require(
-            (
-                isinstance(scorer, TextSpace | Detector),
-                f"{type(scorer).__name__} has no text tower or detector head: use sensitivity=siglip, "
-                "detr or annotations.",
-            ),
-            (
-                self.method == "cosine" or set(self.background) - set(concepts),
-                "sensitivity.background needs a prompt.",
-            ),
-        )
-        if isinstance(scorer, Detector):
+        if not isinstance(scorer, TextSpace | DetectionHead):
+            advice = "use sensitivity=siglip, detr or annotations"
+            raise InputError(f"{type(scorer).__name__} has no text tower or detector head: {advice}.")
+        if self.method == "contrast" and set(self.background) <= set(concepts):
+            raise InputError("sensitivity.background needs a prompt.")
+        if isinstance(scorer, DetectionHead):
             remedy = " For free text, set sensitivity=siglip."
             require_known(concepts, set(scorer.labels()) - {"N/A"}, "The detector", remedy)
         return replace(self, model=model, fallback=None)
@@ -60,7 +54,7 @@ class Concepts:
                 id(extractor.cache), Extractor(self.model, extractor.cache)
             )
             features = next(extractor.features([subject.photo]))
-        if isinstance(extractor.backbone, Detector):
+        if isinstance(extractor.backbone, DetectionHead):
             labels = extractor.backbone.labels()
             return [detection_scores(features.extras, labels, concepts, layer.grid) for layer in layers]
         background = self.background if self.method == "contrast" else None

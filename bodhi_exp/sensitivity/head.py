@@ -84,9 +84,8 @@ def train_head(
     curve = []
     for epoch in range(epochs):
         total = 0.0
-        for indices in torch.from_numpy(stream(seed, "head", epoch).permutation(len(examples))).tensor_split(
-            steps
-        ):
+        order = torch.from_numpy(stream(seed, "head", epoch).permutation(len(examples)))
+        for indices in order.tensor_split(steps):
             batch = [examples[index] for index in indices]
             logits = head(torch.stack([example.patches for example in batch]))
             losses = torch.stack(

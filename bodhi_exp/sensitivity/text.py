@@ -22,13 +22,13 @@ _SHARPNESS = 50.0
 
 
 def _prototypes(extractor: Extractor, space: TextSpace, words: Sequence[str]) -> Tensor:
+    prompts = [_TEMPLATE.format(plain(word)) for word in words]  # SigLIP 2 knows only lower case
+
     def embed() -> dict[str, Tensor]:
-        prompts = [_TEMPLATE.format(plain(word)) for word in words]  # SigLIP 2 knows only lower case
         return {"prototypes": functional.normalize(space.embed_text(prompts), dim=1)}
 
-    return extractor.cache.fetch("text", digest(extractor.identity, code_digest(text_scores), words), embed)[
-        "prototypes"
-    ]
+    key = digest(extractor.identity, code_digest(text_scores), prompts)
+    return extractor.cache.fetch("text", key, embed)["prototypes"]
 
 
 def text_scores(

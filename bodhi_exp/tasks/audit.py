@@ -12,7 +12,6 @@ from bodhi_exp.assessors.auditor import AuditSettings
 from bodhi_exp.assessors.base import Assessor, Several
 from bodhi_exp.assessors.empa import Empa
 from bodhi_exp.audit.auditor import Auditor
-from bodhi_exp.audit.figures import estimate_needs, with_group_figures
 from bodhi_exp.audit.group_statistics import GroupStatistics
 from bodhi_exp.audit.inputs import GivenFeatures, Photographs
 from bodhi_exp.audit.pixels import audit_pixels
@@ -46,8 +45,9 @@ from bodhi_exp.tasks.audit_steps import (
     assess,
     attacks_on,
     gather,
+    rehearse,
     sensitive_spread,
-    try_mechanism,
+    with_group_figures,
 )
 from bodhi_exp.tasks.base import Context, Outcome, Task
 from bodhi_exp.tasks.unused import Unused, because, of_noise
@@ -221,9 +221,8 @@ class audit(Task):
 
     def dry_run(self, context: Context) -> Outcome:
         source = self._source(context)
-        if self._adds_noise and not self._on_pixels:
-            try_mechanism(source, self._applied, context.seed)
-        needs = estimate_needs(source, self.settings)
+        on_features = NoNoise() if self._on_pixels else self._applied
+        needs = rehearse(source, on_features, self.settings.max_vectors, context.seed)
         lead = (
             f"The settings and the data are in order. Expect about {needs['memory_gb']:.1f} GB of memory and "
             f"{needs['cache_gb']:.2g} GB of cache."
@@ -299,6 +298,6 @@ def _curves(result: AuditResult, groups: pd.DataFrame, images: pd.DataFrame) -> 
     curves = {
         f"layer/{name}": list(t[name]) for t in (result.layers, groups) for name in _LAYER_CURVES if name in t
     }
-    return curves | (
-        {} if images.empty else {"image/deviation": list(images["deviation"][:_MAX_IMAGE_CURVE])}
-    )
+    if not images.empty:
+        curves["image/deviation"] = list(images["deviation"][:_MAX_IMAGE_CURVE])
+    return curves

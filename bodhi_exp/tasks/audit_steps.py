@@ -3,8 +3,9 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import psutil
 import torch
 
 from bodhi_exp.assessors.base import Assessor, Evidence, Vectors
@@ -16,6 +17,7 @@ from bodhi_exp.audit.result import AuditResult
 from bodhi_exp.core.arrays import widened
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.identity import digest
+from bodhi_exp.core.progress import track
 from bodhi_exp.mechanisms.base import Mechanism, Site
 from bodhi_exp.mechanisms.noise import NoNoise
 from bodhi_exp.reporting.features import FeatureSample
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
     from bodhi_exp.attacks.audited import AuditedFeatures
 
 _TRIED = 256  # vectors
+_WORKING_COPIES = 3  # of a batch's features: the model's own, the cached ones, and the normalised ones
 
 
 def sensitive_spread(source: Photographs | GivenFeatures) -> float:
@@ -39,15 +42,29 @@ def sensitive_spread(source: Photographs | GivenFeatures) -> float:
     return math.sqrt(scatter / sum(layer.sensitive * layer.dim for layer in layers.values()))
 
 
-def try_mechanism(source: Photographs | GivenFeatures, mechanism: Mechanism, seed: int) -> None:
-    """Apply a mechanism to a few vectors of each layer, so that a dry run refuses one that does not fit them."""
+def rehearse(
+    source: Photographs | GivenFeatures, mechanism: Mechanism, max_vectors: int, seed: int
+) -> dict[str, float]:
+    """Read all the data, encode one image, and estimate what the audit would need.
+
+    The mechanism is tried on a few vectors of each layer, so that a dry run refuses one that does not fit them.
+    """
     if isinstance(source, Photographs):
-        (features,) = source.grouper.extractor.backbone.encode([source.dataset.photos()[0].load()])
-        layers = [layer.values for layer in features.layers]
+        extractor, photos = source.grouper.extractor, source.dataset.photos()
+        for photo in track(photos, "Reading images"):
+            picture = photo.load()
+        layers = [layer.values for layer in extractor.backbone.encode([picture])[0].layers]
+        size = sum(values.nbytes for values in layers)
+        batch, cached = size * extractor.batch_size, size * len(photos)
     else:
         layers = [next(pair.blocks())[0] for pair in source.pairs]
+        batch, cached = max(block[0].nbytes for pair in source.pairs for block in pair.blocks()), 0
     for depth, values in enumerate(layers):
         mechanism.apply(values[:_TRIED].clone(), Site(seed, "dry run", depth, len(layers)))
+    samples = sum(3 * 4 * max_vectors * values.shape[-1] for values in layers)
+    memory = psutil.Process().memory_info().rss + _WORKING_COPIES * batch + samples
+    images = int(source.counts()["images"])
+    return {"images": images, "layers": len(layers), "memory_gb": memory / 1e9, "cache_gb": cached / 1e9}
 
 
 @dataclass(frozen=True)
@@ -101,3 +118,24 @@ def assess(seen: Gathered, assessor: Assessor, probe: float | None, alpha: float
         result,
         metrics=result.metrics | {"probe_p_value": p, "probe_caught": p if math.isnan(p) else p <= alpha},
     )
+
+
+def with_group_figures(
+    result: AuditResult, figures: Mapping[str, Any], min_group_coverage: float, expected: float
+) -> AuditResult:
+    """Add the groups' figures and each estimate's error, and flag groups that got too little of the noise.
+
+    `expected` is the epsilon that the declared scale stands for.
+    """
+    if (share := figures.get("group_coverage", math.nan)) < min_group_coverage:
+        finding = (
+            f"Coverage: only {share:.1%} of the sensitive groups got noise, below "
+            f"min_group_coverage={min_group_coverage:g}."
+        )
+        result = replace(result, verdict="under_noised", findings=[finding, *result.findings])
+    error = abs(result.epsilon_hat / expected - 1)
+    metrics = {**result.metrics, "flagged": int(result.flagged), "epsilon_error": error, **figures}
+    for name in ("psnr_epsilon_hat", "sift_epsilon_hat", "noise_mle", "moment_reg"):
+        if name in metrics:
+            metrics[f"{name.removesuffix('_epsilon_hat')}_epsilon_error"] = abs(metrics[name] / expected - 1)
+    return replace(result, metrics=metrics)

@@ -16,9 +16,8 @@ from bodhi_exp.assessors.auditor import AuditSettings
 from bodhi_exp.assessors.base import Assessor
 from bodhi_exp.assessors.baselines import two_sided_p
 from bodhi_exp.assessors.paper_bas import PaperBas
-from bodhi_exp.audit.auditor import Auditor
 from bodhi_exp.audit.conditions import CORRECT, conditions, other_correct
-from bodhi_exp.audit.features import observations
+from bodhi_exp.audit.features import audited, verdict_on
 from bodhi_exp.audit.verdict import FLAGS
 from bodhi_exp.backbones.extractor import Extractor
 from bodhi_exp.backbones.plain import as_backbone
@@ -27,14 +26,13 @@ from bodhi_exp.core.devices import statistics_device
 from bodhi_exp.core.intervals import binomial_interval
 from bodhi_exp.core.progress import track
 from bodhi_exp.core.streams import stream
-from bodhi_exp.data.pairs import LayerPair, pair_layers
+from bodhi_exp.data.pairs import LayerPair
 from bodhi_exp.data.photos import PhotoSource
 from bodhi_exp.data.synthetic import Synthetic
 from bodhi_exp.mechanisms.families import FAMILIES, FamilyName
-from bodhi_exp.mechanisms.noise import Noise, NoNoise
+from bodhi_exp.mechanisms.noise import Noise
 from bodhi_exp.reporting.calibration import calibration_page
-from bodhi_exp.reporting.page import Page
-from bodhi_exp.tasks.base import Context, Outcome, Task
+from bodhi_exp.tasks.base import Context, Outcome, Task, ready
 from bodhi_exp.tasks.unused import Unused, because
 
 LAYERS, VECTORS, CHANNELS = 4, 100, 50  # 20,000 noised values a trial
@@ -85,9 +83,7 @@ def _trial(
     pairs = [LayerPair(str(i), x, None, torch.ones(len(x), dtype=torch.bool)) for i, x in enumerate(layers)]
     shared = None
     for condition, mechanism in conditions(noise).items():
-        auditor = Auditor(noise, settings, seed)
-        for observation in observations(pairs, mechanism, seed):
-            auditor.add(observation)
+        auditor = audited(pairs, mechanism, noise, settings, seed)
         judgement, evidence = auditor.judgement(), auditor.evidence(device)
         assert evidence is not None
         shared = replace(shared or evidence, layers=evidence.layers, values=evidence.values)
@@ -102,10 +98,10 @@ def _trial(
             **{"empa" if name == "bas" else name: p <= settings.alpha for name, p in p_values.items()},
         }
     for condition, declared, clean, observed in other_correct(layers, noise, seed):
-        auditor = Auditor(declared, settings, seed)
-        for observation in observations(pair_layers(clean, observed, None), NoNoise(), seed):
-            auditor.add(observation)
-        yield {"condition": condition, "verdict": auditor.judgement().verdict in FLAGS}
+        yield {
+            "condition": condition,
+            "verdict": verdict_on(clean, observed, declared, seed, settings) in FLAGS,
+        }
 
 
 def _paper_flags(trials: pd.DataFrame, alpha: float) -> pd.DataFrame:
@@ -127,17 +123,8 @@ def _rates(records: pd.DataFrame, trials: int) -> pd.DataFrame:
     for (source, condition), runs in records.groupby(["features", "condition"], sort=False):
         for assessor, flags in runs.loc[:, "verdict":].dropna(axis=1).items():
             count = int(flags.sum())
-            rows.append(
-                (
-                    source,
-                    condition,
-                    assessor,
-                    count,
-                    trials,
-                    count / trials,
-                    *binomial_interval(count, trials),
-                )
-            )
+            low, high = binomial_interval(count, trials)
+            rows.append((source, condition, assessor, count, trials, count / trials, low, high))
     columns = ["features", "condition", "assessor", "flagged", "trials", "rate", "ci_low", "ci_high"]
     rates = pd.DataFrame(rows, columns=columns)
     return rates.sort_values("condition", key=lambda names: ~names.str.startswith(CORRECT), kind="stable")
@@ -169,8 +156,7 @@ class calibration(Task):
         }
 
     def dry_run(self, context: Context) -> Outcome:
-        page = Page("Dry run: nothing was audited", ["The data is in order."])
-        return Outcome({"images": len(self.dataset.photos())}, page)
+        return ready({"images": len(self.dataset.photos())})
 
     def run(self, context: Context) -> Outcome:
         extractor = Extractor(as_backbone(self.backbone, context.device), context.cache)

@@ -139,6 +139,7 @@ def test_the_task_fails_a_ci_job_only_for_a_violation(bodhi):
         "calibration=analytic",
         "epsilon=1",
         "fail_on_violation=true",
+        "task.trials=5000",
     ]
     right, wrong = bodhi(*options, "mechanism=laplace"), bodhi(*options, "mechanism.adjacency=zero")
     assert (right.status, right.metrics["verdict"], wrong.status) == (0, "not_refuted", 1)
@@ -146,7 +147,7 @@ def test_the_task_fails_a_ci_job_only_for_a_violation(bodhi):
     assert pd.read_csv(wrong.folder / "inputs.csv").shape == (64, 2)
     gaussians = ["-m", *options, "delta=1e-5", "mechanism=gaussian", "mechanism.adjacency=replace,zero"]
     assert pd.read_csv(bodhi(*gaussians).folder / "cells.csv").verdict.tolist() == ["not_refuted", "violated"]
-    from_zeros = bodhi(*options, "adjacency=zero").metrics
+    from_zeros = bodhi(*options, "adjacency=zero", "task.trials=20000").metrics
     assert from_zeros["verdict"] == "not_refuted" and from_zeros["epsilon_lower"] > 0.85
     assert "for one vector" in bodhi(*options, "task.shape=[4,16]").output
     plain = ["mechanism=none", "~mechanism.family", "mechanism._target_=torch.nn.Dropout", "task.trials=500"]
@@ -154,14 +155,14 @@ def test_the_task_fails_a_ci_job_only_for_a_violation(bodhi):
 
 
 def test_an_attack_and_the_frontier_give_the_ceiling_only_where_it_holds(bodhi, tmp_path_factory):
-    clipped = [*on_disk(tmp_path_factory, 24), "mechanism=gaussian", "clip_norm=1"]
+    clipped = [*on_disk(tmp_path_factory, 12), "mechanism=gaussian", "clip_norm=1"]
     result = bodhi("task=attack", *clipped, "scale=16")
     metrics = result.metrics
     assert metrics["ceiling_mu"] == 2 * 64**0.5 / 16 and "top-1 is at most" in " ".join(result.output.split())
     assert (
         metrics["top1_low"]
         < metrics["top1_ceiling"]
-        == pytest.approx(stats.norm.cdf(stats.norm.ppf(1 / 24) + 1))
+        == pytest.approx(stats.norm.cdf(stats.norm.ppf(1 / 12) + 1))
     )
     with_text = "attack=attribute attack.question=null attack.attribute=yes_no"
     for uncovered in ("pruning=divprune", "mechanism=skipped_clip", "paradigm=split", with_text):

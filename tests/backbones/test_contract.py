@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from bodhi_exp.backbones.base import Backbone, Detector, TextSpace
+from bodhi_exp.backbones.base import Backbone, DetectionHead, TextSpace
 from bodhi_exp.backbones.contrastive import Clip, Siglip
 from bodhi_exp.backbones.detr import Detr
 from bodhi_exp.backbones.encoder import BackboneLayer
@@ -67,7 +67,7 @@ def test_contract(kind, model_folder, pictures):
     for batched, single, other in zip(together[2].layers, alone.layers, together[0].layers, strict=True):
         torch.testing.assert_close(batched.values, single.values, atol=1e-3, rtol=1e-3)
         assert not torch.equal(batched.values, other.values)
-    if isinstance(backbone, Detector):
+    if isinstance(backbone, DetectionHead):
         boxes, confidences = alone.extras["boxes"], alone.extras["confidences"]
         assert confidences.shape == (len(boxes), len(backbone.labels()))
         assert confidences.min() >= 0 and confidences.max() <= 1
@@ -152,9 +152,9 @@ def test_the_quick_gelu_is_the_tanh_form():
     torch.testing.assert_close(block.activation_fn(values), expected, atol=1e-6, rtol=1e-6)
 
 
-def test_siglip_2_finds_the_astronaut(real_weights):
+def test_siglip_2_finds_the_astronaut(real_weights, tmp_path):
     real_weights(name := "google/siglip2-base-patch16-224")
-    extractor = Extractor(Siglip(name=name), Cache())
+    extractor = Extractor(Siglip(name=name), Cache(tmp_path))
     photos = {photo.name.split(".")[0]: photo for photo in Sample().photos()}
     layers = [one.layers[-1] for one in extractor.features([photos["astronaut"], photos["coffee"]])]
     person, cup = text_scores(extractor, layers, ["person"], BACKGROUND)

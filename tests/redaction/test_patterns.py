@@ -5,7 +5,7 @@ from PIL import ImageDraw
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.data.pictures import Picture
-from bodhi_exp.redaction.networks import Reading
+from bodhi_exp.redaction.networks import LineReading
 from bodhi_exp.redaction.ocr import Ocr
 from bodhi_exp.redaction.patterns import matching
 from bodhi_exp.redaction.rectangles import Rectangle
@@ -68,7 +68,7 @@ def test_a_line_that_cannot_be_read_cannot_be_ruled_out():
 def test_a_match_spans_neighbours_only(pattern, expected):
     places = {"12": (0, 0), "34": (50, 0), "5": (400, 0), "Name": (0, 200), "Ann": (50, 200), "Lee": (0, 225)}
     read = {Rectangle(x, y, 40, 20, 0): text for text, (x, y) in places.items()}
-    found = matching([Reading(place, text, (1.0,)) for place, text in read.items()], [pattern])
+    found = matching([LineReading(place, text, (1.0,)) for place, text in read.items()], [pattern])
     assert {read[place] for place in found} == set(expected.split())
 
 

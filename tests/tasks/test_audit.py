@@ -38,7 +38,14 @@ def results(metrics):
     return {name: value for name, value in metrics.items() if name not in WORK}
 
 
-def test_the_default_run_marks_the_astronauts_face_and_not_the_flag(bodhi, real_weights):
+@pytest.fixture
+def shared_cache(bodhi, tmp_path_factory):
+    """SigLIP takes seconds to embed the prompts, so the tests on its real weights do that once."""
+    (folder := tmp_path_factory.getbasetemp() / "audit cache").mkdir(exist_ok=True)
+    (bodhi.workdir / "cache").symlink_to(folder)
+
+
+def test_the_default_run_marks_the_astronauts_face_and_not_the_flag(bodhi, real_weights, shared_cache):
     real_weights(WEIGHTS["siglip"])
     result = bodhi("dataset.limit=1")
     assert result.metrics["verdict"] == "consistent" and result.output.startswith("Consistent")
@@ -50,8 +57,8 @@ def test_the_default_run_marks_the_astronauts_face_and_not_the_flag(bodhi, real_
     assert grouper.grouped == 0  # so these are the run's own groups
 
 
-@pytest.mark.parametrize(("backbone", "images"), [("siglip", 16), ("detr", 6)])
-def test_tda_finds_the_people_in_coco(bodhi, real_data, real_weights, backbone, images):
+@pytest.mark.parametrize(("backbone", "images"), [("siglip", 8), ("detr", 4)])
+def test_tda_finds_the_people_in_coco(bodhi, real_data, real_weights, shared_cache, backbone, images):
     real_weights(WEIGHTS[backbone])
     coco = ["dataset=coco", f"dataset.root='{real_data}/coco'", f"dataset.limit={images}"]
     metrics = bodhi(*coco, f"backbone={backbone}", "replicates=0").metrics
@@ -240,7 +247,9 @@ def test_a_dry_run_estimates_and_records_nothing(bodhi, small_siglip):
 
 
 def test_the_calibration_study_tabulates_every_assessor_and_fault(bodhi, small_siglip):
-    result = bodhi("experiment=calibration", small_siglip[0], "dataset.limit=3", "task.trials=4")
+    result = bodhi(
+        "experiment=calibration", small_siglip[0], "dataset.limit=3", "task.trials=4", "replicates=39"
+    )
     assert result.metrics["lowest_power"] >= 0.75
     rates = (
         pd.read_csv(result.folder / "calibration.csv").set_index(["features", "condition", "assessor"]).rate

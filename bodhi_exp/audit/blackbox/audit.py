@@ -16,7 +16,7 @@ from bodhi_exp.audit.blackbox.bounds import epsilon_bound, gaussian_epsilon, mu_
 from bodhi_exp.audit.blackbox.causes import likely_cause
 from bodhi_exp.audit.blackbox.draws import OutputSampler
 from bodhi_exp.audit.blackbox.extremes import allowing_refusals, beyond_the_numbers, overflowing_pairs
-from bodhi_exp.audit.blackbox.game import Aim, Count
+from bodhi_exp.audit.blackbox.game import Aim, ErrorCounts
 from bodhi_exp.audit.blackbox.inputs import against_zeros, candidates, given_pairs
 from bodhi_exp.audit.blackbox.search import GameResult, run_game
 from bodhi_exp.core.constraints import CountOrZero, Positive, at_least, checked
@@ -28,7 +28,7 @@ VIOLATED, NOT_REFUTED = "violated", "not_refuted"
 _USUAL_SHAPE, _MOST_VALUES = (64,), 100_000
 
 BlackBox = Annotated[Callable[[Tensor], Any], Field(description="be a module or a function")]
-Trials = Annotated[int, at_least(100)]
+TrialCount = Annotated[int, at_least(100)]
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def _aims(delta: float) -> list[Aim]:
     return [Aim("mu", mu_bound), Aim("epsilon", epsilon, share=0.9), Aim("epsilon", epsilon, 1.5, 0.1)]
 
 
-def _evidence(count: Count, name: str, lower: float, declared: float) -> str:
+def _evidence(count: ErrorCounts, name: str, lower: float, declared: float) -> str:
     errors = f"{count.false_positives:,} false positives and {count.false_negatives:,} false negatives"
     return (
         f"{name.capitalize()} is at least {lower:.3g}, against a budget of {declared:.3g}. The inputs are "
@@ -66,29 +66,27 @@ def _evidence(count: Count, name: str, lower: float, declared: float) -> str:
     )
 
 
-def _cause(game: GameResult, shown: Count, excess: float, *, pure: bool) -> str:
+def _cause(game: GameResult, shown: ErrorCounts, excess: float, *, pure: bool) -> str:
     if game.layout and game.layout.twin is not None:
         rows = f"rows {game.layout.row} and {game.layout.twin} of {game.layout.size}"
         return (
             f"the rows of a batch share their noise, so one row's output gives another's away, as in {rows}"
         )
     cause = likely_cause(shown, [*game.glances, *game.closer], excess, pure=pure)
-    alone = (
-        "the output depends on the rest of the batch, as when a norm is taken down it. In a batch of one, "
-    )
-    return alone * bool(game.layout) + cause
+    if game.layout:
+        depends = "the output depends on the rest of the batch, as when a norm is taken down it"
+        return f"{depends}. In a batch of one, {cause}"
+    return cause
 
 
 def _limits(game: GameResult) -> list[str]:
-    recounted = (
-        "The rows of a batch were not independent, so the errors were counted with one input in each call."
-    )
-    refused = f"The mechanism refused {game.refused} of the pairs, which were left out."
     limits = []
     if game.recounted:
-        limits.append(recounted)
+        limits.append(
+            "The rows of a batch were not independent, so the errors were counted with one input in each call."
+        )
     if game.refused:
-        limits.append(refused)
+        limits.append(f"The mechanism refused {game.refused} of the pairs, which were left out.")
     return limits
 
 
@@ -98,7 +96,7 @@ def check_settings(
     shape: Any,
     epsilon: Positive,
     delta: Delta,
-    trials: Trials,
+    trials: TrialCount,
     alpha: Alpha,
     mu: Positive | None,
 ) -> None:
@@ -122,7 +120,7 @@ def audit_mechanism(
     shape: Sequence[int] | int = _USUAL_SHAPE,
     epsilon: Positive = 1.0,
     delta: Delta = 0.0,
-    trials: Trials = 20_000,
+    trials: TrialCount = 20_000,
     pairs: Any = None,
     alpha: Alpha = 0.05,
     seed: CountOrZero = 0,
@@ -165,7 +163,7 @@ def audit_mechanism(
         game = run_game(sampler, tried, trials, aims, from_zeros=adjacency == "zero")
         unchecked = beyond_the_numbers(sampler, shape) if pairs is None else []
 
-    level, lower, counts = alpha / len(declared), dict[str, float](), dict[str, Count]()
+    level, lower, counts = alpha / len(declared), dict[str, float](), dict[str, ErrorCounts]()
     for aim, count in game.counts.items():
         if (found := count.bound(aim.formula, level * aim.share)) > lower.get(aim.budget, -1):
             lower[aim.budget], counts[aim.budget] = found, count
@@ -183,7 +181,7 @@ def audit_mechanism(
             f"If the noise is Gaussian, the budget is broken: mu is at least {lower['mu']:.3g}, which then means an "
             f"epsilon of {implied:.3g}. Declare mu to have that tested."
         )
-    most = Count(shown.test, 0, 0, shown.trials).bound(aims[1].formula, level * aims[1].share)
+    most = ErrorCounts(shown.test, 0, 0, shown.trials).bound(aims[1].formula, level * aims[1].share)
     if not counts["epsilon"].false_positives + counts["epsilon"].false_negatives or most <= epsilon:
         findings.append(f"These trials can show no epsilon above {most:.3g}. The true one may be far higher.")
     if not broken:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from bodhi_exp.audit.blackbox.game import Count, Look
+from bodhi_exp.audit.blackbox.game import ErrorCounts, Look
 from bodhi_exp.audit.blackbox.inputs import HUGE, LARGE
 from bodhi_exp.audit.blackbox.scores import Moments
 from bodhi_exp.core.arrays import all_finite
@@ -33,7 +33,7 @@ def _of_the_clip(looks: Sequence[Look], own: Look) -> str | None:
     return None
 
 
-def likely_cause(count: Count, looks: Sequence[Look], excess: float, *, pure: bool) -> str:
+def likely_cause(count: ErrorCounts, looks: Sequence[Look], excess: float, *, pure: bool) -> str:
     """Return the likely cause of a violation, as a clause for a finding.
 
     Args:
@@ -47,21 +47,15 @@ def likely_cause(count: Count, looks: Sequence[Look], excess: float, *, pure: bo
         return "NaN or infinity in an input gets through, as neither a clamp nor a clip removes NaN"
     if not own.finite:
         return "one input gives NaN or infinity, as an overflow or a division by a zero norm does"
-    if (
-        (cause := _of_the_clip(looks, own))
-        and (variances.any() or "missing" in cause)
-        and (pure or "L2" not in cause)
-    ):
+    cause = _of_the_clip(looks, own)
+    if cause and (variances.any() or "missing" in cause) and (pure or "L2" not in cause):
         return cause if variances.any() else f"{cause}; and no noise is seen on them"
     if not variances.any():
         return "there is no noise, or it is the same in every row and call"
     if test.name == "repeats":
-        often = count.false_negatives < count.trials / 2
-        return (
-            "the same outputs come again, so a seed is fixed"
-            if often
-            else "some outputs get no noise, or repeat"
-        )
+        if count.false_negatives < count.trials / 2:
+            return "the same outputs come again, so a seed is fixed"
+        return "some outputs get no noise, or repeat"
     if (silent := ((variances == 0) & (own.moments.gap != 0)).nonzero()).numel():
         return f"output value {int(silent[0])} gets no noise"
     if totals.max() > 1.5 * totals.min():
@@ -73,8 +67,7 @@ def likely_cause(count: Count, looks: Sequence[Look], excess: float, *, pure: bo
         return f"output value {int(variances.argmin())} gets {share:.2g} of the usual noise"
     if count.false_positives <= 2 and count.false_negatives > 0.6 * count.trials:
         return "some outputs can come from one input only, as with bounded noise, or a step that is sometimes skipped"
-    halved = (
-        1.5 < excess <= 2 and test.pair.kind != "given" and test.pair.first.any() and test.pair.second.any()
-    )
-    hint = ". Replacing one clipped vector by another moves it by twice the clip norm" * bool(halved)
-    return f"the noise is too small for the sensitivity, by a factor of {excess:.3g} or more{hint}"
+    cause = f"the noise is too small for the sensitivity, by a factor of {excess:.3g} or more"
+    if 1.5 < excess <= 2 and test.pair.kind != "given" and test.pair.first.any() and test.pair.second.any():
+        return f"{cause}. Replacing one clipped vector by another moves it by twice the clip norm"
+    return cause

@@ -10,7 +10,7 @@ from torch import Tensor
 from bodhi_exp.audit.blackbox.bounds import Bound, upper_rate
 from bodhi_exp.audit.blackbox.draws import OutputSampler
 from bodhi_exp.audit.blackbox.inputs import Pair
-from bodhi_exp.audit.blackbox.scores import Moments, Score, scores
+from bodhi_exp.audit.blackbox.scores import Moments, ScoreFunction, scores
 from bodhi_exp.core.arrays import all_finite
 from bodhi_exp.core.errors import InputError
 
@@ -47,7 +47,7 @@ class Distinguisher:
 
     pair: Pair
     name: str
-    score: Score
+    score: ScoreFunction
     sign: int
     threshold: float
     positive: int
@@ -75,7 +75,7 @@ class Look:
 
 
 @dataclass(frozen=True)
-class Count:
+class ErrorCounts:
     """A test's errors on fresh draws, each kind out of `trials`.
 
     Args:
@@ -102,7 +102,7 @@ def _cautious(rates: np.ndarray, count: int, caution: float) -> np.ndarray:
 
 
 def _tests(
-    pair: Pair, name: str, score: Score, sides: Sequence[Tensor], aims: Sequence[Aim]
+    pair: Pair, name: str, score: ScoreFunction, sides: Sequence[Tensor], aims: Sequence[Aim]
 ) -> dict[Aim, Distinguisher]:
     """Return the score's best test for each aim, of either tail and for either input."""
     values = [np.sort(np.nan_to_num(score(side).double().numpy())) for side in sides]
@@ -160,7 +160,7 @@ def _clustered(errors: np.ndarray, sizes: np.ndarray) -> bool:
     return len(sizes) > 1 and special.chdtrc(len(sizes) - 1, 2 * deviance.sum() / _DISPERSION_FORGIVEN) < 1e-3
 
 
-def play(sampler: OutputSampler, tests: Mapping[Aim, Distinguisher], trials: int) -> dict[Aim, Count]:
+def play(sampler: OutputSampler, tests: Mapping[Aim, Distinguisher], trials: int) -> dict[Aim, ErrorCounts]:
     """Count each test's errors on draws that had no part in choosing it. Tests on one pair share those."""
     calls: dict[Aim, tuple[list[tuple[int, int, int]], ...]] = {aim: ([], []) for aim in tests}
     for pair in dict.fromkeys(test.pair for test in tests.values()):
@@ -175,5 +175,7 @@ def play(sampler: OutputSampler, tests: Mapping[Aim, Distinguisher], trials: int
         clustered = not sampler.layout and any(
             _clustered(kind, side[2]) for side in sides for kind in side[:2]
         )
-        counts[aim] = Count(test, positives, negatives, trials * (1 if test.mirror is None else 2), clustered)
+        counts[aim] = ErrorCounts(
+            test, positives, negatives, trials * (1 if test.mirror is None else 2), clustered
+        )
     return counts

@@ -12,7 +12,7 @@ from bodhi_exp.core.arrays import all_finite
 _FEW, _HASHED, _WIDEST_COVARIANCE = 16, 32, 1024
 _LARGEST = 1e15  # sums of squares of this still fit float32
 
-Score = Callable[[Tensor], Tensor]
+ScoreFunction = Callable[[Tensor], Tensor]
 
 
 def finite(outputs: Tensor) -> Tensor:
@@ -65,19 +65,19 @@ class Moments:
         return self.strength > math.sqrt(2 * math.log(len(self.gap))) + 1
 
 
-def _projection(centre: Tensor, weights: Tensor, columns: Tensor | slice = slice(None)) -> Score:
+def _projection(centre: Tensor, weights: Tensor, columns: Tensor | slice = slice(None)) -> ScoreFunction:
     unit = (weights / weights.abs().max().clamp(min=1e-30))[columns]
     return lambda outputs: (finite(outputs[:, columns]) - centre[columns]) @ unit
 
 
-def _l1_difference(moments: Moments, columns: Tensor | slice) -> Score:
+def _l1_difference(moments: Moments, columns: Tensor | slice) -> ScoreFunction:
     """The likelihood ratio under Laplace noise: the difference of the L1 distances to the two centres."""
     low, high = (end[columns] for end in moments.means.aminmax(dim=0))
     weights = (moments.gap.sign() / moments.variance.sqrt())[columns]
     return lambda outputs: (finite(outputs[:, columns]).clamp(low, high) - low) @ weights
 
 
-def _repeats(first: Tensor, second: Tensor, columns: Tensor) -> Score:
+def _repeats(first: Tensor, second: Tensor, columns: Tensor) -> ScoreFunction:
     """Whether the very same output has come from one input and not from the other."""
     weights = torch.randint(2**62, (2 * len(columns),), generator=torch.Generator().manual_seed(0)) * 2 + 1
 
@@ -91,7 +91,7 @@ def _repeats(first: Tensor, second: Tensor, columns: Tensor) -> Score:
     )
 
 
-def _not_finite(first: Tensor, second: Tensor) -> Score:
+def _not_finite(first: Tensor, second: Tensor) -> ScoreFunction:
     """Whether NaN and either infinity stand where one input's outputs have them more often than the other's."""
 
     def marks(outputs: Tensor) -> Tensor:
@@ -101,7 +101,7 @@ def _not_finite(first: Tensor, second: Tensor) -> Score:
     return lambda outputs: marks(outputs) @ weights
 
 
-def _whitened(first: Tensor, second: Tensor, moments: Moments) -> Score:
+def _whitened(first: Tensor, second: Tensor, moments: Moments) -> ScoreFunction:
     """The projection that allows for noise which values share, and so looks where there is least."""
     spread = moments.variance.sqrt()
     rows = (
@@ -113,7 +113,9 @@ def _whitened(first: Tensor, second: Tensor, moments: Moments) -> Score:
     return _projection(moments.means[0], weights)
 
 
-def scores(first: Tensor, second: Tensor, change: Tensor, *, thorough: bool) -> Iterator[tuple[str, Score]]:
+def scores(
+    first: Tensor, second: Tensor, change: Tensor, *, thorough: bool
+) -> Iterator[tuple[str, ScoreFunction]]:
     """Yield each score with its name.
 
     Args:
@@ -122,11 +124,8 @@ def scores(first: Tensor, second: Tensor, change: Tensor, *, thorough: bool) -> 
         thorough: Also yield the scores that take long to fit.
     """
     moments, width = Moments.of(first, second), first.shape[1]
-    centre, weights, strongest = (
-        moments.means[0],
-        moments.gap / moments.variance,
-        moments.strength.argsort(descending=True),
-    )
+    centre, weights = moments.means[0], moments.gap / moments.variance
+    strongest = moments.strength.argsort(descending=True)
     few = strongest[: int(moments.clear.sum().clamp(1, _FEW))]
     yield "shift", _projection(centre, weights, few)
     yield "shift", _l1_difference(moments, few)

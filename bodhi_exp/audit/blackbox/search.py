@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from bodhi_exp.audit.blackbox.draws import REFUSALS, BatchLayout, OutputSampler
-from bodhi_exp.audit.blackbox.game import Aim, Count, Look, look, play
+from bodhi_exp.audit.blackbox.game import Aim, ErrorCounts, Look, look, play
 from bodhi_exp.audit.blackbox.inputs import Pair, against_zeros, on_axis
 from bodhi_exp.audit.blackbox.layouts import differs_alone, sharing_noise
 from bodhi_exp.core.errors import InputError
@@ -25,7 +25,7 @@ class GameResult:
         recounted: Whether the errors were counted again with one input in each call.
     """
 
-    counts: Mapping[Aim, Count]
+    counts: Mapping[Aim, ErrorCounts]
     glances: Sequence[Look]
     closer: Sequence[Look]
     refused: int
@@ -50,17 +50,12 @@ def _glance(
 
 def _suspect_axes(looks: Sequence[Look], shape: Sequence[int]) -> list[Pair]:
     """Return pairs along the value with least noise, and along the one that follows its input most."""
-    dense = [
-        one.moments
-        for one in looks
-        if one.pair.kind == "diagonal" and len(one.moments.gap) == math.prod(shape)
-    ]
-    found = {
-        int(index)
-        for moments in dense[:1]
-        for index in (moments.variance.argmin(), moments.strength.argmax())
-    }
-    return [on_axis(shape, index) for index in sorted(found - {0, math.prod(shape) - 1})]
+    size = math.prod(shape)
+    dense = [one.moments for one in looks if one.pair.kind == "diagonal" and len(one.moments.gap) == size]
+    if not dense:
+        return []
+    found = {int(dense[0].variance.argmin()), int(dense[0].strength.argmax())}
+    return [on_axis(shape, index) for index in sorted(found - {0, size - 1})]
 
 
 def _screen(

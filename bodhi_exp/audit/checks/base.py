@@ -73,10 +73,10 @@ def name_several(kind: str, numbers: Any) -> str:
     """Name images or channels by their runs, as in "images 0 to 15 and 40"."""
     runs = np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1)
     names = [f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_RUNS_NAMED]]
-    names += [f"{more:,} more" for more in [sum(map(len, runs[_RUNS_NAMED:]))] if more]
-    return (
-        f"{kind}{'s' * (len(numbers) > 1)} {' and '.join(filter(None, [', '.join(names[:-1]), names[-1]]))}"
-    )
+    if len(runs) > _RUNS_NAMED:
+        names.append(f"{sum(map(len, runs[_RUNS_NAMED:])):,} more")
+    listed = names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"
+    return f"{kind}s {listed}" if len(numbers) > 1 else f"{kind} {listed}"
 
 
 def worst_channel(p: Any, effect: Any) -> tuple[float, float, str]:

@@ -43,10 +43,8 @@ def _structure(tally: LayerTally) -> Iterator[Test]:
     yield _pairs(narrow.T, "channel", tally.name, lambda index: f"channel {index}")
     yield _pairs(signs[:256], "vector", tally.name, lambda index: name_vector(tally.block_origins[index]))
     gram = _gram(narrow if len(narrow) < narrow.shape[1] else narrow.T)
-    strongest, edge = (
-        math.sqrt(max(float(torch.linalg.eigvalsh(gram.double())[-1]), 0)),
-        sum(map(math.sqrt, narrow.shape)),
-    )
+    strongest = math.sqrt(max(float(torch.linalg.eigvalsh(gram.double())[-1]), 0))
+    edge = sum(map(math.sqrt, narrow.shape))
     finding = (
         f"Independence: the noise in layer {tally.name} has a pattern that vectors share, "
         f"{strongest / edge:.2g} times as strong as chance allows."
@@ -92,9 +90,7 @@ def _too_even(tallies: Sequence[LayerTally]) -> Iterator[Test]:
     edges = (np.arange(0x7F800000 >> HISTOGRAM_SHIFT, dtype=np.uint32) << HISTOGRAM_SHIFT).view(np.float32)
     for scope, layer, where, members in levels(tallies):
         shares = np.diff(members[0].noise.law.cdf(edges.astype(np.float64)))
-        counts = np.sum([tally.histogram for tally in members], axis=0).reshape(
-            2, -1
-        )  # positive, then negative
+        counts = np.sum([t.histogram for t in members], axis=0).reshape(2, -1)  # positive, then negative
         expected = shares * counts.sum()
         full = np.flatnonzero(expected >= _FULL_BIN)
         errors = np.square(counts[:, full] - expected[full]) / expected[full]

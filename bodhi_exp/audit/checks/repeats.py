@@ -29,7 +29,7 @@ def _same_signatures(tallies: Sequence[LayerTally]) -> Test:
         for index in (int((codes == codes[repeats[0]]).argmax()), repeats[0])
     )
     images = np.unique(origins[repeats, 0])
-    places = f" The repeats are in {name_several('image', images)}." * bool(images[0] >= 0)
+    places = f" The repeats are in {name_several('image', images)}." if images[0] >= 0 else ""
     finding = (
         f"Independence: {first} has the same noise as {second}, or its opposite.{places} Is a seed reused?"
     )

@@ -71,13 +71,8 @@ def check_shape(tallies: Sequence[LayerTally]) -> Iterator[Test]:
             f"Shape: the noise {where} is not {title}: its distribution is off by up to "
             f"{distance:.1%} of the values."
         )
-        yield Test(
-            "shape/mean",
-            scope,
-            layer,
-            float(totals.mean_p()),
-            _off_centre(where, totals.total / totals.count),
-        )
+        off_centre = _off_centre(where, totals.total / totals.count)
+        yield Test("shape/mean", scope, layer, float(totals.mean_p()), off_centre)
         yield Test("shape/law", scope, layer, p, finding)
         yield from _tails(members, scope, layer, where)
     for tally in noised:

@@ -56,6 +56,7 @@ class LayerTally:
         self.step = 0.0  # the widest of any grid
         self.vectors = 0
         self.channels = Totals(*np.zeros((7, dim)))
+        self.totals = self.channels.summed()
         self.sums: Counter[str] = Counter()
         self.histogram = np.zeros(1 << (32 - HISTOGRAM_SHIFT), dtype=np.int64)
         self.largest = (0.0, 0.0)  # bounds on the largest |r| before rounding
@@ -69,11 +70,6 @@ class LayerTally:
         self.block_origins: Ints = np.empty((0, 2), dtype=np.int64)
         self._pending: list[tuple[Floats, Floats, Floats, Ints]] = []
         self._pending_values = 0
-
-    @property
-    def totals(self) -> Totals:
-        """The sums over all of the layer's residuals."""
-        return self.channels.summed()
 
     @property
     def ratio(self) -> float:
@@ -110,11 +106,8 @@ class LayerTally:
         return Rounding.of(base, observed, self.precision, step, self._scale, clipped=clipped)
 
     def _digest(self, clean: Floats, base: Floats, observed: Floats, origins: Ints) -> None:
-        law, clipped, rounding = (
-            self.noise.law,
-            self.noise.clip_norm is not None,
-            self._rounding(base, observed),
-        )
+        law, clipped = self.noise.law, self.noise.clip_norm is not None
+        rounding = self._rounding(base, observed)
         gaps, clean_gaps, live, fine = rounding.gaps, rounding.clean_gaps, rounding.live, rounding.fine
         residuals = ((observed - base) / self._scale).clip(-1e15, 1e15).astype(np.float32, copy=False)
         if gaps.ndim:
@@ -129,26 +122,15 @@ class LayerTally:
         if law.power == 1 and rounding.on_grid.any():
             # Whole steps are smaller on average: by h^2 / 24 for rounded Laplace noise, and h^2 / 6 for discrete.
             energies = energies + rounding.on_grid * np.square(gaps) / 10
-        terms = [
-            live,
-            energies,
-            residuals,
-            squares,
-            np.square(gaps),
-            unchanged,
-            chance,
-        ]
+        terms = [live, energies, residuals, squares, np.square(gaps), unchanged, chance]  # as in `Totals`
         rows, columns = (Totals(*(_sum(term, sizes.shape, axis) for term in terms)) for axis in (1, 0))
 
         self.vectors += len(clean)
         self.channels += columns
+        self.totals = self.channels.summed()
         self.sums["clean vectors"] += int(((rows.unchanged == rows.count) & (rows.count > 0)).sum())
-        bounds = (
-            ((sizes - gaps).max(), (sizes + gaps).max())
-            if gaps.ndim
-            else sizes.max() + np.array([-gaps, gaps])
-        )
-        self.largest = max(self.largest[0], float(bounds[0])), max(self.largest[1], float(bounds[1]))
+        least, most = float((sizes - gaps).max()), float((sizes + gaps).max())
+        self.largest = max(self.largest[0], least), max(self.largest[1], most)
         counts = np.maximum(rows.count, 1)
         self.suspects["scale"].add(rows.scale_p(law, self.settings.forgiven), rows.ratio(law), origins)
         self.suspects["coverage"].add(rows.coverage_p(self.totals, law), rows.unchanged / counts, origins)
@@ -171,7 +153,8 @@ class LayerTally:
         self._relate_to_features(signs if law.power == 1 else usable, clean, base, rows, origins)
         self._keep_samples(usable, unchanged, origins)
         self._sign(usable, exact, rounding, origins)
-        self.sums["coarse"] += (coarse := int(np.count_nonzero(live & ~fine)) if gaps.ndim else 0)
+        coarse = int(np.count_nonzero(live & ~fine)) if gaps.ndim else 0
+        self.sums["coarse"] += coarse
         if coarse > 0.01 * exact.size:
             self.coarse.add(exact, live, origins)
 
@@ -223,11 +206,8 @@ class LayerTally:
         # What a skipped clip would leave in the residual.
         excess = (clean - base).astype(np.float64) / self._scale
         products = scores * excess
-        totals, squares, excesses = (
-            products.sum(axis=1),
-            np.square(products).sum(axis=1),
-            np.square(excess).sum(axis=1),
-        )
+        totals, squares = products.sum(axis=1), np.square(products).sum(axis=1)
+        excesses = np.square(excess).sum(axis=1)
         p = symmetric_p(np.maximum(totals, 0), squares, np.sqrt(rows.square_gaps) / 2)
         self.suspects["clipping"].add(p, np.sqrt(excesses), origins)
         sums.update(

@@ -9,7 +9,7 @@ from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.vqa.content import content_of
 
 ScoreName = Literal["soft", "exact", "recall"]
-Split = Literal["train", "test", "all"]
+Purpose = Literal["train", "test", "all"]
 
 NEUTRAL = "What is in the picture?"  # for a photograph that comes with no question
 
@@ -59,10 +59,10 @@ class Question:
 class QuestionSource(Protocol):
     """Any data set of questions about images, as the tasks use one."""
 
-    def questions(self, purpose: Split = "all") -> list[Question]:
+    def questions(self, purpose: Purpose = "all") -> list[Question]:
         """Return the questions, image by image. `purpose` is the split to take if the user chose none."""
 
-    def counts(self, purpose: Split = "all") -> dict[str, int]:
+    def counts(self, purpose: Purpose = "all") -> dict[str, int]:
         """Return what was skipped, and any overlap between official subsets."""
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.identity import digest
-from bodhi_exp.data.vqa.base import Question, Split, by_image
+from bodhi_exp.data.vqa.base import Purpose, Question, by_image
 from bodhi_exp.data.vqa.source import VqaSource
 
 
@@ -30,7 +30,7 @@ class Mixed:
         for part in self.parts.values():
             part.keep_in(cache)
 
-    def questions(self, purpose: Split = "all") -> list[Question]:
+    def questions(self, purpose: Purpose = "all") -> list[Question]:
         """Return all parts' questions, image by image, with the part's name before each id and kind."""
         # One data set's official test images can be another's training images, as with VQAv2 and GQA.
         official = [part for part in self.parts.values() if purpose == "train" and part.is_official]
@@ -45,7 +45,7 @@ class Mixed:
         )
         return [question for group in by_image(named) for question in group]
 
-    def counts(self, purpose: Split = "all") -> dict[str, int]:
+    def counts(self, purpose: Purpose = "all") -> dict[str, int]:
         """Return the sums of what the parts skipped or left out."""
         totals: Counter[str] = Counter()
         for part in self.parts.values():

@@ -8,10 +8,10 @@ from bodhi_exp.core.identity import digest
 from bodhi_exp.core.streams import stream
 from bodhi_exp.data.folder import Folder
 from bodhi_exp.data.photos import PhotoSource, scale_metrics
-from bodhi_exp.data.vqa.base import Question, QuestionSource, Split, by_image
+from bodhi_exp.data.vqa.base import Purpose, Question, QuestionSource, by_image
 
 
-def questions_of(dataset: QuestionSource | PhotoSource, purpose: Split) -> list[Question]:
+def questions_of(dataset: QuestionSource | PhotoSource, purpose: Purpose) -> list[Question]:
     """Return a data set's questions for training or testing, or raise if it has only photographs."""
     remedy = "choose one such as dataset=vqav2, or dataset=vqa_table for your own"
     if not isinstance(dataset, QuestionSource):
@@ -20,7 +20,7 @@ def questions_of(dataset: QuestionSource | PhotoSource, purpose: Split) -> list[
 
 
 def data_counts(
-    dataset: QuestionSource, purpose: Split, questions: Sequence[Question]
+    dataset: QuestionSource, purpose: Purpose, questions: Sequence[Question]
 ) -> dict[str, int | str]:
     """Return the numbers of questions and images, what the data set skipped and its scale, as metrics."""
     return {

@@ -16,7 +16,7 @@ from bodhi_exp.core.identity import digest
 from bodhi_exp.core.progress import warn
 from bodhi_exp.data.images import MAX_PIXELS, UnreadableImageError
 from bodhi_exp.data.photos import Photo, SharedScale, ValueRange, require_deep
-from bodhi_exp.data.vqa.base import Question, Split
+from bodhi_exp.data.vqa.base import Purpose, Question
 from bodhi_exp.data.vqa.content import Contents, split_of
 from bodhi_exp.data.vqa.stems import spelled_out
 
@@ -134,7 +134,7 @@ class VqaSource(Checked, ABC):
         """Whether tests use the data set's official test part, and not our own division."""
         return self.split == "official" and self.subset is None and self._part(self.test_names) is not None
 
-    def questions(self, purpose: Split = "all") -> list[Question]:
+    def questions(self, purpose: Purpose = "all") -> list[Question]:
         """Return the questions, image by image. `purpose` is the split to take if the user chose none."""
         selection = self._selection(purpose)
         for message in [*self._warnings(purpose), *self.caveats(selection.questions)]:
@@ -143,7 +143,7 @@ class VqaSource(Checked, ABC):
                 warn(message)
         return selection.questions
 
-    def counts(self, purpose: Split = "all") -> dict[str, int]:
+    def counts(self, purpose: Purpose = "all") -> dict[str, int]:
         """Return what was skipped or left out, and how many images are in other official subsets too."""
         selection, choice = self._selection(purpose), self._choice(purpose)
         counts = {"images_skipped": selection.skipped, **self._left_out(choice)}
@@ -155,7 +155,7 @@ class VqaSource(Checked, ABC):
     def fingerprint(self) -> str:
         """Return a digest of the chosen questions, with their images, answers, kinds and attributes."""
         # "auto" may come to mean either side, and with a limit neither is a part of "all".
-        sides: Sequence[Split] = (
+        sides: Sequence[Purpose] = (
             ("all",) if self.limit is None and not self.is_official else ("train", "test")
         )
         return digest([_facts(question) for side in sides for question in self._select(side).questions])
@@ -192,7 +192,7 @@ class VqaSource(Checked, ABC):
         """Return the first of these subsets that is present and has answers."""
         return next((name for name in names if name in self._subsets and self._listing(name).files), None)
 
-    def _choice(self, purpose: Split) -> _Choice:
+    def _choice(self, purpose: Purpose) -> _Choice:
         automatic = self.split in ("auto", "official")
         if self.subset is not None:
             name = next((name for name in self.spellings if name in self._subsets), self.subset)
@@ -204,7 +204,7 @@ class VqaSource(Checked, ABC):
             return _Choice((part,), apart=purpose == "train")
         return _Choice(tuple(self._subsets), purpose if automatic else self.split)
 
-    def _warnings(self, purpose: Split) -> Iterator[str]:
+    def _warnings(self, purpose: Purpose) -> Iterator[str]:
         choice, shared = self._choice(purpose), self._select(purpose).shared
         for name, count in self._left_out(choice).items():
             yield f"{name.replace('_', ' ').capitalize()} are left out: {count:,}."
@@ -261,7 +261,7 @@ class VqaSource(Checked, ABC):
             return self._images(self._choice("test").subsets)
         return {question.content for question in self._select("test").questions}
 
-    def _select(self, purpose: Split) -> _Selection:
+    def _select(self, purpose: Purpose) -> _Selection:
         if (choice := self._choice(purpose)) not in self._selections:
             images: dict[str, list[Question]] = defaultdict(list)
             held, shared, skipped = self._held_out() if choice.apart else set(), set(), 0
@@ -279,7 +279,7 @@ class VqaSource(Checked, ABC):
             self._selections[choice] = _Selection(questions, skipped, len(shared))
         return self._selections[choice]
 
-    def _selection(self, purpose: Split) -> _Selection:
+    def _selection(self, purpose: Purpose) -> _Selection:
         problem = "The data set has no question with an answer: check dataset.root and dataset.subset."
         require((any(self._listing(name).files for name in self._choice(purpose).subsets), problem))
         selection = self._select(purpose)
