@@ -29,7 +29,7 @@ def principal_axes(centred: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 @dataclass(frozen=True)
-class Pca:
+class PrincipalComponents:
     """The leading principal components of standardised tokens. It works in float64, as scales may differ widely.
 
     Args:
@@ -42,7 +42,7 @@ class Pca:
     deviations: Tensor
 
     @classmethod
-    def of(cls, tokens: Tensor, components: int) -> "Pca":
+    def of(cls, tokens: Tensor, components: int) -> "PrincipalComponents":
         """Fit at most `components` axes to tokens of shape (n, width)."""
         mean, spread = moments(wide := tokens.double())
         axes, variances = principal_axes((wide - mean) / spread, components)
@@ -78,7 +78,7 @@ def ridge(inputs: Tensor, targets: Tensor, held_out: Tensor, penalties: Tensor =
 class LinearMap:
     """An affine map from rows of one width to rows of another, fitted by ridge regression."""
 
-    basis: Pca
+    basis: PrincipalComponents
     weights: Tensor
     offset: Tensor
 
@@ -88,7 +88,7 @@ class LinearMap:
 
         `held_out` marks the rows that choose the penalty, which may then be next to nothing.
         """
-        basis, offset = Pca.of(inputs, 2048), targets.double().mean(dim=0)
+        basis, offset = PrincipalComponents.of(inputs, 2048), targets.double().mean(dim=0)
         penalties = torch.logspace(-12, 4, 33, dtype=torch.float64)
         return cls(basis, ridge(basis(inputs).double(), targets - offset, held_out, penalties), offset)
 

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.core.geometry import Grid, squared_distances
-from bodhi_exp.core.linear import Pca
+from bodhi_exp.core.linear import PrincipalComponents
 
 _COMPONENTS, _SIDE = 192, 8
 _REACH = 0.2  # of the image's side: how far another view may have moved a token
@@ -53,7 +53,7 @@ class TokenIndex:
 
     def __init__(self, candidates: Sequence[Received]) -> None:
         thin = list(map(thinned, candidates))
-        self._pca = Pca.of(torch.cat([one.values for one in thin]), _COMPONENTS)
+        self._pca = PrincipalComponents.of(torch.cat([one.values for one in thin]), _COMPONENTS)
         # Candidates may differ in their number of rows. The padding is 0, and so are its cosines.
         tokens = pad_sequence([self._pca(one.values) for one in thin], batch_first=True)
         self._units = [functional.normalize(x, dim=-1) for x in self._scalings(tokens)]

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from bodhi_exp.attacks.gallery.matching import thinned
 from bodhi_exp.attacks.messages.received import Received
-from bodhi_exp.core.linear import Pca
+from bodhi_exp.core.linear import PrincipalComponents
 
 _COMPONENTS, _BEST_TOKENS = 512, 3
 
@@ -26,7 +26,7 @@ class Prototypes:
     def __init__(self, views: Sequence[Received], background: Sequence[Received]) -> None:
         gallery = [thinned(view).values for view in views]
         ordinary = torch.cat([thinned(one).values for one in background])
-        self._pca = Pca.of(torch.cat([ordinary, *gallery]), _COMPONENTS)
+        self._pca = PrincipalComponents.of(torch.cat([ordinary, *gallery]), _COMPONENTS)
         sides = self._units(ordinary), self._units(torch.cat(gallery))
         width = sides[0].shape[1]
         scatter = sum((side.T @ side / max(1, len(side)) for side in sides), torch.eye(width) / width)

@@ -16,7 +16,7 @@ from torch.nn import functional
 from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.pixels.network import Network
 from bodhi_exp.core.geometry import Grid, squared_distances
-from bodhi_exp.core.linear import Pca, ridge
+from bodhi_exp.core.linear import PrincipalComponents, ridge
 from bodhi_exp.core.streams import seeded_torch
 
 _COMPONENTS, _CONTEXT_COMPONENTS = 512, 64
@@ -79,11 +79,13 @@ class Decoder:
         self._raw, self._mean_image = examples, images.mean(dim=0)
         classes = [_class_token(one) for one in examples]
         classes = classes if all(map(len, classes)) else [torch.empty(0)] * len(classes)
-        self._classes = Pca.of(torch.stack(classes), _CONTEXT_COMPONENTS) if len(classes[0]) else None
+        self._classes = (
+            PrincipalComponents.of(torch.stack(classes), _CONTEXT_COMPONENTS) if len(classes[0]) else None
+        )
         examples = [_placed(replace(one, cells=None) if self._whole else one) for one in examples]
         self._grid = examples[0].grid
         self._side = min(_LARGEST_PATCH, -(-images.shape[-1] // max(self._grid)))
-        self._pca = Pca.of(torch.cat([example.values for example in examples]), _COMPONENTS)
+        self._pca = PrincipalComponents.of(torch.cat([example.values for example in examples]), _COMPONENTS)
         self._nearness = (-squared_distances(self._grid) / 2).exp().clamp(min=1e-3).fill_diagonal_(0)
         masks = torch.stack([example.mask for example in examples])
         self._usual = sum(map(self._on_grid, examples), torch.zeros(())) / (masks.sum(dim=0)[:, None] + 4)
