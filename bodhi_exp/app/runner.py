@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import lru_cache
@@ -11,6 +11,7 @@ from typing import Any
 
 from bodhi_exp.app.config.job import Job, versions
 from bodhi_exp.app.config.overrides import typed
+from bodhi_exp.app.config.reads import Reads
 from bodhi_exp.app.config.usage import complaints
 from bodhi_exp.app.failures import SUCCESS, VIOLATION
 from bodhi_exp.app.tracking.folder import is_free
@@ -32,6 +33,7 @@ class Workspace:
 
     built: dict[str, Any] = field(default_factory=dict)
     warned: set[str] = field(default_factory=set)
+    reads: Reads = field(default_factory=Reads)
     _caches: dict[tuple[Path, float], Cache] = field(default_factory=dict)
     _connections: dict[Path, Connection] = field(default_factory=dict)
     _latest: tuple[Mapping[str, str], Latest] = field(default_factory=lambda: ({}, Latest()))
@@ -53,7 +55,15 @@ class Workspace:
 
     def warn_of_unused(self, job: Job) -> None:
         """Warn of each given setting that a job ignores, once for the whole command."""
-        for message in complaints(job.given, [job.usage])[1]:
+        self._warn_once(complaints(job.given, [job.usage])[1])
+
+    def warn_of_unread(self, job: Job) -> None:
+        """Warn of each further one that a finished job turned out to ignore."""
+        unread = self.reads.unread(job, job.given)
+        self._warn_once(f"{name} is not used: nothing in this run read it." for name in unread)
+
+    def _warn_once(self, messages: Iterable[str]) -> None:
+        for message in messages:
             if message not in self.warned:
                 self.warned.add(message)
                 warn(message)
@@ -121,6 +131,7 @@ def run_tracked(job: Job, workspace: Workspace, tracker: Tracker, setting: str) 
         tracker.write_config(job.config)  # there even if the task fails
         outcome = perform(job, context)
         _store_outcome(job, tracker, outcome)
+    workspace.warn_of_unread(job)
     return outcome
 
 

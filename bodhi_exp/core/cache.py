@@ -47,6 +47,8 @@ class Cache:
         memory: Also keep the entries that were last used in memory.
     """
 
+    disk_hits = 0  # by all the caches of this process
+
     def __init__(self, folder: Path | None = None, limit_gb: float = 20.0, memory: bool = False) -> None:
         self.folder, self.limit_gb, self._memory = folder, limit_gb, memory or folder is None
         self._used: int | None = None
@@ -80,6 +82,7 @@ class Cache:
             return None
         if (header.get("format"), header.get("key")) != (FORMAT, key) or "layout" not in header:
             return None
+        Cache.disk_hits += 1
         with suppress(OSError):
             os.utime(path)  # eviction goes by last use
         # A copy is kept, because every mapped file would count against the system's limit on mappings.

@@ -1,50 +1,22 @@
-"""Finds the settings that a run never reads, as an oracle for those that a task calls unused."""
-
-import dataclasses
-import sys
-from contextlib import contextmanager
+"""Makes a command report every setting that it never reads, and not only those that it was given."""
 
 from bodhi_exp.app.config.overrides import leaves
+from bodhi_exp.app.config.reads import Reads
+from bodhi_exp.core.cache import Cache
 
-# These read a setting to check, copy, compare or record it, which gives it no effect.
-_FILES = (
-    "dataclasses.py",
-    "core/identity.py",
-    "core/constraints.py",
-    "client/settings.py",
-    "tasks/unused.py",
-    "<string>",
-)
-_FUNCTIONS = ("__post_init__", "conditions", "unused", "inputs")
-_ONLY_WHEN_NEEDED = (".skip_unreadable", "vlm.batch_size")  # for a damaged file, and on a GPU
+# For a damaged file, a text file, or a GPU.
+_ONLY_WHEN_NEEDED = (".skip_unreadable", ".encoding", ".max_file_gb", ".batch_size")
 
 
-def used_fields(job):
-    """Return the class and the field behind each setting that a job claims to use, by the setting's name."""
-    found = {}
-    for name, _ in leaves(job.config):
-        *path, field = name.removeprefix("task.").split(".")
-        owner = job.task
-        for part in path:
-            owner = owner.get(part) if isinstance(owner, dict) else getattr(owner, part, None)
-        is_field = field in getattr(owner, "__dataclass_fields__", ())
-        if is_field and job.usage.uses(name) and not name.endswith(_ONLY_WHEN_NEEDED):
-            found[name] = type(owner), field
+def watch_every_setting(monkeypatch):
+    """Return a list that gets each setting that a run claims to use and never reads. The cache must be new."""
+    found, unread = [], Reads.unread
+
+    def of_all(reads, job, names):
+        reads._earlier_hits = Cache.disk_hits
+        every = [name for name, value in leaves(job.config) if value is not None]
+        found.extend(name for name in unread(reads, job, every) if not name.endswith(_ONLY_WHEN_NEEDED))
+        return unread(reads, job, names)
+
+    monkeypatch.setattr(Reads, "unread", of_all)
     return found
-
-
-@contextmanager
-def reads_of(classes, monkeypatch):
-    """Yield the set of each class and field that is read for its effect, within a block."""
-    read = set()
-
-    def spy(self, name):
-        code = sys._getframe(1).f_code
-        if code.co_name not in _FUNCTIONS and not code.co_filename.endswith(_FILES):
-            read.add((type(self), name))
-        return object.__getattribute__(self, name)
-
-    with monkeypatch.context() as patch:
-        for kind in filter(dataclasses.is_dataclass, classes):
-            patch.setattr(kind, "__getattribute__", spy, raising=False)
-        yield read

@@ -1,6 +1,7 @@
 """Every setting is used, refused or named in a warning. The oracles are what a task is given, and what it gives."""
 
 import re
+from dataclasses import dataclass
 from functools import cache
 
 import pandas as pd
@@ -17,7 +18,9 @@ from bodhi_exp.app.config.usage import complaints
 from bodhi_exp.app.main import run
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.identity import describe
-from tests.app.reads import reads_of, used_fields
+from bodhi_exp.reporting.page import Page
+from bodhi_exp.tasks.base import Outcome, Task
+from tests.app.reads import watch_every_setting
 from tests.training.small import on_disk
 
 QUICK = ["dataset=synthetic", "replicates=0"]
@@ -148,10 +151,10 @@ def test_every_setting_reaches_the_task_or_is_refused_or_is_named(
         GlobalHydra.instance().clear()
         capsys.readouterr()
         command += small_siglip[:1] * (task in ("audit", "calibration"))
-        fields = used_fields(plain)
-        with reads_of({kind for kind, _ in fields.values()}, monkeypatch) as read:
+        with monkeypatch.context() as patch:
+            unread = watch_every_setting(patch)
             first = bodhi(*command)
-        assert not [name for name, field in fields.items() if field not in read]
+        assert not unread
         second = bodhi(*command, *idle)
         assert outcome(first) == outcome(second) and "Warning" not in first.output
         assert all(f"Warning: {change.partition('=')[0]} is not used" in second.output for change in idle)
@@ -228,6 +231,33 @@ def test_concepts_are_idle_without_annotations_unless_a_detector_takes_them(job_
     ]
     assert warnings_of(job_of(words)) == {"concepts"}
     assert not warnings_of(job_of([*words, "redaction=detector"]))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Forgetful(Task):
+    """A user's task, which declares nothing, and reads `tau` only if it is `careful`."""
+
+    tau: float
+    careful: bool = False
+
+    def run(self, context):
+        return Outcome({"tau": self.tau if self.careful else 0.0}, Page("", []))
+
+
+@pytest.mark.parametrize("careful", [False, True])
+def test_a_setting_that_nobody_declared_idle_is_named_after_the_run(bodhi, careful):
+    task = ["~task", f"+task._target_={__name__}.Forgetful", f"+task.careful={careful}"]
+    result = bodhi(*task, "tau=0.5")
+    assert result.metrics["tau"] == (0.5 if careful else 0)
+    assert ("tau is not used: nothing in this run read it" in result.output) != careful
+    assert "careful is not used" not in result.output
+
+
+def test_a_setting_whose_work_comes_from_the_cache_is_not_called_unused(bodhi, model_folder):
+    words = ["task=extract", "backbone=dinov2", f"backbone.name={model_folder('dinov2')}", "backbone.size=28"]
+    cold, warm = (bodhi(*words, "dataset=sample", "dataset.limit=2") for _ in range(2))
+    assert (cold.metrics["encoded"], warm.metrics["encoded"]) == (2, 0)
+    assert "Warning" not in cold.output + warm.output
 
 
 @pytest.mark.parametrize("name", presets())
