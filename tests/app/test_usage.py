@@ -246,15 +246,21 @@ class Forgetful(Task):
 
 @pytest.mark.parametrize("careful", [False, True])
 def test_a_setting_that_nobody_declared_idle_is_named_after_the_run(bodhi, careful):
-    task = ["~task", f"+task._target_={__name__}.Forgetful", f"+task.careful={careful}"]
+    task = ["task=cache", "~task.clear", f"task._target_={__name__}.Forgetful", f"+task.careful={careful}"]
     result = bodhi(*task, "tau=0.5")
     assert result.metrics["tau"] == (0.5 if careful else 0)
     assert ("tau is not used: nothing in this run read it" in result.output) != careful
     assert "careful is not used" not in result.output
 
 
+def test_a_built_in_setting_that_no_list_names_is_named_too(bodhi, tmp_path_factory):
+    words = ["task=attack", "attack=fora", "attack.steps=0", "attack.side=16", *on_disk(tmp_path_factory, 24)]
+    output = bodhi(*words, "vlm.max_new_tokens=3").output
+    assert re.findall(r"(\S+) is not used: nothing", output) == ["vlm.max_new_tokens"]
+
+
 def test_a_setting_whose_work_comes_from_the_cache_is_not_called_unused(bodhi, model_folder):
-    words = ["task=extract", "backbone=dinov2", f"backbone.name={model_folder('dinov2')}", "backbone.size=28"]
+    words = ["task=extract", "backbone=dinov2", f"backbone.name={model_folder('dinov2')}", "backbone.size=32"]
     cold, warm = (bodhi(*words, "dataset=sample", "dataset.limit=2") for _ in range(2))
     assert (cold.metrics["encoded"], warm.metrics["encoded"]) == (2, 0)
     assert "Warning" not in cold.output + warm.output
