@@ -145,6 +145,7 @@ class frontier(Task):
             unused |= of_concepts([question.photo for question in self._all_questions()])
         return unused | {
             **because("no noise is declared", "reference.family", when=isinstance(self.reference, NoNoise)),
+            **because("a VLM is scored on its answers", "target", when=self._on_vlm),
             **because("no defence is tuned", "schedule", "lora", "tuning_share", when=not tunes),
             **because("no defence has a trained pruner", "pruning", when=not prunes),
             **because("no pruner is trained", "sensitivity_data", when=not trains_pruner),

@@ -17,8 +17,8 @@ from bodhi_exp.vlm.base import Vlm
 
 # These read a setting to check, copy or record it, which gives it no effect.
 _IDLE_MODULES = {
-    "copy", "dataclasses", "functools", "bodhi_exp.core.constraints", "bodhi_exp.client.settings", "bodhi_exp.tasks.unused",
-    __name__,
+    "copy", "dataclasses", "functools", __name__,
+    "bodhi_exp.core.constraints", "bodhi_exp.client.settings", "bodhi_exp.tasks.unused",
 }  # fmt: skip
 _IDLE_FUNCTIONS = {"conditions", "inputs", "unused", "__eq__", "__hash__", "__repr__"}
 _ALL_AT_ONCE = ("__dict__", "__reduce_ex__")  # as by `vars`, or for another process
