@@ -14,7 +14,7 @@ class GridSweeper(Sweeper):
     """Takes the settings of Hydra's basic sweeper. `bodhi_exp.app.sweeps.grid` does the work."""
 
     def __init__(self, max_batch_size: int | None = None, params: Mapping[str, Any] | None = None) -> None:
-        self._batch_size, self._params = max_batch_size, dict(params or {})
+        """The settings are read from the config, where they stand under `hydra.sweeper`."""
 
     def setup(self, *, hydra_context: HydraContext, task_function: Any, config: DictConfig) -> None:
         """Keep what Hydra hands to a sweeper before the sweep starts."""
@@ -28,5 +28,6 @@ class GridSweeper(Sweeper):
         launcher = partial(
             Plugins.instance().instantiate_launcher, self.hydra_context, self._task_function, self.config
         )
-        command, loader = self._task_function.command, self.hydra_context.config_loader
-        return [run_grid(command, self.config, loader, launcher, arguments, self._params, self._batch_size)]
+        return [
+            run_grid(self._task_function.command, self.config, self.hydra_context.config_loader, launcher)
+        ]

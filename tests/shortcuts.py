@@ -25,6 +25,7 @@ from bodhi_exp.app.config.sources import CONF
 from bodhi_exp.reporting import figures
 
 _load, _merge, _render = OmegaConf.load, ConfigLoaderImpl._compose_config_from_defaults_list, figures.render
+_known_choices = defaults_list._create_interpolation_map
 _UNCHANGING = str(CONF), *hydra.__path__
 _defaults, _merged, _laid_out = {}, {}, set()
 
@@ -57,6 +58,12 @@ def _choose_options_once(repo, config_name, overrides_list, prepend_hydra, skip_
         except HydraException:
             return defaults_list.create_defaults_list(*arguments, skip_missing)
     return replace(_defaults[key], config_overrides=values)
+
+
+def _known_choices_if_needed(overrides, defaults, self_added):
+    if any(entry.is_interpolation() for entry in defaults):
+        return _known_choices(overrides, defaults, self_added)
+    return None
 
 
 def _merge_once(loader, defaults, repo):
@@ -104,6 +111,7 @@ def take():
     OmegaConf.load = staticmethod(_load_built_in_configs_once)
     config_loader_impl.create_defaults_list = _choose_options_once
     ConfigLoaderImpl._compose_config_from_defaults_list = _merge_once
+    defaults_list._create_interpolation_map = _known_choices_if_needed
     figures.render = _lay_out_each_kind_once
     # A PDF places its glyphs itself, and reading these tables takes longer than drawing the figure.
     subset.Options._drop_tables_default += ["GDEF", "GPOS", "GSUB", "MATH", "kern"]

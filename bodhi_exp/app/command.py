@@ -24,7 +24,7 @@ class Command:
     config_name: str = "config"
     again: bool = False
     quiet: bool = False
-    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    id: str = field(init=False, default_factory=lambda: uuid.uuid4().hex)
     sweep_folder: Path | None = None
     status: int = SUCCESS
     error: JobError | None = None

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from bodhi_exp.app.tracking import record
 from bodhi_exp.app.tracking.record import RunRecord
-from bodhi_exp.app.tracking.store import Store, StoreError, tracking_uri
+from bodhi_exp.app.tracking.store import Store, StoreError
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.files import existing_folder
 from bodhi_exp.reporting.page import Page, Table
@@ -72,12 +72,12 @@ class upload(Task):
 
     def dry_run(self, context: Context) -> Outcome:
         runs = self._ended_runs()
-        Store(tracking_uri(Path(self.workdir)), Path(self.workdir), look=True)
+        Store.of(self.workdir, look=True)
         return _uploaded(len(runs), 0)
 
     def run(self, context: Context) -> Outcome:
         runs, sent = self._ended_runs(), 0
-        store = Store(tracking_uri(Path(self.workdir)), Path(self.workdir))
+        store = Store.of(self.workdir)
         try:
             for run, place in runs:
                 if parent := next((other.run_id for other, _ in runs if other.id == run.parent), None):
@@ -99,21 +99,12 @@ class ui(Task):
     is_experiment = False
 
     def run(self, context: Context) -> NoReturn:
-        store = Store(tracking_uri(Path(self.workdir)), Path(self.workdir))
+        store = Store.of(self.workdir)
         if store.uri.startswith(("http", "databricks")):
             raise InputError(
                 "MLFLOW_TRACKING_URI names a server, which has its own dashboard: open that address."
             )
         print(f"Dashboard: http://127.0.0.1:{self.port}/#/experiments/{store.experiment}/runs", flush=True)
         os.environ.setdefault("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")  # saves 3 GB
-        options = [
-            "--backend-store-uri",
-            store.uri,
-            "--host",
-            "127.0.0.1",
-            "--port",
-            str(self.port),
-            "--workers",
-            "1",
-        ]
-        os.execv(sys.executable, [sys.executable, "-m", "mlflow", "server", "--no-serve-artifacts", *options])
+        server = f"-m mlflow server --no-serve-artifacts --host 127.0.0.1 --port {self.port} --workers 1"
+        os.execv(sys.executable, [sys.executable, *server.split(), "--backend-store-uri", store.uri])

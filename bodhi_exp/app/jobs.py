@@ -35,8 +35,7 @@ def _single_run(config: DictConfig, hydra: Any, command: Command) -> dict[str, A
     asked = invocation(hydra, command.config_dir, job.workdir)
     if job.tracked:
         name = " ".join(job.choices.get(g, g) for g in ("task", "backbone", "dataset") if job.usage.uses(g))
-        connection = workspace.connection(job.workdir)
-        connection.open()
+        connection = workspace.connection(job.workdir).open()
         tracker = Tracker(RunRecord(name, command=asked), folder, connection)
         outcome = run_tracked(job, workspace, tracker, "hydra.run.dir")
         show_outcome(folder, outcome)  # before MLflow is told, as it may be slow to answer

@@ -1,5 +1,6 @@
 """Handing a command to Hydra, once its config is known to compose. Nothing heavy is imported until a job needs it."""
 
+import gc
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -24,6 +25,7 @@ from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.progress import warn
 
 SWEEP_FLAGS = {"-m", "--multirun"}
+GC_THRESHOLD = 100_000  # collecting garbage while the large libraries load costs a second
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class JobFunction:
     command: Command
 
     def __call__(self, config: DictConfig) -> Any:
+        gc.set_threshold(GC_THRESHOLD)  # for a launcher's worker, which has not been through `main`
         from bodhi_exp.app.jobs import run_job  # imports torch, so after `hydra.job.env_set`
 
         return run_job(config, self.command)
@@ -49,6 +52,7 @@ class Quiet(Callback):
 
 def _composed(command: Command) -> tuple[DictConfig, dict[str, str]]:
     """Return the config that all of a command's jobs start from, and the fault of each override that Hydra refuses."""
+    parse(command.overrides)  # with our advice, if one cannot be read
     with composing():
         loader = GlobalHydra.instance().config_loader()
     compose = partial(loader.load_configuration, command.config_name, run_mode=RunMode.MULTIRUN)

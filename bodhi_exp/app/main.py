@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from bodhi_exp.app.config.mistakes import CONFIG_ERRORS
 from bodhi_exp.app.config.overrides import key_of, parse
 from bodhi_exp.app.config.sources import GROUP, register
 from bodhi_exp.app.failures import INTERRUPTED, MISTAKE, SUCCESS, diagnose
-from bodhi_exp.app.launch import SWEEP_FLAGS, launch
+from bodhi_exp.app.launch import GC_THRESHOLD, SWEEP_FLAGS, launch
 from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.progress import console
 
@@ -39,31 +40,29 @@ def _own_options(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[str
     return options, overrides, flags
 
 
-def _one_for_each_preset(overrides: list[str]) -> list[list[str]]:
+def _one_for_each_preset(command: Command) -> list[Command]:
     """Split a sweep over presets into commands, as each preset would otherwise lose its own sweep."""
-    for override in parse(overrides):
+    for override in parse(command.overrides):
         if override.key_or_group == GROUP and override.is_sweep_override():
-            others = [text for text in overrides if key_of(text) != GROUP]
-            return [[f"{GROUP}={name}", *others] for name in override.sweep_string_iterator()]
-    return [overrides]
+            others = [text for text in command.overrides if key_of(text) != GROUP]
+            names = override.sweep_string_iterator()
+            return [replace(command, overrides=[f"{GROUP}={name}", *others]) for name in names]
+    return [command]
 
 
 def _run(arguments: Sequence[str]) -> int:
     options, overrides, flags = _own_options(arguments)
-    config_dir, config_name = options.config_dir, options.config_name
     if options.rerun:
-        from bodhi_exp.app.rerun import prepare_rerun
+        from bodhi_exp.app.rerun import rerun_command
 
-        config_dir, overrides, of_sweep = prepare_rerun(options.rerun, config_dir, overrides)
-        config_name = of_sweep or "config"
-        if of_sweep and not flags:
+        command, is_sweep = rerun_command(options.rerun, options.config_dir, overrides)
+        if is_sweep and not flags:
             flags = ["--multirun"]
     else:
-        register(config_dir)
-    commands = _one_for_each_preset(overrides) if set(flags) & SWEEP_FLAGS else [overrides]
-    return max(
-        launch(Command(words, config_dir, config_name, bool(options.rerun)), flags) for words in commands
-    )
+        register(options.config_dir)
+        command = Command(overrides, options.config_dir, options.config_name)
+    commands = _one_for_each_preset(command) if set(flags) & SWEEP_FLAGS else [command]
+    return max(launch(one, flags) for one in commands)
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -88,7 +87,7 @@ def run(arguments: Sequence[str]) -> int:
 def main() -> None:
     """Run this process's command line and exit with its status. This is the `bodhi-exp` program."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the run is marked as killed
-    gc.set_threshold(100_000)  # collecting while the large libraries load costs seconds
+    gc.set_threshold(GC_THRESHOLD)
     status = run(sys.argv[1:])
-    gc.freeze()  # and so does collecting them at exit
+    gc.freeze()  # or Python would spend a second collecting the libraries at exit
     sys.exit(status)

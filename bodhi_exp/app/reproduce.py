@@ -31,22 +31,21 @@ def _data(name: str | None, roots: Mapping[str, Path]) -> list[str]:
 
 def _sweep(overrides: Sequence[str]) -> Command:
     GlobalHydra.instance().clear()  # this job's, which has composed all that it needs
-    launch(command := Command(overrides, SearchPath.config_dir, quiet=True), ["--multirun"])
+    command = Command(overrides, SearchPath.config_dir, quiet=True)
+    launch(command, ["--multirun"])
     return command
 
 
 def _trained_pruner(shared: Sequence[str], roots: Mapping[str, Path], size: str) -> str:
     """Train it as a sweep of one cell, so that the next command finds it finished."""
-    overrides = [
-        "task=train_dtp",
-        f"vlm={'llava' if size == 'full' else 'smolvlm'}",
-        *shared,
-        *_data("vqav2", roots),
-    ]
-    overrides += [f"sensitivity_data.root={_quoted(roots['coco'])}"] if "coco" in roots else []
-    # The presets test it on the official test part.
-    overrides += ["dataset.split=official"] if "vqav2" in roots else []
-    overrides += ["dataset.limit=200"] if "vqav2" in roots and size == "small" else []
+    vlm = "llava" if size == "full" else "smolvlm"
+    overrides = ["task=train_dtp", f"vlm={vlm}", *shared, *_data("vqav2", roots)]
+    if "coco" in roots:
+        overrides.append(f"sensitivity_data.root={_quoted(roots['coco'])}")
+    if "vqav2" in roots:
+        overrides.append("dataset.split=official")  # the presets test it on the official test part
+        if size == "small":
+            overrides.append("dataset.limit=200")
     done = _sweep(overrides)
     require(
         (done.sweep_folder and not done.status, "The pruner could not be trained: give task.checkpoint=DIR.")
@@ -107,28 +106,21 @@ class reproduce(Task):
                         checkpoint = checkpoint or _trained_pruner(shared, roots, self.size)
                         overrides.append(f"pruning.checkpoint={_quoted(Path(checkpoint))}")
                     done, problem = _sweep(overrides), "this was a dry run"
-                    sweep = done.sweep_folder and sweep_in_folder(done.sweep_folder)
-                    failed += [name] if done.status else []
+                    sweep = sweep_in_folder(done.sweep_folder) if done.sweep_folder else None
+                    if done.status:
+                        failed.append(name)
                 except (InputError, JobError) as error:
-                    if diagnose(error)[0] != MISTAKE:
+                    status, problem = diagnose(error)
+                    if status != MISTAKE:
                         raise
-                    console.print(f"{name} was not run: {(problem := diagnose(error)[1])}")
+                    console.print(f"{name} was not run: {problem}")
                     failed.append(name)
             studies.append(
-                Study(
-                    name, options.title or name, options.reason or "", options.paper, sweep or None, problem
-                )
+                Study(name, options.title or name, options.reason or "", options.paper, sweep, problem)
             )
         table = comparison(studies)
         texts = {"reproduction.md": to_markdown(table), "reproduction.tex": to_latex(table)}
-        metrics = {
-            "presets": len(studies),
-            "presets_run": sum(s.sweep is not None for s in studies),
-            "failed": len(failed),
-        }
-        return Outcome(
-            metrics,
-            replace(reproduction_page(studies, self.size), texts=texts),
-            list(metrics),
-            violation=bool(failed),
-        )
+        ran = sum(study.sweep is not None for study in studies)
+        metrics = {"presets": len(studies), "presets_run": ran, "failed": len(failed)}
+        page = replace(reproduction_page(studies, self.size), texts=texts)
+        return Outcome(metrics, page, list(metrics), violation=bool(failed))

@@ -6,7 +6,6 @@ composed afresh, with an override for each value that differs.
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +14,20 @@ from hydra.core.override_parser.types import Transformer
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from bodhi_exp.app.command import Command
 from bodhi_exp.app.config.mistakes import Compose, compose_leniently, composing
 from bodhi_exp.app.config.overrides import key_of, leaves, literal, parse, within
 from bodhi_exp.app.config.paths import anchored
 from bodhi_exp.app.config.sources import CONF, GROUP, SearchPath, read_config, register
 from bodhi_exp.app.tracking.record import Invocation, RunRecord
-from bodhi_exp.core.errors import require
+from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.files import WORKDIR_MARK
 from bodhi_exp.mechanisms.noise import Noise
 from bodhi_exp.vlm.llava import UNRECORDED_INPUT
 
 _OF_THE_COMMAND = ("workdir", "dry_run", "force", "summary", "objective")
 _ABSENT: Any = object()
-# What a class did in the runs that were stored without these keys.
+# What a class did in the runs that were stored without these keys. Its defaults are now other values.
 _BEFORE_THEY_WERE_SETTINGS: dict[str, Mapping[str, Any]] = {
     "bodhi_exp.attacks.membership.Membership": {"canaries": 0, "epochs": None, "reference": False},
     "bodhi_exp.client.codecs.Pca": {"tokens_per_channel": 0},
@@ -80,10 +80,8 @@ def _choices(stored: Mapping[str, Any], command: Invocation, compose: Compose) -
     """Return the overrides that choose each group's option, where that is not the default or was named."""
     chosen, known, named = list[str](), command.choices, set(map(key_of, command.overrides))
     defaults = compose([]).hydra.runtime.choices
-    for group in sorted(
-        (name for name in stored if isinstance(stored[name], dict)), key=lambda n: n != "task"
-    ):
-        if group in defaults:
+    for group in sorted(stored, key=lambda name: name != "task"):  # a task brings groups of its own
+        if group in defaults and isinstance(stored[group], dict):
             option = known.get(group) or _option(group, stored[group], compose, chosen)
             override = f"{group}={option}"
             needed = option and (option != defaults[group] or group in named)
@@ -98,13 +96,12 @@ def _differences(stored: Mapping[str, Any], config: Any, pinned: Sequence[str]) 
     OmegaConf.set_struct(config, False)
     HydraConfig.instance().set_config(config)
     for name, node in stored.items():
-        if isinstance(node, dict) and _value(config, f"{name}._target_") not in (
-            _ABSENT,
-            node.get("_target_"),
-        ):
+        if not isinstance(node, dict):
+            continue
+        if _value(config, f"{name}._target_") not in (_ABSENT, node.get("_target_")):
             yield f"~{name}"  # another class has other settings
             del config[name]
-        elif isinstance(node, dict) and OmegaConf.is_dict(config.get(name)):
+        elif OmegaConf.is_dict(config.get(name)):
             # Its file has gained these since, or the run removed them. The class's defaults held.
             gained = (f"{name}.{key}" for key in config[name] if key not in node)
             # Hydra deletes no null.
@@ -128,54 +125,46 @@ def _anchored_override(text: str, origin: Path) -> str:
     return text if moved == values else f"{text.partition('=')[0]}={','.join(map(literal, moved))}"
 
 
-def _overrides(folder: Path, record: RunRecord | None, further: Sequence[str]) -> list[str]:
-    """Return the overrides that run a folder's run or sweep again, with further overrides."""
-    named = [key_of(text) for text in further]
-    homes = [parent for parent in folder.parents if (parent / WORKDIR_MARK).is_file()]
-    workdir = homes[0] if homes else record.command.workdir if record else None
-    place = [f"workdir={literal(workdir)}"] if workdir and "workdir" not in named else []
-    if record and record.is_sweep:
-        left = (*named, *_OF_THE_COMMAND[:3], "hydra.sweep.dir", "hydra.mode")
-        kept = [text for text in record.command.overrides if not within(key_of(text), *left)]
-        if (origin := Path(record.command.origin)) != Path.cwd():
-            kept = list(map(partial(_anchored_override, origin=origin), kept))
-        return [*kept, *place, *further]
+def _of_sweep(command: Invocation, named: Sequence[str]) -> list[str]:
+    """Return a sweep's overrides, less those that are `named` anew and those that held only for its command."""
+    left = (*named, "workdir", "dry_run", "force", "hydra.sweep.dir", "hydra.mode")
+    kept = [text for text in command.overrides if not within(key_of(text), *left)]
+    origin = Path(command.origin)
+    return kept if origin == Path.cwd() else [_anchored_override(text, origin) for text in kept]
 
-    stored = read_config(path) if (path := folder / "config.yaml").is_file() else None
-    advice = "give the folder of a run, or of one cell of a sweep"
-    require(
-        (
-            isinstance(stored, dict) and "task" in stored,
-            f"--rerun {folder} has no run's config.yaml: {advice}.",
-        )
-    )
-    stored = dict(stored or {}) if record else _as_it_ran(dict(stored or {}))
-    stored = _with_later_settings(stored)
-    if record and record.command.origin and Path(record.command.origin) != Path.cwd():
-        stored = anchored(stored, Path(record.command.origin))
+
+def _of_run(folder: Path, record: RunRecord | None, named: Sequence[str]) -> list[str]:
+    """Return the overrides that give a run's stored settings, less those that are `named` anew."""
+    stored = read_config(folder / "config.yaml") if (folder / "config.yaml").is_file() else None
+    if not isinstance(stored, dict) or "task" not in stored:
+        advice = "give the folder of a run, or of one cell of a sweep"
+        raise InputError(f"--rerun {folder} has no run's config.yaml: {advice}.")
+    if {"task", GROUP} & set(named):
+        raise InputError("--rerun keeps the run's task: leave task and experiment out.")
+    command = record.command if record else Invocation()
+    stored = _with_later_settings(stored if record else _as_it_ran(stored))
+    if command.origin and Path(command.origin) != Path.cwd():
+        stored = anchored(stored, Path(command.origin))
     with composing() as compose:
-        chosen = _choices(stored, command := record.command if record else Invocation(), compose)
+        chosen = _choices(stored, command, compose)
         settings = {name: value for name, value in stored.items() if name not in _OF_THE_COMMAND}
         # A component's own value stays its own, though it may equal the top-level one.
         pinned = [key for key in map(key_of, command.overrides) if "." in key or key == "c"]
         values = list(_differences(settings, compose(chosen), pinned))
     values += [f"++hydra.job.env_set.{name}={literal(value)}" for name, value in command.environment.items()]
-    require(
-        (not {"task", GROUP} & set(named), "--rerun keeps the run's task: leave task and experiment out.")
-    )
-    return [*(text for text in (*chosen, *values) if not within(key_of(text), *named)), *place, *further]
+    return [text for text in (*chosen, *values) if not within(key_of(text), *named)]
 
 
-def prepare_rerun(
-    folder: Path, config_dir: Path | None, further: Sequence[str]
-) -> tuple[Path | None, list[str], str | None]:
-    """Register the old run's config folder, and return it, the overrides, and for a sweep its main config's name."""
-    record = RunRecord.read(folder)
-    if config_dir is None and record and record.command.config_dir:
-        config_dir = Path(record.command.config_dir)
+def rerun_command(folder: Path, config_dir: Path | None, further: Sequence[str]) -> tuple[Command, bool]:
+    """Return the command that repeats a folder's run with `further` overrides, and whether it is a sweep."""
+    record, named = RunRecord.read(folder), [key_of(text) for text in further]
+    old = record.command if record else Invocation()
+    if config_dir is None and old.config_dir:
+        config_dir = Path(old.config_dir)
     register(config_dir)
-    return (
-        config_dir,
-        _overrides(folder, record, further),
-        record.command.config_name if record and record.is_sweep else None,
-    )
+    workdir = next((parent for parent in folder.parents if (parent / WORKDIR_MARK).is_file()), old.workdir)
+    if workdir and "workdir" not in named:
+        further = [f"workdir={literal(workdir)}", *further]
+    if record and record.is_sweep:
+        return Command([*_of_sweep(old, named), *further], config_dir, old.config_name, again=True), True
+    return Command([*_of_run(folder, record, named), *further], config_dir, again=True), False

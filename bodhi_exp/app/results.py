@@ -17,7 +17,7 @@ from bodhi_exp.app.tracking import record
 from bodhi_exp.app.tracking.folder import is_ours
 from bodhi_exp.app.tracking.record import RunRecord
 from bodhi_exp.app.tracking.store import Store, local_uri
-from bodhi_exp.core.errors import InputError, require
+from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.files import existing_folder
 from bodhi_exp.reporting.folder import RUN_FOLDER
 
@@ -26,7 +26,7 @@ _TEXTS = ("verdict", "conclusion", "model")  # results that MLflow holds as tags
 
 
 @dataclass(frozen=True)
-class _Run:
+class _Row:
     folder: Path
     status: str
     settings: Mapping[str, str]
@@ -40,16 +40,13 @@ def _stored_metrics(folder: Path) -> dict[str, Any]:
     return {name: value for name, value in content.items() if name != RUN_FOLDER.version_key}
 
 
-def _recorded(run: RunRecord, folder: Path, sweep: Path | None = None) -> _Run:
-    metrics = (
-        _stored_metrics(folder)
-        if run.status == "FINISHED" and (folder / "metrics.json").is_file()
-        else run.metrics
-    )
-    return _Run(folder, "KILLED" if run.has_died else run.status, run.parameters, metrics, run.run_id, sweep)
+def _recorded(run: RunRecord, folder: Path, sweep: Path | None = None) -> _Row:
+    has_file = run.status == "FINISHED" and (folder / "metrics.json").is_file()
+    metrics = _stored_metrics(folder) if has_file else run.metrics
+    return _Row(folder, "KILLED" if run.has_died else run.status, run.parameters, metrics, run.run_id, sweep)
 
 
-def _in_folders(top: Path) -> Iterator[_Run]:
+def _in_folders(top: Path) -> Iterator[_Row]:
     """Yield the runs that have a record. Of a sweep's cell, only the attempt that its summary counts."""
     for folder in sorted(path.parent for path in top.rglob(record.FILE)):
         if (run := RunRecord.read(folder)) is None or not run.name:  # housekeeping has no name
@@ -63,7 +60,7 @@ def _in_folders(top: Path) -> Iterator[_Run]:
             yield _recorded(run, folder)
 
 
-def _without_records(top: Path) -> Iterator[_Run]:
+def _without_records(top: Path) -> Iterator[_Row]:
     """Yield the first release's finished runs, as far as their folders tell."""
     for folder in sorted(path.parent for path in top.rglob("metrics.json")):
         # MLflow's own copy, or a result that MLflow lists under its first folder.
@@ -77,18 +74,18 @@ def _without_records(top: Path) -> Iterator[_Run]:
                 sweep = folder.parent if (folder.parent / MANIFEST).is_file() else None
                 if sweep and folder.name[4:].isdecimal():
                     settings |= SWEEP.read(sweep / MANIFEST)["cells"][int(folder.name[4:])]["varied"]
-                yield _Run(folder, "FINISHED", settings, metrics, None, sweep)
+                yield _Row(folder, "FINISHED", settings, metrics, None, sweep)
 
 
-def _saved(top: Path) -> Iterator[_Run]:
+def _saved(top: Path) -> Iterator[_Row]:
     """Yield the results that were saved from Python. They have neither a record nor a config."""
     for folder in sorted(path.parent for path in top.rglob("metrics.json")):
         of_a_run = record.FORMAT.is_at(folder / record.FILE) or is_ours(folder / "config.yaml")
         if not of_a_run and is_ours(folder / "metrics.json") and is_ours(folder / "summary.html"):
-            yield _Run(folder, "FINISHED", {}, _stored_metrics(folder))
+            yield _Row(folder, "FINISHED", {}, _stored_metrics(folder))
 
 
-def _in_store(workdir: Path) -> Iterator[_Run]:
+def _in_store(workdir: Path) -> Iterator[_Row]:
     """Yield the store's runs, oldest first. It knows those whose folders lie elsewhere or are gone."""
     runs = Store(local_uri(workdir), workdir, look=True).search("")
     folders = {run.info.run_id: Path(run.data.tags.get("folder", "")) for run in runs}
@@ -97,17 +94,11 @@ def _in_store(workdir: Path) -> Iterator[_Run]:
         if "bodhi.format" in tags and tags.get("bodhi.kind") != "sweep" and "superseded" not in tags:
             metrics = {name: value for name, value in run.data.metrics.items() if "/" not in name}
             metrics |= {name: tags[name] for name in _TEXTS if name in tags}
-            yield _Run(
-                folders[run.info.run_id],
-                run.info.status,
-                run.data.params,
-                metrics,
-                run.info.run_id,
-                folders.get(parent),
-            )
+            own = run.info.run_id
+            yield _Row(folders[own], run.info.status, run.data.params, metrics, own, folders.get(parent))
 
 
-def _runs(top: Path) -> list[_Run]:
+def _runs(top: Path) -> list[_Row]:
     recorded = [*_in_folders(top), *_saved(top)]
     older = {run.folder: run for run in _without_records(top)}
     workdir = next((folder for folder in (top, *top.parents) if (folder / "mlflow.db").is_file()), None)
@@ -139,12 +130,9 @@ def load_results(folder: str | os.PathLike[str]) -> pd.DataFrame:
     `run_id` (in MLflow) and `folder`. A metric that has a setting's name gets the suffix `_result`.
     """
     top = existing_folder(str(folder), "folder").resolve()
-    require(
-        (
-            runs := _runs(top),
-            f"{top} holds no run: give a sweep's folder, a workdir, or a saved result's folder.",
-        )
-    )
+    runs = _runs(top)
+    if not runs:
+        raise InputError(f"{top} holds no run: give a sweep's folder, a workdir, or a saved result's folder.")
     settings = pd.DataFrame([{name: _typed(value) for name, value in run.settings.items()} for run in runs])
     places = pd.DataFrame(
         {

@@ -19,7 +19,7 @@ from bodhi_exp.app.config.schema import Summary
 from bodhi_exp.app.output import terminal
 from bodhi_exp.app.sweeps.cells import attempts
 from bodhi_exp.app.tracking.record import RunRecord
-from bodhi_exp.app.tracking.store import Store, tracking_uri
+from bodhi_exp.app.tracking.store import Store
 from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.files import read_text
 from bodhi_exp.core.manifest import Format
@@ -34,7 +34,7 @@ _TERMINAL_ROWS, _TERMINAL_FLAGS = 30, 12
 
 
 @dataclass(frozen=True)
-class _Run:
+class _CellRun:
     """One cell's run, wherever it is read from."""
 
     status: str
@@ -86,7 +86,7 @@ class _Run:
         return files
 
 
-def _sweep(name: str, manifest: Mapping[str, Any], runs: Mapping[str, _Run]) -> Sweep:
+def _sweep(name: str, manifest: Mapping[str, Any], runs: Mapping[str, _CellRun]) -> Sweep:
     """`runs` has each cell's run under its key."""
     options, chosen = Summary(**manifest["summary"]), [runs.get(cell["key"]) for cell in manifest["cells"]]
     finished = [run for run in chosen if run and run.status == "FINISHED"]
@@ -116,8 +116,8 @@ def _defined(values: Sequence[float | None]) -> dict[int, float]:
     return {step: value for step, value in enumerate(values) if value is not None}
 
 
-def _recorded(record: RunRecord, folder: Path) -> _Run:
-    return _Run(
+def _recorded(record: RunRecord, folder: Path) -> _CellRun:
+    return _CellRun(
         record.status, record.metrics, record.tags | {"folder": str(folder)}, record.parameters,
         lambda name: _defined(record.series.get(name, [])), lambda name: (folder / name).read_bytes(),
     )  # fmt: skip
@@ -140,12 +140,12 @@ def _artifact(store: Store, run: str, name: str) -> bytes:
             raise InputError(f"Cannot read {name} of the run {run}: {error}") from None
 
 
-def _logged(store: Store, run: Any) -> _Run:
+def _logged(store: Store, run: Any) -> _CellRun:
     def curve(name: str) -> dict[int, float]:
         return {point.step: point.value for point in store.client.get_metric_history(run.info.run_id, name)}
 
     file = partial(_artifact, store, run.info.run_id)
-    return _Run(run.info.status, run.data.metrics, run.data.tags, run.data.params, curve, file)
+    return _CellRun(run.info.status, run.data.metrics, run.data.tags, run.data.params, curve, file)
 
 
 def sweep_in_store(store: Store, parent: Any) -> Sweep:
@@ -211,12 +211,10 @@ class report(Task):
     is_experiment = False
 
     def run(self, context: Context) -> Outcome:
-        return self._summary(Store(tracking_uri(Path(self.workdir)), Path(self.workdir)), context.folder)
+        return self._summary(Store.of(self.workdir), context.folder)
 
     def dry_run(self, context: Context) -> Outcome:
-        return self._summary(
-            Store(tracking_uri(Path(self.workdir)), Path(self.workdir), look=True), context.folder
-        )
+        return self._summary(Store.of(self.workdir, look=True), context.folder)
 
     def _summary(self, store: Store, folder: Path) -> Outcome:
         parent = find_sweep(store, self.sweep)

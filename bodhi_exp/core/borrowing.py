@@ -45,18 +45,28 @@ def _is_users_namespace(value: object) -> bool:
     return isinstance(value, type) and is_users_own(value.__module__)
 
 
+def enclosed_by(function: FunctionType) -> list[object]:
+    """Return the values of the variables that a function takes from the functions around it."""
+    values = []
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # a variable that has no value yet
+            values.append(cell.cell_contents)
+    return values
+
+
+def globals_of(function: FunctionType) -> list[object]:
+    """Return the global values that a function names, also through a user's module, as in `models.session`."""
+    names = _names(function.__code__)
+    values = [function.__globals__[name] for name in sorted(names & function.__globals__.keys())]
+    for holder in filter(_is_users_namespace, [*enclosed_by(function), *values]):
+        values += [vars(holder)[name] for name in sorted(names & vars(holder).keys())]
+    return values
+
+
 def _used_by(function: FunctionType) -> list[object]:
     if is_framework(function.__module__ or "builtins"):  # a decorator may still hold the user's function
         return [function.__wrapped__] if hasattr(function, "__wrapped__") else []
-    used: list[object] = [function.__defaults__, function.__kwdefaults__]
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # a variable that has no value yet
-            used.append(cell.cell_contents)
-    names = _names(function.__code__)
-    used += [function.__globals__[name] for name in sorted(names & function.__globals__.keys())]
-    for holder in filter(_is_users_namespace, list(used)):  # as in `models.session`
-        used += [vars(holder)[name] for name in sorted(names & vars(holder).keys())]
-    return used
+    return [function.__defaults__, function.__kwdefaults__, *enclosed_by(function), *globals_of(function)]
 
 
 def held_by(function: object) -> list[object]:

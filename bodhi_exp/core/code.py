@@ -42,10 +42,8 @@ def _our_package(name: str) -> tuple[str, set[str]]:
 
 def _add_ours(module: str, found: dict[str, str]) -> None:
     package = module.partition(".")[2].partition(".")[0]
-    if (
-        not package or not (_PACKAGE / package).is_dir()
-    ):  # a name of the top level, which may be from anywhere
-        package = "app"
+    if not package or not (_PACKAGE / package).is_dir():
+        package = "app"  # a name of the top level may be from anywhere
     if (name := f"{_OURS}.{package}") not in found:
         found[name], imported = _our_package(package)
         for other in imported:

@@ -14,6 +14,7 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+from bodhi_exp.core.borrowing import enclosed_by, globals_of
 from bodhi_exp.core.code import code_digest, is_framework, is_ours, is_users_own
 from bodhi_exp.core.files import WORKDIR_MARK
 from bodhi_exp.core.tensorfile import tensor_digest
@@ -204,11 +205,12 @@ def _captured(definition: Any, code: bool) -> Any:
         return {name: v for name, v in own.items() if made_here and not name.startswith(("__", "_abc"))}
     if not isinstance(definition, FunctionType):
         return None
-    used = (definition.__globals__.get(name) for name in definition.__code__.co_names)
+    # Stored runs have the digest without code, so that must go on seeing only the function's own names.
+    used = globals_of(definition) if code else map(definition.__globals__.get, definition.__code__.co_names)
     return [
         code and _instructions(definition.__code__),
         [definition.__defaults__, definition.__kwdefaults__],
-        [cell.cell_contents for cell in definition.__closure__ or ()],
+        enclosed_by(definition),
         [value for value in used if isinstance(value, nn.Module) or hasattr(value, "__array__")],
     ]
 

@@ -126,5 +126,7 @@ def to_latex(frame: pd.DataFrame, keys: int | None = None, caption: str = "") ->
             parts.append([])
         parts[-1].append(index)
     tables = [_tabular([columns[index] for index in (*range(keys), *part)], keys) for part in parts]
-    notes = [r"% Needs \usepackage{booktabs}.", *[f"% {caption}"] * bool(caption)]
+    notes = [r"% Needs \usepackage{booktabs}."]
+    if caption:
+        notes.append(f"% {caption}")
     return "\n".join([*notes, "\n\n\\medskip\n".join(tables), ""])

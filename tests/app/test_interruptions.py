@@ -1,5 +1,6 @@
 """A command that is stopped at any of its writes gives the same result when it is repeated."""
 
+import copy
 import json
 import os
 import re
@@ -7,6 +8,7 @@ import re
 import pandas as pd
 import pytest
 import torch
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
 
 import bodhi_exp
 from bodhi_exp.app.tracking.record import RunRecord
@@ -35,8 +37,17 @@ class tiny(Task):
 
 
 @pytest.fixture
-def command(bodhi, tmp_path):
-    """Runs the tiny task in one folder."""
+def command(bodhi, tmp_path, monkeypatch):
+    """Runs the tiny task in one folder. Each config is composed once, as that is most of a command's time."""
+    load, composed = ConfigLoaderImpl.load_configuration, {}
+
+    def load_once(loader, *arguments, **options):
+        key = repr([arguments, options])
+        if key not in composed:
+            composed[key] = load(loader, *arguments, **options)
+        return copy.deepcopy(composed[key])
+
+    monkeypatch.setattr(ConfigLoaderImpl, "load_configuration", load_once)
     (tmp_path / "parts/task").mkdir(parents=True)
     (tmp_path / "parts/task/tiny.yaml").write_text(f"_target_: {__name__}.tiny")
     words = ["--config-dir", tmp_path / "parts", "task=tiny"]

@@ -16,7 +16,8 @@ from bodhi_exp.attacks.inversion import Inversion
 from bodhi_exp.backbones.contrastive import Siglip
 from bodhi_exp.core import code
 from bodhi_exp.core.cache import Cache
-from bodhi_exp.core.identity import describe
+from bodhi_exp.core.files import WORKDIR_MARK
+from bodhi_exp.core.identity import describe, path_digest
 from bodhi_exp.data.pictures import Picture
 from bodhi_exp.mixture.em import Em
 from bodhi_exp.tasks.audit import audit
@@ -158,3 +159,26 @@ def test_a_file_that_a_users_component_names_counts_by_what_it_holds(component, 
 def test_a_name_from_the_top_level_counts_with_all_of_the_package():
     code._add_ours("bodhi_exp.audit_features", found := {})
     assert "bodhi_exp.audit" in found
+
+
+OFFSET = torch.zeros(2)
+
+
+def test_a_functions_key_follows_a_global_that_only_an_inner_function_names(monkeypatch):
+    def shift(rows):
+        return list(map(lambda row: row + OFFSET, rows))  # noqa: C417
+
+    before, stored = describe(shift), describe(shift, code=False)
+    monkeypatch.setitem(globals(), "OFFSET", torch.ones(2))
+    assert describe(shift) != before and describe(shift, code=False) == stored
+
+
+def test_a_folders_digest_follows_its_files_and_not_a_work_directory_in_it(tmp_path):
+    (tmp_path / "a.png").write_text("first")
+    before = path_digest(tmp_path)
+    (tmp_path / "outputs").mkdir()
+    for name in (WORKDIR_MARK, "mlflow.db"):
+        (tmp_path / "outputs" / name).touch()
+    assert path_digest(tmp_path) == before
+    (tmp_path / "a.png").write_text("second")
+    assert path_digest(tmp_path) != before

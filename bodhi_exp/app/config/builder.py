@@ -154,26 +154,20 @@ class Builder:
                 value = self._fail(f"{prefix}{name} is not a setting. Nearest: {nearest(name, known)}.")
             elif (value := self.build(prefix + name, raw)) is not FAILED and name in known:
                 value = self.check(prefix + name, value, known[name].annotation)
-            failed |= value is FAILED
-            arguments |= {} if value is FAILED else {name: value}
+            if value is FAILED:
+                failed = True
+            else:
+                arguments[name] = value
         if later:
             return FAILED if failed else partial(function, **arguments)
-        required = [
-            n
-            for n, p in known.items()
-            if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
-        ]
+        by_name = [p for p in known.values() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+        absent = [p.name for p in by_name if p.default is p.empty and p.name not in arguments]
         itself = ""
         if path in ("backbone", "mechanism") and inspect.isfunction(function):
             itself = f" To use the function itself as the {path}, add _partial_: true."
-        if absent := [name for name in required if name not in arguments]:
-            return self._fail(
-                *(
-                    f"{prefix}{name} is required: add +{prefix}{name}=...{itself}"
-                    for name in absent
-                    if name not in node
-                )
-            )
+        if absent:
+            lacking = [prefix + name for name in absent if name not in node]  # the others have failed already
+            return self._fail(*(f"{key} is required: add +{key}=...{itself}" for key in lacking))
         try:  # even after a failure, as the remaining settings may have problems of their own
             with _same_weights(path):
                 result = function(**arguments)

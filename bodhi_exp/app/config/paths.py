@@ -30,10 +30,7 @@ def shareable(key: str, value: str) -> str:
     last = key.rpartition(".")[2]
     on_hub = last.endswith(("name", "encoder")) and _HUB_MODEL.fullmatch(value)
     is_path = (last in _PATHS and "." in key) or last in ("adapter", "recording", "public_images")
-    is_text = re.search(r"[/\\?]|\.[A-Za-z]\w{1,4}$", value) or last in (
-        "question",
-        "questions",
-        "instruction",
-    )
+    is_question = last in ("question", "questions", "instruction")
+    is_text = is_question or re.search(r"[/\\?]|\.[A-Za-z]\w{1,4}$", value)
     plain = re.fullmatch(r"null|[\d.]+", value) or (on_hub and not os.path.exists(value))  # noqa: PTH110
     return f"#{digest(value)[:6]}" if (is_path or is_text) and not plain else value

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from bodhi_exp.core.constraints import CountOrZero, Positive
-from bodhi_exp.core.errors import require
+from bodhi_exp.core.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,12 +42,8 @@ class Summary:
     reason: str | None = None
 
     def __post_init__(self) -> None:
-        require(
-            (
-                len(self.tradeoff) in (0, 2),
-                "summary.tradeoff takes two metrics, such as [psnr_region,utility].",
-            )
-        )
+        if len(self.tradeoff) not in (0, 2):
+            raise InputError("summary.tradeoff takes two metrics, such as [psnr_region,utility].")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -101,10 +101,9 @@ class Roster:
             "command": self.command,
         }
         write_text(self.folder / _PLACES / f"{cell.number}.json", json.dumps(place))
-        tags = {
-            "bodhi.cell": cell.tag,
-            **({"mlflow.parentRunId": self.parent_run} if self.parent_run else {}),
-        }
+        tags = {"bodhi.cell": cell.tag}
+        if self.parent_run:
+            tags["mlflow.parentRunId"] = self.parent_run
         record = RunRecord(cell.name, tags, dict(cell.varied), parent=self.parent)
         return Tracker(record, folder, connection if self.parent_run else None)
 
@@ -123,6 +122,11 @@ class Attempt:
     folder: Path
     command: str
     record: RunRecord | None
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether its record says how it ended."""
+        return bool(self.record and self.record.ended)
 
 
 def attempts(sweep: Path, parent: str) -> dict[int, Attempt]:

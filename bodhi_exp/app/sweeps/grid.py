@@ -1,10 +1,9 @@
 """The default sweeper: it checks a grid before running it, resumes it, and goes on after a failed cell."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import BrokenExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.utils import JobReturn
@@ -12,7 +11,7 @@ from hydra.plugins.launcher import Launcher
 from omegaconf import DictConfig, OmegaConf
 
 from bodhi_exp.app.command import Command
-from bodhi_exp.app.config.overrides import key_of, literal
+from bodhi_exp.app.config.overrides import key_of, literal, typed
 from bodhi_exp.app.failures import MISTAKE, SUCCESS
 from bodhi_exp.app.output import terminal
 from bodhi_exp.app.runner import run_untracked, workspace_of
@@ -28,7 +27,7 @@ from bodhi_exp.core.hub import dry_run
 from bodhi_exp.core.progress import batches, console, track, warn
 
 
-def _launch(launcher: Launcher, cells: Sequence[Cell], parent: Parent, roster: Roster) -> list[JobReturn]:
+def _launch(launcher: Launcher, cells: Sequence[Cell], parent: Parent, command: Command) -> list[JobReturn]:
     """Run cells at once. One that kills its worker takes joblib's others with it, so those are tried again."""
     # A launcher numbers its jobs without gaps, and the subfolder may follow the number.
     jobs = [list(cell.overrides) for cell in cells]
@@ -38,18 +37,18 @@ def _launch(launcher: Launcher, cells: Sequence[Cell], parent: Parent, roster: R
     try:
         return list(launcher.launch(jobs, initial_job_idx=cells[0].number))
     except BrokenExecutor:
-        found = {n: one.record for n, one in parent.attempts().items() if one.command == roster.command}
-        suspects = [c for c in cells if c.number in found and not ((r := found[c.number]) and r.ended)]
         if len(cells) == 1:
             return []
+        started = {n: one for n, one in parent.attempts().items() if one.command == command.id}
+        suspects = [[cell] for cell in cells if cell.number in started and not started[cell.number].has_ended]
         if not suspects:
             raise
-    groups = [*([cell] for cell in suspects), [cell for cell in cells if cell.number not in found]]
-    return [result for group in groups if group for result in _launch(launcher, group, parent, roster)]
+    groups = [*suspects, [cell for cell in cells if cell.number not in started]]
+    return [result for group in groups if group for result in _launch(launcher, group, parent, command)]
 
 
 def _dry_run(plan: GridPlan, folder: Path, command: Command) -> None:
-    (connection := Connection(plan.job.workdir, look=True)).open()
+    connection = Connection(plan.job.workdir, look=True).open()
     earlier = None if plan.job.settings.force else Parent.resumable(connection, plan.identity, plan.cells)
     if earlier is None:
         earlier_files(folder, RunRecord.read(folder), "hydra.sweep.dir", SWEEPERS_FILES[:1])
@@ -63,34 +62,34 @@ def _dry_run(plan: GridPlan, folder: Path, command: Command) -> None:
     command.status = MISTAKE if failed else SUCCESS
 
 
+def _record_refused(cells: Sequence[Cell], parent: Parent, roster: Roster) -> None:
+    """Record the cells that failed their check, and are never launched."""
+    for cell in cells:
+        if cell.failure:
+            console.print(f"{cell.title} failed: {cell.failure[1]}")
+            with suppress(InputError):  # its folder holds the user's files
+                tracker = roster.tracker(cell, parent.folder / cell.subdir, parent.connection)
+                tracker.fail_to_start(*cell.failure)
+
+
 def run_grid(
-    command: Command,
-    config: DictConfig,
-    loader: ConfigLoader,
-    launcher: Callable[[], Launcher],
-    overrides: Sequence[str],
-    preset: Mapping[str, Any],
-    batch_size: int | None,
+    command: Command, config: DictConfig, loader: ConfigLoader, make_launcher: Callable[[], Launcher]
 ) -> list[JobReturn]:
     """Run the cells that have not finished, and sum up."""
     workspace, folder = workspace_of(command.id), Path(config.hydra.sweep.dir).resolve()
     with dry_run(config.dry_run is True):
-        plan = plan_grid(config, loader, overrides, preset, workspace)
+        plan = plan_grid(config, loader, typed(config.hydra), config.hydra.sweeper.params or {}, workspace)
     cells, settings, results = plan.cells, plan.job.settings, list[JobReturn]()
     if settings.dry_run:
         _dry_run(plan, folder, command)
         return results
     name = plan.job.choices.get("experiment") or f"sweep of {', '.join(cells[0].varied) or 'one cell'}"
-    (connection := workspace.connection(plan.job.workdir)).open()
+    connection = workspace.connection(plan.job.workdir).open()
     with sweep_lock(plan.job.workdir, plan.identity):
         earlier = None if settings.force else Parent.resumable(connection, plan.identity, cells)
         if earlier and command.again and earlier.record.status == "FINISHED":
             earlier = None
         parent = earlier or Parent.new(folder, connection, name, plan.identity, plan.parameters)
-        config.hydra.sweep.dir = str(parent.folder)
-        config.hydra.overrides.hydra.append(
-            f"hydra.sweep.dir={literal(parent.folder)}"
-        )  # for the cells' configs
         finished = parent.finished(cells)
         pending = [cell for cell in cells if not cell.failure and cell.number not in finished]
         console.print(f"{name}: {len(pending)} cells to run, {len(finished)} already finished.")
@@ -105,18 +104,18 @@ def run_grid(
             return results
         parent.record.tags["bodhi.content"] = content_of(cells)
         with parent.running(config, command, max(1, len(pending)), cells=cells) as roster:
+            # Every cell's config is composed from these overrides, and a resumed sweep has its old folder.
+            config.hydra.overrides.hydra.append(f"hydra.sweep.dir={literal(parent.folder)}")
+            config.hydra.sweep.dir = str(parent.folder)
             OmegaConf.save(config, parent.folder / "multirun.yaml")
             parent.describe(cells, settings.summary)
-            for cell in cells:
-                if cell.failure:
-                    console.print(f"{cell.title} failed: {cell.failure[1]}")
-                    with suppress(InputError):  # its folder holds the user's files
-                        roster.tracker(cell, parent.folder / cell.subdir, connection).fail_to_start(
-                            *cell.failure
-                        )
-            serial = config.hydra.launcher._target_.endswith("BasicLauncher")
-            groups, plugin = list(batches(pending, 1 if serial else batch_size or len(cells))), launcher()
-            for group in track(groups, "Running the cells") if serial else groups:
-                results += _launch(plugin, group, parent, roster)
-            parent.conclude(cells, roster, command)
+            _record_refused(cells, parent, roster)
+            launcher = make_launcher()
+            if config.hydra.launcher._target_.endswith("BasicLauncher"):
+                groups: Iterable[list[Cell]] = track([[cell] for cell in pending], "Running the cells")
+            else:
+                groups = batches(pending, config.hydra.sweeper.max_batch_size or len(cells))
+            for group in groups:
+                results += _launch(launcher, group, parent, command)
+            parent.conclude(cells, command)
     return results

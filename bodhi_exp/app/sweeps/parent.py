@@ -38,7 +38,14 @@ def _index(workdir: Path, identity: str) -> Path:
 
 
 def _listed(workdir: Path, identity: str) -> list[str]:
-    return path.read_text("utf-8").splitlines() if (path := _index(workdir, identity)).is_file() else []
+    index = _index(workdir, identity)
+    return index.read_text("utf-8").splitlines() if index.is_file() else []
+
+
+def _add_to_index(workdir: Path, identity: str, folder: Path) -> None:
+    place = str(folder.relative_to(workdir) if folder.is_relative_to(workdir) else folder)
+    others = [line for line in _listed(workdir, identity) if line != place]
+    write_text(_index(workdir, identity), "\n".join([*others, place]) + "\n")
 
 
 @contextmanager
@@ -105,7 +112,8 @@ class Parent:
         A complete sweep whose data or code has since changed is left as it is, and so is one deleted in MLflow.
         """
         for place in reversed(_listed(connection.workdir, identity)):
-            record = RunRecord.read(folder := (connection.workdir / place).resolve())
+            folder = (connection.workdir / place).resolve()
+            record = RunRecord.read(folder)
             if record is None or record.tags.get("bodhi.sweep") != identity:
                 continue
             parent = cls(Tracker(record, folder, connection), connection, resumed=True)
@@ -126,13 +134,15 @@ class Parent:
         return attempts(self.folder, self.record.id)
 
     def _whole(self, cells: Sequence[Cell]) -> dict[int, RunRecord]:
-        found = self.attempts()
-        return {
-            cell.number: record
-            for cell in cells
-            if (one := found.get(cell.number)) and (record := one.record) and one.cell.key == cell.key
-            and cell.key.startswith(record.key) and record.is_whole(one.folder)
-        }  # fmt: skip
+        """Return the records of the cells that finished with today's settings, data and code, by number."""
+        keys, whole = {cell.number: cell.key for cell in cells}, {}
+        for number, one in self.attempts().items():
+            is_current = (
+                one.record and one.cell.key == keys.get(number) and one.cell.key.startswith(one.record.key)
+            )
+            if is_current and one.record and one.record.is_whole(one.folder):
+                whole[number] = one.record
+        return whole
 
     def finished(self, cells: Sequence[Cell]) -> dict[int, RunRecord]:
         """Return the records of the cells that need not run again, by number."""
@@ -154,7 +164,7 @@ class Parent:
     def running(self, config: DictConfig, command: Command, jobs: int, **roster: Any) -> Iterator[Roster]:
         """Start or reopen the parent run, and let the command's jobs know of it. At most `jobs` run at once."""
         record, workdir = self.record, self.connection.workdir
-        by_sweeper = SWEEPERS_FILES[: 1 if is_grid(config.hydra) else None]
+        by_sweeper = SWEEPERS_FILES[:1] if is_grid(config.hydra) else SWEEPERS_FILES
         if self.resumed:
             console.print(f"Resuming the sweep in {self.folder}.")
             self._remove_summary(by_sweeper)
@@ -164,11 +174,7 @@ class Parent:
             record.tags["error"] = ""
         else:
             self.tracker.claim("hydra.sweep.dir", by_sweeper)
-            inside = self.folder.is_relative_to(workdir)
-            identity, place = record.tags["bodhi.sweep"], self.folder
-            place = place.relative_to(workdir) if inside else place
-            listed = [*(line for line in _listed(workdir, identity) if line != str(place)), str(place)]
-            write_text(_index(workdir, identity), "\n".join(listed) + "\n")
+            _add_to_index(workdir, record.tags["bodhi.sweep"], self.folder)
         record.command = replace(
             invocation(config.hydra, command.config_dir, workdir), overrides=list(command.overrides)
         )
@@ -202,13 +208,13 @@ class Parent:
             if store and self.record.run_id:
                 store.attach(self.record.run_id, self.folder / MANIFEST)
 
-    def _settle(self, cells: Sequence[Cell], roster: Roster) -> list[RunRecord | None]:
+    def _settle(self, cells: Sequence[Cell], command: Command) -> list[RunRecord | None]:
         """Record the cells whose process died, send MLflow what it lacks, and return every cell's record."""
         found, records = self.attempts(), list[RunRecord | None]()
         for cell in cells:
             one = found.get(cell.number)
             record = one.record if one and one.cell.tag == cell.tag else None
-            if one and record and record.status in ("RUNNING", "KILLED") and one.command == roster.command:
+            if one and record and record.status in ("RUNNING", "KILLED") and one.command == command.id:
                 console.print(f"{cell.title} failed: {DIED}")
                 Tracker(record, one.folder, self.connection if record.run_id else None).fail(CRASH, DIED)
             records.append(record)
@@ -228,9 +234,9 @@ class Parent:
                         store.mark_killed(run)
         return records
 
-    def conclude(self, cells: Sequence[Cell], roster: Roster, command: Command) -> None:
+    def conclude(self, cells: Sequence[Cell], command: Command) -> None:
         """Write the summary, end the parent run, and give the command the worst of its cells' statuses."""
-        records = self._settle(cells, roster)
+        records = self._settle(cells, command)
         sweep = sweep_in_folder(self.folder)
         page = sweep_page(sweep, self.folder)
         written = self.tracker.write(page_files(page))

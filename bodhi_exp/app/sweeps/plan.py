@@ -81,13 +81,15 @@ class _Configs:
             self._current = whole, own, HydraConfig.get()
         _, own, hydra = self._current
         for key, value in self._numbers(overrides).items():
-            for config in (whole, own) if key not in problems else ():
-                OmegaConf.update(config, key, value)
+            if key not in problems:
+                OmegaConf.update(whole, key, value)
+                OmegaConf.update(own, key, value)
         for job in (hydra.job, whole.hydra.job):
             with flag_override(job, "readonly", False):
                 job.num, job.id = number, str(number)
+        subdir = str(whole.hydra.sweep.subdir)
         with flag_override(hydra.runtime, "readonly", False):
-            hydra.runtime.output_dir = f"{self._folder}/{(subdir := str(whole.hydra.sweep.subdir))}"
+            hydra.runtime.output_dir = f"{self._folder}/{subdir}"
         with env_override(dict(hydra.job.env_set)):
             yield own, subdir, list(problems.values())
 
@@ -126,8 +128,8 @@ def plan_grid(
     varied = [key for key in values[0] if len({cell[key] for cell in values}) > 1]
     require(
         *(
-            (key not in ("workdir", "dry_run", "force"), f"{key} cannot vary within a sweep.")
-            for key in varied
+            (key not in varied, f"{key} cannot vary within a sweep.")
+            for key in ("workdir", "dry_run", "force")
         )
     )
 

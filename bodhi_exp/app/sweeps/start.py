@@ -29,7 +29,8 @@ def _with_best(options: Summary, objective: Any, folder: Path) -> Summary:
     """Lead the summary with the objective, and with the best trial if the sweeper names one."""
     names = [] if objective is None else [objective] if isinstance(objective, str) else list(objective)
     options = replace(options, metrics=list(dict.fromkeys([*names, *options.metrics])))
-    found = read_config(path) if (path := folder / "optimization_results.yaml").is_file() else {}
+    results = folder / "optimization_results.yaml"
+    found = read_config(results) if results.is_file() else {}
     if "best_params" not in found:
         return options
     best = " ".join(f"{key}={shareable(key, show(value))}" for key, value in found["best_params"].items())
@@ -52,11 +53,11 @@ def _parent_run(config: DictConfig, command: Command, folder: Path) -> Iterator[
     parsed = [one for one in parse(command.overrides) if not one.is_hydra_override()]
     fixed = [key_of(one.input_line or "") for one in parsed if not one.is_sweep_override()]
     name = hydra.runtime.choices.get("experiment") or f"{hydra.runtime.choices['hydra/sweeper']} sweep"
-    (connection := workspace_of(command.id).connection(workdir)).open()
+    connection = workspace_of(command.id).connection(workdir).open()
     with sweep_lock(workdir, identity):
         earlier = None if config.force else Parent.resumable(connection, identity, None)
         parent = earlier or Parent.new(folder, connection, name, identity, {})
-        with parent.running(config, command, hydra.sweeper.get("n_jobs") or 10**6, fixed=fixed) as roster:
+        with parent.running(config, command, hydra.sweeper.get("n_jobs") or 10**6, fixed=fixed):
             failure = None
             try:
                 yield
@@ -64,7 +65,7 @@ def _parent_run(config: DictConfig, command: Command, folder: Path) -> Iterator[
                 failure = error
             if cells := [one.cell for one in parent.attempts().values() if one.command == command.id]:
                 parent.describe(cells, _with_best(options, config.objective, parent.folder))
-                parent.conclude(cells, roster, command)
+                parent.conclude(cells, command)
             if failure:
                 raise failure
 

@@ -4,19 +4,10 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from bodhi_exp.app.tracking import record
-from bodhi_exp.app.tracking.record import RunRecord
+from bodhi_exp.app.tracking.record import FILE, RunRecord
 from bodhi_exp.core.errors import require
 
-RESERVED = (
-    "metrics.json",
-    "config.yaml",
-    "report.html",
-    "summary.html",
-    "error.txt",
-    "sweep.json",
-    record.FILE,
-)
+RESERVED = ("metrics.json", "config.yaml", "report.html", "summary.html", "error.txt", "sweep.json", FILE)
 _SAME_MOMENT = 10  # seconds
 _PAGE = rb"""(?s)<!DOCTYPE html>.*content="default-src 'none'; img-src data:;.*header\.good \{"""
 _VERSIONED = rb'(?s)\{.*"format_version": \d'
@@ -68,7 +59,7 @@ def earlier_files(
         setting: The one that chose the folder, for an error message.
         writes: Further files that the run will write.
     """
-    own = _unlisted(folder, earlier) | ({record.FILE, *earlier.files} if earlier else set())
+    own = _unlisted(folder, earlier) | ({FILE, *earlier.files} if earlier else set())
     theirs = [name for name in (*RESERVED, *writes) if name not in own and (folder / name).exists()]
     problem = f"{folder} holds {', '.join(theirs)}, which bodhi-exp did not write and the run would replace"
     require(

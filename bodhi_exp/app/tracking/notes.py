@@ -22,7 +22,8 @@ def run_note(page: Page, headline: Mapping[str, Any]) -> str:
         capital(quantity(name).words): [v] for name, v in headline.items() if isinstance(v, int | float)
     }
     title, *lead = _opening(page)
-    return "\n\n".join([title, *[to_markdown(pd.DataFrame(numbers))] * bool(numbers), *lead])
+    table = [to_markdown(pd.DataFrame(numbers))] if numbers else []
+    return "\n\n".join([title, *table, *lead])
 
 
 def sweep_note(page: Page, written: Mapping[str, bool]) -> str:

@@ -118,7 +118,8 @@ class Store:
     """
 
     def __init__(self, uri: str, workdir: Path, *, look: bool = False) -> None:
-        _check_name(uri, name := os.environ.get("MLFLOW_EXPERIMENT_NAME", EXPERIMENT))
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME", EXPERIMENT)
+        _check_name(uri, name)
         for variable, value in _ENVIRONMENT.items():
             os.environ.setdefault(variable, value)
         from mlflow import MlflowClient  # takes two seconds
@@ -147,14 +148,24 @@ class Store:
                 re.fullmatch("file:.*/artifacts", place) and _KIND.items() <= experiment.tags.items()
             )
             self._own_artifacts = artifacts if chosen_by_us and place != artifacts else None
-            running = f"attributes.status = 'RUNNING' and tags.`bodhi.host` = '{socket.gethostname()}'"
-            for run in [] if look else self.search(running):
-                if not is_alive(run.data.tags.get("bodhi.process", "")):
-                    self.mark_killed(run.info.run_id)
+            if not look:
+                self._mark_dead_runs()
         except (InputError, OSError):
             raise
         except Exception as error:  # MLflow passes on its drivers' own errors
             raise StoreError.of(uri, error) from None
+
+    @classmethod
+    def of(cls, workdir: str | Path, *, look: bool = False) -> "Store":
+        """Open the store to which a work directory's runs are logged."""
+        return cls(tracking_uri(Path(workdir)), Path(workdir), look=look)
+
+    def _mark_dead_runs(self) -> None:
+        for run in self.search(
+            f"attributes.status = 'RUNNING' and tags.`bodhi.host` = '{socket.gethostname()}'"
+        ):
+            if not is_alive(run.data.tags.get("bodhi.process", "")):
+                self.mark_killed(run.info.run_id)
 
     def _experiment(self, name: str, artifacts: str | None) -> Any:
         from mlflow.exceptions import MlflowException

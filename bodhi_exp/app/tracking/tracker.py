@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import yaml
 
@@ -36,22 +36,19 @@ class Connection:
     lost: bool = False
     _store: Store | None = None
 
-    def open(self) -> None:
+    def open(self) -> Self:
         """Raise if the store's address is wrong. One that is only slow to answer is given up."""
-        is_local = tracking_uri(self.workdir) == local_uri(self.workdir)
-        if self.look and is_local and not (self.workdir / "mlflow.db").exists():
-            return
+        uri = tracking_uri(self.workdir)
+        is_absent = uri == local_uri(self.workdir) and not (self.workdir / "mlflow.db").exists()
+        if self._store or self.lost or (self.look and is_absent):
+            return self
         try:
-            self._opened()
+            self._store = Store(uri, self.workdir, look=self.look)
         except StoreError as error:
             if not error.timed_out:
                 raise
             self._give_up(error)
-
-    def _opened(self) -> Store:
-        if self._store is None:
-            self._store = Store(tracking_uri(self.workdir), self.workdir, look=self.look)
-        return self._store
+        return self
 
     def _give_up(self, error: Exception) -> None:
         self.lost = True
@@ -61,12 +58,11 @@ class Connection:
     def store(self) -> Iterator[Store | None]:
         """Yield the store, or None once it is lost. No failure of it reaches the caller."""
         try:
-            store = None if self.lost else self._opened()
+            self.open()
         except Exception as error:
-            store = None
             self._give_up(error)
         try:
-            yield store
+            yield None if self.lost else self._store
         except Exception as error:  # MLflow passes on its drivers' own errors
             self._give_up(error)
 

@@ -89,11 +89,11 @@ def label_of(factors: Sequence[str], settings: Sequence[Setting]) -> str:
 
 def constants(sweep: Sweep) -> list[str]:
     """Return a sentence for each main metric that no setting changes."""
-    common = [metric for metric in sweep.shown if all(part.has(metric) for part in sweep.parts)]
-    grids = {metric: MetricGrid.of(sweep, metric) for metric in common if sweep.factors}
-    return [
-        f"{capital(quantity(metric).words)}: {grid.spreads[()].text(metric)}"
-        + ", where it is defined" * any(not spread.n for spread in sweep.spreads(metric).values())
-        for metric, grid in grids.items()
-        if not grid.factors
-    ]
+    sentences = []
+    for metric in sweep.shown:
+        grid = MetricGrid.of(sweep, metric)
+        if sweep.factors and not grid.factors and all(part.has(metric) for part in sweep.parts):
+            everywhere = all(spread.n for spread in sweep.spreads(metric).values())
+            text = f"{capital(quantity(metric).words)}: {grid.spreads[()].text(metric)}"
+            sentences.append(text if everywhere else f"{text}, where it is defined")
+    return sentences

@@ -17,7 +17,7 @@ _PAIRED = "Each change from the first setting, with all else equal: its mean and
 
 def reason_of(cell: CellResult) -> str:
     """Say why a cell was flagged: its verdict, and its first finding."""
-    more = f" ({len(cell.findings) - 1} more in its report.)" * (len(cell.findings) > 1)
+    more = f" ({len(cell.findings) - 1} more in its report.)" if len(cell.findings) > 1 else ""
     return f"{cell.verdict.replace('_', '-') or 'violation'}. {''.join(cell.findings[:1])}{more}".strip()
 
 
@@ -31,7 +31,8 @@ def sweep_page(sweep: Sweep, folder: Path) -> Page:
     marked = [replace(c, varied={k: sweep.shareable(k, v) for k, v in c.varied.items()}) for c in sweep.cells]
     private = any(ours.varied != theirs.varied for ours, theirs in zip(sweep.cells, marked, strict=True))
     tables = {"summary": (sweep.readable(), len(sweep.factors), sweep.method)}
-    tables |= {"effects": (sweep.effects(), 1, _PAIRED)} if sweep.paired else {}
+    if sweep.paired:
+        tables["effects"] = sweep.effects(), 1, _PAIRED
     texts = dict[str, str]()
     for name, (frame, keys, caption) in tables.items():
         texts |= {f"{name}.md": to_markdown(frame), f"{name}.tex": to_latex(frame, keys, caption)}
@@ -52,7 +53,8 @@ def _page(sweep: Sweep, folder: Path) -> Page:
     if same := constants(sweep):
         blocks.append(Text("The same in every setting", bullets=same))
     blocks += sweep_charts(sweep)
-    blocks += [Table("effects", "What each change does", sweep.effects(), _PAIRED)] * sweep.paired
+    if sweep.paired:
+        blocks.append(Table("effects", "What each change does", sweep.effects(), _PAIRED))
     cells = pd.DataFrame(
         [{**c.metrics, **c.varied, "status": c.status, "verdict": c.verdict} for c in sweep.cells]
     )

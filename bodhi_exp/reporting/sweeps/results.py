@@ -204,14 +204,15 @@ class Sweep:
         over = listed([f"{setting_in_words(key)}s" for key in self.repeated])
         own = set(self.repeated) <= {"seed"} and any(self.has(bounds(name)[0]) for name in self.shown)
         if not over:
-            return "Each setting ran once." + " Brackets are each run's own 95% interval." * own
-        return (
-            f"Means over {over}, with 95% t-intervals where the runs differ."
-            + " Counts of runs have exact binomial intervals."
-            * any(quantity(name).event for name in self.shown)
-            + " Where a run has its own interval, the wider one is given." * own
-            + " Seeds are averaged first." * ("seed" in self.repeated and len(self.repeated) > 1)
-        )
+            return "Each setting ran once." + (" Brackets are each run's own 95% interval." if own else "")
+        text = f"Means over {over}, with 95% t-intervals where the runs differ."
+        if any(quantity(name).event for name in self.shown):
+            text += " Counts of runs have exact binomial intervals."
+        if own:
+            text += " Where a run has its own interval, the wider one is given."
+        if "seed" in self.repeated and len(self.repeated) > 1:
+            text += " Seeds are averaged first."
+        return text
 
     def lead(self) -> list[str]:
         """Return the summary's opening sentences: how many cells finished or were flagged, and caveats."""
@@ -240,7 +241,9 @@ class Sweep:
 def _conclusions(cells: Sequence[CellResult]) -> str:
     """Return what the attacks of one setting concluded, with counts if they disagree."""
     counts = Counter(cell.verdict for cell in cells if "works" in cell.metrics)
-    return ", ".join(name + f" ({count})" * (len(counts) > 1) for name, count in sorted(counts.items()))
+    return ", ".join(
+        f"{name} ({count})" if len(counts) > 1 else name for name, count in sorted(counts.items())
+    )
 
 
 def _fewer(count: int, whole: int) -> str:
