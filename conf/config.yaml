@@ -63,7 +63,7 @@ hydra:
   output_subdir: null
   callbacks:
     bodhi_exp:
-      _target_: bodhi_exp.app.launch.Quiet
+      _target_: bodhi_exp.app.command.Hooks
   job:
     name: bodhi-exp
     chdir: false

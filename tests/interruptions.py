@@ -43,8 +43,6 @@ def _audit(kind, arguments):
 sys.addaudithook(_audit)
 event.listen(Engine, "commit", lambda connection: _notify("commit", connection.engine.url.database))
 event.listen(Engine, "engine_connect", lambda connection: _engines.add(connection.engine))
-# Waiting for the disk would be most of the time, and guards only against a loss of power.
-event.listen(Engine, "connect", lambda database, _: database.execute("PRAGMA synchronous = OFF"))
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra.errors import HydraException
 from omegaconf import OmegaConf, grammar_parser
 from PIL import Image
+from sqlalchemy import Engine, event
 
 from bodhi_exp.app.config.sources import CONF
 from bodhi_exp.reporting import figures
@@ -113,5 +114,7 @@ def take():
     ConfigLoaderImpl._compose_config_from_defaults_list = _merge_once
     defaults_list._create_interpolation_map = _known_choices_if_needed
     figures.render = _lay_out_each_kind_once
+    # Waiting for the disk guards only against a loss of power.
+    event.listen(Engine, "connect", lambda database, _: database.execute("PRAGMA synchronous = OFF"))
     # A PDF places its glyphs itself, and reading these tables takes longer than drawing the figure.
     subset.Options._drop_tables_default += ["GDEF", "GPOS", "GSUB", "MATH", "kern"]

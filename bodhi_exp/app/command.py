@@ -4,6 +4,10 @@ import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+
+from hydra.core.utils import JobStatus
+from hydra.experimental.callback import Callback
 
 from bodhi_exp.app.failures import SUCCESS, JobError
 
@@ -28,3 +32,11 @@ class Command:
     sweep_folder: Path | None = None
     status: int = SUCCESS
     error: JobError | None = None
+
+
+class Hooks(Callback):
+    """Keeps Hydra from adding a line of its own to a single run's error. It ends after a user's callbacks."""
+
+    def on_run_end(self, config: Any, **kwargs: Any) -> None:
+        """Clear the job's failure, which its `Command` has kept."""
+        kwargs["job_return"].status = JobStatus.COMPLETED

@@ -12,8 +12,6 @@ from typing import Any
 import hydra
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.utils import JobReturn, JobStatus
-from hydra.experimental.callback import Callback
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
@@ -39,15 +37,6 @@ class JobFunction:
         from bodhi_exp.app.jobs import run_job  # imports torch, so after `hydra.job.env_set`
 
         return run_job(config, self.command)
-
-
-class Quiet(Callback):
-    """Keeps Hydra from adding a line of its own to the error of a single run. It ends after a user's callbacks."""
-
-    def on_run_end(self, config: DictConfig, **kwargs: Any) -> None:
-        """Clear the job's failure, which the command has kept."""
-        result: JobReturn = kwargs["job_return"]
-        result.status = JobStatus.COMPLETED
 
 
 def _composed(command: Command) -> tuple[DictConfig, dict[str, str]]:

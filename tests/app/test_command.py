@@ -54,6 +54,7 @@ def test_every_bad_setting_is_reported_at_once_before_any_model_loads(bodhi):
 def test_a_mistake_gets_advice_and_status_2(bodhi, arguments, advice):
     result = bodhi(*arguments)
     assert result.status == 2 and advice in result.output and "Traceback" not in result.output
+    assert "Error executing job" not in result.output
 
 
 def test_the_documented_component_works_from_outside_the_repository(bodhi, tmp_path, monkeypatch):
@@ -64,6 +65,7 @@ def test_the_documented_component_works_from_outside_the_repository(bodhi, tmp_p
     result = bodhi(*options)
     assert result.metrics["verdict"] == "mismatch" and "tda.yaml has a built-in's name" in result.output
     assert "mechanism.width=wide is not valid" in bodhi(*options, "mechanism.width=wide").output
+    assert "write +mechanism.depth=2" in bodhi(*options, "mechanism.depth=2").output
 
 
 class Crashing:

@@ -66,4 +66,7 @@ def _explain(override: str, error: Exception, config: DictConfig) -> str:
     settings: Any = {name: value for name, value in values.items() if (name == "hydra") == (group == "hydra")}
     known = {*settings, *(name for name, _ in leaves(settings) if not name.endswith("_target_"))}
     owner = f" of {group}={choices[group]}" if choices.get(group) and "." in key else ""
-    return f"{key} is not a setting{owner}. Nearest: {nearest(key, known)}."
+    problem = f"{key} is not a setting{owner}. Nearest: {nearest(key, known)}."
+    if owner and not (CONF / group / f"{choices[group]}.yaml").exists():  # a user's file may list only some
+        problem += f" If its class has it, write +{override}."
+    return problem
