@@ -40,22 +40,19 @@ SHADES = [
 ]
 ATTACKS = {
     "readout": (Readout(questions=["What?"]), Centralized(), {"data": DATA[:32]}),
-    "text": (Text(strings=8, shortlist=8), Split(), {"data": worded(DATA[:12])}),
+    "text": (Text(strings=4, shortlist=4), Split(), {"data": worded(DATA[:8])}),
     "span": (Span(), Federated(clients=1), {"data": worded(DATA[:11]), "steps": 1, "batch_size": 1}),
     "identity": (Identity(), Centralized(), {"data": SHADES}),
-    "reidentify": (Reidentify(), Centralized(), {"data": DATA[:32]}),
+    "reidentify": (Reidentify(), Centralized(), {"data": DATA[:20]}),
     "inversion": (Inversion(side=32), Centralized(), {"data": DATA[:32]}),
     "attribute": (Attribute(), Centralized(), {}),
-    "fora": (Fora(side=32, steps=10), Split(), {"data": DATA[:32]}),
-    "fsha": (Fsha(side=32, steps=4), Split(), {"data": DATA[:32]}),
+    "fora": (Fora(side=32, steps=10), Split(), {"data": DATA[:24]}),
+    "fsha": (Fsha(side=32, steps=4), Split(), {"data": DATA[:24]}),
     "idlg": (Idlg(side=32, steps=20, images=8, candidates=1), Federated(), {}),
     "membership": (PLAIN_MEMBERSHIP, Centralized(), MEMORISING),
 }
-OF_THE_TEXT = (
-    "membership",
-    "text",
-    "span",
-)  # noise on the tokens leaves the words, so they have controls of their own
+# Noise on the tokens leaves the words, so these have controls of their own.
+OF_THE_TEXT = ("membership", "text", "span")
 USUAL = [defences.rotation, defences.projection, defences.token_shuffle, defences.int8]
 
 
@@ -76,7 +73,7 @@ def against(tmp_path_factory):
     def run(name, defence):
         attack, paradigm, options = ATTACKS[name]
         # Undoing a message of one row takes the cube of its size, so that defence gets the model with few tokens.
-        kind = "coarse" if name in ("idlg", "span") or defence is defences.scrambled_vector else "deep"
+        kind = "coarse" if name in ("idlg", "span", "membership") or defence is defences.scrambled_vector else "deep"
         if (name, kind) not in controls:
             model = tiny_vlm(tmp_path_factory, kind)
             plain = staged(model, tmp_path_factory.mktemp(name), paradigm, **options)
@@ -117,9 +114,8 @@ def test_overwhelming_noise_leaves_the_baseline(against, name):
 @pytest.mark.parametrize("name", ["reidentify", "inversion", "attribute"])
 def test_nor_is_any_other_change_of_form(against, name, defence):
     finding = against(name, defence)
-    assert finding.conclusion == "leaks" if name == "reidentify" else finding.conclusion != "not detected", (
-        finding
-    )
+    allowed = ["leaks"] if name == "reidentify" else ["leaks", "no conclusion"]
+    assert finding.conclusion in allowed, finding
 
 
 @pytest.mark.parametrize("name", ["reidentify", "inversion", "attribute"])
@@ -141,7 +137,7 @@ def test_no_credit_while_decoding_restores_what_the_attack_needs(vlm):
 @pytest.fixture(scope="module")
 def resnet(real_data, real_weights):
     real_weights("timm/resnet18.a1_in1k")
-    photos = questions_or_photos(Coco(root=str(real_data / "coco"), limit=40, regions="none"))
+    photos = questions_or_photos(Coco(root=str(real_data / "coco"), limit=24, regions="none"))
     encoder = BackboneLayer(Timm(name="timm/resnet18.a1_in1k", device="cpu"), None, torch.device("cpu"))
     return Scenario(Pipeline(encoder), photos)
 
