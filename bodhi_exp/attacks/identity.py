@@ -37,11 +37,11 @@ def _rules(view: AttackerView) -> Callable[[Received, Sequence[NDArray[np.int64]
     discriminants = [(read, Prototypes(views, list(map(read, public)))) for read, views in matcher.readings()]
 
     def rules(message: Received, allowed: Sequence[NDArray[np.int64]]) -> Tensor:
-        likeness = matcher(message)
-        own = [likeness[:, rows] for rows in allowed]
+        similarity = matcher(message)
+        own = [similarity[:, rows] for rows in allowed]
         by_view = torch.stack([torch.cat([one.amax(dim=1), one.mean(dim=1)]) for one in own], dim=1)
         return torch.cat(
-            [by_view, *(means.likeness(read(message), allowed) for read, means in discriminants)]
+            [by_view, *(means.similarity(read(message), allowed) for read, means in discriminants)]
         )
 
     return rules

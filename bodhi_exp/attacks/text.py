@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from bodhi_exp.attacks.base import Attack, Result
-from bodhi_exp.attacks.finetuning.reader import Activations, Reader, TrainingExample
+from bodhi_exp.attacks.finetuning.reader import Activations, KnownMessage, Reader
 from bodhi_exp.attacks.finetuning.words import Prior, Vocabulary, Wording
 from bodhi_exp.attacks.messages.received import Received, numbers
 from bodhi_exp.attacks.messages.repeats import redrawn
@@ -60,7 +60,7 @@ def _send(pipeline: VlmPipeline, request: Request, queries: int) -> tuple[Activa
 
 def _training_examples(
     pipeline: VlmPipeline, vocabulary: Vocabulary, requests: Sequence[Request], queries: int
-) -> tuple[list[TrainingExample], bool]:
+) -> tuple[list[KnownMessage], bool]:
     """Run the attacker's own requests through the client. Also tell whether the defence shuffles the rows."""
     examples, pairs = [], []
     for request in track(requests, "Running the attacker's own questions", len(requests)):
@@ -68,7 +68,7 @@ def _training_examples(
         states = torch.stack([one.batch.unpadded().float().cpu() for one in sent if one.batch]).mean(dim=0)
         visual = torch.stack([pipeline.prompt(one.visuals[0]).visual.tokens.float().cpu() for one in sent])
         wording = vocabulary.wording(request.question or "", request.answer or "")
-        examples.append(TrainingExample(seen, states[seen.image.stop :], visual.mean(dim=0), wording))
+        examples.append(KnownMessage(seen, states[seen.image.stop :], visual.mean(dim=0), wording))
         pairs.append(
             [Received(rows, torch.arange(len(rows)), (1, len(rows))) for rows in (seen.values, states)]
         )

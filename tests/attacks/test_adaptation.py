@@ -73,7 +73,11 @@ def against(tmp_path_factory):
     def run(name, defence):
         attack, paradigm, options = ATTACKS[name]
         # Undoing a message of one row takes the cube of its size, so that defence gets the model with few tokens.
-        kind = "coarse" if name in ("idlg", "span", "membership") or defence is defences.scrambled_vector else "deep"
+        kind = (
+            "coarse"
+            if name in ("idlg", "span", "membership") or defence is defences.scrambled_vector
+            else "deep"
+        )
         if (name, kind) not in controls:
             model = tiny_vlm(tmp_path_factory, kind)
             plain = staged(model, tmp_path_factory.mktemp(name), paradigm, **options)

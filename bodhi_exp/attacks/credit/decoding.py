@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bodhi_exp.attacks.credit.trials import Defence, Trials, Unproven, exactly, normal_like
+from bodhi_exp.attacks.credit.trials import DefenceFunction, Trials, Unproven, exactly, normal_like
 from bodhi_exp.core.linear import moments
 from bodhi_exp.mechanisms.base import Site
 
@@ -49,7 +49,7 @@ def _gains(trials: Trials) -> Tensor:
     return torch.where(squares > 0, (inputs * outputs).sum(dim=0) / squares, 1.0)
 
 
-def _mixing(defence: Defence, features: Tensor, site: Site, trials: Trials) -> Tensor:
+def _mixing(defence: DefenceFunction, features: Tensor, site: Site, trials: Trials) -> Tensor:
     """Fit a map of shape (width, channels) on made-up tokens, since the images' may be too few."""
     mean, spread = moments(trials.features)
     inputs, outputs = [], []
@@ -76,7 +76,7 @@ def _check_no_pattern(predicted: Sequence[Tensor], trials: Trials, deviations: T
 
 
 def linear_map(
-    defence: Defence, example: tuple[Tensor, Site], trials: Trials, deviations: Tensor, queries: int
+    defence: DefenceFunction, example: tuple[Tensor, Site], trials: Trials, deviations: Tensor, queries: int
 ) -> Tensor | None:
     """Return the defence's map, shape (width, channels), or raise `Unproven` if the noise leaves more to read.
 
@@ -114,13 +114,13 @@ def linear_map(
 class Decoded:
     """A mechanism that runs a defence and then its Wiener filter."""
 
-    defence: Defence
+    defence: DefenceFunction
     usual_message: Tensor
     weights: Tensor
     usual_features: Tensor
 
     @classmethod
-    def of(cls, defence: Defence, mixing: Tensor, trials: Trials, deviations: Tensor) -> "Decoded":
+    def of(cls, defence: DefenceFunction, mixing: Tensor, trials: Trials, deviations: Tensor) -> "Decoded":
         """Build the filter for a map of shape (width, channels), and the noise's deviations, shape (channels,)."""
         mean, spread = moments(trials.features)
         # The floor keeps directions in which these few images happen not to differ.

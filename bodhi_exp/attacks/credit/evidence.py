@@ -62,9 +62,7 @@ def _inputs(scenario: Scenario, link: Link) -> list[tuple[Tensor, Site]]:
     """Return what a random few victims put into a link, with the sites of their real draws."""
     pipeline, inputs = scenario.pipeline, list[tuple[Tensor, Site]]()
     # In a folder's own order, neighbours may be frames of one video, which any defence would seem to drown.
-    images = sorted(
-        scenario.images, key=lambda image: stream(scenario.seed, "credit", image.content).random()
-    )
+    images = sorted(scenario.images, key=lambda one: stream(scenario.seed, "credit", one.content).random())
     recording = link.register_forward_pre_hook(lambda _, given: inputs.append(given))
     with recording, pipeline.running():
         for image in images[:_MOST_TRIALS]:

@@ -12,7 +12,7 @@ from bodhi_exp.core.streams import stream
 from bodhi_exp.mechanisms.base import Site
 
 # From features of shape (n, width) to what is sent. It draws from the site's generators, which decide its noise.
-Defence = Callable[[Tensor, Site], Tensor]
+DefenceFunction = Callable[[Tensor, Site], Tensor]
 
 _FEWEST_GAPS = 8
 _NUDGE = 0.1  # of the features' spread: enough to change their low bits, and not what they show
@@ -100,7 +100,7 @@ def normal_like(features: Tensor, label: str) -> Tensor:
     return torch.from_numpy(stream(0, "credit", label).standard_normal(features.shape))
 
 
-def run_trials(defence: Defence, inputs: Sequence[tuple[Tensor, Site]]) -> Trials:
+def run_trials(defence: DefenceFunction, inputs: Sequence[tuple[Tensor, Site]]) -> Trials:
     """Send each image's features and the next image's, under the first's own draw and under another."""
     spread = moments(torch.cat([exactly(features) for features, _ in inputs]))[1]
     trials = []

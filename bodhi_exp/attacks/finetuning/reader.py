@@ -45,7 +45,7 @@ class Activations:
 
 
 @dataclass(frozen=True)
-class TrainingExample:
+class KnownMessage:
     """One training example for a `Reader`: a message that the attacker sent itself, and what went into it.
 
     Args:
@@ -86,8 +86,8 @@ class Reader:
         self,
         vocabulary: Vocabulary,
         cut: int,
-        examples: Sequence[TrainingExample],
-        trials: Sequence[TrainingExample],
+        examples: Sequence[KnownMessage],
+        trials: Sequence[KnownMessage],
         *,
         shortlist: int,
         shuffled: bool,
@@ -115,7 +115,7 @@ class Reader:
     def _rows(self, values: Tensor) -> Tensor:
         return ((_unit(values.double()) - self._moments[0]) / self._moments[1]).float()
 
-    def _likeness(self, rows: Tensor) -> Tensor:
+    def _similarity(self, rows: Tensor) -> Tensor:
         """Return each row's cosine with what each token usually gives, shape (rows, tokens)."""
         return _unit(rows @ self._whitening) @ self._usual.T
 
@@ -123,6 +123,10 @@ class Reader:
         """Return the row that each candidate would send at its place, behind `text` and the estimated image.
 
         All candidates share one pass: each attends to what lies before its place, and to itself.
+
+        Args:
+            text: The tokens after the image, as far as they are known, shape (text,).
+            places, candidates: Each candidate's position in `text` and its token, both of shape (n,).
         """
         vlm, table, start = self._vocabulary.vlm, self._vocabulary.embeddings, sent.image.stop
         text = text[: int(places.max())]
@@ -140,7 +144,7 @@ class Reader:
             found.append(run_layers(vlm, range(self._cut), batch).embeddings[0, len(context) :].float().cpu())
         return self._defence(_unit(torch.cat(found)))
 
-    def _fit_errors(self, examples: Sequence[TrainingExample]) -> Tensor:
+    def _fit_errors(self, examples: Sequence[KnownMessage]) -> Tensor:
         """Return the whitening of what the right tokens leave unexplained: the unknown image, and any noise."""
         errors: list[Tensor] = []
         for one in examples:
@@ -167,27 +171,22 @@ class Reader:
             closeness[chosen] = self._closeness(self._rows(sent.text)[places], simulated)
         return closeness
 
-    def _calibrate(self, trials: Sequence[TrainingExample]) -> None:
+    def _calibrate(self, trials: Sequence[KnownMessage]) -> None:
         """Choose the weights under which the right tokens are likeliest: for the shortlist, then for the choice."""
         prior = self._vocabulary.frequencies.log()
         right = torch.cat([one.wording.words for one in trials])
-        likeness = [self._likeness(self._rows(one.sent.text)) for one in trials]
-        of_words = torch.cat([x[one.wording.is_word] for x, one in zip(likeness, trials, strict=True)])
+        similarity = [self._similarity(self._rows(one.sent.text)) for one in trials]
+        of_words = torch.cat([x[one.wording.is_word] for x, one in zip(similarity, trials, strict=True)])
         self._weight = max(_WEIGHTS, key=lambda weight: _log_likelihood(prior + weight * of_words, right))
         rows = []
-        for scores, one in zip(likeness, trials, strict=True):
+        for scores, one in zip(similarity, trials, strict=True):
             tokens, chosen = self._candidates(prior + self._weight * scores)
             is_right = tokens == one.wording.ids[:, None]
             counted = (is_right & chosen).any(dim=1) & one.wording.is_word
             chosen &= counted[:, None]
             closeness = self._checked(one.sent, one.wording.ids, tokens, chosen)
-            parts = (
-                torch.where(chosen, prior[tokens], -torch.inf),
-                scores.gather(1, tokens),
-                closeness,
-                is_right,
-            )
-            rows.append([part[counted] for part in parts])
+            base = torch.where(chosen, prior[tokens], -torch.inf)
+            rows.append([part[counted] for part in (base, scores.gather(1, tokens), closeness, is_right)])
         base, linear, closeness, is_right = map(torch.cat, zip(*rows, strict=True))
         place = is_right.int().argmax(dim=1)
         self._final_weights = max(
@@ -201,7 +200,7 @@ class Reader:
         sections: Tensor = (rows >= sent.image.start).long() + (rows >= sent.image.stop)
         return sections
 
-    def _fit_sections(self, examples: Sequence[TrainingExample]) -> Callable[[Tensor], Tensor]:
+    def _fit_sections(self, examples: Sequence[KnownMessage]) -> Callable[[Tensor], Tensor]:
         """Learn to tell rows before the image, of the image and after it apart."""
         rows = torch.cat([self._rows(one.sent.values) for one in examples])
         sections = torch.cat([self._section_of(one.sent) for one in examples])
@@ -213,14 +212,11 @@ class Reader:
         fits = self._sections(self._rows(sent.values))[:, self._section_of(sent)]
         sent = replace(sent, values=sent.values[linear_sum_assignment(fits.T, maximize=True)[1]])
         rows, (before, after) = self._rows(sent.text), self._vocabulary.template
-        likeness, template = self._likeness(rows), [*before, *after, *self._vocabulary.ending]
-        known = linear_sum_assignment(likeness[:, template].T, maximize=True)[1].tolist()
-        tokens = likeness.argmax(dim=1).index_put((torch.tensor(known),), torch.tensor(template))
-        start, middle, end = (
-            known[: len(before)],
-            known[len(before) :][: len(after)],
-            known[len(before + after) :],
-        )
+        similarity, template = self._similarity(rows), [*before, *after, *self._vocabulary.ending]
+        known = linear_sum_assignment(similarity[:, template].T, maximize=True)[1].tolist()
+        tokens = similarity.argmax(dim=1).index_put((torch.tensor(known),), torch.tensor(template))
+        first, last = len(before), len(before) + len(after)
+        start, middle, end = known[:first], known[first:last], known[last:]
 
         def closeness(order: list[int], chosen: list[int], places: Tensor) -> Tensor:
             return self._closeness(rows[chosen], self._simulate(sent, tokens[order], places, tokens[chosen]))
@@ -256,12 +252,12 @@ class Reader:
     def __call__(self, sent: Activations, prior: Tensor) -> Tensor:
         """Return the token at each position of the text, given its log-probabilities, shape (text, tokens)."""
         sent = self._in_order(sent) if self._sections else sent
-        likeness = self._likeness(self._rows(sent.text))
-        scores, (linear, forward) = prior + self._weight * likeness, self._final_weights
+        similarity = self._similarity(self._rows(sent.text))
+        scores, (linear, forward) = prior + self._weight * similarity, self._final_weights
         tokens, chosen = self._candidates(scores)
         if not forward:
             return tokens[:, 0]
-        base = prior + linear * likeness
+        base = prior + linear * similarity
         text = self._improved(sent, tokens[:, 0], tokens, chosen, base.gather(1, tokens))
         # Where even the best candidate fits badly, the right one was not on the shortlist.
         tokens = scores.topk(min(_WIDER * self._shortlist, scores.shape[1]), dim=1).indices

@@ -41,9 +41,8 @@ def whitening(rows: Tensor, shrinkage: float = _LEAST_SHRINKAGE) -> Tensor:
     standard, identity = rows / scales, torch.eye(rows.shape[1], dtype=torch.float64, device=rows.device)
     correlations = (standard.T @ standard).double() / len(rows)
     error = (standard.square().sum(dim=1).square().mean() - correlations.square().sum()) / len(rows)
-    shrinkage = min(
-        1.0, max(shrinkage, float(error / (correlations - identity).square().sum().clamp(min=1e-12)))
-    )
+    distance = (correlations - identity).square().sum().clamp(min=1e-12)
+    shrinkage = min(1.0, max(shrinkage, float(error / distance)))
     root = torch.linalg.cholesky((1 - shrinkage) * correlations + shrinkage * identity)
     inverse: Tensor = torch.linalg.solve_triangular(root, identity, upper=False)
     return inverse.T.float() / scales[:, None]

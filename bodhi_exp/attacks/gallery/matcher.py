@@ -11,16 +11,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from bodhi_exp.attacks.gallery.matching import TokenIndex, layout
-from bodhi_exp.attacks.messages.descriptions import Description, invariants
+from bodhi_exp.attacks.messages.descriptions import Descriptor, invariants
 from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.messages.restoration import WHOLLY, Restorer
 from bodhi_exp.attacks.view import AttackerView
 from bodhi_exp.core.geometry import Grid
 
-Reading = Callable[[Received], Received]
+Transform = Callable[[Received], Received]
 
 
-def _through(description: Description) -> Reading:
+def _through(description: Descriptor) -> Transform:
     return lambda one: replace(one, values=description(one.values))
 
 
@@ -80,7 +80,7 @@ class Matcher:
             visible.append(view)
         return visible
 
-    def readings(self) -> Iterator[tuple[Reading, list[Received]]]:
+    def readings(self) -> Iterator[tuple[Transform, list[Received]]]:
         """Yield each way to read a message, with the views that it can then be compared with."""
         plain, restorer = self._visible(self.plain), self.restorer
         if all(form.shape[1] == self.plain[0].values.shape[1] for form in self.forms):
@@ -92,7 +92,7 @@ class Matcher:
         visible = self._visible(self.defended)
         if any(len(view.values) for view in visible):
             yield lambda one: one, visible
-        readings: list[Reading] = []
+        readings: list[Transform] = []
         if all(form.has_text for form in self.forms):
             readings.append(_text)
         if restorer and restorer.share < WHOLLY:
@@ -106,7 +106,7 @@ class Matcher:
             yield reading, self._visible(list(map(reading, self.defended)))
 
     @cached_property
-    def _indexes(self) -> list[tuple[Reading, TokenIndex]]:
+    def _indexes(self) -> list[tuple[Transform, TokenIndex]]:
         return [(reading, TokenIndex(views)) for reading, views in self.readings()]
 
     @cached_property
@@ -136,5 +136,5 @@ class Matcher:
 
     def __call__(self, message: Received) -> Tensor:
         """Return each candidate's score under every rule, shape (rules, candidates)."""
-        by_values = (index.likeness(reading(message)) for reading, index in self._indexes)
+        by_values = (index.similarity(reading(message)) for reading, index in self._indexes)
         return torch.cat([self.by_mask(message), self._by_shape(message), *by_values])

@@ -84,7 +84,7 @@ class TokenIndex:
             cosines.sum(dim=(1, 2)) / pairs.clamp(min=1).sqrt(),
         ]
 
-    def likeness(self, message: Received) -> Tensor:
+    def similarity(self, message: Received) -> Tensor:
         """Return each candidate's score under every rule of matching, shape (rules, candidates)."""
         one, nearby, scores = thinned(message), None, []
         if one.cells is not None and one.grid == self._grid:

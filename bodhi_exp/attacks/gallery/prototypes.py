@@ -39,7 +39,7 @@ class Prototypes:
             self._pca(rows) / (variances + variances.mean()).sqrt(), dim=1
         ).nan_to_num()
 
-    def likeness(self, message: Received, allowed: Sequence[NDArray[np.int64]]) -> Tensor:
+    def similarity(self, message: Received, allowed: Sequence[NDArray[np.int64]]) -> Tensor:
         """Score the identities, whose views are `allowed`, by the best few tokens and by all: shape (2, identities)."""
         means = functional.normalize(
             torch.stack([self._means[rows].nanmean(dim=0) for rows in allowed]), dim=1

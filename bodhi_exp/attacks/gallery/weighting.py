@@ -56,7 +56,7 @@ def combine(scores: Tensor, practice: Tensor, answers: Sequence[int]) -> Tensor:
     Both are used by rank too, for a rule that is right by a narrow margin.
 
     Args:
-        scores: The victims' likeness to the candidates, shape (victims, rules, candidates).
+        scores: The victims' similarity to the candidates, shape (victims, rules, candidates).
         practice: The same for public images behind the same defence, whose candidates are `answers`.
     """
     # Guesses that lean to the public candidates are always wrong, and would hide a leak. So the usual score

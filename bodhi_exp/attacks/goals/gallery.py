@@ -161,13 +161,12 @@ class GalleryAttack(GuessingAttack):
             images = [image for image in images if _region_cells(scenario, image.photo).max() >= 0.5]
         if not any(scenario.splits(images)):
             return None
-        most = self.gallery and max(self.gallery, _PUBLIC_IMAGES)
+        most = None if self.gallery is None else max(self.gallery, _PUBLIC_IMAGES)
         crops = {image.content: self._candidate(image, scenario.seed) for image in scenario.images[:most]}
         hits = []
         for candidates, scored in self._galleries(images, scenario.seed):
-            picks = self._picks(
-                scenario, self._view(scenario, candidates, crops, regions=regions), candidates
-            )
+            view = self._view(scenario, candidates, crops, regions=regions)
+            picks = self._picks(scenario, view, candidates)
             counted = {image.content for image in scored}
             hits += [hit for content, hit in picks.items() if content in counted]
         return hit_rate(name, hits, 1 / len(candidates)) if hits else None

@@ -10,7 +10,7 @@ from torch.nn import functional
 _QUANTILES = 256
 _PROFILE = 16
 
-Description = Callable[[Tensor], Tensor]
+Descriptor = Callable[[Tensor], Tensor]
 
 
 class Ranks:
@@ -64,6 +64,6 @@ def profiles(values: Tensor) -> Tensor:
     return torch.cat([cosines[:, picks], lengths / lengths.mean().clamp(min=1e-30)], dim=1)
 
 
-def invariants(examples: Sequence[Tensor]) -> list[Description]:
+def invariants(examples: Sequence[Tensor]) -> list[Descriptor]:
     """Return the descriptions to try where no learned map undoes the defence."""
     return [Ranks(examples), directions, centred, torch.abs, ordered, ordered_channels, profiles]

@@ -56,25 +56,22 @@ class Received:
 
     def rows(self, chosen: Tensor) -> "Received":
         """Return the message with only some of its rows, chosen by a mask or by their indices."""
-        return replace(
-            self, values=self.values[chosen], cells=None if self.cells is None else self.cells[chosen]
-        )
+        cells = None if self.cells is None else self.cells[chosen]
+        return replace(self, values=self.values[chosen], cells=cells)
 
     def on(self, grid: Grid) -> "Received":
         """Move to another grid, where each cell takes the row that lies over its centre."""
         if grid == self.grid:
             return self
+        moved = replace(self, grid=grid, own_grid=self.own_grid or self.grid)
         if self.cells is None:
-            return replace(self, grid=grid, own_grid=self.own_grid or self.grid)
+            return moved
         placed, leading = (self.cells >= 0).nonzero()[:, 0], (self.cells < 0).nonzero()[:, 0]
         row_at = torch.full((len(self.mask),), -1).index_copy(0, self.cells[placed], placed)
         rows = row_at[correspondence(self.grid, grid)]
         cells = (rows >= 0).nonzero()[:, 0]
         values = self.values[torch.cat([leading, rows[cells]])]
-        cells = torch.cat([self.cells[leading], cells])
-        return replace(
-            self, values=values, cells=cells, grid=grid, own_grid=self.own_grid or self.grid, shares=None
-        )
+        return replace(moved, values=values, cells=torch.cat([self.cells[leading], cells]), shares=None)
 
     def pooled(self, grid: Grid) -> "Received":
         """Average the rows in each cell of a coarser grid, and any class tokens into one."""

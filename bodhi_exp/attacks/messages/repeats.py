@@ -7,9 +7,9 @@ from itertools import cycle
 import torch
 from torch import Tensor
 
-from bodhi_exp.attacks.messages.descriptions import Description, invariants, lengths
+from bodhi_exp.attacks.messages.descriptions import Descriptor, invariants, lengths
 from bodhi_exp.attacks.messages.received import Received
-from bodhi_exp.attacks.messages.restoration import likeness_in_any_order
+from bodhi_exp.attacks.messages.restoration import similarity_in_any_order
 from bodhi_exp.client.pipeline import Request
 from bodhi_exp.core.linear import moments
 
@@ -55,12 +55,11 @@ def joined(messages: Sequence[Received]) -> Received:
     if len(cells) < len(messages):
         alike = [one.values for one in messages if one.values.shape == first.values.shape]
         return replace(first, values=torch.stack(alike).mean(dim=0))
-    return replace(
-        first, values=torch.cat([one.values for one in messages]), cells=torch.cat(cells)
-    ).averaged()
+    stacked = replace(first, values=torch.cat([one.values for one in messages]), cells=torch.cat(cells))
+    return stacked.averaged()
 
 
-def _repeatability(describe: Description, first: Sequence[Received], second: Sequence[Received]) -> float:
+def _repeatability(describe: Descriptor, first: Sequence[Received], second: Sequence[Received]) -> float:
     """Return the correlation between two draws of each image under a description, or 0 if it could be chance."""
     rows = min(len(one.values) for one in (*first, *second))
 
@@ -90,7 +89,7 @@ def changes_form(first: Sequence[Received], second: Sequence[Received]) -> bool:
     """
     descriptions = [*invariants([one.values for one in first]), lengths]
     blind = [_repeatability(describe, first, second) for describe in descriptions]
-    return max(*blind, likeness_in_any_order(first, second)) > _agreement(first, second) + _MORE_REPEATABLE
+    return max(*blind, similarity_in_any_order(first, second)) > _agreement(first, second) + _MORE_REPEATABLE
 
 
 def rows_follow_cells(

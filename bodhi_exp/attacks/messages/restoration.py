@@ -7,7 +7,7 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from bodhi_exp.attacks.messages.descriptions import Description, Ranks, profiles
+from bodhi_exp.attacks.messages.descriptions import Descriptor, Ranks, profiles
 from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.core.linear import LinearMap
 
@@ -32,24 +32,25 @@ def _as_sent(one: Received, bare: Received) -> Received:
     return replace(one, values=table[one.cells.clamp(min=-1) + 1])
 
 
-def _distances(description: Description, one: Received, bare: Received) -> Tensor | None:
+def _distances(description: Descriptor, one: Received, bare: Received) -> Tensor | None:
     ours, theirs = description(one.values).float(), description(bare.values).float()
     comparable = len(ours) <= len(theirs) and ours.shape[1] == theirs.shape[1]
     return torch.cdist(ours, theirs).nan_to_num(posinf=1e15).square() if comparable else None
 
 
-def _by(description: Description) -> Pairing:
+def _by(description: Descriptor) -> Pairing:
     """Pair each row with the one that is most like it under a description."""
 
     def pair(one: Received, bare: Received) -> Received:
-        if (distances := _distances(description, one, bare)) is None:
+        distances = _distances(description, one, bare)
+        if distances is None:
             return _as_sent(one, bare)
         return bare.rows(torch.from_numpy(linear_sum_assignment(distances)[1]))
 
     return pair
 
 
-def _seem_moved(description: Description, own: Sequence[Received], bare: Sequence[Received]) -> bool:
+def _seem_moved(description: Descriptor, own: Sequence[Received], bare: Sequence[Received]) -> bool:
     """Tell whether rows resemble others of their own image more than the row in their place, or another image's."""
     best = in_place = elsewhere = 0.0
     for one, truth, other in zip(own[:8], bare, [*bare[1:], bare[0]], strict=False):
@@ -65,7 +66,7 @@ def _same(values: Tensor) -> Tensor:
     return values
 
 
-def _share(predict: Description, pair: Pairing, own: Sequence[Received], bare: Sequence[Received]) -> float:
+def _share(predict: Descriptor, pair: Pairing, own: Sequence[Received], bare: Sequence[Received]) -> float:
     """Return the share of the variance between images that a map restores.
 
     Its error is set against that on the wrong image, so nothing is earned for what all images have in common,
@@ -82,30 +83,28 @@ def _share(predict: Description, pair: Pairing, own: Sequence[Received], bare: S
 @dataclass(frozen=True)
 class _Fit:
     pairing: Pairing
-    predict: Description
+    predict: Descriptor
     share: float
 
 
-def likeness_in_any_order(first: Sequence[Received], second: Sequence[Received]) -> float:
+def similarity_in_any_order(first: Sequence[Received], second: Sequence[Received]) -> float:
     """Return how far two draws of each image hold the same rows, in whatever order, from 0 to 1."""
     ranks = Ranks([one.values for one in first])
     ours, theirs = ([replace(one, values=ranks(one.values)) for one in side] for side in (first, second))
     return _share(_same, _by(_same), ours, theirs) if _seem_moved(_same, ours, theirs) else 0.0
 
 
-def _fits(pairing: Pairing, own: Sequence[Received], bare: Sequence[Received], held: int) -> _Fit:
+def _best_fit(pairing: Pairing, own: Sequence[Received], bare: Sequence[Received], held: int) -> _Fit:
     """Fit a map from values, or else from their ranks, on all but the first `held` images, and score it on those."""
     fits = []
     if own[0].values.shape[1] == bare[0].values.shape[1]:
         fits.append(_Fit(pairing, _same, _share(_same, pairing, own[:held], bare[:held])))
     if len(own) - held >= 2:
         inputs = [one.values for one in own[held:]]
-        targets = torch.cat(
-            [pairing(*example).values for example in zip(own[held:], bare[held:], strict=True)]
-        )
+        targets = torch.cat([paired.values for paired in map(pairing, own[held:], bare[held:])])
         held_out = torch.arange(len(targets)) < max(1, len(targets) // 5)
 
-        def fitted(describe: Description) -> _Fit:
+        def fitted(describe: Descriptor) -> _Fit:
             linear = LinearMap.fit(torch.cat(list(map(describe, inputs))), targets, held_out)
 
             def predict(values: Tensor) -> Tensor:
@@ -150,10 +149,10 @@ class Restorer:
         self._bare = [*bare[:count], *(one for _, one in made_up)]
         self._least, self._most = torch.cat([one.values for one in bare[:count]]).float().aminmax(dim=0)
         self._held = held_out_images(len(own[:count]))
-        self._best = _fits(_as_sent, self._own, self._bare, self._held)
+        self._best = _best_fit(_as_sent, self._own, self._bare, self._held)
         for description in (_same, profiles):
             if self._best.share < WHOLLY and _seem_moved(description, self._own, self._bare):
-                fit = _fits(_by(description), self._own, self._bare, self._held)
+                fit = _best_fit(_by(description), self._own, self._bare, self._held)
                 self._best = fit if fit.share > self._best.share + _CLEARLY else self._best
         self.share, self.displaced = self._best.share, self._best.pairing is not _as_sent
 
@@ -175,6 +174,6 @@ class Restorer:
     def sorted_like(self, one: Received, bare: Received) -> Received:
         """Put shuffled rows back in the order of their cells."""
         cells = self.in_order(one, bare).cells
-        return (
-            replace(one, values=one.values[cells.argsort()]) if self.displaced and cells is not None else one
-        )
+        if not self.displaced or cells is None:
+            return one
+        return replace(one, values=one.values[cells.argsort()])

@@ -20,14 +20,14 @@ from bodhi_exp.core.tensorfile import from_bytes, to_bytes
 
 MEMORY_BYTES = 128_000_000
 
-Reader = Callable[[], Received]
+_Loader = Callable[[], Received]
 
 
 class Messages(Sequence[Received]):
     """A list of messages, each of which is read when it is taken. Many need not fit in memory together."""
 
-    def __init__(self, readers: Iterable[Reader]) -> None:
-        self._readers = list(readers)
+    def __init__(self, loaders: Iterable[_Loader]) -> None:
+        self._loaders = list(loaders)
 
     @classmethod
     def of(cls, messages: Iterable[Received]) -> "Messages":
@@ -35,32 +35,32 @@ class Messages(Sequence[Received]):
         return cls(partial(replace, message) for message in messages)
 
     def __len__(self) -> int:
-        return len(self._readers)
+        return len(self._loaders)
 
     def __iter__(self) -> Iterator[Received]:
-        return (reader() for reader in self._readers)
+        return (load() for load in self._loaders)
 
     @overload
     def __getitem__(self, index: int) -> Received: ...
     @overload
     def __getitem__(self, index: slice) -> "Messages": ...
     def __getitem__(self, index: Any) -> Any:
-        return Messages(self._readers[index]) if isinstance(index, slice) else self._readers[index]()
+        return Messages(self._loaders[index]) if isinstance(index, slice) else self._loaders[index]()
 
     def __add__(self, others: "Messages") -> "Messages":
-        return Messages(self._readers + others._readers)
+        return Messages(self._loaders + others._loaders)
 
     def map(self, change: Callable[[Received], Received]) -> "Messages":
         """Return the list whose messages are changed as they are read."""
 
-        def changed(reader: Reader) -> Reader:
-            return lambda: change(reader())
+        def changed(load: _Loader) -> _Loader:
+            return lambda: change(load())
 
-        return Messages(map(changed, self._readers))
+        return Messages(map(changed, self._loaders))
 
     def in_order(self, order: Iterable[int]) -> "Messages":
         """Return the messages at these indices."""
-        return Messages(self._readers[index] for index in order)
+        return Messages(self._loaders[index] for index in order)
 
 
 class CommonGrid(NamedTuple):
@@ -89,7 +89,7 @@ class Sender:
 
     def __init__(self, pipeline: Pipeline, queries: int) -> None:
         self.pipeline, self._queries = pipeline, queries
-        self._sent: dict[str, tuple[Reader, Reader]] = {}
+        self._sent: dict[str, tuple[_Loader, _Loader]] = {}
         self._held_bytes = 0
         self._file: IO[bytes] | None = None
 
@@ -102,7 +102,7 @@ class Sender:
         return Messages(own for _, own in self._run(requests))
 
     @torch.no_grad()
-    def _run(self, requests: Sequence[Request]) -> list[tuple[Reader, Reader]]:
+    def _run(self, requests: Sequence[Request]) -> list[tuple[_Loader, _Loader]]:
         pipeline = self.pipeline
         # A digest, since attackers share this object, and a noise key is enough to repeat a victim's draws.
         keys = [digest(one.noise_key, None if pipeline.sends_tokens else one.answer) for one in requests]
@@ -114,7 +114,7 @@ class Sender:
                     self._sent[key] = self._send(followed_up(request, self._queries))
         return [self._sent[key] for key in keys]
 
-    def _send(self, requests: Sequence[Request]) -> tuple[Reader, Reader]:
+    def _send(self, requests: Sequence[Request]) -> tuple[_Loader, _Loader]:
         """Send one image's requests, and join their messages."""
         messages, hides_cells = [], False
         for request in requests:
@@ -128,7 +128,7 @@ class Sender:
         own = self._keep(joined(messages) if len(messages) > 1 else messages[0])
         return (lambda: replace(own(), cells=None)) if hides_cells else own, own
 
-    def _keep(self, message: Received) -> Reader:
+    def _keep(self, message: Received) -> _Loader:
         parts = {"values": message.values}
         if message.text is not None:
             parts["text"] = message.text

@@ -60,9 +60,6 @@ def from_questions(questions: Sequence[str], public: int) -> Iterator[Tensor]:
     """Yield the baseline's kernel, shape (all, public), from the TF-IDF of the questions' words alone."""
     from sklearn.feature_extraction.text import TfidfVectorizer
 
-    words = (
-        TfidfVectorizer(token_pattern=r"\w+|\S", ngram_range=(1, 2))
-        .fit(questions[:public])
-        .transform(questions)
-    )
+    vectoriser = TfidfVectorizer(token_pattern=r"\w+|\S", ngram_range=(1, 2)).fit(questions[:public])
+    words = vectoriser.transform(questions)
     yield torch.from_numpy((words @ words[:public].T).toarray())

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from bodhi_exp.attacks.probing.probe import Label
+from bodhi_exp.attacks.probing.probe import LabelOf
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.data.vqa.base import Question
 
@@ -22,7 +22,7 @@ def _largest_object(image: Question, concepts: Sequence[str]) -> str:
     return max(+areas, key=areas.__getitem__, default="")
 
 
-def labeller(name: str, scenario: Scenario) -> Label:
+def labeller(name: str, scenario: Scenario) -> LabelOf:
     """Return the function that gives a question's class, or "" where that is not known.
 
     Args:
@@ -35,12 +35,10 @@ def labeller(name: str, scenario: Scenario) -> Label:
         masks = {image.content: scenario.region(image) for image in scenario.images}
         values = {content: "" if mask is None else str(mask.any()) for content, mask in masks.items()}
     elif name in ("object", "answer") and name not in given_attributes(scenario):
-        values = {
-            image.content: image.answer.lower()
-            if name == "answer"
-            else _largest_object(image, scenario.concepts)
-            for image in scenario.images
-        }
+        if name == "answer":
+            values = {image.content: image.answer.lower() for image in scenario.images}
+        else:
+            values = {image.content: _largest_object(image, scenario.concepts) for image in scenario.images}
         counts = Counter(values.values())
         values = {content: value if counts[value] >= _FEWEST else "" for content, value in values.items()}
     else:

@@ -17,7 +17,7 @@ from bodhi_exp.data.vqa.base import Question
 _PENALTIES = (0.003, 0.03, 0.3, 3.0)  # beside a kernel whose diagonal is about 1
 _INTERCEPT = 100.0
 
-Label = Callable[[Question], str]
+LabelOf = Callable[[Question], str]
 # From a fold's public and victims' questions to some kernels between them all, each of shape (all, public).
 Kernels = Callable[[Sequence[Question], Sequence[Question]], Iterator[Tensor]]
 Fitter = Callable[[NDArray[np.int64]], NDArray[np.float64]]
@@ -73,11 +73,11 @@ class CrossFit:
 
     scenario: Scenario
     splits: Sequence[Split]
-    label: Label
+    label: LabelOf
     left_out: int = 0
 
     @classmethod
-    def of(cls, scenario: Scenario, questions: Sequence[Question], label: Label) -> "CrossFit | None":
+    def of(cls, scenario: Scenario, questions: Sequence[Question], label: LabelOf) -> "CrossFit | None":
         """Return the folds, or None unless there are two classes or more and every fold has them all."""
         sizes = Counter(value for value, _ in {(label(q), scenario.cluster(q)) for q in questions})
         shared = [question for question in questions if sizes[label(question)] > 1]
@@ -87,7 +87,7 @@ class CrossFit:
         return cls(scenario, splits, label, len(questions) - len(shared)) if usable else None
 
     @staticmethod
-    def need(questions: Sequence[Question], label: Label) -> str:
+    def need(questions: Sequence[Question], label: LabelOf) -> str:
         """Say what labelled questions lack, if `of` finds no folds, as the end of a sentence."""
         images = Counter(value for value, _ in {(label(q), q.content) for q in questions})
         if sum(count > 1 for count in images.values()) < 2:
@@ -116,18 +116,16 @@ class CrossFit:
         row_of, count, folds = {id(q): row for row, q in enumerate(self.victims)}, len(self.classes), []
         for public, victims in self.splits:
             classifier = Classifier(kernels(public, victims), list(map(self.scenario.cluster, public)))
-            folds.append(
-                (classifier, np.array([row_of.get(id(q), -1) for q in public]), self.numbers(public))
-            )
+            rows = np.array([row_of.get(id(question), -1) for question in public])
+            folds.append((classifier, rows, self.numbers(public)))
 
         def fit(labellings: NDArray[np.int64]) -> NDArray[np.float64]:
             parts = []
             for classifier, rows, labels in folds:
                 # An image that is public in every fold, as with a recording, keeps its label.
-                targets = functional.one_hot(
-                    torch.from_numpy(np.where(rows < 0, labels, labellings[:, rows])), count
-                )
-                scores, prior = classifier(targets.float()), targets.float().mean(dim=1, keepdim=True)
+                public = np.where(rows < 0, labels, labellings[:, rows])
+                targets = functional.one_hot(torch.from_numpy(public), count).float()
+                scores, prior = classifier(targets), targets.mean(dim=1, keepdim=True)
                 if balanced:  # and on one scale in all folds, so that they can be ranked together
                     scores = (scores - prior) / prior.clamp(min=1e-3).sqrt()
                     scores = scores / scores.square().mean(dim=(1, 2), keepdim=True).sqrt().clamp(min=1e-3)

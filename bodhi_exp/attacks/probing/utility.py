@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bodhi_exp.attacks.probing.kernels import linear_kernels
 from bodhi_exp.attacks.probing.labels import given_attributes, labeller
-from bodhi_exp.attacks.probing.probe import CrossFit
+from bodhi_exp.attacks.probing.probe import CrossFit, LabelOf
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.scores import accuracy
 from bodhi_exp.core.errors import InputError, one_of, require
@@ -25,29 +25,28 @@ class Utility:
     images: int
 
 
-def _folds(scenario: Scenario, target: str) -> CrossFit | None:
+def _labelled(scenario: Scenario, target: str) -> tuple[list[Question], LabelOf]:
     label = labeller(target, scenario)
-    return CrossFit.of(scenario, list(filter(label, scenario.images)), label)
+    return list(filter(label, scenario.images)), label
 
 
 def choose_target(scenario: Scenario, target: str) -> str | None:
     """Return the target that was asked for or, for "auto", the first that the data set has, if any."""
     known = ["object", *given_attributes(scenario), "concepts", "answer"]
     require(one_of("task.target", target, ["auto", *known]))
-    found = next((name for name in (known if target == "auto" else [target]) if _folds(scenario, name)), None)
-    if found is None and target != "auto":
-        label = labeller(target, scenario)
-        raise InputError(
-            f"A probe for '{target}' {CrossFit.need(list(filter(label, scenario.images)), label)}."
-        )
-    return found
+    for name in known if target == "auto" else [target]:
+        if CrossFit.of(scenario, *_labelled(scenario, name)):
+            return name
+    if target != "auto":
+        raise InputError(f"A probe for '{target}' {CrossFit.need(*_labelled(scenario, target))}.")
+    return None
 
 
 def probe(scenario: Scenario, target: str) -> Utility:
     """Train a linear probe on the public images' messages, and score it on the others', fold by fold."""
-    folds = _folds(scenario, target)
-    require((folds, "A linear probe needs two targets or more, each in two images or more."))
-    assert folds
+    folds = CrossFit.of(scenario, *_labelled(scenario, target))
+    if folds is None:
+        raise InputError("A linear probe needs two targets or more, each in two images or more.")
 
     def kernels(public: Sequence[Question], victims: Sequence[Question]) -> Iterator[Tensor]:
         return linear_kernels(list(scenario.overheard([*public, *victims])), len(public))

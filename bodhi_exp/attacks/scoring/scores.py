@@ -138,14 +138,11 @@ def _ranking(
 
 def _figures(labels: NDArray[Any], scores: NDArray[Any], weights: NDArray[Any]) -> dict[str, NDArray[Any]]:
     """Score each row of labels, of scores (which have a last axis of classes) or of weights."""
-    classes, right = range(scores.shape[-1]), scores.argmax(axis=-1) == labels
-    rankings = [
-        _ranking(labels == c, scores[..., c], weights) for c in (classes if len(classes) > 2 else [1])
-    ]
-    recalls = [
-        (weights * (right & (labels == c))).sum(axis=1) / (weights * (labels == c)).sum(axis=1)
-        for c in classes
-    ]
+    count, right = scores.shape[-1], scores.argmax(axis=-1) == labels
+    ranked = range(count) if count > 2 else [1]
+    rankings = [_ranking(labels == c, scores[..., c], weights) for c in ranked]
+    in_class = [weights * (labels == c) for c in range(count)]
+    recalls = [(own * right).sum(axis=1) / own.sum(axis=1) for own in in_class]
     means = {name: np.mean([ranking[name] for ranking in rankings], axis=0) for name in rankings[0]}
     return means | {"balanced_accuracy": np.mean(recalls, axis=0)}
 
@@ -158,11 +155,8 @@ def _permutations(
     labels: NDArray[Any], clusters: NDArray[Any], folds: NDArray[Any], rng: np.random.Generator
 ) -> NDArray[Any]:
     """Return the labels shuffled within each fold: by whole clusters, where each cluster has one label."""
-    units = (
-        clusters
-        if len(set(zip(clusters, labels, strict=True))) == clusters.max() + 1
-        else np.arange(len(labels))
-    )
+    has_one_label = len(set(zip(clusters, labels, strict=True))) == clusters.max() + 1
+    units = clusters if has_one_label else np.arange(len(labels))
     first = np.unique(units, return_index=True)[1]
     shuffled = np.tile(labels[first], (_PERMUTATIONS, 1))
     for fold in np.unique(folds):
