@@ -23,6 +23,7 @@ from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.geometry import Grid
 from bodhi_exp.core.sampling import Reservoir
 from bodhi_exp.core.streams import stream
+from bodhi_exp.mechanisms.families import Floats
 from bodhi_exp.mechanisms.noise import Noise
 
 MAX_VALUES = 20_000
@@ -85,27 +86,18 @@ class Auditor:
         )
         if self._reference is None:
             return
-        images, counts = np.unique(origins[:, 0], return_counts=True)
-        whole = self._reference.clip_scope == "image"
-        advice = "give (images, tokens, dim) or (images, channels, height, width)"
-        require((not whole or (images >= 0).all(), f"clip_scope=image needs to know the images: {advice}."))
-        self._per_image.update(
-            dict(zip(images.tolist(), (counts.clip(max=1) if whole else counts).tolist(), strict=True))
-        )
-        parts = torch.from_numpy(marked).split(counts.tolist() if whole else max(len(marked), 1))
-        bases = [self._reference.clip(part).numpy() for part in parts]
-        base = bases[0] if len(bases) == 1 else np.concatenate([marked[:0], *bases])
+        base = self._clipped(self._reference, marked, origins)
         step = max(1, 2 * CHUNK_VALUES // dim)
         for first in range(0, len(marked), step):
-            self._tallies[name].add(
-                *(part[first : first + step] for part in (marked, base, observed, origins))
-            )
+            part = slice(first, first + step)
+            self._tallies[name].add(marked[part], base[part], observed[part], origins[part])
         # The assessors' samples are in units that give every channel the same scale.
         factors = np.broadcast_to(self._reference.channel_factors(dim), dim).astype(np.float32)
         self._vectors[name].offer(len(marked), lambda rows: (base[rows] / factors, observed[rows] / factors))
         layer = list(self._magnitudes).index(name)
 
         def fetch(flat: Any) -> list[Any]:
+            """Return the fields of `Values`, for some indices into the flattened layer."""
             rows, columns = np.divmod(flat, dim)
             declared, before = mask[rows], clean[rows, columns].astype(np.float64)
             ranks = mask.cumsum()[rows]
@@ -114,13 +106,22 @@ class Auditor:
             clipped[declared], after[declared] = base[inside], observed[inside]
             if others is not None:
                 after[~declared] = others[(rows - ranks)[~declared], columns[~declared]]
-            return [
-                *(x / factors[columns] for x in (before, clipped, after)),
-                declared,
-                np.full(len(flat), layer),
-            ]
+            scaled = [values / factors[columns] for values in (before, clipped, after)]
+            return [*scaled, declared, np.full(len(flat), layer)]
 
         self._values.offer(clean.size, fetch)
+
+    def _clipped(self, reference: Noise, vectors: Floats, origins: Any) -> Floats:
+        """Return vectors of shape (n, dim) after the declared clip, and count each image's clipped parts."""
+        images, counts = np.unique(origins[:, 0], return_counts=True)
+        if reference.clip_scope == "vector":
+            self._per_image.update(dict(zip(images.tolist(), counts.tolist(), strict=True)))
+            return reference.clip(torch.from_numpy(vectors)).numpy()
+        advice = "give (images, tokens, dim) or (images, channels, height, width)"
+        require(((images >= 0).all(), f"clip_scope=image needs to know the images: {advice}."))
+        self._per_image.update(images.tolist())
+        parts = torch.from_numpy(vectors).split(counts.tolist())
+        return np.concatenate([vectors[:0], *(reference.clip(part).numpy() for part in parts)])
 
     def _open(self, name: str, dim: int) -> None:
         self._magnitudes[name] = Magnitudes(dim)
@@ -135,10 +136,9 @@ class Auditor:
     def judgement(self) -> Judgement:
         """Return the verdict of the residual checks on all that was added, without any assessor."""
         if self._reference is None:
-            if changed := [name for name, layer in self._magnitudes.items() if layer.squared_error]:
-                return Judgement(
-                    "over_noised", [f"No noise is declared, but there is some in {', '.join(changed)}."]
-                )
+            changed = ", ".join(name for name, layer in self._magnitudes.items() if layer.squared_error)
+            if changed:
+                return Judgement("over_noised", [f"No noise is declared, but there is some in {changed}."])
             return Judgement(
                 "consistent", notes=["No noise is declared, and there is none: nothing is protected."]
             )

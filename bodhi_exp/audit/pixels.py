@@ -62,6 +62,7 @@ class _Simulator:
         self.pictures = [target.photo.load() for target in targets]
         # Afresh, in the same batches as the noised pictures, so that no difference comes from the cache.
         self.clean = self.encode(self.pictures)
+        self._comparisons = [PictureComparison(picture) for picture in self.pictures]
         self.masks, self._rows, self._cells = [], [], []
         rng = stream(seed, "pixel sample")
         total = sum(layer.values.numel() for features in self.clean for layer in features.layers)
@@ -79,6 +80,7 @@ class _Simulator:
             self._cells.append(
                 [rng.choice(n, min(n, math.ceil(MAX_VALUES * n / total)), replace=False) for n in sizes]
             )
+        self.clean_draw = self.sample(self.clean)
 
     def encode(self, pictures: Sequence[Image.Image]) -> list[Features]:
         """Return each picture's features, computed afresh in the extractor's batches."""
@@ -101,6 +103,41 @@ class _Simulator:
                 vectors[layer.name].append(layer.values[own_rows].float())
                 values.append(layer.values[np.divmod(own_cells, layer.values.shape[1])].double().numpy())
         return _Draw({name: torch.cat(parts) for name, parts in vectors.items()}, np.concatenate(values))
+
+    def change(self, draw: _Draw) -> float:
+        """Return the features' squared change over their squared size. Each layer counts alike, whatever its units."""
+        shifts = [
+            (draw.vectors[name] - x).square().mean() / x.square().mean().clamp(min=1e-30)
+            for name, x in self.clean_draw.vectors.items()
+        ]
+        return float(torch.stack(shifts).mean())
+
+    def indicators(self, pictures: Sequence[Image.Image], draw: _Draw) -> dict[str, float]:
+        """Return three measures that grow with the noise: of the features, of the pixels and of lost keypoints."""
+        pairs = list(zip(self._comparisons, pictures, strict=True))
+        lost = [comparison.lost_keypoints(picture) for comparison, picture in pairs]
+        lost = [share for share in lost if not math.isnan(share)]
+        error = float(np.mean([comparison.squared_error(picture) for comparison, picture in pairs]))
+        return {
+            "features": self.change(draw),
+            "psnr": error,
+            "sift": float(np.mean(lost)) if lost else math.nan,
+        }
+
+    def simulate(
+        self, noise: Noise, replicates: int
+    ) -> tuple[dict[float, list[_Draw]], dict[float, dict[str, float]]]:
+        """Return the draws, and the first one's `indicators`, by their multiple of the noise's scale."""
+        plan = [(1.0, n) for n in range(replicates + 1)]
+        plan += [(factor, n) for factor in LADDER for n in range(_WEAKER_DRAWS if factor in WEAKER else 1)]
+        draws, ladder = defaultdict(list), {}
+        for factor, number in track(plan, "Simulating the reference"):
+            pictures = self.perturbed(noise.scaled(factor), f"reference {factor} {number}")
+            draw = self.sample(self.encode(pictures))
+            draws[factor].append(draw)
+            if number == 0:
+                ladder[factor] = self.indicators(pictures, draw)
+        return draws, ladder
 
     def magnitudes(self, observed: Sequence[Features]) -> dict[str, Magnitudes]:
         """Return, by layer, how far the observed features lie from the clean ones."""
@@ -131,32 +168,8 @@ def audit_pixels(
         nothing = Judgement("inconclusive", ["No pixel is marked sensitive, so there was no noise to check."])
         return build_result(nothing, Assessment({}), reference, {}, {}, {})
     simulator = _Simulator(targets, extractor, settings.max_vectors, seed)
-    comparisons = [PictureComparison(picture) for picture in simulator.pictures]
-    clean = simulator.sample(simulator.clean)
-
-    def change(draw: _Draw) -> float:
-        """Each layer counts alike, whatever its units."""
-        shifts = [
-            (draw.vectors[name] - x).square().mean() / x.square().mean().clamp(min=1e-30)
-            for name, x in clean.vectors.items()
-        ]
-        return float(torch.stack(shifts).mean())
-
-    def indicators(pictures: Sequence[Image.Image], draw: _Draw) -> dict[str, float]:
-        pairs = list(zip(comparisons, pictures, strict=True))
-        lost = [share for c, picture in pairs if not math.isnan(share := c.lost_keypoints(picture))]
-        error = float(np.mean([comparison.squared_error(picture) for comparison, picture in pairs]))
-        return {"features": change(draw), "psnr": error, "sift": float(np.mean(lost)) if lost else math.nan}
-
-    # Every simulation: its multiple of the declared scale, and its number.
-    plan = [(1.0, n) for n in range(settings.replicates + 1)]
-    plan += [(factor, n) for factor in LADDER for n in range(_WEAKER_DRAWS if factor in WEAKER else 1)]
-    draws, ladder = defaultdict(list), {}
-    for factor, number in track(plan, "Simulating the reference"):
-        pictures = simulator.perturbed(reference.scaled(factor), f"reference {factor} {number}")
-        draws[factor].append(draw := simulator.sample(simulator.encode(pictures)))
-        if number == 0:
-            ladder[factor] = indicators(pictures, draw)
+    clean = simulator.clean_draw
+    draws, ladder = simulator.simulate(reference, settings.replicates)
     seen_pictures = [
         target.observed(picture) for target, picture in zip(targets, simulator.pictures, strict=True)
     ]
@@ -182,8 +195,8 @@ def audit_pixels(
     def p_value(draw: _Draw) -> float:
         return empa.assess(replace(evidence, layers=layers(draw))).metrics.get("bas_p_value", math.nan)
 
-    measured = indicators(seen_pictures, seen)
-    expected = [change(draw) for draw in draws[1.0]]
+    measured = simulator.indicators(seen_pictures, seen)
+    expected = [simulator.change(draw) for draw in draws[1.0]]
     ladder[1.0]["features"] = float(np.mean(expected))
     ratios = {
         name: invert_ladder(value, {f: row[name] for f, row in ladder.items()})

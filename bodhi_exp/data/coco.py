@@ -107,42 +107,48 @@ class Coco(AnnotatedSource):
         ]
 
     def _parse(self, document: Any, folders: Sequence[Path]) -> tuple[list[Photo], Categories, Path]:
-        categories = Categories.of(document)
-        images = {identifier(image["id"]): image for image in document["images"]}
-        if any(images[identifier(image["id"])] != image for image in document["images"]):
-            raise ValueError("two different images share an id")
-        records = defaultdict(list)  # subsets often keep the annotations of all images
-        for record in document.get("annotations") or []:
-            records[identifier(record["image_id"])].append(record)
-        if records and images and not records.keys() & images.keys():
-            warn_once("None of the COCO file's annotations has the id of one of its images.")
+        categories, entries = Categories.of(document), _images_and_objects(document)
+        folder, names = _find([image["file_name"].replace("\\", "/") for image, _ in entries], folders)
         # Test splits list images and no annotations, which does not mean that they show nobody.
         annotated = self.regions != "none" and document.get("annotations") is not None
-        firsts = dict[str, str]()  # a picture is listed once for each annotator or merged task
-        for key, image in images.items():
-            if (first := firsts.setdefault(image["file_name"], key)) != key:
-                records[first] += records[key]
-        ordered = [firsts[name] for name in sorted(firsts)]
-        folder, names = _find([images[key]["file_name"].replace("\\", "/") for key in ordered], folders)
-        photos, outlines = [], self.regions == "masks"
-        for key, name in zip(ordered, names, strict=True):
-            path, annotation = folder / name, None
-            if annotated:
-                width, height = (int(float(images[key].get(side) or 0)) for side in ("width", "height"))
-                size = (width, height) if width and height else size_if_readable(path, self.max_pixels)
-                regions = [
-                    read_region(r, size, categories, outlines=outlines and all(size)) for r in records[key]
-                ]
-                annotation = Annotation(*size, categories.labels, regions, categories.parents)
-            photos.append(Photo(name, path, annotation, self.max_pixels))
-        if are_shares([r.box for p in photos if p.annotation for r in p.annotation.regions]):
+        photos = []
+        for (image, objects), name in zip(entries, names, strict=True):
+            annotation = self._annotation(image, objects, folder / name, categories) if annotated else None
+            photos.append(Photo(name, folder / name, annotation, self.max_pixels))
+        annotations = [photo.annotation for photo in photos if photo.annotation]
+        if are_shares([region.box for one in annotations for region in one.regions]):
             raise ValueError("every box is within one pixel, so give pixels and not shares of the image")
-        if are_corners([photo.annotation for photo in photos if photo.annotation]):
+        if are_corners(annotations):
             warn_once(
                 "Many of the COCO file's boxes leave their images, and all would fit as left, top, right, bottom. "
                 "They are read as COCO's left, top, width, height: convert them if they are corners."
             )
         return photos, categories, folder
+
+    def _annotation(
+        self, image: Any, objects: Sequence[Any], path: Path, categories: Categories
+    ) -> Annotation:
+        width, height = (int(float(image.get(side) or 0)) for side in ("width", "height"))
+        size = (width, height) if width and height else size_if_readable(path, self.max_pixels)
+        outlines = self.regions == "masks" and all(size)
+        regions = [read_region(record, size, categories, outlines=outlines) for record in objects]
+        return Annotation(*size, categories.labels, regions, categories.parents)
+
+
+def _images_and_objects(document: Any) -> list[tuple[Any, list[Any]]]:
+    """Return each image's record and those of its objects, in the order of the files' names."""
+    images = {identifier(image["id"]): image for image in document["images"]}
+    if any(images[identifier(image["id"])] != image for image in document["images"]):
+        raise ValueError("two different images share an id")
+    objects = defaultdict(list)  # subsets often keep the annotations of all images
+    for record in document.get("annotations") or []:
+        objects[identifier(record["image_id"])].append(record)
+    if objects and images and not objects.keys() & images.keys():
+        warn_once("None of the COCO file's annotations has the id of one of its images.")
+    by_name: dict[str, tuple[Any, list[Any]]] = {}
+    for key, image in images.items():  # a picture is listed once for each annotator or merged task
+        by_name.setdefault(image["file_name"], (image, []))[1].extend(objects[key])
+    return [by_name[name] for name in sorted(by_name)]
 
 
 def _find(names: list[str], folders: Sequence[Path]) -> tuple[Path, list[str]]:

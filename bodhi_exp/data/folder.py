@@ -50,13 +50,12 @@ class Folder(PhotoSource):
         return _Scan.of(self.root, "dataset.root")
 
     def listing(self) -> list[Photo]:
-        return [
-            Photo(
-                f"{name}#{number}" if isinstance(page, StackPage) else name, page, max_pixels=self.max_pixels
-            )
-            for name, path in self._scan.pictures.items()
-            for number, page in enumerate(pages_of(path), start=1)
-        ]
+        photos = []
+        for name, path in self._scan.pictures.items():
+            for number, page in enumerate(pages_of(path), start=1):
+                page_name = f"{name}#{number}" if isinstance(page, StackPage) else name
+                photos.append(Photo(page_name, page, max_pixels=self.max_pixels))
+        return photos
 
     def counts(self) -> dict[str, int]:
         counts = {**super().counts(), "files_left_out": self._scan.others}

@@ -168,19 +168,17 @@ class Mot(PhotoSource):
     def _frames(self, sequence: Path, folder: Path) -> tuple[list[Photo], int]:
         found, left_out = scan_images(folder)
         files, truth, names = list(found.values()), None, None
-        if (file := _first(sequence, "gt/gt.txt", "gt.txt")) and files:
+        file = _first(sequence, "gt/gt.txt", "gt.txt")
+        if file and files:
             check_size(file, self.max_file_gb, "dataset.max_file_gb")
-            truth = read_ground_truth(file, names := self._names(sequence), self.encoding)
+            names = self._names(sequence)
+            truth = read_ground_truth(file, names, self.encoding)
         labels = LABELS if names is None else frozenset(names)
         parents = frozenset(_PARENTS[name] for name in labels if name in _PARENTS) - labels
         size = next(filter(all, (size_if_readable(path, self.max_pixels) for path in files)), (0, 0))
-        photos = [
-            Photo(
-                f"{sequence.name}/{path.relative_to(folder).as_posix()}",
-                path,
-                None if truth is None else Annotation(*size, labels, truth.get(number, []), parents),
-                self.max_pixels,
-            )
-            for number, path in numbered_frames(folder, files, truth or (), self.first_frame).items()
-        ]
+        photos = []
+        for number, path in numbered_frames(folder, files, truth or (), self.first_frame).items():
+            name = f"{sequence.name}/{path.relative_to(folder).as_posix()}"
+            annotation = None if truth is None else Annotation(*size, labels, truth.get(number, []), parents)
+            photos.append(Photo(name, path, annotation, self.max_pixels))
         return photos, left_out

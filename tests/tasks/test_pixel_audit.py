@@ -1,6 +1,7 @@
 import io
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 
@@ -19,7 +20,13 @@ from bodhi_exp.mechanisms.pixels import perturb
 TRIALS = 40
 
 
-def test_correct_pixel_noise_is_rarely_flagged(model_folder, tmp_path):
+@pytest.fixture
+def no_keypoints(monkeypatch):
+    """SIFT takes half of a small audit's time, and has no part in the verdict."""
+    monkeypatch.setattr("bodhi_exp.audit.pixel_metrics._descriptors", lambda image: ([], []))
+
+
+def test_correct_pixel_noise_is_rarely_flagged(model_folder, tmp_path, no_keypoints):
     extractor = Extractor(Siglip(name=str(model_folder("siglip")), device="cpu"), Cache(tmp_path))
     Sample().photos()[0].load().resize((48, 48)).save(buffer := io.BytesIO(), "PNG")
     photo, region, noise = Photo("a", buffer.getvalue()), np.ones((48, 48), dtype=bool), Noise(scale=0.05)
@@ -37,7 +44,7 @@ def test_correct_pixel_noise_is_rarely_flagged(model_folder, tmp_path):
     assert verdicts.count("consistent") >= 0.85 * TRIALS
 
 
-def test_pixel_noise_less_its_mean_over_the_pictures_is_a_mismatch(model_folder, tmp_path):
+def test_pixel_noise_less_its_mean_over_the_pictures_is_a_mismatch(model_folder, tmp_path, no_keypoints):
     extractor = Extractor(Siglip(name=str(model_folder("siglip")), device="cpu"), Cache(tmp_path))
     noise = np.random.default_rng(0).normal(0, 0.05 * 255, (20, 48, 48, 3))
     targets = []

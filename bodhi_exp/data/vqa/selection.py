@@ -56,7 +56,6 @@ def at_most(questions: Sequence[Question], count: int | None, role: str) -> list
     """Return the indices of at most `count` questions of each data set, drawn at random."""
     parts = defaultdict(list)
     for index, question in enumerate(questions):
-        parts[question.attributes.get("dataset")].append(
-            (digest(role, question.content, question.text), index)
-        )
+        rank = digest(role, question.content, question.text)
+        parts[question.attributes.get("dataset")].append((rank, index))
     return sorted(index for part in parts.values() for _, index in sorted(part)[:count])

@@ -15,7 +15,7 @@ from bodhi_exp.core.errors import one_of, require
 from bodhi_exp.core.identity import digest
 from bodhi_exp.core.progress import warn
 from bodhi_exp.data.images import MAX_PIXELS, UnreadableImageError
-from bodhi_exp.data.photos import Photo, SharedScale, ValueRange, require_deep
+from bodhi_exp.data.photos import SharedScale, ValueRange, require_deep
 from bodhi_exp.data.vqa.base import Purpose, Question
 from bodhi_exp.data.vqa.content import Contents, split_of
 from bodhi_exp.data.vqa.stems import spelled_out
@@ -155,9 +155,8 @@ class VqaSource(Checked, ABC):
     def fingerprint(self) -> str:
         """Return a digest of the chosen questions, with their images, answers, kinds and attributes."""
         # "auto" may come to mean either side, and with a limit neither is a part of "all".
-        sides: Sequence[Purpose] = (
-            ("all",) if self.limit is None and not self.is_official else ("train", "test")
-        )
+        is_whole = self.limit is None and not self.is_official
+        sides: Sequence[Purpose] = ("all",) if is_whole else ("train", "test")
         return digest([_facts(question) for side in sides for question in self._select(side).questions])
 
     @cached_property
@@ -198,9 +197,12 @@ class VqaSource(Checked, ABC):
             name = next((name for name in self.spellings if name in self._subsets), self.subset)
             require(one_of("dataset.subset", name, self._subsets))
             return _Choice((name,), "all" if automatic else self.split)
-        if self.is_official and (
-            part := self._part(self.train_names if purpose == "train" else self.test_names)
-        ):
+        part = (
+            self._part(self.train_names if purpose == "train" else self.test_names)
+            if self.is_official
+            else None
+        )
+        if part:
             return _Choice((part,), apart=purpose == "train")
         return _Choice(tuple(self._subsets), purpose if automatic else self.split)
 
@@ -228,12 +230,11 @@ class VqaSource(Checked, ABC):
         for name in dict.fromkeys(name for files in listed for name in files):
             yield self.completed([question for files in listed for question in files.get(name, ())])
 
-    def _all_photos(self) -> list[Photo]:
-        return [group[0].photo for group in self._groups(list(self._subsets))]
-
     @cached_property
     def _scaled(self) -> SharedScale:
-        return SharedScale(self._all_photos, self.value_range)
+        return SharedScale(
+            lambda: [group[0].photo for group in self._groups(list(self._subsets))], self.value_range
+        )
 
     def _readable(self, subsets: Sequence[str]) -> Iterator[list[Question]]:
         """Yield the questions about each file, or an empty list for a file that is skipped."""
