@@ -1,5 +1,6 @@
 """The concepts that the user calls sensitive."""
 
+import unicodedata
 from collections.abc import Iterable, Sequence
 
 from bodhi_exp.core.errors import InputError, nearest, require
@@ -8,8 +9,8 @@ NAMED_SETS = {"traffic": ("person", "car", "truck", "bus")}
 
 
 def plain(name: str) -> str:
-    """Return a concept's name in lower case and with single spaces, as names are compared."""
-    return " ".join(name.casefold().split())
+    """Return a concept's name in lower case, with single spaces and composed accents, as names are compared."""
+    return " ".join(unicodedata.normalize("NFC", name).casefold().split())
 
 
 def concept_list(concepts: str | Sequence[str]) -> tuple[str, ...]:

@@ -391,3 +391,9 @@ def test_coco_boxes_that_look_like_corners_are_named(tmp_path, monkeypatch, boxe
     monkeypatch.setattr("bodhi_exp.data.coco.warn_once", (said := []).append)
     people(Coco(root=write(tmp_path, {"a.json": coco(objects=[{"bbox": b} for b in boxes]), "a.jpg": None})))
     assert ["corners" in message for message in said] == [True] * warned
+
+
+def test_a_class_is_the_same_however_its_accent_is_stored(tmp_path):
+    document = coco(categories=[("pie\u0301ton", ""), ("piéton", "")])
+    dataset = Coco(root=write(tmp_path, {"result.json": document, "a.jpg": None}))
+    assert np.array_equal(people(dataset, "piéton"), [BOX])
