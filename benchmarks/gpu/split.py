@@ -13,7 +13,7 @@ from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.devices import free_gpu_memory
 from bodhi_exp.training.adapters import Lora
-from bodhi_exp.training.budget import PROCESS_BYTES, Budget
+from bodhi_exp.training.budget import PROCESS_BYTES, MemoryBudget
 from bodhi_exp.training.paradigms import Centralized, Paradigm, Split
 from bodhi_exp.training.run import Run, Transport
 from bodhi_exp.training.schedule import Schedule
@@ -86,7 +86,7 @@ def within_budget(space: Workspace) -> Check:
     torch.cuda.reset_peak_memory_stats(device)
     trained(run)
     used = torch.cuda.max_memory_allocated(device) - before
-    allowed = Budget(run, "in_process", 1).training(device) - PROCESS_BYTES
+    allowed = MemoryBudget(run, "in_process", 1).training(device) - PROCESS_BYTES
     return Check(
         f"Split learning's {used / 1e9:.1f} GB of tensors, as a share of its budget", used / allowed, 1
     )

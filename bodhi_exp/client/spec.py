@@ -1,4 +1,8 @@
-"""What a client is: its encoder and its defences, as settings. Every task builds its pipeline from one."""
+"""What a client is: its encoder and its defences, as settings. Every task builds its pipeline from one.
+
+A defence is any of a client's parts but its encoder. The mechanism is the one that changes the tokens' values, and
+the codec the one that shrinks them. Both run as `Stage` modules, so together they are the client's `Stages`.
+"""
 
 from dataclasses import dataclass, field
 from functools import cached_property

@@ -13,7 +13,7 @@ from rich.filesize import decimal
 from bodhi_exp.reporting.figures import drawn, literal, panels
 from bodhi_exp.reporting.page import Block, Chart, Page, Table, Text
 from bodhi_exp.reporting.words import CENTRALIZED
-from bodhi_exp.training.budget import Budget
+from bodhi_exp.training.budget import MemoryBudget
 from bodhi_exp.training.paradigms import Centralized, Paradigm
 from bodhi_exp.training.regularisers import Regulariser
 
@@ -93,7 +93,7 @@ def _peak(device: torch.device, size: int) -> str:
     return f"{line} It has only {card / 1e9:.1f} GB: {advice}."
 
 
-def with_budget(page: Page, budget: Budget) -> Page:
+def with_budget(page: Page, budget: MemoryBudget) -> Page:
     """Return a dry run's page with the memory of each party and of each device."""
     size, needs = budget.run.plan.schedule.batch_size, [need for need in budget.needs if need.weights]
     lines = [
@@ -104,7 +104,7 @@ def with_budget(page: Page, budget: Budget) -> Page:
             for need in needs
         ),
     ]
-    if budget.run.plan.lean:
+    if budget.run.plan.low_memory:
         lines.append("One client at a time has activations, and one party at a time works.")
     lines.append(f"Scoring, after the parties have ended: {budget.scoring / 1e9:.1f}.")
     lines += [_peak(device, peak) for device, peak in budget.peaks.items()]

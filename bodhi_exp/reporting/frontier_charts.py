@@ -46,7 +46,8 @@ def _overview(table: pd.DataFrame, leaks: Sequence[Leak], usefulness: Usefulness
         *((leak.column, leak.label, leak.undefended.baseline, leak) for leak in leaks),
         ("kB", "Sent: kB", jpeg_kb, None),
     ]
-    measures += [("client_seconds", "Client: seconds", 0, None)] * bool(table["client_seconds"].notna().any())
+    if table["client_seconds"].notna().any():
+        measures.append(("client_seconds", "Client: seconds", 0, None))
     figure, axes = panels(len(measures), height=0.8 + 0.15 * len(table), sharey=True)
     names = _names(table)
     # Wider than a page if need be, so that the panels' labels stay apart.

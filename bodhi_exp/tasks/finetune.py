@@ -31,7 +31,7 @@ from bodhi_exp.tasks.base import Context, Metric, Outcome, ready
 from bodhi_exp.tasks.client_task import ClientTask
 from bodhi_exp.tasks.unused import Unused, because, of_client, of_concepts
 from bodhi_exp.training.adapters import Lora
-from bodhi_exp.training.budget import Budget
+from bodhi_exp.training.budget import MemoryBudget
 from bodhi_exp.training.paradigms import Paradigm
 from bodhi_exp.training.regularisers import Regulariser
 from bodhi_exp.training.run import Run, Transport
@@ -131,7 +131,7 @@ class finetune(ClientTask):
             schedule=self.schedule,
             lora=self.lora,
             record=self.record,
-            control=self.shuffle_images,
+            shuffle_images=self.shuffle_images,
             regulariser=self.regulariser,
         )
         return run, train, test
@@ -150,7 +150,7 @@ class finetune(ClientTask):
     def dry_run(self, context: Context) -> Outcome:
         run, train, test = self._set_up(context)
         run.check(self.channel, resume=self._earlier_run, fresh=self.force)
-        budget = Budget(run, self.channel, self.batch_size)
+        budget = MemoryBudget(run, self.channel, self.batch_size)
         outcome = ready(self._counts(run, train, test), round(max(budget.peaks.values()) / 1e9, 1))
         return replace(outcome, page=with_budget(outcome.page, budget))
 

@@ -120,28 +120,33 @@ class prune(ClientTask):
     def run(self, context: Context) -> Outcome:
         pipeline, questions, metrics = self._set_up(context)
         pruning, concepts = pipeline.policy, concept_list(self.concepts)
+        sensitivity = self._trained[0].sensitivity if self._trained else None
+        evaluator = Evaluator(questions, self.batch_size, concepts, sensitivity)
         photos = [question.photo for question in questions]
         metrics |= redaction_shares(self.redaction, photos, concepts, pipeline.cache)
 
-        sensitivity = self._trained[0].sensitivity if self._trained else None
-        evaluator = Evaluator(questions, self.batch_size, concepts, sensitivity)
+        # The references: the whole image, and none of it.
         unpruned = evaluator.records(pipeline.undefended(), "unpruned")
         blind = evaluator.question_only(pipeline)
         references = [unpruned, *blind]
+
+        # The policy at each budget, against random pruning and its peers at the same number of tokens.
         policies = [pruning, *map(pruning.keeping, self.budgets)]
         cells = unpruned["kept"].str.count(r"(?<!\S)\d").mean()  # an overview's tokens are negative
         groups = [
-            _at_equal_tokens(evaluator, replace(pipeline, policy=policy), self._peers, cells)
-            for policy in policies
+            _at_equal_tokens(evaluator, replace(pipeline, policy=p), self._peers, cells) for p in policies
         ]
         records, random = groups[0][:2]
         metrics |= summary.against_baselines(records, random, unpruned, blind)
+
+        # The control: does the policy gain from seeing the true question?
         shuffled = _with_other_questions(evaluator, pipeline, policies) if self.shuffled_question else []
         if shuffled:
             metrics |= summary.against_shuffled(records, shuffled[0])
-
         compared = [group + shuffled[at : at + 1] for at, group in enumerate(groups)]
-        blocks: list[Block] = [*report.comparison_blocks(compared, references)]
+        blocks = report.comparison_blocks(compared, references)
+
+        # The paper's probes, and the cost.
         if self.sensitive_images:
             chosen = probes.most_sensitive(records, self.sensitive_images)
             metrics["accuracy_sensitive"] = float(records["score"][chosen].mean())
@@ -156,6 +161,7 @@ class prune(ClientTask):
             steps = step_milliseconds(pipeline, questions[: self.timed_questions])
             metrics |= {f"{step}_ms": value for step, value in steps.items()}
             blocks.append(report.latency_block(steps, self.vlm.dtype, context.device.type))
+
         if self.examples:
             blocks.append(mask_gallery(pipeline, questions, records, self.examples))
         blocks += report.record_blocks(groups, references, shuffled)

@@ -38,7 +38,7 @@ class LayerCost:
 
 
 @dataclass(frozen=True)
-class Need:
+class PartyMemory:
     """The bytes of memory that one party needs, by purpose.
 
     Args:
@@ -56,7 +56,7 @@ class Need:
 
 
 @dataclass(frozen=True)
-class Budget:
+class MemoryBudget:
     """The memory that a run needs if no token is pruned, and every batch holds the longest example.
 
     Args:
@@ -122,24 +122,24 @@ class Budget:
             held += [decoder.norm, output]
         return _count(*held) * self._value_bytes
 
-    def _need(self, rank: int, device: torch.device) -> Need:
+    def _need(self, rank: int, device: torch.device) -> PartyMemory:
         plan, layout, serves = self.run.plan, self.run.plan.layout, rank == SERVER
         if serves and not layout.cuts:
-            return Need(party_name(rank), device)
+            return PartyMemory(party_name(rank), device)
         layers = layout.middle if serves else [*layout.front, *layout.tail]
         weights = self._weights(layers, front=not serves, head=serves == layout.server_has_head)
         cost, places = self.layer(device), plan.schedule.batch_size * self.positions
-        if plan.lean if serves else plan.recomputes:
+        if plan.low_memory if serves else plan.recomputes:
             kept, working = len(layers) * cost.input, cost.passing + cost.saved
         else:
             kept, working = len(layers) * cost.saved, cost.passing
         # Beside the layers' own, the activations and their gradient lie at each cut, padded and packed.
         kept += 3 * (1 + len(layout.cuts)) * cost.input
         adapters = 4 * self._adapter_bytes * len(layers)
-        return Need(party_name(rank), device, weights, adapters, places * kept, places * working)
+        return PartyMemory(party_name(rank), device, weights, adapters, places * kept, places * working)
 
     @cached_property
-    def needs(self) -> list[Need]:
+    def needs(self) -> list[PartyMemory]:
         """Each party's memory, in the order of their ranks."""
         return [self._need(rank, device) for rank, device in self.run.devices.items()]
 
@@ -153,14 +153,14 @@ class Budget:
 
     def training(self, device: torch.device) -> int:
         """Return the most bytes that the parties on a device need at one time."""
-        needs, lean = [need for need in self.needs if need.device == device], self.run.plan.lean
+        needs, low_memory = [need for need in self.needs if need.device == device], self.run.plan.low_memory
         apart = self.transport == "processes" and len(self.needs) > 1
         server = sum(need.kept for need in needs if need.name == party_name(SERVER))
         clients = [0, *(need.kept for need in needs if need.name != party_name(SERVER))]
-        kept = server + (max(clients) if lean else sum(clients))
+        kept = server + (max(clients) if low_memory else sum(clients))
         working = [need.working for need in needs]
         processes = len(needs) + (device == self.needs[0].device) if apart else 1
-        activations = kept + (sum(working) if apart and not lean else max(working))
+        activations = kept + (sum(working) if apart and not low_memory else max(working))
         return sum(need.weights + need.adapters for need in needs) + activations + processes * PROCESS_BYTES
 
     @cached_property

@@ -116,7 +116,7 @@ class Client:
         sums.clear()
         sums.update(loss=0, tokens=0, positions=0)
         for step in range(steps):
-            if self.plan.lean:
+            if self.plan.low_memory:
                 channel.wait_for_call(SERVER)
             for turn in range(step * schedule.accumulation, (step + 1) * schedule.accumulation):
                 loss, batch = self.accumulate(channel, index, turn)

@@ -83,7 +83,7 @@ class Plan:
         return len(self.paradigm.client_ranks) * self.schedule.batch_size >= _MANY_EXAMPLES
 
     @property
-    def lean(self) -> bool:
+    def low_memory(self) -> bool:
         """Whether, for large batches, the server recomputes too and lets one client work at a time."""
         return bool(self.layout.cuts) and self.recomputes and self.schedule.batch_size >= _LARGE_BATCH
 

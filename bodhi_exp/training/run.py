@@ -59,16 +59,16 @@ class Run:
         schedule: Schedule,
         lora: Lora,
         record: bool = False,
-        control: bool = False,
+        shuffle_images: bool = False,
         regulariser: Regulariser | None = None,
     ) -> "Run":
         """Deal the questions out and check the settings, without loading a model."""
         pipeline, seed = paradigm.client(pipeline), pipeline.seed
         shards = deal(questions, len(paradigm.client_ranks), paradigm.dirichlet, seed)
-        shards = [with_other_images(shard, seed) for shard in shards] if control else shards
+        shards = [with_other_images(shard, seed) for shard in shards] if shuffle_images else shards
         shared: dict[str, Any] = {"paradigm": paradigm, "schedule": schedule, "lora": lora, "record": record}
         shared["regulariser"] = regulariser
-        settings = settings_of(vlm=pipeline.vlm, **shared, seed=seed, shuffle_images=control)
+        settings = settings_of(vlm=pipeline.vlm, **shared, seed=seed, shuffle_images=shuffle_images)
         settings |= defence_settings(pipeline)
         if regulariser and regulariser.pretrains:
             settings |= settings_of(public_images=pipeline.stages.public)

@@ -45,7 +45,7 @@ class Server:
         vlm = with_only(
             plan.pipeline.vlm, layout.middle, self.device, front=False, head=layout.server_has_head
         )
-        return plan.learner(vlm, self._links.trained_by(server=True), recomputes=plan.lean)
+        return plan.learner(vlm, self._links.trained_by(server=True), recomputes=plan.low_memory)
 
     def __call__(self, channel: Channel) -> None:
         plan, learner, checkpoints = self.plan, self.learner, Checkpoints(self.plan.folder, SERVER)
@@ -88,7 +88,7 @@ class Server:
                 channel.send(rank, "norm", {"squared": own})
                 return theirs + own
 
-            if plan.lean:
+            if plan.low_memory:
                 channel.call(rank)
             for turn in range(step * schedule.accumulation, (step + 1) * schedule.accumulation):
                 self.accumulate(channel, rank, f"{rank} {index} {turn}")

@@ -246,18 +246,17 @@ class Vlm(ABC):
 
     def identity(self, method: str) -> str:
         """Return a digest of the code, weights and settings that decide the named method's result."""
-        kind = type(self)
-        if method not in self._code:
-            added = {
-                f.name: getattr(self, f.name) for f in fields(self) if f.name not in Vlm.__dataclass_fields__
-            }
-            own = added if is_ours(kind.__module__) else describe([kind, added, attributes_of(self)])
-            self._code[method] = digest(code_digest(kind), method, own)
-        return digest(self._code[method], self.fingerprint(), self.dtype, self._device.type)
+        return digest(method, self._definition, self.fingerprint(), self.dtype, self._device.type)
 
     @cached_property
-    def _code(self) -> dict[str, str]:
-        return {}
+    def _definition(self) -> str:
+        """A digest of the class's code, and of the settings that it adds to this one's."""
+        kind = type(self)
+        added = {
+            f.name: getattr(self, f.name) for f in fields(self) if f.name not in Vlm.__dataclass_fields__
+        }
+        own = added if is_ours(kind.__module__) else describe([kind, added, attributes_of(self)])
+        return digest(code_digest(kind), own)
 
     @property
     def title(self) -> str:

@@ -26,7 +26,7 @@ from bodhi_exp.training.paradigms import Centralized, Federated, Split, UShaped
 from bodhi_exp.training.server import Server
 from bodhi_exp.training.shards import example
 from bodhi_exp.vlm.adapters import Adapter
-from tests.training.small import questions, small_run, trained
+from tests.training.small import CACHE, questions, small_run, trained
 
 CPU, DATA = torch.device("cpu"), questions(6)
 ONE_STEP = {"rounds": 1, "steps": 1, "batch_size": 1, "accumulation": 1}
@@ -82,7 +82,7 @@ def test_an_attack_sees_byte_for_byte_what_a_training_client_sends(
     )
     (arrived,) = tmp_path.glob("recording/server/*/*-activations-*")
     scenario = Scenario(
-        paradigm.client(VlmPipeline(vlm, DivPrune(), Stages(**settings))), DATA, paradigm=paradigm
+        paradigm.client(VlmPipeline(vlm, DivPrune(), Stages(**settings), CACHE)), DATA, paradigm=paradigm
     )
     victim, send, attacked = example(run.shards[0], 0, 1, 0), VlmPipeline.send, {}
 
@@ -103,7 +103,7 @@ def test_an_attack_sees_byte_for_byte_what_a_training_client_sends(
 def test_the_channel_carries_the_packed_size(vlm, tmp_path):
     def bytes_up(name, codec):
         (row,) = trained(
-            vlm, tmp_path / name, Split(clients=1), stages=Stages(codec=codec), rounds=1
+            vlm, tmp_path / name, Split(clients=1), stages=Stages(codec=codec), rounds=1, steps=1
         ).history()
         return row["cut_bytes_up"] / (row["positions"] * row["examples"])
 
@@ -183,9 +183,8 @@ def test_a_gradient_passes_a_faithful_stage_that_has_none(vlm, tmp_path, setting
 )
 def test_trained_stages_are_saved_and_used_with_their_adapter(vlm, tmp_path, paradigm):
     own = Bottleneck(weight=0.0)
-    run = trained(
-        vlm, tmp_path, paradigm, stages=Stages(own, noise_at="cut" if paradigm.layout(4).cuts else "tokens")
-    )
+    stages = Stages(own, noise_at="cut" if paradigm.layout(4).cuts else "tokens")
+    run = trained(vlm, tmp_path, paradigm, stages=stages, rounds=1, accumulation=1)
     name = next(iter(run.save([])))
     adapter, pipeline = Adapter.load(tmp_path / "adapter" / name), run.plan.pipeline
     start = dict(own.named_parameters())

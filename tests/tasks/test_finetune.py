@@ -7,6 +7,8 @@ from bodhi_exp.training.members import read_members
 from bodhi_exp.vlm import base, layers
 from tests.training.small import on_disk, questions
 
+BARELY_SCORED = ["task.round_questions=0", "task.test_loss=false", "vlm.max_new_tokens=1"]
+
 
 @pytest.fixture
 def small(tmp_path_factory):
@@ -77,7 +79,7 @@ def test_the_audit_checks_a_recorded_run(bodhi, small, place):
         ("wrong_scale", "under_noised"),
         ("skipped_clip", "mismatch"),
     ]:
-        run = bodhi(*options, f"mechanism={mechanism}", "task.round_questions=0")
+        run = bodhi(*options, f"mechanism={mechanism}", *BARELY_SCORED)
         assert run.status == 0, run.output
         audit = bodhi("dataset=recording", f"dataset.root='{run.folder}'", *declared, "replicates=0")
         assert audit.metrics["verdict"] == verdict
@@ -87,7 +89,14 @@ def test_the_audit_checks_a_recorded_run(bodhi, small, place):
 
 
 def test_scoring_keeps_the_noise_at_the_cut_whatever_the_batch(bodhi, small):
-    options = [*small, "paradigm=split", "paradigm.clients=1", "task.noise_at=cut", "task.round_questions=0"]
+    options = [
+        *small,
+        "paradigm=split",
+        "paradigm.clients=1",
+        "task.noise_at=cut",
+        "task.round_questions=0",
+        "vlm.max_new_tokens=1",
+    ]
 
     def loss(*more):
         return bodhi(*options, "schedule.rounds=1", "schedule.steps=1", *more).metrics["test_loss_before"]
@@ -99,9 +108,8 @@ def test_scoring_keeps_the_noise_at_the_cut_whatever_the_batch(bodhi, small):
 
 
 def test_a_sweep_gives_each_option_the_settings_that_it_has(bodhi, small):
-    result = bodhi(
-        "-m", *small, "paradigm=centralized,split", "paradigm.clients=2", "paradigm.per_client=true"
-    )
+    options = ["paradigm=centralized,split", "paradigm.clients=2", "paradigm.per_client=true"]
+    result = bodhi("-m", *small, *options, *BARELY_SCORED)
     assert result.status == 0, result.output
     assert (result.folder / "cell000/adapter/adapter_config.json").is_file()
     assert (result.folder / "cell001/adapter/client-2/adapter_config.json").is_file()

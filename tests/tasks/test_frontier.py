@@ -24,7 +24,7 @@ from tests.vlm.tiny import tiny_vlm
 
 QUICK = [
     "task.attacks.readout.practice=16", "task.attacks.inversion=null", "schedule.rounds=1", "schedule.steps=2",
-    "lora.rank=2", "task.timed_questions=0",
+    "lora.rank=2", "task.timed_questions=0", "vlm.max_new_tokens=1",
 ]  # fmt: skip
 
 

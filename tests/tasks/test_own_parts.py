@@ -9,7 +9,10 @@ from tests.docs.pages import ROOT, parts_on, save
 from tests.training.small import on_disk, questions
 from tests.vlm.tiny import tiny_folder
 
-TUNING = ["task=finetune", "task.channel=in_process", "schedule.rounds=1", "schedule.steps=2", "lora.rank=2"]
+TUNING = [
+    "task=finetune", "task.channel=in_process", "schedule.rounds=1", "schedule.steps=2", "lora.rank=2",
+    "task.round_questions=0", "task.test_loss=false",
+]  # fmt: skip
 LISTED = ("random", "fixed", "divprune", "dtp", "dtp_blanked", "noise", "dtp_noise")
 FRONTIER = [
     "task=frontier",
@@ -61,7 +64,7 @@ def pictures(tmp_path):
     ids=["the manual's own stage", "int2", "pca"],
 )
 def test_one_defence_runs_through_all_four_tasks(bodhi, parts, tmp_path_factory, defence, per_token):
-    options = [*on_disk(tmp_path_factory, 24), *defence]
+    options = [*on_disk(tmp_path_factory, 24), "vlm.max_new_tokens=1", *defence]
     pruned = bodhi(*parts, *QUICK, *options, "pruning=uniform").metrics
     attacked = bodhi(*parts, "task=attack", *options, "pruning=uniform").metrics
     assert pruned["bytes"] == attacked["bytes"] == 26 * per_token + 8 and attacked["conclusion"] == "leaks"
@@ -173,13 +176,15 @@ def test_a_vlm_whose_images_differ_in_their_tokens_needs_nothing_more(bodhi, tmp
         f"dataset.root={tmp_path / 'table.csv'}",
         "vlm._target_=tests.vlm.tiny.Varying",
         "vlm.aspect=stretch",  # or every image would be a square
+        "vlm.max_new_tokens=1",
     ]
     encoders = [
         f"task.{key}_encoder={tiny_folder(tmp_path_factory, kind)}"
         for key, kind in (("text", "clip"), ("patch", "dinov2"))
     ]
+    short = ["task.epochs=1", "task.head_epochs=1", "task.oracle_questions=2", "task.borrowed_questions=1"]
     labels = ["sensitivity_data=folders", f"sensitivity_data.root={tmp_path / 'labels'}"]
-    pruner = bodhi("task=train_dtp", *options, *labels, *encoders, "task.epochs=1", "task.oracle_questions=2")
+    pruner = bodhi("task=train_dtp", *options, *labels, *encoders, *short)
     options += [
         "pruning=fixed",
         f"pruning.checkpoint='{pruner.metrics['checkpoint']}'",

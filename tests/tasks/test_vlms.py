@@ -94,7 +94,9 @@ def test_a_defence_at_the_cut_covers_the_features_that_later_layers_take(cut, tm
 @pytest.mark.parametrize("kind", ["qwen3", "smolvlm"])
 def test_messages_and_a_recording_are_attacked(bodhi, kind, options):
     options += ["pruning=random", "pruning.ratio=0.25"]
-    tuned = bodhi(*TUNING, *options, "paradigm=split", "paradigm.cut=1", "task.record=true")
+    tuned = bodhi(
+        *TUNING, *options, "paradigm=split", "paradigm.cut=1", "task.record=true", "task.round_questions=0"
+    )
     attack = ["task=attack", *options, "dataset.split=all"]
     assert bodhi(*attack, "attack=reidentify").metrics["conclusion"] == "leaks"
     assert bodhi(*attack, "attack=reidentify", f"recording='{tuned.folder}'").metrics["conclusion"] == "leaks"

@@ -7,6 +7,7 @@ from PIL import Image
 
 from bodhi_exp.client.stages import Stages
 from bodhi_exp.client.vlm_pipeline import VlmPipeline
+from bodhi_exp.core.cache import Cache
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.regions import Annotation, Region
 from bodhi_exp.data.vqa.base import Question
@@ -15,6 +16,8 @@ from bodhi_exp.training.adapters import Lora
 from bodhi_exp.training.run import Run
 from bodhi_exp.training.schedule import Schedule
 from tests.vlm.tiny import tiny_folder
+
+CACHE = Cache()  # so that the public pictures are not encoded again for every run
 
 
 def scene(seed):
@@ -66,7 +69,7 @@ def small_run(
     }
     return Run.of(
         data or questions(6, each=2),
-        VlmPipeline(vlm, policy or KeepAll(), stages or Stages()),
+        VlmPipeline(vlm, policy or KeepAll(), stages or Stages(), CACHE),
         folder,
         paradigm=paradigm,
         schedule=Schedule(**settings),

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.gpu import models
 from benchmarks.gpu.sizes import Decoder, Sizes, Tower
 from bodhi_exp.client.pipeline import Request
-from bodhi_exp.training.budget import PROCESS_BYTES, Budget
+from bodhi_exp.training.budget import PROCESS_BYTES, MemoryBudget
 from bodhi_exp.training.client import Client
 from bodhi_exp.training.in_process import run_in_process
 from bodhi_exp.training.paradigms import Centralized, Federated, Split, UShaped
@@ -36,7 +36,7 @@ def narrow(tmp_path_factory):
 def planned(vlm, folder, paradigm, dropout=0.05, batch_size=16):
     data = [replace(question, answers=("yes",)) for question in questions(3)]  # so that no row is padded
     run = small_run(vlm, folder, paradigm, data=data, dropout=dropout, batch_size=batch_size, accumulation=1)
-    return run, Budget(run, "in_process", 1)
+    return run, MemoryBudget(run, "in_process", 1)
 
 
 def parties(run):

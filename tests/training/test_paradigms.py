@@ -157,7 +157,7 @@ def test_fedavg_is_weighted_by_samples_and_exact_on_request(vlm, tmp_path, exact
 
 
 def test_per_client_adapters_differ_and_never_travel(vlm, tmp_path):
-    run = trained(vlm, tmp_path, Split(clients=2, per_client=True), record=True)
+    run = trained(vlm, tmp_path, Split(clients=2, per_client=True), record=True, rounds=1)
     first, second = final_weights(run, "client-1"), final_weights(run, "client-2")
     assert {name.split(".")[5] for name in first if not torch.equal(first[name], second[name])} == {"0", "1"}
     assert not list(tmp_path.glob("recording/server/*/*-adapters-*"))
@@ -203,7 +203,13 @@ def test_a_gradient_at_the_cut_passes_through_the_clip(vlm, tmp_path):
     "paradigm", [Centralized(), Federated(clients=2), UShaped(clients=2, per_client=True)]
 )
 def test_a_resumed_run_equals_an_uninterrupted_one(vlm, tmp_path, monkeypatch, paradigm):
-    options = {"dropout": 0.2, "rounds": 3, "stages": Stages(Noise(scale=0.01)), "policy": Random()}
+    options = {
+        "dropout": 0.2,
+        "rounds": 3,
+        "steps": 2,
+        "stages": Stages(Noise(scale=0.01)),
+        "policy": Random(),
+    }
     whole, save = trained(vlm, tmp_path / "whole", paradigm, **options), Checkpoints.save
 
     def interrupted(self, round_number, *state):
@@ -231,14 +237,15 @@ def test_a_resumed_run_equals_an_uninterrupted_one(vlm, tmp_path, monkeypatch, p
 
 
 def test_a_damaged_checkpoint_is_passed_over_and_other_settings_are_refused(vlm, tmp_path):
-    expected = final_weights(trained(vlm, tmp_path, Split(clients=2)))
+    short = {"steps": 2, "accumulation": 1}
+    expected = final_weights(trained(vlm, tmp_path, Split(clients=2), **short))
     state = tmp_path / "checkpoint/client-2/state-0002.safetensors"
     state.write_bytes(state.read_bytes()[:-4] + b"oops")
     assert Checkpoints(tmp_path, 2).rounds() == [0, 1]
     torch.testing.assert_close(
-        final_weights(trained(vlm, tmp_path, Split(clients=2))), expected, rtol=0, atol=0
+        final_weights(trained(vlm, tmp_path, Split(clients=2), **short)), expected, rtol=0, atol=0
     )
-    other = small_run(vlm, tmp_path, Split(clients=2), learning_rate=0.5)
+    other = small_run(vlm, tmp_path, Split(clients=2), learning_rate=0.5, **short)
     with pytest.raises(InputError, match=r"schedule.learning_rate=0.001 \(now 0.5\)"):
         other.prepare("in_process")
     other.prepare("in_process", fresh=True)
@@ -264,10 +271,11 @@ def test_a_gpu_follows_the_cpu(vlm, centralized, tmp_path, transport):
 
 def test_resuming_again_keeps_the_newer_rounds_and_a_fresh_start_moves_them_aside(vlm, tmp_path):
     old, new = tmp_path / "old", tmp_path / "new"
-    trained(vlm, old, Split(clients=3), record=True)
+    options = {"record": True, "accumulation": 1}
+    trained(vlm, old, Split(clients=3), **options)
     for state in old.glob("checkpoint/*/state-0002*"):
         state.unlink()
-    (run := small_run(vlm, new, Split(clients=3), record=True)).prepare("in_process", resume=old)
+    (run := small_run(vlm, new, Split(clients=3), **options)).prepare("in_process", resume=old)
     run.train("in_process")
     run.save([])
     run.prepare("in_process", resume=old)
@@ -281,7 +289,11 @@ def test_resuming_again_keeps_the_newer_rounds_and_a_fresh_start_moves_them_asid
 
 
 def test_a_clients_own_adapter_has_only_its_own_members(vlm, tmp_path):
-    (run := trained(vlm, tmp_path, Split(clients=2, per_client=True))).save(questions(6))
+    (
+        run := trained(
+            vlm, tmp_path, Split(clients=2, per_client=True), batch_size=6, accumulation=1, rounds=1
+        )
+    ).save(questions(6))
     members = read_members(tmp_path / "adapter/client-2")
     assert all(map(members.holds, run.shards[1])) and not any(map(members.holds, run.shards[0]))
 
@@ -289,7 +301,7 @@ def test_a_clients_own_adapter_has_only_its_own_members(vlm, tmp_path):
 def test_recomputing_activations_changes_no_weight(vlm, tmp_path, monkeypatch):
     options = {"dropout": 0.2, "batch_size": 8, "rounds": 1, "steps": 4, "accumulation": 1}
     lean = trained(vlm, tmp_path / "lean", UShaped(clients=2), **options)
-    assert lean.plan.lean
+    assert lean.plan.low_memory
     monkeypatch.setattr("bodhi_exp.training.plan._MANY_EXAMPLES", 99)
     plain = trained(vlm, tmp_path / "plain", UShaped(clients=2), **options)
     torch.testing.assert_close(final_weights(lean), final_weights(plain), rtol=0, atol=1e-7)

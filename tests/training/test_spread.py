@@ -21,7 +21,7 @@ from bodhi_exp.core.devices import choose_device, spread
 from bodhi_exp.data.pictures import Picture
 from bodhi_exp.redaction.detector import Detector
 from bodhi_exp.training import processes, run
-from bodhi_exp.training.budget import Budget
+from bodhi_exp.training.budget import MemoryBudget
 from bodhi_exp.training.in_process import run_in_process
 from bodhi_exp.training.paradigms import Split
 from tests.training.small import scene, small_run
@@ -62,7 +62,7 @@ def test_six_parties_spread_evenly_over_any_number_of_gpus(vlm, tmp_path, monkey
     assert set(loads) == set(range(min(count, 6))) and max(loads.values()) - min(loads.values()) <= 1
     assert {rank: party.device for rank, party in parties.items()} == devices
     if count == 2:
-        assert list(Budget(planned, "processes", 1).peaks) == [torch.device("cuda", n) for n in loads]
+        assert list(MemoryBudget(planned, "processes", 1).peaks) == [torch.device("cuda", n) for n in loads]
         assert indices(spread(choose_device("cuda:1"), 3)) == [1, 1, 1]
 
 

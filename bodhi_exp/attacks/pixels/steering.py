@@ -87,7 +87,7 @@ def hijack(channel: Channel, pipeline: VlmPipeline, wanted: Tensor, plan: Plan) 
     vlm, link, (mean, spread) = pipeline.vlm, pipeline.links.cut, moments(wanted)
     real, critic = (wanted - mean) / spread, Critic(wanted.shape[1], vlm.device)
     for _ in track(range(plan.schedule.steps), "Steering the client"):
-        if plan.lean:
+        if plan.low_memory:
             channel.call(VICTIM)
         message = Message(channel.receive(VICTIM, "activations"))
         values = link.unpack(message.parts).to(vlm.device, torch.float32).requires_grad_()
