@@ -32,7 +32,11 @@ def _command(arguments, environment):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # background shells ignore it
     os.dup2(os.open("stderr.txt", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     sys.argv[1:] = arguments
-    main()
+    try:
+        main()
+    finally:  # a forked process, unlike a real one, would wait for joblib's idle workers to time out
+        for worker in multiprocessing.active_children():
+            worker.terminate()
 
 
 def start(*arguments, **variables):
