@@ -2,7 +2,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+from torch.utils import backend_registration
 
+
+@pytest.mark.skipif(
+    not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"), reason="needs PyTorch 2.10"
+)
 def test_every_task_runs_on_a_device_that_refuses_mixed_placement(tmp_path, empty_database, monkeypatch):
     monkeypatch.setenv("BODHI_TEST_DATABASE", str(empty_database))
     options = ["-q", "--tb=short", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'cases'}"]
