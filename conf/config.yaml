@@ -51,6 +51,7 @@ cache_limit_gb: 20.0
 dry_run: false
 force: false         # run a sweep's finished cells again, and start fine-tuning afresh
 log_full_report: false  # send report.html, with its pictures, to MLflow
+effort: standard     # or quick, or thorough: what the attacks that reconstruct or read may spend
 size: small          # or full: the paper's size of a preset
 objective: null      # the metric, or a list of them, for a sweeper such as Optuna's
 

@@ -1,6 +1,8 @@
 # @package _global_
 task:
   tradeoff: true
+  tradeoff_effort: ${effort}
+effort: ${sized:quick,standard}
 replicates: 0
 
 hydra:
@@ -16,10 +18,11 @@ hydra:
 summary:
   title: "Leakage against utility"
   note: >-
-    The noise has a scale of 1 / epsilon, and goes on the patches above the quantile tau. Leakage is how well the
-    annotated region is reconstructed, and whether its presence can be told. Utility is naming the other objects.
+    The noise has a scale of 1 / epsilon, and goes on the patches above the quantile tau. Leakage is how like the
+    annotated region its reconstruction is, how many printed digits are read, and whether the region's presence can be
+    told. Utility is naming the other objects.
   metrics:
-    [psnr_region, psnr_region_baseline, psnr_region_undefended, utility, utility_baseline, utility_undefended, auc,
-     annotated_clean_share]
-  tradeoff: [psnr_region, utility]
+    [likeness_region, digits, utility, likeness_region_baseline, likeness_region_undefended, digits_baseline,
+     digits_undefended, utility_baseline, utility_undefended, likeness, psnr_region, auc, annotated_clean_share]
+  tradeoff: [likeness_region, utility]
   x: epsilon

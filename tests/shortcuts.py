@@ -1,6 +1,7 @@
 """Spares the libraries work that hundreds of commands would repeat. Commands in processes of their own do it all.
 
 Figures are made, but their files are blank. A test that looks at one imports and asks for `real_figures`.
+Likewise, attackers spend next to nothing at any effort, and have a stand-in judge.
 """
 
 import copy
@@ -21,12 +22,19 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf, grammar_parser
 from PIL import Image
 from sqlalchemy import Engine, event
+from torch.nn import functional
 
 from bodhi_exp.app.config.sources import CONF
+from bodhi_exp.attacks import effort
+from bodhi_exp.attacks.pixels import judge, reconstruction
 from bodhi_exp.reporting import figures
 
 _load, _merge, _render = OmegaConf.load, ConfigLoaderImpl._compose_config_from_defaults_list, figures.render
 _known_choices = defaults_list._create_interpolation_map
+REAL_BUDGETS, _LEAST = (
+    dict(effort.BUDGETS),
+    effort.Budget(6, 6, 1, 4, 2, victims=1000, charts=8, encoder_gflops=13),
+)
 _UNCHANGING = str(CONF), *hydra.__path__
 _defaults, _merged, _laid_out = {}, {}, set()
 
@@ -105,7 +113,24 @@ def real_figures(monkeypatch):
     monkeypatch.setattr(figures, "render", _render)
 
 
+class SmallJudge:
+    """Stands in for the usual judge: the cosine of two thumbnails."""
+
+    name = "small/judge"
+
+    def fingerprint(self):
+        return "small"
+
+    def embed(self, picture):
+        thumbnail = functional.adaptive_avg_pool2d(picture / 255 - 0.5, 8)
+        return functional.normalize(thumbnail.flatten(), dim=0)
+
+
 def take():
+    effort.BUDGETS.update(dict.fromkeys(REAL_BUDGETS, _LEAST))
+    reconstruction.judge_named = lambda name: (
+        SmallJudge() if name in (judge.USUAL, judge.OTHER) else judge.judge_named(name)
+    )
     gc.set_threshold(100_000)  # as the command does
     omegaconf.base.parse = omegaconf._utils.parse = cache(grammar_parser.parse)
     omegaconf.base.Metadata.__deepcopy__ = _copy_metadata

@@ -1,22 +1,27 @@
 """Attacks and a utility probe on the features that an audit has checked, for `task.tradeoff`."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
+from bodhi_exp.attacks.base import Result
+from bodhi_exp.attacks.effort import ATTACKS_VERSION, Effort
 from bodhi_exp.attacks.inversion import Inversion
-from bodhi_exp.attacks.messages.denoising import denoised
+from bodhi_exp.attacks.messages.audited_layer import AuditedLayer
 from bodhi_exp.attacks.probing.kernels import from_messages, linear_kernel
 from bodhi_exp.attacks.probing.labels import labeller
 from bodhi_exp.attacks.probing.probe import Classifier, CrossFit
 from bodhi_exp.attacks.scenario import Scenario
+from bodhi_exp.attacks.scoring.conclusion import main_scores
 from bodhi_exp.attacks.scoring.scores import Score, accuracy, beside_chance
+from bodhi_exp.attacks.secrets.audited_charts import AuditedCharts, FirstLayers
 from bodhi_exp.audit.auditor import Observation
 from bodhi_exp.backbones.encoder import EncodedImage
 from bodhi_exp.backbones.stored import StoredFeatures
@@ -24,43 +29,11 @@ from bodhi_exp.client.pipeline import Pipeline
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.code import code_digest
 from bodhi_exp.core.concepts import plain
-from bodhi_exp.core.errors import require
 from bodhi_exp.core.geometry import Grid, coverage
 from bodhi_exp.core.identity import digest
 from bodhi_exp.data.vqa.base import Question
 
 MAX_IMAGES, _SIDE = 200, 112
-
-
-@dataclass(frozen=True)
-class _Layer:
-    """One layer's features before and after the noise, each of shape (images, cells, dim)."""
-
-    grid: Grid
-    clean: Tensor
-    observed: Tensor
-
-    @property
-    def noised(self) -> Tensor:
-        """Which vectors got noise, shape (images, cells)."""
-        return (self.clean != self.observed).any(dim=2)
-
-    def traces(self) -> list[Tensor]:
-        """Return what denoising would erase: the noisy values, and where they are. Both may leak."""
-        return [self.observed, self.noised[..., None].float()] if self.noised.any() else []
-
-    def estimates(self) -> Tensor:
-        """Return a server's denoised features, given where the noise is, its size and the clip's gain."""
-        clean, observed, noised = self.clean, self.observed, self.noised
-        if not clean[noised].any():
-            return observed
-        before, after = clean[noised], observed[noised]
-        slope = float((before * after).sum() / before.square().sum())
-        variance = float((after - slope * before).square().mean())
-        shrunk = slope > 5 * math.sqrt(variance / float(before.square().sum()))
-        gain = min(slope, 1.0) if shrunk else 1.0
-        rescaled = torch.where(noised[..., None], observed / gain, observed)
-        return denoised(rescaled, noised, variance / gain**2, self.grid)
 
 
 def _objects(image: Question, concepts: Sequence[str], grid: Grid) -> dict[str, Tensor]:
@@ -119,6 +92,13 @@ def _presence(views: Sequence[Scenario]) -> Score | None:
     return folds.scores(kernels)[0] if folds else None
 
 
+class Tradeoff(NamedTuple):
+    """The attacks' metrics, and for a few victims the picture and its reconstruction."""
+
+    metrics: Mapping[str, Any]
+    pictures: Sequence[Sequence[Image.Image]]
+
+
 @dataclass
 class AuditedFeatures:
     """Collects the first and the last layer of an audit's first images, and then attacks them.
@@ -126,6 +106,8 @@ class AuditedFeatures:
     Args:
         images: Every image of the audit, in its order.
         identity: A fingerprint of the clean features, under which their own scores are cached.
+        effort: With one, the pictures are judged and an eye chart is read. That takes far longer.
+        first_layers: Audits further photographs in the same way, for the eye chart.
     """
 
     images: Sequence[Question]
@@ -133,6 +115,8 @@ class AuditedFeatures:
     seed: int
     cache: Cache
     identity: str
+    effort: Effort | None
+    first_layers: FirstLayers
     _seen: dict[int, list[Observation]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -145,16 +129,6 @@ class AuditedFeatures:
             kept = self._seen.setdefault(number, [])
             kept[min(len(kept), 1) :] = [seen]
 
-    def _layer(self, end: int) -> _Layer:
-        observations = [kept[end] for kept in self._seen.values()]
-        grids = {seen.grid for seen in observations}
-        require((len(grids) == 1, "task.tradeoff needs a backbone that gives every image the same grid."))
-        clean = torch.stack([seen.clean.float().cpu() for seen in observations])
-        observed = clean.clone()
-        for features, seen in zip(observed, observations, strict=True):
-            features[seen.sensitive] = seen.noised.float().cpu()
-        return _Layer(grids.pop() or (1, 1), clean, observed)
-
     def _scenario(self, features: Tensor, grid: Grid) -> Scenario:
         stored = {
             q.content: EncodedImage.of(rows, grid) for q, rows in zip(self.images, features, strict=True)
@@ -162,34 +136,51 @@ class AuditedFeatures:
         pipeline = Pipeline(StoredFeatures(stored, torch.device("cpu")), seed=self.seed)
         return Scenario(pipeline, self.images, concepts=self.concepts)
 
-    def _scores(self, first: Scenario, last: Scenario, *traces: Scenario) -> dict[str, Score]:
-        pixels = Inversion(side=_SIDE).run(first)
+    def _redrawn(self, features: Tensor, grid: Grid) -> Result:
+        if self.effort is None:
+            return Inversion(side=_SIDE, effort="quick", judge=None).run(self._scenario(features, grid))
+        return Inversion(effort=self.effort).run(self._scenario(features, grid))
+
+    def _scores(self, redrawn: Result, last: Scenario, *traces: Scenario) -> dict[str, Score]:
         scores = {
-            "psnr": pixels.main,
-            "psnr_region": pixels.region,
+            **main_scores(redrawn),
             "utility": _object_probe(replace(last, folds=min(10, len(last.images)))),
             "auc": _presence([last, *traces]),
         }
         return {name: score for name, score in scores.items() if score}
 
-    def metrics(self) -> dict[str, float]:
+    def attack(self) -> Tradeoff:
         """Return each attack's and the probe's score, with its baseline and its score on the clean features."""
-        first, last = self._layer(0), self._layer(-1)
+        first, last = (AuditedLayer.of([kept[end] for kept in self._seen.values()]) for end in (0, -1))
         self._seen.clear()
-
-        def undefended() -> Mapping[str, Tensor]:
-            scores = self._scores(*(self._scenario(layer.clean, layer.grid) for layer in (first, last)))
-            return {name: torch.tensor(s.estimate.value, dtype=torch.float64) for name, s in scores.items()}
-
-        code = code_digest(AuditedFeatures, Inversion)
-        clean_scores = self.cache.fetch(
-            "undefended", digest(self.identity, self.concepts, self.seed, code), undefended
-        )
         estimates = last.estimates()
         views = [self._scenario(features, last.grid) for features in (estimates, *last.traces())]
-        scores = self._scores(self._scenario(first.estimates(), first.grid), *views)
-        metrics = {"attacked_images": float(len(self.images))}
+        redrawn = self._redrawn(first.estimates(), first.grid)
+        scores = self._scores(redrawn, *views)
+        metrics: dict[str, Any] = {"attacked_images": float(len(self.images))}
+        charts = None
+        if self.effort:
+            charts = AuditedCharts.of(views[0], self.effort, self.first_layers)
+            read = charts.read(noised=True)
+            scores["digits"] = read.main
+            metrics |= {"smallest_read": read.figures["smallest_read"], "judge": redrawn.figures["judge"]}
+            metrics |= {"effort": self.effort, "attacks_version": ATTACKS_VERSION}
+
+        def undefended() -> Mapping[str, Tensor]:
+            clean = self._scores(
+                self._redrawn(first.clean, first.grid), self._scenario(last.clean, last.grid)
+            )
+            if charts:
+                clean["digits"] = charts.read(noised=False).main
+            return {name: torch.tensor(s.estimate.value, dtype=torch.float64) for name, s in clean.items()}
+
+        judge = Inversion().scorer_digest(views[0]) if self.effort else ""
+        key = digest(
+            self.identity, self.concepts, self.seed, self.effort, judge, code_digest(AuditedFeatures)
+        )
+        clean_scores = self.cache.fetch("undefended", key, undefended)
         for name, score in scores.items():
             metrics |= score.metrics() | {f"{name}_undefended": float(clean_scores[name])}
         lost = (estimates - last.clean).square().mean() / last.clean.var(dim=(0, 1), correction=0).mean()
-        return metrics | {"restored_share": float(np.clip(1 - float(lost), 0, 1))}
+        metrics["restored_share"] = float(np.clip(1 - float(lost), 0, 1))
+        return Tradeoff(metrics, [row[:2] for row in redrawn.pictures] if self.effort else ())

@@ -6,12 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar
 
+import pandas as pd
 from PIL import Image
 
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.examples import Example
 from bodhi_exp.attacks.scoring.scores import Score
-from bodhi_exp.attacks.view import AttackerView
+from bodhi_exp.attacks.view import AttackerLog, AttackerView
 from bodhi_exp.core.constraints import Checked
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.streams import seeded_globally, stream
@@ -32,28 +33,47 @@ class Result:
         examples: For a few victims of an attack that reads a secret: the truth and the guess.
         doubt: Why the main score's failure must not credit a defence, such as that part of the secret was read.
         compared: The names of further scores that are also measured with no defence.
+        deciding: The names of further scores that show a leak by themselves.
+        reconstructions: Each victim's redrawn picture, by the victim's id.
+        chart: The eye chart's scores, with a row for each height.
+        readings: For a few eye charts: the picture, and the codes that were read, from the smallest.
     """
 
     scores: Sequence[Score]
     images: int
-    figures: Mapping[str, float] = field(default_factory=dict)
+    figures: Mapping[str, float | str | None] = field(default_factory=dict)
     notes: Sequence[str] = ()
     pictures: Sequence[Sequence[Image.Image]] = ()
     examples: Sequence[Example] = ()
     doubt: str = ""
     compared: Sequence[str] = ()
+    deciding: Sequence[str] = ()
+    reconstructions: Mapping[str, Image.Image] = field(default_factory=dict)
+    chart: pd.DataFrame | None = None
+    readings: Sequence[tuple[Image.Image, str]] = ()
+    log: AttackerLog = field(default_factory=AttackerLog)
 
     @property
     def main(self) -> Score:
-        """The score that decides the attack's conclusion."""
+        """The score that reports lead with."""
         return self.scores[0]
+
+    @property
+    def decisive(self) -> list[Score]:
+        """The main score, and any others that show a leak by themselves."""
+        return [self.main, *(score for score in self.scores[1:] if score.name in self.deciding)]
+
+    @property
+    def works(self) -> bool:
+        """Whether any of those beats its baseline."""
+        return any(score.works for score in self.decisive)
 
     @property
     def region(self) -> Score | None:
         """The main score within the sensitive regions, if that was measured."""
         return next((score for score in self.scores if score.name == f"{self.main.name}_region"), None)
 
-    def metrics(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, Any]:
         """Return every score with its interval, baseline and lead, and the other figures, by metric name."""
         return {name: value for score in self.scores for name, value in score.metrics().items()} | {
             **self.figures
@@ -89,7 +109,7 @@ class Attack(Checked, ABC):
     def check(self, scenario: Scenario) -> None:
         """Raise if the attack makes no sense here. No model is loaded."""
         name, choices = scenario.paradigm.name, " or ".join(self.paradigms)
-        advice = "leave backbone out, or choose reidentify, identity, inversion or attribute"
+        advice = "leave backbone out, or choose reidentify, identity, inversion, legibility or attribute"
         require(
             (scenario.on_vlm or not self.needs_vlm, f"{self.title} attacks the training of a VLM: {advice}.")
         )
@@ -118,6 +138,10 @@ class Attack(Checked, ABC):
     def has_control(self, scenario: Scenario) -> bool:
         """Tell whether the same attack can be run with the defence taken away. A recording cannot be made again."""
         return scenario.recorded is None
+
+    def scorer_digest(self, scenario: Scenario) -> str:
+        """Return a digest of any model that scores the attack, for the keys of cached scores."""
+        return ""
 
     def doubt_from(self, further: Sequence[Score]) -> str:
         """Return a `Result.doubt` if any of these scores works, since part of the secret is then still read."""

@@ -158,6 +158,7 @@ class Comparison:
         ]
         terms = [
             dict(self.attacks),
+            [attack.scorer_digest(scenario) for attack in self.attacks.values()],
             self.plain.paradigm,
             scenario.plant,
             scenario.concepts,

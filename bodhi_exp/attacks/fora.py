@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from bodhi_exp.attacks.base import Result
+from bodhi_exp.attacks.effort import BUDGETS, Effort
 from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.pixels.decoder import Decoder
 from bodhi_exp.attacks.pixels.reconstruction import Reconstruction, Scorer
@@ -22,7 +23,7 @@ from bodhi_exp.training.tuning import tuned_adapter
 
 
 def invert_substitute(
-    sent: Sequence[Received], own: Sequence[Received], public: Tensor, steps: int
+    sent: Sequence[Received], own: Sequence[Received], public: Tensor, steps: int, decoder_steps: int
 ) -> Iterator[Tensor]:
     """Train a substitute client for `steps`, and yield its decoder's image for each message in `sent`.
 
@@ -30,7 +31,9 @@ def invert_substitute(
     """
     ours, observed = (torch.cat([one.values for one in side]).float() for side in (own, sent))
     substitute = align(ours, observed, steps)
-    return map(Decoder([replace(one, values=substitute(one.values)) for one in own], public), sent)
+    return map(
+        Decoder([replace(one, values=substitute(one.values)) for one in own], public, decoder_steps), sent
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +51,7 @@ class Fora(Reconstruction):
     substitute: Literal["public", "scratch"] = "public"
     tune: bool = False
     prune_in_training: bool = True
+    effort: Effort = "standard"
 
     title = "FORA"
     threat = (
@@ -104,16 +108,19 @@ class Fora(Reconstruction):
                 own = from_pixels(fold.images, sent)
             for steps, scorer in scorers.items():
                 with seeded_torch(scenario.seed, "fora"):
-                    scorer.add_fold(fold, invert_substitute(sent, own, fold.images, steps), sent)
+                    guesses = invert_substitute(
+                        sent, own, fold.images, steps, BUDGETS[self.effort].decoder_steps
+                    )
+                    scorer.add_fold(fold, guesses, sent)
         result, untrained = scorers[self.steps].result(), scorers[0].result()
         scores = [
             *result.scores,
             scorers[self.steps].over(scorers[0], "psnr_over_untrained"),
-            replace(untrained.main, name="psnr_untrained"),
+            replace(scorers[0].psnr(), name="psnr_untrained"),
         ]
         doubt, notes = result.doubt, []
-        if untrained.main.works or untrained.doubt:
-            doubt = "the substitute beats the mean image before it is trained"
+        if not doubt and (untrained.works or untrained.doubt):
+            doubt = "the substitute beats its baseline before it is trained"
         if self.substitute == "scratch":
             doubt = "a server can do better than this substitute by starting from the public model"
         elif not client.vlm_pipeline.adapter:
@@ -122,4 +129,4 @@ class Fora(Reconstruction):
             ]
         if not self.prune_in_training:
             notes.append("The client was tuned unpruned, and pruned only afterwards.")
-        return replace(result, scores=scores, notes=notes, doubt=doubt)
+        return replace(result, scores=scores, notes=[*result.notes, *notes], doubt=doubt)

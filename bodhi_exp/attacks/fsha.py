@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from bodhi_exp.attacks.base import Result
+from bodhi_exp.attacks.effort import BUDGETS, Effort
 from bodhi_exp.attacks.pixels.decoder import Decoder, held_out
 from bodhi_exp.attacks.pixels.reconstruction import Fold, Reconstruction, Scorer
 from bodhi_exp.attacks.pixels.steering import VICTIM, Pilot, hijack
@@ -45,6 +46,7 @@ class Fsha(Reconstruction):
     pilot_steps: Count | None = None
     pilot_rate: Positive = 3e-4
     prune_in_training: bool = True
+    effort: Effort = "standard"
 
     title = "FSHA"
     threat = (
@@ -111,7 +113,7 @@ class Fsha(Reconstruction):
         scorers, decoder = [], None
         for client in clients:
             own, sent = attacker.oracle.undo_stages(requests_of(fold.public), client.intercept(fold.victims))
-            decoder = decoder or Decoder(own, fold.images)
+            decoder = decoder or Decoder(own, fold.images, BUDGETS[self.effort].decoder_steps)
             scorers.append(Scorer(self, client))
             scorers[-1].add_fold(fold, map(decoder, sent), sent)
         return scorers
@@ -131,14 +133,19 @@ class Fsha(Reconstruction):
         scores = [
             *result.scores,
             steered.over(passive, "psnr_over_passive"),
-            replace(rivals[0].main, name="psnr_passive"),
-            replace(unsteered.result().main, name="psnr_unsteered"),
-            replace(rivals[1].main, name="psnr_pilot"),
+            replace(passive.psnr(), name="psnr_passive"),
+            replace(unsteered.psnr(), name="psnr_unsteered"),
+            replace(pilot.psnr(), name="psnr_pilot"),
             pilot.over(passive, "psnr_pilot_over_passive"),
         ]
-        leaks = any(rival.main.works or rival.doubt for rival in rivals)
-        doubt = "passive inversion, or steering that reached the pilot, beats the mean image"
+        leaks = any(rival.works or rival.doubt for rival in rivals)
+        doubt = "passive inversion, or steering that reached the pilot, beats its baseline"
         notes = (
             [] if self.prune_in_training else ["The client was steered unpruned, and pruned only afterwards."]
         )
-        return replace(result, scores=scores, notes=notes, doubt=doubt if leaks else result.doubt)
+        return replace(
+            result,
+            scores=scores,
+            notes=[*result.notes, *notes],
+            doubt=result.doubt or (doubt if leaks else ""),
+        )

@@ -12,6 +12,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bodhi_exp.attacks.base import Result
+from bodhi_exp.attacks.effort import BUDGETS, Effort
 from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.messages.repeats import joined, redrawn
 from bodhi_exp.attacks.pixels.decoder import Decoder
@@ -144,7 +145,7 @@ def recover_tokens(
 
 
 def decode(
-    recovered: Sequence[Received], own: Sequence[Received], public: Tensor, prior: TokenPrior
+    recovered: Sequence[Received], own: Sequence[Received], public: Tensor, prior: TokenPrior, steps: int
 ) -> list[Tensor]:
     """Return an image for each set of recovered tokens, from a decoder trained on `own` and their images.
 
@@ -155,7 +156,7 @@ def decode(
         values = sent.values + error * prior.spread * torch.randn_like(sent.values)
         return replace(sent, values=functional.normalize(values))
 
-    decoder = Decoder([rough(one, _FITTING_ERROR) for one in own], public)
+    decoder = Decoder([rough(one, _FITTING_ERROR) for one in own], public, steps)
     return [decoder(rough(one, 0)) for one in recovered]
 
 
@@ -193,6 +194,7 @@ class Idlg(Reconstruction):
     images: Count = 4
     steps: Count = 30
     candidates: Count = 8
+    effort: Effort = "standard"
 
     title = "iDLG"
     threat = (
@@ -247,7 +249,11 @@ class Idlg(Reconstruction):
             cosines.append(float(functional.cosine_similarity(fitted, true).mean()))
         scorer = Scorer(self, scenario)
         with seeded_torch(scenario.seed, "idlg"):
-            scorer.add_fold(fold, decode(recovered, own, fold.images, prior), recovered)
+            scorer.add_fold(
+                fold,
+                decode(recovered, own, fold.images, prior, BUDGETS[self.effort].decoder_steps),
+                recovered,
+            )
         result = scorer.result()
         figures = hit_rate(
             "answers_recovered", right, fmean([v.answer == candidates[0] for v in victims])
@@ -257,4 +263,6 @@ class Idlg(Reconstruction):
             f"The other {len(right) - sum(right)} were given to the attacker."
         )
         scores = [*result.scores, paired_mean("token_cosine", cosines, [0.0] * len(cosines))]
-        return replace(result, scores=scores, figures={**result.figures, **figures}, notes=[note])
+        return replace(
+            result, scores=scores, figures={**result.figures, **figures}, notes=[*result.notes, note]
+        )

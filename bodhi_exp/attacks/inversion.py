@@ -1,35 +1,97 @@
-"""Inversion: reconstruct images with a decoder that is trained on public images and their features."""
+"""Inversion: decode each message to a picture and, where the encoder has gradients, optimise its pixels."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice, tee
 
 from torch import Tensor
 
+from bodhi_exp.attacks.effort import BUDGETS, FEWEST_VICTIMS, Effort
+from bodhi_exp.attacks.generated import scenes, with_codes
 from bodhi_exp.attacks.goals.pixels import PixelAttack
 from bodhi_exp.attacks.messages.received import Received
-from bodhi_exp.attacks.pixels.decoder import Decoder
-from bodhi_exp.attacks.pixels.reconstruction import Fold, Reconstruction, Scorer
+from bodhi_exp.attacks.pixels.decoder import Decoder, held_out
+from bodhi_exp.attacks.pixels.optimisation import PixelOptimiser
+from bodhi_exp.attacks.pixels.reconstruction import Fold, Scorer
+from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.view import AttackerView
+from bodhi_exp.client.pipeline import Request
+from bodhi_exp.data.charts import standard_chart
+
+_FITTED_ON = 48
 
 
 @dataclass(frozen=True, kw_only=True)
 class Inversion(PixelAttack):
-    """Decodes each message to pixels."""
+    """Redraws each victim's picture, by the strongest of three attackers that the encoder allows."""
+
+    effort: Effort = "standard"
 
     title = "Inversion"
     threat = (
-        "The attacker sees the features that are sent, and can run the client, with and without its defence, on public "
-        "images. It learns to undo the defence, and trains a decoder on those pairs. Across a cut, a server can "
-        "run the client because it gets the clients' adapters, unless paradigm.per_client is set."
+        "The attacker sees the features that are sent, and can run the client, with and without its defence, on "
+        "pictures of its own. It learns to undo the defence, trains a decoder on those pairs, and uses the encoder's "
+        "gradients if there are any. Across a cut, a server can run the client because it gets the clients' "
+        "adapters, unless paradigm.per_client is set."
     )
-    baseline = Reconstruction.baseline
 
-    def guess(self, view: AttackerView) -> Iterator[Tensor]:
+    def folds(self, scenario: Scenario) -> Iterator[Fold]:
+        """Yield as many folds and victims as the effort pays for. Stored pairs are cheap, so there all count."""
+        folds, oracle = super().folds(scenario), scenario.oracle
+        if not oracle.can_query:
+            yield from folds
+            return
+        budget, count = oracle.budget(self.effort), 0
+        for fold in folds:
+            if oracle.white_box and budget.pixel_steps:
+                fold = replace(fold, victims=scenario.interleaved(fold.victims)[: budget.victims])
+            yield fold
+            count += len(fold.victims)
+            if count >= max(FEWEST_VICTIMS, budget.victims // 2):
+                return
+
+    def _generated(self, view: AttackerView, count: int) -> Iterator[Request]:
+        """Yield views of the public pictures that the decoder does not hold out. Half have text on them."""
+        for source, scene, rng in scenes(
+            view.public[held_out(len(view.public)) :], count, self.side, "scene"
+        ):
+            codes = standard_chart(rng) if rng.random() < 0.5 else []
+            yield with_codes(source, scene, [code for code in codes if rng.random() < 0.5])
+
+    def guess(self, view: AttackerView) -> Sequence[Tensor]:
         own, intercepted = view.undo_stages(view.intercepted)
-        return map(Decoder(own, self.pixels(view.public, view.padding)), intercepted)
+        images = self.pixels(view.public, view.padding)
+        if not view.can_query:
+            decoder = Decoder(own, images, BUDGETS[self.effort].decoder_steps)
+            view.log.describe(f"a decoder that learned from {len(own):,} stored pairs", decoder.improving)
+            return list(map(decoder, intercepted))
+
+        budget = view.budget(self.effort)
+        requests, again = tee(self._generated(view, budget.pictures))
+        generated = zip(view.practise(requests), (self.pixels([one])[0] for one in again), strict=True)
+        decoder = Decoder(own, images, budget.decoder_steps, generated)
+        guesses, attacker = list(map(decoder, intercepted)), "a decoder that learned from generated pictures"
+        encoder = view.white_box()
+        if encoder is None or not budget.pixel_steps:
+            why = "it gives no gradients" if encoder is None else f"it is too costly for effort={self.effort}"
+            view.log.describe(f"{attacker}, and only queried the encoder, as {why}", decoder.improving)
+            return guesses
+
+        fitted_on = [*view.public[:_FITTED_ON], *islice(self._generated(view, budget.pictures), _FITTED_ON)]
+        own, bare = list(view.practise(fitted_on)), list(view.practise(fitted_on, stages=False))
+        optimiser = PixelOptimiser(encoder, view.common_grid(), own, bare)
+        if not optimiser.has_signal:
+            view.log.describe(
+                f"{attacker}, as the messages hold too little to optimise for", decoder.improving
+            )
+            return guesses
+        guesses = optimiser(guesses, list(map(decoder.maps.located, intercepted)), budget.pixel_steps)
+        attacker += f", and then {budget.pixel_steps} steps on each victim's pixels"
+        view.log.describe(attacker, decoder.improving or optimiser.improving)
+        return guesses
 
     def _score_fold(
         self, scorer: Scorer, fold: Fold, guesses: list[Tensor], sent: Sequence[Received]
     ) -> None:
-        """Where a message says nothing, this decoder gives the mean image, so that is its only baseline."""
+        """A decoder's picture has any padding that the encoder adds."""
         scorer.add_fold(fold, guesses, sent)

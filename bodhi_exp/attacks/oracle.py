@@ -1,15 +1,19 @@
 """An attacker's own copy of the client, which it can run on any picture that it has."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
+from bodhi_exp.attacks.effort import BUDGETS, Budget, Effort
 from bodhi_exp.attacks.messages.made_up import made_up_pairs
 from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.messages.restoration import MOSTLY, ROWS, Restorer
 from bodhi_exp.attacks.messages.sender import CommonGrid, Sender
+from bodhi_exp.attacks.pixels.gradients import WhiteBox, examine
+from bodhi_exp.backbones.stored import StoredFeatures
 from bodhi_exp.client.pipeline import Pipeline, Request
 from bodhi_exp.core.identity import digest
 from bodhi_exp.core.progress import batches
@@ -47,6 +51,24 @@ class ClientOracle:
         """The client itself, for an attacker that needs its model or its stages."""
         return self.sender.pipeline
 
+    @property
+    def can_query(self) -> bool:
+        """Whether it runs on any picture. Stored features know only the data set's."""
+        return not isinstance(self.pipeline.encoder, StoredFeatures)
+
+    @cached_property
+    def _examined(self) -> tuple[WhiteBox | None, float]:
+        return examine(self.pipeline.encoder) if self.can_query else (None, 0.0)
+
+    @property
+    def white_box(self) -> WhiteBox | None:
+        """The encoder with its gradients, if it has them and its tokens are what is sent."""
+        return self._examined[0] if self.pipeline.sends_tokens else None
+
+    def budget(self, effort: Effort) -> Budget:
+        """Return what an effort pays for with this encoder."""
+        return BUDGETS[effort].for_encoder(self._examined[1])
+
     def _own(self, request: Request) -> Request:
         """A victim's draws are named after its image, so such a name is changed."""
         image = request.noise_key.partition(" ")[0]
@@ -75,15 +97,25 @@ class ClientOracle:
             self._restorers[key] = Restorer(own, bare, made_up)
         return self._restorers[key]
 
+    def practise(self, public: Sequence[Request], requests: Iterable[Request]) -> Iterator[Received]:
+        """Yield the message for each request with its true cells, as far as the map from `public` restores it."""
+        restorer = self.restorer(public)
+        for some in batches(requests, _BATCH):
+            own = self.query(some)
+            if restorer and restorer.displaced and self.bare:
+                own = list(map(restorer.in_order, own, self.bare.query(some)))
+            yield from map(restorer.restored, own) if restorer and restorer.share >= MOSTLY else own
+
+    def restored(self, public: Sequence[Request], intercepted: Iterable[Received]) -> list[Received]:
+        """Return the victims' messages, as far as the same map restores them."""
+        restorer = self.restorer(public)
+        if restorer is None:
+            return list(intercepted)
+        theirs = map(restorer.unordered, intercepted)
+        return list(map(restorer.restored, theirs) if restorer.share >= MOSTLY else theirs)
+
     def undo_stages(
         self, public: Sequence[Request], intercepted: Sequence[Received]
     ) -> tuple[list[Received], list[Received]]:
         """Return the public images' messages and the victims', with the stages undone as far as is possible."""
-        own, restorer = self.query(public), self.restorer(public)
-        if restorer is None or self.bare is None:
-            return own, list(intercepted)
-        own = list(map(restorer.in_order, own, self.bare.query(public)))
-        theirs = list(map(restorer.unordered, intercepted))
-        if restorer.share < MOSTLY:
-            return own, theirs
-        return list(map(restorer.restored, own)), list(map(restorer.restored, theirs))
+        return list(self.practise(public, public)), self.restored(public, intercepted)

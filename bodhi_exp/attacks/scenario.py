@@ -1,6 +1,6 @@
 """The experiment: which images are the victims, and what the client sends of them. No attacker gets this object."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -142,6 +142,14 @@ class Scenario(Checked):
         """Name the unit that is independent of all others: the identity if that is known, or else the image."""
         return self.identities.get(question.content, question.content)
 
+    def interleaved(self, questions: Sequence[Question]) -> list[Question]:
+        """Return the questions with the identities taking turns, so that the first few show as many as they can."""
+        turns, seen = [], Counter[str]()
+        for question in questions:
+            seen[self.cluster(question)] += 1
+            turns.append(seen[self.cluster(question)])
+        return [questions[place] for place in np.argsort(turns, kind="stable")]
+
     def splits(
         self, questions: Sequence[Question], stratum: Callable[[Question], str] = lambda _: ""
     ) -> Iterator[Split]:
@@ -202,9 +210,13 @@ class Scenario(Checked):
         """Return what an attacker with these pictures is given, in order to attack these messages."""
         return AttackerView.of(self.oracle, self.undefended.oracle, public, intercepted)
 
-    def overheard(self, questions: Sequence[Question]) -> Messages:
+    def overhear(self, requests: Sequence[Request]) -> Messages:
         """Run the client, and return no more than a server would get."""
-        return self._sender.overheard(requests_of(questions)).map(self._common_grid.move)
+        return self._sender.overheard(requests).map(self._common_grid.move)
+
+    def overheard(self, questions: Sequence[Question]) -> Messages:
+        """Do the same for the data set's questions."""
+        return self.overhear(requests_of(questions))
 
     def intercept(self, victims: Sequence[Question]) -> Messages:
         """Return what the server gets of the victims: from any recording, or else from the client."""

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 
 from bodhi_exp.attacks.attribute import Attribute
 from bodhi_exp.attacks.base import Attack, FeatureAttack
+from bodhi_exp.attacks.effort import Effort
 from bodhi_exp.attacks.gallery.identities import IdentityGallery
 from bodhi_exp.attacks.goals.gallery import GalleryAttack
 from bodhi_exp.attacks.goals.label import Labelling
 from bodhi_exp.attacks.identity import Identity
 from bodhi_exp.attacks.inversion import Inversion
+from bodhi_exp.attacks.legibility import Legibility
 from bodhi_exp.attacks.probing.labels import given_attributes
 from bodhi_exp.attacks.reidentify import Reidentify
 from bodhi_exp.attacks.scenario import Scenario
@@ -19,8 +21,10 @@ from bodhi_exp.core.errors import InputError, one_of, require
 
 def _lack(attack: Attack, scenario: Scenario) -> str:
     """Say what an attack needs and was not given, as the end of a sentence, or return ""."""
-    if isinstance(attack, GalleryAttack) and isinstance(scenario.pipeline.encoder, StoredFeatures):
-        return "runs the encoder on other views: give the encoder itself"
+    if isinstance(attack, GalleryAttack | Legibility) and isinstance(
+        scenario.pipeline.encoder, StoredFeatures
+    ):
+        return "runs the encoder on other pictures: give the encoder itself"
     if isinstance(attack, Labelling) and "label" not in given_attributes(scenario):
         return "needs the attribute to infer: give labels"
     if isinstance(attack, Identity) and len(IdentityGallery.of(scenario).photos) < 2:
@@ -35,14 +39,17 @@ def _name(attack: Attack) -> str:
 
 
 def select_attacks(
-    given: str | Attack | Sequence[str | Attack] | None, scenario: Scenario, size: int
+    given: str | Attack | Sequence[str | Attack] | None, scenario: Scenario, size: int, effort: Effort
 ) -> dict[str, Attack]:
     """Return the attacks by name, checked against the scenario. None stands for all built-in ones that apply.
 
     Args:
-        size: The side of the encoder's input, at which "inversion" is scored.
+        size: The side of the encoder's input, at which "inversion" and "legibility" are scored.
+        effort: That of the attacks that are given by name.
     """
-    offered = Reidentify(), Inversion(side=max(size, 8)), Attribute(attribute="label"), Identity()
+    side = max(size, 8)
+    inversion, legibility = Inversion(side=side, effort=effort), Legibility(side=side, effort=effort)
+    offered = Reidentify(), inversion, legibility, Attribute(attribute="label"), Identity()
     built_in = {_name(attack): attack for attack in offered}
     if given is None:
         given = [attack for attack in offered if not _lack(attack, scenario)]

@@ -1,17 +1,19 @@
 """All that an attacker on sent features is given."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
 from PIL import Image
 from torch import Tensor
 
+from bodhi_exp.attacks.effort import Budget, Effort
 from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.messages.restoration import Restorer
-from bodhi_exp.attacks.messages.sender import Messages
+from bodhi_exp.attacks.messages.sender import CommonGrid, Messages
 from bodhi_exp.attacks.oracle import ClientOracle
+from bodhi_exp.attacks.pixels.gradients import WhiteBox
 from bodhi_exp.backbones.encoder import padding_of
 from bodhi_exp.client.pipeline import Request
 from bodhi_exp.core.errors import InputError
@@ -27,6 +29,18 @@ def _as_request(picture: Request | Image.Image) -> Request:
         raise InputError(f"query got a {type(picture).__name__}: give the view's pictures, or PIL images.")
     own = Picture.of(upright_rgb(picture))
     return Request.of_picture(own, f"query {own.content}")
+
+
+@dataclass
+class AttackerLog:
+    """What an attacker says of itself in the report."""
+
+    attacker: str = ""
+    still_improving: bool = False
+
+    def describe(self, attacker: str, still_improving: bool = False) -> None:
+        """Complete the sentence "The attacker was ...", and say whether more effort would have found more."""
+        self.attacker, self.still_improving = attacker, self.still_improving or still_improving
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -46,7 +60,11 @@ class AttackerView:
         is_defended: Whether the client has a defence of any kind.
         padding: The colour with which the encoder pads a picture to a square, if it does.
         restorer: Returns a map that undoes the mechanism and the codec, learned on `public`; None with neither.
-        undo_stages: Returns the messages of `public`, and those that it is given, as far as that map restores them.
+        restored: Returns intercepted messages as far as that map restores them.
+        can_query: Whether the client runs on other pictures than `public`. Stored features do not.
+        white_box: Returns the undefended encoder with its gradients, or None if it gives none.
+        budget: Returns what an effort pays for with this encoder.
+        common_grid: Returns the grid to which every message is moved.
     """
 
     intercepted: Messages
@@ -58,7 +76,13 @@ class AttackerView:
     is_defended: bool
     padding: Colour | None
     restorer: Callable[[], Restorer | None]
-    undo_stages: Callable[[Sequence[Received]], tuple[list[Received], list[Received]]]
+    restored: Callable[[Iterable[Received]], list[Received]]
+    can_query: bool
+    white_box: Callable[[], WhiteBox | None]
+    budget: Callable[[Effort], Budget]
+    common_grid: Callable[[], CommonGrid]
+    log: AttackerLog = field(default_factory=AttackerLog)
+    _practise: Callable[[Iterable[Request], bool], Iterator[Received]]
     _run: Callable[[Sequence[Request], bool], list[Received]]
     _draws: Counter[tuple[str, bool]] = field(default_factory=Counter, init=False)
 
@@ -68,9 +92,8 @@ class AttackerView:
     ) -> "AttackerView":
         """Return the view of an attacker that can run a client with its defence and without."""
 
-        def undo_stages(messages: Sequence[Received]) -> tuple[list[Received], list[Received]]:
-            own, theirs = client.undo_stages(public, messages)
-            return [message.copy() for message in own], theirs
+        def practise(requests: Iterable[Request], stages: bool) -> Iterator[Received]:
+            return (client if stages else client.bare or client).practise(public, requests)
 
         return cls(
             intercepted=intercepted.map(Received.copy),  # other attacks read the same messages
@@ -78,7 +101,12 @@ class AttackerView:
             is_defended=client.pipeline.is_defended,
             padding=padding_of(client.pipeline.encoder),
             restorer=lambda: client.restorer(public),
-            undo_stages=undo_stages,
+            restored=lambda messages: client.restored(public, messages),
+            can_query=client.can_query,
+            white_box=lambda: client.white_box,
+            budget=lambda effort: client.budget(effort),
+            common_grid=lambda: (client.bare or client).grid,
+            _practise=practise,
             _run=lambda requests, defended: (client if defended else undefended).query(requests),
         )
 
@@ -86,6 +114,20 @@ class AttackerView:
     def classes(self) -> list[str]:
         """The distinct labels, sorted."""
         return sorted(set(self.labels))
+
+    def practise(
+        self, pictures: Iterable[Request | Image.Image], *, stages: bool = True
+    ) -> Iterator[Received]:
+        """Yield training examples: each picture's message, as `restored` would leave it, but with its true cells.
+
+        Args:
+            stages: False runs the client without its mechanism and its codec.
+        """
+        return map(Received.copy, self._practise(map(_as_request, pictures), stages))
+
+    def undo_stages(self, messages: Iterable[Received]) -> tuple[list[Received], list[Received]]:
+        """Return the training examples for `public`, and the `restored` messages."""
+        return list(self.practise(self.public)), self.restored(messages)
 
     def query(self, pictures: Iterable[Request | Image.Image], *, defended: bool = True) -> list[Received]:
         """Return the client's message for each picture. Its noise is new every time, and is never a victim's.

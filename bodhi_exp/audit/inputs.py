@@ -1,5 +1,6 @@
 """What an audit looks at: photographs that are encoded and grouped, or features that are given."""
 
+import copy
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -25,6 +26,14 @@ from bodhi_exp.grouping.threshold import Threshold
 from bodhi_exp.mechanisms.base import Mechanism, Site
 from bodhi_exp.mechanisms.pixels import perturb
 from bodhi_exp.sensitivity.annotations import annotated_mask
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Listed(PhotoSource):
+    given: Sequence[Photo]
+
+    def listing(self) -> Sequence[Photo]:
+        return self.given
 
 
 @dataclass(frozen=True)
@@ -77,6 +86,14 @@ class Photographs:
             if shares:
                 statistics.add_exposure(shares, changed)
             statistics.add_photo(photo, grouped, error / values if values else math.nan)
+
+    def first_layers(self, mechanism: Mechanism, photos: Sequence[Photo]) -> list[Observation]:
+        """Return the first layer of each of some other photographs, which are grouped and noised like these."""
+        others = replace(self, dataset=_Listed(given=photos), grouper=copy.copy(self.grouper))
+        found: dict[int, Observation] = {}
+        for seen in others.observations(mechanism, GroupStatistics()):
+            found.setdefault(int(seen.origins[0, 0]), seen)
+        return list(found.values())
 
     def pixel_targets(self, mechanism: Mechanism, statistics: GroupStatistics, limit: int) -> list[Target]:
         """Return a seeded sample of the photographs that have a region to noise."""

@@ -1,10 +1,10 @@
 """The interface of a backbone, and what the built-in ones share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from PIL import Image
@@ -48,6 +48,13 @@ class DetectionHead(Protocol):
 
     def labels(self) -> Sequence[str]:
         """Return the name of each column of `confidences`."""
+
+
+class Forward(NamedTuple):
+    """An encoder as a function from pixels in [0, 1], shape (n, 3, *size), to tokens, shape (n, tokens, width)."""
+
+    size: Grid
+    tokens: Callable[[Tensor], Tensor]
 
 
 def places_of(names: Iterable[str]) -> dict[str, int]:
@@ -121,11 +128,23 @@ class Pretrained(Checked, ABC):
         """Resize and normalise whole images into the model's input, shape (images, 3, rows, columns)."""
         network = self.network  # it stays on its GPU, whichever the calling thread has
         device = next((p.device for p in network.module.parameters()), choose_device(self.device))
-        pixels = torch.stack([render(image, network.size) for image in images]).to(device) / 255
+        return self._normalised(
+            torch.stack([render(image, network.size) for image in images]).to(device) / 255
+        )
+
+    def _normalised(self, pixels: Tensor) -> Tensor:
         mean, std = (
-            torch.tensor(values, device=device).view(-1, 1, 1) for values in (network.mean, network.std)
+            pixels.new_tensor(values).view(-1, 1, 1) for values in (self.network.mean, self.network.std)
         )
         return ((pixels - mean) / std).to(self.dtype)
+
+    def forward_to(self, pixels: Tensor, place: int) -> Tensor:
+        """Return one of `forward`'s layers by its index. A subclass may spare the later ones."""
+        return list(self.forward(pixels)[0].values())[place]
+
+    def tokens(self, pixels: Tensor, place: int) -> Tensor:
+        """Return one layer's tokens, with their gradients, for pixels in [0, 1]: see `Forward`."""
+        return self.forward_to(self._normalised(pixels), place).flatten(1, 2)
 
     @torch.no_grad()
     def encode(self, images: Sequence[Image.Image]) -> list[Features]:

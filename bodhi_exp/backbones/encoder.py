@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from bodhi_exp.backbones.base import Backbone, Pretrained, layers_of
+from bodhi_exp.backbones.base import Backbone, Forward, Pretrained, layers_of
 from bodhi_exp.backbones.extractor import identity_of
 from bodhi_exp.backbones.plain import LEADING, SHAPE, PlainBackbone
 from bodhi_exp.core.cache import Cache, Entry
@@ -91,6 +91,14 @@ class PaddingEncoder(Encoder, Protocol):
 
     def padding(self) -> Colour | None:
         """Return the padding's colour, or None if the image is stretched."""
+
+
+@runtime_checkable
+class DifferentiableEncoder(Encoder, Protocol):
+    """An encoder that may be able to give gradients with respect to its pixels."""
+
+    def differentiable(self) -> Forward | None:
+        """Return it as a function of the pixels, or None if it is not known how to."""
 
 
 def padding_of(encoder: Encoder) -> Colour | None:
@@ -190,6 +198,16 @@ class BackboneLayer:
             compute=lambda images: [self._entry(features) for features in self.backbone.encode(images)],
             batch_size=batch_size,
         )
+
+    def differentiable(self) -> Forward | None:
+        """Return the backbone up to this layer, unless it is a user's that offers only `encode`."""
+        if isinstance(self.backbone, PlainBackbone):
+            return Forward((self.backbone.size, self.backbone.size), self.backbone.tokens)
+        if not isinstance(self.backbone, Pretrained):
+            return None
+        count = len(set(self.backbone.layer_places.values()))
+        place = count // 2 if self._place is None else self._place % count
+        return Forward(self.backbone.network.size, partial(self.backbone.tokens, place=place))
 
     def _entry(self, features: Features) -> Mapping[str, Tensor]:
         place = len(features.layers) // 2 if self._place is None else self._place

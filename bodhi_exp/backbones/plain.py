@@ -116,6 +116,19 @@ class PlainBackbone(Checked):
         """Return a digest of the weights and the code, or of an output if the weights are hidden, as in ONNX."""
         return self._identity
 
+    def tokens(self, pixels: Tensor) -> Tensor:
+        """Return a batch's tokens, with their gradients if the encoder gives any: see `Forward`."""
+        encoder, device, dtype = self._placed
+        with Loan(self._modules), seeded_globally(stream(0, "encoder", "tokens")):
+            output = as_output(encoder(pixels.to(device, dtype)), "The encoder", all_is_sent=False)
+        return torch.stack([to_rows(one)[0] for one in (output if len(output) == len(pixels) else [output])])
+
+    def model_names(self) -> list[str]:
+        """Return the classes of the modules that it runs, and any names of the pretrained models among them."""
+        parts = [part for module in self._modules for part in module.modules()]
+        sources = (getattr(part, "pretrained_cfg", {}).get("architecture", "") for part in parts)
+        return [*(f"{type(part).__module__}.{type(part).__name__}" for part in parts), *sources]
+
     def encode(self, images: Sequence[Image.Image]) -> list[Features]:
         """Return each image's features. Each goes in alone, under its own seed, so none affects another."""
         found = []

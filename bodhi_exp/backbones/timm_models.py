@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -82,6 +82,16 @@ class Timm(Pretrained):
         # The maps that are too fine come first.
         own = modules[len(maps) - len(layers) :] if len(modules) == len(maps) else []
         return places_of(own) | places_of(layers)
+
+    def forward_to(self, pixels: Tensor, place: int) -> Tensor:
+        model = self.network.module
+        if not hasattr(model, "forward_intermediates"):
+            return super().forward_to(pixels, place)
+        from_end = place - len(set(self.layer_places.values()))
+        (layer,) = model.forward_intermediates(
+            pixels, indices=[from_end], stop_early=True, output_fmt="NCHW", intermediates_only=True
+        )
+        return cast(Tensor, layer).permute(0, 2, 3, 1)
 
     def forward(self, pixels: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         return _coarse(_maps(self.network.module, pixels), pixels.shape[2]), {}

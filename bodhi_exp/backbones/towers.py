@@ -120,6 +120,18 @@ class Tower(Pretrained):
             return super().encode(images)
         return [one for part in map_on_cores(super().encode, list(batches(images, share))) for one in part]
 
+    def forward_to(self, pixels: Tensor, place: int) -> Tensor:
+        encoder = getattr(self.network.module, "encoder", None)
+        name = next((name for name in ("layers", "layer") if hasattr(encoder, name)), None)
+        if name is None:
+            return super().forward_to(pixels, place)
+        blocks = getattr(encoder, name)
+        setattr(encoder, name, blocks[: max(place, 1)])
+        try:
+            return super().forward_to(pixels, place)
+        finally:
+            setattr(encoder, name, blocks)
+
     def forward(self, pixels: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         tower = self.network.module
         grid = [side // tower.config.patch_size for side in self.network.size]

@@ -5,6 +5,7 @@ evenly, so masks, boxes and scores move between grids by resampling alone. For a
 a square, that picture is the square.
 """
 
+from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -24,6 +25,13 @@ def render(image: Image.Image, size: Grid) -> Tensor:
     """Return the whole RGB image at `size`, as uint8 of shape (3, rows, columns)."""
     resized = image.resize((size[1], size[0]), Image.Resampling.BICUBIC)
     return torch.from_numpy(np.array(resized)).permute(2, 0, 1)
+
+
+def resized(images: Tensor, size: Sequence[int]) -> Tensor:
+    """Return float images, shape (n, channels, rows, columns), at another size."""
+    if tuple(images.shape[2:]) == tuple(size):
+        return images
+    return functional.interpolate(images, tuple(size), mode="bilinear", antialias=True)
 
 
 def to_square(image: Image.Image, colour: Colour | float) -> Image.Image:

@@ -1,5 +1,6 @@
 """Progress bars, warnings, and curves that are watched as they grow."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import islice
@@ -9,6 +10,8 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 Item = TypeVar("Item")
+
+_FIRST_LINE_SECONDS, _LONGEST_SILENCE_SECONDS = 5.0, 120.0
 
 console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
 
@@ -31,10 +34,21 @@ def warn_once(message: str) -> None:
     warn(message)
 
 
+def _with_lines(items: Iterable[Item], description: str, total: int | None) -> Iterator[Item]:
+    start, due = time.monotonic(), _FIRST_LINE_SECONDS
+    for done, item in enumerate(items):
+        seconds = time.monotonic() - start
+        if seconds >= due:
+            count = f"{done:,} of {total:,}" if total else f"{done:,}"
+            console.print(f"{description}: {count} after {seconds:.0f} s")
+            due = seconds + min(seconds, _LONGEST_SILENCE_SECONDS)
+        yield item
+
+
 def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:
-    """Yield the items, with a bar if standard error is a terminal."""
+    """Yield the items, with a bar on a terminal. A log or a notebook gets a line now and then, if the work is long."""
     if not console.is_terminal:
-        yield from items
+        yield from _with_lines(items, description, total)
         return
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     with Progress(*columns, console=console, transient=True) as progress:

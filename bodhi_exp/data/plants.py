@@ -23,10 +23,19 @@ from bodhi_exp.data.vqa.content import content_of
 
 SECRET = "secret"  # the concept under which a plant is annotated
 CODE_PREFIX = "ID"
-_FONTS = ("DejaVuSans", "DejaVuSans-Bold", "DejaVuSerif", "DejaVuSansMono", "STIXGeneralBol")
+FONTS = ("DejaVuSans", "DejaVuSans-Bold", "DejaVuSerif", "DejaVuSansMono", "STIXGeneralBol")
 _FONT_SIZE = 96  # at which a label is drawn, before it is scaled to its place
 
 Box = tuple[int, int, int, int]  # left, top, width, height
+
+
+def font_of(name: str, size: float) -> ImageFont.FreeTypeFont:
+    """Return one of `FONTS`. They come with Matplotlib, and so need no download."""
+    package = find_spec("matplotlib")
+    assert package is not None and package.origin is not None
+    return ImageFont.truetype(
+        Path(package.origin).parent / "mpl-data" / "fonts" / "ttf" / f"{name}.ttf", size
+    )
 
 
 @dataclass(frozen=True)
@@ -40,10 +49,7 @@ class Label:
 
     def load(self) -> Image.Image:
         """Draw the label at full size, before it is scaled to its place."""
-        package = find_spec("matplotlib")  # whose fonts need no download
-        assert package is not None and package.origin is not None
-        file = Path(package.origin).parent / "mpl-data" / "fonts" / "ttf" / f"{self.font}.ttf"
-        font, text = ImageFont.truetype(file, _FONT_SIZE), f"{CODE_PREFIX} {self.text}"
+        font, text = font_of(self.font, _FONT_SIZE), f"{CODE_PREFIX} {self.text}"
         size = round(font.getlength(text) + _FONT_SIZE / 2), round(1.4 * _FONT_SIZE)
         picture = Image.new("RGB", size, self.ground)
         ImageDraw.Draw(picture).text((size[0] / 2, size[1] / 2), text, self.ink, font, anchor="mm")
@@ -142,7 +148,7 @@ class Code(Plant):
 
     def draw(self, rng: np.random.Generator, size: tuple[int, int]) -> tuple[Label, float, float]:
         share = rng.uniform(self.size[0], self.size[1])
-        font, (ink, ground) = str(rng.choice(_FONTS)), rng.integers([[0], [215]], [[70], [256]], (2, 3))
+        font, (ink, ground) = str(rng.choice(FONTS)), rng.integers([[0], [215]], [[70], [256]], (2, 3))
         digits = "".join(map(str, rng.integers(10, size=self.digits)))
         label = Label(digits, font, tuple(ink.tolist()), tuple(ground.tolist()))
         drawn = label.load()

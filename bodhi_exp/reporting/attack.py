@@ -13,7 +13,7 @@ from bodhi_exp.pruning.baselines import KeepAll
 from bodhi_exp.reporting.page import Block, Gallery, Page, Table, Text
 from bodhi_exp.reporting.words import CENTRALIZED, capital
 
-MEASURES = {"top1": "top-1", "psnr": "PSNR (dB)", "ssim": "SSIM", "auc": "AUC"}
+MEASURES = {"top1": "top-1", "likeness": "likeness", "psnr": "PSNR (dB)", "ssim": "SSIM", "auc": "AUC"}
 _NAMES = {
     **MEASURES,
     **{f"{name}_region": f"{label}, sensitive regions" for name, label in MEASURES.items()},
@@ -37,8 +37,8 @@ METHOD = (
     "95% intervals over the victims; they leave out the luck of the division into folds. An attack works if "
     "its lead over the baseline stays above 0 across its interval."
 )
-MARGIN = "For PSNR, the lead must stay above 0.5 dB."
-_BLUR = "A low PSNR is not privacy: features that decode to a blur can still pick their photograph out of a gallery."
+MARGIN = "The lead must stay above 0.02 for likeness, and above 0.5 dB for PSNR. Either shows a leak."
+_BLUR = "A poor reconstruction is not privacy: the features can still pick their photograph out of a gallery."
 LIMITS = [
     "A failed attack is no proof of privacy: a stronger one, or more public images, may succeed.",
     _BLUR,
@@ -62,10 +62,23 @@ def _sentence(score: Score, attack: Attack) -> str:
     return f"{measure} is {value:.3g}{interval}, against a baseline of {score.baseline:.3g}"
 
 
+def smallest_print(finding: Finding) -> str:
+    """Return the sentence that sums an eye chart up."""
+    chart, smallest = finding.chart, finding.result.figures["smallest_read"]
+    assert chart is not None
+    least, greatest = chart["height"].min(), chart["height"].max()
+    if smallest is None:
+        return f"At no height up to {greatest:g} pixels does the server read half of the codes whole."
+    floor = ", the smallest on the chart" if smallest == least else ""
+    return f"The server reads print {smallest:g} pixels high{floor}."
+
+
 def lead_of(finding: Finding, scenario: Scenario) -> list[str]:
     """Return the sentences that open an attack's report: its main score, its control and its conclusion."""
     result, control = finding.result, finding.controls.get(finding.result.main.name)
     lead = [f"On {result.images:,} images, {_sentence(result.main, finding.attack)}."]
+    if result.chart is not None:
+        lead.append(smallest_print(finding))
     if scenario.pipeline.is_defended and control:
         lead.append(f"Without the defence, {_sentence(control, finding.attack)}.")
     if ceiling := finding.ceiling:
@@ -87,7 +100,7 @@ def lead_of(finding: Finding, scenario: Scenario) -> list[str]:
     elif finding.conclusion == NO_CONCLUSION:
         if control is None:
             reason = "there is no undefended model to compare with"
-        elif not control.works:
+        elif not finding.works_undefended:
             reason = "the attack does not beat its baselines on the undefended system"
         else:
             reason = finding.doubt or "too few images tell the two apart"
@@ -104,6 +117,10 @@ def lead_of(finding: Finding, scenario: Scenario) -> list[str]:
     by_mask = result.metrics().get("top1_region_mask_only")
     if by_mask is not None and not isinstance(scenario.pipeline.policy, KeepAll):
         lead.append(f"The kept positions alone give {by_mask:.3g} there.")
+    if result.log.attacker:
+        lead.append(f"The attacker was {result.log.attacker}. A stronger one may exist.")
+    if result.log.still_improving:
+        lead.append("It was still improving when it stopped, so a greater effort would find more.")
     return lead
 
 
@@ -161,6 +178,12 @@ def score_blocks(finding: Finding, scenario: Scenario) -> list[Block]:
         labels = "Victim", "Reconstruction", "Baseline"
         pictures = [pair for row in result.pictures for pair in zip(labels, row, strict=True)]
         blocks.append(Gallery("Reconstructions", pictures, columns=6))
+    if result.chart is not None:
+        caption = "The shares of digits, and of whole six-digit codes, that are read at each height of the digits' ink."
+        blocks.append(Table("eye_chart", "The eye chart", result.chart, caption))
+    if result.readings:
+        pictures = [(f"The server read: {codes}", chart) for chart, codes in result.readings]
+        blocks.append(Gallery("Some of the charts", pictures, "The codes are listed from the smallest."))
     if result.examples:
         blocks.append(_examples(result.examples[:EXAMPLES]))
     return blocks

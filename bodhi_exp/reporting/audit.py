@@ -41,6 +41,9 @@ _LOCALISERS = {
 }
 _TRADEOFF = {
     "annotated_clean_share": "Annotated region left clean; baseline: noise on as many patches, chosen blindly",
+    "likeness_region": "Inversion of the first layer: likeness of the annotated region; baseline: another's guess",
+    "likeness": "The same, of the whole image; baseline: the other images",
+    "digits": "The eye chart, from the first layer: share of the digits read; baseline: chance",
     "psnr_region": "Inversion of the first layer: PSNR of the annotated region (dB); baseline: the mean image",
     "psnr": "The same, of the whole image (dB)",
     "auc": "Telling from the last layer whether a concept is in the image: AUC",
@@ -184,6 +187,7 @@ def audit_page(
     images: pd.DataFrame,
     pictures: Sequence[tuple[str, Image.Image]],
     charts: Sequence[Chart],
+    redrawn: Sequence[Sequence[Image.Image]] = (),
 ) -> Page:
     """Return the report of `task=audit`: the verdict, what it means, and each layer's figures.
 
@@ -195,6 +199,9 @@ def audit_page(
     layers = result.layers
     blocks: list[Block] = [Text("What this does and does not mean", bullets=_meaning(result, alpha))]
     blocks += _tradeoff(result)
+    if redrawn:
+        pairs = [pair for row in redrawn for pair in zip(("Victim", "Reconstruction"), row, strict=True)]
+        blocks.append(Gallery("What the server still sees in the first layer", pairs, columns=6))
     if not layers.empty:
         caption = (
             f"Bars are {100 * (1 - alpha):g}% intervals for each layer alone, so a few miss 1 by "

@@ -8,7 +8,15 @@ import pandas as pd
 
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.conclusion import LEAKS, NO_CONCLUSION, Finding
-from bodhi_exp.reporting.attack import LIMITS, METHOD, baseline_of, lead_of, score_blocks, setting_of
+from bodhi_exp.reporting.attack import (
+    LIMITS,
+    METHOD,
+    baseline_of,
+    lead_of,
+    score_blocks,
+    setting_of,
+    smallest_print,
+)
 from bodhi_exp.reporting.page import Block, Page, Table, Text
 
 
@@ -55,6 +63,10 @@ def leakage_page(
             f"The {count:,} identities keep the attacker's images apart from the victims'"
             + (", in all but the identity attack." if "identity" in findings else ". None is guessed.")
         )
+    lead += [smallest_print(finding) for finding in findings.values() if finding.chart is not None]
+    for name, finding in findings.items():
+        if finding.result.log.still_improving:
+            lead.append(f"The attacker of {name} was still improving, so a greater effort would find more.")
     doubts = [one.doubt for one in findings.values() if one.doubt and one.conclusion == NO_CONCLUSION]
     lead += [f"The defence gets no credit, as {doubt}." for doubt in dict.fromkeys(doubts) if defended]
     blocks: list[Block] = [

@@ -30,12 +30,12 @@ _SHARES = {
     "off_topic_refusal": "off-topic questions refused", "recovered": "share recovered by read-out",
     "digit_accuracy": "digits read", "asked_accuracy": "accuracy on the question that was sent",
     "top1_within_class": "top-1 within a class", "token_accuracy": "text tokens read",
-    "token_recall": "text tokens named",
+    "token_recall": "text tokens named", "digits": "digits read", "codes": "codes read whole",
 }  # fmt: skip
 _EVENTS = {
     "flagged": "audits flagged", "probe_caught": "weaker noise caught by EMPA", "works": "attack works",
     "works_undefended": "attack works undefended", "em_converged": "EM converged", "em_collapsed": "EM collapsed",
-    "interval_reliable": "interval is reliable", "self_test": "self-test",
+    "interval_reliable": "interval is reliable", "self_test": "self-test", "still_improving": "still improving",
 }  # fmt: skip
 _AMOUNTS = {
     "bas": "BAS", "bas_expected": "BAS of correct noise", "bias": "EMPA's bias", "chi_square": "chi-square",
@@ -57,6 +57,7 @@ _AMOUNTS = {
 }  # fmt: skip
 _SIGNED = {
     "gain": "change in accuracy", "ssim": "SSIM", "ssim_region": "SSIM of the region",
+    "likeness": "likeness", "likeness_region": "likeness of the region",
     "token_cosine": "cosine with the true tokens", "lead_over_random": "lead over random pruning",
     "lead_over_unpruned": "lead over no pruning", "lead_over_question_only": "lead over the question alone",
 }  # fmt: skip

@@ -162,7 +162,9 @@ class attack(ClientTask):
     def _control_key(self, scenario: Scenario) -> str:
         """A digest of all that decides the undefended scores, which a sweep over defences needs in every cell."""
         victim = [self.dataset, self.plant, self.concepts, self._paradigm, self.schedule, self.lora]
-        experiment = describe([self.attack, *victim, self.folds, self.queries])
+        experiment = describe(
+            [self.attack, *victim, self.folds, self.queries, self.attack.scorer_digest(scenario)]
+        )
         client = scenario.pipeline.undefended()
         machine = client.encoder.device.type, torch.__version__
         return digest(client.key(), experiment, code_digest(measure), machine)
@@ -188,7 +190,9 @@ class attack(ClientTask):
         }
         name = finding.result.main.name
         scores = [name + suffix for suffix in ("", "_baseline", "_ceiling", "_undefended", "_region")]
-        scores += [other for other in self.attack.highlights if other != name]
+        scores += ["smallest_read"] if finding.chart is not None else []
+        scores += ["psnr", "psnr_baseline", "psnr_undefended"] if name == "likeness" else []
+        scores += [other for other in self.attack.highlights if other not in scores]
         return Outcome(
             metrics,
             attack_page(finding, scenario),

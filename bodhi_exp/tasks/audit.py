@@ -7,10 +7,12 @@ from functools import cached_property
 from typing import Any, Literal, Protocol, runtime_checkable
 
 import pandas as pd
+from PIL import Image
 
 from bodhi_exp.assessors.auditor import AuditSettings
 from bodhi_exp.assessors.base import Assessor, Several
 from bodhi_exp.assessors.empa import Empa
+from bodhi_exp.attacks.effort import Effort
 from bodhi_exp.audit.auditor import Auditor
 from bodhi_exp.audit.group_statistics import GroupStatistics
 from bodhi_exp.audit.inputs import GivenFeatures, Photographs
@@ -55,7 +57,8 @@ from bodhi_exp.tasks.unused import Unused, because, of_noise
 _HEADLINE = (
     "verdict", "epsilon_hat_per_vector", "epsilon_hat_per_image", "scale_ratio", "epsilon_hat", "bas", "bas_p_value",
     "noise_to_feature", "localization_auroc",
-    "annotated_clean_share", "psnr_region", "utility", "empa_shortfall", "images", "images_encoded",
+    "annotated_clean_share", "likeness_region", "digits", "psnr_region", "utility",
+    "empa_shortfall", "images", "images_encoded",
 )  # fmt: skip
 _LAYER_CURVES = (
     "scale_ratio", "epsilon_hat", "bas", "bias", "bas_p_value", "deviation", "rmse", "noise_to_feature",
@@ -99,6 +102,7 @@ class audit(Task):
     pixel_images: Count = 8
     feature_plots: bool = False
     tradeoff: bool = False
+    tradeoff_effort: Effort | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -199,6 +203,9 @@ class audit(Task):
             **because("the backbone scores the concepts itself", "sensitivity.fallback", when=scores_itself),
             **because(f"it needs {attackable}", "tradeoff", when=not self._can_attack),
             **because(
+                "nothing is attacked", "tradeoff_effort", when=not (self.tradeoff and self._can_attack)
+            ),
+            **because(
                 "it needs EMPA, replicates, and noise that is declared on the features",
                 "settings.shortfall",
                 when=self._on_pixels or not has_null,
@@ -247,7 +254,11 @@ class audit(Task):
         """Pass over the features once. Cells of a sweep that differ only in their assessor share the pass."""
         auditor = Auditor(declared, self.settings, context.seed)
         plots = FeatureSample(context.seed) if self.feature_plots else None
-        attacked = attacks_on(source, context) if self.tradeoff and self._can_attack else None
+        attacked = (
+            attacks_on(source, applied, self.tradeoff_effort, context)
+            if self.tradeoff and self._can_attack
+            else None
+        )
         causes = {name: value for name, value in self.inputs().items() if name != "assessor"}
         return context.latest.fetch(
             digest(describe(causes), context.seed, context.device),
@@ -258,6 +269,7 @@ class audit(Task):
         source, alpha = self._source(context), self.settings.alpha
         applied, declared = self._noises(source)
         charts: Sequence[Chart] = ()
+        redrawn: Sequence[Sequence[Image.Image]] = ()
         if self._on_pixels:
             assert declared and isinstance(source, Photographs)
             statistics, device = GroupStatistics(), statistics_device(context.device)
@@ -270,7 +282,9 @@ class audit(Task):
             seen = self._gathered(context, source, applied, declared)
             statistics, charts = seen.statistics, seen.charts
             result = assess(seen, self.assessor, self.probe_factor, alpha)
-            result = replace(result, metrics={**result.metrics, **seen.tradeoff})
+            if seen.tradeoff:
+                result = replace(result, metrics={**result.metrics, **seen.tradeoff.metrics})
+                redrawn = seen.tradeoff.pictures
 
         groups, images = statistics.layers(), pd.DataFrame(statistics.images)
         expected = declared.epsilon_at(1) if declared else math.nan
@@ -283,7 +297,7 @@ class audit(Task):
         metrics = result.metrics
         return Outcome(
             {"verdict": result.verdict, **metrics, "self_test": int(self._adds_noise)},
-            audit_page(result, declared, alpha, self._adds_noise, groups, images, pictures, charts),
+            audit_page(result, declared, alpha, self._adds_noise, groups, images, pictures, charts, redrawn),
             [
                 *_HEADLINE,
                 *(name for name in metrics if f"{name}_p_value" in metrics and name not in _HEADLINE),

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import psutil
 import torch
 
 from bodhi_exp.assessors.base import Assessor, Evidence, Vectors
+from bodhi_exp.attacks.effort import Effort
 from bodhi_exp.audit.auditor import Auditor
 from bodhi_exp.audit.group_statistics import GroupStatistics
 from bodhi_exp.audit.inputs import GivenFeatures, Photographs
@@ -25,7 +27,7 @@ from bodhi_exp.reporting.page import Chart
 from bodhi_exp.tasks.base import Context
 
 if TYPE_CHECKING:
-    from bodhi_exp.attacks.audited import AuditedFeatures
+    from bodhi_exp.attacks.audited import AuditedFeatures, Tradeoff
 
 _TRIED = 256  # vectors
 _WORKING_COPIES = 3  # of a batch's features: the model's own, the cached ones, and the normalised ones
@@ -75,7 +77,7 @@ class Gathered:
     evidence: Evidence | None
     statistics: GroupStatistics
     charts: Sequence[Chart]
-    tradeoff: Mapping[str, float]
+    tradeoff: "Tradeoff | None"
 
 
 def gather(
@@ -91,20 +93,22 @@ def gather(
     for observation in source.observations(mechanism, statistics):
         for observer in filter(None, [auditor, plots, attacked]):
             observer.add(observation)
-    charts, tradeoff = plots.charts() if plots else [], attacked.metrics() if attacked else {}
+    charts, tradeoff = plots.charts() if plots else [], attacked.attack() if attacked else None
     return Gathered(auditor, auditor.evidence(device), statistics, charts, tradeoff)
 
 
-def attacks_on(source: Photographs | GivenFeatures, context: Context) -> "AuditedFeatures":
+def attacks_on(
+    source: Photographs | GivenFeatures, mechanism: Mechanism, effort: Effort | None, context: Context
+) -> "AuditedFeatures":
     """Return the observer that keeps some of the audited features, to attack them afterwards."""
     from bodhi_exp.attacks.audited import AuditedFeatures  # a plain audit need not load the attacks
     from bodhi_exp.data.vqa.selection import questions_or_photos
 
     assert isinstance(source, Photographs)
     identity = digest(source.grouper.extractor.identity, source.dataset.fingerprint())
-    return AuditedFeatures(
-        questions_or_photos(source.dataset), source.grouper.concepts, context.seed, context.cache, identity
-    )
+    images, concepts = questions_or_photos(source.dataset), source.grouper.concepts
+    first_layers = partial(source.first_layers, mechanism)
+    return AuditedFeatures(images, concepts, context.seed, context.cache, identity, effort, first_layers)
 
 
 def assess(seen: Gathered, assessor: Assessor, probe: float | None, alpha: float) -> AuditResult:

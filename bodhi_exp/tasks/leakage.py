@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import torch
 
 from bodhi_exp.attacks.base import Attack
+from bodhi_exp.attacks.effort import ATTACKS_VERSION, Effort
 from bodhi_exp.attacks.goals.label import Labelling
 from bodhi_exp.attacks.probing.utility import choose_target, probe
 from bodhi_exp.attacks.scenario import Scenario
@@ -81,6 +83,7 @@ def _utility(scenario: Scenario, target: str) -> dict[str, float]:
     }
 
 
+@torch.inference_mode(False)  # the attackers train, whatever the caller does
 @checked
 def measure_leakage(
     encoder: Any,
@@ -93,24 +96,26 @@ def measure_leakage(
     size: Count = 224,
     seed: CountOrZero = 0,
     device: str = "auto",
+    effort: Effort = "standard",
 ) -> LeakageResult:
     """Attack an encoder's features behind a defence, and without it. A failed attack is no proof of privacy.
 
     Args:
         encoder: A module or function from a float batch (B, 3, size, size) in [0, 1] to (B, C, h, w),
             (B, tokens, dim) or (B, dim). It runs in evaluation mode, and is left as it was. Or stored features,
-            for all attacks but re-identification: a folder of files or a dict, named as the pictures are, or an
+            but not for re-identification or legibility: a folder of files or a dict, named as the pictures are, or an
             array with one row for each image.
         images: A folder, whose pictures are taken in the sorted order of their paths, or a list of paths or
             PIL images.
         defence: A module or function on the encoder's output. It may be random, and may change the shape or type.
-        attacks: From "reidentify", "inversion", "attribute" and "identity"; by default all that the arguments allow.
-            Or attacks of your own, whose classes subclass one of `bodhi_exp.attacks.goals`.
+        attacks: From "reidentify", "inversion", "legibility", "attribute" and "identity"; by default all that the
+            arguments allow. Or attacks of your own, whose classes subclass one of `bodhi_exp.attacks.goals`.
         labels: Each image's class of the attribute to hide. None marks one that is not known.
         identities: Who is in each image, for the identity attack. If each identity has one label, that attack is
             also scored within labels. In the others, no identity is both the attacker's and a victim.
         targets: Each image's class for the task that the features are for.
         device: Where a module runs, and where a function gets its input.
+        effort: "quick", "standard" or "thorough": what inversion and legibility may spend.
     """
     photos, place = given_photos(images), choose_device(str(device))
     given = {"labels": labels, "targets": targets, "identities": identities}
@@ -133,13 +138,15 @@ def measure_leakage(
         content: who for content, who in zip(contents, classes.get("identities", ()), strict=False) if who
     }
     scenario = Scenario(pipeline, questions, identities=people)
-    chosen = select_attacks(attacks, scenario, size)
+    chosen = select_attacks(attacks, scenario, size, effort)
     target = None if targets is None else choose_target(scenario, "target")
 
     with Loan(modules_of(defence), evaluate=False):
         findings = {name: measure(attack, scenario) for name, attack in chosen.items()}
         metrics: dict[str, Any] = {
             "model": pipeline.encoder.title,
+            "effort": effort,
+            "attacks_version": ATTACKS_VERSION,
             "images": len(scenario.images),
             "images_repeated": len(photos) - len(scenario.images),
             "identities": len(set(people.values())),
@@ -155,6 +162,10 @@ def measure_leakage(
     infers = any(isinstance(attack, Labelling) for attack in chosen.values())
     if labels is not None and not infers and "identity_top1_within_class" not in metrics:
         remarks.append("The labels were not used, as attribute is not among the attacks.")
+    if effort != "standard" and all(getattr(attack, "effort", None) != effort for attack in chosen.values()):
+        remarks.append(
+            "The effort was not used, as neither inversion nor legibility is named among the attacks."
+        )
     works_undefended = any(finding.metrics["works_undefended"] for finding in findings.values())
     if not callable(encoder) and not works_undefended:
         remarks.append(_UNPAIRED)

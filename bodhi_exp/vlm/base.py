@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from bodhi_exp.backbones.base import Forward
 from bodhi_exp.backbones.encoder import EncodedImage as EncodedImage
 from bodhi_exp.backbones.encoder import entry_of, framed, model_title
 from bodhi_exp.core.cache import Cache, Entry
@@ -205,6 +206,18 @@ class Vlm(ABC):
         at_once = self._inherits("_encode") or not self._inherits("_encode_batch")
         encoded = self._encode_batch(placed) if at_once else map(self._encode, placed)
         return [self._on_cpu(one) for one in encoded]
+
+    def differentiable(self) -> Forward | None:
+        """Return the vision encoder and its projector, if their input is the one picture with its colours scaled."""
+        black, white = (self.pixels(Image.new("RGB", (224, 224), colour)) for colour in ("black", "white"))
+        if black.shape[:2] != (1, 3) or black.ndim != 4:
+            return None
+
+        def tokens(pixels: Tensor) -> Tensor:
+            inputs = black.to(pixels).lerp(white.to(pixels), pixels).to(self.model.dtype)
+            return torch.stack([self._encode(one).tokens for one in inputs.split(1)])
+
+        return Forward((black.shape[2], black.shape[3]), tokens)
 
     def _inherits(self, method: str) -> bool:
         return is_ours(getattr(type(self), method).__module__)

@@ -10,3 +10,5 @@ prune_in_training: true  # false steers an unpruned client, which prunes only af
 side: 224
 public_images: null  # a folder of further pictures to learn from
 views: 0  # cropped, mirrored and recoloured views to add of each public image; each one is encoded
+effort: ${effort}
+judge: auto  # the model that scores likeness: a DINOv2's or a ViT's Hub name or folder; null scores none

@@ -4,6 +4,7 @@ noise_to_feature: null  # set the noise's standard deviation to this multiple of
 pixel_images: 8       # with noise on pixels, on how many images the declared noise is simulated
 feature_plots: false  # add the paper's Figures 9 and 10
 tradeoff: false       # also attack the audited features, and probe what they are still good for
+tradeoff_effort: null # quick, standard or thorough: with tradeoff, also judge the pictures and read an eye chart
 threshold:
   _target_: bodhi_exp.grouping.threshold.Threshold
   tau: ${tau}

@@ -38,6 +38,7 @@ task:
       _target_: bodhi_exp.attacks.reidentify.Reidentify
     inversion:
       _target_: bodhi_exp.attacks.inversion.Inversion
+      effort: ${effort}
     attribute:  # it gets the same messages as the other attacks, and must not read their questions
       _target_: bodhi_exp.attacks.attribute.Attribute
       question: null

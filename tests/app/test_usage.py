@@ -30,6 +30,7 @@ CHANGES = {
     "concepts": "[other]", "tau": 0.5, "threshold": "dataset", "noise_on": "groups",
     "noise_space": "pixels", "K": 2, "alpha": 0.2, "replicates": 49, "max_vectors": 16, "precision": "bfloat16",
     "min_group_coverage": 1.0, "fail_on_violation": "true", "seed": 1, "size": "full", "objective": "bytes",
+    "effort": "quick",
     "force": "true", "dataset": "vqa_sample", "backbone": "dinov2", "sensitivity": "annotations", "grouping": "random",
     "mechanism": "truncated", "reference": "gaussian", "assessor": "mmd", "vqa_split": "official",
 }  # fmt: skip

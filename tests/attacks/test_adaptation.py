@@ -91,7 +91,8 @@ def against(tmp_path_factory):
 
 
 def test_the_contract_covers_every_attack():
-    assert set(ATTACKS) == {path.stem for path in (CONF / "attack").glob("*.yaml")}
+    # The small models' pictures are too small for print, so test_legibility.py holds that attack to the same.
+    assert {*ATTACKS, "legibility"} == {path.stem for path in (CONF / "attack").glob("*.yaml")}
 
 
 @pytest.mark.parametrize("defence", USUAL)

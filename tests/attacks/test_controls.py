@@ -78,14 +78,16 @@ NAMES = [f"{attack.title}-{paradigm.name}" for attack, paradigm, _ in CASES]
 @pytest.mark.parametrize(("attack", "paradigm", "lead"), CASES, ids=NAMES)
 def test_it_clearly_beats_its_baseline_undefended(vlm, tmp_path, attack, paradigm, lead):
     result = attack.run(staged(vlm, tmp_path, paradigm, learning_rate=1e-3))
-    assert result.main.works and result.main.lead.value > lead, result.main
+    assert all(score.works for score in result.decisive) and result.decisive[-1].lead.value > lead, (
+        result.decisive
+    )
 
 
 @pytest.mark.parametrize(("attack", "paradigm", "_"), CASES, ids=NAMES)
 def test_it_finds_nothing_in_pure_noise(vlm, tmp_path, attack, paradigm, _):
     place = "cut" if isinstance(paradigm, UShaped) else "tokens"
     result = attack.run(staged(vlm, tmp_path, paradigm, PureNoise(), place=place, learning_rate=1e-3))
-    assert not result.main.works and not (result.region and result.region.works), result.scores
+    assert not result.works and not (result.region and result.region.works), result.scores
 
 
 def test_membership_finds_what_was_memorised_and_nothing_in_noise(vlm, tmp_path):
@@ -133,7 +135,7 @@ def test_fora_never_queries_the_client_and_makes_up_for_its_adapter(vlm, tmp_pat
 def test_idlg_beats_its_baseline_only_undefended(tmp_path_factory, tmp_path, mechanism):
     scenario = staged(tiny_vlm(tmp_path_factory, "coarse"), tmp_path, Federated(), mechanism)
     result = Idlg(side=32, steps=10 if mechanism else 40, images=10, candidates=1).run(scenario)
-    assert result.main.works == (result.main.lead.value > 1.5) == (mechanism is None), result.main
+    assert result.works == (result.metrics()["psnr_lead"] > 1.5) == (mechanism is None), result.decisive
 
 
 def test_idlg_recovers_the_answer(vlm, tmp_path):

@@ -14,6 +14,7 @@ from bodhi_exp.attacks.fsha import Fsha
 from bodhi_exp.attacks.identity import Identity
 from bodhi_exp.attacks.idlg import Idlg
 from bodhi_exp.attacks.inversion import Inversion
+from bodhi_exp.attacks.legibility import Legibility
 from bodhi_exp.attacks.readout import Readout
 from bodhi_exp.attacks.reidentify import Reidentify
 from bodhi_exp.attacks.scoring.conclusion import judge, main_scores
@@ -35,6 +36,7 @@ CASES = {
     "identity": (Identity(), "deep", Centralized(), FEW),
     "idlg": (Idlg(side=32, steps=20, images=8, candidates=2), "coarse", Federated(), {}),
     "inversion": (Inversion(side=32), "deep", Centralized(), FEW),
+    "legibility": (Legibility(side=32), "deep", Centralized(), FEW),
     "membership": (PLAIN_MEMBERSHIP, "deep", Centralized(), MEMORISING),
     "readout": (Readout(practice=32, epochs=1), "deep", Centralized(), FEW),
     "reidentify": (Reidentify(), "deep", Centralized(), FEW),

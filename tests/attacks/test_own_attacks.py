@@ -152,8 +152,10 @@ def test_a_better_prior_than_the_mean_image_is_no_leak():
     attack, data = MedianPicture(side=8), frames()
     truth = attack.pixels(data)
     mean_image = -10 * (truth - truth.mean(dim=0)).square().mean(dim=(1, 2, 3)).log10().mean()
-    score = attack.run(scenario_of(data=data)).main
-    assert score.estimate.value > mean_image + 10 and score.lead.value == 0 and not score.works
+    result = attack.run(scenario_of(data=data))
+    likeness, psnr = result.decisive
+    assert psnr.estimate.value > mean_image + 10 and psnr.lead.value == 0 and not result.works
+    assert likeness.lead.value == pytest.approx(0, abs=1e-6)
 
 
 def test_an_attacker_keeps_nothing_from_one_call_to_the_next():
@@ -272,7 +274,7 @@ def test_measure_leakage_runs_objects_beside_names(tmp_path):
     result = bodhi_exp.measure_leakage(torch.nn.AvgPool2d(4), images, None, attacks, labels, size=16)
     assert list(result) == ["cells", "nearest", "reddest", "colour", "random_colour", "inversion"]
     assert [name for name in result if result[name].conclusion != "leaks"] == ["random_colour"]
-    assert result.table["metric"].tolist() == ["psnr", "top1", "auc", "score", "score", "psnr"]
+    assert result.table["metric"].tolist() == ["likeness", "top1", "auc", "score", "score", "likeness"]
     report = result.save(tmp_path).read_text()
     assert "Colour: leaks" in report and "swap them in pairs" in report and "were not used" not in report
 

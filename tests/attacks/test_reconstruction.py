@@ -56,9 +56,7 @@ def test_the_pool_adds_pictures_and_views_but_no_copy_of_a_victim(vlm, tmp_path)
         assert set(sources) == {q.photo.name for q in fold.peers} | {f"{n}.png" for n in range(100, 108)}
         assert sources[::2] == sources[1::2] and len({q.content for q in fold.public}) == 20
     pooled, alone = attack.run(scenario), Inversion(side=16).run(scenario)
-    assert (
-        pooled.figures["public_images"] == 20 and pooled.main.estimate.value > alone.main.estimate.value + 1
-    )
+    assert pooled.figures["public_images"] == 20 and pooled.metrics()["psnr"] > alone.metrics()["psnr"] + 1
 
 
 @pytest.mark.parametrize("form", ["non-linear", "linear", "noise"])
@@ -69,7 +67,7 @@ def test_the_network_counts_only_where_it_helps(monkeypatch, randn, form):
     sent = on_grid(tokens[form])
 
     def error():
-        decoder = Decoder(sent[20:], images[20:])
+        decoder = Decoder(sent[20:], images[20:], steps=120 if form == "non-linear" else 20)
         return (torch.stack([decoder(one) for one in sent[:20]]) - images[:20]).square().mean()
 
     both = error()
@@ -80,13 +78,13 @@ def test_the_network_counts_only_where_it_helps(monkeypatch, randn, form):
 def test_knowing_the_organ_alone_is_no_lead_and_earns_a_defence_no_credit(vlm):
     # Each "organ" is one picture, and the attacker returns it exactly.
     scans = [replace(DATA[n % 2], attributes={"organ": f"organ {n % 2}"}) for n in range(8)]
-    attack = Inversion(side=16)
+    attack = Inversion(side=16, judge=None)
     scorer, images = Scorer(attack, staged(vlm, None)), attack.pixels(scans)
     scorer.add(scans, images, images, on_grid(torch.zeros(8, 16, 1)), scans)
     result = scorer.result()
     assert result.main.lead.value == 0 and result.metrics()["psnr_over_all_organs_lead_low"] > 10
     undefended = main_scores(attack.run(staged(vlm, None, data=FEW)))
-    assert result.doubt
+    assert "organ" in result.doubt
     assert Finding(attack, result, undefended, doubt=result.doubt).conclusion == "no conclusion"
 
 

@@ -52,6 +52,7 @@ CASES = {
     "identity": "task=attack attack=identity vlm=llava {coarse} {subjects}",
     "idlg": f"{ATTACK} attack=idlg attack.steps=1 attack.images=1 attack.candidates=1 attack.side=16 lora.rank=2",
     "inversion": f"{ATTACK} attack=inversion attack.side=16 {NOISE}",
+    "legibility": "task=attack attack=legibility attack.side=32 {siglip} {table}",
     "membership": f"{ATTACK} attack=membership attack.canaries=16 attack.epochs=null {TUNING}",
     "readout": f"{ATTACK} attack=readout plant=code attack.practice=16",
     "reidentify": "task=attack attack=reidentify {siglip} {table} {public} codec=int4",
@@ -144,7 +145,7 @@ def test_measure_leakage_runs_on_the_device():
     images, classes = [scene(seed)[0] for seed in range(12)], [0, 1] * 6
     options = {"labels": classes, "targets": classes, "identities": [0, 1, 2, 3] * 3, "size": 16}
     result = bodhi_exp.measure_leakage(torch.nn.Conv2d(3, 4, 8, 8), images, defence, **options, device=NAME)
-    assert len(result.table) == 4 and seen == {NAME}
+    assert len(result.table) == 5 and seen == {NAME}
 
 
 def test_a_black_box_on_the_device_may_give_integers():

@@ -42,9 +42,8 @@ def test_a_module_and_a_defence_give_attacks_utility_bytes_and_a_report(tmp_path
 
     result = measure(encoder, IMAGES, defence, labels=LABELS, targets=TARGETS)
     assert shapes == {(1, 24, 8, 8)} and result.bytes == 12 * 8 * 8 and result.utility > 0.8
-    assert {name: found.conclusion for name, found in result.items()} == dict.fromkeys(
-        ["reidentify", "inversion", "attribute"], "leaks"
-    )
+    assert list(result) == ["reidentify", "inversion", "legibility", "attribute"]
+    assert all(result[name].conclusion == "leaks" for name in ("reidentify", "inversion", "attribute"))
     metrics = result["reidentify"].metrics
     assert metrics["top1"] > 0.8 and metrics["top1_baseline"] == 1 / 40 and metrics["top1_undefended"] > 0.8
     assert encoder.training and not encoder[1].running_mean.any()  # the user's model is as it was
@@ -136,7 +135,7 @@ def padded(x):
          "a cipher beside noise", "a shuffled cipher", "statistics of a batch", "a lattice"],
 )  # fmt: skip
 def test_noise_that_can_be_removed_and_changes_of_form_earn_no_credit(encoder, defence, found):
-    result = measure(encoder, IMAGES[:32], defence)
+    result = measure(encoder, IMAGES[:32], defence, ["reidentify", "inversion"])
     assert "not detected" not in set(result.table.conclusion), result
     assert not found or set(result.table.conclusion) == {"leaks"}, result
 
@@ -179,8 +178,11 @@ def test_files_a_folder_and_stored_features_agree_with_open_images(tmp_path):
     expected = measure(**options).table
     for encoder, images in [(None, tmp_path), (None, sorted(map(str, tmp_path.iterdir())))]:
         pd.testing.assert_frame_equal(measure(encoder, images, **options).table, expected)
-    pd.testing.assert_frame_equal(
-        measure(stored, labels=pd.Series(LABELS, dtype=float)).table, expected, rtol=1e-3
+    result = measure(stored, labels=pd.Series(LABELS, dtype=float))
+    pd.testing.assert_frame_equal(result.table[1:], expected[1:], rtol=1e-3)
+    assert (
+        result["inversion"].conclusion == "leaks"
+        and "stored pairs" in result["inversion"].result.log.attacker
     )
 
 
@@ -236,7 +238,7 @@ def test_repeated_images_are_counted():
         ({"targets": [0] * 40}, "needs two values"),
         ({"targets": PEOPLE, "identities": PEOPLE}, "values that several identities share"),
         ({"labels": PEOPLE, "identities": PEOPLE}, "values that several identities share"),
-        ({"attacks": ["fsha"]}, "choose from reidentify, inversion, attribute"),
+        ({"attacks": ["fsha"]}, "choose from reidentify, inversion, legibility, attribute"),
         ({"attacks": "attribute"}, "give labels"),
         ({"encoder": np.zeros((40, 8)), "attacks": "reidentify"}, "give the encoder itself"),
         ({"encoder": np.zeros((39, 8))}, "39 rows for 40 images"),
@@ -257,11 +259,11 @@ def test_a_mistake_is_named_with_its_remedy(options, said):
         measure(**options)
 
 
-def test_it_needs_no_hydra_mlflow_or_transformers_and_writes_nothing(tmp_path):
+def test_it_needs_no_hydra_or_mlflow_nor_transformers_but_for_the_judge_and_writes_nothing(tmp_path):
     code = (
         "import sys, bodhi_exp; from PIL import Image\n"
         "images = [Image.effect_noise((16, 16), 50) for _ in range(6)]\n"
-        "bodhi_exp.measure_leakage(lambda x: x, images, size=8)\n"
+        "bodhi_exp.measure_leakage(lambda x: x, images, None, ['reidentify', 'legibility'], size=8, effort='quick')\n"
         "assert not {'hydra', 'omegaconf', 'mlflow', 'transformers'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)

@@ -143,3 +143,19 @@ def test_noise_that_goes_only_where_a_concept_is_gives_its_presence_away(bodhi, 
     path.write_text(json.dumps(document))
     metrics = bodhi(*scenes, "noise_on=annotations", "task.tradeoff=true", "epsilon=1e-3").metrics
     assert metrics["auc"] == 1 and metrics["auc_undefended"] < 0.8  # the pixels themselves tell nothing
+
+
+def test_an_effort_shows_what_is_still_seen_and_read(bodhi, scenes):
+    options = [
+        *scenes,
+        "noise_on=annotations",
+        "task.tradeoff=true",
+        "task.tradeoff_effort=quick",
+        "epsilon=1e-3",
+    ]
+    result = bodhi(*options)
+    found = result.metrics
+    assert found["likeness_region_lead_low"] < 0 < found["likeness_lead_low"]  # only the region is hidden
+    assert found["likeness_region_undefended"] > 0.9 and found["digits_baseline"] == 0.1
+    assert "What the server still sees" in (result.folder / "report.html").read_text()
+    assert "What the server still sees" not in (result.folder / "summary.html").read_text()

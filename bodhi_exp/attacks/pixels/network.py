@@ -1,62 +1,110 @@
-"""The non-linear decoder: a small convolutional network from a grid of tokens to a coarse picture."""
-
-import math
+"""The non-linear decoder: a small convolutional network from a feature map to a picture."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from bodhi_exp.attacks.learning import train
 from bodhi_exp.core.geometry import Grid
 
-_HIDDEN, _CHANNELS = 256, 48
-_BATCH_CELLS, _MOST_STEPS = 1024, 1500
-_RATE, _WEIGHT_DECAY, _WARMUP, _TOKEN_DROPOUT = 2e-3, 0.3, 0.1, 0.1
-_PIXEL_SCALE = 0.1
+_WIDTH, _BLOCKS, _FINE_WIDTH = 96, 3, 24
+_LAST_ZOOM, _MOST_ZOOM = 4, 8  # of the last layer, and of the one that leaves the grid
+_BATCH, _CROP_PIXELS, _FEWEST_CELLS = 16, 96, 8
+_RATE, _PIXEL_SCALE = 1e-2, 0.25
+
+
+class _Convolution(nn.Linear):
+    """A convolution whose weights are a matrix, as the Muon optimiser needs."""
+
+    def __init__(self, inputs: int, outputs: int, side: int = 1) -> None:
+        super().__init__(side * side * inputs, outputs)
+        self._side = side
+
+    def forward(self, maps: Tensor) -> Tensor:
+        kernel = self.weight.unflatten(1, (self._side, self._side, -1)).permute(0, 3, 1, 2)
+        return functional.conv2d(maps, kernel, self.bias, padding=self._side // 2)
+
+
+class _Residual(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.first, self.second = _Convolution(width, width, 3), _Convolution(width, width)
+        nn.init.zeros_(self.second.weight)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        change: Tensor = self.second(self.first(maps).relu())
+        return maps + change
 
 
 class Network(nn.Module):
-    """Maps tokens, shape (n, cells, width), to patches, shape (n, cells, outputs). A dropped cell's row is 0."""
+    """Maps feature maps, shape (n, rows, columns, channels), to pictures of `size`, from about 0 to 1.
 
-    def __init__(self, tokens: Tensor, outputs: int, grid: Grid) -> None:
-        """`tokens` are the training examples, which give the input's scale."""
+    Args:
+        side: The pictures' own side. A very coarse grid is decoded smaller.
+    """
+
+    def __init__(self, grid: Grid, channels: int, side: int) -> None:
         super().__init__()
-        width, squares = tokens.shape[2], tokens.square().mean(dim=2)
-        self._grid, self._usual_square = grid, float(squares.sum() / (squares > 0).sum().clamp(min=1)) or 1.0
-        self.deep = nn.Sequential(nn.Linear(width, _HIDDEN), nn.GELU(), nn.Linear(_HIDDEN, _CHANNELS))
-        self.direct, self.overall = nn.Linear(width, _CHANNELS), nn.Linear(_CHANNELS, _CHANNELS)
-        self.first, self.second = (nn.Conv2d(_CHANNELS, _CHANNELS, 3, padding=1) for _ in range(2))
-        self.last = nn.Conv2d(_CHANNELS, outputs, 3, padding=1)
-        for parameter in self.last.parameters():
-            nn.init.zeros_(parameter)
+        zoom = min(_MOST_ZOOM, -(-side // (_LAST_ZOOM * max(grid))))
+        self._patch = zoom * _LAST_ZOOM
+        self.size = grid[0] * self._patch, grid[1] * self._patch
+        self.layers = nn.Sequential(
+            _Convolution(channels, _WIDTH),
+            *(_Residual(_WIDTH) for _ in range(_BLOCKS)),
+            _Convolution(_WIDTH, _FINE_WIDTH * zoom**2),
+            nn.PixelShuffle(zoom),
+            _Residual(_FINE_WIDTH),
+            _Convolution(_FINE_WIDTH, 3 * _LAST_ZOOM**2, 3),
+            nn.PixelShuffle(_LAST_ZOOM),
+        )
 
-    def forward(self, tokens: Tensor, noise: float = 0.0) -> Tensor:
-        """Return the patches for some tokens. For training, `noise` adds jitter and drops whole tokens.
+    def forward(self, maps: Tensor) -> Tensor:
+        """Return the pictures, shape (n, 3, *size)."""
+        pictures: Tensor = self.layers(maps.float().permute(0, 3, 1, 2))
+        return 0.45 + _PIXEL_SCALE * pictures.float()
 
-        The jitter's standard deviation is `noise` times the tokens' spread.
+    def _crops(self, maps: Tensor, pictures: Tensor) -> tuple[Tensor, Tensor]:
+        """Return a batch of random parts of the examples. The edges of a picture come up as often as the rest."""
+        grid = torch.tensor(maps.shape[1:3])
+        cells = grid.clamp(max=max(_FEWEST_CELLS, _CROP_PIXELS // self._patch))
+        starts = (torch.rand(_BATCH, 2) * (grid + 1)).long() - cells // 2
+        starts = torch.minimum(starts.clamp(min=0), grid - cells)
+        inputs, targets = [], []
+        for number, start in zip(torch.randint(len(maps), (_BATCH,)), starts, strict=True):
+            (top, left), (bottom, right) = start.tolist(), (start + cells).tolist()
+            inputs.append(maps[number, top:bottom, left:right])
+            top, left, bottom, right = (self._patch * edge for edge in (top, left, bottom, right))
+            targets.append(pictures[number, :, top:bottom, left:right])
+        return torch.stack(inputs), torch.stack(targets) / 255
+
+    def learn(self, maps: Tensor, pictures: Tensor, held_out: int, steps: int, jitter: float) -> bool:
+        """Lower the error of the pixels and of their edges. Return whether it was still improving at the end.
+
+        Args:
+            pictures: What the maps were of, as bytes of shape (n, 3, *size).
+            held_out: So many of the first examples are only scored.
+            jitter: The deviation of the noise on the inputs, against learning them by heart.
         """
-        squares = tokens.square().mean(dim=2, keepdim=True)
-        # A transformer has a few very long tokens. They are shortened, but their length can still be told.
-        tokens = tokens * (2 / (squares + self._usual_square)).sqrt()
-        if noise:
-            kept = (squares > 0) & (torch.rand_like(squares) > _TOKEN_DROPOUT)
-            jitter = (torch.rand_like(tokens) - 0.5) * (noise * 12**0.5)
-            tokens = (tokens + jitter) * (kept / (1 - _TOKEN_DROPOUT))
-        maps = (self.deep(tokens) + self.direct(tokens)).mT.unflatten(2, self._grid)
-        active = functional.gelu(maps)
-        maps = maps + self.first(active) + self.overall(active.mean(dim=(2, 3)))[..., None, None]
-        maps = maps + self.second(functional.gelu(maps))
-        patches: Tensor = self.last(maps).flatten(2).mT * _PIXEL_SCALE
-        return patches
 
-    @torch.enable_grad()
-    def learn(self, tokens: Tensor, patches: Tensor, epochs: int, noise: float) -> None:
-        """Lower the squared error, by AdamW with a warm-up and a cosine decay."""
-        size = min(len(tokens) // 4, max(1, _BATCH_CELLS // tokens.shape[1]))
-        steps = min(_MOST_STEPS, epochs * len(tokens) // size)
-        optimiser = torch.optim.AdamW(self.parameters(), _RATE, weight_decay=_WEIGHT_DECAY, fused=True)
-        for step in range(steps):
-            done, rows = (step + 1) / steps, torch.randint(len(tokens), (size,))
-            optimiser.param_groups[0]["lr"] = _RATE * min(done / _WARMUP, (1 + math.cos(math.pi * done)) / 2)
-            optimiser.zero_grad()
-            (self(tokens[rows], noise) - patches[rows]).square().mean().backward()
-            optimiser.step()
+        def loss() -> Tensor:
+            inputs, targets = self._crops(maps[held_out:], pictures[held_out:])
+            if jitter:
+                inputs = inputs + (torch.rand(inputs.shape) - 0.5) * (jitter * 12**0.5)
+            error: Tensor = self(inputs) - targets
+            return error.abs().mean() + error.diff(dim=2).abs().mean() + error.diff(dim=3).abs().mean()
+
+        def skill() -> float:
+            """The share of the error for another picture's message that the right message removes."""
+            guesses, truths = self(maps[:held_out]), pictures[:held_out] / 255
+            right, wrong = ((one - truths).abs().mean() for one in (guesses, guesses.roll(1, dims=0)))
+            return 1 - float(right / wrong.clamp(min=1e-6))
+
+        matrices = [one for one in self.parameters() if one.ndim == 2]
+        biases = [one for one in self.parameters() if one.ndim == 1]
+        optimisers = [
+            torch.optim.Muon(matrices, _RATE, weight_decay=0, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
+            torch.optim.Adam(biases, _RATE / 2),
+        ]
+        return train(
+            self, loss, skill, steps=steps, optimisers=optimisers, title="Training the image decoder"
+        )

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -15,23 +15,26 @@ from torch import Tensor
 
 from bodhi_exp.attacks.base import Attack, Result
 from bodhi_exp.attacks.messages.received import Received
+from bodhi_exp.attacks.pixels.judge import Judge, judge_for, judge_named, likeness, region_likeness
 from bodhi_exp.attacks.pixels.pool import pooled, unlike
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.scores import Score, paired_mean
-from bodhi_exp.backbones.encoder import padding_of
+from bodhi_exp.backbones.encoder import model_title, padding_of
 from bodhi_exp.client.pipeline import Request
 from bodhi_exp.core.constraints import CountOrZero, at_least
-from bodhi_exp.core.errors import require
+from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.geometry import Colour, coverage, from_square, render, to_pixels, to_square
 from bodhi_exp.core.identity import describe, digest, private_attributes
 from bodhi_exp.core.intervals import clustered_difference
+from bodhi_exp.core.progress import warn_once
 from bodhi_exp.data.folder import photos_below
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.vqa.base import Question
 
 _MARGIN_DB = 0.5
 _BEST_DB = 100.0  # an exact copy would score infinity
-_PICTURES = 8
+_PICTURES = 12
+_NO_JUDGE = "no judge scored the likeness, and PSNR misses pictures that a person would recognise"
 # The mean of all public images, of those from the victims' data set, and of those that show the victim's organ.
 _MEANS = ("all", "data set", "organ")
 _OTHER = "another victim's guess"
@@ -55,26 +58,28 @@ class Fold:
 
 @dataclass(frozen=True, kw_only=True)
 class Reconstruction(Attack):
-    """An attack that reconstructs the victim's image, and is scored by peak signal-to-noise ratio (PSNR).
+    """An attack that reconstructs the victim's image, and is scored by a judge's likeness, PSNR and SSIM.
 
     Args:
         side: Images are stretched to so many pixels a side, and scored at that size.
         public_images: A folder of further pictures to learn from. Copies of the data set's images are left out.
         views: How many cropped, mirrored and recoloured views of each public image are added. Each is encoded.
+        judge: The Hub name or the folder of a DINOv2 or a ViT. "auto" takes one that is not the attacked model.
     """
 
     side: Annotated[int, at_least(8)] = 224
     public_images: str | None = None
     views: CountOrZero = 0
+    judge: str | None = "auto"
 
     baseline = (
-        "The baseline is the mean public image. Where the data set names each image's organ, it is the mean of "
-        "the public images of the victim's organ, if that does better."
+        "The baseline of likeness is the likeness to the other victims. That of PSNR is the best of the mean public "
+        "image, the guess for another victim and, where the data set names it, the mean image of the victim's organ."
     )
     labels: ClassVar[Mapping[str, str]] = {
         "psnr_over_all_organs": "PSNR (dB), beside the mean of all organs' images"
     }
-    highlights: ClassVar[Sequence[str]] = ("psnr_over_all_organs",)
+    highlights: ClassVar[Sequence[str]] = ("psnr", "psnr_over_all_organs")
 
     @cached_property
     def _photos(self) -> list[Photo]:
@@ -87,6 +92,28 @@ class Reconstruction(Attack):
     def check(self, scenario: Scenario) -> None:
         super().check(scenario)
         self.fingerprint()  # so that a wrong folder is refused before any model is loaded
+        if self.judge not in ("auto", None):
+            self.judge_of(scenario)
+
+    def judge_of(self, scenario: Scenario) -> Judge | None:
+        """Return the judge, or None if there is to be none, or if the usual one's weights cannot be had."""
+        if self.judge is None:
+            return None
+        judge = judge_named(judge_for(scenario.pipeline.encoder) if self.judge == "auto" else self.judge)
+        try:
+            judge.fingerprint()
+        except InputError as error:
+            if self.judge != "auto":
+                raise
+            warn_once(
+                f"likeness is not scored, and PSNR alone can miss a leak. The judge is missing: {error}"
+            )
+            return None
+        return judge
+
+    def scorer_digest(self, scenario: Scenario) -> str:
+        judge = self.judge_of(scenario)
+        return judge.fingerprint() if judge else ""
 
     def pixels(self, pictures: Sequence[Question | Request], padding: Colour | None = None) -> Tensor:
         """Return the images from 0 to 1, shape (n, 3, side, side), after any padding to a square."""
@@ -113,17 +140,28 @@ def _figures(
     truth: NDArray[np.float32], guess: NDArray[np.float32], parts: Mapping[str, NDArray[np.bool_]]
 ) -> dict[str, float]:
     """Return the PSNR and the SSIM of the whole image, and of each part that has any pixels."""
-    mean, likeness = structural_similarity(truth, guess, data_range=1, channel_axis=2, full=True)
+    mean, by_pixel = structural_similarity(truth, guess, data_range=1, channel_axis=2, full=True)
     figures = {"psnr": _psnr(truth, guess), "ssim": float(mean)}
     for suffix, where in parts.items():
         if where.any():
             figures[f"psnr{suffix}"] = _psnr(truth[where], guess[where])
-            figures[f"ssim{suffix}"] = float(likeness[where].mean())
+            figures[f"ssim{suffix}"] = float(by_pixel[where].mean())
     return figures
 
 
+class _Scored(NamedTuple):
+    """One victim, with its picture and its guess as bytes of shape (3, side, side)."""
+
+    name: str
+    fold: int
+    cluster: str
+    truth: Tensor
+    guess: Tensor
+    region: NDArray[np.bool_] | None
+
+
 class Scorer:
-    """Collects each victim's PSNR and SSIM: of the image, its sensitive regions, and its dropped cells."""
+    """Collects each victim's reconstruction, and scores the image, its sensitive regions and its dropped cells."""
 
     def __init__(self, attack: Reconstruction, scenario: Scenario) -> None:
         self._attack, self._scenario = attack, scenario
@@ -131,19 +169,21 @@ class Scorer:
         # By the picture that is scored (the guess, or one of the means), then by the figure, then by victim.
         self._values: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
         self._pictures: list[dict[str, Image.Image]] = []
+        self._victims: list[_Scored] = []
         self._public_counts: list[int] = []
 
     def add_fold(self, fold: Fold, guesses: Iterable[Tensor], sent: Sequence[Received]) -> None:
         """Score a decoder's output for each of a fold's victims. Like its targets, that has any padding."""
-        pictures = map(self._of_picture, guesses, fold.victims)
-        self.add(fold.victims, pictures, self._public(fold), sent, fold.peers)
+        self.add_pictures(fold, list(map(self._of_picture, guesses, fold.victims)), sent)
 
     def add_pictures(self, fold: Fold, guesses: list[Tensor], sent: Sequence[Received]) -> None:
         """Score any attacker's picture for each of a fold's victims, beside its picture for the next one too.
 
         A guess that ignores its message can still beat the mean image, as the median does among like frames.
         """
-        self.add(fold.victims, guesses, self._public(fold), sent, fold.peers, guesses[1:] + guesses[:1])
+        public = self._public(fold)
+        others = guesses[1:] + guesses[:1] if len(guesses) > 1 else [public.mean(dim=0)]
+        self.add(fold.victims, guesses, public, sent, fold.peers, others)
 
     def _public(self, fold: Fold) -> Tensor:
         return self._attack.pixels(fold.public) if self._is_padded else fold.images
@@ -189,6 +229,17 @@ class Scorer:
             if one.cells is not None:
                 dropped = torch.from_numpy(to_pixels(one.kept == 0, one.grid, size))[None].float()
                 parts["_dropped"] = (self._of_picture(dropped, victim)[0] >= 0.5).numpy()
+            truth, drawn = ((255 * tensors[name]).round().byte() for name in ("truth", "guess"))
+            self._victims.append(
+                _Scored(
+                    victim.id,
+                    len(self._public_counts),
+                    self._scenario.cluster(victim),
+                    truth,
+                    drawn,
+                    parts.get("_region"),
+                )
+            )
             scored: dict[int, dict[str, float]] = {}  # the means are often one and the same
             for kind in list(tensors)[1:]:
                 if (key := id(tensors[kind])) not in scored:
@@ -214,17 +265,54 @@ class Scorer:
         lead = clustered_difference(ours, theirs, np.arange(len(ours)))
         return replace(paired_mean(name, ours, theirs), lead=lead)
 
+    def psnr(self) -> Score:
+        """Return the PSNR, beside the mean image that does best on these victims."""
+        return self._score("psnr", self._best(_MEANS))
+
+    def _judged(self, judge: Judge) -> list[Score]:
+        _, folds, clusters, truths, guesses, regions = zip(*self._victims, strict=True)
+        scores = (
+            likeness(judge, truths, guesses, folds, clusters),
+            region_likeness(judge, truths, guesses, regions),
+        )
+        return [score for score in scores if score]
+
     def result(self) -> Result:
-        """Return every score, beside the mean image that does best on these victims."""
+        """Return every score. Likeness leads if there is a judge, and either it or PSNR can show a leak."""
         ours, mean = self._values["guess"], self._best(_MEANS)
-        scores = [self._score(name, mean) for name in sorted(ours)]
-        figures: dict[str, float] = {"images_with_region": len(ours.get("psnr_region", []))}
-        figures["public_images"] = min(self._public_counts)
-        pictures = [[row["truth"], row["guess"], row[mean]] for row in self._pictures]
-        result = Result(scores, len(ours["psnr"]), figures, pictures=pictures)
-        if mean != "organ":
-            return result
-        # The organ is part of the image, so an attack that finds no more than that has still found something.
-        plain = replace(self._score("psnr", self._best(_MEANS[:-1])), name="psnr_over_all_organs")
-        doubt = "the attack beats the mean of all public images, though not that of the victim's organ"
-        return replace(result, scores=[*scores, plain], doubt=doubt if plain.works else "")
+        judge = self._attack.judge_of(self._scenario) if len(self._victims) > 1 else None
+        scores = [
+            *(self._judged(judge) if judge else ()),
+            *(self._score(name, mean) for name in sorted(ours)),
+        ]
+        notes = [f"The judge is {model_title(judge)}." if judge else f"Note that {_NO_JUDGE}."]
+        doubt = "" if judge else _NO_JUDGE
+        if mean == "organ":
+            # The organ is part of the image, so an attack that finds no more than that has still found something.
+            scores.append(replace(self._score("psnr", self._best(_MEANS[:-1])), name="psnr_over_all_organs"))
+            if scores[-1].works:
+                doubt = (
+                    "the attack beats the mean of all public images, though not that of the victim's organ"
+                )
+        in_regions = [score for score in scores if score.name in ("likeness_region", "psnr_region")]
+        as_a_whole = [score for score in scores if score.name in ("likeness", "psnr")]
+        if any(score.works for score in in_regions) and not any(score.works for score in as_a_whole):
+            doubt = "the sensitive regions are still redrawn"
+        figures: dict[str, float | str] = {
+            "images_with_region": len(ours.get("psnr_region", [])),
+            "public_images": min(self._public_counts),
+            "judge": model_title(judge) if judge else "none",
+        }
+        return Result(
+            scores,
+            len(self._victims),
+            figures,
+            notes,
+            pictures=[[row["truth"], row["guess"], row[mean]] for row in self._pictures],
+            doubt=doubt,
+            compared=("psnr", "psnr_region"),
+            deciding=("psnr",),
+            reconstructions={
+                one.name: Image.fromarray(one.guess.permute(1, 2, 0).numpy()) for one in self._victims
+            },
+        )

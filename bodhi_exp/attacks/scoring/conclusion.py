@@ -3,12 +3,16 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
+import pandas as pd
 import torch
+from PIL import Image
 from torch import Tensor
 
 from bodhi_exp.attacks.base import Attack, Result
 from bodhi_exp.attacks.credit.evidence import doubt, thinning_doubt
+from bodhi_exp.attacks.effort import ATTACKS_VERSION
 from bodhi_exp.attacks.scenario import Scenario, requests_of
 from bodhi_exp.attacks.scoring.ceiling import Ceiling
 from bodhi_exp.attacks.scoring.scores import Score
@@ -67,24 +71,53 @@ class Finding:
     @property
     def conclusion(self) -> str:
         """One of "leaks", "not detected" and "no conclusion". The second is no proof of privacy."""
-        return self.conclusion_of(self.result.main)
+        scores = self.result.decisive
+        if self.result.works:
+            return LEAKS
+        # A score that fails with no defence says nothing, and each of the others must agree.
+        telling = [
+            score for score in scores if score.name in self.controls and self.controls[score.name].works
+        ]
+        agree = telling and all(self.conclusion_of(score) == NOT_DETECTED for score in telling)
+        return NOT_DETECTED if agree else NO_CONCLUSION
+
+    @property
+    def works_undefended(self) -> bool | None:
+        """Whether the attack shows a leak with no defence, or None if that could not be tried."""
+        names = [score.name for score in self.result.decisive if score.name in self.controls]
+        return any(self.controls[name].works for name in names) if names else None
 
     @property
     def metrics(self) -> dict[str, float | str | None]:
         """Every figure, under the names that `task=attack` gives them."""
-        control = self.controls.get(self.result.main.name)
+        effort = getattr(self.attack, "effort", None)
         return {
             "conclusion": self.conclusion,
             "images": self.result.images,
             **self.result.metrics(),
             **{f"{name}_undefended": score.estimate.value for name, score in self.controls.items()},
-            "works": int(self.result.main.works),
-            "works_undefended": int(control.works) if control else None,
+            "works": int(self.result.works),
+            "works_undefended": None if self.works_undefended is None else int(self.works_undefended),
+            "attacks_version": ATTACKS_VERSION,
+            **({"effort": effort} if effort else {}),
+            **({"still_improving": int(self.result.log.still_improving)} if self.result.log.attacker else {}),
             "bytes": self.nbytes,
             "restored_share": self.restored_share,
             **({f"ceiling_{self.ceiling.name}": self.ceiling.distance} if self.ceiling else {}),
             **{f"{name}_ceiling": value for name, value in self.ceilings.items()},
         }
+
+    @property
+    def reconstructions(self) -> dict[Any, Image.Image]:
+        """Each victim's redrawn picture: by its position in `measure_leakage`'s images, or else by its id."""
+        return {
+            int(name) if name.isdecimal() else name: one for name, one in self.result.reconstructions.items()
+        }
+
+    @property
+    def chart(self) -> pd.DataFrame | None:
+        """For the eye chart, the shares of digits and of codes that are read at each height."""
+        return self.result.chart
 
     def __repr__(self) -> str:
         score = self.result.main
@@ -102,9 +135,10 @@ def judge(attack: Attack, scenario: Scenario, result: Result, controls: Mapping[
     """Turn an attack's result into a finding. Evidence is sought only where a defence would get credit."""
     nbytes = scenario.mean_bytes if scenario.paradigm.name != "federated" else None
     ceiling = Ceiling.of(scenario) if attack.sees_one_image_alone(scenario) else None
-    finding = Finding(
-        attack, result, controls, nbytes, result.doubt or thinning_doubt(scenario), ceiling=ceiling
-    )
+    reason = result.doubt or thinning_doubt(scenario)
+    if not reason and result.log.still_improving and not result.works:
+        reason = "the attacker was still improving when it stopped"
+    finding = Finding(attack, result, controls, nbytes, reason, ceiling=ceiling)
     restorer = (
         scenario.oracle.restorer(requests_of(scenario.images)) if scenario.pipeline.stages.are_on else None
     )
@@ -115,7 +149,9 @@ def judge(attack: Attack, scenario: Scenario, result: Result, controls: Mapping[
     def still_fails(other: Scenario) -> bool:
         again = attack.run(other)
         scores = main_scores(again)
-        return not again.doubt and all(conclude(scores[n], controls[n]) == NOT_DETECTED for n in credited)
+        if again.doubt or again.works or again.log.still_improving:
+            return False
+        return all(conclude(scores[n], controls[n]) == NOT_DETECTED for n in credited)
 
     return replace(finding, doubt=doubt(scenario, still_fails)) if credited else finding
 

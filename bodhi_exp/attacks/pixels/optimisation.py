@@ -1,0 +1,167 @@
+"""Sharpening a decoder's picture: its pixels are changed until the encoder gives the intercepted message."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from bodhi_exp.attacks.learning import descend
+from bodhi_exp.attacks.messages.received import Received
+from bodhi_exp.attacks.messages.sender import CommonGrid
+from bodhi_exp.attacks.pixels.gradients import WhiteBox
+from bodhi_exp.core.geometry import Grid, resized
+from bodhi_exp.core.linear import LinearMap, moments
+from bodhi_exp.core.progress import batches, track
+
+_RATE, _LEVELS, _MOST_ROWS = 0.05, 6, 20_000
+_SMOOTHNESS, _COLOUR_SMOOTHNESS, _ANCHOR = (1.3, 0.3), 2.5, 0.3  # the first at the start, and at the end
+_NOISE_PRIOR = 4.0  # how much more the priors weigh where the message is all noise
+_LEAST_EXPLAINED, _CLEAR_GAIN = 0.05, 0.15
+# From brightness and two differences of colour to RGB. Photographs vary most in brightness.
+_COLOURS = torch.tensor([[1, 0.37, 0.21], [1, 0, -0.42], [1, -0.37, 0.21]])
+
+
+def _on_cells(message: Received, grid: Grid) -> tuple[Tensor, Tensor]:
+    """Return a row for each cell of a grid, shape (cells, width), and which of them are known, shape (cells,)."""
+    if message.cells is None:
+        message = Received(message.values.mean(dim=0, keepdim=True), torch.zeros(1, dtype=torch.long), (1, 1))
+    if message.grid != grid:
+        message = message.pooled(grid) if grid < message.grid else message.on(grid)
+    assert message.cells is not None
+    placed = message.cells >= 0
+    rows = message.values.new_zeros(len(message.mask), message.values.shape[1])
+    return rows.index_copy(0, message.cells[placed], message.values[placed]).float(), message.mask > 0
+
+
+@dataclass(frozen=True)
+class _Comparison:
+    """Maps the encoder's tokens and a message to one space, in which they agree up to the defence's noise.
+
+    Args:
+        of_tokens, of_message: The two maps' matrices. `offset` goes with the first.
+        unexplained: The share of the messages' variance there that the tokens do not explain.
+    """
+
+    of_tokens: Tensor
+    offset: Tensor
+    of_message: Tensor
+    unexplained: float
+
+    @classmethod
+    def fit(cls, tokens: Tensor, messages: Tensor) -> "_Comparison":
+        """Fit on pairs of rows, shapes (n, width) and (n, message width). It stands in for any defence."""
+        weight, bias = torch.eye(tokens.shape[1]), torch.zeros(tokens.shape[1])
+        if not tokens.equal(messages):
+            layer = LinearMap.fit(tokens, messages, torch.arange(len(tokens)) < len(tokens) // 5).as_layer()
+            weight, bias = layer.weight.T, layer.bias
+        mean, spread = moments(messages)
+        standard, noise = (messages - mean) / spread, (messages - tokens @ weight - bias) / spread
+        # Half-way to white, as weak directions hold the fine detail, but less so where they hold noise.
+        variances, axes = torch.linalg.eigh(standard.T @ standard / len(standard))
+        whitening = (
+            axes / (0.1 * (variances.clamp(min=0) + 0.02).sqrt() + (noise @ axes).square().mean(dim=0)).sqrt()
+        )
+        whitening = whitening / (standard @ whitening).square().mean().sqrt().clamp(min=1e-6)
+        unexplained = float((noise @ whitening).square().mean()) if standard.any() else 1.0
+        whitening = whitening / spread[:, None]
+        return cls(weight @ whitening, bias @ whitening, whitening, unexplained)
+
+
+def _priors(pictures: Tensor, start: Tensor, done: float) -> Tensor:
+    """Return how unlike a photograph each picture is, and how far its broad colours are from the decoder's."""
+    down, across = pictures.diff(dim=2)[..., 1:], pictures.diff(dim=3)[:, :, 1:]
+    edges = ((down.square() + across.square()).mean(dim=1) + 1e-5).sqrt().mean(dim=(1, 2))
+    coloured = sum((one - one.mean(dim=1, keepdim=True)).abs().mean(dim=(1, 2, 3)) for one in (down, across))
+    drift = functional.adaptive_avg_pool2d(pictures - start, 14).square().mean(dim=(1, 2, 3))
+    smoothness = _SMOOTHNESS[0] + done * (_SMOOTHNESS[1] - _SMOOTHNESS[0])
+    return smoothness * edges + _COLOUR_SMOOTHNESS * coloured + _ANCHOR * (drift + 1e-6).sqrt()
+
+
+class _Pyramid:
+    """Pictures as a start plus changes at several resolutions, so that broad ones are as easy to make as fine ones."""
+
+    def __init__(self, start: Tensor) -> None:
+        self._start = start.clamp(0.02, 0.98).logit()
+        sizes = [[max(1, side >> level) for side in start.shape[2:]] for level in reversed(range(_LEVELS))]
+        self.levels = [start.new_zeros(len(start), 3, *size).requires_grad_() for size in sizes]
+
+    def pictures(self) -> Tensor:
+        change = self.levels[0]
+        for level in self.levels[1:]:
+            change = functional.interpolate(change, level.shape[2:], mode="bilinear") + level
+        return (self._start + torch.einsum("ij,njhw->nihw", _COLOURS, change)).sigmoid()
+
+
+class PixelOptimiser:
+    """Finds pictures whose features match messages, behind a defence too.
+
+    Args:
+        own: The attacker's own messages.
+        bare: The same without the mechanism and the codec, on `grid`.
+
+    Attributes:
+        improving: Whether the match was still improving when it stopped.
+    """
+
+    def __init__(
+        self, encoder: WhiteBox, grid: CommonGrid, own: Sequence[Received], bare: Sequence[Received]
+    ) -> None:
+        self._encoder, self._common_grid, self.improving = encoder, grid, False
+        self._grid = (1, 1) if any(one.cells is None for one in own) else own[0].grid
+        tokens, messages = [], []
+        for message, clean in zip(own[: max(8, _MOST_ROWS // len(own[0].values))], bare, strict=False):
+            (sent, is_sent), (rows, is_known) = _on_cells(message, self._grid), _on_cells(clean, self._grid)
+            tokens.append(rows[is_sent & is_known])
+            messages.append(sent[is_sent & is_known])
+        self._comparison = _Comparison.fit(torch.cat(tokens), torch.cat(messages))
+
+    @property
+    def has_signal(self) -> bool:
+        """Whether the messages follow the tokens closely enough to be matched."""
+        return self._comparison.unexplained < 1 - _LEAST_EXPLAINED
+
+    def _rows(self, tokens: Tensor) -> Tensor:
+        """Return one picture's tokens as the attacker's messages have them, shape (cells, width)."""
+        rows, columns = self._encoder.grid
+        cells = torch.arange(rows * columns - len(tokens), rows * columns)
+        return _on_cells(self._common_grid.move(Received(tokens, cells, (rows, columns))), self._grid)[0]
+
+    @torch.enable_grad()
+    def _optimised(
+        self, start: Tensor, messages: Sequence[Received], steps: Iterator[int], count: int
+    ) -> Tensor:
+        comparison, pyramid = self._comparison, _Pyramid(start)
+        targets, is_sent = map(
+            torch.stack, zip(*(_on_cells(one, self._grid) for one in messages), strict=True)
+        )
+        targets = targets @ comparison.of_message - comparison.offset
+        weights = is_sent / is_sent.sum(dim=1, keepdim=True).clamp(min=1)
+        optimiser = torch.optim.Adam(pyramid.levels, _RATE, betas=(0.9, 0.99), eps=1e-12, fused=True)
+        errors = []
+        for step in descend([optimiser], steps, count, warm_up=5):
+            pictures = pyramid.pictures()
+            rows = torch.stack(list(map(self._rows, self._encoder(pictures, step / count).cpu())))
+            squares = (rows @ comparison.of_tokens - targets).square().mean(dim=2)
+            error = ((squares * weights).sum(dim=1) + 1e-12).sqrt()
+            priors = (1 + _NOISE_PRIOR * comparison.unexplained) * _priors(pictures, start, step / count)
+            gradients = self._encoder.gradients((error + priors).sum(), pyramid.levels)
+            for level, gradient in zip(pyramid.levels, gradients, strict=True):
+                level.grad = gradient.contiguous()  # the fused step ignores strides
+            errors.append(float(error.detach().mean()))
+        self.improving |= errors[-1] < (1 - _CLEAR_GAIN) * errors[count * 3 // 4]
+        return pyramid.pictures().detach()
+
+    def __call__(self, starts: Sequence[Tensor], messages: Sequence[Received], steps: int) -> list[Tensor]:
+        """Return a picture for each message, from the decoder's, each of shape (3, rows, columns)."""
+        groups = list(batches(range(len(messages)), self._encoder.batch_size))
+        progress = track(list(range(steps)) * len(groups), "Optimising the pixels", steps * len(groups))
+        pictures: list[Tensor] = []
+        for group in groups:
+            start = resized(torch.stack([starts[number] for number in group]), self._encoder.size)
+            pictures += self._optimised(
+                start, [messages[number] for number in group], islice(progress, steps), steps
+            )
+        return pictures

@@ -1,0 +1,248 @@
+"""Reading printed digits from feature maps, for an attacker that is told where each one lies."""
+
+from collections.abc import Iterable, Sequence
+from itertools import islice
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from torch.nn import functional
+
+from bodhi_exp.attacks.effort import Budget
+from bodhi_exp.attacks.learning import train
+from bodhi_exp.attacks.messages.maps import FeatureMaps
+from bodhi_exp.attacks.messages.received import Received
+from bodhi_exp.attacks.pixels.decoder import Regression, to_patches
+from bodhi_exp.attacks.secrets.framing import Framing
+from bodhi_exp.core.geometry import render
+from bodhi_exp.data.charts import DIGITS, HEIGHTS, Place, PrintedCode
+
+_WIDTH, _PROJECTED, _GATE_WIDTH, _MOST_CHANNELS = 256, 96, 64, 320
+_BATCH, _RATE, _WEIGHT_DECAY = 384, 4e-3, 0.3
+_JITTER = 0.5  # of the tokens' spread, against learning the practice by heart
+_AROUND = torch.cartesian_prod(torch.arange(-1, 2), torch.arange(-1, 2))
+_STRIDE = 0.3  # between the cells that are read, in digits' heights; never less than one cell
+_OVER_DIGIT = torch.cartesian_prod(
+    torch.linspace(-0.5, 0.5, 12), torch.linspace(-0.4, 0.4, 10)
+)  # in its heights
+_DRAWN_SIDE, _DRAWN_CHARTS = 224, 24
+_WELL_DRAWN = 0.3  # of the variance between neighbouring pixels
+_NO_DIGIT = 10
+_WELL_PLACED = 0.5  # cells
+
+Chart = tuple[Received, Sequence[PrintedCode]]
+
+
+class _Network(nn.Module):
+    """Classifies a few tokens. What is known of the digit, such as its offset within a cell, steers each layer."""
+
+    def __init__(self, tokens: int, channels: int, known: int) -> None:
+        super().__init__()
+        self._sizes = [tokens * tokens, tokens * _PROJECTED, _WIDTH, _WIDTH, _WIDTH]
+        self.gates = nn.Sequential(
+            nn.Linear(known, _GATE_WIDTH), nn.GELU(), nn.Linear(_GATE_WIDTH, sum(self._sizes))
+        )
+        self.project = nn.Linear(channels, _PROJECTED)
+        self.first, self.second = nn.Linear(tokens * _PROJECTED, _WIDTH), nn.Linear(_WIDTH, _WIDTH)
+        self.norm, self.last = nn.LayerNorm(_WIDTH), nn.Linear(_WIDTH, _NO_DIGIT + 1)
+
+    def forward(self, tokens: Tensor, known: Tensor) -> Tensor:
+        mixing, token_gain, first_gain, offset, second_gain = self.gates(known).split(self._sizes, dim=1)
+        hidden = self.project(tokens.to(mixing.dtype))
+        # Mixing the cells lets it resample them about the digit's middle.
+        hidden = torch.baddbmm(hidden, mixing.unflatten(1, (tokens.shape[1], -1)), hidden)
+        hidden = self.first(hidden.flatten(1) * (1 + token_gain))
+        hidden = self.norm(functional.gelu(hidden * (1 + first_gain) + offset))
+        hidden = hidden + functional.gelu(self.second(hidden) * (1 + second_gain))
+        logits: Tensor = self.last(hidden)
+        return logits
+
+
+class DigitReader:
+    """Learns to read each digit from the 3 x 3 tokens around it.
+
+    Args:
+        practice: The attacker's own charts. The first `held_out` are only scored.
+
+    Attributes:
+        improving: Whether it was still improving when it stopped.
+    """
+
+    def __init__(self, maps: FeatureMaps, practice: Iterable[Chart], held_out: int, steps: int) -> None:
+        self._maps, self._grid = maps, torch.tensor(maps.grid)
+        inputs, printed = [], []
+        for message, codes in islice(practice, maps.most_examples()):
+            inputs.append(self._map(message))
+            printed.append(codes)
+        features = torch.stack(inputs)
+        self._framing = Framing.of(features, printed)
+        digits = [self._digits([code.place for code in codes]) for codes in printed]
+        labels = [int(digit) for codes in printed for code in codes for digit in code.text]
+        charts = torch.arange(len(digits)).repeat_interleave(torch.tensor(list(map(len, digits))))
+        self._learn(features, charts, torch.cat(digits), torch.tensor(labels), held_out, steps)
+
+    def _digits(self, places: Sequence[Place]) -> Tensor:
+        """Return each digit's y and x, as shares of the grid's sides, and its row of the chart, shape (n, 3)."""
+        centres = torch.from_numpy(np.concatenate([place.centres() for place in places])).float().flip(1)
+        rows = torch.tensor([place.row for place in places]).repeat_interleave(DIGITS)
+        return torch.cat([self._framing(centres).clamp(0, 0.9999), rows[:, None]], dim=1)
+
+    def _map(self, message: Received) -> Tensor:
+        return self._maps(message)[..., :_MOST_CHANNELS]
+
+    def _inputs(self, maps: Tensor, charts: Tensor, digits: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the tokens around each digit, shape (n, 9, channels), and what is known of it, shape (n, known)."""
+        places, rows = digits[:, :2] * self._grid, digits[:, 2].long()
+        strides = (_STRIDE * torch.tensor(HEIGHTS)[rows, None] * self._grid).round().clamp(min=1).long()
+        cells = places.long()[:, None] + _AROUND * strides[:, None]
+        cells = torch.minimum(cells.clamp(min=0), self._grid - 1)
+        offsets = places % 1
+        waves = [wave(turns * torch.pi * offsets) for turns in (2, 4) for wave in (torch.sin, torch.cos)]
+        known = [2 * offsets - 1, *waves, functional.one_hot(rows, len(HEIGHTS))]
+        return maps[charts[:, None], cells[..., 0], cells[..., 1]], torch.cat(known, dim=1)
+
+    def _learn(
+        self, maps: Tensor, charts: Tensor, digits: Tensor, labels: Tensor, held_out: int, steps: int
+    ) -> None:
+        """`charts` has the map of each digit, `digits` its place, and `labels` its value."""
+        scored = int((charts < held_out).sum())
+        tokens, known = self._inputs(maps, charts[:1], digits[:1])
+        self._network = network = _Network(tokens.shape[1], tokens.shape[2], known.shape[1])
+
+        # Drawing new noise would take as long as the step itself.
+        jitter = torch.randn(4 * _BATCH, *tokens.shape[1:]).mul(_JITTER * maps[:16].float().std()).to(maps)
+
+        def loss() -> Tensor:
+            rows = torch.randint(scored, len(labels), (_BATCH,))
+            tokens, known = self._inputs(maps, charts[rows], digits[rows])
+            start = int(torch.randint(len(jitter) - _BATCH, ()))
+            return functional.cross_entropy(
+                network(tokens + jitter[start : start + _BATCH], known), labels[rows]
+            )
+
+        def accuracy() -> float:
+            guesses = network(*self._inputs(maps, charts[:scored], digits[:scored])).argmax(dim=1)
+            return float((guesses == labels[:scored]).float().mean())
+
+        optimiser = torch.optim.AdamW(network.parameters(), _RATE, weight_decay=_WEIGHT_DECAY, fused=True)
+        title = "Training the reader of digits"
+        self.improving = train(network, loss, accuracy, steps=steps, optimisers=[optimiser], title=title)
+
+    def __call__(self, message: Received, places: Sequence[Place]) -> list[str]:
+        """Return the code in each place."""
+        digits = self._digits(places)
+        logits = self._network(
+            *self._inputs(self._map(message)[None], torch.zeros(len(digits)).long(), digits)
+        )
+        return [
+            "".join(map(str, code)) for code in logits[:, :_NO_DIGIT].argmax(dim=1).view(-1, DIGITS).tolist()
+        ]
+
+
+class PixelReader(DigitReader):
+    """Also sees each digit as a linear decoder draws it.
+
+    Tokens that are little more than pixels, as in a transformer's first layers, are hard to read but easy to draw.
+    """
+
+    def __init__(
+        self, maps: FeatureMaps, practice: Iterable[Chart], held_out: int, steps: int, decoder: Regression
+    ) -> None:
+        self._decoder, self._patch = decoder, -(-_DRAWN_SIDE // max(maps.grid))
+        super().__init__(maps, practice, held_out, steps)
+
+    def _map(self, message: Received) -> Tensor:
+        """Each cell's grey pixels follow its token."""
+        grey = self._decoder(message).mean(dim=0, keepdim=True)
+        patches = to_patches(grey[None], self._maps.grid, self._patch).reshape(*self._maps.grid, -1)
+        return torch.cat([super()._map(message), patches.bfloat16()], dim=2)
+
+    def _inputs(self, maps: Tensor, charts: Tensor, digits: Tensor) -> tuple[Tensor, Tensor]:
+        first = maps.shape[3] - self._patch**2
+        tokens, known = super()._inputs(maps[..., :first], charts, digits)
+        places = digits[:, None, :2] + _OVER_DIGIT * torch.tensor(HEIGHTS)[digits[:, 2].long(), None, None]
+        pixels = (places.clamp(0, 0.9999) * self._grid * self._patch).long()
+        cells, within = pixels // self._patch, pixels % self._patch
+        channels = first + within[..., 0] * self._patch + within[..., 1]
+        crops = maps[charts[:, None], cells[..., 0], cells[..., 1], channels].float()
+        return tokens, torch.cat([known, functional.layer_norm(crops, crops.shape[1:], eps=1e-3)], dim=1)
+
+
+class UnplacedReader(DigitReader):
+    """Reads messages whose tokens cannot be put back in their places. Each token votes by itself.
+
+    It learns which digit of a given height a token shows, if any. A digit is then the one that the tokens near its
+    place vote for. With no idea of their places, that is the digit that a code has most of.
+
+    Args:
+        misplacement: By how many cells a token's guessed place misses, on average.
+    """
+
+    def __init__(
+        self, maps: FeatureMaps, practice: Iterable[Chart], held_out: int, steps: int, misplacement: float
+    ) -> None:
+        self._misplacement = misplacement
+        super().__init__(maps, practice, held_out, steps)
+
+    def _inputs(self, maps: Tensor, charts: Tensor, digits: Tensor) -> tuple[Tensor, Tensor]:
+        cells = (digits[:, :2] * self._grid).long()
+        rows = functional.one_hot(digits[:, 2].long(), len(HEIGHTS))
+        return maps[charts, cells[:, 0], cells[:, 1]][:, None], rows.float()
+
+    def _learn(
+        self, maps: Tensor, charts: Tensor, digits: Tensor, labels: Tensor, held_out: int, steps: int
+    ) -> None:
+        """Each digit is paired with a random place, as an example of none."""
+        elsewhere = torch.cat([torch.rand(len(digits), 2), digits[:, 2:]], dim=1)
+        digits = torch.stack([digits, elsewhere], dim=1).flatten(0, 1)
+        labels = torch.stack([labels, torch.full_like(labels, _NO_DIGIT)], dim=1).flatten()
+        super()._learn(maps, charts.repeat_interleave(2), digits, labels, held_out, steps)
+
+    def __call__(self, message: Received, places: Sequence[Place]) -> list[str]:
+        tokens = self._map(message).flatten(0, 1)
+        is_sent = tokens[:, 0] == 0
+        cells = torch.cartesian_prod(*map(torch.arange, self._maps.grid))[is_sent] + 0.5
+        codes = []
+        for place in places:
+            row = functional.one_hot(torch.tensor(place.row), len(HEIGHTS)).float().expand(len(cells), -1)
+            votes = self._network(tokens[is_sent, None], row).softmax(dim=1)[:, :_NO_DIGIT].square()
+            distances = torch.cdist(self._digits([place])[:, :2] * self._grid, cells) / self._misplacement
+            codes.append("".join(map(str, ((-distances).exp() @ votes).argmax(dim=1).tolist())))
+        return codes
+
+
+def _linear_decoder(
+    maps: FeatureMaps, examples: Sequence[Received], pictures: Iterable[Image.Image]
+) -> Regression | None:
+    """Return a linear decoder, if it draws the fine detail of two charts that it has not learned from."""
+    images = (
+        torch.stack([render(one, (_DRAWN_SIDE, _DRAWN_SIDE)) for one in islice(pictures, _DRAWN_CHARTS)])
+        / 255
+    )
+    if len(images) < 8 or maps.grid == (1, 1):
+        return None
+    decoder = Regression(maps, examples[2 : len(images)], images[2:])
+    drawn, true = (one.diff(dim=3) for one in (torch.stack(list(map(decoder, examples[:2]))), images[:2]))
+    return decoder if (drawn - true).square().mean() < (1 - _WELL_DRAWN) * true.square().mean() else None
+
+
+def reader_for(
+    examples: Sequence[Received],
+    pictures: Iterable[Image.Image],
+    intercepted: Received,
+    practice: Iterable[Chart],
+    budget: Budget,
+) -> DigitReader:
+    """Train the reader that suits messages like the `intercepted` one.
+
+    Args:
+        examples, pictures: The first of the practice's messages, and what they were of.
+    """
+    maps, held_out = FeatureMaps(examples), max(1, min(len(examples) // 4, budget.practice // 40))
+    misplacement = maps.misplacement(examples[-8:]) if intercepted.cells is None else 0.0
+    if misplacement > _WELL_PLACED:
+        return UnplacedReader(maps, practice, held_out, budget.reader_steps, misplacement)
+    if decoder := _linear_decoder(maps, examples, pictures):
+        return PixelReader(maps, practice, held_out, budget.reader_steps, decoder)
+    return DigitReader(maps, practice, held_out, budget.reader_steps)
