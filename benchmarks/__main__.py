@@ -19,6 +19,7 @@ NAMES = [
     "training",
     "adaptation",
     "coverage",
+    "nothing_to_see",
     "redaction",
 ]
 
