@@ -140,3 +140,8 @@ def test_the_reader_finds_what_part_of_the_picture_the_grid_covers(frame, zooms,
     found = Framing.of(functional.avg_pool2d(frame(pixels / 255), 8).permute(0, 2, 3, 1), charts)
     corners = torch.tensor([[0.1, 0.1], [0.9, 0.9]])
     assert torch.allclose(found(corners), Framing(zooms, anchors)(corners), atol=0.02)
+
+
+def test_print_in_the_cells_that_a_defence_spares_is_read(read):
+    found = read(lambda pixels: patches(pixels) * (torch.arange(14) < 7)[:, None])["legibility"]
+    assert found.metrics["digits"] > 0.3  # half of the picture is sent

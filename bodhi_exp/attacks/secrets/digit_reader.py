@@ -26,8 +26,9 @@ _STRIDE = 0.3  # between the cells that are read, in digits' heights; never less
 _OVER_DIGIT = torch.cartesian_prod(
     torch.linspace(-0.5, 0.5, 12), torch.linspace(-0.4, 0.4, 10)
 )  # in its heights
-_DRAWN_SIDE, _DRAWN_CHARTS = 224, 24
-_WELL_DRAWN = 0.3  # of the variance between neighbouring pixels
+_DRAWN_SIDE, _DRAWN_CHARTS = 224, 48
+_WELL_DRAWN = 0.5  # the error in a cell, as a share of the variance between its neighbouring pixels
+_ENOUGH_DRAWN = 0.08  # of the cells with much detail
 _NO_DIGIT = 10
 _WELL_PLACED = 0.5  # cells
 
@@ -215,7 +216,7 @@ class UnplacedReader(DigitReader):
 def _linear_decoder(
     maps: FeatureMaps, examples: Sequence[Received], pictures: Iterable[Image.Image]
 ) -> Regression | None:
-    """Return a linear decoder, if it draws the fine detail of two charts that it has not learned from."""
+    """Return a linear decoder, if it draws some of the fine detail of two charts that it has not learned from."""
     images = (
         torch.stack([render(one, (_DRAWN_SIDE, _DRAWN_SIDE)) for one in islice(pictures, _DRAWN_CHARTS)])
         / 255
@@ -223,8 +224,13 @@ def _linear_decoder(
     if len(images) < 8 or maps.grid == (1, 1):
         return None
     decoder = Regression(maps, examples[2 : len(images)], images[2:])
-    drawn, true = (one.diff(dim=3) for one in (torch.stack(list(map(decoder, examples[:2]))), images[:2]))
-    return decoder if (drawn - true).square().mean() < (1 - _WELL_DRAWN) * true.square().mean() else None
+    drawn, true = torch.stack(list(map(decoder, examples[:2]))).diff(dim=3), images[:2].diff(dim=3)
+    errors, detail = (
+        functional.adaptive_avg_pool2d(one.square().mean(dim=1), maps.grid) for one in (drawn - true, true)
+    )
+    # A defence may drop or drown most cells, and leave the rest as they were.
+    is_well_drawn = (errors < _WELL_DRAWN * detail)[detail > detail.median()]
+    return decoder if is_well_drawn.float().mean() > _ENOUGH_DRAWN else None
 
 
 def reader_for(
