@@ -64,13 +64,15 @@ class Legibility(FeatureAttack):
     def read(self, view: AttackerView, places: Sequence[Sequence[Place]]) -> list[list[str]]:
         """Play the attacker: return the code in each of the places on each intercepted chart."""
         budget = view.budget(self.effort)
-        first, second = tee(self._practice(view, budget.practice))
+        charts = self._practice(view, budget.practice)
+        earliest = list(islice(charts, _FITTED_ON))
+        first, second = tee(chain(earliest, charts))
         messages = view.practise(request for request, _ in first)
         practice = zip(messages, (codes for _, codes in second), strict=True)
-        some = list(islice(practice, _FITTED_ON))
+        some = list(islice(practice, len(earliest)))
+        pictures = (request.load() for request, _ in earliest)
         examples, intercepted = [message for message, _ in some], view.restored(view.intercepted)
         with seeded_torch(0, "reader"):
-            pictures = (request.load() for request, _ in self._practice(view, len(some)))
             reader = reader_for(examples, pictures, intercepted[0], chain(some, practice), budget)
         view.log.describe("a reader that practised on generated pictures", reader.improving)
         return list(map(reader, intercepted, places))
@@ -79,18 +81,18 @@ class Legibility(FeatureAttack):
         public, victims = next(scenario.splits(scenario.images))
         victims = scenario.interleaved(victims)
         count, size = scenario.oracle.budget(self.effort).charts, (self._canvas, self._canvas)
-        scenes = {
+        squares = {
             victim.content: victim.photo.load().resize(size, Image.Resampling.BICUBIC)
             for victim in victims[:count]
         }
         charts, requests, clusters = [], [], []
         for number, victim in zip(range(count), cycle(victims)):
             charts.append(standard_chart(stream(scenario.seed, "eye chart", victim.content, number)))
-            requests.append(with_codes(Request.of(victim), scenes[victim.content], charts[-1]))
+            requests.append(with_codes(Request.of(victim), squares[victim.content], charts[-1]))
             clusters.append(scenario.cluster(victim))
         view = scenario.view(requests_of(public), scenario.overhear(requests))
         guesses = self.read(view, [[code.place for code in chart] for chart in charts])
         truths = [[code.text for code in chart] for chart in charts]
         result = chart_result(np.array(guesses), np.array(truths), clusters, self.side, requests)
         doubt = "" if result.works else self.doubt_from(result.scores[1:])
-        return replace(result, images=len(scenes), doubt=doubt, log=view.log)
+        return replace(result, images=len(squares), doubt=doubt, log=view.log)

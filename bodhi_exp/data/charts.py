@@ -15,6 +15,7 @@ from bodhi_exp.data.plants import FONTS, font_of
 HEIGHTS = (8 / 224, 12 / 224, 18 / 224, 26 / 224)  # of the digits' ink, as shares of the picture's
 DIGITS = 6
 _MARGIN = 0.25  # of the ground around the digits, in their heights
+_GROUND_HEIGHT = 1 + 2 * _MARGIN  # likewise
 _GLYPH_HEIGHT = 64  # pixels, at which a digit is drawn before it is scaled to its place
 _CROWDED_SHARES = (0.3, 0.3, 0.25, 0.15)  # small print is the hardest to learn
 
@@ -68,7 +69,7 @@ def _glyphs(font: str) -> list[Image.Image]:
     """Return the ink of each digit of a font, with the margin above and below it."""
     _, top, _, bottom = font_of(font, 1000).getbbox("0")
     face = font_of(font, 1000 * _GLYPH_HEIGHT / (bottom - top))
-    size = round(face.getlength("0")), round((1 + 2 * _MARGIN) * _GLYPH_HEIGHT)
+    size = round(face.getlength("0")), round(_GROUND_HEIGHT * _GLYPH_HEIGHT)
     glyphs = [Image.new("L", size) for _ in range(10)]
     for digit, glyph in enumerate(glyphs):
         ImageDraw.Draw(glyph).text((size[0] / 2, (1 + _MARGIN) * _GLYPH_HEIGHT), str(digit), 255, face, "ms")
@@ -88,7 +89,7 @@ def _code(rng: np.random.Generator, row: int, top: float, lefts: tuple[float, fl
 def standard_chart(rng: np.random.Generator) -> list[PrintedCode]:
     """Return one code of each height, from the smallest, in random places that do not overlap."""
     rows = rng.permutation(len(HEIGHTS))
-    extents = np.array(HEIGHTS)[rows] * (1 + 2 * _MARGIN)
+    extents = np.array(HEIGHTS)[rows] * _GROUND_HEIGHT
     tops = np.sort(rng.uniform(0, 1 - extents.sum(), len(rows))) + extents.cumsum() - extents
     codes = [_code(rng, int(row), float(top), (0, 1)) for row, top in zip(rows, tops, strict=True)]
     return sorted(codes, key=lambda code: code.place.row)
@@ -99,7 +100,7 @@ def crowded_chart(rng: np.random.Generator) -> Iterator[PrintedCode]:
     top = rng.uniform(0, 0.04)
     while True:
         row, left = int(rng.choice(len(HEIGHTS), p=_CROWDED_SHARES)), 0.0
-        if top + HEIGHTS[row] * (1 + 2 * _MARGIN) + 0.02 > 1:
+        if top + HEIGHTS[row] * _GROUND_HEIGHT + 0.02 > 1:
             return
         while True:
             code = _code(rng, row, top + rng.uniform(0, 0.02), (left, left + 0.08))
@@ -107,7 +108,7 @@ def crowded_chart(rng: np.random.Generator) -> Iterator[PrintedCode]:
                 break
             yield code
             left = code.place.box[2] + 0.01
-        top += HEIGHTS[row] * (1 + 2 * _MARGIN) + 0.02
+        top += HEIGHTS[row] * _GROUND_HEIGHT + 0.02
 
 
 def printed(scene: Image.Image, codes: Sequence[PrintedCode]) -> Image.Image:

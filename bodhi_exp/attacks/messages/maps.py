@@ -41,9 +41,10 @@ class FeatureMaps:
         )
         placed = [self._placed(example) for example in examples]
         self.grid = placed[0].grid
-        self.pca = PrincipalComponents.of(torch.cat([one.values for one in placed]), _COMPONENTS)
+        rows = torch.cat([one.values for one in placed])
+        self._pca = PrincipalComponents.of(rows, _COMPONENTS)
         self._usual = self._by_position(placed)
-        lengths = self.pca(torch.cat([one.values for one in placed])) / self._whitening
+        lengths = self._pca(rows) / self._whitening
         self._usual_square = float(lengths.square().mean()) or 1.0
 
     def _by_position(self, placed: Sequence[Received]) -> Tensor:
@@ -53,7 +54,7 @@ class FeatureMaps:
         """
         counts = torch.stack([one.mask for one in placed]).sum(dim=0)[:, None]
         means = sum(map(self._on_grid, placed), torch.zeros(())) / counts.clamp(min=1)
-        variances = self.pca.deviations.square()
+        variances = self._pca.deviations.square()
         by_chance = variances * (counts > 0).sum() / counts.sum()
         between = ((counts * means.square()).sum(dim=0) / counts.sum() - 1.5 * by_chance).clamp(min=0)
         return means * counts * between / (counts * between + variances)
@@ -61,7 +62,7 @@ class FeatureMaps:
     @property
     def _whitening(self) -> Tensor:
         """Half-way to white, so that weak components count and mere rounding does not."""
-        deviations = self.pca.deviations
+        deviations = self._pca.deviations
         return (deviations + 0.05 * deviations.mean()).sqrt()
 
     def _placed(self, message: Received) -> Received:
@@ -75,14 +76,14 @@ class FeatureMaps:
 
     def _on_grid(self, placed: Received) -> Tensor:
         assert placed.cells is not None
-        tokens = self.pca(placed.values)
+        tokens = self._pca(placed.values)
         return tokens.new_zeros(len(placed.mask), tokens.shape[1]).index_copy(0, placed.cells, tokens)
 
     @cached_property
     def _locator(self) -> tuple[Tensor, Tensor | None]:
         """Return weights from a row's values to its cell, and unless rows come in order, each row's usual cells."""
         total, orders = len(self._usual), [one.cells for one in self._examples if one.cells is not None]
-        tokens, cells = torch.cat([self.pca(one.values) for one in self._examples]), torch.cat(orders)
+        tokens, cells = torch.cat([self._pca(one.values) for one in self._examples]), torch.cat(orders)
         targets = functional.one_hot(cells.clamp(min=-1) + 1, total + 1)[:, 1:].float()
         weights = ridge(tokens, targets, torch.arange(len(tokens)) < len(tokens) // 5)
         if all((order.diff() > 0).all() for order in orders):
@@ -96,7 +97,7 @@ class FeatureMaps:
         if message.cells is not None or self._is_pooled:
             return message
         count, total, (weights, usual) = len(message.values), len(self._usual), self._locator
-        cost = -self.pca(message.values) @ weights
+        cost = -self._pca(message.values) @ weights
         if usual is None:
             in_order = (torch.arange(count)[:, None] + 0.5) / count
             cost += ((torch.arange(total) + 0.5) / total - in_order).square()

@@ -23,9 +23,8 @@ _BATCH, _RATE, _WEIGHT_DECAY = 384, 4e-3, 0.3
 _JITTER = 0.5  # of the tokens' spread, against learning the practice by heart
 _AROUND = torch.cartesian_prod(torch.arange(-1, 2), torch.arange(-1, 2))
 _STRIDE = 0.3  # between the cells that are read, in digits' heights; never less than one cell
-_OVER_DIGIT = torch.cartesian_prod(
-    torch.linspace(-0.5, 0.5, 12), torch.linspace(-0.4, 0.4, 10)
-)  # in its heights
+# The points at which a drawn digit is sampled, in its heights.
+_OVER_DIGIT = torch.cartesian_prod(torch.linspace(-0.5, 0.5, 12), torch.linspace(-0.4, 0.4, 10))
 _DRAWN_SIDE, _DRAWN_CHARTS = 224, 48
 _WELL_DRAWN = 0.5  # the error in a cell, as a share of the variance between its neighbouring pixels
 _ENOUGH_DRAWN = 0.08  # of the cells with much detail
@@ -217,12 +216,10 @@ def _linear_decoder(
     maps: FeatureMaps, examples: Sequence[Received], pictures: Iterable[Image.Image]
 ) -> Regression | None:
     """Return a linear decoder, if it draws some of the fine detail of two charts that it has not learned from."""
-    images = (
-        torch.stack([render(one, (_DRAWN_SIDE, _DRAWN_SIDE)) for one in islice(pictures, _DRAWN_CHARTS)])
-        / 255
-    )
-    if len(images) < 8 or maps.grid == (1, 1):
+    if len(examples) < 8 or maps.grid == (1, 1):
         return None
+    size = _DRAWN_SIDE, _DRAWN_SIDE
+    images = torch.stack([render(one, size) for one in islice(pictures, _DRAWN_CHARTS)]) / 255
     decoder = Regression(maps, examples[2 : len(images)], images[2:])
     drawn, true = torch.stack(list(map(decoder, examples[:2]))).diff(dim=3), images[:2].diff(dim=3)
     errors, detail = (
