@@ -104,6 +104,11 @@ class Pretrained(Checked, ABC):
         return layers_of(self)
 
     @property
+    def layer_count(self) -> int:
+        """How many layers it gives."""
+        return len(set(self.layer_places.values()))
+
+    @property
     def dtype(self) -> torch.dtype:
         """The precision in which the model runs on its device."""
         return model_dtype(choose_device(self.device))
@@ -149,7 +154,15 @@ class Pretrained(Checked, ABC):
     @torch.no_grad()
     def encode(self, images: Sequence[Image.Image]) -> list[Features]:
         """Return each image's layers and extras, on the CPU. Raise if a value is not finite."""
-        maps, extras = self.forward(self.prepare(images))
+        return self._features(*self.forward(self.prepare(images)))
+
+    @torch.no_grad()
+    def encode_to(self, images: Sequence[Image.Image], place: int) -> list[Features]:
+        """Return each image's one layer at this index, without running the later ones."""
+        name = {index: name for name, index in self.layer_places.items()}[place]
+        return self._features({name: self.forward_to(self.prepare(images), place)}, {})
+
+    def _features(self, maps: Mapping[str, Tensor], extras: Mapping[str, Tensor]) -> list[Features]:
         maps = {name: values.cpu() for name, values in maps.items()}
         # A sum is the cheapest way to meet a NaN or an infinity.
         broken = [name for name, values in maps.items() if not values.sum(dtype=torch.float32).isfinite()]
@@ -162,5 +175,5 @@ class Pretrained(Checked, ABC):
                 [Layer(name, (v.shape[1], v.shape[2]), v[index].flatten(0, 1)) for name, v in maps.items()],
                 {name: values[index].float().cpu() for name, values in extras.items()},
             )
-            for index in range(len(images))
+            for index in range(len(next(iter(maps.values()))))
         ]

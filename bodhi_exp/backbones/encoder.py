@@ -1,6 +1,6 @@
 """Encoders, which turn an image into tokens: a vision-language model, or one layer of a backbone."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -195,7 +195,7 @@ class BackboneLayer:
             "layers",
             key=lambda picture: digest(self._identity, picture.content),
             read=lambda picture: picture.load(),
-            compute=lambda images: [self._entry(features) for features in self.backbone.encode(images)],
+            compute=self._entries,
             batch_size=batch_size,
         )
 
@@ -205,13 +205,21 @@ class BackboneLayer:
             return Forward((self.backbone.size, self.backbone.size), self.backbone.tokens)
         if not isinstance(self.backbone, Pretrained):
             return None
-        count = len(set(self.backbone.layer_places.values()))
-        place = count // 2 if self._place is None else self._place % count
+        place = self._place_among(self.backbone.layer_count)
         return Forward(self.backbone.network.size, partial(self.backbone.tokens, place=place))
 
+    def _place_among(self, count: int) -> int:
+        return count // 2 if self._place is None else self._place % count
+
+    def _entries(self, images: Sequence[Image.Image]) -> list[Mapping[str, Tensor]]:
+        if isinstance(self.backbone, Pretrained):
+            found = self.backbone.encode_to(images, self._place_among(self.backbone.layer_count))
+        else:
+            found = self.backbone.encode(images)
+        return list(map(self._entry, found))
+
     def _entry(self, features: Features) -> Mapping[str, Tensor]:
-        place = len(features.layers) // 2 if self._place is None else self._place
-        layer, extras = features.layers[place], features.extras
+        layer, extras = features.layers[self._place_among(len(features.layers))], features.extras
         return {
             "tokens": torch.cat([extras.get(LEADING, layer.values[:0]), layer.values]),
             "form": torch.tensor([*layer.grid, *extras.get(SHAPE, ())]),

@@ -87,7 +87,7 @@ class Timm(Pretrained):
         model = self.network.module
         if not hasattr(model, "forward_intermediates"):
             return super().forward_to(pixels, place)
-        from_end = place - len(set(self.layer_places.values()))
+        from_end = place - self.layer_count
         (layer,) = model.forward_intermediates(
             pixels, indices=[from_end], stop_early=True, output_fmt="NCHW", intermediates_only=True
         )

@@ -92,7 +92,7 @@ def test_every_layer_of_a_backbone_has_gradients(model_folder, kind, name, optio
     backbone = kind(name=str(model_folder(name)), **options)
     costs = []
     for layer in [*dict.fromkeys(layer.name for layer in backbone.encode(IMAGES[:1])[0].layers), None]:
-        encoder, gflops = gradients.examine(BackboneLayer(backbone, layer, CPU))  # it compares with `encode`
+        encoder, gflops = gradients.examine(BackboneLayer(backbone, layer, CPU))
         assert encoder and encoder.is_fast
         costs.append(gflops)
     assert costs == sorted(costs) and costs[0] < costs[-2] == costs[-1]  # the later layers are spared

@@ -236,3 +236,13 @@ def test_a_layers_name_is_checked_without_the_weights(kind, model_folder, tmp_pa
     assert backbone.layer_places == make(kind, model_folder).layer_places
     with pytest.raises(InputError, match=r"layer=layer9 is not known: choose from .*(block|stage)1"):
         BackboneLayer(backbone, "layer9", torch.device("cpu"))
+
+
+@pytest.mark.parametrize("kind", CASES)
+def test_stopping_at_a_layer_gives_that_layer_of_the_whole_pass(kind, model_folder, pictures):
+    backbone = make(kind, model_folder)
+    (whole,) = backbone.encode(pictures[:1])
+    for place in {0, 1, len(whole.layers) // 2, len(whole.layers) - 1}:
+        (layer,), expected = backbone.encode_to(pictures[:1], place)[0].layers, whole.layers[place]
+        assert (layer.name, layer.grid) == (expected.name, expected.grid)
+        assert layer.values.equal(expected.values)

@@ -1,7 +1,8 @@
 """What an attacker learns about a defence by running public images with and without it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from scipy.optimize import linear_sum_assignment
@@ -13,6 +14,7 @@ from bodhi_exp.core.linear import LinearMap
 
 MOSTLY, WHOLLY = 0.5, 0.9  # shares of the features' variance
 ROWS = 4096  # to fit on
+_MOVED = 0.9  # the best pairing's distance, as a share of its rivals'
 _ENOUGH, _CLEARLY = 0.95, 0.05  # a share that ends the search, and a gain that is no luck
 
 # From a message and the same without the stages, to the row that each of its rows stands for.
@@ -52,14 +54,20 @@ def _by(description: Descriptor) -> Pairing:
 
 def _seem_moved(description: Descriptor, own: Sequence[Received], bare: Sequence[Received]) -> bool:
     """Tell whether rows resemble others of their own image more than the row in their place, or another image's."""
-    best = in_place = elsewhere = 0.0
-    for one, truth, other in zip(own[:8], bare, [*bare[1:], bare[0]], strict=False):
-        right, wrong = _distances(description, one, truth), _distances(description, one, other)
-        if right is not None and wrong is not None:
-            best += float(right[linear_sum_assignment(right)].sum())
-            elsewhere += float(wrong[linear_sum_assignment(wrong)].sum())
-            in_place += float(right.diagonal().sum())
-    return best < 0.9 * min(in_place, elsewhere)
+
+    def least(distances: Iterable[Tensor]) -> float:
+        return sum(float(one[linear_sum_assignment(one)].sum()) for one in distances)
+
+    def between(others: Sequence[Received]) -> list[Tensor]:
+        found = map(partial(_distances, description), own[:8], others)
+        return [distances for distances in found if distances is not None]
+
+    right = between(bare)
+    in_place = sum(float(one.diagonal().sum()) for one in right)
+    if sum(float(one.amin(dim=1).sum()) for one in right) >= _MOVED * in_place:
+        return False  # no pairing beats each row's nearest, and the assignments take seconds
+    best = least(right)
+    return best < _MOVED * in_place and best < _MOVED * least(between([*bare[1:], bare[0]]))
 
 
 def _same(values: Tensor) -> Tensor:
