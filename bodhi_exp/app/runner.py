@@ -23,7 +23,7 @@ from bodhi_exp.core.devices import choose_device
 from bodhi_exp.core.files import WORKDIR_MARK
 from bodhi_exp.core.hub import dry_run, revisions
 from bodhi_exp.core.progress import Watch, unwatched, warn
-from bodhi_exp.reporting.folder import plain_metrics, result_files
+from bodhi_exp.reporting.folder import ROWS_FILE, plain_metrics, result_files
 from bodhi_exp.tasks.base import Context, Latest, Outcome
 
 
@@ -97,12 +97,15 @@ def perform(job: Job, context: Context) -> Outcome:
 def _store_outcome(job: Job, tracker: Tracker, outcome: Outcome) -> None:
     """Write a result into its folder, and end its record. MLflow is not told yet."""
     record, metrics = tracker.record, plain_metrics(outcome.metrics)
-    written = tracker.write(result_files(metrics, outcome.page))
+    written = tracker.write(result_files(metrics, outcome.page, outcome.rows))
     shared = [name for name, shareable in written.items() if shareable]
     record.attachments = ["config.yaml", *shared]
     if job.settings.log_full_report:
         record.attachments.append("report.html")
-    record.needs = ["metrics.json", *(name for name in STATE if (tracker.folder / name).exists())]
+    record.needs = [
+        "metrics.json",
+        *(name for name in (ROWS_FILE, *STATE) if (tracker.folder / name).exists()),
+    ]
     record.metrics = {name: float(value) for name, value in metrics.items() if isinstance(value, int | float)}
     record.tags |= {name: value for name, value in metrics.items() if isinstance(value, str)}
     record.tags["bodhi.headline"] = ",".join(outcome.headline)

@@ -1,7 +1,7 @@
-"""A result's files: its metrics, both versions of its page, and its tables and charts."""
+"""A result's files: its metrics and rows, both versions of its page, and its tables and charts."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from pathlib import Path
@@ -17,6 +17,7 @@ from bodhi_exp.reporting.tables import to_csv
 
 _UNFINISHED, _SAVING = ".bodhi-saving.json", Format("bodhi-exp unfinished save")
 RUN_FOLDER = Format("", version_key="format_version")
+ROWS_FILE, ROWS = "row_metrics.json", Format("bodhi-exp rows")
 
 Metric = float | int | str | None
 
@@ -32,6 +33,46 @@ def plain_metrics(metrics: Mapping[str, Any]) -> dict[str, Metric]:
         return None if value is None else str(value)
 
     return {name: plain(value) for name, value in metrics.items()}
+
+
+@dataclass(frozen=True)
+class Row:
+    """One of the many clients that a comparison measures in one run. It is shared, so it names no file or question.
+
+    Args:
+        settings: What tells it from the other rows, such as `layer`, `defence`, `strength` and `seed`.
+            They override the run's own settings of those names.
+        metrics: Its own figures. NaN and infinity count as undefined.
+    """
+
+    settings: Mapping[str, str | int]
+    metrics: Mapping[str, Metric]
+
+    @property
+    def name(self) -> str:
+        """The settings that it has a value for, such as "defence=noise strength=2 seed=0"."""
+        return " ".join(f"{key}={value}" for key, value in self.settings.items() if value != "")
+
+
+def whole_rows(rows: Sequence[Row], settings: Mapping[str, str], metrics: Mapping[str, Metric]) -> list[Row]:
+    """Return the rows, each with the settings and the metrics of their run too.
+
+    A metric that any row has is never taken from the run, whose figure may be another row's.
+    """
+    of_rows = {name for row in rows for name in row.metrics}
+    shared = {name: value for name, value in metrics.items() if name not in of_rows}
+    return [Row({**settings, **row.settings}, {**shared, **row.metrics}) for row in rows]
+
+
+def rows_in(content: Mapping[str, Any]) -> list[Row]:
+    """Return the rows in the parsed content of a `ROWS_FILE`."""
+    return [Row(row["settings"], row["metrics"]) for row in content["rows"]]
+
+
+def read_rows(folder: Path) -> list[Row]:
+    """Return the rows of the result in a folder. One that is no comparison has none."""
+    path = folder / ROWS_FILE
+    return rows_in(ROWS.read(path)) if path.is_file() else []
 
 
 @dataclass(frozen=True)
@@ -66,10 +107,14 @@ def page_files(page: Page) -> list[ResultFile]:
     return files + [_text_file(name, text, shareable=shareable) for name, text in page.texts.items()]
 
 
-def result_files(metrics: Mapping[str, Any], page: Page) -> list[ResultFile]:
+def result_files(metrics: Mapping[str, Any], page: Page, rows: Sequence[Row] = ()) -> list[ResultFile]:
     """Return a result's files. `metrics.json` is the last, so a folder that has it has them all."""
+    files = page_files(page)
+    if rows:
+        stored = [{"settings": plain_metrics(r.settings), "metrics": plain_metrics(r.metrics)} for r in rows]
+        files.append(_text_file(ROWS_FILE, ROWS.text({"rows": stored}), shareable=True))
     text = RUN_FOLDER.text(plain_metrics(metrics))
-    return [*page_files(page), _text_file("metrics.json", text, shareable=True)]
+    return [*files, _text_file("metrics.json", text, shareable=True)]
 
 
 def checksums_of(files: Iterable[ResultFile]) -> dict[str, str]:
@@ -92,12 +137,14 @@ def remove_written(folder: Path, checksums: Mapping[str, str]) -> None:
             path.unlink()
 
 
-def save_result(folder: Path, metrics: Mapping[str, Any], page: Page) -> Path:
+def save_result(folder: Path, metrics: Mapping[str, Any], page: Page, rows: Sequence[Row] = ()) -> Path:
     """Write a result where it replaces no file but those of an interrupted save, and return its report."""
-    files, unfinished = result_files(metrics, page), folder / _UNFINISHED
+    files, unfinished = result_files(metrics, page, rows), folder / _UNFINISHED
     if unfinished.exists():
         remove_written(folder, _SAVING.read(unfinished)["checksums"])
-    taken = [file.name for file in files if (folder / file.name).exists()]
+    # Another result's rows would be read as this one's.
+    names = dict.fromkeys([*(file.name for file in files), ROWS_FILE])
+    taken = [name for name in names if (folder / name).exists()]
     require(
         (not taken, f"{folder} already holds {', '.join(taken)}: choose another folder, or remove those.")
     )

@@ -12,6 +12,7 @@ from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.constraints import Checked
 from bodhi_exp.core.progress import Watch, unwatched
 from bodhi_exp.reporting.folder import Metric as Metric
+from bodhi_exp.reporting.folder import Row
 from bodhi_exp.reporting.page import Page
 from bodhi_exp.tasks.unused import Unused
 
@@ -60,6 +61,7 @@ class Outcome:
         headline: The metrics to print in the terminal, in order.
         series: Values by step (layer, epoch, image), which MLflow draws as curves.
         violation: Makes the command exit with status 1.
+        rows: What a comparison measured. Each is a line of `load_results`, and a run of its own in MLflow.
     """
 
     metrics: Mapping[str, Metric]
@@ -68,6 +70,7 @@ class Outcome:
     series: Mapping[str, Sequence[float]] = field(default_factory=dict)
     violation: bool = False
     findings: Sequence[str] = ()
+    rows: Sequence[Row] = ()
 
 
 def ready(metrics: Mapping[str, Metric], memory_gb: float | None = None, *plan: str) -> Outcome:

@@ -37,6 +37,7 @@ from bodhi_exp.pruning.base import Policy
 from bodhi_exp.pruning.baselines import KeepAll
 from bodhi_exp.pruning.dtp import Trained
 from bodhi_exp.redaction.base import Redaction
+from bodhi_exp.reporting import folder
 from bodhi_exp.reporting.frontier import frontier_page
 from bodhi_exp.reporting.tradeoffs import Leak, Usefulness
 from bodhi_exp.sensitivity.head_data import SensitivityData
@@ -298,7 +299,13 @@ class frontier(Task):
             metrics | {"model": client.encoder.title},
             frontier_page(pd.DataFrame(rows), leaks, facts, usefulness, sentences),
             ["settings", "working_attacks", "images", "questions"],
+            rows=[_as_run(row) for row in rows],
         )
+
+
+def _as_run(row: Row) -> folder.Row:
+    settings = {name: row[name] for name in ("defence", "strength")}
+    return folder.Row(settings, {name: value for name, value in row.items() if name not in settings})
 
 
 def _facts(comparison: Comparison, policies: Sequence[Policy]) -> dict[str, float]:

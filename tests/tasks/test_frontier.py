@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bodhi_exp import load_results
 from bodhi_exp.attacks.comparison import Comparison
 from bodhi_exp.attacks.inversion import Inversion
 from bodhi_exp.attacks.readout import Readout
@@ -82,6 +83,8 @@ def test_the_preset_compares_every_kind_of_defence_and_resumes(bodhi, tmp_path_f
         20,
     )
     table = pd.read_csv(first.folder / "frontier.csv").set_index("defence")
+    loaded = load_results(first.folder).set_index("defence")
+    pd.testing.assert_frame_equal(loaded[["accuracy", "bytes"]], table[["accuracy", "bytes"]])
     assert list(table.index[table["tuned"]]) == ["bottleneck", "split_nopeek", "split_ressfl"]
     assert table["tokens"][["none", "random", "split_pyramiddrop", "split_withdrawal"]].tolist() == [
         64,

@@ -228,10 +228,9 @@ class Parent:
                             record, found[cell.number].folder, statuses.pop(record.run_id or "", None)
                         )
                 for run, status in statuses.items():
-                    if status == "FINISHED":
-                        store.tag(run, {"superseded": "true"})
-                    elif status == "RUNNING":
+                    if status == "RUNNING":
                         store.mark_killed(run)
+                    store.supersede(run, itself=status == "FINISHED")
         return records
 
     def conclude(self, cells: Sequence[Cell], command: Command) -> None:

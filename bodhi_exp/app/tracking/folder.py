@@ -6,14 +6,18 @@ from pathlib import Path
 
 from bodhi_exp.app.tracking.record import FILE, RunRecord
 from bodhi_exp.core.errors import require
+from bodhi_exp.reporting.folder import ROWS_FILE
 
-RESERVED = ("metrics.json", "config.yaml", "report.html", "summary.html", "error.txt", "sweep.json", FILE)
+RESERVED = (
+    "metrics.json", ROWS_FILE, "config.yaml", "report.html", "summary.html", "error.txt", "sweep.json", FILE,
+)  # fmt: skip
 _SAME_MOMENT = 10  # seconds
 _PAGE = rb"""(?s)<!DOCTYPE html>.*content="default-src 'none'; img-src data:;.*header\.good \{"""
 _VERSIONED = rb'(?s)\{.*"format_version": \d'
 # How our own files begin. A config of the user's may name a task too, but is not resolved.
 _SIGNS = {
     "metrics.json": _VERSIONED,
+    ROWS_FILE: rb'\{\s*"format": "bodhi-exp rows"',
     "sweep.json": _VERSIONED,
     "config.yaml": rb"(?s)(?!.*\$\{).*_target_: bodhi_exp\.(tasks|app)\.",
     "report.html": _PAGE,

@@ -14,7 +14,10 @@ import psutil
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.manifest import Format
 
-FILE, FORMAT = "job.json", Format("bodhi-exp job", [lambda content: content | {"checksums": {}}])
+FILE, FORMAT = (
+    "job.json",
+    Format("bodhi-exp job", [lambda content: content | {"checksums": {}, "row_runs": []}]),
+)
 
 Status = Literal["RUNNING", "FINISHED", "FAILED", "KILLED"]
 
@@ -68,6 +71,7 @@ class RunRecord:
         note: Its description in the dashboard, as Markdown. `RUN` stands for its `run_id`.
         run_id: Its MLflow run, once it has one.
         sent: How many steps of each series that run has.
+        row_runs: The MLflow runs of a comparison's rows, in their order, once they have all been sent.
     """
 
     name: str
@@ -90,6 +94,7 @@ class RunRecord:
     note: str = ""
     run_id: str | None = None
     sent: dict[str, int] = field(default_factory=dict)
+    row_runs: list[str] = field(default_factory=list)
 
     @classmethod
     def read(cls, folder: Path) -> "RunRecord | None":

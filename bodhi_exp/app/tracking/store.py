@@ -15,9 +15,11 @@ from bodhi_exp.app.tracking.record import RunRecord, is_alive, milliseconds
 from bodhi_exp.app.tracking.relocation import redirect, relocate
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.files import atomic, remove_partial_files
+from bodhi_exp.reporting.folder import ROWS_FILE, read_rows, whole_rows
 
 FORMAT = "1"
 EXPERIMENT = "bodhi-exp"
+TEXTS = ("verdict", "conclusion", "model")  # results that MLflow holds as tags
 _KIND = {"mlflow.experimentKind": "custom_model_development"}  # opens on runs, not on traces
 _DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 _ENVIRONMENT = {
@@ -198,7 +200,7 @@ class Store:
                 return runs
 
     def children(self, parent: str) -> list[Any]:
-        """Return the runs of a sweep's cells, newest first, given the id of its parent run."""
+        """Return the runs of a sweep's cells or of a comparison's rows, newest first, given their parent's id."""
         return self.search(f"tags.`mlflow.parentRunId` = '{parent}'")
 
     def child_statuses(self, parent: str) -> dict[str, str]:
@@ -231,6 +233,13 @@ class Store:
     def mark_killed(self, run: str) -> None:
         """End a run with the status KILLED."""
         self.client.set_terminated(run, "KILLED")
+
+    def supersede(self, run: str, *, itself: bool) -> None:
+        """Mark the rows of a cell's run that no longer counts, and that run `itself`."""
+        for row in self.children(run):
+            self.tag(row.info.run_id, {"superseded": "true"})
+        if itself:
+            self.tag(run, {"superseded": "true"})
 
     def send(self, record: RunRecord, folder: Path) -> None:
         """Bring a record's run up to date, in as few requests as possible. Its status goes last."""
@@ -275,7 +284,54 @@ class Store:
             for name in record.attachments:
                 if (folder / name).is_file():
                     self.attach(run, folder / name)
+            if record.status == "FINISHED" and ROWS_FILE in record.files:
+                record.row_runs = self._send_rows(record, run, folder)
             self.client.set_terminated(run, record.status, record.ended)
+
+    def _send_rows(self, record: RunRecord, parent: str, folder: Path) -> list[str]:
+        """Give each row of a comparison one nested run, and return their ids. It completes an earlier attempt."""
+        from mlflow.entities import Metric, Param, RunTag
+
+        rows, runs = read_rows(folder), []
+        texts = {name: record.tags[name] for name in TEXTS if name in record.tags}
+        made = self.search(f"tags.`mlflow.parentRunId` = '{parent}'", deleted_too=True)
+        # With the host and the process, a row that a kill interrupts does not stay RUNNING.
+        tags = {name: value for name, value in record.tags.items() if name in ("bodhi.host", "bodhi.process")}
+        tags |= {"mlflow.parentRunId": parent, "bodhi.format": FORMAT, "bodhi.kind": "row"}
+        for number, whole in enumerate(whole_rows(rows, record.parameters, {**texts, **record.metrics})):
+            info = self._one_of([run.info for run in made if run.data.tags.get("bodhi.row") == str(number)])
+            if info is None:
+                name = rows[number].name if record.parent is None else f"{rows[number].name} ({record.name})"
+                own = tags | {"bodhi.row": str(number)}
+                info = self.client.create_run(self.experiment, record.started, own, name[:250]).info
+            runs.append(str(info.run_id))
+            if _status(info) in ("FINISHED", "DELETED"):
+                continue
+            numbers = {k: v for k, v in whole.metrics.items() if isinstance(v, int | float)}
+            words = {k: v for k, v in whole.metrics.items() if isinstance(v, str) and v}
+            words["bodhi.comparison"] = (
+                record.parent or record.id
+            )  # the rows of a sweep's cells are compared too
+            settings = {k: str(v) for k, v in whole.settings.items()}
+            self.client.log_batch(
+                info.run_id,
+                [Metric(safe_key(k), v, record.ended or record.started, 0) for k, v in numbers.items()],
+                [Param(k, v) for k, v in _safe(settings, 6000).items()],
+                [RunTag(k, v) for k, v in _safe(words, 5000).items()],
+            )
+            self.client.set_terminated(info.run_id, "FINISHED", record.ended)
+        return runs
+
+    def _one_of(self, made: list[Any]) -> Any:
+        """Return the best of the runs that were made for one row, or None, and delete the others.
+
+        A server that was frozen may have carried out both a request and its repetition.
+        """
+        made = sorted(made, key=lambda info: (info.status != "FINISHED", info.lifecycle_stage != "active"))
+        for surplus in made[1:]:
+            if surplus.lifecycle_stage == "active":
+                self.client.delete_run(surplus.run_id)
+        return made[0] if made else None
 
     def catch_up(self, record: RunRecord, folder: Path, known: str | None = None) -> bool:
         """Send a record if this store lacks it or its end, and tell whether it did. `known` is its status here."""
