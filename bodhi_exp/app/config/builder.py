@@ -41,6 +41,14 @@ def parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     return dict(signature.parameters)
 
 
+def settings_of(target: str) -> Collection[str]:
+    """Return the names of the settings that a `_target_` takes, or none if it cannot be imported."""
+    try:
+        return parameters(_callable(target))
+    except InstantiationException:
+        return ()
+
+
 def _is_plain(value: Any) -> bool:
     if isinstance(value, dict | list):
         return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
@@ -54,6 +62,20 @@ def _same_weights(path: str) -> AbstractContextManager[None]:
 
 def _root_cause(error: BaseException) -> BaseException:
     return error if error.__cause__ is None else _root_cause(error.__cause__)
+
+
+def _undeclared(function: Callable[..., Any], prefix: str, name: str) -> str | None:
+    """Return the problem if a user's class has an attribute of this name, which its constructor does not take."""
+    for kind in getattr(function, "__mro__", ()):
+        has_value = name in vars(kind) and not callable(vars(kind)[name])
+        if (has_value or name in inspect.get_annotations(kind)) and not is_ours(
+            f"{kind.__module__}.{kind.__name__}"
+        ):
+            return (
+                f"{prefix}{name} is an attribute of {kind.__name__}, but its constructor does not take it: put "
+                f"@dataclass(frozen=True, kw_only=True) above the class, and give {name} a type annotation."
+            )
+    return None
 
 
 class Builder:
@@ -151,7 +173,8 @@ class Builder:
             if name in ("_target_", "_partial_") or (node.get("_partial_") and raw == MISSING):
                 continue
             if name not in known and not takes_any:
-                value = self._fail(f"{prefix}{name} is not a setting. Nearest: {nearest(name, known)}.")
+                unknown = f"{prefix}{name} is not a setting. Nearest: {nearest(name, known)}."
+                value = self._fail(_undeclared(function, prefix, name) or unknown)
             elif (value := self.build(prefix + name, raw)) is not FAILED and name in known:
                 value = self.check(prefix + name, value, known[name].annotation)
             if value is FAILED:
@@ -175,4 +198,9 @@ class Builder:
             return self._fail(*self.located(path, error, known))
         except ValueError as error:
             return self._fail(f"{path}: {error}")
+        except TypeError as error:  # a subclass of a Protocol seems to take any argument, and takes none
+            problems = [_undeclared(function, prefix, name) for name in arguments if name not in known]
+            if "__init__()" not in str(error) or not any(problems):
+                raise
+            return self._fail(*filter(None, problems))
         return FAILED if failed else result
