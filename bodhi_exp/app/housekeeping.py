@@ -9,6 +9,7 @@ from typing import Annotated, NoReturn
 import pandas as pd
 from pydantic import Field
 
+from bodhi_exp.app.dashboard import addresses
 from bodhi_exp.app.tracking import record
 from bodhi_exp.app.tracking.record import RunRecord
 from bodhi_exp.app.tracking.store import Store, StoreError
@@ -104,7 +105,7 @@ class ui(Task):
             raise InputError(
                 "MLFLOW_TRACKING_URI names a server, which has its own dashboard: open that address."
             )
-        print(f"Dashboard: http://127.0.0.1:{self.port}/#/experiments/{store.experiment}/runs", flush=True)
+        print(*addresses(store, f"http://127.0.0.1:{self.port}"), sep="\n", flush=True)
         os.environ.setdefault("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")  # saves 3 GB
         server = f"-m mlflow server --no-serve-artifacts --host 127.0.0.1 --port {self.port} --workers 1"
         os.execv(sys.executable, [sys.executable, *server.split(), "--backend-store-uri", store.uri])

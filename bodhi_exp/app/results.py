@@ -21,7 +21,14 @@ from bodhi_exp.app.tracking.record import RunRecord
 from bodhi_exp.app.tracking.store import TEXTS, Store, local_uri
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.files import existing_folder
-from bodhi_exp.reporting.folder import ROWS_FILE, RUN_FOLDER, Row, plain_metrics, read_rows, whole_rows
+from bodhi_exp.reporting.folder import (
+    ROWS_FILE,
+    RUN_FOLDER,
+    Row,
+    read_rows,
+    released_frontier,
+    whole_rows,
+)
 
 _WORDS = {"null": None, "true": True, "false": False}
 
@@ -55,19 +62,7 @@ def _stored_metrics(folder: Path) -> dict[str, Any]:
 
 
 def _released_frontier(folder: Path, metrics: Mapping[str, Any]) -> list[Row]:
-    """Return the rows of a frontier of the first two releases, which have them only in frontier.csv."""
-    if "working_attacks" not in metrics:
-        return []
-    names = ["defence", "strength"]
-    with suppress(OSError, ValueError, KeyError):  # the file is gone, or is no longer ours
-        table = pd.read_csv(
-            folder / "frontier.csv", dtype=dict.fromkeys(names, str), keep_default_na=False, na_values=[""]
-        )
-        settings, figures = table[names].fillna(""), table.drop(columns=names)
-        if len(table) == metrics["settings"]:
-            pairs = zip(settings.to_dict("records"), figures.to_dict("records"), strict=True)
-            return [Row(own, plain_metrics(found)) for own, found in pairs]
-    return []
+    return released_frontier(metrics, lambda name: (folder / name).read_bytes())
 
 
 def _recorded(run: RunRecord, folder: Path, sweep: Path | None = None) -> _Run:

@@ -110,6 +110,8 @@ def _store_outcome(job: Job, tracker: Tracker, outcome: Outcome) -> None:
     record.tags |= {name: value for name, value in metrics.items() if isinstance(value, str)}
     record.tags["bodhi.headline"] = ",".join(outcome.headline)
     record.tags["bodhi.violation"] = str(int(outcome.violation))
+    if outcome.rows:
+        record.tags["bodhi.rows"] = str(len(outcome.rows))
     if outcome.findings:
         record.tags["bodhi.findings"] = "\n".join(outcome.findings)
     if commits := revisions():

@@ -5,32 +5,30 @@ import os
 import tempfile
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-from rich.table import Table as TerminalTable
-
 from bodhi_exp.app.config.paths import shareable
 from bodhi_exp.app.config.schema import Summary
-from bodhi_exp.app.output import terminal
 from bodhi_exp.app.sweeps.cells import attempts
 from bodhi_exp.app.tracking.record import RunRecord
 from bodhi_exp.app.tracking.store import Store
 from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.files import read_text
 from bodhi_exp.core.manifest import Format
-from bodhi_exp.reporting.sweeps.page import reason_of, report_of, sweep_page
+from bodhi_exp.reporting.folder import ROWS, ROWS_FILE, Row, released_frontier, rows_in
+from bodhi_exp.reporting.sweeps.grid import with_audits_order
+from bodhi_exp.reporting.sweeps.meanings import is_companion
+from bodhi_exp.reporting.sweeps.page import sweep_page
 from bodhi_exp.reporting.sweeps.results import CellResult, Sweep
 from bodhi_exp.tasks.base import Context, Outcome, Task
 
 MANIFEST, SWEEP = "sweep.json", Format("", version_key="format_version")
 _DEPENDS_ON_CACHE = ("images_encoded", "images_scored", "images_grouped")
 _SETUP = ("backbone", "vlm", "dataset", "dataset.split", "dataset.limit")
-_TERMINAL_ROWS, _TERMINAL_FLAGS = 30, 12
 
 
 @dataclass(frozen=True)
@@ -77,7 +75,14 @@ class _CellRun:
             findings=self.tags.get("bodhi.findings", "").splitlines(),
             folder=Path(self.tags["folder"]) if "folder" in self.tags else None,
             score=next((name for name in self.headline if name in measured), ""),
+            concepts=self.parameters.get("concepts", ""),
+            rows=self._rows(),
         )
+
+    def _rows(self) -> list[Row]:
+        if "bodhi.rows" in self.tags:
+            return rows_in(ROWS.upgraded(json.loads(self.file(ROWS_FILE)), ROWS_FILE))
+        return released_frontier(self.metrics, self.file)
 
     def _drawing(self, name: str) -> dict[str, bytes]:
         files = {"png": self.file(f"{name}.png")}
@@ -98,18 +103,23 @@ def _sweep(name: str, manifest: Mapping[str, Any], runs: Mapping[str, _CellRun])
     setup = {key: dict.fromkeys(cell.setup[key] for cell in cells if key in cell.setup) for key in _SETUP}
     # Every run's first metric comes before any run's second.
     headline = chain(*zip_longest(*([name for name in run.headline if name in measured] for run in finished)))
-    return Sweep(
+    main = [name for name in dict.fromkeys(headline) if name]
+    if not main:  # a task of the user's may name none
+        main = sorted(name for name in measured if "/" not in name and not is_companion(name))
+    sweep = Sweep(
         title=options.title or name,
         note=options.note or "",
         setup=" ".join(f"{key}={','.join(values)}" for key, values in setup.items() if values),
         cells=cells,
-        metrics=list(options.metrics) or [name for name in dict.fromkeys(headline) if name],
+        metrics=list(options.metrics) or main,
         x=options.x,
         over=options.over,
         tradeoff=options.tradeoff,
         paired=options.paired,
         shareable=shareable,
+        chosen=bool(options.metrics),
     )
+    return with_audits_order(sweep)
 
 
 def _defined(values: Sequence[float | None]) -> dict[int, float]:
@@ -160,34 +170,10 @@ def sweep_in_store(store: Store, parent: Any) -> Sweep:
     )
 
 
-def _show_table(out: Console, sweep: Sweep) -> None:
-    frame = replace(sweep, metrics=sweep.shown[:3]).readable()
-    table = TerminalTable(*map(str, frame.columns))
-    for column in table.columns:
-        column.overflow = "fold"
-    for row in frame.head(_TERMINAL_ROWS).itertuples(index=False):
-        table.add_row(*map(str, row))
-    out.print(table)
-    if (more := len(frame) - _TERMINAL_ROWS) > 0:
-        out.print(f"The report has {more} more rows.")
-
-
-def show_sweep(folder: Path, sweep: Sweep) -> None:
-    """Print a table for each of a sweep's `parts`, its flagged cells and the path of its report."""
-    out = terminal()
-    out.print(sweep.title, style="bold")
-    for sentence in sweep.lead():
-        out.print(sentence)
-    for part in sweep.parts:
-        _show_table(out, part)
-    flagged = [cell for cell in sweep.cells if cell.flagged]
-    for cell in flagged[:_TERMINAL_FLAGS]:
-        out.print(f"Flagged, {cell.name}: {reason_of(cell)}")
-        if report := report_of(cell):
-            out.print(f"  {report}", soft_wrap=True)
-    if (more := len(flagged) - _TERMINAL_FLAGS) > 0:
-        out.print(f"The report lists {more} more flagged cells.")
-    out.print(f"Summary: {folder / 'report.html'}", soft_wrap=True)
+def sweep_of_one(store: Store, run: Any) -> Sweep:
+    """Return a run in MLflow, such as a comparison's, as a sweep of one cell."""
+    manifest = {"summary": {}, "cells": [{"key": "", "varied": {}}]}
+    return _sweep(run.info.run_name, manifest, {"": _logged(store, run)})
 
 
 def find_sweep(store: Store, wanted: str | None) -> Any:

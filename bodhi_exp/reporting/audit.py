@@ -40,7 +40,7 @@ _LOCALISERS = {
     "_centre": "centre prior",
 }
 _TRADEOFF = {
-    "annotated_clean_share": "Annotated region left clean; baseline: noise on as many patches, chosen blindly",
+    "annotated_clean_share": "Sensitive area without noise; baseline: noise on as many patches, chosen blindly",
     "likeness_region": "Inversion of the first layer: likeness of the annotated region; baseline: another's guess",
     "likeness": "The same, of the whole image; baseline: the other images",
     "digits": "The eye chart, from the first layer: share of the digits read; baseline: chance",

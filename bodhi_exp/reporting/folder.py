@@ -1,15 +1,18 @@
 """A result's files: its metrics and rows, both versions of its page, and its tables and charts."""
 
+import io
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import xxhash
 
-from bodhi_exp.core.errors import require
+from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.files import atomic, remove_partial_files
 from bodhi_exp.core.manifest import Format
 from bodhi_exp.reporting.page import Chart, Page, Table, render_page
@@ -73,6 +76,26 @@ def read_rows(folder: Path) -> list[Row]:
     """Return the rows of the result in a folder. One that is no comparison has none."""
     path = folder / ROWS_FILE
     return rows_in(ROWS.read(path)) if path.is_file() else []
+
+
+def released_frontier(metrics: Mapping[str, Any], read: Callable[[str], bytes]) -> list[Row]:
+    """Return the rows of a frontier of the first two releases, which have them only in frontier.csv.
+
+    Args:
+        metrics: The run's. Any other task's run has no rows.
+        read: Returns the content of one of the run's files, given its name.
+    """
+    if "working_attacks" not in metrics:
+        return []
+    names = ["defence", "strength"]
+    with suppress(InputError, OSError, ValueError, KeyError):  # the file is gone, or is no longer ours
+        content = io.BytesIO(read("frontier.csv"))
+        table = pd.read_csv(content, dtype=dict.fromkeys(names, str), keep_default_na=False, na_values=[""])
+        settings, figures = table[names].fillna(""), table.drop(columns=names)
+        if len(table) == metrics["settings"]:
+            pairs = zip(settings.to_dict("records"), figures.to_dict("records"), strict=True)
+            return [Row(own, plain_metrics(found)) for own, found in pairs]
+    return []
 
 
 @dataclass(frozen=True)

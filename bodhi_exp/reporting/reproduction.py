@@ -9,6 +9,7 @@ import pandas as pd
 
 from bodhi_exp.reporting.page import Block, Page, Table, Text
 from bodhi_exp.reporting.sweeps.charts import sweep_charts
+from bodhi_exp.reporting.sweeps.lead import verdicts
 from bodhi_exp.reporting.sweeps.results import CellResult, Sweep
 from bodhi_exp.reporting.sweeps.spread import Spread
 
@@ -68,7 +69,8 @@ def reproduction_page(studies: Sequence[Study], size: str) -> Page:
             blocks.append(Text(study.title, ["Not run."]))
             blocks.append(Text("Why", [study.problem], private=True))
         else:
-            blocks.append(Text(study.title, [*study.sweep.lead()[:2], study.reason]))
+            said = [study.sweep.progress, *verdicts(study.sweep), study.sweep.note]
+            blocks.append(Text(study.title, [*filter(None, said), study.reason]))
         if study.paper:
             blocks.append(
                 Table(study.name, "The paper's and ours", comparison([study]).drop(columns="preset"))

@@ -11,7 +11,7 @@ _SHARES = {
     "accuracy": "accuracy", "accuracy_before": "accuracy before tuning", "accuracy_unpruned": "accuracy, unpruned",
     "accuracy_random": "accuracy, pruned at random", "accuracy_question_only": "accuracy from the question alone",
     "accuracy_sensitive": "accuracy on the most sensitive images", "balanced_accuracy": "balanced accuracy",
-    "annotated_clean_share": "annotated region left clean", "annotated_kept_fraction": "annotated tokens kept",
+    "annotated_clean_share": "sensitive area without noise", "annotated_kept_fraction": "annotated tokens kept",
     "annotated_kept_fraction_random": "annotated tokens kept at random", "answers_recovered": "answers recovered",
     "auc": "attack AUC", "auc_question_only": "AUC from the question alone", "auc_mask_only": "AUC from the mask alone",
     "empa_shortfall": "smallest shortfall EMPA detects", "smallest_shortfall": "smallest shortfall the verdict detects",
@@ -30,6 +30,7 @@ _SHARES = {
     "off_topic_refusal": "off-topic questions refused", "recovered": "share recovered by read-out",
     "digit_accuracy": "digits read", "asked_accuracy": "accuracy on the question that was sent",
     "top1_within_class": "top-1 within a class", "token_accuracy": "text tokens read",
+    "agreement": "answers unchanged", "auc_canaries": "attack AUC on canaries",
     "token_recall": "text tokens named", "digits": "digits read", "codes": "codes read whole",
 }  # fmt: skip
 _EVENTS = {
@@ -68,6 +69,10 @@ _VARIANTS = {
     "high": "upper bound",
     "ceiling": "ceiling",
 }
+_SCORES = (
+    "top1", "top1_region", "likeness", "likeness_region", "psnr", "psnr_region", "digits", "codes", "auc",
+    "auc_canaries", "recovered", "token_accuracy",
+)  # fmt: skip
 _SETTINGS = {
     "epsilon": "budget ε", "tau": "threshold τ", "K": "components K", "scale": "noise scale", "vlm": "VLM",
     "grouping.mdav": "MDAV", "grouping.ncp": "NCP", "grouping.links": "TDA's links", "grouping.k": "cluster size",
@@ -89,6 +94,11 @@ class Quantity:
     event: bool = False
 
 
+def attack_score(metric: str) -> str | None:
+    """Return the score in a comparison's metric that is named after its attack, as "top1" in "reidentify_top1"."""
+    return next((score for score in _SCORES if metric.endswith(f"_{score}")), None)
+
+
 def quantity(metric: str) -> Quantity:
     """Describe a metric. One that we do not know keeps its own words, and may take any value."""
     for names, low, high in [(_EVENTS, 0, 1), (_SHARES, 0, 1), (_AMOUNTS, 0, math.inf), (_SIGNED, -1, 1)]:
@@ -102,6 +112,10 @@ def quantity(metric: str) -> Quantity:
         return Quantity(f"{whole.words}, lead over the baseline", -span, span)
     if stem and last in _VARIANTS:
         return replace(whole := quantity(stem), words=f"{whole.words}, {_VARIANTS[last]}")
+    if score := attack_score(metric):
+        attack, own = metric.removesuffix(f"_{score}").replace("_", " "), quantity(score)
+        words = own.words.removeprefix("attack's ").removeprefix("attack ")
+        return replace(own, words=f"{attack}: {words}")
     return Quantity(metric.replace("_", " "))
 
 

@@ -81,12 +81,12 @@ def test_saved_results_load_alone_and_beside_runs(bodhi, tmp_path):
 
 
 def test_a_sweep_over_attacks_shows_each_ones_own_score(bodhi, small_siglip, tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "250")
+    monkeypatch.setenv("COLUMNS", "80")
     data = [*on_disk(tmp_path_factory)[-2:], "attack.layer=middle", small_siglip[0]]
     result = bodhi("-m", "task=attack", "attack=inversion,reidentify", "attack.side=8", *data)
     table = pd.read_csv(result.folder / "table.csv", keep_default_na=False).set_index("attack")
     assert list(table)[1:3] == ["likeness", "top1"]
     assert table.top1["inversion"] == table.likeness["reidentify"] == ""
     for attack, score in table.index.to_series().map({"inversion": "likeness", "reidentify": "top1"}).items():
-        (row,) = re.findall(f"│ {attack} .*", result.output)
-        assert row.split("│")[3].strip() == table[score][attack] != "n/a"
+        cells = [cell.strip() for cell in re.search(f"│ {attack} .*", result.output)[0].split("│")]
+        assert cells[3] == table[score][attack] != "n/a" and cells[4] == table.conclusion[attack]

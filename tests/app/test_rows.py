@@ -10,6 +10,7 @@ import pytest
 from mlflow import MlflowClient
 
 import bodhi_exp
+from bodhi_exp.app.dashboard import VIEW, addresses
 from bodhi_exp.app.tracking.record import RunRecord
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.reporting.folder import ROWS_FILE, Row, save_result
@@ -102,12 +103,36 @@ def test_a_sweep_of_comparisons_has_every_cells_rows(bodhi, compare):
     assert table[table.defence == "noise"][["seed", "accuracy"]].to_numpy().tolist() == [[0, 0.5], [1, 0.625]]
     assert len(table) == table.run_id.nunique() == 6 and set(table.sweep) == {str(folder)}
 
+    text = (folder / "summary.tex").read_text()
+    assert "Settings" not in text and "blur & 3x & 2 & 0.25 & n/a" in text
+    assert (bodhi("task=report").folder / "summary.tex").read_text() == text
+
     (folder / "cell001" / ROWS_FILE).unlink()
     assert "1 cells to run" in compare("-m", "seed=0,1", folder=folder).output
-    current = [
-        run for run in bodhi.store.search("tags.`bodhi.kind` = 'row'") if "superseded" not in run.data.tags
-    ]
-    assert {run.info.run_id for run in current} == set(bodhi_exp.load_results(folder).run_id)
+    assert set(opening_view(bodhi.store)[0]) == set(bodhi_exp.load_results(folder).run_id)
+
+
+def opening_view(store):
+    """Return the runs and the columns of the saved view that the dashboard's address names."""
+    address = addresses(store, "http://127.0.0.1:5000")[0]
+    assert address.endswith(f"/runs?workflowType=machine_learning&viewStateShareKey={VIEW}")
+    saved = store.client.get_experiment(store.experiment).tags[f"mlflow.sharedViewState.{VIEW}"]
+    state = json.loads(json.loads(saved)["state"])
+    return [run.info.run_id for run in store.search(state["searchFilter"])], state["selectedColumns"]
+
+
+def test_the_dashboard_opens_on_the_latest_sweep_or_comparison(bodhi, compare):
+    assert addresses(bodhi.store, "")[0].endswith("/runs?workflowType=machine_learning")
+    sweep = bodhi("-m", "dataset=synthetic", "replicates=0", "epsilon=0.1,1")
+    runs, columns = opening_view(bodhi.store)
+    assert set(runs) == set(bodhi_exp.load_results(sweep.folder).run_id)
+    assert columns[:3] == ["params.`epsilon`", "tags.`verdict`", "metrics.`noise_to_feature`"]
+    comparison = compare()
+    runs, columns = opening_view(bodhi.store)
+    assert set(runs) == set(bodhi_exp.load_results(comparison.folder).run_id)
+    assert columns == [
+        "params.`defence`", "params.`strength`", "tags.`conclusion`", "metrics.`accuracy`", "metrics.`top1`",
+    ]  # fmt: skip
 
 
 @pytest.mark.parametrize("has_record", [False, True])

@@ -40,7 +40,7 @@ def test_a_sweep_is_a_parent_with_named_children_and_a_true_summary(bodhi):
         "summary.pdf",
         "summary.svg",
     } <= attached
-    assert "at most 0.3 false alarms" in " ".join(result.output.split())
+    assert "The noise matched its declaration in all 6 runs." in " ".join(result.output.split())
 
     bodhi("-m", "dataset=synthetic", "replicates=0", "K=2")
     rebuilt = bodhi("task=report", f"task.sweep='{parent.info.run_id[:8]}'")

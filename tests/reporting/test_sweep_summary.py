@@ -17,6 +17,7 @@ from bodhi_exp.reporting.figures import COLUMN, panels
 from bodhi_exp.reporting.folder import page_files, write_files
 from bodhi_exp.reporting.sweeps.charts import _along, sweep_charts
 from bodhi_exp.reporting.sweeps.grid import constants
+from bodhi_exp.reporting.sweeps.meanings import meaning
 from bodhi_exp.reporting.sweeps.page import sweep_page
 from bodhi_exp.reporting.sweeps.results import CellResult, Sweep
 from bodhi_exp.reporting.sweeps.spread import Spread
@@ -99,7 +100,7 @@ def test_constants_idle_settings_and_identical_curves_are_stated_and_three_setti
     sweep = sweep_of(AXES, grid_metrics, x="tau")
     bas, recall, shortfall = sweep_charts(sweep)
     assert constants(sweep) == ["Audits flagged: 0/2 [0.00, 0.84]"]
-    assert recall.caption == "It does not change with budget ε and components K."
+    assert recall.caption.endswith("sensitive. It does not change with budget ε and components K.")
     assert {"K = 2 and 4", "K = 8", "Threshold τ"} <= set(words_in(shortfall))
     assert {"ε = 0.1", "ε = 0.01", "K = 2", "K = 4", "BAS"} <= set(words_in(bas)) and bas.name == "summary"
     for chart in (bas, recall, shortfall):
@@ -199,7 +200,8 @@ def test_the_measured_scale_keeps_its_interval_unless_that_is_unreliable():
 def test_a_caption_does_not_call_a_setting_idle_that_was_never_compared():
     axes = {"epsilon": [0.1, 100], "tau": [0.5, 0.9]}
     sweep = sweep_of(axes, lambda epsilon, tau: {"recall": tau} if epsilon < 1 else {})
-    assert [chart.caption for chart in sweep_charts(sweep)] == ["It has a value only at ε = 0.1."]
+    (chart,) = sweep_charts(sweep)
+    assert chart.caption == f"{meaning('recall').text} It has a value only at ε = 0.1."
 
 
 @pytest.mark.parametrize(

@@ -15,10 +15,11 @@ from bodhi_exp.app.config.overrides import key_of, literal, typed
 from bodhi_exp.app.failures import MISTAKE, SUCCESS
 from bodhi_exp.app.output import terminal
 from bodhi_exp.app.runner import run_untracked, workspace_of
-from bodhi_exp.app.summary import show_sweep, sweep_in_folder
+from bodhi_exp.app.summary import sweep_in_folder
 from bodhi_exp.app.sweeps.cells import Cell, Roster
 from bodhi_exp.app.sweeps.parent import SWEEPERS_FILES, Parent, content_of, sweep_lock
 from bodhi_exp.app.sweeps.plan import GridPlan, plan_grid
+from bodhi_exp.app.sweeps.terminal import show_sweep
 from bodhi_exp.app.tracking.folder import earlier_files
 from bodhi_exp.app.tracking.record import RunRecord
 from bodhi_exp.app.tracking.tracker import Connection

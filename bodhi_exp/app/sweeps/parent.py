@@ -16,8 +16,9 @@ from bodhi_exp.app.config.job import is_grid
 from bodhi_exp.app.config.schema import Summary
 from bodhi_exp.app.failures import CRASH, SUCCESS
 from bodhi_exp.app.runner import invocation
-from bodhi_exp.app.summary import MANIFEST, SWEEP, show_sweep, sweep_in_folder
+from bodhi_exp.app.summary import MANIFEST, SWEEP, sweep_in_folder
 from bodhi_exp.app.sweeps.cells import Attempt, Cell, Roster, attempts
+from bodhi_exp.app.sweeps.terminal import show_sweep
 from bodhi_exp.app.sweeps.workers import DIED
 from bodhi_exp.app.tracking.folder import earlier_files
 from bodhi_exp.app.tracking.notes import sweep_note

@@ -14,7 +14,8 @@ from matplotlib.transforms import ScaledTranslation
 
 from bodhi_exp.reporting.figures import COLOURS, MARKERS, drawn, legend_below, literal, panels, series_style
 from bodhi_exp.reporting.page import Chart
-from bodhi_exp.reporting.sweeps.grid import MetricGrid, is_numeric, label_of, shortened
+from bodhi_exp.reporting.sweeps.grid import MetricGrid, is_numeric, label_of, moved, shortened
+from bodhi_exp.reporting.sweeps.meanings import meaning
 from bodhi_exp.reporting.sweeps.results import Setting, Sweep
 from bodhi_exp.reporting.sweeps.spread import Spread
 from bodhi_exp.reporting.words import capital, listed, quantity, setting_in_words
@@ -155,6 +156,8 @@ def _metric_chart(sweep: Sweep, metric: str, grid: MetricGrid, name: str) -> Cha
         caption += f"It does not change with {listed(idle)}. "
     if single := [label_of([factor], [(own[0],)]) for factor, own in levels.items() if len(own) == 1]:
         caption += f"It has a value only at {listed(single)}."
+    if explained := meaning(metric):
+        caption = f"{explained.text} {caption}"
     return Chart(name, capital(quantity(metric).words), drawing, caption.strip())
 
 
@@ -210,11 +213,21 @@ def _curves(sweep: Sweep, name: str) -> Figure:
     return figure
 
 
+def _plotted(sweep: Sweep) -> list[str]:
+    """Return the metrics to plot. With correct noise, a plot of an audit's checks would only magnify chance."""
+    if not sweep.is_plain_audit:
+        return sweep.shown
+    wanted = moved(sweep)
+    if any(cell.flagged for cell in sweep.cells):
+        wanted.append("scale_ratio")
+    return [metric for metric in sweep.shown if metric in wanted]
+
+
 def _charts(sweep: Sweep) -> Iterator[Chart]:
     if sweep.tradeoff and sweep.factors and all(map(sweep.has, sweep.tradeoff)):
         across, up = (quantity(metric).words for metric in sweep.tradeoff)
         yield Chart("tradeoff", f"{capital(up)} against {across}", _tradeoff(sweep))
-    grids = [(metric, grid) for metric in sweep.shown if (grid := MetricGrid.of(sweep, metric)).factors]
+    grids = [(metric, grid) for metric in _plotted(sweep) if (grid := MetricGrid.of(sweep, metric)).factors]
     for index, (metric, grid) in enumerate(grids):
         yield _metric_chart(
             sweep, metric, grid, f"summary_{re.sub(r'[^A-Za-z0-9]', '_', metric)}" if index else "summary"

@@ -3,17 +3,27 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from bodhi_exp.reporting.sweeps.meanings import is_companion
 from bodhi_exp.reporting.sweeps.results import Setting, Sweep
 from bodhi_exp.reporting.sweeps.spread import Spread
 from bodhi_exp.reporting.words import capital, listed, quantity, setting_in_words
 
 _LONGEST_VALUE = 20
+_LEAST_CHANGE = 0.02  # of a metric's largest value
+_UNINFORMATIVE = (
+    "bas",
+    "epsilon_hat",
+)  # BAS has other units in each setting, and the other only follows epsilon
+_AUDITS_FIRST = (
+    "annotated_clean_share", "likeness_region", "digits", "psnr_region", "utility", "epsilon_hat_per_image",
+    "epsilon_hat_per_vector", "noise_to_feature", "localization_auroc",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -76,24 +86,88 @@ def shortened(value: str) -> str:
     return value if len(value) <= _LONGEST_VALUE else f"…{value[1 - _LONGEST_VALUE :]}"
 
 
+def symbol_of(factor: str) -> str:
+    """Return a setting's symbol, such as "τ", or its words if it has none."""
+    words = setting_in_words(factor)
+    symbol = re.fullmatch(r".* (.)", words)
+    return symbol[1] if symbol else words
+
+
 def label_of(factors: Sequence[str], settings: Sequence[Setting]) -> str:
     """Name one setting, or several that give the same line, as in "K = 2 and 4"."""
-    words = [setting_in_words(factor) for factor in factors]
     if len(factors) == 1:
-        symbol = re.fullmatch(r".* (.)", words[0])
-        return f"{symbol[1] if symbol else words[0]} = {listed([shortened(value) for (value,) in settings])}"
+        return f"{symbol_of(factors[0])} = {listed([shortened(value) for (value,) in settings])}"
     return "; ".join(
         ", ".join(label_of([f], [(v,)]) for f, v in zip(factors, key, strict=True)) for key in settings
     )
+
+
+def is_constant(sweep: Sweep, metric: str) -> bool:
+    """Tell whether a sweep compares settings, and none of them changes a metric."""
+    is_compared = sweep.factors and all(part.has(metric) for part in sweep.parts)
+    return bool(is_compared) and not MetricGrid.of(sweep, metric).factors
 
 
 def constants(sweep: Sweep) -> list[str]:
     """Return a sentence for each main metric that no setting changes."""
     sentences = []
     for metric in sweep.shown:
-        grid = MetricGrid.of(sweep, metric)
-        if sweep.factors and not grid.factors and all(part.has(metric) for part in sweep.parts):
+        if is_constant(sweep, metric):
             everywhere = all(spread.n for spread in sweep.spreads(metric).values())
-            text = f"{capital(quantity(metric).words)}: {grid.spreads[()].text(metric)}"
+            value = MetricGrid.of(sweep, metric).spreads[()].text(metric)
+            text = f"{capital(quantity(metric).words)}: {value}"
             sentences.append(text if everywhere else f"{text}, where it is defined")
     return sentences
+
+
+def ends(grid: MetricGrid) -> tuple[Setting, Setting]:
+    """Return the settings at which a metric is lowest and highest."""
+    means = {key: spread.mean for key, spread in grid.spreads.items()}
+    return min(means, key=means.__getitem__), max(means, key=means.__getitem__)
+
+
+def is_change(low: float, high: float) -> bool:
+    """Tell whether two values differ by enough to matter."""
+    return high - low > _LEAST_CHANGE * max(abs(low), abs(high))
+
+
+def _is_moved(sweep: Sweep, metric: str) -> bool:
+    grid = MetricGrid.of(sweep, metric)
+    if not grid.factors or is_companion(metric) or metric in _UNINFORMATIVE:
+        return False
+    low, high = (grid.spreads[end] for end in ends(grid))
+    # Its intervals are over the noise's draws. Others are over images, which the settings share.
+    if metric == "scale_ratio" and low.ci_high >= high.ci_low:
+        return False
+    return is_change(low.mean, high.mean)
+
+
+def movers(grid: MetricGrid) -> list[str]:
+    """Return the factors that change a metric by enough to matter. In a search, where none varies alone, all do."""
+    found = []
+    for factor in grid.factors:
+        lines = grid.split([name for name in grid.factors if name != factor]).values()
+        means = [[spread.mean for spread in line.spreads.values()] for line in lines]
+        if any(len(own) == 1 or is_change(min(own), max(own)) for own in means):
+            found.append(factor)
+    return found or grid.factors
+
+
+def moved(sweep: Sweep) -> list[str]:
+    """Return the main metrics that the swept settings change by enough to matter, in their order."""
+    return [metric for metric in sweep.shown if _is_moved(sweep, metric)]
+
+
+def with_audits_order(sweep: Sweep) -> Sweep:
+    """Return a sweep of audits with what its settings move first, and the checks of the noise last.
+
+    One audit leads with those checks. With correct noise they are alike in every setting, so a sweep does not.
+    """
+    if not sweep.is_plain_audit:
+        return sweep
+    changed, names = moved(sweep), list(sweep.metrics)
+    if "bas" in names and sweep.has("bas_expected"):  # without which BAS cannot be read
+        names.insert(names.index("bas") + 1, "bas_expected")
+    place = {name: index for index, name in enumerate(_AUDITS_FIRST)}
+    names.sort(key=lambda name: (name not in changed, place.get(name, len(place))))
+    return replace(sweep, metrics=names)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,9 +12,11 @@ import pandas as pd
 
 from bodhi_exp.core.intervals import t_interval
 from bodhi_exp.reporting.figures import Drawing
+from bodhi_exp.reporting.folder import Row, whole_rows
+from bodhi_exp.reporting.sweeps.meanings import is_companion
 from bodhi_exp.reporting.sweeps.spread import Metrics, Spread, bounds
 from bodhi_exp.reporting.tables import format_estimate
-from bodhi_exp.reporting.words import capital, listed, quantity, setting_in_words
+from bodhi_exp.reporting.words import attack_score, capital, listed, quantity, setting_in_words
 
 Setting = tuple[str, ...]  # a value for each of a sweep's factors
 
@@ -23,7 +25,9 @@ Setting = tuple[str, ...]  # a value for each of a sweep's factors
 class CellResult:
     """The result of one run of a sweep.
 
-    `findings` say why it was flagged, and `error` why it failed. `score` names its main metric.
+    `findings` say why it was flagged, and `error` why it failed. `score` names its main metric, and `concepts` is
+    that setting's value. A comparison has `rows`. Such a row, taken as a cell, has its verdict and conclusions
+    in `texts`, by their metrics' names.
     """
 
     varied: Mapping[str, str]
@@ -39,6 +43,25 @@ class CellResult:
     findings: Sequence[str] = ()
     folder: Path | None = None
     score: str = ""
+    concepts: str = ""
+    rows: Sequence[Row] = ()
+    texts: Mapping[str, str] = field(default_factory=dict)
+
+    def of_rows(self, settings: Sequence[str]) -> list["CellResult"]:
+        """Return a cell for each of its rows, in which those of the rows' `settings` count as swept too."""
+        cells = []
+        for row in whole_rows(self.rows, self.varied, self.metrics):
+            texts = {k: v for k, v in row.metrics.items() if isinstance(v, str)}
+            cell = replace(
+                self,
+                varied={key: str(row.settings.get(key, "")) for key in (*self.varied, *settings)},
+                metrics={k: float(v) for k, v in row.metrics.items() if isinstance(v, int | float)},
+                texts={k: v for k, v in texts.items() if k == "verdict" or k.endswith("conclusion")},
+                rows=(),
+                score="",
+            )
+            cells.append(cell)
+        return cells
 
     @property
     def name(self) -> str:
@@ -62,6 +85,7 @@ class Sweep:
         tradeoff: Two metrics to plot against each other, if any.
         paired: Whether to give what each setting changes, paired by repetition.
         shareable: From a setting's name and value to what a shared page may show of it.
+        chosen: Whether the user or a preset chose the `metrics`. Otherwise they are the task's main ones.
     """
 
     title: str
@@ -74,6 +98,40 @@ class Sweep:
     tradeoff: Sequence[str] = ()
     paired: bool = False
     shareable: Callable[[str, str], str] = lambda _, value: value
+    chosen: bool = True
+
+    @cached_property
+    def by_row(self) -> "Sweep":
+        """The sweep with a cell for each row of its comparisons, or itself if its cells have no rows.
+
+        A comparison's own figures are counts, or are those of its undefended row, so they are never tabulated.
+        """
+        rows = [row for cell in self.cells for row in cell.rows]
+        if not rows:
+            return self
+        keys = dict.fromkeys(key for row in rows for key in row.settings)
+        settings = [key for key in keys if len({row.settings.get(key, "") for row in rows}) > 1]
+        cells = []
+        for cell in self.cells:
+            if cell.rows:
+                cells += cell.of_rows(settings)
+            elif cell.status == "FINISHED":  # another task's
+                cells.append(replace(cell, varied=dict.fromkeys(settings, "") | dict(cell.varied)))
+        if self.chosen:
+            return replace(self, cells=cells)
+        # The rows' main metrics are those that the run repeats.
+        numbers = dict.fromkeys(
+            k for row in rows for k, v in row.metrics.items() if isinstance(v, int | float)
+        )
+        names = [name for name in numbers if not is_companion(name)]
+        main = list(filter(self.has, names)) or names
+        baselines = [f"{name}_baseline" for name in main if f"{name}_baseline" in numbers]
+        return replace(self, cells=cells, metrics=main + baselines)
+
+    @property
+    def is_plain_audit(self) -> bool:
+        """Whether its cells are audits, and nobody chose which of their metrics to show."""
+        return not self.chosen and self.has("scale_declared")
 
     @property
     def unfinished(self) -> int:
@@ -135,13 +193,20 @@ class Sweep:
                 own += [cell.metrics[metric]] if metric in cell.metrics else []
         return {key: {metric: fmean(values)} if values else {} for key, values in runs.items()}
 
+    @cached_property
+    def _known_spreads(self) -> dict[str, dict[Setting, Spread]]:
+        return {}
+
     def spreads(self, metric: str) -> dict[Setting, Spread]:
         """Return a metric for each setting, with the interval that tables and figures show."""
+        if metric in self._known_spreads:
+            return self._known_spreads[metric]
         spreads = {}
         for key, cells in self.groups.items():
             spreads[key] = Spread.of(list(self._repetitions(cells, metric).values()), metric)
             if set(self.repeated) <= {"seed"}:
                 spreads[key] = spreads[key].with_own_intervals([cell.metrics for cell in cells], metric)
+        self._known_spreads[metric] = spreads
         return spreads
 
     def statistics(self) -> pd.DataFrame:
@@ -154,13 +219,30 @@ class Sweep:
         ]
         return pd.DataFrame(rows, columns=[*self.factors, "metric", "n", "mean", "std", "ci_low", "ci_high"])
 
-    def table(self) -> pd.DataFrame:
+    @cached_property
+    def texts(self) -> list[str]:
+        """The names of the verdicts and conclusions that a comparison's rows have."""
+        return list(dict.fromkeys(name for cell in self.cells for name in cell.texts))
+
+    def _verdicts(self) -> dict[str, list[str]]:
+        """Return each setting's verdicts and conclusions, by column."""
+        groups = self.groups.values()
+        columns = {
+            "conclusion": [_tally(c.verdict for c in cells if "works" in c.metrics) for cells in groups],
+            "verdict": [_tally(c.verdict for c in cells if "flagged" in c.metrics) for cells in groups],
+        }
+        for name in self.texts:
+            columns[name] = [_tally(cell.texts.get(name, "") for cell in cells) for cells in groups]
+        return {name: column for name, column in columns.items() if any(column)}
+
+    def table(self, metrics: Sequence[str] | None = None) -> pd.DataFrame:
         """Return one row per setting, as text, under the keys. A figure that some runs lack says so.
 
-        A setting is left blank under the metrics of other `parts`.
+        It has the given `metrics`, or else all that are `shown`. A setting is left blank under those of other `parts`.
         """
+        metrics = self.shown if metrics is None else metrics
         measured = {key: part.shown for part in self.parts for key in part.groups}
-        spreads, rows = {name: self.spreads(name) for name in self.shown}, []
+        spreads, rows = {name: self.spreads(name) for name in metrics}, []
         for key, cells in self.groups.items():
             texts = [
                 own[key].text(name) + _fewer(own[key].n, len(self._repetitions(cells, name)))
@@ -169,17 +251,22 @@ class Sweep:
                 for name, own in spreads.items()
             ]
             rows.append([*key, sum(cell.status == "FINISHED" for cell in cells), *texts])
-        names = [f"{name} (result)" if name in self.factors else name for name in self.shown]
-        table = pd.DataFrame(rows, columns=[*self.factors, "runs", *names])
+        names = [f"{name} (result)" if name in self.factors else name for name in metrics]
+        table, verdicts = pd.DataFrame(rows, columns=[*self.factors, "runs", *names]), self._verdicts()
         # A low score is no sign of a good defence unless the attack concludes so.
-        conclusions = list(map(_conclusions, self.groups.values()))
-        return table.assign(conclusion=conclusions) if any(conclusions) else table
+        for name in metrics:
+            score = attack_score(name)
+            if score and (said := verdicts.pop(f"{name.removesuffix(score)}conclusion", None)):
+                table[name] = [", ".join(filter(None, pair)) for pair in zip(table[name], said, strict=True)]
+        return table.assign(**verdicts)
 
-    def readable(self) -> pd.DataFrame:
+    def readable(self, metrics: Sequence[str] | None = None) -> pd.DataFrame:
         """Return `table` with its headers in words."""
-        words = [*map(setting_in_words, self.factors), "runs", *(quantity(name).words for name in self.shown)]
-        table = self.table()
-        return table.set_axis(list(map(capital, [*words, *table.columns[len(words) :]])), axis=1)
+        metrics = self.shown if metrics is None else metrics
+        words = [*map(setting_in_words, self.factors), "runs", *(quantity(name).words for name in metrics)]
+        table = self.table(metrics)
+        words += [name.replace("_conclusion", ": conclusion") for name in table.columns[len(words) :]]
+        return table.set_axis(list(map(capital, words)), axis=1)
 
     def effects(self) -> pd.DataFrame:
         """Return by how much each setting that differs from the first in one factor changes each metric."""
@@ -214,33 +301,16 @@ class Sweep:
             text += " Seeds are averaged first."
         return text
 
-    def lead(self) -> list[str]:
-        """Return the summary's opening sentences: how many cells finished or were flagged, and caveats."""
-        sentences = [
-            f"{len(self.cells) - self.unfinished} of {len(self.cells)} cells finished, with {self.setup or 'no data'}."
-        ]
-        sentences += [self.note] if self.note else []
-        if audits := [cell for cell in self.cells if "flagged" in cell.metrics]:
-            sentences.append(
-                f"{sum(cell.metrics['flagged'] for cell in audits):.0f} of {len(audits)} audits were flagged. If the "
-                f"noise is correct in all of them, expect at most {sum(cell.alpha for cell in audits):.3g} false "
-                "alarms on average. Cells with the same seed share their draws, so false alarms come in clusters."
-            )
-        ratios = [cell.metrics["noise_to_feature"] for cell in audits if "noise_to_feature" in cell.metrics]
-        if swamped := [ratio for ratio in ratios if ratio > 10]:
-            times = " to ".join(dict.fromkeys(f"{float(f'{end(swamped):.2g}'):,.0f}" for end in (min, max)))
-            sentences.append(
-                f"In {len(swamped)} of {len(audits)} audits the noise swamps the features that get it: it is {times} "
-                "times their spread."
-            )
-        if absent := [name for name in (*self.metrics, *self.tradeoff) if not self.has(name)]:
-            sentences.append(f"No cell has a value for {listed(list(dict.fromkeys(absent)))}.")
-        return sentences
+    @property
+    def progress(self) -> str:
+        """A sentence on how many cells finished, and with which models and data."""
+        finished = len(self.cells) - self.unfinished
+        return f"{finished} of {len(self.cells)} cells finished, with {self.setup or 'no data'}."
 
 
-def _conclusions(cells: Sequence[CellResult]) -> str:
-    """Return what the attacks of one setting concluded, with counts if they disagree."""
-    counts = Counter(cell.verdict for cell in cells if "works" in cell.metrics)
+def _tally(words: Iterable[str]) -> str:
+    """Return what the runs of one setting concluded, with counts if they disagree."""
+    counts = Counter(filter(None, words))
     return ", ".join(
         f"{name} ({count})" if len(counts) > 1 else name for name, count in sorted(counts.items())
     )
