@@ -1,4 +1,4 @@
-"""Spares the libraries work that hundreds of commands would repeat. Commands in processes of their own do it all.
+"""Spares the libraries work that hundreds of commands would repeat. A command that starts a new Python does it all.
 
 Figures are made, but their files are blank. A test that looks at one imports and asks for `real_figures`.
 Likewise, attackers spend next to nothing at any effort, and have a stand-in judge.
@@ -15,6 +15,7 @@ from pathlib import Path
 import hydra
 import omegaconf
 import pytest
+from alembic.script import ScriptDirectory
 from fontTools import subset
 from hydra._internal import config_loader_impl, defaults_list
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
@@ -27,6 +28,8 @@ from torch.nn import functional
 from bodhi_exp.app.config.sources import CONF
 from bodhi_exp.attacks import effort
 from bodhi_exp.attacks.pixels import judge, reconstruction
+from bodhi_exp.data import photos
+from bodhi_exp.data.sample import Sample
 from bodhi_exp.reporting import figures
 
 _load, _merge, _render = OmegaConf.load, ConfigLoaderImpl._compose_config_from_defaults_list, figures.render
@@ -36,7 +39,8 @@ REAL_BUDGETS, _LEAST = (
     effort.Budget(6, 6, 1, 4, 2, victims=1000, charts=8, encoder_gflops=13),
 )
 _UNCHANGING = str(CONF), *hydra.__path__
-_defaults, _merged, _laid_out = {}, {}, set()
+_get_heads = ScriptDirectory.get_heads
+_defaults, _merged, _heads, _laid_out = {}, {}, {}, set()
 
 
 @cache
@@ -93,6 +97,12 @@ def _copy_metadata(metadata, memo):
     return other
 
 
+def _find_last_migration_once(scripts):
+    if scripts.dir not in _heads:
+        _heads[scripts.dir] = _get_heads(scripts)
+    return _heads[scripts.dir]
+
+
 @cache
 def _blank_files():
     Image.new("L", (1, 1)).save(png := io.BytesIO(), "png")
@@ -126,6 +136,15 @@ class SmallJudge:
         return functional.normalize(thumbnail.flatten(), dim=0)
 
 
+_BUILT_IN, _read_image = {photo.source for photo in Sample().listing()}, photos.read_image
+_read_built_in = cache(_read_image)
+
+
+def _decode_built_in_photographs_once(source, *options):
+    is_built_in = isinstance(source, Path) and source in _BUILT_IN
+    return _read_built_in(source, *options).copy() if is_built_in else _read_image(source, *options)
+
+
 def take():
     effort.BUDGETS.update(dict.fromkeys(REAL_BUDGETS, _LEAST))
     reconstruction.judge_named = lambda name: (
@@ -139,6 +158,9 @@ def take():
     ConfigLoaderImpl._compose_config_from_defaults_list = _merge_once
     defaults_list._create_interpolation_map = _known_choices_if_needed
     figures.render = _lay_out_each_kind_once
+    photos.read_image = _decode_built_in_photographs_once
+    # Each new MLflow store would load all of its migrations again, to learn which is the last.
+    ScriptDirectory.get_heads = _find_last_migration_once
     # Waiting for the disk guards only against a loss of power.
     event.listen(Engine, "connect", lambda database, _: database.execute("PRAGMA synchronous = OFF"))
     # A PDF places its glyphs itself, and reading these tables takes longer than drawing the figure.

@@ -54,16 +54,20 @@ class PrincipalComponents:
 
 def ridge(inputs: Tensor, targets: Tensor, held_out: Tensor, penalties: Tensor = PENALTIES) -> Tensor:
     """Return the weights, at the penalty that does best on the rows `held_out` when fitted without them."""
+    if len(inputs) < inputs.shape[1]:  # the weights lie in the span of the rows, which is a smaller problem
+        span, coordinates = torch.linalg.qr(inputs.double().T)
+        within: Tensor = span @ ridge(coordinates.T, targets.double(), held_out, penalties)
+        return within.to(inputs.dtype)
 
     def products(rows: Tensor) -> tuple[Tensor, Tensor]:
         return (inputs[rows].T @ inputs[rows]).double(), (inputs[rows].T @ targets[rows]).double()
 
     (gram, cross), (held_gram, held_cross) = products(~held_out), products(held_out)
     values, vectors = torch.linalg.eigh(gram)
-    cross_turned, held_turned = vectors.T @ cross, vectors.T @ held_cross
+    turned = vectors.T @ cross
     # The held-out squared error, less a constant, without ever forming the predictions.
-    quadratic = (vectors.T @ held_gram @ vectors) * (cross_turned @ cross_turned.T)
-    linear = (cross_turned * held_turned).sum(dim=1)
+    quadratic = (vectors.T @ held_gram @ vectors) * (turned @ turned.T)
+    linear = (turned * (vectors.T @ held_cross)).sum(dim=1)
     penalties = penalties * max(1, len(inputs))
     shrink = 1 / (values.clamp(min=0) + penalties[:, None])
     errors = ((shrink @ quadratic) * shrink).sum(dim=1) - 2 * shrink @ linear

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from bodhi_exp.app.main import main
+from tests import shortcuts
 
 RUN = [sys.executable, str(Path(__file__).parents[2] / "run.py")]
 _FORKS = multiprocessing.get_context("forkserver")
@@ -32,6 +33,7 @@ def _command(arguments, environment):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # background shells ignore it
     os.dup2(os.open("stderr.txt", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     sys.argv[1:] = arguments
+    shortcuts.take()
     try:
         main()
     finally:  # a forked process, unlike a real one, would wait for joblib's idle workers to time out

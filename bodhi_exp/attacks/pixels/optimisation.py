@@ -19,6 +19,7 @@ from bodhi_exp.core.progress import batches, track
 _RATE, _LEVELS, _MOST_ROWS = 0.05, 6, 20_000
 _SMOOTHNESS, _COLOUR_SMOOTHNESS, _ANCHOR = (1.3, 0.3), 2.5, 0.3  # the first at the start, and at the end
 _NOISE_PRIOR = 4.0  # how much more the priors weigh where the message is all noise
+_UNHURRIED = 40  # with fewer steps than this, each is longer, and the priors weigh more to match
 _LEAST_EXPLAINED, _CLEAR_GAIN = 0.05, 0.15
 # From brightness and two differences of colour to RGB. Photographs vary most in brightness.
 _COLOURS = torch.tensor([[1, 0.37, 0.21], [1, 0, -0.42], [1, -0.37, 0.21]])
@@ -139,14 +140,16 @@ class PixelOptimiser:
         )
         targets = targets @ comparison.of_message - comparison.offset
         weights = is_sent / is_sent.sum(dim=1, keepdim=True).clamp(min=1)
-        optimiser = torch.optim.Adam(pyramid.levels, _RATE, betas=(0.9, 0.99), eps=1e-12, fused=True)
+        haste = min(max(1, _UNHURRIED / count), 3)
+        prior_weight = max(haste, 1 + _NOISE_PRIOR * comparison.unexplained)
+        optimiser = torch.optim.Adam(pyramid.levels, haste * _RATE, betas=(0.9, 0.99), eps=1e-12, fused=True)
         errors = []
         for step in descend([optimiser], steps, count, warm_up=5):
             pictures = pyramid.pictures()
             rows = torch.stack(list(map(self._rows, self._encoder(pictures, step / count).cpu())))
             squares = (rows @ comparison.of_tokens - targets).square().mean(dim=2)
             error = ((squares * weights).sum(dim=1) + 1e-12).sqrt()
-            priors = (1 + _NOISE_PRIOR * comparison.unexplained) * _priors(pictures, start, step / count)
+            priors = prior_weight * _priors(pictures, start, step / count)
             gradients = self._encoder.gradients((error + priors).sum(), pyramid.levels)
             for level, gradient in zip(pyramid.levels, gradients, strict=True):
                 level.grad = gradient.contiguous()  # the fused step ignores strides
