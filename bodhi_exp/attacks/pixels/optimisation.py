@@ -20,6 +20,7 @@ _RATE, _LEVELS, _MOST_ROWS = 0.05, 6, 20_000
 _SMOOTHNESS, _COLOUR_SMOOTHNESS, _ANCHOR = (1.3, 0.3), 2.5, 0.3  # the first at the start, and at the end
 _NOISE_PRIOR = 4.0  # how much more the priors weigh where the message is all noise
 _UNHURRIED = 40  # with fewer steps than this, each is longer, and the priors weigh more to match
+_RARE, _RARE_WEIGHT = 0.01, 3.0  # a share of the rows, and a multiple of the usual channel's weight
 _LEAST_EXPLAINED, _CLEAR_GAIN = 0.05, 0.15
 # From brightness and two differences of colour to RGB. Photographs vary most in brightness.
 _COLOURS = torch.tensor([[1, 0.37, 0.21], [1, 0, -0.42], [1, -0.37, 0.21]])
@@ -35,6 +36,11 @@ def _on_cells(message: Received, grid: Grid) -> tuple[Tensor, Tensor]:
     placed = message.cells >= 0
     rows = message.values.new_zeros(len(message.mask), message.values.shape[1])
     return rows.index_copy(0, message.cells[placed], message.values[placed]).float(), message.mask > 0
+
+
+def _is_rare(rows: Tensor) -> Tensor:
+    """Mark the channels that have one and the same value in nearly all rows."""
+    return (rows != rows.median(dim=0).values).float().mean(dim=0) < _RARE
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,14 @@ class _Comparison:
             layer = LinearMap.fit(tokens, messages, torch.arange(len(tokens)) < len(tokens) // 5).as_layer()
             weight, bias = layer.weight.T, layer.bias
         mean, spread = moments(messages)
+        # A channel that is nearly always off has next to no spread, and would outweigh all others once it is on.
+        spread = torch.where(_is_rare(messages), spread.clamp(min=spread.median() / _RARE_WEIGHT), spread)
+        effects = (weight / spread).norm(dim=1)
+        shares = torch.where(
+            _is_rare(tokens), _RARE_WEIGHT * effects.median() / effects.clamp(min=1e-30), 1
+        ).clamp(max=1)
+        bias = bias + ((1 - shares) * tokens.mean(dim=0)) @ weight
+        weight = shares[:, None] * weight
         standard, noise = (messages - mean) / spread, (messages - tokens @ weight - bias) / spread
         # Half-way to white, as weak directions hold the fine detail, but less so where they hold noise.
         variances, axes = torch.linalg.eigh(standard.T @ standard / len(standard))
