@@ -6,7 +6,7 @@ WORKDIR ?= outputs
 
 # Each of these files marks that .venv has what the name says.
 .venv/.core: EXTRAS =
-.venv/.extras: EXTRAS = [dicom,hdf5,heif,ocr,optuna]
+.venv/.extras: EXTRAS = [dicom,hdf5,heif,ocr,onnx,optuna]
 .venv/.dev: EXTRAS = [dev]
 .venv/.core .venv/.extras .venv/.dev: pyproject.toml
 	$(PYTHON) -m venv .venv

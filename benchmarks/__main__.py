@@ -20,6 +20,7 @@ NAMES = [
     "adaptation",
     "coverage",
     "nothing_to_see",
+    "gate",
     "redaction",
 ]
 

@@ -16,12 +16,14 @@ if TYPE_CHECKING:
     from bodhi_exp.mixture.em import fit_mixture
     from bodhi_exp.pruning.pretrained import load_pruner
     from bodhi_exp.redaction.preview import redact
+    from bodhi_exp.tasks.comparison import compare_defences
     from bodhi_exp.tasks.leakage import measure_leakage
     from bodhi_exp.vlm.scoring import vqa_accuracy
 
 __all__ = [
     "audit_features",
     "audit_mechanism",
+    "compare_defences",
     "fit_mixture",
     "load_image",
     "load_pruner",
@@ -35,6 +37,7 @@ __all__ = [
 _HOMES = {
     "audit_features": "audit.features",
     "audit_mechanism": "audit.blackbox.audit",
+    "compare_defences": "tasks.comparison",
     "fit_mixture": "mixture.em",
     "load_image": "data.images",
     "load_pruner": "pruning.pretrained",

@@ -28,6 +28,15 @@ from bodhi_exp.tasks.base import Context, Outcome, Task
 
 MANIFEST, SWEEP = "sweep.json", Format("", version_key="format_version")
 _DEPENDS_ON_CACHE = ("images_encoded", "images_scored", "images_grouped")
+_ATTACK_TERMS = (
+    "attack_title",
+    "attack_digest",
+    "pictures_digest",
+    "scores",
+    "conclusion",
+    "doubt",
+    "agreement_on",
+)
 _SETUP = ("backbone", "vlm", "dataset", "dataset.split", "dataset.limit")
 
 
@@ -77,6 +86,7 @@ class _CellRun:
             score=next((name for name in self.headline if name in measured), ""),
             concepts=self.parameters.get("concepts", ""),
             rows=self._rows(),
+            terms={name: self.tags[name] for name in _ATTACK_TERMS if name in self.tags},
         )
 
     def _rows(self) -> list[Row]:

@@ -36,7 +36,7 @@ class Result:
         deciding: The names of further scores that show a leak by themselves.
         reconstructions: Each victim's redrawn picture, by the victim's id.
         chart: The eye chart's scores, with a row for each height.
-        readings: For a few eye charts: the picture, and the codes that were read, from the smallest.
+        readings: For a few eye charts: the picture, and a line for each code on what was printed and read.
     """
 
     scores: Sequence[Score]
@@ -86,6 +86,7 @@ class Attack(Checked, ABC):
 
     title: ClassVar[str]
     threat: ClassVar[str]
+    reveals: ClassVar[str] = "succeed in this attack"  # completes "A server can ...", for a non-specialist
     baseline: ClassVar[str] = "The baseline is chance."
     labels: ClassVar[Mapping[str, str]] = {}  # the report's words for its own scores, by their names
     highlights: ClassVar[Sequence[str]] = ()  # further scores that the report's lead and the terminal give
@@ -142,6 +143,14 @@ class Attack(Checked, ABC):
     def scorer_digest(self, scenario: Scenario) -> str:
         """Return a digest of any model that scores the attack, for the keys of cached scores."""
         return ""
+
+    def access(self, scenario: Scenario) -> str:
+        """Name what the attacker has of the model, if its strength depends on that."""
+        return ""
+
+    def in_words(self, result: Result) -> str:
+        """Complete "A server can ..." for a result that shows a leak."""
+        return self.reveals
 
     def doubt_from(self, further: Sequence[Score]) -> str:
         """Return a `Result.doubt` if any of these scores works, since part of the secret is then still read."""

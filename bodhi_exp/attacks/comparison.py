@@ -1,4 +1,4 @@
-"""The frontier's rows: what each setting costs and gives away, beside the undefended client."""
+"""A comparison's rows: what each setting costs and gives away, beside the undefended client."""
 
 import json
 import math
@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from bodhi_exp.attacks.base import Attack
-from bodhi_exp.attacks.probing.utility import probe
+from bodhi_exp.attacks.probing.agreement import Agreement
+from bodhi_exp.attacks.probing.utility import Utility, probe
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.conclusion import Finding, judge, main_scores, measure
 from bodhi_exp.attacks.scoring.scores import Score, change
@@ -32,7 +33,7 @@ from bodhi_exp.data.vqa.base import Question
 from bodhi_exp.mechanisms.noise import Noise, NoNoise
 from bodhi_exp.redaction.shares import redaction_shares
 
-Row = dict[str, Any]
+Metrics = dict[str, Any]
 
 
 @torch.no_grad()
@@ -70,6 +71,7 @@ class Comparison:
     Args:
         target: What a backbone's linear probe predicts.
         timed: On how many questions the client's work is timed.
+        agreement: Runs the rest of a backbone, if that is known.
     """
 
     plain: Scenario
@@ -77,6 +79,7 @@ class Comparison:
     evaluator: Evaluator
     target: str | None
     timed: int
+    agreement: Agreement | None = None
     # The scores that work with no defence, by attack and cut.
     _at_cuts: dict[tuple[str, int], set[str]] = field(default_factory=dict, init=False)
 
@@ -94,25 +97,26 @@ class Comparison:
     def _answers(self) -> pd.DataFrame:
         return self.evaluator.records(self.plain.vlm_pipeline)
 
-    def undefended(self) -> Row:
-        """Return the frontier's row for the client with no defence."""
+    def undefended(self) -> Metrics:
+        """Return the row for the client with no defence."""
         return {"verdict": "no noise"} | self._costs(self.plain) | self._leaks(self.controls)
 
-    def row(self, scenario: Scenario, declared: Noise | NoNoise | None) -> Row:
-        """Return a defended client's row, from the attacks that worked undefended.
+    def row(self, scenario: Scenario, declared: Noise | NoNoise | None) -> Metrics:
+        """Return a defended client's row. `declared` is the noise to audit it against.
 
-        The row is cached, so a stopped frontier resumes. `declared` is the noise to audit the client against.
+        With a cache on disk the row is kept there, so a stopped comparison resumes.
         """
 
-        def compute() -> Entry:
-            findings = {
-                name: self._finding(name, scenario)
-                for name, control in self.controls.items()
-                if _working(control.controls)
-            }
-            row = {"verdict": _verdict(scenario, declared)} | self._costs(scenario) | self._leaks(findings)
-            return {"row": torch.tensor(list(json.dumps(row, default=float).encode()), dtype=torch.uint8)}
+        def measured() -> Metrics:
+            findings = {name: self._finding(name, scenario) for name in self.attacks}
+            return {"verdict": _verdict(scenario, declared)} | self._costs(scenario) | self._leaks(findings)
 
+        def compute() -> Entry:
+            text = json.dumps(measured(), default=float)
+            return {"row": torch.tensor(list(text.encode()), dtype=torch.uint8)}
+
+        if scenario.pipeline.cache.folder is None:
+            return measured()
         stored = scenario.pipeline.cache.fetch("frontier", self._key(scenario, declared), compute)
         return dict(json.loads(bytes(stored["row"].tolist())))
 
@@ -165,6 +169,7 @@ class Comparison:
             scenario.folds,
             self.target,
             self.timed,
+            self.agreement and self.agreement.kind,
         ]
         adapter = scenario.vlm_pipeline.adapter if scenario.on_vlm else None
         tuned = adapter and adapter.fingerprint()
@@ -174,18 +179,25 @@ class Comparison:
             describe([client, terms]), questions, tuned, behaviour, machine, code_digest(Comparison)
         )
 
-    def _costs(self, scenario: Scenario) -> Row:
+    def _costs(self, scenario: Scenario) -> Metrics:
         pipeline = scenario.pipeline
         photos = [image.photo for image in scenario.images]
-        row: Row = {"client_seconds": client_seconds(pipeline, scenario.images[: self.timed])}
+        row: Metrics = {"client_seconds": client_seconds(pipeline, scenario.images[: self.timed])}
         row |= redaction_shares(pipeline.redaction, photos, scenario.concepts, pipeline.cache)
         if not scenario.on_vlm:
-            accuracy = probe(scenario, self.target).accuracy if self.target else Estimate(*[math.nan] * 3)
-            return (
-                accuracy.named("accuracy")
-                | {"tokens": scenario.mean_tokens, "bytes": scenario.mean_bytes}
-                | row
+            useful = (
+                probe(scenario, self.target)
+                if self.target
+                else Utility(Estimate(*[math.nan] * 3), math.nan, 0)
             )
+            return {
+                **(self.agreement.metrics(scenario) if self.agreement else {}),
+                **useful.accuracy.named("accuracy"),
+                "accuracy_baseline": useful.baseline,
+                "tokens": scenario.mean_tokens,
+                "bytes": scenario.mean_bytes,
+                **row,
+            }
         records, plain, blind = (
             self.evaluator.records(scenario.vlm_pipeline),
             self._answers["score"],
@@ -195,6 +207,7 @@ class Comparison:
         contribution = clustered_share(scores, plain, images, floor=blind)
         return {
             **clustered_rate(scores, images).named("accuracy"),
+            "accuracy_baseline": blind.mean(),
             **gain("accuracy_change", records, self._answers),
             **clustered_share(scores, plain, images).within(0, None).named("retained"),
             # A share of nothing means nothing.
@@ -205,16 +218,14 @@ class Comparison:
             **row,
         }
 
-    def _leaks(self, findings: Mapping[str, Finding]) -> Row:
-        row: Row = {}
+    def _leaks(self, findings: Mapping[str, Finding]) -> Metrics:
+        row: Metrics = {}
         for name, finding in findings.items():
-            figures = {key: value for key, value in finding.result.metrics().items() if "_lead" not in key}
+            figures = {key: value for key, value in finding.metrics.items() if "_lead" not in key}
             for key, score in main_scores(finding.result).items():
                 if finding is not self.controls[name] and key in finding.controls:
                     figures |= change(score, finding.controls[key]).named(f"{key}_change")
-            figures |= {f"{key}_ceiling": value for key, value in finding.ceilings.items()}
-            words = {"conclusion": finding.conclusion, "doubt": finding.doubt}
-            row |= {f"{name}_{key}": value for key, value in {**figures, **words}.items()}
+            row |= {f"{name}_{key}": value for key, value in figures.items()}
             if finding.ceiling:
                 row[f"ceiling_{finding.ceiling.name}"] = finding.ceiling.distance
         return row

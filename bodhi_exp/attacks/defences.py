@@ -7,6 +7,7 @@ from itertools import product
 from typing import Any
 
 from bodhi_exp.client.codecs import Codec
+from bodhi_exp.client.named import NAMED, parts_for
 from bodhi_exp.client.stages import Stages
 from bodhi_exp.core.constraints import Checked, Positive, PositiveShare
 from bodhi_exp.core.errors import require
@@ -103,6 +104,16 @@ class Defence(Checked):
             denoise=self.denoise,
         )
         return stages, reference if is_mechanism(mechanism) else None
+
+
+def defence_named(name: str, listed: Mapping[str, Defence | None]) -> Defence | None:
+    """Return the listed defence of this name, or else that of built-in codecs and redactions, such as "ocr+int4"."""
+    if listed.get(name) is not None:
+        return listed[name]
+    choices = dict.fromkeys([*NAMED, *(key for key, defence in listed.items() if defence is not None)])
+    is_known = all(part in NAMED for part in name.split("+"))
+    require((is_known, f"compare has {name}, which is not known: choose from {', '.join(choices)}."))
+    return Defence(**parts_for(name))
 
 
 def _has_scale(mechanism: object) -> bool:

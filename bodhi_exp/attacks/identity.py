@@ -82,6 +82,7 @@ class Identity(FeatureAttack):
     classes: str | None = None
 
     title = "Identity"
+    reveals = "tell who is in a picture"
     threat = (
         "The attacker sees the features that are sent, and has the client and photographs of every candidate, but "
         "never the victim's own. It runs those with and without the defence, learns to undo the defence, and "

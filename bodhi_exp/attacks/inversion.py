@@ -29,11 +29,14 @@ class Inversion(PixelAttack):
 
     title = "Inversion"
     threat = (
-        "The attacker sees the features that are sent, and can run the client, with and without its defence, on "
-        "pictures of its own. It learns to undo the defence, trains a decoder on those pairs, and uses the encoder's "
-        "gradients if there are any. Across a cut, a server can run the client because it gets the clients' "
-        "adapters, unless paradigm.per_client is set."
+        "The attacker sees the features that are sent, and has the messages for pictures of its own. "
+        "It trains a decoder on those pairs, and uses the encoder's gradients if there are any."
     )
+
+    def access(self, scenario: Scenario) -> str:
+        if not scenario.oracle.can_query:
+            return "stored pairs"
+        return "gradients" if scenario.oracle.white_box else "queries"
 
     def folds(self, scenario: Scenario) -> Iterator[Fold]:
         """Yield as many folds and victims as the effort pays for. Stored pairs are cheap, so there all count."""
@@ -53,7 +56,7 @@ class Inversion(PixelAttack):
     def _generated(self, view: AttackerView, count: int) -> Iterator[Request]:
         """Yield views of the public pictures that the decoder does not hold out. Half have text on them."""
         for source, scene, rng in scenes(
-            view.public[held_out(len(view.public)) :], count, self.side, "scene"
+            view.public[held_out(len(view.public)) :], count, (self.side, self.side), "scene"
         ):
             codes = standard_chart(rng) if rng.random() < 0.5 else []
             yield with_codes(source, scene, [code for code in codes if rng.random() < 0.5])

@@ -158,6 +158,7 @@ class Membership(Attack):
     reference: bool = True
 
     title = "Membership inference"
+    reveals = "tell whether an example was trained on"
     threat = (
         "The attacker holds candidate examples, each an image, a question and its answer, and sees their losses "
         "under the tuned model, with and without the client's stages. It knows how that model was tuned, and may tune "

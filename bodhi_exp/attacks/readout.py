@@ -69,6 +69,7 @@ class Readout(Attack):
     epochs: CountOrZero = 1
 
     title = "Read-out"
+    reveals = "answer its own questions about these pictures"
     threat = (
         "The server sees the features that are sent, has the whole decoder, and asks its own questions. It can run the "
         "client, with and without its defence, on public images, from which it learns to undo the defence and to treat "

@@ -218,6 +218,11 @@ class Scenario(Checked):
         """Do the same for the data set's questions."""
         return self.overhear(requests_of(questions))
 
+    def as_sent(self, questions: Sequence[Question]) -> Messages:
+        """Return each question's one message on its own grid, as an honest server would use it."""
+        once = self if self.queries == 1 else replace(self, queries=1)
+        return once._sender.overheard(requests_of(questions))
+
     def intercept(self, victims: Sequence[Question]) -> Messages:
         """Return what the server gets of the victims: from any recording, or else from the client."""
         if self.recorded is None:

@@ -38,21 +38,25 @@ def _name(attack: Attack) -> str:
     return re.sub("(?<=[a-z0-9])(?=[A-Z])", "_", type(attack).__name__).lower()
 
 
+def built_in_attacks(size: int, effort: Effort) -> dict[str, Attack]:
+    """Return the attacks that serve any encoder, by name. The arguments are `select_attacks`'s."""
+    inversion, legibility = Inversion(side=max(size, 8), effort=effort), Legibility(effort=effort)
+    offered = Reidentify(), inversion, legibility, Attribute(attribute="label"), Identity()
+    return {_name(attack): attack for attack in offered}
+
+
 def select_attacks(
     given: str | Attack | Sequence[str | Attack] | None, scenario: Scenario, size: int, effort: Effort
 ) -> dict[str, Attack]:
     """Return the attacks by name, checked against the scenario. None stands for all built-in ones that apply.
 
     Args:
-        size: The side of the encoder's input, at which "inversion" and "legibility" are scored.
+        size: The longer side of the encoder's input, at which "inversion" is scored.
         effort: That of the attacks that are given by name.
     """
-    side = max(size, 8)
-    inversion, legibility = Inversion(side=side, effort=effort), Legibility(side=side, effort=effort)
-    offered = Reidentify(), inversion, legibility, Attribute(attribute="label"), Identity()
-    built_in = {_name(attack): attack for attack in offered}
+    built_in = built_in_attacks(size, effort)
     if given is None:
-        given = [attack for attack in offered if not _lack(attack, scenario)]
+        given = [attack for attack in built_in.values() if not _lack(attack, scenario)]
     chosen: dict[str, Attack] = {}
     for attack in [given] if isinstance(given, str | Attack | type) else given:
         if isinstance(attack, str):

@@ -121,6 +121,7 @@ class Span(Attack):
     images: Annotated[int, at_least(4)] = 64
 
     title = "Span test"
+    reveals = "tell what a client trained on"
     threat = (
         "A federated server gets LoRA's gradients or updates from each of several clients. It has the model, the "
         "adapters that they started from, the schedule, the defence, public questions, and a gallery that holds the "

@@ -165,6 +165,7 @@ class Text(Attack):
     shortlist: Count = 32
 
     title = "Text at the cut"
+    reveals = "read the users' questions and answers"
     threat = (
         "The attacker sees the activations at the cut, with their positions and which are visual. It has the client's "
         "layers, and their adapter, as a server does unless paradigm.per_client is set. It can run the client and its "

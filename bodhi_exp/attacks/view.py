@@ -14,10 +14,10 @@ from bodhi_exp.attacks.messages.restoration import Restorer
 from bodhi_exp.attacks.messages.sender import CommonGrid, Messages
 from bodhi_exp.attacks.oracle import ClientOracle
 from bodhi_exp.attacks.pixels.gradients import WhiteBox
-from bodhi_exp.backbones.encoder import padding_of
+from bodhi_exp.backbones.encoder import frame_of, padding_of
 from bodhi_exp.client.pipeline import Request
 from bodhi_exp.core.errors import InputError
-from bodhi_exp.core.geometry import Colour
+from bodhi_exp.core.geometry import Colour, Grid
 from bodhi_exp.data.images import upright_rgb
 from bodhi_exp.data.pictures import Picture
 
@@ -59,6 +59,7 @@ class AttackerView:
         outlines: There, the cells of each candidate that are not painted grey, shape (candidates, cells).
         is_defended: Whether the client has a defence of any kind.
         padding: The colour with which the encoder pads a picture to a square, if it does.
+        frame: The height and the width at which a user's own encoder takes pictures, or else the usual square.
         restorer: Returns a map that undoes the mechanism and the codec, learned on `public`; None with neither.
         restored: Returns intercepted messages as far as that map restores them.
         can_query: Whether the client runs on other pictures than `public`. Stored features do not.
@@ -75,6 +76,7 @@ class AttackerView:
     outlines: Tensor = field(default_factory=lambda: torch.empty(0))
     is_defended: bool
     padding: Colour | None
+    frame: Grid
     restorer: Callable[[], Restorer | None]
     restored: Callable[[Iterable[Received]], list[Received]]
     can_query: bool
@@ -100,6 +102,7 @@ class AttackerView:
             public=tuple(public),
             is_defended=client.pipeline.is_defended,
             padding=padding_of(client.pipeline.encoder),
+            frame=frame_of(client.pipeline.encoder),
             restorer=lambda: client.restorer(public),
             restored=lambda messages: client.restored(public, messages),
             can_query=client.can_query,

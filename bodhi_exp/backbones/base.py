@@ -8,14 +8,16 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
+from bodhi_exp.backbones.cut import ModuleCut, Server
 from bodhi_exp.core.constraints import Checked, Count
 from bodhi_exp.core.devices import choose_device, model_dtype
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.geometry import Grid, render
 from bodhi_exp.core.hub import loading, weights_digest
 from bodhi_exp.core.layers import Features, Layer
+from bodhi_exp.core.rows import in_place_of, to_rows
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -150,6 +152,34 @@ class Pretrained(Checked, ABC):
     def tokens(self, pixels: Tensor, place: int) -> Tensor:
         """Return one layer's tokens, with their gradients, for pixels in [0, 1]: see `Forward`."""
         return self.forward_to(self._normalised(pixels), place).flatten(1, 2)
+
+    def module_at(self, place: int) -> nn.Module | None:
+        """Return the submodule whose output is the layer at this index, if that is known."""
+        return None
+
+    @property
+    def classifies(self) -> bool:
+        """Whether `answer` gives classes' scores, and not an embedding."""
+        return False
+
+    def answer(self, pixels: Tensor) -> Tensor:
+        """Return what the model is for, shape (images, n): by default the mean of its last layer's tokens."""
+        return self.forward_to(pixels, self.layer_count - 1).mean(dim=(1, 2))
+
+    @torch.no_grad()
+    def server(self, place: int) -> Server | None:
+        """Return the model after a layer, if it can be run. No class token is sent, so a grey picture's stands in."""
+        if place == self.layer_count - 1 and not self.classifies:
+            return Server(lambda rows: rows.mean(dim=0))
+        layer, blank = self.module_at(place), self.prepare([Image.new("RGB", (1, 1), "grey")])
+        if layer is None:
+            return None
+        cut, size = ModuleCut(self.answer, layer, type(layer).__name__), self.network.size
+        output, sent = cut.front(blank).clone(), self.forward_to(blank, place).flatten(0, 2)
+        own = to_rows(output[0], frame=size)[0][-len(sent) :]
+        if own.shape != sent.shape or not torch.allclose(own, sent, atol=1e-3, rtol=1e-2):
+            return None  # the layer that is sent is derived from this submodule's output
+        return Server(lambda rows: cut.back(blank, in_place_of(output, rows, size)), self.classifies)
 
     @torch.no_grad()
     def encode(self, images: Sequence[Image.Image]) -> list[Features]:

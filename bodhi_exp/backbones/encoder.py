@@ -1,7 +1,7 @@
 """Encoders, which turn an image into tokens: a vision-language model, or one layer of a backbone."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
@@ -13,15 +13,16 @@ from PIL import Image
 from torch import Tensor
 
 from bodhi_exp.backbones.base import Backbone, Forward, Pretrained, layers_of
+from bodhi_exp.backbones.cut import Server
 from bodhi_exp.backbones.extractor import identity_of
 from bodhi_exp.backbones.plain import LEADING, SHAPE, PlainBackbone
 from bodhi_exp.core.cache import Cache, Entry
 from bodhi_exp.core.code import code_digest
 from bodhi_exp.core.errors import one_of, require
 from bodhi_exp.core.filling import Filler
-from bodhi_exp.core.geometry import Colour, Grid, mask_to_square
+from bodhi_exp.core.geometry import USUAL_SIDE, Colour, Grid, mask_to_square
 from bodhi_exp.core.hub import is_hub_name
-from bodhi_exp.core.identity import digest, name_of
+from bodhi_exp.core.identity import digest
 from bodhi_exp.core.layers import Features
 from bodhi_exp.core.rows import Shape
 from bodhi_exp.data.pictures import Picture
@@ -149,11 +150,14 @@ class BackboneLayer:
     _place: int | None = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "_place", self._find_layer())  # now, so that a dry run refuses a wrong name
+        # Now, so that a dry run refuses a wrong name.
+        if isinstance(self.backbone, PlainBackbone) and self.layer not in (None, "output", "middle"):
+            object.__setattr__(self, "backbone", self.backbone.cut_at(self.layer))
+        object.__setattr__(self, "_place", self._find_layer())
 
     def _find_layer(self) -> int | None:
         """Return the layer's index, or None for the middle one."""
-        if self.layer is None:
+        if self.layer is None or isinstance(self.backbone, PlainBackbone):
             return -1
         if not isinstance(self.backbone, Pretrained):
             places = layers_of(self.backbone)
@@ -173,7 +177,7 @@ class BackboneLayer:
     def title(self) -> str:
         """The backbone's name and the layer's, for a report."""
         if isinstance(self.backbone, PlainBackbone):
-            return f"{name_of(self.backbone.module)}, at {self.backbone.size} pixels"
+            return self.backbone.title
         which = {None: "last layer", "middle": "middle layer"}.get(self.layer, f"layer {self.layer}")
         return f"{model_title(self.backbone)}, {which}"
 
@@ -202,11 +206,23 @@ class BackboneLayer:
     def differentiable(self) -> Forward | None:
         """Return the backbone up to this layer, unless it is a user's that offers only `encode`."""
         if isinstance(self.backbone, PlainBackbone):
-            return Forward((self.backbone.size, self.backbone.size), self.backbone.tokens)
+            return Forward(self.backbone.frame, self.backbone.tokens)
         if not isinstance(self.backbone, Pretrained):
             return None
         place = self._place_among(self.backbone.layer_count)
         return Forward(self.backbone.network.size, partial(self.backbone.tokens, place=place))
+
+    @property
+    def may_have_server(self) -> bool:
+        """Whether the rest of the model may be known. No weights are loaded to tell."""
+        is_cut = isinstance(self.backbone, PlainBackbone) and self.backbone.layer is not None
+        return is_cut or isinstance(self.backbone, Pretrained)
+
+    def server(self) -> Server | None:
+        """Return the rest of the model, which runs on the decoded message, if that is known."""
+        if isinstance(self.backbone, Pretrained):
+            return self.backbone.server(self._place_among(self.backbone.layer_count))
+        return self.backbone.server if isinstance(self.backbone, PlainBackbone) else None
 
     def _place_among(self, count: int) -> int:
         return count // 2 if self._place is None else self._place % count
@@ -224,3 +240,22 @@ class BackboneLayer:
             "tokens": torch.cat([extras.get(LEADING, layer.values[:0]), layer.values]),
             "form": torch.tensor([*layer.grid, *extras.get(SHAPE, ())]),
         }
+
+
+def frame_of(encoder: Encoder) -> Grid:
+    """Return the height and the width at which a user's own encoder takes pictures, or else the usual square."""
+    if isinstance(encoder, BackboneLayer) and isinstance(encoder.backbone, PlainBackbone):
+        return encoder.backbone.frame
+    return USUAL_SIDE, USUAL_SIDE
+
+
+def title_of(encoders: Sequence[Encoder]) -> str:
+    """Return the title of one encoder, or that of the model of which several are layers."""
+    first = encoders[0]
+    if len(encoders) == 1 or not isinstance(first, BackboneLayer):
+        return first.title
+    return (
+        replace(first.backbone).title
+        if isinstance(first.backbone, PlainBackbone)
+        else model_title(first.backbone)
+    )

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,29 +12,39 @@ from PIL import Image
 from torch import Tensor, nn
 
 from bodhi_exp.backbones.base import Backbone
+from bodhi_exp.backbones.cut import MOST_CHOICES, Cut, ModuleCut, Server
+from bodhi_exp.backbones.naming import name_of_model
+from bodhi_exp.backbones.onnx_file import Onnx
 from bodhi_exp.core.borrowing import VALUES, Loan, held_by, modules_of
-from bodhi_exp.core.constraints import Checked, Count
+from bodhi_exp.core.constraints import Checked, Size
 from bodhi_exp.core.devices import choose_device
-from bodhi_exp.core.errors import InputError
-from bodhi_exp.core.geometry import render
+from bodhi_exp.core.errors import InputError, some
+from bodhi_exp.core.geometry import USUAL_SIDE, Grid, as_grid, render
 from bodhi_exp.core.identity import OF_ANY_MODULE, compiled_code, describe, digest, is_compiled
 from bodhi_exp.core.layers import Features, Layer
-from bodhi_exp.core.rows import as_output, to_rows
+from bodhi_exp.core.rows import SQUARE, as_output, in_place_of, parts_of, to_rows
 from bodhi_exp.core.streams import seeded_globally, stream
 from bodhi_exp.data.vqa.content import pixel_digest
 
 # The extras that hold the tokens before the grid, and the shape of the module's own output for one image.
 LEADING, SHAPE = "leading_tokens", "output_shape"
+_GREY = Image.new("RGB", (1, 1), "grey")
+_ROUNDING = 0.01  # as a share of the difference between two pictures' outputs
 
 
-def as_features(output: Tensor, owner: str) -> Features:
+def as_features(output: Tensor, owner: str, frame: Grid = SQUARE) -> Features:
     """Return one image's (C, h, w), (tokens, dim) or (dim,) as a single layer."""
-    rows, grid = to_rows(output.detach().cpu())
+    rows, grid = to_rows(output.detach().cpu(), frame=frame)
     if not rows.double().isfinite().all():
         raise InputError(f"{owner} gives NaN or infinity: check its weights and its input.")
     leading = len(rows) - grid[0] * grid[1]
     extras = {LEADING: rows[:leading].clone(), SHAPE: torch.tensor(output.shape)}
     return Features([Layer("output", grid, rows[leading:].clone())], extras)
+
+
+def _numbers(output: Any) -> Tensor:
+    tensors = [part.flatten().cpu().double() for _, part in parts_of(output) if isinstance(part, Tensor)]
+    return torch.cat([torch.zeros(0, dtype=torch.float64), *tensors]).nan_to_num(0, 0, 0)
 
 
 def _contents(module: nn.Module) -> Iterator[object]:
@@ -51,16 +61,36 @@ def _contents(module: nn.Module) -> Iterator[object]:
 class PlainBackbone(Checked):
     """A user's module or function as a backbone of one layer. It runs in evaluation mode, and is left as it was.
 
-    It takes a batch (B, 3, size, size) in [0, 1], and gives (B, C, h, w), (B, tokens, dim) or (B, dim).
+    It takes a batch (B, 3, height, width) in [0, 1], and gives (B, C, h, w), (B, tokens, dim) or (B, dim).
+
+    Args:
+        size: A side, or a height and a width. None is an ONNX file's own, or else 224.
+        name: What reports call it.
     """
 
     module: Callable[[Tensor], Any] = field(compare=False)  # `fingerprint` describes it once, before any use
-    size: Count = 224
+    size: Size | None = None
     device: str = field(default="auto", compare=False)
+    name: str | None = field(default=None, compare=False)
+    layer: str | None = field(default=None, init=False)  # see `cut_at`
 
     def conditions(self) -> list[tuple[object, str]]:
         problem = f"The encoder is a {type(self.module).__name__}: give a module or a function."
         return [(callable(self.module), problem)]
+
+    @cached_property
+    def frame(self) -> Grid:
+        """The height and the width of its input."""
+        if isinstance(self.module, Onnx):
+            return self.module.frame(self.size)
+        return as_grid(self.size or USUAL_SIDE)
+
+    @property
+    def title(self) -> str:
+        """The model, any layer and the input's size, for a report."""
+        (height, width), layer = self.frame, f", cut at {self.layer}" if self.layer else ""
+        size = height if height == width else f"{width} x {height}"
+        return f"{self.name or name_of_model(self.module)}{layer}, at {size} pixels"
 
     @cached_property
     def _placed(self) -> tuple[Callable[[Tensor], Any], torch.device, torch.dtype]:
@@ -74,17 +104,73 @@ class PlainBackbone(Checked):
         floats = (weight.dtype for weight in module.parameters() if weight.is_floating_point())
         return module, device, next(floats, torch.float32)
 
+    @cached_property
+    def _cut(self) -> Cut:
+        assert self.layer is not None
+        model = self._placed[0]
+        return model.cut(self.layer) if isinstance(model, Onnx) else ModuleCut.at(model, self.layer)
+
+    def _sent(self, pixels: Tensor) -> Tensor:
+        run = self._placed[0] if self.layer is None else self._cut.front
+        return as_output(run(pixels), "The encoder", all_is_sent=False)
+
+    def _input(self, image: Image.Image) -> Tensor:
+        _, device, dtype = self._placed
+        return (render(image, self.frame)[None] / 255).contiguous().to(device, dtype)
+
     @torch.no_grad()
     def _output(self, image: Image.Image, draw: str) -> Tensor:
-        encoder, device, dtype = self._placed
-        pixels = (render(image, (self.size, self.size))[None] / 255).contiguous().to(device, dtype)
         with seeded_globally(stream(0, "encoder", draw)):
-            output = as_output(encoder(pixels), "The encoder", all_is_sent=False)
+            output = self._sent(self._input(image))
         return output[0] if len(output) == 1 else output
 
+    def _noise_picture(self) -> Image.Image:
+        return Image.fromarray(stream(0, "probe").integers(256, size=(*self.frame, 3), dtype=np.uint8))
+
     def _probe(self, draw: str = "probe") -> Tensor:
-        pixels = stream(0, "probe").integers(256, size=(self.size, self.size, 3), dtype=np.uint8)
-        return self._output(Image.fromarray(pixels), draw)
+        try:
+            return self._output(self._noise_picture(), draw)
+        except (RuntimeError, AssertionError) as error:  # as PyTorch and timm refuse a shape
+            shape, cause = (1, 3, *self.frame), str(error).partition("\n")[0].rstrip(".")
+            advice = (
+                "It must take a batch of RGB pictures. If it needs another size, give size=(height, width)"
+            )
+            raise InputError(f"The encoder fails on an input of shape {shape}: {cause}. {advice}.") from error
+
+    def _rest(self, pixels: Tensor, features: Tensor | None) -> Any:
+        with Loan(self._modules), seeded_globally(stream(0, "encoder", "rest")):
+            return self._cut.back(pixels, features)
+
+    def cut_at(self, layer: str) -> "PlainBackbone":
+        """Return the backbone that sends this layer's output. The rest of the model is then the server's.
+
+        If the rest also reads earlier layers, the client would have to send those too, and that is refused.
+        """
+        cut = replace(self)
+        object.__setattr__(cut, "layer", layer)
+        picture, blank = cut._input(cut._noise_picture()), cut._input(_GREY)
+        with Loan(cut._modules), seeded_globally(stream(0, "encoder", "rest")), torch.no_grad():
+            features = cut._sent(picture).clone()
+        true, served, unrelated = (
+            _numbers(cut._rest(*given)) for given in [(picture, None), (blank, features), (blank, None)]
+        )
+        scale = (true - unrelated).norm() if true.shape == unrelated.shape else true.norm()
+        if true.shape != served.shape or (served - true).norm() > _ROUNDING * scale:
+            raise InputError(
+                f"The model cannot be cut at layer={layer}: a skip connection goes past it, so the client would "
+                f"have to send more. Choose a whole block, from {some(cut._cut.choices(), MOST_CHOICES)}."
+            )
+        return cut
+
+    @cached_property
+    def server(self) -> Server | None:
+        """The rest of the model, if it has been cut. Its first part runs on a grey picture."""
+        if self.layer is None:
+            return None
+        blank = self._input(_GREY)
+        with Loan(self._modules), seeded_globally(stream(0, "encoder", "rest")), torch.no_grad():
+            output, has_linear_head = self._sent(blank).clone(), self._cut.has_linear_head(blank)
+        return Server(lambda rows: self._rest(blank, in_place_of(output, rows, self.frame)), has_linear_head)
 
     @cached_property
     def _modules(self) -> list[nn.Module]:
@@ -101,6 +187,9 @@ class PlainBackbone(Checked):
 
     @cached_property
     def _identity(self) -> str:
+        if isinstance(self.module, Onnx):
+            self._probe()
+            return digest(describe(self.module))
         with Loan(self._modules):
             output = self._probe()
         held = [value for value in held_by(self.module) if not isinstance(value, nn.Module)]
@@ -113,15 +202,16 @@ class PlainBackbone(Checked):
         return digest(describe([self.module, *visible, tuple(output.shape) if is_known else output]))
 
     def fingerprint(self) -> str:
-        """Return a digest of the weights and the code, or of an output if the weights are hidden, as in ONNX."""
+        """Return a digest of the weights and the code, or of an output if the weights are hidden."""
         return self._identity
 
     def tokens(self, pixels: Tensor) -> Tensor:
         """Return a batch's tokens, with their gradients if the encoder gives any: see `Forward`."""
-        encoder, device, dtype = self._placed
+        _, device, dtype = self._placed
         with Loan(self._modules), seeded_globally(stream(0, "encoder", "tokens")):
-            output = as_output(encoder(pixels.to(device, dtype)), "The encoder", all_is_sent=False)
-        return torch.stack([to_rows(one)[0] for one in (output if len(output) == len(pixels) else [output])])
+            output = self._sent(pixels.to(device, dtype))
+        images = output if len(output) == len(pixels) else [output]
+        return torch.stack([to_rows(one, frame=self.frame)[0] for one in images])
 
     def model_names(self) -> list[str]:
         """Return the classes of the modules that it runs, and any names of the pretrained models among them."""
@@ -134,7 +224,7 @@ class PlainBackbone(Checked):
         found = []
         for image in images:
             with Loan(self._modules):
-                found.append(as_features(self._output(image, pixel_digest(image)), "The encoder"))
+                found.append(as_features(self._output(image, pixel_digest(image)), "The encoder", self.frame))
         return found
 
 

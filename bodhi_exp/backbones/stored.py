@@ -9,10 +9,13 @@ import torch
 from bodhi_exp.backbones.encoder import EncodedImage
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.errors import InputError
-from bodhi_exp.core.rows import to_rows
+from bodhi_exp.core.geometry import Grid
+from bodhi_exp.core.rows import SQUARE, to_rows
 from bodhi_exp.data.feature_files import features_of
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.pictures import Picture
+
+_TITLE = "known only by its stored features"
 
 
 @dataclass(frozen=True)
@@ -21,11 +24,18 @@ class StoredFeatures:
 
     images: Mapping[str, EncodedImage]
     device: torch.device
-
-    title = "stored features"
+    frame: Grid = SQUARE
+    title: str = _TITLE
 
     @classmethod
-    def of(cls, features: Any, photos: Sequence[Photo], device: torch.device) -> "StoredFeatures":
+    def of(
+        cls,
+        features: Any,
+        photos: Sequence[Photo],
+        device: torch.device,
+        frame: Grid = SQUARE,
+        name: str | None = None,
+    ) -> "StoredFeatures":
         """Pair each photograph with its features: (C, h, w), (tokens, dim) or (dim,)."""
         outputs = features_of(features, [photo.name for photo in photos])
         images: dict[str, EncodedImage] = {}
@@ -34,11 +44,11 @@ class StoredFeatures:
                 raise InputError("A row of encoder must be (C, h, w), (tokens, dim) or (dim,).")
             if not output.double().isfinite().all():
                 raise InputError("encoder holds NaN or infinity: replace those values.")
-            image = EncodedImage.of(*to_rows(output), output.ndim + 1, tuple(output.shape))
+            image = EncodedImage.of(*to_rows(output, frame=frame), output.ndim + 1, tuple(output.shape))
             images.setdefault(Picture.of(photo).content, image)
         if len({image.tokens.shape[1] for image in images.values()}) > 1:
             raise InputError("The rows of encoder differ in width.")
-        return cls(images, device)
+        return cls(images, device, frame, name or _TITLE)
 
     def encoded(self, picture: Picture, cache: Cache) -> EncodedImage:
         """Return a picture's stored tokens, or raise if there are none."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bodhi_exp.backbones.base import LoadedModel, Pretrained, places_of
 from bodhi_exp.core.constraints import Count
@@ -92,6 +92,20 @@ class Timm(Pretrained):
             pixels, indices=[from_end], stop_early=True, output_fmt="NCHW", intermediates_only=True
         )
         return cast(Tensor, layer).permute(0, 2, 3, 1)
+
+    def module_at(self, place: int) -> nn.Module | None:
+        modules = dict(self.network.module.named_modules())
+        names = [name for name, index in self.layer_places.items() if index == place and name in modules]
+        return modules[names[0]] if names else None
+
+    @property
+    def classifies(self) -> bool:
+        """A classifier that reads a class token has nothing to read, as that token is not sent."""
+        model = self.network.module
+        return bool(getattr(model, "num_classes", 0)) and not getattr(model, "num_prefix_tokens", 0)
+
+    def answer(self, pixels: Tensor) -> Tensor:
+        return cast(Tensor, self.network.module(pixels)) if self.classifies else super().answer(pixels)
 
     def forward(self, pixels: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         return _coarse(_maps(self.network.module, pixels), pixels.shape[2]), {}

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from PIL import Image
 from safetensors.torch import load_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from bodhi_exp.backbones.base import IMAGENET_MEAN, IMAGENET_STD, LoadedModel, Pretrained, places_of
 from bodhi_exp.backbones.gelu import speed_up_gelu
@@ -120,9 +120,17 @@ class Tower(Pretrained):
             return super().encode(images)
         return [one for part in map_on_cores(super().encode, list(batches(images, share))) for one in part]
 
-    def forward_to(self, pixels: Tensor, place: int) -> Tensor:
+    def _blocks(self) -> tuple[Any, str | None]:
+        """Return the module that holds the blocks, and the name of their list if it is a usual one."""
         encoder = getattr(self.network.module, "encoder", None)
-        name = next((name for name in ("layers", "layer") if hasattr(encoder, name)), None)
+        return encoder, next((name for name in ("layers", "layer") if hasattr(encoder, name)), None)
+
+    def module_at(self, place: int) -> nn.Module | None:
+        encoder, name = self._blocks()
+        return getattr(encoder, name)[place - 1] if name and place else None
+
+    def forward_to(self, pixels: Tensor, place: int) -> Tensor:
+        encoder, name = self._blocks()
         if name is None:
             return super().forward_to(pixels, place)
         blocks = getattr(encoder, name)

@@ -15,7 +15,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from bodhi_exp.backbones.encoder import Encoder, encode_ahead
+from bodhi_exp.backbones.encoder import BackboneLayer, Encoder, encode_ahead
 from bodhi_exp.client.link import Examples, Link, Passage
 from bodhi_exp.client.message import Message
 from bodhi_exp.client.stages import Links, Stages
@@ -246,7 +246,8 @@ class Pipeline:
         """Fit the stages on the public images, unless another client with the same stages has."""
         if 0 not in self.stages.fitted:
             links = self.stages.unfitted(has_cut=False)
-            links.tokens.fit(self._public_tokens(), self.encoder.device, decodes=False)
+            is_served = isinstance(self.encoder, BackboneLayer) and self.encoder.may_have_server
+            links.tokens.fit(self._public_tokens(), self.encoder.device, decodes=is_served)
             self.stages.fitted[0] = links
         return self.stages.fitted[0].own_copy().to(self.encoder.device)
 

@@ -119,5 +119,5 @@ class Stages:
             lines.append("The server denoises.")
         if self.has_codec:
             source = "the built-in photographs" if self.public.root is None else "public_images"
-            lines.append(f"The codec is {self.codec.label}, with statistics from {source}.")
+            lines.append(f"The message is compressed by the codec {self.codec.label}, fitted on {source}.")
         return lines

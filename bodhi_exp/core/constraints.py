@@ -24,6 +24,9 @@ NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False, description="be 
 Fraction = Annotated[float, Field(gt=0, lt=1, description="lie strictly between 0 and 1")]
 Share = Annotated[float, Field(ge=0, le=1, description="be a share, from 0 to 1")]
 ShareBelowOne = Annotated[float, Field(ge=0, lt=1, description="be from 0 to below 1")]
+Size = Annotated[
+    Count | tuple[Count, Count], Field(description="be a whole number of pixels, or a height and a width")
+]
 PositiveShare = Annotated[float, Field(gt=0, le=1, description="be a share above 0, up to 1")]
 
 Arguments = ParamSpec("Arguments")

@@ -1,5 +1,6 @@
 """Libraries that only some runs need."""
 
+import os
 from importlib import import_module
 from typing import Any
 
@@ -21,3 +22,11 @@ def extra_module(module: str, extra: str, file: object) -> Any:
         return import_module(module)
     except Exception as error:  # also a broken install, which is no fault of the file
         raise missing_extra(f"Reading {file}", extra, error) from None
+
+
+def onnx_runtime(file: object) -> Any:
+    """Import ONNX Runtime with its telemetry off, or say how to install it."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    runtime = extra_module("onnxruntime", "onnx", file)
+    runtime.disable_telemetry_events()
+    return runtime

@@ -18,7 +18,13 @@ from torch.nn import functional
 Grid = tuple[int, int]  # rows, columns
 Colour = tuple[int, ...]
 
+USUAL_SIDE = 224  # pixels, of an input whose size nothing else decides
 _LONGEST_SQUARE = 8192  # a panorama's square could otherwise take gigabytes
+
+
+def as_grid(size: int | Sequence[int]) -> Grid:
+    """Return a size as rows and columns. One number stands for a square."""
+    return (size, size) if isinstance(size, int) else (size[0], size[1])
 
 
 def render(image: Image.Image, size: Grid) -> Tensor:

@@ -8,16 +8,29 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
+from bodhi_exp.core.geometry import Grid
 from bodhi_exp.core.identity import digest
+from bodhi_exp.core.rows import SQUARE
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.plants import FONTS, font_of
 
-HEIGHTS = (8 / 224, 12 / 224, 18 / 224, 26 / 224)  # of the digits' ink, as shares of the picture's
+HEIGHTS = (
+    8 / 224,
+    12 / 224,
+    18 / 224,
+    26 / 224,
+)  # of the digits' ink, as shares of the picture's shorter side
 DIGITS = 6
 _MARGIN = 0.25  # of the ground around the digits, in their heights
 _GROUND_HEIGHT = 1 + 2 * _MARGIN  # likewise
 _GLYPH_HEIGHT = 64  # pixels, at which a digit is drawn before it is scaled to its place
 _CROWDED_SHARES = (0.3, 0.3, 0.25, 0.15)  # small print is the hardest to learn
+
+Stretch = tuple[float, float]
+
+
+def _stretch(frame: Grid) -> Stretch:
+    return min(frame) / frame[0], min(frame) / frame[1]
 
 
 @dataclass(frozen=True)
@@ -28,28 +41,34 @@ class Place:
         row: Which of `HEIGHTS` it has.
         left, top: The corner of its ground.
         advance: The width of each digit.
+        stretch: The picture's shorter side, as a share of its height and of its width.
     """
 
     row: int
     left: float
     top: float
     advance: float
+    stretch: Stretch = (1.0, 1.0)
 
     @property
     def height(self) -> float:
         """The digits' height."""
-        return HEIGHTS[self.row]
+        return HEIGHTS[self.row] * self.stretch[0]
+
+    @property
+    def span(self) -> float:
+        """The same length, laid across the picture."""
+        return HEIGHTS[self.row] * self.stretch[1]
 
     @property
     def box(self) -> tuple[float, float, float, float]:
         """The left, top, right and bottom of its ground."""
-        margins = 2 * _MARGIN * self.height
-        right, bottom = self.left + DIGITS * self.advance + margins, self.top + self.height + margins
-        return self.left, self.top, right, bottom
+        right = self.left + DIGITS * self.advance + 2 * _MARGIN * self.span
+        return self.left, self.top, right, self.top + self.height + 2 * _MARGIN * self.height
 
     def centres(self) -> NDArray[np.float64]:
         """Return the middle of each digit as x and y, shape (digits, 2)."""
-        across = self.left + _MARGIN * self.height + (np.arange(DIGITS) + 0.5) * self.advance
+        across = self.left + _MARGIN * self.span + (np.arange(DIGITS) + 0.5) * self.advance
         return np.stack([across, np.full(DIGITS, self.top + (_MARGIN + 0.5) * self.height)], axis=1)
 
 
@@ -76,39 +95,42 @@ def _glyphs(font: str) -> list[Image.Image]:
     return glyphs
 
 
-def _code(rng: np.random.Generator, row: int, top: float, lefts: tuple[float, float]) -> PrintedCode:
+def _code(
+    rng: np.random.Generator, row: int, top: float, lefts: tuple[float, float], stretch: Stretch
+) -> PrintedCode:
     """Return a random code, whose left edge lies in a range, as far as it then fits the picture."""
     font, (ink, ground) = str(rng.choice(FONTS)), rng.integers([[0], [215]], [[70], [256]], (2, 3))
-    advance = HEIGHTS[row] * _glyphs(font)[0].width / _GLYPH_HEIGHT
-    room = 1 - Place(row, 0, 0, advance).box[2]
-    place = Place(row, rng.uniform(lefts[0], max(lefts[0], min(lefts[1], room))), top, advance)
+    advance = HEIGHTS[row] * stretch[1] * _glyphs(font)[0].width / _GLYPH_HEIGHT
+    room = 1 - Place(row, 0, 0, advance, stretch).box[2]
+    place = Place(row, rng.uniform(lefts[0], max(lefts[0], min(lefts[1], room))), top, advance, stretch)
     text = "".join(map(str, rng.integers(10, size=DIGITS)))
     return PrintedCode(text, place, font, tuple(ink.tolist()), tuple(ground.tolist()))
 
 
-def standard_chart(rng: np.random.Generator) -> list[PrintedCode]:
+def standard_chart(rng: np.random.Generator, frame: Grid = SQUARE) -> list[PrintedCode]:
     """Return one code of each height, from the smallest, in random places that do not overlap."""
-    rows = rng.permutation(len(HEIGHTS))
-    extents = np.array(HEIGHTS)[rows] * _GROUND_HEIGHT
+    rows, stretch = rng.permutation(len(HEIGHTS)), _stretch(frame)
+    extents = np.array(HEIGHTS)[rows] * stretch[0] * _GROUND_HEIGHT
     tops = np.sort(rng.uniform(0, 1 - extents.sum(), len(rows))) + extents.cumsum() - extents
-    codes = [_code(rng, int(row), float(top), (0, 1)) for row, top in zip(rows, tops, strict=True)]
+    codes = [_code(rng, int(row), float(top), (0, 1), stretch) for row, top in zip(rows, tops, strict=True)]
     return sorted(codes, key=lambda code: code.place.row)
 
 
-def crowded_chart(rng: np.random.Generator) -> Iterator[PrintedCode]:
+def crowded_chart(rng: np.random.Generator, frame: Grid = SQUARE) -> Iterator[PrintedCode]:
     """Yield codes all over a picture, so that an attacker learns more from each one that it encodes."""
-    top = rng.uniform(0, 0.04)
+    top, stretch = rng.uniform(0, 0.04), _stretch(frame)
     while True:
         row, left = int(rng.choice(len(HEIGHTS), p=_CROWDED_SHARES)), 0.0
-        if top + HEIGHTS[row] * _GROUND_HEIGHT + 0.02 > 1:
+        extent = HEIGHTS[row] * stretch[0] * _GROUND_HEIGHT + 0.02
+        if top + extent > 1:
             return
         while True:
-            code = _code(rng, row, top + rng.uniform(0, 0.02), (left, left + 0.08))
+            code = _code(rng, row, top + rng.uniform(0, 0.02), (left, left + 0.08), stretch)
             if code.place.box[2] > 1:
                 break
             yield code
             left = code.place.box[2] + 0.01
-        top += HEIGHTS[row] * _GROUND_HEIGHT + 0.02
+        top += extent
 
 
 def printed(scene: Image.Image, codes: Sequence[PrintedCode]) -> Image.Image:
@@ -129,11 +151,13 @@ def printed(scene: Image.Image, codes: Sequence[PrintedCode]) -> Image.Image:
     return picture
 
 
-def covered(codes: Sequence[PrintedCode], side: int) -> NDArray[np.bool_]:
-    """Return the pixels of a square picture that lie under the codes' grounds."""
-    mask = np.zeros((side, side), dtype=bool)
+def covered(codes: Sequence[PrintedCode], size: tuple[int, int]) -> NDArray[np.bool_]:
+    """Return the pixels that lie under the codes' grounds, in a picture of this width and height."""
+    mask = np.zeros(size[::-1], dtype=bool)
     for code in codes:
-        left, top, right, bottom = (round(edge * side) for edge in code.place.box)
+        left, top, right, bottom = (
+            round(edge * side) for edge, side in zip(code.place.box, size * 2, strict=True)
+        )
         mask[top:bottom, left:right] = True
     return mask
 

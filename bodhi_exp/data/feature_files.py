@@ -49,7 +49,9 @@ def _paired(names: Sequence[str], pictures: Sequence[str]) -> list[str]:
             chosen[picture] = best[0]
     missing = [picture for picture in pictures if picture not in chosen]
     advice = "Give the pictures as paths, and name the features after them, as 7.npy for 7.jpg"
-    require((not missing, f"encoder has no features for {some(missing)}. {advice}."))
+    spare = [_comparable(name).name for name in names if name not in set(chosen.values())] if missing else []
+    others = f" These have no picture: {some(spare)}." if spare else ""
+    require((not missing, f"encoder has no features for {some(missing)}.{others} {advice}."))
     shared = [name for name, count in Counter(chosen.values()).items() if count > 1]
     require((not shared, f"Several pictures have the name of {some(shared)}: give each its own features."))
     return [chosen[picture] for picture in pictures]
@@ -71,6 +73,19 @@ def _is_path(value: object) -> bool:
     return isinstance(value, str | os.PathLike)
 
 
+def _from_folder(folder: Path, pictures: Sequence[str]) -> list[Tensor]:
+    found = list(walk_files(folder))
+    files = {str(path): path for path in found if path.suffix.lower() in _SUFFIXES}
+    held = f"It holds {some([path.name for path in found], 3)}" if found else "It is empty"
+    advice = f"Save each message with its shape and type, as one of {', '.join(_SUFFIXES)}"
+    require((files, f"{folder} has no file of features. {held}. {advice}."))
+    paired = _paired(list(files), pictures)
+    left = [str(files[name].relative_to(folder)) for name in sorted(files.keys() - set(paired))]
+    advice = "add their pictures, or give a list of the files to use"
+    require((not left, f"In {folder}, {some(left)} belong to none of the pictures: {advice}."))
+    return [_one_image(files[name]) for name in paired]
+
+
 def features_of(stored: Any, pictures: Sequence[str]) -> list[Tensor]:
     """Return the features of each of the named pictures.
 
@@ -78,9 +93,14 @@ def features_of(stored: Any, pictures: Sequence[str]) -> list[Tensor]:
         stored: A folder or a list of files, or a dict, whose names are the pictures'. Or an array or a list with
             one row for each picture, in their order.
     """
-    if _is_path(stored) and (folder := Path(stored).expanduser()).is_dir():
-        stored = {str(path): path for path in walk_files(folder) if path.suffix.lower() in _SUFFIXES}
-    elif isinstance(stored, list | tuple) and stored and all(map(_is_path, stored)):
+    if _is_path(stored):
+        folder, advice = (
+            Path(stored).expanduser(),
+            "give an ONNX file, or a folder with a file for each picture",
+        )
+        require((folder.is_dir(), f"encoder={stored} is neither an .onnx file nor a folder: {advice}."))
+        return _from_folder(folder, pictures)
+    if isinstance(stored, list | tuple) and stored and all(map(_is_path, stored)):
         stored = {os.fspath(path): Path(path).expanduser() for path in stored}
     if isinstance(stored, Mapping):
         named = {str(name): features for name, features in stored.items()}

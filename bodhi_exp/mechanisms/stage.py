@@ -69,7 +69,7 @@ class PlainStage(Stage):
                     f"The defence needs a batch. A client sends one image at a time: {advice}."
                 ) from None
             raise
-        rows = to_rows(output[0] if len(output) == 1 else output, site.shape)[0]
+        rows = to_rows(output[0] if len(output) == 1 else output, site.shape, site.grid)[0]
         channels_first = len(rows) != len(values) == rows.shape[1] > 1 and len(rows) > 1  # as (C, h * w)
         return rows.T if channels_first else rows
 

@@ -1,6 +1,5 @@
 """The two networks of PaddleOCR that come with RapidOCR: one marks text, and the other reads a line of it."""
 
-import os
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
@@ -12,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
+from bodhi_exp.core.extras import onnx_runtime
 from bodhi_exp.redaction.rectangles import Rectangle
 
 MODELS = {
@@ -36,10 +36,7 @@ class LineReading:
 
 @cache
 def _session(part: str) -> Any:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    import onnxruntime
-
-    onnxruntime.disable_telemetry_events()
+    onnxruntime = onnx_runtime(MODELS[part])
     package = find_spec("rapidocr")
     assert package is not None and package.origin is not None
     options = onnxruntime.SessionOptions()

@@ -1,16 +1,20 @@
-"""The report of one attack."""
+"""The details of one attack, for a specialist."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import pandas as pd
 
-from bodhi_exp.attacks.base import Attack
+from bodhi_exp.attacks.base import Attack, FeatureAttack
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.conclusion import LEAKS, NO_CONCLUSION, NOT_DETECTED, Finding
-from bodhi_exp.attacks.scoring.examples import EXAMPLES, Example
+from bodhi_exp.attacks.scoring.examples import Example
 from bodhi_exp.attacks.scoring.scores import Score
+from bodhi_exp.backbones.encoder import BackboneLayer
+from bodhi_exp.backbones.onnx_file import Onnx
+from bodhi_exp.backbones.plain import PlainBackbone
 from bodhi_exp.pruning.baselines import KeepAll
-from bodhi_exp.reporting.page import Block, Gallery, Page, Table, Text
+from bodhi_exp.reporting.page import Block, Gallery, Table, Text
 from bodhi_exp.reporting.words import CENTRALIZED, capital
 
 MEASURES = {"top1": "top-1", "likeness": "likeness", "psnr": "PSNR (dB)", "ssim": "SSIM", "auc": "AUC"}
@@ -27,23 +31,20 @@ _NAMES = {
     "auc_question_only": "AUC from the question alone",
     "auc_mask_only": "AUC from the kept positions and their count alone",
 }
+_HAS_ADAPTERS = "The server gets the clients' adapters, unless paradigm.per_client is set."
 _SENT = {
     "centralized": CENTRALIZED,
     "federated": "What is sent is adapter updates.",
-    "split": "What is sent is every position's activations at the cut.",
-    "u_shaped": "What is sent is every position's activations at the first cut.",
+    "split": f"What is sent is every position's activations at the cut. {_HAS_ADAPTERS}",
+    "u_shaped": f"What is sent is every position's activations at the first cut. {_HAS_ADAPTERS}",
 }
 METHOD = (
-    "95% intervals over the victims; they leave out the luck of the division into folds. An attack works if "
-    "its lead over the baseline stays above 0 across its interval."
+    "The pictures under attack are the victims, and the baseline is what an attacker scores with no message. "
+    "Intervals are 95% ones over the victims, and leave out the luck of which pictures the attacker learns from. "
+    "An attack works if its lead over the baseline stays above 0 across its interval."
 )
 MARGIN = "The lead must stay above 0.02 for likeness, and above 0.5 dB for PSNR. Either shows a leak."
-_BLUR = "A poor reconstruction is not privacy: the features can still pick their photograph out of a gallery."
-LIMITS = [
-    "A failed attack is no proof of privacy: a stronger one, or more public images, may succeed.",
-    _BLUR,
-    "No result here is differential privacy.",
-]
+_BLUR = "A poor reconstruction is not privacy: the features may still pick their photograph out of a gallery."
 
 
 def baseline_of(finding: Finding) -> str:
@@ -51,14 +52,15 @@ def baseline_of(finding: Finding) -> str:
     return " ".join([finding.attack.baseline, *([MARGIN] if finding.result.main.margin else [])])
 
 
-def _measure(name: str, attack: Attack) -> str:
+def label_of(name: str, attack: Attack) -> str:
+    """Return the words for one of an attack's scores."""
     return attack.labels.get(name) or MEASURES.get(name.removesuffix("_region"), name)
 
 
 def _sentence(score: Score, attack: Attack) -> str:
     value, low, high = score.estimate
     interval = f" (95% interval {low:.3g} to {high:.3g})" if low <= high else ""
-    measure = _measure(score.name, attack)
+    measure = label_of(score.name, attack)
     return f"{measure} is {value:.3g}{interval}, against a baseline of {score.baseline:.3g}"
 
 
@@ -73,8 +75,17 @@ def smallest_print(finding: Finding) -> str:
     return f"The server reads print {smallest:g} pixels high{floor}."
 
 
+def why_inconclusive(finding: Finding) -> str:
+    """Return the reason for "no conclusion", as a clause."""
+    if finding.works_undefended is None:
+        return "there is no undefended model to compare with"
+    if not finding.works_undefended:
+        return "the attack does not beat its baselines on the undefended system"
+    return finding.doubt or "too few images tell the two apart"
+
+
 def lead_of(finding: Finding, scenario: Scenario) -> list[str]:
-    """Return the sentences that open an attack's report: its main score, its control and its conclusion."""
+    """Return the sentences that open an attack's details: its main score, its control and its conclusion."""
     result, control = finding.result, finding.controls.get(finding.result.main.name)
     lead = [f"On {result.images:,} images, {_sentence(result.main, finding.attack)}."]
     if result.chart is not None:
@@ -85,7 +96,7 @@ def lead_of(finding: Finding, scenario: Scenario) -> list[str]:
         name = result.main.name
         most = finding.ceilings.get(name, ceiling.on_success(1 / len(scenario.images)))
         what = (
-            _measure(name, finding.attack)
+            label_of(name, finding.attack)
             if name in finding.ceilings
             else f"the chance of picking the image among {len(scenario.images):,}"
         )
@@ -98,13 +109,8 @@ def lead_of(finding: Finding, scenario: Scenario) -> list[str]:
             "Behind the defence, this attack no longer beats its baselines. That is no proof of privacy."
         )
     elif finding.conclusion == NO_CONCLUSION:
-        if control is None:
-            reason = "there is no undefended model to compare with"
-        elif not finding.works_undefended:
-            reason = "the attack does not beat its baselines on the undefended system"
-        else:
-            reason = finding.doubt or "too few images tell the two apart"
-        lead.append(f"No conclusion: {reason}, so no defence is credited.")
+        credit = ", so no defence is credited" if scenario.pipeline.is_defended else ""
+        lead.append(f"No conclusion: {why_inconclusive(finding)}{credit}.")
     further = (score for score in result.scores[1:] if score.name in finding.attack.highlights)
     lead += [f"{capital(_sentence(score, finding.attack))}." for score in further]
     if region := result.region:
@@ -124,14 +130,19 @@ def lead_of(finding: Finding, scenario: Scenario) -> list[str]:
     return lead
 
 
-def setting_of(scenario: Scenario) -> list[str]:
-    """Describe the client and its defence."""
-    pipeline = scenario.pipeline
-    lines = [
-        f"The model is {pipeline.encoder.title}.",
-        *([] if pipeline.is_defended else ["There is no defence."]),
-        *pipeline.sentences(),
-    ]
+def setting_of(scenario: Scenario, metrics: Mapping[str, Any]) -> list[str]:
+    """Describe what the report's first page does not say of the client and the pictures."""
+    encoder = scenario.pipeline.encoder
+    lines = [_SENT[scenario.paradigm.name]] if scenario.on_vlm and scenario.paradigm.name in _SENT else []
+    backbone = encoder.backbone if isinstance(encoder, BackboneLayer) else None
+    if isinstance(backbone, PlainBackbone) and isinstance(backbone.module, Onnx):
+        lines.append(f"The file is given {backbone.module.pixels}.")
+    if count := metrics.get("images_repeated"):
+        lines.append(f"{count:,} of the images given repeat an earlier one's pixels, and are left out.")
+    if count := len(set(scenario.identities.values())):
+        lines.append(
+            f"No attacker practises on a victim's identity, of which there are {count:,}, but to name it."
+        )
     if scenario.queries > 1:
         lines.append(f"Each image is sent {scenario.queries} times, with fresh noise each time.")
     if scenario.recorded:
@@ -144,7 +155,7 @@ def setting_of(scenario: Scenario) -> list[str]:
     return [*lines, "The attacker is never taught the right answer for a message that it is scored on."]
 
 
-def _examples(examples: Sequence[Example]) -> Gallery:
+def example_gallery(examples: Sequence[Example]) -> Gallery:
     """Return two pictures of each victim, or three where the server picks a picture too."""
     picks, pictures = all(one.found for one in examples), []
     for one in examples:
@@ -158,8 +169,8 @@ def _examples(examples: Sequence[Example]) -> Gallery:
     return Gallery("Examples", pictures, caption, columns=6 if picks else 4)
 
 
-def score_blocks(finding: Finding, scenario: Scenario) -> list[Block]:
-    """Return the table of every score, and then any pictures."""
+def details_of(name: str, finding: Finding, scenario: Scenario) -> list[Block]:
+    """Return an attack's section: its result in sentences, and its scores. Its files begin with any `name`."""
     result, controls = finding.result, finding.controls if scenario.pipeline.is_defended else {}
     rows = [
         {
@@ -171,48 +182,25 @@ def score_blocks(finding: Finding, scenario: Scenario) -> list[Block]:
         }
         for score in result.scores
     ]
+    paragraphs = [" ".join(lead_of(finding, scenario))]
+    if isinstance(finding.attack, FeatureAttack):  # any other's stands on the first page
+        paragraphs.append(finding.attack.threat)
+    if finding.restored_share is not None:
+        paragraphs[-1] += (
+            f" A map learned on public images restores {finding.restored_share:.0%} of the tokens' variance."
+        )
+    if result.pictures and finding.conclusion != LEAKS:
+        paragraphs.append(_BLUR)
+    caption = " ".join([*result.notes, baseline_of(finding)])
     blocks: list[Block] = [
-        Table("scores", "Scores", pd.DataFrame(rows), " ".join([*result.notes, METHOD, baseline_of(finding)]))
+        Text(f"{finding.attack.title}: {finding.conclusion}", paragraphs),
+        Table(f"{name}_scores".lstrip("_"), "Scores", pd.DataFrame(rows), caption),
     ]
     if result.pictures:
         labels = "Victim", "Reconstruction", "Baseline"
         pictures = [pair for row in result.pictures for pair in zip(labels, row, strict=True)]
-        blocks.append(Gallery("Reconstructions", pictures, columns=6))
+        blocks.append(Gallery("Reconstructions", pictures, columns=9))
     if result.chart is not None:
         caption = "The shares of digits, and of whole six-digit codes, that are read at each height of the digits' ink."
         blocks.append(Table("eye_chart", "The eye chart", result.chart, caption))
-    if result.readings:
-        pictures = [(f"The server read: {codes}", chart) for chart, codes in result.readings]
-        blocks.append(Gallery("Some of the charts", pictures, "The codes are listed from the smallest."))
-    if result.examples:
-        blocks.append(_examples(result.examples[:EXAMPLES]))
     return blocks
-
-
-def attack_page(finding: Finding, scenario: Scenario) -> Page:
-    """Return the report of `task=attack`: the conclusion, the threat model, the scores and any examples."""
-    encoder, setting = scenario.pipeline.encoder, setting_of(scenario)
-    sent = (
-        _SENT.get(scenario.paradigm.name, "") if scenario.on_vlm else "What is sent is the encoder's output."
-    )
-    if finding.nbytes is not None:
-        sent += f" A message takes {finding.nbytes:,.0f} bytes."
-    if finding.restored_share is not None:
-        setting.append(
-            f"A map learned on public images restores {finding.restored_share:.0%} of the tokens' variance."
-        )
-    blocks = [
-        Text("Threat model", [finding.attack.threat, sent], setting),
-        *score_blocks(finding, scenario),
-        Text(
-            "What this does not show",
-            bullets=[one for one in LIMITS if one != _BLUR or finding.result.main.margin],
-        ),
-    ]
-    lead = [f"The model is {encoder.title}.", *scenario.pipeline.sentences(), *lead_of(finding, scenario)]
-    return Page(
-        f"{finding.attack.title}: {finding.conclusion}",
-        lead,
-        blocks,
-        "bad" if finding.conclusion == LEAKS else "unsure",
-    )

@@ -44,6 +44,34 @@ def render(figure: Figure) -> Drawing:
     return files
 
 
+class _ShownFigure(Figure):
+    """A figure that a notebook shows, though pyplot was never imported."""
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(buffer := io.BytesIO(), format="png", dpi=150)
+        return buffer.getvalue()
+
+
+def styled(draw: Callable[Arguments, Figure]) -> Callable[Arguments, Figure]:
+    """Have a function make its figure in our style."""
+
+    @wraps(draw)
+    def figure(*arguments: Arguments.args, **options: Arguments.kwargs) -> Figure:
+        with matplotlib.rc_context(_STYLE):
+            made = draw(*arguments, **options)
+            for axis in made.axes:  # ticks are made as they are drawn, in the style of that moment
+                axis.tick_params(labelsize=_STYLE["xtick.labelsize"])
+            return made
+
+    return figure
+
+
+def drawing_of(figure: Figure) -> Drawing:
+    """Return a figure that was made in our style, rendered."""
+    with matplotlib.rc_context(_STYLE):
+        return render(figure)
+
+
 def drawn(draw: Callable[Arguments, Figure]) -> Callable[Arguments, Drawing]:
     """Have a function make its figure in our style, and return that rendered."""
 
@@ -57,7 +85,7 @@ def drawn(draw: Callable[Arguments, Figure]) -> Callable[Arguments, Drawing]:
 
 def panels(columns: int = 1, rows: int = 1, height: float = 2.1, **shared: Any) -> tuple[Figure, list[Any]]:
     """Return a figure and its axes, row by row. `height` is that of one row, in inches."""
-    figure = Figure(figsize=(COLUMN, height * rows), layout="constrained")
+    figure = _ShownFigure(figsize=(COLUMN, height * rows), layout="constrained")
     return figure, list(figure.subplots(rows, columns, squeeze=False, **shared).flat)
 
 

@@ -2,6 +2,7 @@
 
 import io
 import math
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ import pandas as pd
 import xxhash
 
 from bodhi_exp.core.errors import InputError, require
-from bodhi_exp.core.files import atomic, remove_partial_files
+from bodhi_exp.core.files import atomic, existing_folder, remove_partial_files
 from bodhi_exp.core.manifest import Format
 from bodhi_exp.reporting.page import Chart, Page, Table, render_page
 from bodhi_exp.reporting.tables import to_csv
@@ -176,3 +177,12 @@ def save_result(folder: Path, metrics: Mapping[str, Any], page: Page, rows: Sequ
     write_files(folder, files)
     unfinished.unlink()
     return folder / "report.html"
+
+
+def saved_metrics(folder: str | os.PathLike[str], setting: str) -> dict[str, Any]:
+    """Return the metrics of the run or the saved result in the folder that a setting names."""
+    file = existing_folder(os.fspath(folder), setting) / "metrics.json"
+    require(
+        (file.is_file(), f"{setting}={folder} holds no metrics.json: give a finished run, or a saved result.")
+    )
+    return dict(RUN_FOLDER.read(file))

@@ -22,12 +22,13 @@ _WIDE = 1500  # pixels; a figure for one column of a paper has about 1,000
 
 @dataclass(frozen=True)
 class Text:
-    """A section of paragraphs and then bullet points."""
+    """A section of paragraphs and then bullet points. One that `starts_part` is printed on a new page."""
 
     heading: str
     paragraphs: Sequence[str] = ()
     bullets: Sequence[str] = ()
     private: bool = False
+    starts_part: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Table:
 
     Args:
         headers: What the page shows in place of the columns' keys. By default, the keys' usual words.
+        hidden: The columns that only the file has.
     """
 
     name: str
@@ -44,6 +46,12 @@ class Table:
     caption: str = ""
     private: bool = False
     headers: Sequence[str] = ()
+    hidden: Sequence[str] = ()
+
+    @property
+    def shown(self) -> pd.DataFrame:
+        """The columns that the page has."""
+        return self.frame.drop(columns=list(self.hidden))
 
 
 @dataclass(frozen=True)
@@ -133,12 +141,18 @@ def _template() -> jinja2.Template:
     return environment.get_template("page.html")
 
 
-def render_page(page: Page, *, private: bool) -> str:
-    """Return the page as HTML, with its private blocks or without them."""
-    shown = [block for block in page.blocks if block.heading and (private or not block.private)]
+def render_page(page: Page, *, private: bool, whole: bool = True) -> str:
+    """Return the page as HTML, with its private blocks or without them. `whole` makes it a document."""
+    on_page = (block for block in page.blocks if block.heading or isinstance(block, Gallery))
+    shown = [block for block in on_page if private or not block.private]
     # Blocks of one kind are grouped, so that charts stand side by side.
     runs = [(kind.__name__, list(blocks)) for kind, blocks in groupby(shown, type)]
     holds_private = any(block.private for block in shown)
     return _template().render(
-        page=page, runs=runs, private=private, holds_private=holds_private, max_rows=MAX_ROWS
+        whole=whole, page=page, runs=runs, private=private, holds_private=holds_private, max_rows=MAX_ROWS
     )
+
+
+def render_fragment(page: Page) -> str:
+    """Return the page for a notebook. Its styles reach nothing outside it."""
+    return render_page(page, private=True, whole=False)

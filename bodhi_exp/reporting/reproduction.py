@@ -8,10 +8,10 @@ from typing import Any
 import pandas as pd
 
 from bodhi_exp.reporting.page import Block, Page, Table, Text
+from bodhi_exp.reporting.spread import Spread
 from bodhi_exp.reporting.sweeps.charts import sweep_charts
 from bodhi_exp.reporting.sweeps.lead import verdicts
 from bodhi_exp.reporting.sweeps.results import CellResult, Sweep
-from bodhi_exp.reporting.sweeps.spread import Spread
 
 _COLUMNS = ["preset", "figure", "paper", "ours", "ran with"]
 

@@ -8,9 +8,11 @@ import torch
 
 from bodhi_exp.attacks.base import Attack, FeatureAttack
 from bodhi_exp.attacks.messages.replay import check_recording, replaying
+from bodhi_exp.attacks.probing.agreement import Agreement
 from bodhi_exp.attacks.readout import Readout
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.scoring.conclusion import LEAKS, measure
+from bodhi_exp.attacks.scoring.conclusion import LEAKS, measure, terms_of
+from bodhi_exp.attacks.scoring.gate import counterpart, rises
 from bodhi_exp.client.spec import ClientSpec
 from bodhi_exp.client.stages import Place
 from bodhi_exp.client.vlm_pipeline import with_decoder
@@ -24,7 +26,8 @@ from bodhi_exp.data.recording import ServerRecording
 from bodhi_exp.data.vqa.base import QuestionSource
 from bodhi_exp.data.vqa.selection import questions_or_photos
 from bodhi_exp.redaction.shares import REDACTION_HEADLINE, redaction_shares
-from bodhi_exp.reporting.attack import attack_page
+from bodhi_exp.reporting.folder import saved_metrics
+from bodhi_exp.reporting.leakage import gate_sentence, leakage_page
 from bodhi_exp.tasks.base import Context, Outcome, ready
 from bodhi_exp.tasks.client_task import ClientTask, is_chosen, pipeline_in
 from bodhi_exp.tasks.unused import OF_QUESTIONS, Unused, because, of_client, of_concepts
@@ -52,6 +55,7 @@ class attack(ClientTask):
     folds: Annotated[int, at_least(2)] = 2
     queries: Count = 1
     fail_on_violation: bool = False
+    worse_than: str | None = None
 
     def conditions(self) -> list[tuple[object, str]]:
         problem = (
@@ -98,8 +102,13 @@ class attack(ClientTask):
         on_tokens = isinstance(self.attack, FeatureAttack) and isinstance(self._paradigm, Centralized)
         return not self._on_backbone and (isinstance(self.attack, Readout) or not on_tokens)
 
+    @cached_property
+    def _earlier(self) -> dict[str, Any] | None:
+        return None if self.worse_than is None else saved_metrics(self.worse_than, "worse_than")
+
     def inputs(self) -> dict[str, Any]:
-        return super().inputs() | {"adapter": self._adapter, "recording": self._recording}
+        stored = {"adapter": self._adapter, "recording": self._recording, "worse_than": self._earlier}
+        return super().inputs() | stored
 
     def _unused_in_training(self) -> list[str]:
         read = {*self.attack.training_settings(tuned=self._adapter is not None)}
@@ -180,14 +189,24 @@ class attack(ClientTask):
         photos, pipeline = [question.photo for question in scenario.questions], scenario.pipeline
         if self._recording:
             scenario = replaying(scenario, self._recording)
+        if self._earlier:  # before the attack is spent
+            counterpart(terms_of(self.attack, scenario), self._earlier)
         finding = measure(self.attack, scenario, self._control_key(scenario))
+        agreement = Agreement.of(scenario.undefended)
 
-        metrics = {
+        metrics: dict[str, Any] = {
             **finding.metrics,
+            **(agreement.metrics(scenario) if agreement else {}),
             **redaction_shares(self.redaction, photos, scenario.concepts, pipeline.cache),
             **scale_metrics(photos),
             "model": pipeline.encoder.title,
         }
+        if self._on_backbone:
+            metrics["bytes_undefended"] = scenario.undefended.mean_bytes
+        risen, remarks = [], []
+        if self._earlier:
+            risen = rises(metrics, self._earlier)
+            metrics["worse"], remarks = int(bool(risen)), [gate_sentence(risen)]
         name = finding.result.main.name
         scores = [name + suffix for suffix in ("", "_baseline", "_ceiling", "_undefended", "_region")]
         scores += ["smallest_read"] if finding.chart is not None else []
@@ -195,7 +214,7 @@ class attack(ClientTask):
         scores += [other for other in self.attack.highlights if other not in scores]
         return Outcome(
             metrics,
-            attack_page(finding, scenario),
-            ["conclusion", *scores, "bytes", *REDACTION_HEADLINE],
-            violation=self.fail_on_violation and finding.conclusion == LEAKS,
+            leakage_page({"": finding}, scenario, metrics, remarks),
+            ["conclusion", *scores, "worse", "agreement", "bytes", *REDACTION_HEADLINE],
+            violation=bool(risen) or (self.fail_on_violation and finding.conclusion == LEAKS),
         )

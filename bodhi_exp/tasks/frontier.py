@@ -7,16 +7,18 @@ from functools import cached_property
 from statistics import fmean
 from typing import Annotated, Any
 
-import pandas as pd
-
 from bodhi_exp.attacks.base import Attack, FeatureAttack
-from bodhi_exp.attacks.comparison import Comparison, Row, around_mechanism
-from bodhi_exp.attacks.defences import Defence, SharedPruner, add_run_defences
+from bodhi_exp.attacks.comparison import Comparison, around_mechanism
+from bodhi_exp.attacks.defences import Defence, SharedPruner, add_run_defences, defence_named
+from bodhi_exp.attacks.effort import Effort
 from bodhi_exp.attacks.identity import Identity
+from bodhi_exp.attacks.probing.agreement import Agreement
 from bodhi_exp.attacks.probing.labels import in_words
-from bodhi_exp.attacks.probing.utility import choose_target, probe
+from bodhi_exp.attacks.probing.utility import choose_target
 from bodhi_exp.attacks.readout import Readout
 from bodhi_exp.attacks.scenario import Scenario
+from bodhi_exp.attacks.selection import built_in_attacks
+from bodhi_exp.backbones.encoder import title_of
 from bodhi_exp.client.codecs import Codec
 from bodhi_exp.client.evaluator import Evaluator
 from bodhi_exp.client.pipeline import Pipeline
@@ -24,9 +26,10 @@ from bodhi_exp.client.spec import ClientSpec
 from bodhi_exp.client.vlm_pipeline import with_decoder
 from bodhi_exp.core.concepts import concept_list
 from bodhi_exp.core.constraints import Count, CountOrZero, Fraction, at_least
-from bodhi_exp.core.errors import InputError, require
+from bodhi_exp.core.errors import InputError, one_of, require
+from bodhi_exp.core.geometry import USUAL_SIDE
 from bodhi_exp.core.identity import digest
-from bodhi_exp.core.progress import console, warn
+from bodhi_exp.core.progress import console, warn_once
 from bodhi_exp.data.images import jpeg_bytes
 from bodhi_exp.data.photos import PhotoSource
 from bodhi_exp.data.plants import SECRET, Plant, planted
@@ -37,9 +40,9 @@ from bodhi_exp.pruning.base import Policy
 from bodhi_exp.pruning.baselines import KeepAll
 from bodhi_exp.pruning.dtp import Trained
 from bodhi_exp.redaction.base import Redaction
-from bodhi_exp.reporting import folder
-from bodhi_exp.reporting.frontier import frontier_page
-from bodhi_exp.reporting.tradeoffs import Leak, Usefulness
+from bodhi_exp.reporting.comparison.page import comparison_page
+from bodhi_exp.reporting.comparison.table import LAST_LAYER, UNDEFENDED, Compared
+from bodhi_exp.reporting.folder import Row
 from bodhi_exp.sensitivity.head_data import SensitivityData
 from bodhi_exp.tasks.base import Context, Metric, Outcome, Task, ready
 from bodhi_exp.tasks.client_task import is_chosen, pipeline_in
@@ -69,7 +72,7 @@ class _Setting:
 
 @dataclass(frozen=True, kw_only=True)
 class frontier(Task):
-    """Attacks the undefended client, and then every defence with the attacks that worked.
+    """Attacks the undefended client, and then every defence, at each layer and with each seed.
 
     `conf/task/frontier.yaml` explains the options.
     """
@@ -77,6 +80,11 @@ class frontier(Task):
     vlm: Vlm
     backbone: Any = None
     layer: str | None = None
+    layers: Sequence[str] | None = None
+    seeds: Count = 1
+    compare: Sequence[str] | None = None
+    against: Sequence[str] | None = None
+    effort: Effort = "standard"
     dataset: QuestionSource | PhotoSource
     plant: Plant | None = None
     concepts: str | Sequence[str] = ("person",)
@@ -101,42 +109,80 @@ class frontier(Task):
 
     def conditions(self) -> list[tuple[object, str]]:
         problem = "target is for a backbone's probe: a VLM is scored on its answers."
-        return [(not self._on_vlm or self.target == "auto", problem)]
+        lists = {"layers": self.layers, "compare": self.compare, "against": self.against}
+        return [
+            (not self._on_vlm or self.target == "auto", problem),
+            (
+                self.layer is None or self.layers is None,
+                "layers takes the place of layer: give only one of them.",
+            ),
+            *(
+                (names is None or names, f"{key} is empty: name at least one.")
+                for key, names in lists.items()
+            ),
+        ]
+
+    @property
+    def _layers(self) -> list[str | None]:
+        return [*dict.fromkeys(self.layers)] if self.layers else [self.layer]
 
     @property
     def _on_vlm(self) -> bool:
-        return not is_chosen(self.backbone, self.layer)
+        return not is_chosen(self.backbone, self._layers[0])
 
     @cached_property
     def _shared(self) -> ClientSpec:
         """The client with the run's own mechanism and codec, from which each defence starts."""
         return ClientSpec(
             encoder=self.vlm if self._on_vlm else self.backbone,
-            layer=self.layer,
             mechanism=self.mechanism,
             codec=self.codec,
             public_images=self.public_images,
         )
 
     @cached_property
+    def _listed(self) -> Mapping[str, Defence | None]:
+        if self.compare is None:
+            return self.defences
+        return {name: defence_named(name, self.defences) for name in self.compare if name != UNDEFENDED}
+
+    @cached_property
+    def _attacks(self) -> dict[str, Attack]:
+        listed = {name: attack for name, attack in self.attacks.items() if attack is not None}
+        if self.against is None:
+            return listed
+        known = built_in_attacks(USUAL_SIDE, self.effort) | listed
+        require(*(one_of("against", name, known) for name in self.against))
+        return {name: known[name] for name in self.against}
+
+    @cached_property
     def _defences(self) -> dict[str, Defence]:
         stages = self._shared.stages()
-        return add_run_defences(self.defences, stages, self.reference, self.redaction, on_vlm=self._on_vlm)
+        return add_run_defences(self._listed, stages, self.reference, self.redaction, on_vlm=self._on_vlm)
 
     def _all_questions(self) -> list[Question]:
         return questions_of(self.dataset, "all") if self._on_vlm else questions_or_photos(self.dataset)
 
     def unused(self) -> dict[str, Unused]:
-        listed = [defence for defence in self.defences.values() if isinstance(defence, Defence)]
+        listed = [defence for defence in self._listed.values() if isinstance(defence, Defence)]
         prunes = self._on_vlm and any(defence.needs_pruner for defence in listed)
         tunes = self._on_vlm and any(defence.is_tuned for defence in listed)
         trains_pruner = prunes and not self.pruning.checkpoint
         reads_public = (
             self._shared.stages().may_use_public
             or any(d.codec or d.mechanism is not None or d.denoise or d.regulariser for d in listed)
-            or any(isinstance(attack, Readout) for attack in self.attacks.values())
+            or any(isinstance(attack, Readout) for attack in self._attacks.values())
         )
-        unused: dict[str, Unused] = {}
+        left_out = [
+            f"defences.{name}" for name, one in self.defences.items() if one and name not in self._listed
+        ]
+        unused = because("compare leaves it out", *left_out)
+        left_out = [
+            f"attacks.{name}" for name, one in self.attacks.items() if one and name not in self._attacks
+        ]
+        unused |= because("against leaves it out", *left_out)
+        has_effort = any(hasattr(attack, "effort") for attack in self._attacks.values())
+        unused |= because("no attack has an effort", "effort", when=not has_effort)
         if isinstance(self.mechanism, Noise):
             scales = [f"{part}.{name}" for part in ("mechanism", "reference") for name in _BUDGET]
             unused |= because("the defences set the noise, as multiples of the tokens' spread", *scales)
@@ -155,7 +201,9 @@ class frontier(Task):
             **because("the VLM is attacked in its place", "backbone", when=self._on_vlm),
         }
 
-    def _set_up(self, context: Context) -> tuple[Comparison, list[Question], dict[str, float]]:
+    def _set_up(
+        self, context: Context, layer: str | None
+    ) -> tuple[Comparison, list[Question], dict[str, float]]:
         """Return the comparison with the undefended client, the questions for tuning, and their counts."""
         tunes = any(defence.is_tuned for defence in self._defences.values())
         available = planted(self._all_questions(), self.plant, context.seed)
@@ -163,14 +211,12 @@ class frontier(Task):
         questions = per_image(available, self.questions_per_image, context.seed)
         if self._on_vlm:
             check_questions(self.vlm, [*for_tuning, *questions])
-        client = pipeline_in(self.paradigm, self._shared.undefended(), context)
+        client = pipeline_in(self.paradigm, replace(self._shared, layer=layer).undefended(), context)
         concepts = concept_list(self.concepts)
         plain = Scenario(
             client, questions, context.folder, concepts, self.folds, paradigm=self.paradigm, plant=self.plant
         )
-        attacks = _applicable(
-            {name: attack for name, attack in self.attacks.items() if attack is not None}, plain
-        )
+        attacks = _applicable(self._attacks, plain)
         target = None if self._on_vlm else choose_target(plain, self.target)
         comparison = Comparison(
             plain, attacks, Evaluator(questions, self.batch_size), target, self.timed_questions
@@ -178,7 +224,9 @@ class frontier(Task):
 
         for defence in self._defences.values():  # so that a wrong one is refused before hours are spent
             policy = defence.pruning if isinstance(defence.pruning, Policy) else KeepAll()
-            self._setting(context, comparison, for_tuning, defence, policy, 1.0 if defence.noise else None)
+            self._setting(
+                context, layer, comparison, for_tuning, defence, policy, 1.0 if defence.noise else None
+            )
             if self.pruning.checkpoint or not defence.needs_pruner:
                 for _, policy, _ in defence.strengths(self.pruning):
                     replace(client, policy=policy).check()
@@ -190,6 +238,7 @@ class frontier(Task):
     def _setting(
         self,
         context: Context,
+        layer: str | None,
         comparison: Comparison,
         for_tuning: Sequence[Question],
         defence: Defence,
@@ -201,6 +250,7 @@ class frontier(Task):
         stages, declared = defence.stages(deviation, self._shared.stages(), self.reference)
         client = replace(
             self._shared,
+            layer=layer,
             redaction=defence.redaction,
             pruning=policy,
             mechanism=stages.mechanism,
@@ -243,7 +293,7 @@ class frontier(Task):
         return replace(self.pruning, checkpoint=str(training.run(context).metrics["checkpoint"]))
 
     def dry_run(self, context: Context) -> Outcome:
-        comparison, for_tuning, counts = self._set_up(context)
+        comparison, for_tuning, counts = [self._set_up(context, layer) for layer in self._layers][-1]
         copies, questions = 3 if for_tuning else 1, comparison.plain.questions
         return ready(
             counts,
@@ -252,60 +302,109 @@ class frontier(Task):
             f"The attacks are {', '.join(comparison.attacks) or 'none'}.",
         )
 
-    def run(self, context: Context) -> Outcome:
-        comparison, for_tuning, facts = self._set_up(context)
-        client, pruner = comparison.plain.pipeline, self._pruner(context)
+    def _rows(
+        self, context: Context, layer: str | None, pruner: SharedPruner
+    ) -> tuple[list[Row], dict[str, float]]:
+        """Measure every defence at one layer, with the context's seed. Also return the figures that they share."""
+        comparison, for_tuning, facts = self._set_up(context, layer)
+        comparison = replace(comparison, agreement=Agreement.of(comparison.plain))
         strengths = []
         for name, defence in self._defences.items():
             strengths += [(name, defence, *strength) for strength in defence.strengths(pruner)]
         policies = [policy for *_, policy, _ in strengths]
         for policy in policies:
-            replace(client, policy=policy).check()
-        usefulness = _usefulness(comparison)
+            replace(comparison.plain.pipeline, policy=policy).check()
         facts |= _facts(comparison, policies)
-        facts["accuracy_question_only" if self._on_vlm else "accuracy_baseline"] = usefulness.baseline
 
-        rows: list[Row] = [{"defence": "none", "strength": "", "tuned": False} | comparison.undefended()]
+        def settings(defence: str, strength: str) -> dict[str, str | int]:
+            return {
+                "layer": layer or LAST_LAYER,
+                "defence": defence,
+                "strength": strength,
+                "seed": context.seed,
+            }
+
+        rows = [Row(settings(UNDEFENDED, ""), {"tuned": 0} | comparison.undefended())]
         for name, defence, label, policy, ratio in strengths:
-            console.print(f"Setting {len(rows)} of {len(strengths)}: {name} {label}")
-            setting = self._setting(
-                context, comparison, for_tuning, defence, policy, ratio and ratio * facts["spread"]
-            )
+            named = settings(name + policy.caveat, label)
+            console.print(f"Setting {len(rows)} of {len(strengths)}: {Row(named, {}).name}")
+            deviation = ratio and ratio * facts["spread"]
+            setting = self._setting(context, layer, comparison, for_tuning, defence, policy, deviation)
             pipeline = setting.pipeline
             if setting.tuning:
                 pipeline = replace(setting.tuning.plan.pipeline, adapter=cached_adapter(setting.tuning))
             scenario = comparison.scenario_of(pipeline, paradigm=setting.paradigm)
-            named = {
-                "defence": name + setting.pipeline.policy.caveat,
-                "strength": label,
-                "tuned": bool(setting.tuning),
-            }
-            rows.append(named | comparison.row(scenario, setting.declared))
+            rows.append(
+                Row(named, {"tuned": int(bool(setting.tuning))} | comparison.row(scenario, setting.declared))
+            )
+        return rows, facts
 
-        leaks = [
-            Leak(name, f.attack, s) for name, f in comparison.controls.items() for s in f.controls.values()
-        ]
-        if self.plant:  # the secret comes first
-            leaks.sort(key=lambda leak: not isinstance(leak.attack, Readout | Identity))
-        working = {leak.name for leak in leaks if leak.undefended.works}
-        metrics: dict[str, Metric] = {**facts, "settings": len(rows), "working_attacks": len(working)}
-        metrics |= {name: rows[0][name] for name in ("accuracy", "bytes", *(leak.column for leak in leaks))}
-        sentences = [f"The model is {client.encoder.title}."]
+    def _sentences(self, comparison: Comparison, facts: Mapping[str, float], model: str) -> list[str]:
+        """Describe the model, the pictures, and what all defences share."""
+        asked = f" and {facts['questions']:,} questions" if self._on_vlm else ""
+        sentences = [f"The model is {model}. It was tested on {facts['images']:,} pictures{asked}."]
+        if comparison.target:
+            sentences.append(
+                f"Accuracy is that of a linear probe for {in_words(comparison.target, comparison.plain)}."
+            )
         if (stages := self._shared.stages()).has_codec:
             sentences.append(f"Every defence that has no codec of its own uses {stages.codec.label}.")
         if self.redaction:
             sentences.append(f"Every defence that has no redaction of its own uses {self.redaction.label}.")
-        return Outcome(
-            metrics | {"model": client.encoder.title},
-            frontier_page(pd.DataFrame(rows), leaks, facts, usefulness, sentences),
-            ["settings", "working_attacks", "images", "questions"],
-            rows=[_as_run(row) for row in rows],
+        if tuned := [name for name, defence in self._defences.items() if defence.is_tuned]:
+            sentences.append(
+                f"For {', '.join(tuned)}, the model was tuned on {facts['tuning_questions']:,} questions about other "
+                "images, and may gain by learning their usual answers."
+            )
+        if seen := facts["questions_on_pruner_images"]:
+            sentences.append(
+                f"The pruner was trained on the images of {seen:,} of the questions, which may flatter it."
+            )
+        return sentences
+
+    def _notes(self, facts: Mapping[str, float]) -> list[str]:
+        notes = [f"A picture takes {facts['jpeg_bytes']:,.0f} bytes as a JPEG."]
+        if any(defence.noise for defence in self._defences.values()):
+            notes.append("Noise is a multiple of the standard deviation of the layer's clean tokens.")
+        if self._on_vlm:
+            notes.append("The accuracy's baseline is that of the question alone.")
+        if self._on_vlm and "auc_question_only" in facts:
+            notes.append(
+                f"The question alone, which can shape a mask, gives an AUC of {facts['auc_question_only']:.2f}."
+            )
+        return notes
+
+    def run(self, context: Context) -> Outcome:
+        context = replace(context, cache=context.cache.with_memory())
+        checked = [self._set_up(context, layer)[0] for layer in self._layers]  # before hours are spent
+        pruner, seeds = self._pruner(context), range(context.seed, context.seed + self.seeds)
+        measured = [
+            self._rows(replace(context, seed=seed), layer, pruner) for layer in self._layers for seed in seeds
+        ]
+
+        attacks, facts = checked[0].attacks, measured[0][1]
+        secrets = [
+            name for name, attack in attacks.items() if self.plant and isinstance(attack, Readout | Identity)
+        ]
+        rows = [row for some, _ in measured for row in some]
+        compared = Compared(rows, secrets, None if self.target == "auto" else "accuracy")
+        model = title_of([comparison.plain.pipeline.encoder for comparison in checked])
+        plain = compared.table.iloc[0]
+        metrics: dict[str, Metric] = {
+            **facts,
+            "accuracy_question_only" if self._on_vlm else "accuracy_baseline": plain["accuracy_baseline"],
+            "settings": len(compared.table),
+            "working_attacks": len(compared.main_leaks),
+            **{
+                name: plain[name] for name in ("accuracy", "bytes", *(leak.column for leak in compared.leaks))
+            },
+            "model": model,
+        }
+        threats = [f"{attack.title}. {attack.threat}" for attack in attacks.values()]
+        page = comparison_page(
+            compared, "frontier", self._sentences(checked[0], facts, model), threats, self._notes(facts)
         )
-
-
-def _as_run(row: Row) -> folder.Row:
-    settings = {name: row[name] for name in ("defence", "strength")}
-    return folder.Row(settings, {name: value for name, value in row.items() if name not in settings})
+        return Outcome(metrics, page, ["settings", "working_attacks", "images", "questions"], rows=rows)
 
 
 def _facts(comparison: Comparison, policies: Sequence[Policy]) -> dict[str, float]:
@@ -326,14 +425,6 @@ def _facts(comparison: Comparison, policies: Sequence[Policy]) -> dict[str, floa
     return facts
 
 
-def _usefulness(comparison: Comparison) -> Usefulness:
-    plain, target = comparison.plain, comparison.target
-    if plain.on_vlm:
-        return Usefulness("Accuracy", "question only", comparison.blind["score"].mean())
-    baseline, about = (probe(plain, target).baseline, in_words(target, plain)) if target else (math.nan, "")
-    return Usefulness("Linear probe's accuracy", "commonest class", baseline, about)
-
-
 def _applicable(attacks: Mapping[str, Attack], scenario: Scenario) -> dict[str, Attack]:
     """Refuse a wrong pairing. An attack that only lacks labels in this data set is left out, with a warning."""
     usable = {}
@@ -345,7 +436,7 @@ def _applicable(attacks: Mapping[str, Attack], scenario: Scenario) -> dict[str, 
             attack.check(scenario)
             usable[name] = attack
         except InputError as error:
-            warn(f"task.attacks.{name} is left out. {error}")
+            warn_once(f"task.attacks.{name} is left out. {error}")
     return usable
 
 

@@ -17,6 +17,7 @@ defaults:
 public_images: null  # a folder on which a codec, a denoiser or your own stage is fitted; null is the built-in photographs
 adapter: null  # the victim's adapter: a run of task=finetune, or a peft folder
 recording: null  # a run of task=finetune task.record=true: attack what its server really saw
+worse_than: null  # an earlier run of the same attack: exit with status 1 if it now scores higher, beyond chance
 
 task:
   _target_: bodhi_exp.tasks.attack.attack

@@ -14,6 +14,10 @@ defaults:
 
 public_images: null  # a folder on which a codec, a denoiser or your own stage is fitted; null is the built-in photographs
 layer: null  # the layer of a backbone that is sent: its name, or middle; null is the last
+layers: null  # a list of them, in place of layer
+seeds: 1  # how many seeds each row is measured with, counting up from seed
+compare: null  # the defences, as in [int4,ocr,noise,ocr+int4]: those below, or built-in names; null is all those below
+against: null  # the attacks, as in [legibility,inversion]: those below, or built-in ones; null is all those below
 
 pruning:
   _target_: bodhi_exp.attacks.defences.SharedPruner

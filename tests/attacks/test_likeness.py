@@ -18,7 +18,7 @@ from bodhi_exp.attacks.goals import PixelAttack
 from bodhi_exp.attacks.inversion import Inversion
 from bodhi_exp.attacks.learning import train
 from bodhi_exp.attacks.messages.received import Received
-from bodhi_exp.attacks.pixels import gradients, judge, reconstruction
+from bodhi_exp.attacks.pixels import gradients, judge, optimisation, reconstruction
 from bodhi_exp.attacks.pixels.reconstruction import Scorer
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.backbones.contrastive import Siglip
@@ -286,6 +286,18 @@ def test_a_generated_view_keeps_its_annotation():
     picture = Image.new("RGB", (64, 48), "black")
     picture.paste("white", (10, 5, 40, 30))
     marked = Picture("one", lambda: picture, lambda concepts: np.asarray(picture)[..., 0] > 0)
-    for source, view, _ in scenes([Request.of_picture(marked, "one")], 20, 32, "test"):
+    for source, view, _ in scenes([Request.of_picture(marked, "one")], 20, (32, 32), "test"):
         mask = with_codes(source, view, []).picture.mask(["person"])
         assert (mask == (np.asarray(view.convert("L")) > 128)).mean() > 0.93
+
+
+@pytest.mark.parametrize("noise", [0, 0.3])
+def test_a_channel_that_is_nearly_always_off_does_not_outweigh_the_others(noise):
+    torch.manual_seed(0)
+    tokens = torch.randn(2000, 16).relu()
+    tokens[:, 0] = 0
+    tokens[[3, 900], 0] = 1e-3
+    weights = optimisation._Comparison.fit(tokens, tokens + noise * torch.randn_like(tokens)).of_tokens.norm(
+        dim=1
+    )
+    assert weights[0] < 10 * weights[1:].median()

@@ -16,7 +16,7 @@ from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.mechanisms.noise import Noise
 from bodhi_exp.pruning.baselines import Random
-from bodhi_exp.reporting.attack import attack_page
+from bodhi_exp.reporting.attack import lead_of
 from bodhi_exp.training.adapters import Lora
 from bodhi_exp.training.members import write_members
 from bodhi_exp.training.paradigms import Centralized, Federated, Split
@@ -51,7 +51,7 @@ def test_canaries_that_were_trained_on_are_found(scenario):
         24,
     )
     assert [one.read[:8] for one in finding.result.examples[:2]] == ["a member", "not a me"]
-    assert "the canaries' AUC" in attack_page(finding, scenario).lead[1]
+    assert "the canaries' AUC" in lead_of(finding, scenario)[0]
     # Had the main score failed behind a defence, another that works would deny it the credit.
     assert "beats its baseline" in finding.result.doubt
 

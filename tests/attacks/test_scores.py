@@ -65,10 +65,11 @@ def test_a_tiny_sample_proves_nothing_and_resolves_no_low_rate():
     assert not hit_rate("top1", [True, False], 0.25).works and hit_rate("top1", [True] * 5, 0.25).works
 
 
-def test_ridge_takes_the_penalty_that_a_plain_search_does():
+@pytest.mark.parametrize("width", [30, 90])
+def test_ridge_takes_the_penalty_that_a_plain_search_does(width):
     rng = np.random.default_rng(0)
-    x = rng.normal(size=(60, 30))
-    y, held = x @ rng.normal(size=(30, 4)) + 8 * rng.normal(size=(60, 4)), np.arange(60) % 4 == 0
+    x = rng.normal(size=(60, width))
+    y, held = x @ rng.normal(size=(width, 4)) + 8 * rng.normal(size=(60, 4)), np.arange(60) % 4 == 0
     models = [Ridge(60 * float(penalty), fit_intercept=False) for penalty in PENALTIES]
     best = min(
         models, key=lambda m: metrics.mean_squared_error(y[held], m.fit(x[~held], y[~held]).predict(x[held]))

@@ -6,11 +6,16 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
+from bodhi_exp import load_results
 from bodhi_exp.app.main import run
+from bodhi_exp.core.geometry import render
 from bodhi_exp.data.sample import Sample
+from tests.backbones.graphs import Classifier, export
 from tests.docs.pages import ROOT, blocks, commands, parts_on, save
 
 RESNET = "timm/resnet18.a1_in1k"
@@ -80,3 +85,31 @@ def test_attacking_ones_own_encoder(follow, real_weights):
     in_python, command = follow(page[page.index("## Your own encoder") : page.index("## Threat models")])
     assert re.search(r"reidentify +leaks", in_python) and Path("leakage/report.html").is_file()
     assert re.search(r"top1_baseline\W+0.125", command)
+
+
+def test_shipping_a_model(follow):
+    export("camera.onnx", ("n", 3, 28, 48))
+    Path("messages").mkdir()
+    for path in Path("photos").glob("*/*.jpg"):
+        maps = Classifier().stem(render(Image.open(path), (28, 48)) / 255).detach()
+        np.save(f"messages/{path.stem}.npy", (50 * maps).to(torch.int8).numpy())
+    page = (ROOT / "docs/shipping.md").read_text().replace("layer2", "stem").replace("layer3", "block")
+    job, _, _, gated = follow(page)
+    assert (
+        "block, int4" in job and 0 <= float(job.split()[-1]) <= 1 and Path("choices/comparison.tex").is_file()
+    )
+    assert "No score is higher" in gated
+    exec(next(source for _, source in blocks(page) if "def test_" in source), names := {})
+    names["test_the_model_leaks_no_more_than_the_approved_one"]()
+
+
+def test_comparing_a_new_defence_over_three_seeds(follow, monkeypatch):
+    model = Classifier()
+    model.layer2 = model.block
+    del model.block
+    model.forward = lambda pixels: model.head(model.layer2(model.stem(pixels)).mean(dim=(2, 3)))
+    monkeypatch.setattr("timm.create_model", lambda *_, **__: model)
+    page = (ROOT / "docs/frontier.md").read_text().replace('effort="quick"', 'size=16, attacks="reidentify"')
+    (printed,) = follow(page[: page.index("## From the command line")])
+    assert "mine" in printed and len(load_results("paper")) == 12
+    assert all(Path("paper", f"comparison.{kind}").is_file() for kind in ("csv", "tex", "pdf"))

@@ -15,12 +15,12 @@ from scipy import stats
 
 from bodhi_exp.reporting.figures import COLUMN, panels
 from bodhi_exp.reporting.folder import page_files, write_files
+from bodhi_exp.reporting.spread import Spread
 from bodhi_exp.reporting.sweeps.charts import _along, sweep_charts
 from bodhi_exp.reporting.sweeps.grid import constants
 from bodhi_exp.reporting.sweeps.meanings import meaning
 from bodhi_exp.reporting.sweeps.page import sweep_page
 from bodhi_exp.reporting.sweeps.results import CellResult, Sweep
-from bodhi_exp.reporting.sweeps.spread import Spread
 from bodhi_exp.reporting.tables import format_estimate, to_latex
 from tests.shortcuts import real_figures  # noqa: F401
 

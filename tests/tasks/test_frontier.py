@@ -4,21 +4,15 @@ from dataclasses import replace
 
 import pandas as pd
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from bodhi_exp import load_results
 from bodhi_exp.attacks.comparison import Comparison
-from bodhi_exp.attacks.inversion import Inversion
-from bodhi_exp.attacks.readout import Readout
 from bodhi_exp.attacks.reidentify import Reidentify
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.scores import hit_rate
-from bodhi_exp.attacks.text import Text
 from bodhi_exp.client.evaluator import Evaluator
 from bodhi_exp.client.vlm_pipeline import VlmPipeline
-from bodhi_exp.reporting.frontier import frontier_page
-from bodhi_exp.reporting.tradeoffs import Leak, Usefulness, unbeaten
+from bodhi_exp.reporting.comparison.page import comparison_page
 from bodhi_exp.training.paradigms import Split
 from tests.training.small import on_disk, questions
 from tests.vlm.tiny import tiny_vlm
@@ -27,26 +21,6 @@ QUICK = [
     "task.attacks.readout.practice=16", "task.attacks.inversion=null", "schedule.rounds=1", "schedule.steps=2",
     "lora.rank=2", "task.timed_questions=0", "vlm.max_new_tokens=1",
 ]  # fmt: skip
-
-
-@given(st.lists(st.tuples(*[st.integers(0, 3)] * 3), min_size=1, max_size=8))
-def test_a_setting_is_unbeaten_unless_another_is_as_good_everywhere_and_differs(points):
-    table = pd.DataFrame(points)
-    beaten = [any(o != p and o[0] >= p[0] and o[1] <= p[1] and o[2] <= p[2] for o in points) for p in points]
-    assert (~unbeaten(table[0], [table[1], table[2]])).tolist() == beaten
-
-
-@pytest.mark.parametrize(
-    ("attack", "score", "label"),
-    [
-        (Inversion(), "psnr_region", "Inversion, sensitive regions: PSNR (dB)"),
-        (Reidentify(), "top1_region", "Same-photo region matching: top-1"),
-        (Readout(), "recovered", "Read-out: share recovered"),
-        (Text(), "token_accuracy", "Text at the cut: the share of the user's tokens read"),
-    ],
-)
-def test_only_a_score_of_the_sensitive_regions_is_labelled_so(attack, score, label):
-    assert Leak("", attack, hit_rate(score, [True], 0.5)).label == label
 
 
 def test_the_preset_compares_every_kind_of_defence_and_resumes(bodhi, tmp_path_factory, monkeypatch):
@@ -72,8 +46,8 @@ def test_the_preset_compares_every_kind_of_defence_and_resumes(bodhi, tmp_path_f
     assert "split_ressfl" in planned and "The attacks are reidentify, readout." in planned
     plotted = []
     monkeypatch.setattr(
-        "bodhi_exp.tasks.frontier.frontier_page",
-        lambda table, leaks, *more: plotted.append(leaks[0].name) or frontier_page(table, leaks, *more),
+        "bodhi_exp.tasks.frontier.comparison_page",
+        lambda compared, *more: plotted.append(compared.leaks[0].name) or comparison_page(compared, *more),
     )
     first = bodhi(*command)
     assert plotted == ["readout"]  # the planted code, though re-identification is listed first
@@ -165,25 +139,3 @@ def test_an_attack_that_fails_at_a_cut_with_no_defence_credits_nothing_there(
     row = comparison.row(comparison.scenario_of(split.client(plain.pipeline), paradigm=split), None)
     assert comparison.undefended()["found_conclusion"] == "leaks"
     assert row["found_conclusion"] == "no conclusion" and "at this cut" in row["found_doubt"]
-
-
-def test_a_leak_that_was_found_is_not_called_inconclusive_for_a_doubt():
-    table = pd.DataFrame(
-        {
-            "found_top1": [1.0, 0.8, 0.0, 0.0],
-            "found_conclusion": ["leaks", "leaks", "no conclusion", "not detected"],
-            "found_doubt": ["", "a reason", "a reason", ""],
-        }
-    )
-    table = table.assign(defence=list("abcd"), strength="", verdict="no noise", tuned=False, accuracy=0.5)
-    table = table.assign(tokens=64, bytes=100, client_seconds=1.0, found_top1_change=table["found_top1"] - 1)
-    leak = Leak("found", Reidentify(), hit_rate("top1", [True] * 24, 1 / 24))
-    facts = {"images": 24, "questions_on_pruner_images": 0, "spread": 1, "jpeg_bytes": 50}
-    page = frontier_page(table, [leak], facts, Usefulness("Accuracy", "chance", float("nan")), [])
-    scores, changes = (block.frame for block in page.blocks[:2])
-    assert scores[leak.label].tolist() == ["1.00", "0.80, may be higher", "0.00, no conclusion", "0.00"]
-    assert changes[f"Change in {leak.label}"].tolist() == [
-        "-0.20, may be higher",
-        "-1.00, no conclusion",
-        "-1.00",
-    ]

@@ -50,7 +50,7 @@ def test_a_module_and_a_defence_give_attacks_utility_bytes_and_a_report(tmp_path
 
     report = result.save(tmp_path / "out").read_text()
     assert (
-        "Sequential" in report
+        "a model of 1,224 parameters" in report
         and "image/jpeg" in report
         and "image/jpeg" not in (tmp_path / "out/summary.html").read_text()
     )

@@ -95,7 +95,7 @@ def test_a_plain_module_is_attacked_and_named(bodhi, parts, pictures, attack):
     assert (result.metrics["model"], result.metrics["bytes"]) == ("Sequential, at 224 pixels", 64 * 16 * 2)
     assert (
         result.metrics["conclusion"] == "leaks"
-        and "Sequential" in (result.folder / "summary.html").read_text()
+        and "a model of" in (result.folder / "summary.html").read_text()
     )
 
 

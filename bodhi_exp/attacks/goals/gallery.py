@@ -62,6 +62,7 @@ class GalleryAttack(GuessingAttack):
     regions: bool = True
     gallery: Annotated[int, at_least(16)] | None = None
 
+    reveals = "tell which known picture was sent"
     threat = (
         "The attacker sees the features that are sent, and has the client and a gallery of candidates, each cropped "
         "differently from what the victim saw. It can run the gallery with and without the defence."

@@ -38,6 +38,7 @@ class Labelling(FeatureAttack):
     question: str | None = NEUTRAL
     use_text: bool = True
 
+    reveals = "infer a hidden label"
     threat = (
         "The attacker sees the features that are sent, and can run the client, with and without its defence, on public "
         "images whose attribute it knows."

@@ -12,7 +12,7 @@ from bodhi_exp.client.message import Message
 from bodhi_exp.client.pipeline import Pipeline, Sent
 from bodhi_exp.client.vlm_pipeline import VlmPipeline, with_decoder
 from bodhi_exp.core.geometry import Grid, correspondence
-from bodhi_exp.core.rows import square_grid
+from bodhi_exp.core.rows import sequence_grid
 
 _FINEST_SIDE = 32
 
@@ -139,6 +139,6 @@ def read(pipeline: Pipeline, sent: Sent) -> Received:
         cells = functional.pad(cells, (len(values) - len(cells), 0), value=-1)
     elif len(values) == tokens or visual.pruned.mask.all():
         as_encoded = len(values) in (tokens, len(visual.pruned.cells))
-        grid = grid if as_encoded else square_grid(len(values))
+        grid = grid if as_encoded else sequence_grid(len(values), grid)
         cells = torch.arange(grid[0] * grid[1] - len(values), grid[0] * grid[1])
     return Received(values, cells, grid, nbytes=message.nbytes)

@@ -19,7 +19,8 @@ from bodhi_exp.attacks.pixels.judge import Judge, judge_for, judge_named, likene
 from bodhi_exp.attacks.pixels.pool import pooled, unlike
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.scores import Score, paired_mean
-from bodhi_exp.backbones.encoder import model_title, padding_of
+from bodhi_exp.backbones.encoder import frame_of, model_title, padding_of
+from bodhi_exp.backbones.stored import StoredFeatures
 from bodhi_exp.client.pipeline import Request
 from bodhi_exp.core.constraints import CountOrZero, at_least
 from bodhi_exp.core.errors import InputError, require
@@ -34,6 +35,7 @@ from bodhi_exp.data.vqa.base import Question
 _MARGIN_DB = 0.5
 _BEST_DB = 100.0  # an exact copy would score infinity
 _PICTURES = 12
+_RECOGNISABLE = 0.2  # the lead in likeness from which a scene can be told by eye
 _NO_JUDGE = "no judge scored the likeness, and PSNR misses pictures that a person would recognise"
 # The mean of all public images, of those from the victims' data set, and of those that show the victim's organ.
 _MEANS = ("all", "data set", "organ")
@@ -72,9 +74,10 @@ class Reconstruction(Attack):
     views: CountOrZero = 0
     judge: str | None = "auto"
 
+    reveals = "redraw these pictures"
     baseline = (
-        "The baseline of likeness is the likeness to the other victims. That of PSNR is the best of the mean public "
-        "image, the guess for another victim and, where the data set names it, the mean image of the victim's organ."
+        "The baseline of likeness is the likeness to the other victims. That of PSNR is the better of the mean public "
+        "image and the guess for another victim."
     )
     labels: ClassVar[Mapping[str, str]] = {
         "psnr_over_all_organs": "PSNR (dB), beside the mean of all organs' images"
@@ -114,6 +117,10 @@ class Reconstruction(Attack):
     def scorer_digest(self, scenario: Scenario) -> str:
         judge = self.judge_of(scenario)
         return judge.fingerprint() if judge else ""
+
+    def in_words(self, result: Result) -> str:
+        is_rough = result.main.name == "likeness" and result.main.lead.value < _RECOGNISABLE
+        return "draw a rough likeness of these pictures" if is_rough else self.reveals
 
     def pixels(self, pictures: Sequence[Question | Request], padding: Colour | None = None) -> Tensor:
         """Return the images from 0 to 1, shape (n, 3, side, side), after any padding to a square."""
@@ -248,8 +255,15 @@ class Scorer:
                     self._values[kind][name].append(value)
             if len(self._pictures) < _PICTURES:
                 self._pictures.append(
-                    {name: Image.fromarray((255 * x).round().astype(np.uint8)) for name, x in arrays.items()}
+                    {name: self._shown((255 * x).round().astype(np.uint8)) for name, x in arrays.items()}
                 )
+
+    def _shown(self, pixels: NDArray[np.uint8]) -> Image.Image:
+        """Give a picture the proportions of the encoder's frame again."""
+        encoder = self._scenario.pipeline.encoder
+        frame = encoder.frame if isinstance(encoder, StoredFeatures) else frame_of(encoder)
+        height, width = (max(1, round(self._attack.side * length / max(frame))) for length in frame)
+        return Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC)
 
     def _best(self, means: Sequence[str]) -> str:
         rivals = [*means, _OTHER] if _OTHER in self._values else means
@@ -288,6 +302,9 @@ class Scorer:
         notes = [f"The judge is {model_title(judge)}." if judge else f"Note that {_NO_JUDGE}."]
         doubt = "" if judge else _NO_JUDGE
         if mean == "organ":
+            notes.append(
+                "The mean image of the victim's organ does better still, and is the baseline of PSNR."
+            )
             # The organ is part of the image, so an attack that finds no more than that has still found something.
             scores.append(replace(self._score("psnr", self._best(_MEANS[:-1])), name="psnr_over_all_organs"))
             if scores[-1].works:
@@ -313,6 +330,6 @@ class Scorer:
             compared=("psnr", "psnr_region"),
             deciding=("psnr",),
             reconstructions={
-                one.name: Image.fromarray(one.guess.permute(1, 2, 0).numpy()) for one in self._victims
+                one.name: self._shown(one.guess.permute(1, 2, 0).numpy()) for one in self._victims
             },
         )

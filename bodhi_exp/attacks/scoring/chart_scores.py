@@ -7,11 +7,12 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from bodhi_exp.attacks.base import Result
-from bodhi_exp.attacks.scoring.examples import EXAMPLES
 from bodhi_exp.attacks.scoring.scores import Score, beside_chance
 from bodhi_exp.client.pipeline import Request
 from bodhi_exp.core.intervals import Estimate, binomial_interval, clustered_mean
 from bodhi_exp.data.charts import DIGITS, HEIGHTS
+
+_SHOWN = 4
 
 
 def _share(right: NDArray[np.bool_], scenes: Sequence[str]) -> Estimate:
@@ -52,8 +53,12 @@ def chart_result(
         beside_chance("digits_largest", _share(right[:, -1], scenes), 0.1),
     ]
     smallest = next((row["height"] for row in rows if row["codes"] >= 0.5), None)
-    readings = [
-        (chart.load(), " ".join(read)) for chart, read in zip(charts[: EXAMPLES // 2], guesses, strict=False)
-    ]
+    readings = []
+    for chart, printed, read in zip(charts[:_SHOWN], truths, guesses, strict=False):
+        lines = [
+            f"{row['height']} px: {truth}, " + ("read right" if guess == truth else f"read as {guess}")
+            for row, truth, guess in zip(rows, printed, read, strict=True)
+        ]
+        readings.append((chart.load(), "\n".join(lines)))
     figures = {"smallest_read": smallest, "charts": len(right)}
     return Result(scores, len(set(scenes)), figures, chart=pd.DataFrame(rows), readings=readings)

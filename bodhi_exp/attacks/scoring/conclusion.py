@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pandas as pd
@@ -10,12 +10,14 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from bodhi_exp.attacks.base import Attack, Result
+from bodhi_exp.attacks.base import Attack, FeatureAttack, Result
 from bodhi_exp.attacks.credit.evidence import doubt, thinning_doubt
 from bodhi_exp.attacks.effort import ATTACKS_VERSION
+from bodhi_exp.attacks.goals.label import Labelling
 from bodhi_exp.attacks.scenario import Scenario, requests_of
 from bodhi_exp.attacks.scoring.ceiling import Ceiling
 from bodhi_exp.attacks.scoring.scores import Score
+from bodhi_exp.core.identity import describe, digest
 from bodhi_exp.core.intervals import Estimate
 from bodhi_exp.pruning.baselines import KeepAll
 
@@ -45,6 +47,7 @@ class Finding:
         doubt: Why no failure of this attack credits the defence, if there is a reason.
         restored_share: How much of the tokens' variance a learned map restores, if there are stages to undo.
         ceiling: What caps every attack on one message, if a clip and noise do.
+        terms: What must be the same in two results for their scores to be compared.
     """
 
     attack: Attack
@@ -54,6 +57,7 @@ class Finding:
     doubt: str = ""
     restored_share: float | None = None
     ceiling: Ceiling | None = None
+    terms: Mapping[str, str | int] = field(default_factory=dict)
 
     @property
     def ceilings(self) -> dict[str, float]:
@@ -90,7 +94,6 @@ class Finding:
     @property
     def metrics(self) -> dict[str, float | str | None]:
         """Every figure, under the names that `task=attack` gives them."""
-        effort = getattr(self.attack, "effort", None)
         return {
             "conclusion": self.conclusion,
             "images": self.result.images,
@@ -98,8 +101,10 @@ class Finding:
             **{f"{name}_undefended": score.estimate.value for name, score in self.controls.items()},
             "works": int(self.result.works),
             "works_undefended": None if self.works_undefended is None else int(self.works_undefended),
-            "attacks_version": ATTACKS_VERSION,
-            **({"effort": effort} if effort else {}),
+            **self.terms,
+            **{f"{name}_works": int(score.works) for name, score in main_scores(self.result).items()},
+            "doubt": self.doubt,
+            "scores": ",".join(main_scores(self.result)),
             **({"still_improving": int(self.result.log.still_improving)} if self.result.log.attacker else {}),
             "bytes": self.nbytes,
             "restored_share": self.restored_share,
@@ -131,6 +136,36 @@ def main_scores(result: Result) -> dict[str, Score]:
     return {score.name: score for score in (result.main, result.region, *further) if score}
 
 
+def terms_of(attack: Attack, scenario: Scenario) -> dict[str, str | int]:
+    """Return the metrics that say how a client is attacked. The client, and the seed, are no part of them."""
+    settings = replace(attack, layer=None) if isinstance(attack, FeatureAttack) else attack
+    method = [
+        describe([settings, scenario.plant], code=False),
+        list(scenario.concepts),
+        scenario.folds,
+        scenario.queries,
+    ]
+    infers = isinstance(attack, Labelling)
+    pictures = sorted(
+        (
+            q.origin,
+            q.text,
+            scenario.identities.get(q.content, ""),
+            sorted(q.attributes.items()) if infers else [],
+        )
+        for q in scenario.questions
+    )
+    terms: dict[str, str | int] = {
+        "attack_title": attack.title,
+        "attacks_version": ATTACKS_VERSION,
+        "effort": getattr(attack, "effort", ""),
+        "attacker_access": attack.access(scenario),
+        "attack_digest": digest(method),
+        "pictures_digest": digest(pictures),
+    }
+    return {name: value for name, value in terms.items() if value}
+
+
 def judge(attack: Attack, scenario: Scenario, result: Result, controls: Mapping[str, Score]) -> Finding:
     """Turn an attack's result into a finding. Evidence is sought only where a defence would get credit."""
     nbytes = scenario.mean_bytes if scenario.paradigm.name != "federated" else None
@@ -138,7 +173,9 @@ def judge(attack: Attack, scenario: Scenario, result: Result, controls: Mapping[
     reason = result.doubt or thinning_doubt(scenario)
     if not reason and result.log.still_improving and not result.works:
         reason = "the attacker was still improving when it stopped"
-    finding = Finding(attack, result, controls, nbytes, reason, ceiling=ceiling)
+    finding = Finding(
+        attack, result, controls, nbytes, reason, ceiling=ceiling, terms=terms_of(attack, scenario)
+    )
     restorer = (
         scenario.oracle.restorer(requests_of(scenario.images)) if scenario.pipeline.stages.are_on else None
     )

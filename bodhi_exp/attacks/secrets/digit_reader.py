@@ -83,10 +83,15 @@ class DigitReader:
         self._learn(features, charts, torch.cat(digits), torch.tensor(labels), held_out, steps)
 
     def _digits(self, places: Sequence[Place]) -> Tensor:
-        """Return each digit's y and x, as shares of the grid's sides, and its row of the chart, shape (n, 3)."""
+        """Return each digit's y and x, its row of the chart, and its height along y and along x, shape (n, 5).
+
+        Lengths are shares of the grid's sides.
+        """
         centres = torch.from_numpy(np.concatenate([place.centres() for place in places])).float().flip(1)
-        rows = torch.tensor([place.row for place in places]).repeat_interleave(DIGITS)
-        return torch.cat([self._framing(centres).clamp(0, 0.9999), rows[:, None]], dim=1)
+        sizes = torch.tensor([(place.row, place.height, place.span) for place in places])
+        return torch.cat(
+            [self._framing(centres).clamp(0, 0.9999), sizes.repeat_interleave(DIGITS, dim=0)], dim=1
+        )
 
     def _map(self, message: Received) -> Tensor:
         return self._maps(message)[..., :_MOST_CHANNELS]
@@ -94,7 +99,7 @@ class DigitReader:
     def _inputs(self, maps: Tensor, charts: Tensor, digits: Tensor) -> tuple[Tensor, Tensor]:
         """Return the tokens around each digit, shape (n, 9, channels), and what is known of it, shape (n, known)."""
         places, rows = digits[:, :2] * self._grid, digits[:, 2].long()
-        strides = (_STRIDE * torch.tensor(HEIGHTS)[rows, None] * self._grid).round().clamp(min=1).long()
+        strides = (_STRIDE * digits[:, 3:] * self._grid).round().clamp(min=1).long()
         cells = places.long()[:, None] + _AROUND * strides[:, None]
         cells = torch.minimum(cells.clamp(min=0), self._grid - 1)
         offsets = places % 1
@@ -161,7 +166,7 @@ class PixelReader(DigitReader):
     def _inputs(self, maps: Tensor, charts: Tensor, digits: Tensor) -> tuple[Tensor, Tensor]:
         first = maps.shape[3] - self._patch**2
         tokens, known = super()._inputs(maps[..., :first], charts, digits)
-        places = digits[:, None, :2] + _OVER_DIGIT * torch.tensor(HEIGHTS)[digits[:, 2].long(), None, None]
+        places = digits[:, None, :2] + _OVER_DIGIT * digits[:, None, 3:]
         pixels = (places.clamp(0, 0.9999) * self._grid * self._patch).long()
         cells, within = pixels // self._patch, pixels % self._patch
         channels = first + within[..., 0] * self._patch + within[..., 1]

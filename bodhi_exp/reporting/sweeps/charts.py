@@ -14,10 +14,10 @@ from matplotlib.transforms import ScaledTranslation
 
 from bodhi_exp.reporting.figures import COLOURS, MARKERS, drawn, legend_below, literal, panels, series_style
 from bodhi_exp.reporting.page import Chart
+from bodhi_exp.reporting.spread import Spread
 from bodhi_exp.reporting.sweeps.grid import MetricGrid, is_numeric, label_of, moved, shortened
 from bodhi_exp.reporting.sweeps.meanings import meaning
 from bodhi_exp.reporting.sweeps.results import Setting, Sweep
-from bodhi_exp.reporting.sweeps.spread import Spread
 from bodhi_exp.reporting.words import capital, listed, quantity, setting_in_words
 
 _MOST_LINES, _MOST_FACETS, _MOST_TICKS = 8, 9, 7

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bodhi_exp.reporting.spread import Spread
 from bodhi_exp.reporting.sweeps.meanings import is_companion
 from bodhi_exp.reporting.sweeps.results import Setting, Sweep
-from bodhi_exp.reporting.sweeps.spread import Spread
 from bodhi_exp.reporting.words import capital, listed, quantity, setting_in_words
 
 _LONGEST_VALUE = 20

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pandas as pd
 
+from bodhi_exp.reporting.comparison.page import comparison_blocks
 from bodhi_exp.reporting.page import Block, Links, Page, Table, Text
+from bodhi_exp.reporting.sweeps.as_comparison import as_comparison
 from bodhi_exp.reporting.sweeps.charts import sweep_charts
 from bodhi_exp.reporting.sweeps.grid import constants, is_constant, moved
 from bodhi_exp.reporting.sweeps.lead import lead
@@ -56,7 +58,8 @@ def sweep_page(sweep: Sweep, folder: Path) -> Page:
     for name, (frame, keys, caption) in tables.items():
         texts |= {f"{name}.md": to_markdown(frame), f"{name}.tex": to_latex(frame, keys, caption)}
     shared = _page(replace(sweep, cells=marked), folder) if private else None
-    return replace(_page(sweep, folder), texts=texts, shared=shared)
+    page = _page(sweep, folder)
+    return replace(page, texts={**page.texts, **texts}, shared=shared)
 
 
 def _results(sweep: Sweep) -> list[Table]:
@@ -88,7 +91,10 @@ def _page(sweep: Sweep, folder: Path) -> Page:
         paths = (path and Path(os.path.relpath(path, folder)) for path in map(report_of, flagged))
         items = [(cell.name, path, reason_of(cell)) for cell, path in zip(flagged, paths, strict=True)]
         blocks.append(Links("Flagged cells", items))
-    results = sweep.by_row
+    results, compared, texts = sweep.by_row, as_comparison(sweep), dict[str, str]()
+    if compared:
+        first_blocks, texts = comparison_blocks(compared, "comparison")
+        blocks += first_blocks
     if results is sweep or sweep.chosen:  # a comparison's rows are no grid to draw lines through
         blocks += sweep_charts(results)
     if sweep.paired:
@@ -97,7 +103,8 @@ def _page(sweep: Sweep, folder: Path) -> Page:
         [{**c.metrics, **c.varied, "status": c.status, "verdict": c.verdict} for c in sweep.cells]
     )
     first = [*sweep.cells[0].varied, "status", "verdict"]
-    blocks += _results(results)
+    is_repeat = compared and results is not sweep and not sweep.chosen
+    blocks += [replace(table, heading="") if is_repeat else table for table in _results(results)]
     if same := constants(results):
         blocks.append(Text("The same in every setting", bullets=same))
     if len(meanings := figure_meanings(results)):
@@ -107,5 +114,5 @@ def _page(sweep: Sweep, folder: Path) -> Page:
         Table("cells", "", cells[[*first, *(name for name in cells if name not in first)]]),
     ]
     if flagged:
-        return Page(sweep.title, lead(sweep), blocks, "bad")
-    return Page(sweep.title, lead(sweep), blocks, "unsure" if sweep.unfinished else "neutral")
+        return Page(sweep.title, lead(sweep), blocks, "bad", texts)
+    return Page(sweep.title, lead(sweep), blocks, "unsure" if sweep.unfinished else "neutral", texts)

@@ -13,8 +13,8 @@ import pandas as pd
 from bodhi_exp.core.intervals import t_interval
 from bodhi_exp.reporting.figures import Drawing
 from bodhi_exp.reporting.folder import Row, whole_rows
+from bodhi_exp.reporting.spread import Metrics, Spread, bounds
 from bodhi_exp.reporting.sweeps.meanings import is_companion
-from bodhi_exp.reporting.sweeps.spread import Metrics, Spread, bounds
 from bodhi_exp.reporting.tables import format_estimate
 from bodhi_exp.reporting.words import attack_score, capital, listed, quantity, setting_in_words
 
@@ -27,7 +27,7 @@ class CellResult:
 
     `findings` say why it was flagged, and `error` why it failed. `score` names its main metric, and `concepts` is
     that setting's value. A comparison has `rows`. Such a row, taken as a cell, has its verdict and conclusions
-    in `texts`, by their metrics' names.
+    in `texts`, by their metrics' names. An attack's cell has in `terms` its metrics that are words.
     """
 
     varied: Mapping[str, str]
@@ -46,6 +46,7 @@ class CellResult:
     concepts: str = ""
     rows: Sequence[Row] = ()
     texts: Mapping[str, str] = field(default_factory=dict)
+    terms: Mapping[str, str] = field(default_factory=dict)
 
     def of_rows(self, settings: Sequence[str]) -> list["CellResult"]:
         """Return a cell for each of its rows, in which those of the rows' `settings` count as swept too."""

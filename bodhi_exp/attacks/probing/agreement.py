@@ -1,0 +1,153 @@
+"""What a defence costs, without labels: how often the rest of the model still gives the same answer."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from bodhi_exp.attacks.messages.received import Received
+from bodhi_exp.attacks.scenario import Scenario
+from bodhi_exp.backbones.cut import Server
+from bodhi_exp.backbones.encoder import BackboneLayer
+from bodhi_exp.core.errors import InputError
+from bodhi_exp.core.intervals import clustered_rate
+from bodhi_exp.core.progress import track, warn_once
+from bodhi_exp.core.rows import parts_of
+
+Same = Callable[[Any, Any], Any]  # from the defended and the undefended output, to a truth or a share
+Rule = Literal["auto", "class", "embedding"] | Same
+
+_EMBEDDINGS = "image_embeds", "pooler_output"  # as transformers names them
+_CONSTANTS_TRIED = 16
+
+
+class _UndefinedError(Exception):
+    """Says why there is no agreement."""
+
+
+def _answer(output: Any) -> Tensor:
+    """Return the one tensor of a model's output that is its answer."""
+    if isinstance(output, Mapping):
+        output = next((output[key] for key in ("logits", *_EMBEDDINGS) if key in output), output)
+    tensors = [part for _, part in parts_of(output) if isinstance(part, Tensor)]
+    if len(tensors) != 1 or (tensors[0].numel() == 1 and tensors[0].is_floating_point()):
+        raise _UndefinedError("the model gives neither classes nor an embedding: give agreement a function")
+    return tensors[0].cpu().squeeze()
+
+
+def _classifies(output: Any, server: Server) -> bool:
+    answer = _answer(output)
+    if isinstance(output, Mapping) and any(key in output for key in ("logits", *_EMBEDDINGS)):
+        return "logits" in output
+    if not answer.is_floating_point():
+        return True
+    is_normalised = abs(float(answer.float().norm()) - 1) < 1e-2 and bool((answer < 0).any())
+    return server.has_linear_head and answer.ndim == 1 and not is_normalised
+
+
+def _same_class(defended: Any, undefended: Any) -> float:
+    """Scores of shape (classes, ...) give a class at each place, as in segmentation."""
+    answers = _answer(defended), _answer(undefended)
+    ours, theirs = (one.argmax(dim=0) if one.is_floating_point() else one for one in answers)
+    return float((ours == theirs).float().mean())
+
+
+def _unit(output: Any) -> Tensor:
+    return functional.normalize(_answer(output).flatten().float(), dim=0)
+
+
+def _same_neighbour(undefended: Sequence[Any]) -> Callable[[Any, int], float]:
+    """An embedding's answer is the most similar other picture, among the undefended ones."""
+    gallery = torch.stack(list(map(_unit, undefended)))
+
+    def nearest(unit: Tensor, own: int) -> int:
+        return int((gallery @ unit).index_fill(0, torch.tensor(own), -torch.inf).argmax())
+
+    return lambda output, own: float(nearest(_unit(output), own) == nearest(gallery[own], own))
+
+
+def _share(value: Any) -> float:
+    try:
+        share = float(value)
+    except (TypeError, ValueError, RuntimeError):
+        share = np.nan
+    if not 0 <= share <= 1:
+        raise InputError(f"agreement returned {value!r:.60}: return True, False or one number from 0 to 1.")
+    return share
+
+
+def _tokens(scenario: Scenario, message: Received, clean: Received) -> Tensor:
+    """Return a message as the layer's tokens again. A cell that was dropped gets the mean of the others."""
+    pipeline = scenario.pipeline
+    values = pipeline.last_link.decode(message.values.to(pipeline.encoder.device), torch.float32).cpu()
+    if values.shape == clean.values.shape:
+        return values
+    if message.cells is None or clean.cells is None or values.shape[1] != clean.values.shape[1]:
+        raise _UndefinedError("the server cannot put the message's rows back in their places")
+    moved = replace(message, values=values).on(clean.grid)
+    assert moved.cells is not None
+    table = values.mean(dim=0).repeat(len(clean.mask) + 1, 1)
+    table[moved.cells.clamp(min=-1) + 1] = moved.values
+    return table[clean.cells.clamp(min=-1) + 1]
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """Runs the server's part of a model on defended messages, and compares with its undefended answers.
+
+    Args:
+        undefended: The model's output for each of the images.
+        kind: What is compared, in words.
+        same: From an output and an image's index, to how far it is that image's undefended answer.
+    """
+
+    server: Server
+    undefended: Sequence[Any]
+    kind: str
+    same: Callable[[Any, int], float]
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, plain: Scenario, rule: Rule = "auto") -> "Agreement | None":
+        """Run the undefended client's server. None if the rest of the model, or its kind of answer, is not known."""
+        encoder = plain.pipeline.encoder
+        server = encoder.server() if isinstance(encoder, BackboneLayer) else None
+        if server is None:
+            return None
+        messages = track(plain.as_sent(plain.images), "Running the rest of the model", len(plain.images))
+        outputs = [server.run(message.values) for message in messages]
+        if callable(rule):
+            function = rule
+            return cls(server, outputs, "answer", lambda output, own: _share(function(output, outputs[own])))
+        try:
+            classifies = _classifies(outputs[0], server)
+        except _UndefinedError as reason:
+            warn_once(f"agreement is not measured, as {reason}.")
+            return None
+        if rule == "class" or (rule == "auto" and classifies):
+            return cls(server, outputs, "top class", lambda output, own: _same_class(output, outputs[own]))
+        return cls(server, outputs, "most similar picture", _same_neighbour(outputs))
+
+    @torch.no_grad()
+    def metrics(self, scenario: Scenario) -> dict[str, Any]:
+        """Return the agreement with its interval, beside that of a server which always gives one picture's answer."""
+        images, outputs = scenario.images, self.undefended
+        if scenario.pipeline.is_defended:
+            pairs = zip(scenario.as_sent(images), scenario.undefended.as_sent(images), strict=True)
+            running = track(pairs, "Running the rest of the model", len(images))
+            try:
+                outputs = [self.server.run(_tokens(scenario, *pair)) for pair in running]
+            except _UndefinedError as reason:
+                warn_once(f"agreement is not measured, as {reason}.")
+                return {}
+        agreed = [self.same(output, own) for own, output in enumerate(outputs)]
+        baseline = max(
+            float(np.mean([self.same(constant, own) for own in range(len(images))]))
+            for constant in self.undefended[:_CONSTANTS_TRIED]
+        )
+        estimate = clustered_rate(agreed, list(map(scenario.cluster, images)))
+        return estimate.named("agreement") | {"agreement_baseline": baseline, "agreement_on": self.kind}

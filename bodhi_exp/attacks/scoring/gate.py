@@ -1,0 +1,95 @@
+"""Whether a result leaks more than an earlier one. It works on metrics, so a saved result serves as well."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from scipy import special
+
+from bodhi_exp.core.errors import require
+
+Metrics = Mapping[str, Any]
+
+_TITLE = "attack_title"
+_TAIL = 0.025  # that of a 95% interval; all the scores of a result share as much between them
+_TERMS = {
+    "attacks_version": "the attacks' version",
+    "effort": "the effort",
+    "pictures_digest": "the pictures, or their labels",
+    "attacker_access": "what the attacker has of the model",
+    "judge": "the judge",
+    "attack_digest": "the attack's settings or the size",
+}
+
+
+@dataclass(frozen=True)
+class Rise:
+    """A score that is higher than it was, beyond chance."""
+
+    attack: str
+    score: str
+    earlier: float
+    now: float
+
+
+def attacks_in(metrics: Metrics) -> dict[str, dict[str, Any]]:
+    """Return each attack's own metrics, by the name that they begin with. That is "" in a run of one attack."""
+    prefixes = [key.removesuffix(_TITLE) for key, title in metrics.items() if key.endswith(_TITLE) and title]
+    return {
+        prefix.rstrip("_"): {
+            key.removeprefix(prefix): one for key, one in metrics.items() if key.startswith(prefix)
+        }
+        for prefix in prefixes
+    }
+
+
+def counterpart(terms: Metrics, earlier: Metrics) -> Metrics:
+    """Return the same attack's metrics in an earlier result, or raise if it was measured in another way.
+
+    Args:
+        terms: One attack's metrics, or as many of them as are known before it runs.
+    """
+    olds, title = {one[_TITLE]: one for one in attacks_in(earlier).values()}, terms[_TITLE]
+    advice = "Measure the earlier model again, as this one was"
+    require(
+        (olds, f"The earlier result is no single client's, or does not say how it was attacked. {advice}.")
+    )
+    require((title in olds, f"The earlier result has {', '.join(olds)}, and not {title}. {advice}."))
+    for key, words in _TERMS.items():
+        if key in terms and terms[key] != olds[title].get(key):
+            values = "" if key.endswith("digest") else f" ({olds[title].get(key)} then, {terms[key]} now)"
+            require(
+                (False, f"{title} cannot be compared, as the results differ in {words}{values}. {advice}.")
+            )
+    return olds[title]
+
+
+def _reach(metrics: Metrics, score: str, end: str) -> float:
+    """Return how far a score's interval reaches on one side, or NaN if it has none."""
+    value = metrics.get(f"{score}_{end}")
+    return math.nan if value is None else abs(float(value) - metrics[score])
+
+
+def rises(now: Metrics, earlier: Metrics) -> list[Rise]:
+    """Return the scores that rose by more than their two intervals allow, which are widened for their number.
+
+    The two are taken as independent (Newcombe's method), as another seed has other victims and other attackers.
+    """
+    pairs = [
+        (name, score, new, old)
+        for name, new in attacks_in(now).items()
+        for old in [counterpart(new, earlier)]
+        for score in new["scores"].split(",")
+        if new.get(score) is not None and old.get(score) is not None
+    ]
+    widening = special.ndtri(_TAIL / max(1, len(pairs))) / special.ndtri(_TAIL)
+    found = []
+    for name, score, new, old in pairs:
+        reaches = _reach(new, score, "low"), _reach(old, score, "high")
+        if score.endswith("_region") and any(map(math.isnan, reaches)):
+            continue  # a single region says nothing
+        chance = widening * math.hypot(*(0.0 if math.isnan(reach) else reach for reach in reaches))
+        if new[score] - old[score] > chance + 1e-6:
+            found.append(Rise(name, score, old[score], new[score]))
+    return found
