@@ -19,6 +19,7 @@ run: .venv/.core
 install: .venv/.extras
 
 test: .venv/.dev
+	$(BIN)/python -m compileall -q bodhi_exp  # or, where Python writes no bytecode, each command compiles it again
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 # The parts by themselves, without the tasks, the attacks and the commands that join them.

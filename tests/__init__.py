@@ -1,0 +1,3 @@
+import gc
+
+gc.set_threshold(100_000)  # as the command does, and before the large libraries load

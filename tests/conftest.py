@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -12,6 +13,7 @@ from bodhi_exp.app.config.mistakes import composing
 from bodhi_exp.app.config.sources import register
 from bodhi_exp.app.main import run
 from bodhi_exp.app.tracking.store import Store, tracking_uri
+from bodhi_exp.core.progress import warn_once
 from tests import shortcuts, small_models
 from tests.docs.metric_names import assert_described
 from tests.training.small import questions
@@ -21,6 +23,10 @@ os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 os.environ.pop("MLFLOW_EXPERIMENT_NAME", None)
+# In the processes that start from here, glibc keeps the memory that is freed, which spares page faults.
+os.environ.update(
+    MALLOC_MMAP_THRESHOLD_=str(2**25), MALLOC_TRIM_THRESHOLD_=str(2**28), MALLOC_TOP_PAD_=str(2**26)
+)
 if "PYTEST_XDIST_WORKER" in os.environ:  # one core each, in the commands that tests start too
     os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
@@ -28,6 +34,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # one core each, in the commands that t
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 shortcuts.take()
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # or collecting the libraries at exit takes seconds
 
 
 def pytest_runtest_setup(item):
@@ -112,6 +122,7 @@ class Command:
         self._count += 1
         folder = folder or self.workdir / f"result{self._count}"
         places = [f"workdir='{self.workdir}'", f"hydra.run.dir='{folder}'", f"hydra.sweep.dir='{folder}'"]
+        warn_once.cache_clear()  # a real command is a new process
         status = run([*map(str, arguments), *places])
         return Result(status, "".join(self._capsys.readouterr()), folder)
 

@@ -5,7 +5,6 @@ Likewise, attackers spend next to nothing at any effort, and have a stand-in jud
 """
 
 import copy
-import gc
 import io
 import pickle
 from dataclasses import replace
@@ -150,7 +149,6 @@ def take():
     reconstruction.judge_named = lambda name: (
         SmallJudge() if name in (judge.USUAL, judge.OTHER) else judge.judge_named(name)
     )
-    gc.set_threshold(100_000)  # as the command does
     omegaconf.base.parse = omegaconf._utils.parse = cache(grammar_parser.parse)
     omegaconf.base.Metadata.__deepcopy__ = _copy_metadata
     OmegaConf.load = staticmethod(_load_built_in_configs_once)

@@ -1,5 +1,6 @@
 """Handing a command to Hydra, once its config is known to compose. Nothing heavy is imported until a job needs it."""
 
+import atexit
 import gc
 import sys
 from collections.abc import Mapping, Sequence
@@ -34,6 +35,7 @@ class JobFunction:
 
     def __call__(self, config: DictConfig) -> Any:
         gc.set_threshold(GC_THRESHOLD)  # for a launcher's worker, which has not been through `main`
+        atexit.register(gc.freeze)
         from bodhi_exp.app.jobs import run_job  # imports torch, so after `hydra.job.env_set`
 
         return run_job(config, self.command)

@@ -16,6 +16,7 @@ from bodhi_exp.app.config.schema import Summary
 from bodhi_exp.app.sweeps.cells import attempts
 from bodhi_exp.app.tracking.record import RunRecord
 from bodhi_exp.app.tracking.store import Store
+from bodhi_exp.attacks.scoring.gate import TERMS
 from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.files import read_text
 from bodhi_exp.core.manifest import Format
@@ -28,15 +29,7 @@ from bodhi_exp.tasks.base import Context, Outcome, Task
 
 MANIFEST, SWEEP = "sweep.json", Format("", version_key="format_version")
 _DEPENDS_ON_CACHE = ("images_encoded", "images_scored", "images_grouped")
-_ATTACK_TERMS = (
-    "attack_title",
-    "attack_digest",
-    "pictures_digest",
-    "scores",
-    "conclusion",
-    "doubt",
-    "agreement_on",
-)
+_ATTACK_TERMS = *TERMS, "attack_title", "scores", "conclusion", "doubt", "agreement_on"
 _SETUP = ("backbone", "vlm", "dataset", "dataset.split", "dataset.limit")
 
 

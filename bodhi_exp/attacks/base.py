@@ -144,9 +144,9 @@ class Attack(Checked, ABC):
         """Return a digest of any model that scores the attack, for the keys of cached scores."""
         return ""
 
-    def access(self, scenario: Scenario) -> str:
-        """Name what the attacker has of the model, if its strength depends on that."""
-        return ""
+    def strength(self, scenario: Scenario) -> dict[str, str | float]:
+        """Return the metrics that say how the model under attack limits the attacker."""
+        return {}
 
     def in_words(self, result: Result) -> str:
         """Complete "A server can ..." for a result that shows a leak."""

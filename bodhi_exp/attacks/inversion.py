@@ -33,10 +33,13 @@ class Inversion(PixelAttack):
         "It trains a decoder on those pairs, and uses the encoder's gradients if there are any."
     )
 
-    def access(self, scenario: Scenario) -> str:
-        if not scenario.oracle.can_query:
-            return "stored pairs"
-        return "gradients" if scenario.oracle.white_box else "queries"
+    def strength(self, scenario: Scenario) -> dict[str, str | float]:
+        oracle = scenario.oracle
+        access = "gradients" if oracle.white_box and oracle.budget(self.effort).pixel_steps else "queries"
+        return {
+            "attacker_access": access if oracle.can_query else "stored pairs",
+            "budget_share": oracle.budget_share(self.effort),
+        }
 
     def folds(self, scenario: Scenario) -> Iterator[Fold]:
         """Yield as many folds and victims as the effort pays for. Stored pairs are cheap, so there all count."""

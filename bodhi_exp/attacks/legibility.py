@@ -53,6 +53,10 @@ class Legibility(FeatureAttack):
     highlights = ("codes",)
     reads_recordings = False
 
+    def strength(self, scenario: Scenario) -> dict[str, str | float]:
+        side = self._side(frame_of(scenario.pipeline.encoder))
+        return {"budget_share": scenario.oracle.budget_share(self.effort), "chart_side": side}
+
     def in_words(self, result: Result) -> str:
         smallest = result.figures["smallest_read"]
         return "read some printed digits" if smallest is None else f"read print {smallest:g} pixels high"

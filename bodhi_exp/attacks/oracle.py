@@ -69,6 +69,11 @@ class ClientOracle:
         """Return what an effort pays for with this encoder."""
         return BUDGETS[effort].for_encoder(self._examined[1])
 
+    def budget_share(self, effort: Effort) -> float:
+        """Return the share of an effort's passes that so costly an encoder is given."""
+        allowed = BUDGETS[effort].encoder_gflops
+        return allowed / max(allowed, self._examined[1])
+
     def _own(self, request: Request) -> Request:
         """A victim's draws are named after its image, so such a name is changed."""
         image = request.noise_key.partition(" ")[0]

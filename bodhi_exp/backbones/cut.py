@@ -1,17 +1,19 @@
 """A whole model in two parts: the client runs it up to a layer, and the server runs the rest."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from bodhi_exp.core.borrowing import modules_of
 from bodhi_exp.core.errors import InputError, require, some
 from bodhi_exp.core.identity import is_compiled
-from bodhi_exp.core.rows import as_output
+from bodhi_exp.core.rows import as_output, parts_of
+from bodhi_exp.core.streams import seeded_globally, stream
 
 MOST_CHOICES = 16
 
@@ -24,6 +26,9 @@ class Cut(Protocol):
 
     def back(self, pixels: Tensor, features: Tensor | None) -> Any:
         """Return the model's output for these pixels, with any `features` in place of the layer's."""
+
+    def is_bypassed(self, pictures: Sequence[Tensor], features: Tensor) -> bool:
+        """Tell whether the rest of the model sees more of a picture than these features, by trying two."""
 
     def has_linear_head(self, pixels: Tensor) -> bool:
         """Tell whether the last weights that the model applies are a linear layer's, as a classifier's are."""
@@ -42,6 +47,10 @@ class Server:
 
     run: Callable[[Tensor], Any]
     has_linear_head: bool = False
+
+
+class UnknownLayerError(InputError):
+    """A model has no layer of this name."""
 
 
 class _ReachedError(Exception):
@@ -75,6 +84,35 @@ def place_of(name: str, paths: Sequence[str]) -> int | None:
     return found[0] if found else None
 
 
+def sums_of(output: Any) -> list[float]:
+    """Return a few numbers for each tensor in an output, which change if any of its values does."""
+    tensors = [
+        part.flatten().cpu().double().nan_to_num(0, 0, 0)
+        for _, part in parts_of(output)
+        if isinstance(part, Tensor)
+    ]
+    return [float(one) for values in tensors for one in (len(values), values.norm(), values[::2].abs().sum())]
+
+
+def differ(first: Sequence[float], second: Sequence[float]) -> bool:
+    """Tell whether two runs' `sums_of` differ by more than rounding."""
+    return len(first) != len(second) or not np.allclose(first, second, rtol=1e-5, atol=0)
+
+
+def input_of(layer: nn.Module, run: Callable[[], Any]) -> Tensor:
+    """Run a model until it reaches a layer, and return that layer's first argument."""
+
+    def stop(_layer: nn.Module, positional: Sequence[Any], named: Mapping[str, Any]) -> None:
+        raise _ReachedError(*positional, *named.values())
+
+    try:
+        with layer.register_forward_pre_hook(stop, with_kwargs=True):
+            run()
+    except _ReachedError as reached:
+        return as_output(reached.args[0], type(layer).__name__)
+    raise InputError(f"The model never runs its {type(layer).__name__}.")
+
+
 @contextmanager
 def _hooked(layer: nn.Module, hook: Callable[[Any], None]) -> Iterator[None]:
     with layer.register_forward_hook(lambda _layer, _inputs, output: hook(output)):
@@ -82,7 +120,7 @@ def _hooked(layer: nn.Module, hook: Callable[[Any], None]) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class ModuleCut:
+class ModuleCut(Cut):
     """A PyTorch module, or a function that calls one, divided at a submodule."""
 
     model: Callable[[Tensor], Any]
@@ -101,7 +139,7 @@ class ModuleCut:
                 if paths
                 else "the encoder has no submodules"
             )
-            raise InputError(f"layer={name} is not known: {advice}.")
+            raise UnknownLayerError(f"layer={name} is not known: {advice}.")
         layer = parts[place][1]
         require((not is_compiled(layer), f"layer={name} is compiled: give the model before it is traced."))
         return cls(model, layer, name)
@@ -124,6 +162,10 @@ class ModuleCut:
         outputs = []
 
         def overwrite(output: Any) -> None:
+            advice = 'give the model before it was quantised and defence="int8", or its ONNX file'
+            require(
+                (not getattr(output, "is_quantized", False), f"layer={self.name} is quantised: {advice}.")
+            )
             outputs.append(as_output(output, f"layer={self.name}", all_is_sent=False))
             require(
                 (len(outputs) == 1, f"The model runs layer={self.name} twice: choose the block around it.")
@@ -133,6 +175,30 @@ class ModuleCut:
 
         with _hooked(self.layer, overwrite):
             return self.model(pixels.clone())
+
+    def _sums_after(self, pixels: Tensor, features: Tensor) -> list[float]:
+        """Every later layer counts, as a detector gives the same empty answer for most pictures."""
+        sums: list[float] = []
+        reached = []
+
+        def note(part: nn.Module, _inputs: Any, output: Any) -> None:
+            if part is self.layer:
+                reached.append(part)
+            elif reached and not any(part.children()):
+                sums.extend(sums_of(output))
+
+        with ExitStack() as hooks:
+            for part in {part for _, part in _submodules(self.model) if not is_compiled(part)}:
+                hooks.enter_context(part.register_forward_hook(note))
+            output = self.back(pixels, features)
+        return sums + sums_of(output)
+
+    def is_bypassed(self, pictures: Sequence[Tensor], features: Tensor) -> bool:
+        runs = []
+        for pixels in pictures:
+            with seeded_globally(stream(0, "cut")):
+                runs.append(self._sums_after(pixels, features))
+        return differ(*runs)
 
     def has_linear_head(self, pixels: Tensor) -> bool:
         ran: list[nn.Module] = []

@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from bodhi_exp.backbones.base import Backbone, Forward, Pretrained, layers_of
-from bodhi_exp.backbones.cut import Server
+from bodhi_exp.backbones.cut import Server, UnknownLayerError
 from bodhi_exp.backbones.extractor import identity_of
 from bodhi_exp.backbones.plain import LEADING, SHAPE, PlainBackbone
 from bodhi_exp.core.cache import Cache, Entry
@@ -151,8 +151,12 @@ class BackboneLayer:
 
     def __post_init__(self) -> None:
         # Now, so that a dry run refuses a wrong name.
-        if isinstance(self.backbone, PlainBackbone) and self.layer not in (None, "output", "middle"):
-            object.__setattr__(self, "backbone", self.backbone.cut_at(self.layer))
+        if isinstance(self.backbone, PlainBackbone) and self.layer is not None:
+            try:
+                object.__setattr__(self, "backbone", self.backbone.cut_at(self.layer))
+            except UnknownLayerError:
+                if self.layer != "output":  # the name of a whole model's one layer
+                    raise
         object.__setattr__(self, "_place", self._find_layer())
 
     def _find_layer(self) -> int | None:

@@ -32,5 +32,5 @@ def name_of_model(model: object) -> str:
     if not isinstance(model, nn.Module) and getattr(model, "__name__", "") != "<lambda>":
         names.append(name_of(model))
     names += [name_of(part) for part in (*modules, *cores) if not type(part).__module__.startswith("torch.")]
-    unnamed = f"a model of {total:,} parameters" if total else name_of(model)
+    unnamed = f"a network of {total:,} parameters" if total else name_of(model)
     return next(filter(None, names), unnamed)

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from bodhi_exp.backbones.cut import MOST_CHOICES, outermost, place_of
+from bodhi_exp.backbones.cut import MOST_CHOICES, Cut, UnknownLayerError, differ, outermost, place_of, sums_of
 from bodhi_exp.core.errors import InputError, some
 from bodhi_exp.core.extras import onnx_runtime
 
@@ -61,12 +61,12 @@ class Graph:
         }
 
 
-def _downstream(graph: Any, start: str) -> set[str]:
-    """Return the tensors whose values follow from this one's."""
+def _downstream(graph: Any, start: str, without: str = "") -> set[str]:
+    """Return the tensors whose values follow from this one's, by any way but through `without`."""
     found = {start}
     for node in graph.node:
         if node.op_type not in _SHAPE_ONLY and not found.isdisjoint(node.input):
-            found.update(node.output)
+            found.update(set(node.output) - {without})
     return found
 
 
@@ -104,7 +104,7 @@ def _scopes(node: Any) -> list[str]:
 
 
 @dataclass(frozen=True)
-class GraphCut:
+class GraphCut(Cut):
     """A graph that is divided at a tensor.
 
     Args:
@@ -137,7 +137,7 @@ class GraphCut:
         if name not in places and (index := place_of(name, list(self._submodules))) is not None:
             name = list(self._submodules.values())[index]
         if name not in places:
-            raise InputError(
+            raise UnknownLayerError(
                 f"layer={self.layer} is not in {self.whole.name}: choose from {some(self.choices(), MOST_CHOICES)}."
             )
         return places[name], name
@@ -183,7 +183,16 @@ class GraphCut:
         outputs = {name: one for name, one in graph.first_of(feed).items() if name in self._outputs}
         return next(iter(outputs.values())) if len(outputs) == 1 else outputs
 
+    def is_bypassed(self, pictures: Sequence[Tensor], features: Tensor) -> bool:
+        around = _downstream(self.whole.model.graph, self.whole.session.get_inputs()[0].name, self._place[1])
+        # A branch or a loop may read a tensor that is not among its inputs, so the pictures are tried too.
+        return not around.isdisjoint(self._outputs) or differ(
+            *(sums_of(self.back(one, features)) for one in pictures)
+        )
+
     def has_linear_head(self, pixels: Tensor) -> bool:
+        if self._outputs == ["logits"]:
+            return True
         kinds = [
             node.op_type for node in self.whole.model.graph.node if node.op_type in _LINEAR | _NOT_LINEAR
         ]

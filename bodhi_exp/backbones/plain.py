@@ -22,14 +22,13 @@ from bodhi_exp.core.errors import InputError, some
 from bodhi_exp.core.geometry import USUAL_SIDE, Grid, as_grid, render
 from bodhi_exp.core.identity import OF_ANY_MODULE, compiled_code, describe, digest, is_compiled
 from bodhi_exp.core.layers import Features, Layer
-from bodhi_exp.core.rows import SQUARE, as_output, in_place_of, parts_of, to_rows
+from bodhi_exp.core.rows import SQUARE, as_output, in_place_of, to_rows
 from bodhi_exp.core.streams import seeded_globally, stream
 from bodhi_exp.data.vqa.content import pixel_digest
 
 # The extras that hold the tokens before the grid, and the shape of the module's own output for one image.
 LEADING, SHAPE = "leading_tokens", "output_shape"
 _GREY = Image.new("RGB", (1, 1), "grey")
-_ROUNDING = 0.01  # as a share of the difference between two pictures' outputs
 
 
 def as_features(output: Tensor, owner: str, frame: Grid = SQUARE) -> Features:
@@ -40,11 +39,6 @@ def as_features(output: Tensor, owner: str, frame: Grid = SQUARE) -> Features:
     leading = len(rows) - grid[0] * grid[1]
     extras = {LEADING: rows[:leading].clone(), SHAPE: torch.tensor(output.shape)}
     return Features([Layer("output", grid, rows[leading:].clone())], extras)
-
-
-def _numbers(output: Any) -> Tensor:
-    tensors = [part.flatten().cpu().double() for _, part in parts_of(output) if isinstance(part, Tensor)]
-    return torch.cat([torch.zeros(0, dtype=torch.float64), *tensors]).nan_to_num(0, 0, 0)
 
 
 def _contents(module: nn.Module) -> Iterator[object]:
@@ -137,7 +131,7 @@ class PlainBackbone(Checked):
             )
             raise InputError(f"The encoder fails on an input of shape {shape}: {cause}. {advice}.") from error
 
-    def _rest(self, pixels: Tensor, features: Tensor | None) -> Any:
+    def _rest(self, pixels: Tensor, features: Tensor) -> Any:
         with Loan(self._modules), seeded_globally(stream(0, "encoder", "rest")):
             return self._cut.back(pixels, features)
 
@@ -148,14 +142,10 @@ class PlainBackbone(Checked):
         """
         cut = replace(self)
         object.__setattr__(cut, "layer", layer)
-        picture, blank = cut._input(cut._noise_picture()), cut._input(_GREY)
+        pictures = [cut._input(cut._noise_picture()), cut._input(_GREY)]
         with Loan(cut._modules), seeded_globally(stream(0, "encoder", "rest")), torch.no_grad():
-            features = cut._sent(picture).clone()
-        true, served, unrelated = (
-            _numbers(cut._rest(*given)) for given in [(picture, None), (blank, features), (blank, None)]
-        )
-        scale = (true - unrelated).norm() if true.shape == unrelated.shape else true.norm()
-        if true.shape != served.shape or (served - true).norm() > _ROUNDING * scale:
+            is_bypassed = cut._cut.is_bypassed(pictures, cut._sent(pictures[0]).clone())
+        if is_bypassed:
             raise InputError(
                 f"The model cannot be cut at layer={layer}: a skip connection goes past it, so the client would "
                 f"have to send more. Choose a whole block, from {some(cut._cut.choices(), MOST_CHOICES)}."

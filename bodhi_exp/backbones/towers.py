@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from bodhi_exp.backbones.base import IMAGENET_MEAN, IMAGENET_STD, LoadedModel, Pretrained, places_of
+from bodhi_exp.backbones.cut import input_of
 from bodhi_exp.backbones.gelu import speed_up_gelu
 from bodhi_exp.core.constraints import Count
 from bodhi_exp.core.errors import InputError, require
@@ -120,32 +121,25 @@ class Tower(Pretrained):
             return super().encode(images)
         return [one for part in map_on_cores(super().encode, list(batches(images, share))) for one in part]
 
-    def _blocks(self) -> tuple[Any, str | None]:
-        """Return the module that holds the blocks, and the name of their list if it is a usual one."""
-        encoder = getattr(self.network.module, "encoder", None)
-        return encoder, next((name for name in ("layers", "layer") if hasattr(encoder, name)), None)
-
     def module_at(self, place: int) -> nn.Module | None:
-        encoder, name = self._blocks()
-        return getattr(encoder, name)[place - 1] if name and place else None
+        encoder = getattr(self.network.module, "encoder", None)
+        blocks = getattr(encoder, "layers", getattr(encoder, "layer", ()))
+        return blocks[place - 1] if 0 < place <= len(blocks) else None
+
+    def _patches(self, states: Tensor) -> Tensor:
+        grid = [side // self.network.module.config.patch_size for side in self.network.size]
+        patches: Tensor = states[:, self.leading_tokens() :].unflatten(1, grid)
+        return patches
 
     def forward_to(self, pixels: Tensor, place: int) -> Tensor:
-        encoder, name = self._blocks()
-        if name is None:
+        following = self.module_at(place + 1)
+        if following is None:
             return super().forward_to(pixels, place)
-        blocks = getattr(encoder, name)
-        setattr(encoder, name, blocks[: max(place, 1)])
-        try:
-            return super().forward_to(pixels, place)
-        finally:
-            setattr(encoder, name, blocks)
+        return self._patches(input_of(following, lambda: self.network.module(pixel_values=pixels)))
 
     def forward(self, pixels: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        tower = self.network.module
-        grid = [side // tower.config.patch_size for side in self.network.size]
-        states = tower(pixel_values=pixels, output_hidden_states=True).hidden_states
-        patches = [state[:, self.leading_tokens() :].unflatten(1, grid) for state in states]
-        return dict(zip(_layer_names(len(states) - 1), patches, strict=True)), {}
+        states = self.network.module(pixel_values=pixels, output_hidden_states=True).hidden_states
+        return dict(zip(_layer_names(len(states) - 1), map(self._patches, states), strict=True)), {}
 
 
 @dataclass(frozen=True, kw_only=True)

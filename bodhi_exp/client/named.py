@@ -1,10 +1,9 @@
 """Defences as a caller gives them: by name, as components or functions, or as a list of those."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from bodhi_exp.client.codecs import Codec, Pca
 from bodhi_exp.core.errors import InputError, require
@@ -25,17 +24,16 @@ NAMED: dict[str, Callable[[], Any]] = {
 }
 
 
-@dataclass(frozen=True)
-class Chain:
+class Chain(nn.Module):
     """Functions or modules, each on the output of the one before."""
 
-    steps: Sequence[Callable[[Tensor], Any]]
+    def __init__(self, steps: Sequence[Callable[[Tensor], Any]]) -> None:
+        super().__init__()
+        self.steps, self.__name__ = list(steps), ", then ".join(map(name_of, steps))
+        self.parts = nn.ModuleList(step for step in steps if isinstance(step, nn.Module))  # so that they move
 
-    @property
-    def __name__(self) -> str:
-        return ", then ".join(map(name_of, self.steps))
-
-    def __call__(self, features: Tensor) -> Any:
+    def forward(self, features: Tensor) -> Any:
+        """Return the last one's output."""
         for step in self.steps:
             features = step(features)
         return features
@@ -57,7 +55,7 @@ def _components(defence: Any) -> Iterator[Any]:
 def parts_for(defence: Any) -> dict[str, Any]:
     """Return a defence's parts, under their names in `ClientSpec`. Names may be joined, as in "ocr+int4"."""
     parts: dict[str, Any] = {}
-    mechanisms = []
+    mechanisms: list[Any] = []
     for component in _components(defence):
         if isinstance(component, Redaction):
             earlier = parts.get("redaction")
@@ -66,11 +64,13 @@ def parts_for(defence: Any) -> dict[str, Any]:
             part = "pruning" if isinstance(component, Policy) else "codec"
             advice = "keep one" if part == "pruning" else "keep one. Pca(bits=4) both projects and rounds"
             require((part not in parts, f"The defence has two of {part}: {advice}."))
+            if mechanisms and isinstance(component, Codec) and component.projection():
+                raise InputError(f"{component.label} projects before any function or noise: put it first.")
             parts[part] = component
         else:
             as_stage(component)  # refuses what is no defence
-            if "codec" in parts:
-                raise InputError(f"A codec packs what is sent, so {name_of(component)} must come before it.")
+            if "codec" in parts and not parts["codec"].projection():
+                raise InputError(f"Rounding packs what is sent, so {name_of(component)} must come before it.")
             mechanisms.append(component)
     if len(mechanisms) > 1:
         are_plain = all(isinstance(as_stage(one), PlainStage) for one in mechanisms)

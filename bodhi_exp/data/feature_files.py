@@ -96,7 +96,7 @@ def features_of(stored: Any, pictures: Sequence[str]) -> list[Tensor]:
     if _is_path(stored):
         folder, advice = (
             Path(stored).expanduser(),
-            "give an ONNX file, or a folder with a file for each picture",
+            "give a module, a function, an ONNX file, or a folder of features",
         )
         require((folder.is_dir(), f"encoder={stored} is neither an .onnx file nor a folder: {advice}."))
         return _from_folder(folder, pictures)

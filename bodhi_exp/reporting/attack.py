@@ -1,7 +1,6 @@
 """The details of one attack, for a specialist."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import pandas as pd
 
@@ -84,6 +83,20 @@ def why_inconclusive(finding: Finding) -> str:
     return finding.doubt or "too few images tell the two apart"
 
 
+def ceiling_sentence(finding: Finding, scenario: Scenario) -> str:
+    """Say what a clip and noise leave to any attack."""
+    ceiling, name, count = finding.ceiling, finding.result.main.name, len(scenario.images)
+    assert ceiling
+    most = finding.ceilings.get(name, ceiling.on_success(1 / count))
+    what = f"the chance of picking the image among {count:,}"
+    if name in finding.ceilings:
+        what = label_of(name, finding.attack)
+    return (
+        f"The clip and the noise give {ceiling.name} = {ceiling.distance:.3g} for all that is sent, so for any "
+        f"attack on the image alone, {what} is at most {most:.3g} on average."
+    )
+
+
 def lead_of(finding: Finding, scenario: Scenario) -> list[str]:
     """Return the sentences that open an attack's details: its main score, its control and its conclusion."""
     result, control = finding.result, finding.controls.get(finding.result.main.name)
@@ -92,18 +105,8 @@ def lead_of(finding: Finding, scenario: Scenario) -> list[str]:
         lead.append(smallest_print(finding))
     if scenario.pipeline.is_defended and control:
         lead.append(f"Without the defence, {_sentence(control, finding.attack)}.")
-    if ceiling := finding.ceiling:
-        name = result.main.name
-        most = finding.ceilings.get(name, ceiling.on_success(1 / len(scenario.images)))
-        what = (
-            label_of(name, finding.attack)
-            if name in finding.ceilings
-            else f"the chance of picking the image among {len(scenario.images):,}"
-        )
-        lead.append(
-            f"The clip and the noise give {ceiling.name} = {ceiling.distance:.3g} for all that is sent, so for any "
-            f"attack on the image alone, {what} is at most {most:.3g} on average."
-        )
+    if finding.ceiling:
+        lead.append(ceiling_sentence(finding, scenario))
     if finding.conclusion == NOT_DETECTED:
         lead.append(
             "Behind the defence, this attack no longer beats its baselines. That is no proof of privacy."
@@ -130,15 +133,13 @@ def lead_of(finding: Finding, scenario: Scenario) -> list[str]:
     return lead
 
 
-def setting_of(scenario: Scenario, metrics: Mapping[str, Any]) -> list[str]:
+def setting_of(scenario: Scenario) -> list[str]:
     """Describe what the report's first page does not say of the client and the pictures."""
     encoder = scenario.pipeline.encoder
     lines = [_SENT[scenario.paradigm.name]] if scenario.on_vlm and scenario.paradigm.name in _SENT else []
     backbone = encoder.backbone if isinstance(encoder, BackboneLayer) else None
     if isinstance(backbone, PlainBackbone) and isinstance(backbone.module, Onnx):
         lines.append(f"The file is given {backbone.module.pixels}.")
-    if count := metrics.get("images_repeated"):
-        lines.append(f"{count:,} of the images given repeat an earlier one's pixels, and are left out.")
     if count := len(set(scenario.identities.values())):
         lines.append(
             f"No attacker practises on a victim's identity, of which there are {count:,}, but to name it."

@@ -14,8 +14,15 @@ from bodhi_exp.attacks.reidentify import Reidentify
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.conclusion import LEAKS, NO_CONCLUSION, Finding
 from bodhi_exp.attacks.scoring.examples import EXAMPLES
-from bodhi_exp.attacks.scoring.gate import Rise
-from bodhi_exp.reporting.attack import METHOD, details_of, example_gallery, setting_of, why_inconclusive
+from bodhi_exp.attacks.scoring.gate import UNCREDITED, Rise
+from bodhi_exp.reporting.attack import (
+    METHOD,
+    ceiling_sentence,
+    details_of,
+    example_gallery,
+    setting_of,
+    why_inconclusive,
+)
 from bodhi_exp.reporting.page import Block, Gallery, Page, Table, Text
 from bodhi_exp.reporting.words import listed, quantity
 
@@ -51,8 +58,15 @@ def _leaking(findings: Findings) -> list[Finding]:
     return sorted((finding for finding in findings.values() if finding.conclusion == LEAKS), key=rank)
 
 
+def _only_in_regions(findings: Findings) -> bool:
+    regions = [one.result.region for one in findings.values() if one.conclusion != LEAKS]
+    return any(region and region.works for region in regions)
+
+
 def _title(findings: Findings) -> str:
     abilities = list(dict.fromkeys(one.attack.in_words(one.result) for one in _leaking(findings)))
+    if _only_in_regions(findings):
+        abilities.append("make out the sensitive regions")
     if len(abilities) > 1:
         return f"A server can {', '.join(abilities[:-1])}, and {abilities[-1]}."
     if abilities:
@@ -64,7 +78,7 @@ def _title(findings: Findings) -> str:
 
 def _advice(findings: Findings, scenario: Scenario) -> str:
     revealed = {finding.attack.reveals for finding in _leaking(findings)}
-    if not revealed:
+    if not revealed and not _only_in_regions(findings):
         return (
             "What to do: do not call this private. Before you rely on it, try more pictures, a greater effort, "
             "and what was not tested."
@@ -80,12 +94,14 @@ def _advice(findings: Findings, scenario: Scenario) -> str:
     return f"What to do: {' '.join(steps)}"
 
 
-def _lead(findings: Findings, scenario: Scenario) -> list[str]:
+def _lead(findings: Findings, scenario: Scenario, metrics: Mapping[str, Any]) -> list[str]:
     pipeline = scenario.pipeline
     defence = " ".join(pipeline.sentences()) or "There is no defence."
     lead = [
         f"The model is {pipeline.encoder.title}. It was tested on {len(scenario.images):,} pictures. {defence}"
     ]
+    if count := metrics.get("images_repeated"):
+        lead.append(f"{count:,} of the pictures given repeat an earlier one's pixels, and are left out.")
     unsure: dict[str, list[str]] = {}
     for finding in findings.values():
         if finding.conclusion == NO_CONCLUSION:
@@ -96,6 +112,7 @@ def _lead(findings: Findings, scenario: Scenario) -> list[str]:
         one.attack.reveals for one in findings.values() if one.conclusion not in (LEAKS, NO_CONCLUSION)
     ]:
         lead.append(f"Behind the defence, the attacker failed to {listed(list(dict.fromkeys(stopped)))}.")
+    lead += [ceiling_sentence(one, scenario) for one in findings.values() if one.ceilings]
     return [*lead, _advice(findings, scenario)]
 
 
@@ -182,6 +199,10 @@ def gate_sentence(risen: Sequence[Rise]) -> str:
     """Say whether a result leaks more than the earlier one."""
     if not risen:
         return "No score is higher than in the earlier result, beyond chance."
+    if any(one.score == UNCREDITED for one in risen):
+        return (
+            "It may leak more than the earlier result, as this defence is not shown to destroy information."
+        )
     changes = [f"{quantity(one.score).words} from {one.earlier:.3g} to {one.now:.3g}" for one in risen]
     return f"It leaks more than the earlier result, beyond chance: {listed(changes)}."
 
@@ -201,7 +222,7 @@ def leakage_page(
         *_cost(metrics, is_defended),
         Text("Threat model", [_threat(findings, scenario)]),
         Text("What was not tested", bullets=_untested(findings, scenario, metrics)),
-        Text("Details", [METHOD], setting_of(scenario, metrics), starts_part=True),
+        Text("Details", [METHOD], setting_of(scenario), starts_part=True),
     ]
     if "" not in findings:
         table = leakage_table(findings)
@@ -210,7 +231,7 @@ def leakage_page(
         blocks += details_of(name, finding, scenario)
     return Page(
         _title(findings),
-        [*_lead(findings, scenario), *remarks],
+        [*_lead(findings, scenario, metrics), *remarks],
         blocks,
-        "bad" if _leaking(findings) else "unsure",
+        "bad" if _leaking(findings) or _only_in_regions(findings) else "unsure",
     )

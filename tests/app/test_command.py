@@ -120,8 +120,9 @@ def test_every_option_of_the_audit_builds(compose):
         for path in set((CONF / group).glob("*.yaml")) - {
             CONF / "sensitivity/head.yaml"
         }:  # needs a checkpoint
+            source = "path" if path.stem == "onnx" else "name"
             config, builder = (
-                compose([f"{group}={path.stem}", "clip_norm=1", "backbone.name=any"]),
+                compose([f"{group}={path.stem}", "clip_norm=1", f"backbone.{source}=any"]),
                 Builder({}, {}, {}),
             )
             builder.build(group, OmegaConf.to_container(config[group], resolve=True))

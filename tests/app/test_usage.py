@@ -159,7 +159,9 @@ def test_every_setting_reaches_the_task_or_is_refused_or_is_named(
         second = bodhi(*command, *idle)
         assert outcome(first) == outcome(second) and "Warning" not in first.output
         assert all(f"Warning: {change.partition('=')[0]} is not used" in second.output for change in idle)
-        logged = [one.data.params for one in bodhi.store.search("")]
+        logged = [
+            one.data.params for one in bodhi.store.search("") if "mlflow.parentRunId" not in one.data.tags
+        ]
         assert len(logged) == 2 and logged[0] == logged[1]
 
 

@@ -241,7 +241,9 @@ def test_a_layers_name_is_checked_without_the_weights(kind, model_folder, tmp_pa
 @pytest.mark.parametrize("kind", CASES)
 def test_stopping_at_a_layer_gives_that_layer_of_the_whole_pass(kind, model_folder, pictures):
     backbone = make(kind, model_folder)
+    backbone.encode_to(pictures[:1], 0)  # the first pass sets a model's hooks up
     (whole,) = backbone.encode(pictures[:1])
+    assert len(whole.layers) == len(CASES[kind][2])
     for place in {0, 1, len(whole.layers) // 2, len(whole.layers) - 1}:
         (layer,), expected = backbone.encode_to(pictures[:1], place)[0].layers, whole.layers[place]
         assert (layer.name, layer.grid) == (expected.name, expected.grid)

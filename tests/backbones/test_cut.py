@@ -167,3 +167,28 @@ def test_the_rest_of_a_built_in_backbone_gives_its_own_answer(model_folder, kind
         expected = backbone.encode([PHOTO.load()])[0].layers[-1].values.mean(dim=0)
     found = encoder.server().run(sent(encoder).tokens)
     torch.testing.assert_close(found.flatten(), expected.flatten(), atol=1e-4, rtol=1e-4)
+
+
+def test_a_skip_connection_is_found_though_the_answer_is_always_empty():
+    model = Classifier()
+
+    def detector(pixels):
+        scores = model(pixels)
+        return scores[scores > 1e9]
+
+    assert layer_of(detector, "block", 8).server()
+    with pytest.raises(InputError, match="skip connection"):
+        layer_of(detector, "inner", 8)
+
+
+def test_middle_and_output_are_first_the_models_own_names():
+    model = nn.Sequential()
+    model.middle, model.output, model.last = nn.Conv2d(3, 4, 4, 4), nn.Conv2d(4, 6, 1), nn.Conv2d(6, 2, 1)
+    assert [sent(layer_of(model, name, 8)).tokens.shape[1] for name in ("middle", "output", None)] == [
+        4,
+        6,
+        2,
+    ]
+    assert sent(layer_of(Classifier(), "output", 8)).tokens.shape == (1, 5)
+    with pytest.raises(InputError, match="layer=middle is not known"):
+        layer_of(Classifier(), "middle", 8)

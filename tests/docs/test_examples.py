@@ -28,6 +28,7 @@ def follow(tmp_path, monkeypatch, capsys, model_folder, empty_database):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
     monkeypatch.setenv("PYTHONPATH", "")
+    monkeypatch.setattr("bodhi_exp.backbones.plain.USUAL_SIDE", 96)  # for the examples' real ResNet
     torch.manual_seed(0)
     for name, kind in MODELS.items():
         shutil.copytree(model_folder(kind), name)

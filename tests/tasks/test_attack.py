@@ -32,7 +32,7 @@ def test_train_dtp_prune_finetune_and_attack_each_use_the_last_ones_output(bodhi
     for values in tuned.folder.glob("recording/client-*/*/*.safetensors"):
         values.unlink()  # no attack may need what the clients kept
     replayed = bodhi(
-        "task=attack", "attack=fora", "attack.steps=5", *dtp, f"recording='{tuned.folder}'"
+        "task=attack", "attack=fora", "attack.side=32", "attack.steps=5", *dtp, f"recording='{tuned.folder}'"
     ).metrics
     assert replayed["conclusion"] == "leaks" and replayed["works_undefended"] is None
     assert replayed["images"] == len(
@@ -79,12 +79,17 @@ def test_a_defence_is_credited_only_if_the_attack_works_without_it(bodhi, small,
 
 
 def test_inversion_takes_a_layer_of_a_backbone(bodhi, small, model_folder):
-    options = ["task=attack", "attack=inversion", *small[-2:], f"backbone.name={model_folder('siglip')}"]
-    assert bodhi(*options, "attack.layer=middle").metrics["works"] == 1
+    options = [
+        "task=attack",
+        "attack=inversion",
+        "attack.side=32",
+        *small[-2:],
+        f"backbone.name={model_folder('siglip')}",
+    ]
+    result = bodhi(*options, "attack.layer=middle")
+    assert result.metrics["works"] == 1
     assert "choose from" in bodhi(*options, "attack.layer=top").output
-    assert Inversion.threat in (
-        bodhi(*options, "attack.layer=middle").folder / "report.html"
-    ).read_text().replace("&#39;", "'")
+    assert Inversion.threat in (result.folder / "report.html").read_text().replace("&#39;", "'")
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ def row(defence, top1, conclusion="leaks", doubt="", seed=0, reach=0.01, **more)
         "bytes": 100, "accuracy": 0.8, "accuracy_low": 0.7, "accuracy_high": 0.9, "accuracy_baseline": 0.5,
         "found_attack_title": "Found", "found_scores": "top1", "found_conclusion": conclusion, "found_doubt": doubt,
         "found_top1": top1, "found_top1_low": max(0, top1 - reach), "found_top1_high": top1 + reach,
-        "found_top1_baseline": 0.04, "found_top1_works": int(conclusion == "leaks"), "found_works_undefended": 1,
+        "found_top1_baseline": 0.04, "found_top1_works": int(conclusion == "leaks"),
     }  # fmt: skip
     return Row({"layer": "last", "defence": defence, "strength": "", "seed": seed}, metrics | more)
 
@@ -68,7 +68,7 @@ def test_a_score_that_may_be_too_low_is_marked_and_earns_no_rank_and_a_hollow_ma
         row("none", 1.0),
         row("b", 0.8, doubt="a reason"),
         row("c", 0.0, "no conclusion", "a reason"),
-        row("d", 0.0, "no conclusion", found_works_undefended=0),
+        row("d", 0.0, "no conclusion"),
         row("e", 0.05, "not detected"),
     ]
     compared = Compared(rows)

@@ -50,7 +50,7 @@ def test_a_module_and_a_defence_give_attacks_utility_bytes_and_a_report(tmp_path
 
     report = result.save(tmp_path / "out").read_text()
     assert (
-        "a model of 1,224 parameters" in report
+        "a network of 1,224 parameters" in report
         and "image/jpeg" in report
         and "image/jpeg" not in (tmp_path / "out/summary.html").read_text()
     )
@@ -150,7 +150,7 @@ def test_a_defence_that_does_remove_the_image_is_credited(encoder, defence):
 
 def test_the_printed_result_says_why_a_defence_gets_no_credit():
     result = measure(None, IMAGES[:16], lattice, "reidentify")
-    assert "no credit, as the defence's randomness is not plain noise" in repr(result)
+    assert "Re-identification: the defence's randomness is not plain noise" in repr(result)
 
 
 def test_a_class_of_one_image_is_left_out_and_counted():
@@ -242,7 +242,7 @@ def test_repeated_images_are_counted():
         ({"attacks": "attribute"}, "give labels"),
         ({"encoder": np.zeros((40, 8)), "attacks": "reidentify"}, "give the encoder itself"),
         ({"encoder": np.zeros((39, 8))}, "39 rows for 40 images"),
-        ({"encoder": "resnet18"}, "give a module, a function, or an array"),
+        ({"encoder": "resnet18"}, "give a module, a function, an ONNX file"),
         (
             {"encoder": lambda x: {"out": x, "aux": [x[:, 0]]}},
             r"\['out'\] of shape \(1, 3, 32, 32\), \['aux'\]\[0\]",

@@ -89,13 +89,18 @@ def test_prune_takes_any_mechanism(bodhi, tmp_path_factory):
     assert "gaussian noise of scale 100" in heavy.output
 
 
-@pytest.mark.parametrize("attack", ["reidentify", "inversion", "attribute"])
+@pytest.mark.parametrize("attack", ["reidentify", "inversion attack.side=32", "attribute"])
 def test_a_plain_module_is_attacked_and_named(bodhi, parts, pictures, attack):
-    result = bodhi(*parts, "task=attack", f"attack={attack}", *pictures, "backbone=small", "mechanism=halve")
-    assert (result.metrics["model"], result.metrics["bytes"]) == ("Sequential, at 224 pixels", 64 * 16 * 2)
+    result = bodhi(
+        *parts, "task=attack", *f"attack={attack}".split(), *pictures, "backbone=small", "mechanism=halve"
+    )
+    assert (result.metrics["model"], result.metrics["bytes"]) == (
+        "a network of 784 parameters, at 224 pixels",
+        64 * 16 * 2,
+    )
     assert (
         result.metrics["conclusion"] == "leaks"
-        and "a model of" in (result.folder / "summary.html").read_text()
+        and "a network of" in (result.folder / "summary.html").read_text()
     )
 
 
@@ -202,11 +207,13 @@ def test_a_vlm_whose_images_differ_in_their_tokens_needs_nothing_more(bodhi, tmp
     assert 24 < tuned.metrics["tokens"] < 48
     for more in (
         ["attack=reidentify"],
-        ["attack=inversion", f"recording='{tuned.folder}'"],
-        ["attack=fsha", "attack.steps=2"],
+        ["attack=inversion", "attack.side=32", f"recording='{tuned.folder}'"],
+        ["attack=fsha", "attack.side=32", "attack.steps=2"],
     ):
         assert bodhi("task=attack", *options, *more).metrics["conclusion"] == "leaks", more
     assert (
-        bodhi("task=attack", *options, "attack=idlg", "attack.steps=1", "attack.images=3").metrics["images"]
+        bodhi(
+            "task=attack", *options, "attack=idlg", "attack.side=32", "attack.steps=1", "attack.images=3"
+        ).metrics["images"]
         == 3
     )

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import bodhi_exp
+from bodhi_exp.attacks.probing import agreement
 from bodhi_exp.attacks.scoring.gate import rises
 from bodhi_exp.client.codecs import Codec
 from bodhi_exp.client.named import NAMED, parts_for
@@ -82,8 +83,8 @@ def test_defences_by_name_as_components_and_in_lists(compose):
             assert vars(codec).items() <= dict(compose(["task=attack", f"codec={name}"]).codec).items()
     assert parts_for("ocr + int4").keys() == {"redaction", "codec"} and parts_for("none") == {}
     assert measure("int4").metrics == measure(Codec(bits=4)).metrics
-    chained = measure([coarse, lambda x: x[:, :4], "int8"])
-    assert chained.bytes == 64 * (4 + 2) and "coarse, then an unnamed function" in repr(chained)
+    chained = measure([coarse, nn.Conv2d(12, 4, 1).double(), "int8"])
+    assert chained.bytes == 64 * (4 + 2) and "coarse, then Conv2d" in repr(chained)
 
 
 @pytest.mark.parametrize(
@@ -91,6 +92,7 @@ def test_defences_by_name_as_components_and_in_lists(compose):
     [
         ({"defence": "int5"}, "choose from int8, int4"),
         ({"defence": ["int4", coarse]}, "coarse must come before it"),
+        ({"defence": [coarse, "pca"]}, "pca projects before"),
         ({"defence": ["int4", "pca"]}, "two of codec"),
         ({"agreement": "top5"}, "agreement='top5' is not known"),
         ({"agreement": "class", "layer": None}, "layer=NAME"),
@@ -185,6 +187,25 @@ def test_the_gate_trips_on_a_model_that_leaks_more_and_refuses_what_it_cannot_co
         usual.worse_than(tmp_path)
     with pytest.raises(InputError, match="version"):
         rises(leaky.metrics, leaky.metrics | {"reidentify_attacks_version": 1})
+    with pytest.raises(InputError, match="costlier"):
+        rises(usual.metrics | {"inversion_budget_share": 0.5}, usual.metrics)
+
+
+def test_a_defence_that_only_scrambles_trips_the_gate_though_it_scores_as_low():
+    safe, scrambled = measure(drown), measure(lambda x: x + 64 * torch.randint_like(x, -1000, 1000))
+    assert scrambled["reidentify"].metrics["top1"] < 0.2 and scrambled.worse_than(safe) == ["reidentify"]
+
+
+def test_the_baseline_of_agreement_is_the_commonest_class_wherever_its_pictures_lie():
+    classes = [0] * 20 + [1] * 44
+    outputs = [nn.functional.one_hot(torch.tensor(one), 2).float() for one in classes]
+    same = agreement._same_class
+    assert (
+        agreement.Agreement(None, outputs, "", lambda output, own: same(output, outputs[own])).baseline
+        == 44 / 64
+    )
+    queries = torch.eye(5)[[0, 0, 3]][None]
+    assert same({"logits": queries * torch.tensor([1, 2, 1.0])[:, None]}, {"logits": queries}) == 1
 
 
 def test_chance_alone_trips_the_gate_at_most_one_time_in_twenty_however_many_scores():

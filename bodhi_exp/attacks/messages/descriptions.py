@@ -20,12 +20,17 @@ class Ranks:
     def __init__(self, examples: Sequence[Tensor]) -> None:
         channels = ordered(torch.cat(list(examples)).T.contiguous())
         self._levels = channels[:, :: math.ceil(channels.shape[1] / _QUANTILES)].contiguous()
+        self._ties_end = torch.searchsorted(self._levels, self._levels, side="right")
         steps = 2 * self._levels.shape[1] + 2
         self._scores: Tensor = torch.special.ndtri(torch.arange(1, steps) / steps)
 
     def __call__(self, values: Tensor) -> Tensor:
         columns = values.T.contiguous().to(self._levels.dtype)
-        below, upto = (torch.searchsorted(self._levels, columns, side=side) for side in ("left", "right"))
+        below = torch.searchsorted(self._levels, columns)
+        nearest = below.clamp(max=self._levels.shape[1] - 1)
+        upto = torch.where(
+            self._levels.gather(1, nearest) == columns, self._ties_end.gather(1, nearest), below
+        )
         return self._scores[below + upto].T
 
 

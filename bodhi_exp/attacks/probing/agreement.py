@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import fmean
 from typing import Any, Literal
 
 import numpy as np
@@ -17,12 +19,13 @@ from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.intervals import clustered_rate
 from bodhi_exp.core.progress import track, warn_once
 from bodhi_exp.core.rows import parts_of
+from bodhi_exp.core.streams import stream
 
 Same = Callable[[Any, Any], Any]  # from the defended and the undefended output, to a truth or a share
 Rule = Literal["auto", "class", "embedding"] | Same
 
 _EMBEDDINGS = "image_embeds", "pooler_output"  # as transformers names them
-_CONSTANTS_TRIED = 16
+_CONSTANTS_TRIED = 32
 
 
 class _UndefinedError(Exception):
@@ -31,7 +34,7 @@ class _UndefinedError(Exception):
 
 def _answer(output: Any) -> Tensor:
     """Return the one tensor of a model's output that is its answer."""
-    if isinstance(output, Mapping):
+    if isinstance(output, Mapping) and "pred_boxes" not in output:
         output = next((output[key] for key in ("logits", *_EMBEDDINGS) if key in output), output)
     tensors = [part for _, part in parts_of(output) if isinstance(part, Tensor)]
     if len(tensors) != 1 or (tensors[0].numel() == 1 and tensors[0].is_floating_point()):
@@ -50,9 +53,11 @@ def _classifies(output: Any, server: Server) -> bool:
 
 
 def _same_class(defended: Any, undefended: Any) -> float:
-    """Scores of shape (classes, ...) give a class at each place, as in segmentation."""
+    """Scores of shape (classes, height, width), or (places, classes), give a class at each place."""
     answers = _answer(defended), _answer(undefended)
-    ours, theirs = (one.argmax(dim=0) if one.is_floating_point() else one for one in answers)
+    ours, theirs = (
+        one.argmax(dim=0 if one.ndim > 2 else -1) if one.is_floating_point() else one for one in answers
+    )
     return float((ours == theirs).float().mean())
 
 
@@ -132,9 +137,16 @@ class Agreement:
             return cls(server, outputs, "top class", lambda output, own: _same_class(output, outputs[own]))
         return cls(server, outputs, "most similar picture", _same_neighbour(outputs))
 
+    @cached_property
+    def baseline(self) -> float:
+        """The agreement of the best server that always gives one picture's answer, among a random few."""
+        count = len(self.undefended)
+        tried = stream(0, "constant answers").permutation(count)[:_CONSTANTS_TRIED]
+        return max(fmean(self.same(self.undefended[one], own) for own in range(count)) for one in tried)
+
     @torch.no_grad()
     def metrics(self, scenario: Scenario) -> dict[str, Any]:
-        """Return the agreement with its interval, beside that of a server which always gives one picture's answer."""
+        """Return the agreement with its interval and its baseline, or nothing if the server cannot use the messages."""
         images, outputs = scenario.images, self.undefended
         if scenario.pipeline.is_defended:
             pairs = zip(scenario.as_sent(images), scenario.undefended.as_sent(images), strict=True)
@@ -145,9 +157,5 @@ class Agreement:
                 warn_once(f"agreement is not measured, as {reason}.")
                 return {}
         agreed = [self.same(output, own) for own, output in enumerate(outputs)]
-        baseline = max(
-            float(np.mean([self.same(constant, own) for own in range(len(images))]))
-            for constant in self.undefended[:_CONSTANTS_TRIED]
-        )
         estimate = clustered_rate(agreed, list(map(scenario.cluster, images)))
-        return estimate.named("agreement") | {"agreement_baseline": baseline, "agreement_on": self.kind}
+        return estimate.named("agreement") | {"agreement_baseline": self.baseline, "agreement_on": self.kind}

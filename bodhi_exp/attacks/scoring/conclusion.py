@@ -47,6 +47,7 @@ class Finding:
         doubt: Why no failure of this attack credits the defence, if there is a reason.
         restored_share: How much of the tokens' variance a learned map restores, if there are stages to undo.
         ceiling: What caps every attack on one message, if a clip and noise do.
+        is_uncredited: Whether the doubt is that the defence was not shown to destroy information.
         terms: What must be the same in two results for their scores to be compared.
     """
 
@@ -57,7 +58,8 @@ class Finding:
     doubt: str = ""
     restored_share: float | None = None
     ceiling: Ceiling | None = None
-    terms: Mapping[str, str | int] = field(default_factory=dict)
+    is_uncredited: bool = False
+    terms: Mapping[str, str | float] = field(default_factory=dict)
 
     @property
     def ceilings(self) -> dict[str, float]:
@@ -104,6 +106,7 @@ class Finding:
             **self.terms,
             **{f"{name}_works": int(score.works) for name, score in main_scores(self.result).items()},
             "doubt": self.doubt,
+            "uncredited": int(self.is_uncredited),
             "scores": ",".join(main_scores(self.result)),
             **({"still_improving": int(self.result.log.still_improving)} if self.result.log.attacker else {}),
             "bytes": self.nbytes,
@@ -136,12 +139,13 @@ def main_scores(result: Result) -> dict[str, Score]:
     return {score.name: score for score in (result.main, result.region, *further) if score}
 
 
-def terms_of(attack: Attack, scenario: Scenario) -> dict[str, str | int]:
+def terms_of(attack: Attack, scenario: Scenario) -> dict[str, str | float]:
     """Return the metrics that say how a client is attacked. The client, and the seed, are no part of them."""
     settings = replace(attack, layer=None) if isinstance(attack, FeatureAttack) else attack
+    is_annotated = any(question.photo.annotation for question in scenario.questions)
     method = [
         describe([settings, scenario.plant], code=False),
-        list(scenario.concepts),
+        list(scenario.concepts) if is_annotated else [],
         scenario.folds,
         scenario.queries,
     ]
@@ -155,11 +159,11 @@ def terms_of(attack: Attack, scenario: Scenario) -> dict[str, str | int]:
         )
         for q in scenario.questions
     )
-    terms: dict[str, str | int] = {
+    terms: dict[str, str | float] = {
         "attack_title": attack.title,
         "attacks_version": ATTACKS_VERSION,
         "effort": getattr(attack, "effort", ""),
-        "attacker_access": attack.access(scenario),
+        **attack.strength(scenario),
         "attack_digest": digest(method),
         "pictures_digest": digest(pictures),
     }
@@ -190,7 +194,10 @@ def judge(attack: Attack, scenario: Scenario, result: Result, controls: Mapping[
             return False
         return all(conclude(scores[n], controls[n]) == NOT_DETECTED for n in credited)
 
-    return replace(finding, doubt=doubt(scenario, still_fails)) if credited else finding
+    if not credited:
+        return finding
+    reason = doubt(scenario, still_fails)
+    return replace(finding, doubt=reason, is_uncredited=bool(reason))
 
 
 def _controls(attack: Attack, scenario: Scenario, result: Result, key: str | None) -> dict[str, Score]:

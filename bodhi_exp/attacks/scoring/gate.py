@@ -12,20 +12,23 @@ from bodhi_exp.core.errors import require
 Metrics = Mapping[str, Any]
 
 _TITLE = "attack_title"
+UNCREDITED = "uncredited"
+_LEAST_BUDGET = 0.8  # as a share of the earlier attacker's
 _TAIL = 0.025  # that of a 95% interval; all the scores of a result share as much between them
-_TERMS = {
+TERMS = {
     "attacks_version": "the attacks' version",
     "effort": "the effort",
     "pictures_digest": "the pictures, or their labels",
     "attacker_access": "what the attacker has of the model",
     "judge": "the judge",
+    "chart_side": "the size",
     "attack_digest": "the attack's settings or the size",
 }
 
 
 @dataclass(frozen=True)
 class Rise:
-    """A score that is higher than it was, beyond chance."""
+    """A score that is higher than it was, beyond chance. `UNCREDITED` rises when a defence loses its credit."""
 
     attack: str
     score: str
@@ -56,12 +59,15 @@ def counterpart(terms: Metrics, earlier: Metrics) -> Metrics:
         (olds, f"The earlier result is no single client's, or does not say how it was attacked. {advice}.")
     )
     require((title in olds, f"The earlier result has {', '.join(olds)}, and not {title}. {advice}."))
-    for key, words in _TERMS.items():
+    for key, words in TERMS.items():
         if key in terms and terms[key] != olds[title].get(key):
             values = "" if key.endswith("digest") else f" ({olds[title].get(key)} then, {terms[key]} now)"
             require(
                 (False, f"{title} cannot be compared, as the results differ in {words}{values}. {advice}.")
             )
+    is_weaker = terms.get("budget_share", 1) < _LEAST_BUDGET * olds[title].get("budget_share", 1)
+    advice = "The model is costlier, so its attacker is given less. Measure both at a greater effort"
+    require((not is_weaker, f"{title} cannot be compared. {advice}."))
     return olds[title]
 
 
@@ -92,4 +98,7 @@ def rises(now: Metrics, earlier: Metrics) -> list[Rise]:
         chance = widening * math.hypot(*(0.0 if math.isnan(reach) else reach for reach in reaches))
         if new[score] - old[score] > chance + 1e-6:
             found.append(Rise(name, score, old[score], new[score]))
+    for name, new in attacks_in(now).items():
+        if new.get(UNCREDITED) and not counterpart(new, earlier).get(UNCREDITED):
+            found.append(Rise(name, UNCREDITED, 0, 1))  # its low score may hide any leak
     return found

@@ -64,7 +64,7 @@ def _further(compared: Compared) -> pd.DataFrame:
         ("tokens", "Tokens", ",.4g"),
         ("client_seconds", "Client's CPU seconds", ".2f"),
     ]:
-        if name in table and table[name].nunique() > 1:
+        if _has(table, name) and (name != "tokens" or table[name].nunique() > 1):
             columns[words] = _cells(table, name, form)
     if _has(table, "retained"):
         columns["Change in accuracy"] = _cells(table, "accuracy_change", "+.2f")

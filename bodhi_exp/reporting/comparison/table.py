@@ -134,10 +134,11 @@ class Compared:
         return next((name for name in names if name in self._means and self._means[name].notna().any()), None)
 
     def doubted(self, leak: Leak) -> "pd.Series[bool]":
-        """Mark the rows in which a low score would mislead: the defence earns no credit, or the attack fails anyway."""
+        """Mark the rows in which a low score would mislead, as the defence has earned no credit."""
         table = self._means
-        fails = table[f"{leak.name}_works_undefended"].ne(1) & table[f"{leak.name}_conclusion"].ne(LEAKS)
-        return table[f"{leak.name}_doubt"].fillna("").ne("") | fails
+        return table[f"{leak.name}_doubt"].fillna("").ne("") | table[f"{leak.name}_conclusion"].eq(
+            NO_CONCLUSION
+        )
 
     def credited(self, leak: Leak) -> "pd.Series[float]":
         """Return the scores, but the highest of all where a low one would mislead."""

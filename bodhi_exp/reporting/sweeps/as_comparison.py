@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
-from bodhi_exp.attacks.scoring.gate import attacks_in
+from bodhi_exp.attacks.scoring.gate import TERMS, attacks_in
 from bodhi_exp.reporting.comparison.table import KEYS, LAST_LAYER, Compared
 from bodhi_exp.reporting.folder import Row
 from bodhi_exp.reporting.sweeps.results import CellResult, Sweep
@@ -49,7 +49,7 @@ def as_comparison(sweep: Sweep) -> Compared | None:
         if not attacks:
             return None
         for name, metrics in attacks.items():
-            terms[name].add((metrics["pictures_digest"], metrics["attack_digest"]))
+            terms[name].add(tuple(map(metrics.get, TERMS)))
         key = tuple(str(row.settings[name]) for name in (*KEYS, "seed"))
         merged[key] = Row(
             row.settings, {**merged.get(key, row).metrics, **row.metrics}
