@@ -21,6 +21,7 @@ NAMES = [
     "coverage",
     "nothing_to_see",
     "gate",
+    "leakage",
     "redaction",
 ]
 

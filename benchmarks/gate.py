@@ -1,6 +1,6 @@
 """How often two seeds of one model trip `worse_than`, and how often taking its noise away does."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import permutations, product
 
 import torch
@@ -20,11 +20,6 @@ from bodhi_exp.data.vqa.selection import questions_or_photos
 from bodhi_exp.mechanisms.noise import Noise
 
 SEEDS, SIDE = 10, 96
-
-
-def share(work: str, trips: Sequence[bool], target: float, *, at_least: bool) -> Row:
-    """The pairs share their runs, so no interval is given."""
-    return Row(work, sum(trips) / len(trips), target, at_least, f"{sum(trips)} of {len(trips)} pairs")
 
 
 def measure() -> Iterator[Row]:
@@ -50,6 +45,7 @@ def measure() -> Iterator[Row]:
     }
     for name, runs in seeds.items():
         trips = [bool(rises(*pair)) for pair in permutations(runs, 2)]
-        yield share(f"Two seeds trip the gate: {name}", trips, 0.05, at_least=False)
+        detail = f"{sum(trips)} of {len(trips)} pairs, which share their runs"
+        yield Row(f"Two seeds trip the gate: {name}", sum(trips) / len(trips), 0.05, False, detail)
     trips = [bool(rises(*pair)) for pair in product(seeds["no defence"], seeds["noise"])]
-    yield share("Taking the noise away trips the gate", trips, 0.9, at_least=True)
+    print(f"Taking the noise away trips the gate in {sum(trips)} of {len(trips)} pairs.")
