@@ -23,10 +23,6 @@ os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 os.environ.pop("MLFLOW_EXPERIMENT_NAME", None)
-# In the processes that start from here, glibc keeps the memory that is freed, which spares page faults.
-os.environ.update(
-    MALLOC_MMAP_THRESHOLD_=str(2**25), MALLOC_TRIM_THRESHOLD_=str(2**28), MALLOC_TOP_PAD_=str(2**26)
-)
 if "PYTEST_XDIST_WORKER" in os.environ:  # one core each, in the commands that tests start too
     os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
     torch.set_num_threads(1)

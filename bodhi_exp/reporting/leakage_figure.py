@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from bodhi_exp.attacks.scoring.conclusion import Finding
 from bodhi_exp.reporting.attack import label_of
-from bodhi_exp.reporting.figures import COLOURS, COLUMN, literal, panels, styled
+from bodhi_exp.reporting.figures import COLOURS, COLUMN, legend_below, literal, panels, styled
 
 _BLUE, _ORANGE, _GREY = COLOURS[0], COLOURS[1], COLOURS[7]
 
@@ -38,7 +38,6 @@ def _eye_chart(axis: Axes, chart: pd.DataFrame) -> None:
     axis.axhline(0.1, color="black", linestyle=":")
     axis.set(title="The eye chart", xlabel="print's height (pixels)", ylabel="share read", ylim=(-0.02, 1.02))
     axis.set_xticks(chart["height"], [f"{height:g}" for height in chart["height"]])
-    axis.legend()
 
 
 @styled
@@ -52,4 +51,5 @@ def leakage_figure(findings: Mapping[str, Finding], is_defended: bool) -> Figure
         _scores(axis, finding, is_defended)
     for axis, chart in zip(axes[len(findings) :], charts, strict=True):
         _eye_chart(axis, chart)
+        legend_below(figure, *axis.get_legend_handles_labels())
     return figure

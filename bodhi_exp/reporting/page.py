@@ -65,9 +65,14 @@ class Chart:
     private: bool = False
 
     @property
+    def pixels(self) -> int:
+        """The PNG's width."""
+        return Image.open(io.BytesIO(self.drawing["png"])).width
+
+    @property
     def wide(self) -> bool:
-        """Whether it needs the page's whole width to be legible."""
-        return Image.open(io.BytesIO(self.drawing["png"])).width > _WIDE
+        """Whether it needs more than half of the page's width to be legible."""
+        return self.pixels > _WIDE
 
 
 @dataclass(frozen=True)

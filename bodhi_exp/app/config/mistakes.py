@@ -66,6 +66,7 @@ def _explain(override: str, error: Exception, config: DictConfig) -> str:
     settings: Any = {name: value for name, value in values.items() if (name == "hydra") == (group == "hydra")}
     known = {*settings, *(name for name, _ in leaves(settings) if not name.endswith("_target_"))}
     owner = f" of {group}={choices[group]}" if choices.get(group) and "." in key else ""
+    problem = f"{key} is not a setting{owner}. Nearest: {nearest(key, known)}."
     if owner and not (CONF / group / f"{choices[group]}.yaml").exists():  # a user's file may list only some
         from bodhi_exp.app.config.builder import settings_of  # imports torch, which --help must not wait for
 
@@ -73,4 +74,5 @@ def _explain(override: str, error: Exception, config: DictConfig) -> str:
         target = dict(leaves(settings)).get(f"{parent}._target_")
         if isinstance(target, str) and last in settings_of(target):
             return f"{key} is a setting{owner}, but its YAML file does not list it: write +{override}."
-    return f"{key} is not a setting{owner}. Nearest: {nearest(key, known)}."
+        problem += f" If its class has it, write +{override}."
+    return problem

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from bodhi_exp.reporting.comparison.table import UNDEFENDED, UTILITIES, Compared, Leak
 from bodhi_exp.reporting.figures import COLOURS, COLUMN, literal, panels, styled
+from bodhi_exp.reporting.words import quantity
 
 DIAMETER = 9.0  # of a numbered marker, in points
 _GAP, _MOST_ACROSS, _PANEL = 1.3, 3, 2.6  # the first in diameters, and the last in inches
@@ -73,6 +74,8 @@ def _panel(axis: Axes, compared: Compared, leak: Leak, height: str) -> pd.DataFr
     axis.margins(0.08)
     left, right = axis.get_xlim()
     axis.set_xlim(left, right + 0.15 * (right - left))  # room for the markers that move
+    most = min(right, quantity(leak.score).high + 1e-9)
+    axis.set_xticks([tick for tick in axis.get_xticks() if left <= tick <= most])
     return rows
 
 
