@@ -395,6 +395,7 @@ class frontier(Task):
             "accuracy_question_only" if self._on_vlm else "accuracy_baseline": plain["accuracy_baseline"],
             "settings": len(compared.table),
             "working_attacks": len(compared.main_leaks),
+            **({"agreement": plain["agreement"]} if "agreement" in plain else {}),
             **{
                 name: plain[name] for name in ("accuracy", "bytes", *(leak.column for leak in compared.leaks))
             },
