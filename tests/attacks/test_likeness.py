@@ -231,6 +231,25 @@ def test_an_attacker_that_fails_while_improving_credits_nothing():
     assert result["unfinished"].metrics["still_improving"] == 1
 
 
+def test_nor_does_one_that_is_improving_only_when_the_defence_is_checked(monkeypatch):
+    is_checked = []
+
+    @dataclass(frozen=True, kw_only=True)
+    class Late(Harsh):
+        def guess(self, view):
+            view.log.describe("cut short", still_improving=bool(is_checked))
+            return super().guess(view)
+
+    def doubt(scenario, still_fails):
+        assert still_fails(scenario)
+        is_checked.append(True)
+        return "" if still_fails(scenario) else "it may yet succeed"
+
+    monkeypatch.setattr("bodhi_exp.attacks.scoring.conclusion.doubt", doubt)
+    result = bodhi_exp.measure_leakage(nn.Identity(), IMAGES, torch.zeros_like, [Late()], size=16)
+    assert (result["late"].conclusion, result["late"].doubt) == ("no conclusion", "it may yet succeed")
+
+
 @given(st.sampled_from(list(REAL_BUDGETS.values())), st.floats(0, 1e4))
 def test_a_costly_encoder_is_optimised_through_less(whole, gflops):
     budget = whole.for_encoder(gflops)
