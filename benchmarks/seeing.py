@@ -29,7 +29,7 @@ from bodhi_exp.mechanisms.noise import Noise
 
 MODELS = {
     "resnet18": (Timm(name="timm/resnet18.a1_in1k"), ["layer1", "layer2", "layer3", "layer4"]),
-    "resnet50": (Timm(name="timm/resnet50.a1_in1k"), ["layer1", "layer2", "layer3", "layer4"]),
+    "resnet50": (Timm(name="timm/resnet50.a1_in1k"), ["layer2", "layer3", "layer4"]),
     "siglip": (Siglip(), ["block1", "block6", "block12"]),
     "dinov2": (Dinov2(), ["block1", "block6", "block12"]),
 }

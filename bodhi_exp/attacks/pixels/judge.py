@@ -1,14 +1,14 @@
 """The judge of reconstructions: a pretrained model that takes no part in the attack, and is not the attacked one."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -83,6 +83,11 @@ def judge_named(name: str) -> Judge:
     return Judge(name)
 
 
+def _of_cosines(name: str, cosines: ArrayLike, baselines: ArrayLike) -> Score:
+    score = paired_mean(name, cosines, baselines, MARGIN)
+    return replace(score, estimate=score.estimate.within(-1, 1))
+
+
 def likeness(
     judge: Judge,
     truths: Sequence[Tensor],
@@ -108,7 +113,7 @@ def likeness(
     own, usual = (
         np.bincount(clusters, values) / np.bincount(clusters) for values in (cosines.diagonal(), baselines)
     )
-    return paired_mean("likeness", own, usual, MARGIN)
+    return _of_cosines("likeness", own, usual)
 
 
 def _cut_out(picture: Tensor, region: NDArray[np.bool_]) -> Tensor:
@@ -134,4 +139,4 @@ def region_likeness(
             true, ours, theirs = (judge.embed(_cut_out(one, region)) for one in (truth, guess, other))
             own.append(float(ours @ true))
             baselines.append(float(theirs @ true))
-    return paired_mean("likeness_region", own, baselines, MARGIN) if own else None
+    return _of_cosines("likeness_region", own, baselines) if own else None
