@@ -113,7 +113,7 @@ def comparison_figure(compared: Compared) -> Figure:
     figure.legend(handles, labels, loc="outside lower center", ncols=columns)
 
     if height == "bytes":
-        axes[0].set_yscale("log")
+        axes[0].set(yscale="log", ylim=(table["bytes"].min() / 2, table["bytes"].max() * 2))
     drawn = [_panel(axis, compared, leak, height) for axis, leak in zip(axes, leaks, strict=False)]
     for axis in axes[::across]:
         axis.set_ylabel(UTILITIES.get(height, "Bytes in a message"))
