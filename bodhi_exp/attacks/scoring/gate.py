@@ -7,7 +7,7 @@ from typing import Any
 
 from scipy import special
 
-from bodhi_exp.core.errors import require
+from bodhi_exp.core.errors import InputError, require
 
 Metrics = Mapping[str, Any]
 
@@ -62,8 +62,8 @@ def counterpart(terms: Metrics, earlier: Metrics) -> Metrics:
     for key, words in TERMS.items():
         if key in terms and terms[key] != olds[title].get(key):
             values = "" if key.endswith("digest") else f" ({olds[title].get(key)} then, {terms[key]} now)"
-            require(
-                (False, f"{title} cannot be compared, as the results differ in {words}{values}. {advice}.")
+            raise InputError(
+                f"{title} cannot be compared, as the results differ in {words}{values}. {advice}."
             )
     is_weaker = terms.get("budget_share", 1) < _LEAST_BUDGET * olds[title].get("budget_share", 1)
     advice = "The model is costlier, so its attacker is given less. Measure both at a greater effort"
@@ -82,10 +82,10 @@ def rises(now: Metrics, earlier: Metrics) -> list[Rise]:
 
     The two are taken as independent (Newcombe's method), as another seed has other victims and other attackers.
     """
+    matched = [(name, new, counterpart(new, earlier)) for name, new in attacks_in(now).items()]
     pairs = [
         (name, score, new, old)
-        for name, new in attacks_in(now).items()
-        for old in [counterpart(new, earlier)]
+        for name, new, old in matched
         for score in new["scores"].split(",")
         if new.get(score) is not None and old.get(score) is not None
     ]
@@ -98,7 +98,7 @@ def rises(now: Metrics, earlier: Metrics) -> list[Rise]:
         chance = widening * math.hypot(*(0.0 if math.isnan(reach) else reach for reach in reaches))
         if new[score] - old[score] > chance + 1e-6:
             found.append(Rise(name, score, old[score], new[score]))
-    for name, new in attacks_in(now).items():
-        if new.get(UNCREDITED) and not counterpart(new, earlier).get(UNCREDITED):
+    for name, new, old in matched:
+        if new.get(UNCREDITED) and not old.get(UNCREDITED):
             found.append(Rise(name, UNCREDITED, 0, 1))  # its low score may hide any leak
     return found
