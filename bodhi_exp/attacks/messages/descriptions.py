@@ -46,7 +46,7 @@ def centred(values: Tensor) -> Tensor:
 
 def ordered(values: Tensor) -> Tensor:
     """Sort each row's values, which removes any shuffle of its channels."""
-    return torch.from_numpy(np.sort(values.numpy(), axis=1))  # ten times as fast as PyTorch's
+    return torch.from_numpy(np.sort(values.numpy(), axis=1))  # faster than PyTorch's
 
 
 def ordered_channels(values: Tensor) -> Tensor:
