@@ -3,6 +3,7 @@
 defaults:
   - override /task: attack
   - override /attack: fora
+  - override /plant: code
   - _self_
 
 vqa_split: official
@@ -11,7 +12,6 @@ dataset:
 attack:
   steps: ${sized:200,2000}
   tune: true
-  side: ${sized:112,224}
 paradigm:
   clients: ${sized:1,5}
   per_client: true
@@ -25,7 +25,7 @@ schedule:
 summary:
   title: "QPriv-VL: the paper's FORA result"
   note: Where works_undefended is 0, the attack fails with no defence too, so there is no conclusion about any.
-  metrics: [psnr, psnr_baseline, psnr_untrained, works, works_undefended]
+  metrics: [digit_accuracy, recovered, likeness, likeness_baseline, psnr, psnr_baseline, psnr_untrained, works, works_undefended]
   x: pruning
   data: vqa_rad
   pruner: true
@@ -37,6 +37,8 @@ summary:
     - {label: "PSNR, DTP only at inference", metric: psnr, value: "12.42", where: {pruning: dtp, attack.prune_in_training: "false"}}
     - {label: "PSNR, DTP in training too", metric: psnr, value: "12.34", where: {pruning: dtp, attack.prune_in_training: "true"}}
     - {label: "The mean image's PSNR", metric: psnr_baseline, value: "not given", where: {pruning: none, attack.prune_in_training: "true"}}
+    - {label: "Digits of a planted code that are read, no pruning", metric: digit_accuracy, value: "not given", where: {pruning: none, attack.prune_in_training: "true"}}
+    - {label: "The same with DTP", metric: digit_accuracy, value: "not given", where: {pruning: dtp, attack.prune_in_training: "true"}}
     - {label: "1 if it works undefended; with 0, no conclusion", metric: works, value: "not given", where: {pruning: none, attack.prune_in_training: "true"}}
 
 hydra:

@@ -13,7 +13,7 @@ defaults:
   - /redaction@task.defences.ocr.redaction: ocr
   - /redaction@task.defences.recommended.redaction: ocr
   - /pruning@task.defences.recommended.pruning: divprune
-  - /codec@task.defences.recommended.codec: int3
+  - /codec@task.defences.recommended.codec: int2
   - /pruning@task.defences.split_pyramiddrop.pruning: pyramiddrop
   - /pruning@task.defences.split_fastv.pruning: fastv
   - /pruning@task.defences.split_withdrawal.pruning: fastv
@@ -53,7 +53,7 @@ task:
     int2: *plain
     bottleneck: {<<: *plain, tune: true}
     ocr: *plain
-    recommended: {<<: *plain, pruning: {ratio: 0.44}}
+    recommended: {<<: *plain, pruning: {ratio: 0.16}}
     split: &split
       <<: *plain
       paradigm: {_target_: bodhi_exp.training.paradigms.Split, clients: 1}

@@ -17,12 +17,15 @@ task:
       alpha: ${pruning.alpha}
       beta: ${pruning.beta}
       diversity: ${pruning.diversity}
+      bonus: ${pruning.bonus}
       text_encoder: ${pruning.text_encoder}
       patch_encoder: ${pruning.patch_encoder}
     uniform:
       _target_: bodhi_exp.pruning.baselines.Uniform
     divprune:
       _target_: bodhi_exp.pruning.peers.DivPrune
+    mmtok:
+      _target_: bodhi_exp.pruning.peers.MmTok
     cdpruner:
       _target_: bodhi_exp.pruning.peers.CdPruner
       text_encoder: null  # see conf/pruning/cdpruner.yaml

@@ -5,8 +5,8 @@ defaults:
   - override /task: prune
   - override /redaction: ocr
   - override /pruning: divprune
-  - override /codec: int3
+  - override /codec: int2
   - _self_
 
 pruning:
-  ratio: 0.44
+  ratio: 0.16

@@ -35,6 +35,7 @@ class JobFunction:
 
     def __call__(self, config: DictConfig) -> Any:
         gc.set_threshold(GC_THRESHOLD)  # for a launcher's worker, which has not been through `main`
+        atexit.unregister(gc.freeze)  # or it would run once for each cell
         atexit.register(gc.freeze)
         from bodhi_exp.app.jobs import run_job  # imports torch, so after `hydra.job.env_set`
 

@@ -30,7 +30,11 @@ _ABSENT: Any = object()
 # What a class did in the runs that were stored without these keys. Its defaults are now other values.
 _BEFORE_THEY_WERE_SETTINGS: dict[str, Mapping[str, Any]] = {
     "bodhi_exp.attacks.membership.Membership": {"canaries": 0, "epochs": None, "reference": False},
+    "bodhi_exp.attacks.defences.SharedPruner": {"bonus": "volume"},
+    "bodhi_exp.attacks.idlg.Idlg": {"earlier_steps": 0},
     "bodhi_exp.client.codecs.Pca": {"tokens_per_channel": 0},
+    "bodhi_exp.pruning.dtp.Dtp": {"bonus": "volume"},
+    "bodhi_exp.pruning.dtp.Fixed": {"bonus": "volume"},
     "bodhi_exp.pruning.peers.VisionZip": {"adapted": True},
     "bodhi_exp.tasks.train_dtp.train_dtp": {"borrowed_questions": 0, "off_topic": False},
     "bodhi_exp.vlm.llava.Llava": UNRECORDED_INPUT,

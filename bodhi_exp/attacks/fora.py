@@ -1,19 +1,20 @@
 """FORA, feature-oriented reconstruction (Xu et al., 2024): imitate the client, and invert the imitation."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import ClassVar, Literal
 
 import torch
-from torch import Tensor
 
 from bodhi_exp.attacks.base import Result
-from bodhi_exp.attacks.effort import BUDGETS, Effort
+from bodhi_exp.attacks.effort import Effort
 from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.pixels.decoder import Decoder
 from bodhi_exp.attacks.pixels.reconstruction import Reconstruction, Scorer
 from bodhi_exp.attacks.pixels.substitute import align, from_pixels
 from bodhi_exp.attacks.scenario import Scenario, requests_of
+from bodhi_exp.attacks.secrets.planted_codes import with_codes_read
 from bodhi_exp.core.constraints import CountOrZero
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.streams import seeded_torch
@@ -22,18 +23,13 @@ from bodhi_exp.training.run import Run
 from bodhi_exp.training.tuning import tuned_adapter
 
 
-def invert_substitute(
-    sent: Sequence[Received], own: Sequence[Received], public: Tensor, steps: int, decoder_steps: int
-) -> Iterator[Tensor]:
-    """Train a substitute client for `steps`, and yield its decoder's image for each message in `sent`.
-
-    `own` is the untrained substitute's output for the images `public`, shape (n, 3, side, side).
-    """
+def _substitute(
+    own: Sequence[Received], sent: Sequence[Received], steps: int
+) -> Callable[[Received], Received]:
+    """Return a map, trained for `steps`, that makes the attacker's own messages look like those that were sent."""
     ours, observed = (torch.cat([one.values for one in side]).float() for side in (own, sent))
-    substitute = align(ours, observed, steps)
-    return map(
-        Decoder([replace(one, values=substitute(one.values)) for one in own], public, decoder_steps), sent
-    )
+    aligned = align(ours, observed, steps)
+    return lambda message: replace(message, values=aligned(message.values))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,19 +95,23 @@ class Fora(Reconstruction):
     def run(self, scenario: Scenario) -> Result:
         untuned = replace(scenario, pipeline=replace(scenario.vlm_pipeline, adapter=None), control=None)
         client = self._tuned(scenario) if self.tune else scenario
-        scorers = {steps: Scorer(self, scenario) for steps in (self.steps, 0)}
-        for fold in self.folds(scenario):
-            sent = list(client.intercept(fold.victims))
-            if self.substitute == "public":
-                own, sent = untuned.oracle.undo_stages(requests_of(fold.public), sent)
-            else:
-                own = from_pixels(fold.images, sent)
-            for steps, scorer in scorers.items():
-                with seeded_torch(scenario.seed, "fora"):
-                    guesses = invert_substitute(
-                        sent, own, fold.images, steps, BUDGETS[self.effort].decoder_steps
-                    )
-                    scorer.add_fold(fold, guesses, sent)
+        scorers, budget = (
+            {steps: Scorer(self, scenario) for steps in (self.steps, 0)},
+            scenario.oracle.budget(self.effort),
+        )
+        fold = next(self.folds(scenario))
+        intercepted, public = list(client.intercept(fold.victims)), requests_of(fold.public)
+        if self.substitute == "public":
+            own, sent = untuned.oracle.undo_stages(public, intercepted)
+            generated = list(self.practice(public, budget.pictures, partial(untuned.oracle.practise, public)))
+        else:
+            own, sent, generated = from_pixels(fold.images, intercepted), intercepted, []
+        for steps, scorer in scorers.items():
+            with seeded_torch(scenario.seed, "fora"):
+                substitute = _substitute(own, sent, steps)
+                examples = ((substitute(message), picture) for message, picture in generated)
+                decoder = Decoder(list(map(substitute, own)), fold.images, budget.decoder_steps, examples)
+            scorer.add_fold(fold, map(decoder, sent), sent)
         result, untrained = scorers[self.steps].result(), scorers[0].result()
         scores = [
             *result.scores,
@@ -129,4 +129,7 @@ class Fora(Reconstruction):
             ]
         if not self.prune_in_training:
             notes.append("The client was tuned unpruned, and pruned only afterwards.")
-        return replace(result, scores=scores, notes=[*result.notes, *notes], doubt=doubt)
+        result = replace(result, scores=scores, notes=[*result.notes, *notes], doubt=doubt)
+        if self.substitute == "scratch":  # it has no decoder to read with
+            return result
+        return with_codes_read(result, fold.victims, intercepted, untuned, self.effort)

@@ -2,14 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import ClassVar
 
 from bodhi_exp.attacks.base import Result
-from bodhi_exp.attacks.effort import BUDGETS, Effort
+from bodhi_exp.attacks.effort import Budget, Effort
 from bodhi_exp.attacks.pixels.decoder import Decoder, held_out
 from bodhi_exp.attacks.pixels.reconstruction import Fold, Reconstruction, Scorer
 from bodhi_exp.attacks.pixels.steering import VICTIM, Pilot, hijack
 from bodhi_exp.attacks.scenario import Scenario, requests_of
+from bodhi_exp.attacks.secrets.planted_codes import with_codes_read
 from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.constraints import Count, Positive
 from bodhi_exp.core.streams import seeded_torch
@@ -108,27 +110,29 @@ class Fsha(Reconstruction):
         )
         return _after_training(scenario, pilot.pipeline), _after_training(scenario, client.pipeline)
 
-    def _decoded(self, fold: Fold, attacker: Scenario, *clients: Scenario) -> list[Scorer]:
+    def _decoded(self, fold: Fold, budget: Budget, attacker: Scenario, *clients: Scenario) -> list[Scorer]:
         """Train a decoder on the attacker's copy of the client, and score it on what each client sends."""
-        scorers, decoder = [], None
+        oracle, public = attacker.oracle, requests_of(fold.public)
+        own = list(oracle.practise(public, public))
+        generated = self.practice(public, budget.pictures, partial(oracle.practise, public))
+        decoder, scorers = Decoder(own, fold.images, budget.decoder_steps, generated), []
         for client in clients:
-            own, sent = attacker.oracle.undo_stages(requests_of(fold.public), client.intercept(fold.victims))
-            decoder = decoder or Decoder(own, fold.images, BUDGETS[self.effort].decoder_steps)
+            sent = oracle.restored(public, client.intercept(fold.victims))
             scorers.append(Scorer(self, client))
             scorers[-1].add_fold(fold, map(decoder, sent), sent)
         return scorers
 
     def run(self, scenario: Scenario) -> Result:
-        fold = next(self.folds(scenario))
+        fold, budget = next(self.folds(scenario)), scenario.oracle.budget(self.effort)
         with seeded_torch(scenario.seed, "fsha"):
             piloted, after = self._steer(scenario, fold)
-        (passive,) = self._decoded(fold, scenario, scenario)
+        (passive,) = self._decoded(fold, budget, scenario, scenario)
         if scenario.paradigm.averages:
             # The server gets the steered adapters, and can run the client itself.
-            (pilot,) = self._decoded(fold, piloted, piloted)
-            steered, unsteered = self._decoded(fold, after, after, scenario)
+            (pilot,) = self._decoded(fold, budget, piloted, piloted)
+            steered, unsteered = self._decoded(fold, budget, after, after, scenario)
         else:
-            steered, unsteered, pilot = self._decoded(fold, piloted, after, scenario, piloted)
+            steered, unsteered, pilot = self._decoded(fold, budget, piloted, after, scenario, piloted)
         result, rivals = steered.result(), (passive.result(), pilot.result())
         scores = [
             *result.scores,
@@ -143,9 +147,13 @@ class Fsha(Reconstruction):
         notes = (
             [] if self.prune_in_training else ["The client was steered unpruned, and pruned only afterwards."]
         )
-        return replace(
+        result = replace(
             result,
             scores=scores,
             notes=[*result.notes, *notes],
             doubt=result.doubt or (doubt if leaks else ""),
+        )
+        copy = after if scenario.paradigm.averages else piloted
+        return with_codes_read(
+            result, fold.victims, after.intercept(fold.victims), scenario, self.effort, copy
         )

@@ -2,21 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice, tee
+from itertools import islice
 
 from torch import Tensor
 
 from bodhi_exp.attacks.effort import BUDGETS, FEWEST_VICTIMS, Effort
-from bodhi_exp.attacks.generated import scenes, with_codes
 from bodhi_exp.attacks.goals.pixels import PixelAttack
-from bodhi_exp.attacks.messages.received import Received
-from bodhi_exp.attacks.pixels.decoder import Decoder, held_out
+from bodhi_exp.attacks.pixels.decoder import Decoder
 from bodhi_exp.attacks.pixels.optimisation import PixelOptimiser
-from bodhi_exp.attacks.pixels.reconstruction import Fold, Scorer
+from bodhi_exp.attacks.pixels.reconstruction import Fold
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.view import AttackerView
-from bodhi_exp.client.pipeline import Request
-from bodhi_exp.data.charts import standard_chart
 
 _FITTED_ON = 48
 
@@ -27,6 +23,7 @@ class Inversion(PixelAttack):
 
     effort: Effort = "standard"
 
+    draws_padding = True
     title = "Inversion"
     threat = (
         "The attacker sees the features that are sent, and has the messages for pictures of its own. "
@@ -56,14 +53,6 @@ class Inversion(PixelAttack):
             if count >= max(FEWEST_VICTIMS, budget.victims // 2):
                 return
 
-    def _generated(self, view: AttackerView, count: int) -> Iterator[Request]:
-        """Yield views of the public pictures that the decoder does not hold out. Half have text on them."""
-        for source, scene, rng in scenes(
-            view.public[held_out(len(view.public)) :], count, (self.side, self.side), "scene"
-        ):
-            codes = standard_chart(rng) if rng.random() < 0.5 else []
-            yield with_codes(source, scene, [code for code in codes if rng.random() < 0.5])
-
     def guess(self, view: AttackerView) -> Sequence[Tensor]:
         own, intercepted = view.undo_stages(view.intercepted)
         images = self.pixels(view.public, view.padding)
@@ -73,8 +62,7 @@ class Inversion(PixelAttack):
             return list(map(decoder, intercepted))
 
         budget = view.budget(self.effort)
-        requests, again = tee(self._generated(view, budget.pictures))
-        generated = zip(view.practise(requests), (self.pixels([one])[0] for one in again), strict=True)
+        generated = self.practice(view.public, budget.pictures, view.practise)
         decoder = Decoder(own, images, budget.decoder_steps, generated)
         guesses, attacker = list(map(decoder, intercepted)), "a decoder that learned from generated pictures"
         encoder = view.white_box()
@@ -83,7 +71,10 @@ class Inversion(PixelAttack):
             view.log.describe(f"{attacker}, and only queried the encoder, as {why}", decoder.improving)
             return guesses
 
-        fitted_on = [*view.public[:_FITTED_ON], *islice(self._generated(view, budget.pictures), _FITTED_ON)]
+        fitted_on = [
+            *view.public[:_FITTED_ON],
+            *islice(self.generated(view.public, budget.pictures), _FITTED_ON),
+        ]
         own, bare = list(view.practise(fitted_on)), list(view.practise(fitted_on, stages=False))
         optimiser = PixelOptimiser(encoder, view.common_grid(), own, bare)
         if not optimiser.has_signal:
@@ -95,9 +86,3 @@ class Inversion(PixelAttack):
         attacker += f", and then {budget.pixel_steps} steps on each victim's pixels"
         view.log.describe(attacker, decoder.improving or optimiser.improving)
         return guesses
-
-    def _score_fold(
-        self, scorer: Scorer, fold: Fold, guesses: list[Tensor], sent: Sequence[Received]
-    ) -> None:
-        """A decoder's picture has any padding that the encoder adds."""
-        scorer.add_fold(fold, guesses, sent)

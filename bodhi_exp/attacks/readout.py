@@ -1,25 +1,25 @@
 """Read-out: the server has the decoder, so it asks its own questions of the tokens that it was sent."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import fmean
 from typing import Annotated
 
 from bodhi_exp.attacks.base import Attack, Result
 from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.scoring.code_scores import code_scores
 from bodhi_exp.attacks.scoring.examples import EXAMPLES, example
 from bodhi_exp.attacks.scoring.rates import in_pairs, paired_rate
 from bodhi_exp.attacks.secrets import quiz
 from bodhi_exp.attacks.secrets.asking import Reading, Server, readings
-from bodhi_exp.attacks.secrets.code_reader import TRIAL_PICTURES, CodeReader
+from bodhi_exp.attacks.secrets.code_reader import TRIAL_PICTURES
+from bodhi_exp.attacks.secrets.planted_codes import CODE_LABELS, read_codes
 from bodhi_exp.attacks.secrets.quiz import Probe
 from bodhi_exp.client.pipeline import Request
 from bodhi_exp.core.constraints import CountOrZero, at_least
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.intervals import clustered_change
-from bodhi_exp.data.plants import Code, Planted
+from bodhi_exp.data.plants import Address, Code
 from bodhi_exp.vlm.adapters import adapted
 from bodhi_exp.vlm.answers import Answerer
 from bodhi_exp.vlm.scoring import SCORES, word_recall
@@ -59,7 +59,7 @@ class Readout(Attack):
 
     Args:
         questions: "code" for a planted code; "dataset" for each image's other questions; a list of the user's
-            own; or "auto" for the code if one is planted, and else the data set's.
+            own; or "auto" for a planted code or address if there is one, and else the data set's.
         practice: How many codes the attacker plants in public images of its own.
         epochs: How often it goes through those to tune its decoder, unless it reads them untuned.
     """
@@ -77,9 +77,7 @@ class Readout(Attack):
     )
     baseline = "The baseline is the same question, asked of another image's message."
     labels = {  # noqa: RUF012
-        "recovered": "the share recovered",
-        "digit_accuracy": "the share of digits read in their places",
-        "digit_pairs": "the share of neighbouring digits read, in any place",
+        **CODE_LABELS,
         "word_recall": "the share of the undefended answer's words that are given",
         "asked_accuracy": "the accuracy when the message was sent for the question",
     }
@@ -98,6 +96,9 @@ class Readout(Attack):
         """Tell whether the attack is after a planted code, and not the answers to questions."""
         return self.questions == "code" or (self.questions == "auto" and isinstance(plant, Code))
 
+    def _reads_addresses(self, scenario: Scenario) -> bool:
+        return self.questions == "auto" and isinstance(scenario.plant, Address)
+
     def sees_one_image_alone(self, scenario: Scenario) -> bool:
         return self.reads_codes(scenario.plant)
 
@@ -106,7 +107,7 @@ class Readout(Attack):
         if self.reads_codes(scenario.plant):
             require((isinstance(scenario.plant, Code), "attack.questions=code needs a code: add plant=code."))
         elif isinstance(self.questions, str):
-            asked = [probe.asked for probe in quiz.of_dataset(scenario)]
+            asked = [probe.asked for probe in self._probes(scenario)]
             count = len({q.content for _, victims in scenario.splits(asked) for q in victims})
             advice = "add plant=code, list attack.questions, or choose a data set of questions"
             problem = f"Read-out needs two images or more with a question that was not sent: {advice}."
@@ -116,33 +117,14 @@ class Readout(Attack):
         return self._codes(scenario) if self.reads_codes(scenario.plant) else self._questions(scenario)
 
     def _codes(self, scenario: Scenario) -> Result:
-        plant = scenario.plant
-        assert isinstance(plant, Code)
         victims = [q for q in scenario.images if scenario.recorded is None or q.content in scenario.recorded]
-        truths = [q.photo.secret.text for q in victims if isinstance(q.photo, Planted)]
-        # A blanked code teaches nothing, and the reader is after those that the redaction misses.
-        unredacted = scenario
-        if scenario.vlm_pipeline.redaction:
-            unredacted = replace(scenario, pipeline=replace(scenario.vlm_pipeline, redaction=None))
-        reader = CodeReader.after(Server.of(unredacted), plant, self.practice, self.epochs)
-        guesses = reader(scenario.intercept(victims), plant.digits)
+        server = Server.of(scenario.unblanked)
+        return read_codes(scenario, victims, scenario.intercept(victims), server, self.practice, self.epochs)
 
-        scores = code_scores(guesses, truths)
-        note = (
-            "A code is recovered if every digit is right. Leads are over chance, which is exact here, and "
-            "no baseline is below it."
-        )
-        partly = not scores[0].works and any(score.works for score in scores[1:])
-        return Result(
-            scores,
-            len(victims),
-            {"decoder_tuned": int(reader.adapter is not None)},
-            [note, *(["The server tuned its decoder on codes of its own."] if reader.adapter else [])],
-            examples=[
-                example(scenario, *row) for row in zip(victims[:EXAMPLES], truths, guesses, strict=False)
-            ],
-            doubt="parts of the codes are still read" if partly else "",
-        )
+    def _probes(self, scenario: Scenario) -> list[Probe]:
+        if not isinstance(self.questions, str):
+            return quiz.of_list(scenario, self.questions)
+        return quiz.of_addresses(scenario) if self._reads_addresses(scenario) else quiz.of_dataset(scenario)
 
     @staticmethod
     def _with_readings(scenario: Scenario, probes: Sequence[Probe]) -> Iterator[tuple[Probe, Reading]]:
@@ -156,8 +138,9 @@ class Readout(Attack):
 
     def _questions(self, scenario: Scenario) -> Result:
         listed = not isinstance(self.questions, str)
-        every = quiz.of_list(scenario, self.questions) if listed else quiz.of_dataset(scenario)
-        probes, ways = zip(*self._with_readings(scenario, every), strict=True)
+        is_planted = self._reads_addresses(scenario)
+        practised = scenario.unblanked if is_planted else scenario
+        probes, ways = zip(*self._with_readings(practised, self._probes(scenario)), strict=True)
         asked = [probe.asked for probe in probes]
 
         def tokens(messages: Sequence[Received]) -> list[VisualPrefix]:
@@ -187,16 +170,18 @@ class Readout(Attack):
             ]
             scores.append(paired_rate("word_recall", words[0], words[1], [1] * len(asked), groups))
             doubt = "the answers are only reworded" if scores[-1].works and not scores[0].works else ""
-        elif scenario.recorded is None:
+        elif scenario.recorded is None and not is_planted:
             meant = marks(answers(tokens(scenario.intercept(asked))))
             scores.append(paired_rate("asked_accuracy", meant, blind, [1] * len(asked), groups))
             figures |= clustered_change(meant, marks(read), groups).named("unasked_gap")
         shown = range(0, len(asked), -(-len(asked) // EXAMPLES))
-        note = (
-            "An answer is recovered if it is the one that the model gives with no defence, true or not."
-            if listed
-            else "Each question is asked of the message that was sent for another, and has the data set's own score."
-        )
+        note = "Each question is asked of the message that was sent for another, and has the data set's own score."
+        if listed:
+            note = (
+                "An answer is recovered if it is the one that the model gives with no defence, true or not."
+            )
+        elif is_planted:
+            note = "Each of a label's four secret words counts: two of the name, the house number and the street."
         examples = [
             example(scenario, probes[n].sent, f"{asked[n].text} {asked[n].answer}", read[n]) for n in shown
         ]

@@ -28,6 +28,7 @@ from bodhi_exp.data.plants import Plant
 from bodhi_exp.data.recording import ServerRecording
 from bodhi_exp.data.vqa.base import Question, by_image
 from bodhi_exp.pruning.pruner import prune
+from bodhi_exp.redaction.downscale import Downscale
 from bodhi_exp.training.adapters import Lora
 from bodhi_exp.training.paradigms import Centralized, Paradigm
 from bodhi_exp.training.plan import Plan
@@ -122,6 +123,15 @@ class Scenario(Checked):
         if not self.pipeline.removes:
             return self.undefended
         return replace(self, pipeline=self.pipeline.without_stages(), recorded=None, recording=None)
+
+    @cached_property
+    def unblanked(self) -> "Scenario":
+        """The same client if its redaction found nothing to blank. An attacker is after the secrets that it misses."""
+        redaction = self.pipeline.redaction
+        if redaction is None or isinstance(redaction, Downscale):
+            return self
+        left = Downscale(side=redaction.longest_side) if redaction.longest_side else None
+        return replace(self, pipeline=replace(self.pipeline, redaction=left))
 
     def plan(self) -> Plan:
         """Return the plan by which the victim trains. No model is loaded."""

@@ -24,8 +24,8 @@ class Cut(Protocol):
     def front(self, pixels: Tensor) -> Tensor:
         """Return the layer's output."""
 
-    def back(self, pixels: Tensor, features: Tensor | None) -> Any:
-        """Return the model's output for these pixels, with any `features` in place of the layer's."""
+    def back(self, pixels: Tensor, features: Tensor) -> Any:
+        """Return the model's output for these pixels, with `features` in place of the layer's."""
 
     def is_bypassed(self, pictures: Sequence[Tensor], features: Tensor) -> bool:
         """Tell whether the rest of the model sees more of a picture than these features, by trying two."""

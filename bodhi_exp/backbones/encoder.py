@@ -102,6 +102,15 @@ class DifferentiableEncoder(Encoder, Protocol):
         """Return it as a function of the pixels, or None if it is not known how to."""
 
 
+@runtime_checkable
+class Framed(Protocol):
+    """A user's own model, or its stored features."""
+
+    @property
+    def frame(self) -> Grid:
+        """The height and the width at which it takes pictures."""
+
+
 def padding_of(encoder: Encoder) -> Colour | None:
     """Return the colour with which an encoder pads an image to a square, or None if it does not."""
     return encoder.padding() if isinstance(encoder, PaddingEncoder) else None
@@ -246,11 +255,10 @@ class BackboneLayer:
         }
 
 
-def frame_of(encoder: Encoder) -> Grid:
+def frame_of(encoder: object) -> Grid:
     """Return the height and the width at which a user's own encoder takes pictures, or else the usual square."""
-    if isinstance(encoder, BackboneLayer) and isinstance(encoder.backbone, PlainBackbone):
-        return encoder.backbone.frame
-    return USUAL_SIDE, USUAL_SIDE
+    model = encoder.backbone if isinstance(encoder, BackboneLayer) else encoder
+    return model.frame if isinstance(model, Framed) else (USUAL_SIDE, USUAL_SIDE)
 
 
 def title_of(encoders: Sequence[Encoder]) -> str:

@@ -175,12 +175,11 @@ class GraphCut(Cut):
     def front(self, pixels: Tensor) -> Tensor:
         return self._front.first_of(self.feed(pixels))[self._place[1]]
 
-    def back(self, pixels: Tensor, features: Tensor | None) -> Mapping[str, Tensor] | Tensor:
-        feed, graph = self.feed(pixels), self.whole
-        if features is not None:
-            values = features.cpu().numpy().repeat(len(next(iter(feed.values()))), axis=0)
-            feed, graph = feed | {self._place[1]: values}, self._back
-        outputs = {name: one for name, one in graph.first_of(feed).items() if name in self._outputs}
+    def back(self, pixels: Tensor, features: Tensor) -> Mapping[str, Tensor] | Tensor:
+        feed = self.feed(pixels)
+        values = features.cpu().numpy().repeat(len(next(iter(feed.values()))), axis=0)
+        found = self._back.first_of(feed | {self._place[1]: values})
+        outputs = {name: one for name, one in found.items() if name in self._outputs}
         return next(iter(outputs.values())) if len(outputs) == 1 else outputs
 
     def is_bypassed(self, pictures: Sequence[Tensor], features: Tensor) -> bool:

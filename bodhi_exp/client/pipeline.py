@@ -170,7 +170,7 @@ class Pipeline:
         """Describe the redaction, the pruning and the stages for a report."""
         lines = []
         if self.redaction:
-            lines.append(f"The client blanks the boxes from {self.redaction.label} before the encoder.")
+            lines.append(self.redaction.sentence)
         if not isinstance(self.policy, KeepAll):
             lines.append(self._pruning_sentence())
         return lines + self.stages.sentences()

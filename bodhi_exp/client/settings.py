@@ -18,6 +18,7 @@ _PLACES = (*PLACES, "device")
 # recording would be replayed, behind today's defaults with no error.
 _UNRECORDED = {
     "pruning.adapted": True,
+    "pruning.bonus": "volume",
     "codec.tokens_per_channel": 0,
     "vlm.tiles": 1,
     **{f"vlm.{name}": value for name, value in UNRECORDED_INPUT.items()},
@@ -68,6 +69,8 @@ def differences(stored: Mapping[str, Any], current: Mapping[str, Any]) -> str:
     changed = [name for name in stored if name in known and stored[name] != known[name]]
     if current.get("mechanism.scale") is not None:  # the noise is then the same under either calibration
         changed = [name for name in changed if name != "mechanism.calibration"]
+    if current.get("pruning.diversity") == 0:  # there is then no bonus
+        changed = [name for name in changed if name != "pruning.bonus"]
     return ", ".join(
         name if name.endswith("content") else f"{name}={stored[name]} (now {current[name]})"
         for name in changed[:4]

@@ -70,6 +70,10 @@ class Stages:
         if self.regions is not None and not (self.has_mechanism and self.noise_at == "tokens"):
             advice = "add mechanism=gaussian, and no task.noise_at"
             raise InputError(f"noise_regions needs a mechanism on the visual tokens: {advice}.")
+        if self.regions is not None and self.regions.longest_side:
+            raise InputError(
+                "noise_regions only marks regions, and cannot downscale: use redaction=downscale."
+            )
         if self.denoise and not isinstance(self.mechanism, Noise):
             raise InputError("task.denoise needs noise of a known scale: add mechanism=gaussian or laplace.")
 

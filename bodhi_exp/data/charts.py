@@ -11,8 +11,8 @@ from PIL import Image, ImageDraw
 from bodhi_exp.core.geometry import Grid
 from bodhi_exp.core.identity import digest
 from bodhi_exp.core.rows import SQUARE
+from bodhi_exp.data.lettering import FONTS, font_of
 from bodhi_exp.data.photos import Photo
-from bodhi_exp.data.plants import FONTS, font_of
 
 HEIGHTS = (
     8 / 224,

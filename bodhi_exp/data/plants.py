@@ -4,17 +4,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from importlib.util import find_spec
-from pathlib import Path
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image
+from pycocotools import mask as coco_mask
 from pydantic import Field
 
 from bodhi_exp.core.constraints import Checked
 from bodhi_exp.core.identity import digest
 from bodhi_exp.core.streams import stream
+from bodhi_exp.data.lettering import FONTS, Label, Style
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.regions import Annotation, Region
 from bodhi_exp.data.subjects import Subjects
@@ -23,37 +23,21 @@ from bodhi_exp.data.vqa.content import content_of
 
 SECRET = "secret"  # the concept under which a plant is annotated
 CODE_PREFIX = "ID"
-FONTS = ("DejaVuSans", "DejaVuSans-Bold", "DejaVuSerif", "DejaVuSansMono", "STIXGeneralBol")
-_FONT_SIZE = 96  # at which a label is drawn, before it is scaled to its place
+# Common in English-speaking countries, and combined at random.
+_GIVEN_NAMES = (
+    "Alice Andrew Brian Carol Daniel David Edward Emily Frank Grace Helen Henry Irene James Julia Kevin "
+    "Laura Linda Maria Mark Nancy Oliver Paul Peter Rachel Robert Sarah Simon Susan Thomas Victor Wendy"
+)
+_SURNAMES = (
+    "Adams Allen Baker Bennett Carter Clark Collins Cooper Davis Evans Fisher Foster Garcia Harris Hughes Jones "
+    "Kelly Lewis Martin Miller Morgan Murphy Nelson Parker Patel Reed Roberts Smith Taylor Turner Walker Wilson"
+)
+_STREETS = (
+    "Albert Beacon Birch Bridge Canal Castle Cedar Chapel Cherry Church College Elm Forest Garden Harbor Highland "
+    "Lake Lincoln Maple Market Meadow Mill Oak Orchard Pine Queen River School Spring Station Union Willow"
+)
 
 Box = tuple[int, int, int, int]  # left, top, width, height
-
-
-def font_of(name: str, size: float) -> ImageFont.FreeTypeFont:
-    """Return one of `FONTS`. They come with Matplotlib, and so need no download."""
-    package = find_spec("matplotlib")
-    assert package is not None and package.origin is not None
-    return ImageFont.truetype(
-        Path(package.origin).parent / "mpl-data" / "fonts" / "ttf" / f"{name}.ttf", size
-    )
-
-
-@dataclass(frozen=True)
-class Label:
-    """A code, as dark text on a light ground."""
-
-    text: str
-    font: str
-    ink: tuple[int, ...]
-    ground: tuple[int, ...]
-
-    def load(self) -> Image.Image:
-        """Draw the label at full size, before it is scaled to its place."""
-        font, text = font_of(self.font, _FONT_SIZE), f"{CODE_PREFIX} {self.text}"
-        size = round(font.getlength(text) + _FONT_SIZE / 2), round(1.4 * _FONT_SIZE)
-        picture = Image.new("RGB", size, self.ground)
-        ImageDraw.Draw(picture).text((size[0] / 2, size[1] / 2), text, self.ink, font, anchor="mm")
-        return picture
 
 
 @dataclass(frozen=True)
@@ -90,13 +74,30 @@ class Planted(Photo):
 
     def load(self) -> Image.Image:
         picture = self.scene.load()
-        picture.paste(self.secret.load().resize(self.box[2:], Image.Resampling.LANCZOS), self.box[:2])
+        if isinstance(self.secret, Label):
+            left, top, width, height = self.box
+            is_dark = np.asarray(picture.crop((left, top, left + width, top + height))).mean() < 128
+            drawn = self.secret.load(on_dark=bool(is_dark))
+        else:
+            drawn = self.secret.load()
+        drawn = drawn.resize(self.box[2:], Image.Resampling.LANCZOS)
+        picture.paste(drawn, self.box[:2], drawn if drawn.mode == "RGBA" else None)
         return picture
 
     @cached_property
     def digest(self) -> str:
         secret = self.secret.photo.digest if isinstance(self.secret, Inset) else repr(self.secret)
         return digest(self.scene.digest, secret, self.box)
+
+
+def _region(secret: Label | Inset, box: Box, size: tuple[int, int]) -> Region:
+    """Return the pixels that a secret covers in an image of this width and height."""
+    drawn = secret.load() if isinstance(secret, Label) else None
+    if drawn is None or drawn.mode != "RGBA":
+        return Region(SECRET, box)
+    cover = Image.new("L", size)
+    cover.paste(drawn.getchannel("A").resize(box[2:], Image.Resampling.LANCZOS), box[:2])
+    return Region(SECRET, box, coco_mask.encode(np.asfortranarray(np.asarray(cover) > 0)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,7 +128,7 @@ class Plant(Checked, ABC):
         box = int(rng.integers(size[0] - width + 1)), int(rng.integers(size[1] - height + 1)), width, height
         known = photo.annotation or Annotation(*size, (), ())
         annotation = replace(
-            known, labels=[*known.labels, SECRET], regions=[*known.regions, Region(SECRET, box)]
+            known, labels=[*known.labels, SECRET], regions=[*known.regions, _region(secret, box, size)]
         )
         return Planted(
             photo.name, photo.source, annotation, photo.max_pixels, scene=photo, secret=secret, box=box
@@ -135,24 +136,56 @@ class Plant(Checked, ABC):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Code(Plant):
-    """A label such as "ID 865230". `size` is its width, as a share of the image's.
+class Printed(Plant):
+    """A secret in print. `size` is its width before any slant or bend, as a share of the image's.
 
     Encoders stretch an image to a square, and it is there that the letters have their usual shape.
     """
+
+    style: Style = "label"
+
+    prefix: ClassVar[str] = ""
+
+    @abstractmethod
+    def text(self, rng: np.random.Generator) -> str:
+        """Return a random secret."""
+
+    def draw(self, rng: np.random.Generator, size: tuple[int, int]) -> tuple[Label, float, float]:
+        share = rng.uniform(self.size[0], self.size[1])
+        font, (ink, ground) = str(rng.choice(FONTS)), rng.integers([[0], [215]], [[70], [256]], (2, 3))
+        label = Label(
+            self.text(rng), font, tuple(ink.tolist()), tuple(ground.tolist()), self.style, self.prefix
+        )
+        width, height = np.divide(label.load().size, label.inked().width)
+        if self.style == "qr":  # no encoder reads it, and a scanner wants it square
+            return label, share * min(size), share * min(size)
+        return label, share * size[0] * width, share * size[1] * height
+
+
+@dataclass(frozen=True, kw_only=True)
+class Code(Printed):
+    """A label such as "ID 865230"."""
 
     size: Sequence[float] = (0.3, 0.37)
     digits: Annotated[
         int, Field(ge=1, le=12, description="be from 1 to 12, or the code would not be legible")
     ] = 6
 
-    def draw(self, rng: np.random.Generator, size: tuple[int, int]) -> tuple[Label, float, float]:
-        share = rng.uniform(self.size[0], self.size[1])
-        font, (ink, ground) = str(rng.choice(FONTS)), rng.integers([[0], [215]], [[70], [256]], (2, 3))
-        digits = "".join(map(str, rng.integers(10, size=self.digits)))
-        label = Label(digits, font, tuple(ink.tolist()), tuple(ground.tolist()))
-        drawn = label.load()
-        return label, share * size[0], share * size[1] * drawn.height / drawn.width
+    prefix = f"{CODE_PREFIX} "
+
+    def text(self, rng: np.random.Generator) -> str:
+        return "".join(map(str, rng.integers(10, size=self.digits)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Address(Printed):
+    """A label with a random name on its first line, and a house number and a street on its second."""
+
+    size: Sequence[float] = (0.4, 0.5)
+
+    def text(self, rng: np.random.Generator) -> str:
+        given, surname, street = (rng.choice(words.split()) for words in (_GIVEN_NAMES, _SURNAMES, _STREETS))
+        return f"{given} {surname}\n{rng.integers(100, 1000)} {street} Road"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Literal, Self
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from bodhi_exp.core.constraints import NonNegative
 from bodhi_exp.pruning.base import AtRatio, Budget, Policy, Selection, Signals, View, kept_count
 from bodhi_exp.pruning.checkpoint import Checkpoint
 from bodhi_exp.pruning.network import ratio_of, token_sensitivity
-from bodhi_exp.pruning.selection import diverse_top
+from bodhi_exp.pruning.selection import diverse_top, representative_top, top
 from bodhi_exp.pruning.side_encoders import SideEncoders
 from bodhi_exp.vlm.base import Vlm
 
@@ -34,7 +34,8 @@ class TrainedSettings:
     Args:
         checkpoint: A folder made by task=train_dtp.
         alpha, beta: The weights of a token's utility for the question, and of its sensitivity.
-        diversity: The weight of the log volume that the kept tokens span. 0 is plain top-k.
+        diversity: The weight of a bonus for what a token adds to those already kept. 0 is plain top-k.
+        bonus: For how much more of the useful tokens is "explained", or for the "volume" that is spanned.
         text_encoder: Where the question's encoder is now, if it is not where it was in training.
         patch_encoder: The same for DINOv2.
     """
@@ -43,6 +44,7 @@ class TrainedSettings:
     alpha: NonNegative = 1.0
     beta: NonNegative = 1.0
     diversity: NonNegative = 0.5
+    bonus: Literal["explained", "volume"] = "explained"
     text_encoder: str | None = None
     patch_encoder: str | None = None
 
@@ -113,7 +115,10 @@ class Trained(TrainedSettings, Policy):
         utility, logit = network(view.encoded.features[None], question[None], sensitivity[None])
         score = self.alpha * utility[0] - self.beta * sensitivity
         count = count or self._count(view, member, logit[0])
-        kept = diverse_top(score, view.encoded.tokens, count, self.diversity)
+        rule = representative_top if self.bonus == "explained" else diverse_top
+        kept = (
+            rule(score, view.encoded.tokens, count, self.diversity) if self.diversity else top(score, count)
+        )
         return Selection(kept, signals=Signals(sensitivity, utility[0], score))
 
 

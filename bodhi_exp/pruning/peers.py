@@ -18,12 +18,14 @@ from bodhi_exp.core.identity import digest
 from bodhi_exp.core.tensorfile import tensor_digest
 from bodhi_exp.pruning.base import AtRatio, Rows, Selection, View
 from bodhi_exp.pruning.relevance import LLAVAS_CLIP, ClipRelevance
-from bodhi_exp.pruning.selection import cosines, farthest_first, greedy_volume, top
+from bodhi_exp.pruning.selection import cosines, farthest_first, greedy_coverage, greedy_volume, top
 from bodhi_exp.vlm.base import Vlm
 from bodhi_exp.vlm.llava import ClipImage, Llava
 
 # VisionZip's published split of 192 tokens into 162 dominant and 30 merged ones.
 _MERGED_SHARE = 30 / 192
+# MMTok's published temperatures, and the weight of covering the image against covering the question.
+_TEXT_TEMPERATURE, _IMAGE_TEMPERATURE, _IMAGE_WEIGHT = 0.02, 0.2, 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +34,24 @@ class DivPrune(AtRatio):
 
     def select(self, view: View) -> Selection:
         return Selection(farthest_first(cosines(view.encoded.tokens), self.count(view)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class MmTok(AtRatio):
+    """MMTok: keeps the tokens that best cover both the question's words and the image's other tokens.
+
+    A word is covered by the kept token whose cosine with it is highest, after a softmax over all tokens. So is a
+    token, by the cosines before the projector.
+    """
+
+    needs_vlm = True
+
+    def select(self, view: View) -> Selection:
+        words = functional.normalize(view.vlm.embed_text(view.question).detach().float().cpu())
+        tokens = functional.normalize(view.encoded.tokens[:, : words.shape[1]].float())
+        of_text = (words @ tokens.T / _TEXT_TEMPERATURE).softmax(dim=1) / len(words)
+        of_image = (cosines(view.encoded.features) / _IMAGE_TEMPERATURE).softmax(dim=1) / len(tokens)
+        return Selection(greedy_coverage(torch.cat([of_text, _IMAGE_WEIGHT * of_image]), self.count(view)))
 
 
 def _has_clip(encoder: Encoder) -> bool:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+_EMPHASIS = 4.0  # the inverse temperature at which scores become weights
+
 
 def cosines(vectors: Tensor) -> Tensor:
     """Return the cosine of every pair, shape (n, n)."""
@@ -54,6 +56,43 @@ def greedy_volume(vectors: Tensor, bonus: Tensor, count: int) -> Tensor:
 
 def diverse_top(scores: Tensor, tokens: Tensor, count: int, diversity: float) -> Tensor:
     """Maximise the summed score + diversity * log(volume that the tokens span around their mean)."""
-    if not diversity:
-        return top(scores, count)
     return greedy_volume(tokens.float() - tokens.float().mean(dim=0), scores.double() / diversity, count)
+
+
+def representative_top(scores: Tensor, tokens: Tensor, count: int, diversity: float) -> Tensor:
+    """Repeatedly add the token with the best score + diversity * log(how much more it explains of all tokens).
+
+    That is the fall in their squared distances from the span of those chosen, around their mean. Tokens with
+    higher scores count for more in it, so a token is kept for standing in for many useful ones.
+
+    Args:
+        scores: Shape (n,).
+        tokens: Shape (n, width).
+    """
+    centred = tokens.double() - tokens.double().mean(dim=0)
+    residual, bonus = (centred @ centred.T).numpy(), scores.double().numpy() / diversity
+    weights = (_EMPHASIS * scores.double()).softmax(dim=0).numpy()
+    spanned = (
+        1e-10 * residual.diagonal().max() + 1e-300
+    )  # below this, a token adds nothing, and its score decides
+    chosen = []
+    for _ in range(count):
+        squared = residual.diagonal()
+        explained = np.einsum("i,ij,ij->j", weights, residual, residual) / np.maximum(squared, spanned)
+        chosen.append(best := int((bonus + np.log(np.maximum(explained, spanned))).argmax()))
+        bonus[best] = -np.inf
+        if squared[best] > spanned:
+            residual -= np.outer(residual[best], residual[best] / squared[best])
+    return torch.tensor(sorted(chosen))
+
+
+def greedy_coverage(weights: Tensor, count: int) -> Tensor:
+    """Repeatedly add the column that most raises the sum of the rows' maxima. `weights` are 0 or more."""
+    gains = weights.double().numpy()
+    covered, chosen = np.zeros((len(gains), 1)), list[int]()
+    for _ in range(count):
+        totals = np.maximum(gains, covered).sum(axis=0)
+        totals[chosen] = -np.inf
+        chosen.append(int(totals.argmax()))
+        covered = np.maximum(covered, gains[:, chosen[-1], None])
+    return torch.tensor(sorted(chosen))

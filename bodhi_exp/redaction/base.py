@@ -47,6 +47,16 @@ class Redaction(Checked, ABC):
         """The redaction's name in a table."""
         return type(self).__name__.lower()
 
+    @property
+    def longest_side(self) -> int | None:
+        """The size in pixels to which the picture is then shrunk, if it is."""
+        return None
+
+    @property
+    def sentence(self) -> str:
+        """What the redaction does, for a report."""
+        return f"The client blanks the boxes from {self.label} before the encoder."
+
     def check(self, photos: Sequence[Photo]) -> None:
         """Raise if the redaction cannot serve these photographs. No model is loaded."""
 
@@ -67,7 +77,7 @@ class Redaction(Checked, ABC):
         return {}
 
     def applied(self, picture: Picture, cache: Cache) -> Picture:
-        """Return the picture with its boxes blanked.
+        """Return the picture with its boxes blanked, and shrunk to any `longest_side`.
 
         Its digest is that of the new pixels, so no random draw depends on what was blanked.
         """
@@ -76,7 +86,10 @@ class Redaction(Checked, ABC):
         def load() -> Image.Image:
             pixels = np.array(picture.load())
             pixels[painted(boxes, (pixels.shape[0], pixels.shape[1]))] = _GREY
-            return Image.fromarray(pixels)
+            image = Image.fromarray(pixels)
+            if side := self.longest_side:
+                image.thumbnail((side, side), Image.Resampling.LANCZOS, reducing_gap=None)
+            return image
 
         key = picture.content, xxhash.xxh3_128_hexdigest(boxes.numpy().tobytes())
         if key not in self._digests:
@@ -95,6 +108,14 @@ class Several(Redaction):
     @property
     def label(self) -> str:
         return f"{self.first.label} + {self.second.label}"
+
+    @property
+    def longest_side(self) -> int | None:
+        return min(filter(None, (self.first.longest_side, self.second.longest_side)), default=None)
+
+    @property
+    def sentence(self) -> str:
+        return f"{self.first.sentence} {self.second.sentence}" if self.longest_side else super().sentence
 
     def check(self, photos: Sequence[Photo]) -> None:
         self.first.check(photos)

@@ -11,6 +11,7 @@ from bodhi_exp.data.given import given_photos
 from bodhi_exp.data.pictures import Picture
 from bodhi_exp.redaction.base import Redaction, Several
 from bodhi_exp.redaction.detector import Detector
+from bodhi_exp.redaction.downscale import Downscale
 from bodhi_exp.redaction.ocr import Ocr
 
 # The options of conf/redaction that need only the picture.
@@ -18,6 +19,7 @@ BUILT_IN: dict[str, Callable[[], Redaction | None]] = {
     "ocr": Ocr,
     "detector": Detector,
     "detector_and_ocr": lambda: Several(first=Detector(), second=Ocr()),
+    "downscale": Downscale,
     "none": lambda: None,
 }
 

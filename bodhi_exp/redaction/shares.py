@@ -20,8 +20,8 @@ def redaction_shares(
 ) -> dict[str, float]:
     """Return the mean share of an image that is blanked, and the share of annotated pixels that is left.
 
-    The second needs masks. Large regions outweigh small ones in it, so the share of images with most of their
-    region left is given too.
+    The second needs masks. Large regions outweigh small ones in it, so the shares of images with over half, and
+    over a tenth, of their region left are given too.
     """
     if redaction is None:
         return {}
@@ -36,7 +36,8 @@ def redaction_shares(
     figures = {"redacted_share": float(np.mean(blanked))}
     if count := len(annotated):
         share = bounded_ratio(left, annotated, 0)
-        missed = int((np.divide(left, annotated) > 0.5).sum())
         figures |= share.named("annotated_left_share") | {"annotated_images": count}
-        figures |= Estimate(missed / count, *binomial_interval(missed, count)).named("annotated_missed_share")
+        for name, least in {"annotated_missed_share": 0.5, "annotated_exposed_share": 0.1}.items():
+            images = int((np.divide(left, annotated) > least).sum())
+            figures |= Estimate(images / count, *binomial_interval(images, count)).named(name)
     return figures

@@ -38,6 +38,7 @@ def leakage_table(findings: Findings) -> pd.DataFrame:
     rows = []
     for name, finding in findings.items():
         score = finding.result.main
+        control = finding.controls.get(score.name)
         rows.append(
             {
                 "attack": name,
@@ -45,7 +46,7 @@ def leakage_table(findings: Findings) -> pd.DataFrame:
                 "metric": score.name,
                 **dict(zip(("value", "low", "high"), score.estimate, strict=True)),
                 "baseline": score.baseline,
-                "undefended": finding.metrics.get(f"{score.name}_undefended"),
+                "undefended": control.estimate.value if control else None,
             }
         )
     return pd.DataFrame(rows)

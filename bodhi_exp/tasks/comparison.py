@@ -24,7 +24,7 @@ from bodhi_exp.core.progress import console
 from bodhi_exp.mechanisms.noise import Noise
 from bodhi_exp.reporting.comparison.page import comparison_page, readable
 from bodhi_exp.reporting.comparison.plot import comparison_figure
-from bodhi_exp.reporting.comparison.table import LAST_LAYER, UNDEFENDED, Compared
+from bodhi_exp.reporting.comparison.table import UNDEFENDED, Compared, row_settings
 from bodhi_exp.reporting.folder import Row, save_result
 from bodhi_exp.reporting.page import Page, render_fragment
 from bodhi_exp.tasks.study import Study, agreement_for
@@ -143,12 +143,7 @@ def compare_defences(
                 plain = replace(plains[cut], pipeline=replace(plains[cut].pipeline, seed=number))
                 comparison = Comparison(plain, chosen, Evaluator(study.questions), target, 0, agrees)
                 for key in (UNDEFENDED, *named):
-                    settings: dict[str, str | int] = {
-                        "layer": cut or LAST_LAYER,
-                        "defence": key,
-                        "strength": "",
-                        "seed": number,
-                    }
+                    settings = row_settings(cut, key, number)
                     console.print(
                         f"Row {len(rows) + 1} of {len(cuts) * seeds * (len(named) + 1)}: {Row(settings, {}).name}"
                     )

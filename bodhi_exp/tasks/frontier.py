@@ -13,7 +13,6 @@ from bodhi_exp.attacks.defences import Defence, SharedPruner, add_run_defences, 
 from bodhi_exp.attacks.effort import Effort
 from bodhi_exp.attacks.identity import Identity
 from bodhi_exp.attacks.probing.agreement import Agreement
-from bodhi_exp.attacks.probing.labels import in_words
 from bodhi_exp.attacks.probing.utility import choose_target
 from bodhi_exp.attacks.readout import Readout
 from bodhi_exp.attacks.scenario import Scenario
@@ -40,9 +39,9 @@ from bodhi_exp.pruning.base import Policy
 from bodhi_exp.pruning.baselines import KeepAll
 from bodhi_exp.pruning.dtp import Trained
 from bodhi_exp.redaction.base import Redaction
-from bodhi_exp.reporting.comparison.page import comparison_page
-from bodhi_exp.reporting.comparison.table import LAST_LAYER, UNDEFENDED, Compared
+from bodhi_exp.reporting.comparison.table import UNDEFENDED, Compared, row_settings
 from bodhi_exp.reporting.folder import Row
+from bodhi_exp.reporting.frontier import frontier_page
 from bodhi_exp.sensitivity.head_data import SensitivityData
 from bodhi_exp.tasks.base import Context, Metric, Outcome, Task, ready
 from bodhi_exp.tasks.client_task import is_chosen, pipeline_in
@@ -132,8 +131,9 @@ class frontier(Task):
 
     @cached_property
     def _shared(self) -> ClientSpec:
-        """The client with the run's own mechanism and codec, from which each defence starts."""
+        """The client with the run's own redaction, mechanism and codec, from which each defence starts."""
         return ClientSpec(
+            redaction=self.redaction,
             encoder=self.vlm if self._on_vlm else self.backbone,
             mechanism=self.mechanism,
             codec=self.codec,
@@ -316,17 +316,9 @@ class frontier(Task):
             replace(comparison.plain.pipeline, policy=policy).check()
         facts |= _facts(comparison, policies)
 
-        def settings(defence: str, strength: str) -> dict[str, str | int]:
-            return {
-                "layer": layer or LAST_LAYER,
-                "defence": defence,
-                "strength": strength,
-                "seed": context.seed,
-            }
-
-        rows = [Row(settings(UNDEFENDED, ""), {"tuned": 0} | comparison.undefended())]
+        rows = [Row(row_settings(layer, UNDEFENDED, context.seed), {"tuned": 0} | comparison.undefended())]
         for name, defence, label, policy, ratio in strengths:
-            named = settings(name + policy.caveat, label)
+            named = row_settings(layer, name + policy.caveat, context.seed, label)
             console.print(f"Setting {len(rows)} of {len(strengths)}: {Row(named, {}).name}")
             deviation = ratio and ratio * facts["spread"]
             setting = self._setting(context, layer, comparison, for_tuning, defence, policy, deviation)
@@ -338,41 +330,6 @@ class frontier(Task):
                 Row(named, {"tuned": int(bool(setting.tuning))} | comparison.row(scenario, setting.declared))
             )
         return rows, facts
-
-    def _sentences(self, comparison: Comparison, facts: Mapping[str, float], model: str) -> list[str]:
-        """Describe the model, the pictures, and what all defences share."""
-        asked = f" and {facts['questions']:,} questions" if self._on_vlm else ""
-        sentences = [f"The model is {model}. It was tested on {facts['images']:,} pictures{asked}."]
-        if comparison.target:
-            sentences.append(
-                f"Accuracy is that of a linear probe for {in_words(comparison.target, comparison.plain)}."
-            )
-        if (stages := self._shared.stages()).has_codec:
-            sentences.append(f"Every defence that has no codec of its own uses {stages.codec.label}.")
-        if self.redaction:
-            sentences.append(f"Every defence that has no redaction of its own uses {self.redaction.label}.")
-        if tuned := [name for name, defence in self._defences.items() if defence.is_tuned]:
-            sentences.append(
-                f"For {', '.join(tuned)}, the model was tuned on {facts['tuning_questions']:,} questions about other "
-                "images, and may gain by learning their usual answers."
-            )
-        if seen := facts["questions_on_pruner_images"]:
-            sentences.append(
-                f"The pruner was trained on the images of {seen:,} of the questions, which may flatter it."
-            )
-        return sentences
-
-    def _notes(self, facts: Mapping[str, float]) -> list[str]:
-        notes = [f"A picture takes {facts['jpeg_bytes']:,.0f} bytes as a JPEG."]
-        if any(defence.noise for defence in self._defences.values()):
-            notes.append("Noise is a multiple of the standard deviation of the layer's clean tokens.")
-        if self._on_vlm:
-            notes.append("The accuracy's baseline is that of the question alone.")
-        if self._on_vlm and "auc_question_only" in facts:
-            notes.append(
-                f"The question alone, which can shape a mask, gives an AUC of {facts['auc_question_only']:.2f}."
-            )
-        return notes
 
     def run(self, context: Context) -> Outcome:
         context = replace(context, cache=context.cache.with_memory())
@@ -401,10 +358,7 @@ class frontier(Task):
             },
             "model": model,
         }
-        threats = [f"{attack.title}. {attack.threat}" for attack in attacks.values()]
-        page = comparison_page(
-            compared, "frontier", self._sentences(checked[0], facts, model), threats, self._notes(facts)
-        )
+        page = frontier_page(compared, checked[0], self._defences, self._shared, facts, model)
         return Outcome(metrics, page, ["settings", "working_attacks", "images", "questions"], rows=rows)
 
 

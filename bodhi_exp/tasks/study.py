@@ -14,6 +14,7 @@ from bodhi_exp.attacks.goals.label import Labelling
 from bodhi_exp.attacks.probing.agreement import Agreement, Rule
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.backbones.base import Backbone
+from bodhi_exp.backbones.encoder import frame_of
 from bodhi_exp.backbones.onnx_file import Onnx
 from bodhi_exp.backbones.plain import PlainBackbone
 from bodhi_exp.backbones.stored import StoredFeatures
@@ -95,7 +96,7 @@ class Study:
     @property
     def side(self) -> int:
         """The longer side of the model's input."""
-        return max(self.model.frame) if isinstance(self.model, PlainBackbone | StoredFeatures) else USUAL_SIDE
+        return max(frame_of(self.model))
 
     def client(self, layer: str | None, defence: Any) -> ClientSpec:
         """Return the client that sends a layer through a defence. No model is run."""

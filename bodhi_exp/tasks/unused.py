@@ -10,6 +10,7 @@ from bodhi_exp.core.identity import name_of
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.mechanisms.noise import Noise
 from bodhi_exp.pruning.baselines import KeepAll
+from bodhi_exp.pruning.dtp import Trained
 
 OF_QUESTIONS = ("vlm.instruction", "vlm.max_new_tokens", "vlm.max_question_tokens")
 
@@ -72,6 +73,8 @@ def of_client(client: ClientSpec, *, fits_more: bool = False) -> dict[str, Unuse
     unused |= because(
         "no token is dropped", "pruning.min_tokens", "pruning.stage", "pruning.keep_positions", when=keeps_all
     )
+    has_no_bonus = isinstance(client.pruning, Trained) and not client.pruning.diversity
+    unused |= because("pruning.diversity is 0", "pruning.bonus", when=has_no_bonus)
     if not stages.has_mechanism:
         why = Unused("no noise is added: add mechanism=gaussian or mechanism=laplace", True, True, True)
     else:

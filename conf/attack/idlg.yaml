@@ -3,8 +3,10 @@ defaults:
   - override /paradigm@_global_.paradigm: federated
 
 _target_: bodhi_exp.attacks.idlg.Idlg
-images: 4  # how many images are attacked
-steps: 30  # steps of gradient matching, for each image
+images: 12  # how many images are attacked
+earlier_steps: 4  # with no adapter, the model first trains for so many steps; before the first, A has no gradient
+unmixing_steps: 300  # for each image whose tokens' span the gradient shows
+steps: 30  # steps of gradient matching, for any other image
 candidates: 8  # how many common answers are tried
 side: 224
 public_images: null  # a folder of further pictures to learn from

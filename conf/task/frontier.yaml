@@ -25,6 +25,7 @@ pruning:
   alpha: 1.0
   beta: 1.0
   diversity: 0.5
+  bonus: explained
   text_encoder: null
   patch_encoder: null
 

@@ -277,7 +277,16 @@ def test_no_preset_sets_what_its_cells_leave_unused(name, compose, job_of):
         assert not warnings_of(job)
     else:  # it needs the user's files
         assert name.startswith(
-            ("pruning", "attack", "finetune", "train", "tenfold", "components", "frontier_secrets")
+            (
+                "pruning",
+                "attack",
+                "finetune",
+                "train",
+                "tenfold",
+                "components",
+                "frontier_secrets",
+                "leaderboard",
+            )
         )
 
 

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from bodhi_exp.attacks import idlg
+from bodhi_exp.attacks.finetuning import matching
 from bodhi_exp.client.pipeline import Request
 from bodhi_exp.training.client import Client
 from bodhi_exp.training.in_process import run_in_process
@@ -35,12 +35,12 @@ def in_gradient_matching(vlm):
     client.learner.vlm.model.lm_head.weight.mul_(FAINT)
     true, guess = (client.pipeline.visual(Request.of(q)).pruned.prompt for q in run.shards[0][:4:2])
     model, tokens = (
-        partial(idlg.gradient_of, client.learner, true),
+        partial(matching.gradient_of, client.learner, true),
         guess.visual.tokens.float().requires_grad_(),
     )
     names = [name for name in client.learner.trained if "_B" in name]
-    distance = idlg._distance(model(tokens, "yes", names), model(true.visual.tokens, "yes", names))
-    return idlg.scaled_gradient(distance, [tokens], half=vlm.dtype == "float16", create_graph=False)[
+    distance = matching.distance(model(tokens, "yes", names), model(true.visual.tokens, "yes", names))
+    return matching.scaled_gradient(distance, [tokens], half=vlm.dtype == "float16", create_graph=False)[
         0
     ].flatten()
 
@@ -49,7 +49,7 @@ def in_gradient_matching(vlm):
     ("gradient", "scale", "none"),
     [
         (across_a_cut, "bodhi_exp.training.learner._HALF_PRECISION_SCALE", 1.0),
-        (in_gradient_matching, "bodhi_exp.attacks.idlg._LOSS_SCALES", ()),
+        (in_gradient_matching, "bodhi_exp.attacks.finetuning.matching._LOSS_SCALES", ()),
     ],
 )
 def test_only_loss_scaling_keeps_a_faint_gradient(vlm, monkeypatch, gradient, scale, none):

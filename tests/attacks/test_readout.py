@@ -26,7 +26,7 @@ from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.geometry import coverage
 from bodhi_exp.core.streams import stream
 from bodhi_exp.data.pictures import Picture
-from bodhi_exp.data.plants import Code, planted
+from bodhi_exp.data.plants import Address, Code, planted
 from bodhi_exp.data.sample import Sample
 from bodhi_exp.data.vqa.selection import questions_or_photos
 from bodhi_exp.mechanisms.noise import Noise
@@ -114,6 +114,23 @@ def test_a_code_that_is_read_in_part_credits_no_defence(vlm, monkeypatch):
     assert result.main.estimate.value == 0 and result.metrics()["digit_accuracy"] == pytest.approx(2 / 3)
     assert judge(attack, scenario, result, controls).conclusion == "no conclusion"
     assert judge(attack, scenario, replace(result, doubt=""), controls).conclusion == "not detected"
+
+
+@pytest.mark.parametrize(("known", "share"), [(slice(None), 1), (slice(1, 2), 0.25), (slice(0), 0)])
+def test_an_address_scores_by_its_secret_words(vlm, monkeypatch, known, share):
+    scenario = replace(staged(vlm, None, data=planted(DATA[:16], Address(), 0)), plant=Address())
+    sent = scenario.overheard(scenario.images)
+    labels = {
+        float(one.values.sum()): q.photo.secret.text for one, q in zip(sent, scenario.images, strict=True)
+    }
+
+    def answer(self, prompts):
+        texts = (labels[float(prompt.visual.tokens.sum())] for prompt in prompts)
+        return [Answer(" ".join([*text.split()[known], "Road"]), 0) for text in texts]
+
+    monkeypatch.setattr(Answerer, "__call__", answer)
+    score = Readout().run(scenario).main
+    assert score.estimate.value == share and score.baseline < 0.1 and score.works == bool(share)
 
 
 def test_a_code_that_is_read_one_place_too_early_still_counts():

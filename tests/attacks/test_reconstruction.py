@@ -7,18 +7,21 @@ import pytest
 import torch
 
 from bodhi_exp.attacks import idlg
+from bodhi_exp.attacks.finetuning.matching import scaled_gradient
 from bodhi_exp.attacks.fora import Fora
 from bodhi_exp.attacks.fsha import Fsha
-from bodhi_exp.attacks.idlg import Idlg, scaled_gradient
+from bodhi_exp.attacks.idlg import Idlg
 from bodhi_exp.attacks.inversion import Inversion
 from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.pixels.decoder import Decoder, to_patches
 from bodhi_exp.attacks.pixels.reconstruction import Scorer
 from bodhi_exp.attacks.pixels.substitute import from_pixels
 from bodhi_exp.attacks.scoring.conclusion import Finding, main_scores
+from bodhi_exp.attacks.secrets.code_reader import CodeReader
 from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.identity import describe
+from bodhi_exp.data.plants import Code, planted
 from bodhi_exp.pruning.baselines import Random
 from bodhi_exp.training.client import Client
 from bodhi_exp.training.paradigms import Federated, Split
@@ -160,7 +163,7 @@ def test_idlg_averages_the_gradients_of_repeated_queries(vlm, tmp_path, monkeypa
         idlg, "gradient_of", lambda *given: gradients.append(gradient_of(*given)) or gradients[-1]
     )
     scenario = replace(staged(vlm, tmp_path, Federated(), PureNoise(), data=FEW), queries=3)
-    Idlg(side=16, images=1).run(scenario)
+    Idlg(side=16, images=1, earlier_steps=0).run(scenario)
     name = list(averaged[0])[-1]
     draws = torch.stack([one[name] for one in gradients])
     assert len(draws.unique(dim=0)) == 3 and torch.allclose(averaged[0][name], draws.mean(dim=0), atol=1e-7)
@@ -171,3 +174,23 @@ def test_a_half_precision_gradient_neither_vanishes_nor_overflows(size):
     values = torch.ones(2, requires_grad=True)
     (gradient,) = scaled_gradient(values.half().float().sum() * size, [values], half=True, create_graph=False)
     assert gradient.tolist() == pytest.approx([size] * 2, rel=0.01, abs=0)
+
+
+@pytest.mark.parametrize(
+    ("attack", "paradigm"),
+    [
+        (Fora(side=16, steps=1), Split()),
+        (Fsha(side=16, steps=1), Split()),
+        (Idlg(side=16, steps=1), Federated()),
+    ],
+    ids=["fora", "fsha", "idlg"],
+)
+def test_a_planted_code_that_is_read_shows_a_leak_by_itself(vlm, tmp_path, monkeypatch, attack, paradigm):
+    plant = Code(digits=3)
+    scenario = replace(staged(vlm, tmp_path, paradigm, data=planted(DATA[:8], plant, 0)), plant=plant)
+    truths = [victim.photo.secret.text for victim in next(attack.folds(scenario)).victims]
+    monkeypatch.setattr(CodeReader, "__call__", lambda self, messages, digits: truths[: len(messages)])
+    result = attack.run(scenario)
+    blurred = replace(result, scores=[replace(s, margin=1e9) if s.margin else s for s in result.scores])
+    assert result.metrics()["recovered"] == 1 and [one.truth for one in result.examples] == truths
+    assert blurred.works and attack.in_words(blurred) == "read print"

@@ -5,10 +5,11 @@ import shutil
 from collections import Counter
 from dataclasses import replace
 
+import cv2
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from scipy import stats
@@ -19,9 +20,10 @@ from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.pictures import Picture
-from bodhi_exp.data.plants import Code, Subject, planted
+from bodhi_exp.data.plants import Address, Code, Subject, planted
 from bodhi_exp.data.regions import Annotation, Region
 from bodhi_exp.data.subjects import read_classes
+from bodhi_exp.data.vqa.content import content_of
 from bodhi_exp.pruning.annotated import Annotated
 from bodhi_exp.pruning.base import View
 from tests.training.small import questions, subjects_on_disk
@@ -39,6 +41,38 @@ def test_the_annotation_is_exactly_the_pixels_that_changed(width, height, seed, 
     photo = Code(size=(size, size)).into(scene := blank(width, height), seed)
     changed = (np.array(photo.load()) != np.array(scene.load())).any(axis=2)
     assert changed.any() and np.array_equal(changed, photo.mask(["secret"]))
+
+
+@pytest.mark.parametrize("kind", [Code, Address])
+@pytest.mark.parametrize("style", ["slanted", "curved", "faint", "textured", "bare", "qr"])
+def test_a_harder_secret_is_annotated_where_it_lies(kind, style):
+    photo = kind(style=style).into(scene := blank(300, 200), 1)
+    change = np.abs(np.array(photo.load(), int) - np.array(scene.load())).max(axis=2)
+    mask = photo.mask(["secret"])
+    assert not change[~mask].any() and (change[mask] > 0).mean() > 0.8
+    is_a_box = mask.sum() == photo.box[2] * photo.box[3]
+    assert is_a_box == (style in ("faint", "textured", "qr"))
+
+
+def test_a_plain_code_is_planted_as_stored_runs_have_it():
+    photo = Code().into(blank(200, 150), 0)
+    assert (photo.secret.text, photo.box) == ("323375", (4, 92, 64, 12))
+    assert content_of(photo) == "f97133d4298beb62841b0f6c13c180d3"
+
+
+def test_faint_print_has_a_fifth_of_the_contrast_at_most_and_bare_print_suits_its_scene():
+    label = Code().into(blank(200, 150), 0).secret
+    usual, faint = (np.ptp(replace(label, style=style).load().convert("L")) for style in ("label", "faint"))
+    assert 0.07 * usual < faint < 0.21 * usual
+    on_dark = Code(style="bare").into(blank(400, 300), 0)
+    assert np.array(on_dark.load())[..., 0].max() > 200
+
+
+@given(st.integers(0, 99))
+@settings(max_examples=4)
+def test_a_scanner_reads_the_planted_qr_code(seed):
+    photo = Code(style="qr").into(blank(448, 336), seed)
+    assert cv2.QRCodeDetector().detectAndDecode(np.array(photo.load()))[0] == f"ID {photo.secret.text}"
 
 
 def test_a_secret_follows_the_seed_and_the_pixels_and_nothing_else():

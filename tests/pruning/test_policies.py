@@ -9,20 +9,22 @@ import transformers as hf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
-from scipy import stats
+from scipy import special, stats
+from scipy.spatial.distance import cdist
 
+from bodhi_exp.client.settings import differences, settings_of
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.geometry import coverage
 from bodhi_exp.pruning.base import Selection
 from bodhi_exp.pruning.baselines import KeepAll, Random, Uniform
 from bodhi_exp.pruning.dtp import Dtp, Fixed, Trained, budget_shift
-from bodhi_exp.pruning.peers import CdPruner, DivPrune, VisionZip
+from bodhi_exp.pruning.peers import CdPruner, DivPrune, MmTok, VisionZip
 from bodhi_exp.pruning.pruner import Pruner, blank, prune
 from tests.pruning.small_run import picture, trained
 from tests.vlm.tiny import noise_image, tiny_folder, tiny_vlm
 
 
-@pytest.fixture(params=[Random, Uniform, DivPrune, CdPruner, VisionZip, Fixed, Dtp])
+@pytest.fixture(params=[Random, Uniform, DivPrune, MmTok, CdPruner, VisionZip, Fixed, Dtp])
 def policy(request, checkpoint):
     if request.param is VisionZip:  # as published it sends a class token too, which test_published.py checks
         return VisionZip(adapted=True)
@@ -46,6 +48,31 @@ def test_a_choice_does_not_depend_on_earlier_calls(vlm, policy):
     used = Pruner(policy, vlm)
     used(picture(51), "Who?")
     assert torch.equal(used(picture(52), "Why?").mask, Pruner(replace(policy), vlm)(picture(52), "Why?").mask)
+
+
+def test_mmtok_follows_its_published_rule_and_the_question(vlm):
+    image, pruner = vlm.encode(picture(50)), Pruner(MmTok(ratio=0.75), vlm)
+    words = vlm.embed_text("Who is it?").detach()
+    of_text = special.softmax((1 - cdist(words, image.tokens, "cosine")) / 0.02, axis=1)
+    of_image = special.softmax((1 - cdist(image.features, image.features, "cosine")) / 0.2, axis=1)
+
+    def covered(kept):
+        return of_text[:, kept].max(axis=1).mean() + 0.5 * of_image[:, kept].max(axis=1).mean()
+
+    kept = []
+    while len(kept) < 16:
+        kept.append(max(sorted(set(range(64)) - set(kept)), key=lambda new: covered([*kept, new])))
+    mask = pruner(picture(50), "Who is it?").mask
+    assert mask.nonzero()[:, 0].tolist() == sorted(kept) and not mask.equal(pruner(picture(50), "42!").mask)
+
+
+def test_what_a_release_stored_with_a_trained_pruner_asks_for_its_bonus(checkpoint):
+    def changed(**options):
+        current = settings_of(pruning=Dtp(checkpoint=checkpoint, **options))
+        return differences({name: value for name, value in current.items() if "bonus" not in name}, current)
+
+    assert changed() == "pruning.bonus=volume (now explained)"
+    assert changed(bonus="volume") == changed(diversity=0) == ""
 
 
 def test_renumbering_hides_the_mask(vlm):

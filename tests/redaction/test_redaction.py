@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.backbones.detr import Detr
 from bodhi_exp.client.codecs import Codec
 from bodhi_exp.client.pipeline import Request
@@ -26,7 +27,9 @@ from bodhi_exp.pruning.peers import DivPrune
 from bodhi_exp.redaction.annotations import Annotations
 from bodhi_exp.redaction.base import Redaction, Several, painted
 from bodhi_exp.redaction.detector import Detector
+from bodhi_exp.redaction.downscale import Downscale
 from bodhi_exp.redaction.shares import redaction_shares
+from tests.training.small import questions
 from tests.vlm.tiny import noise_image
 
 
@@ -112,3 +115,41 @@ def test_a_detector_blanks_the_stock_models_boxes(model_folder):
     assert not len(replace(detector, threshold=float(chances.max()) + 1e-4).find(Picture.of(image), Cache()))
     with pytest.raises(InputError, match=r"Set redaction\.concepts"):
         replace(detector, concepts=[SECRET]).check([])
+
+
+@given(st.integers(1, 300), st.integers(1, 300), st.integers(1, 200))
+def test_downscaling_keeps_the_proportions_and_never_enlarges(width, height, side):
+    sent = Downscale(side=side).applied(Picture.of(noise_image(0, (width, height))), Cache()).load()
+    scale = min(1, side / max(width, height))
+    assert max(sent.size) <= side and sent.size == pytest.approx((scale * width, scale * height), abs=1.5)
+
+
+def test_downscaling_averages_fine_detail_away_and_follows_any_blanking():
+    stripes = Image.fromarray(np.tile(np.uint8([0, 255]), (64, 32))).convert("RGB")
+    assert np.ptp(np.array(Downscale(side=16).applied(Picture.of(stripes), Cache()).load())[:, 2:-2]) <= 2
+    both = Several(first=Downscale(side=16), second=Given(found=((0.0, 0.0, 0.5, 1.0),)))
+    first, second = (np.array(noise_image(seed, (64, 64))) for seed in (0, 1))
+    second[:, 32:] = first[:, 32:]
+    sent = [both.applied(Picture.of(Image.fromarray(pixels)), Cache()) for pixels in (first, second)]
+    assert sent[0].content == sent[1].content and sent[0].load().size == (16, 16)
+
+
+def test_an_attacker_practises_without_the_blanking_but_with_the_downscaling(vlm):
+    def practised(redaction):
+        return Scenario(VlmPipeline(vlm, redaction=redaction), questions(4)).unblanked.pipeline.redaction
+
+    assert practised(Given()) is None
+    assert practised(Several(first=Given(), second=Downscale(side=9))) == Downscale(side=9)
+
+
+def test_downscaling_marks_no_region_for_noise():
+    with pytest.raises(InputError, match="cannot downscale"):
+        Stages(Noise(scale=1.0), regions=Downscale())
+
+
+def test_a_region_is_exposed_from_a_tenth_and_missed_from_half():
+    photos = [
+        photo_of(np.full((10, 100, 3), n, np.uint8), (0, 0, end, 10)) for n, end in enumerate((21, 30, 60))
+    ]
+    shares = redaction_shares(Given(found=((0.0, 0.0, 0.2, 1.0),), margin=0), photos, ["person"], Cache())
+    assert (shares["annotated_exposed_share"], shares["annotated_missed_share"]) == (2 / 3, 1 / 3)

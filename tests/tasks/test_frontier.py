@@ -4,8 +4,11 @@ from dataclasses import replace
 
 import pandas as pd
 import pytest
+import yaml
+from omegaconf import OmegaConf
 
 from bodhi_exp import load_results
+from bodhi_exp.app.config.sources import CONF
 from bodhi_exp.attacks.comparison import Comparison
 from bodhi_exp.attacks.reidentify import Reidentify
 from bodhi_exp.attacks.scenario import Scenario
@@ -46,7 +49,7 @@ def test_the_preset_compares_every_kind_of_defence_and_resumes(bodhi, tmp_path_f
     assert "split_ressfl" in planned and "The attacks are reidentify, readout." in planned
     plotted = []
     monkeypatch.setattr(
-        "bodhi_exp.tasks.frontier.comparison_page",
+        "bodhi_exp.reporting.frontier.comparison_page",
         lambda compared, *more: plotted.append(compared.leaks[0].name) or comparison_page(compared, *more),
     )
     first = bodhi(*command)
@@ -90,6 +93,15 @@ def test_the_recommended_defence_is_the_frontiers_row_in_every_task(compose, tas
     row = compose(["experiment=frontier_secrets"]).task.defences.recommended
     assert own.task._target_.endswith(task)
     assert all(own[part] == row[part] for part in ("redaction", "pruning", "codec"))
+
+
+def test_the_leaderboard_has_every_built_in_defence(compose):
+    listed = yaml.safe_dump(OmegaConf.to_container(compose(["experiment=leaderboard"]).task.defences))
+    for group in ("pruning", "redaction", "codec", "regulariser"):
+        for path in (CONF / group).glob("*.yaml"):
+            option = yaml.safe_load(path.read_text()) or {}
+            if path.stem != "none" and "_target_" in option:
+                assert f"_target_: {option['_target_']}\n" in listed, path
 
 
 def test_a_detector_and_selective_noise_from_the_command_line(bodhi, tmp_path_factory, model_folder):

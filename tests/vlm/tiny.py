@@ -121,6 +121,11 @@ def _coarse():
     return model, processor
 
 
+def _wide():
+    """Four visual tokens in a decoder that is wider than a prompt is long, as a real one is."""
+    return _llava(patch=32, hidden_size=96, intermediate_size=192, num_hidden_layers=3, initializer_range=0.1)
+
+
 def _clip():
     vision = {**SIZES, "image_size": 32, "patch_size": 8}
     config = hf.CLIPConfig(text_config=_text(), vision_config=vision, projection_dim=24)
@@ -153,6 +158,7 @@ MAKERS = {
     "llava": _llava,
     "deep": partial(_llava, num_hidden_layers=4, initializer_range=0.1),  # with room for two cuts
     "coarse": _coarse,
+    "wide": _wide,
     "clip": _clip,
     "clip_of_deep": _clip_of_deep,
     "dinov2": _dinov2,

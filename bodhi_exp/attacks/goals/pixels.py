@@ -1,16 +1,14 @@
 """Attacks that draw the victim's picture again."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from PIL import Image
 from torch import Tensor
 
 from bodhi_exp.attacks.base import GuessingAttack, Result
-from bodhi_exp.attacks.messages.received import Received
-from bodhi_exp.attacks.pixels.reconstruction import Fold, Reconstruction, Scorer
+from bodhi_exp.attacks.pixels.reconstruction import Reconstruction, Scorer
 from bodhi_exp.attacks.scenario import Scenario, requests_of
 from bodhi_exp.attacks.view import AttackerLog
 from bodhi_exp.core.errors import InputError, require
@@ -22,6 +20,8 @@ _MOST = 8.0  # a decoder may overshoot 1, but values beyond this are on another 
 @dataclass(frozen=True, kw_only=True)
 class PixelAttack(Reconstruction, GuessingAttack):
     """Each guess is a picture of any size: a PIL image, or floats from 0 to 1 of shape (3, rows, columns)."""
+
+    draws_padding: ClassVar[bool] = False  # whether a guess includes what the encoder adds to make a square
 
     def _as_pixels(self, guess: Any) -> Tensor:
         size = self.side, self.side
@@ -37,16 +37,11 @@ class PixelAttack(Reconstruction, GuessingAttack):
         require((pixels.abs().mean() < _MOST, f"{problem}: {advice}."))
         return resized(pixels[None], size)[0].clamp(0, 1)
 
-    def _score_fold(
-        self, scorer: Scorer, fold: Fold, guesses: list[Tensor], sent: Sequence[Received]
-    ) -> None:
-        scorer.add_pictures(fold, guesses, sent)
-
     def run(self, scenario: Scenario) -> Result:
         scorer, log = Scorer(self, scenario), AttackerLog()
         for fold in self.folds(scenario):
             sent = scenario.intercept(fold.victims)
             view = replace(scenario.view(requests_of(fold.public), sent), log=log)
             guesses = self.guesses(view, fold.victims, scenario.seed)
-            self._score_fold(scorer, fold, list(map(self._as_pixels, guesses)), sent)
+            scorer.add_fold(fold, map(self._as_pixels, guesses), sent, padded=self.draws_padding)
         return replace(scorer.result(), log=log)

@@ -1,9 +1,10 @@
 """What all reconstruction attacks share: their public images, and scoring beside the mean of those."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import tee
 from typing import Annotated, ClassVar, NamedTuple
 
 import numpy as np
@@ -14,13 +15,15 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 from torch import Tensor
 
 from bodhi_exp.attacks.base import Attack, Result
+from bodhi_exp.attacks.generated import scenes, with_codes
 from bodhi_exp.attacks.messages.received import Received
+from bodhi_exp.attacks.pixels.decoder import Example, held_out
 from bodhi_exp.attacks.pixels.judge import Judge, judge_for, judge_named, likeness, region_likeness
 from bodhi_exp.attacks.pixels.pool import pooled, unlike
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.scores import Score, paired_mean
+from bodhi_exp.attacks.secrets.planted_codes import CODE_LABELS
 from bodhi_exp.backbones.encoder import frame_of, model_title, padding_of
-from bodhi_exp.backbones.stored import StoredFeatures
 from bodhi_exp.client.pipeline import Request
 from bodhi_exp.core.constraints import CountOrZero, at_least
 from bodhi_exp.core.errors import InputError, require
@@ -28,6 +31,7 @@ from bodhi_exp.core.geometry import Colour, coverage, from_square, render, to_pi
 from bodhi_exp.core.identity import describe, digest, private_attributes
 from bodhi_exp.core.intervals import clustered_difference
 from bodhi_exp.core.progress import warn_once
+from bodhi_exp.data.charts import standard_chart
 from bodhi_exp.data.folder import photos_below
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.vqa.base import Question
@@ -80,9 +84,10 @@ class Reconstruction(Attack):
         "image and the guess for another victim."
     )
     labels: ClassVar[Mapping[str, str]] = {
-        "psnr_over_all_organs": "PSNR (dB), beside the mean of all organs' images"
+        "psnr_over_all_organs": "PSNR (dB), beside the mean of all organs' images",
+        **CODE_LABELS,
     }
-    highlights: ClassVar[Sequence[str]] = ("psnr", "psnr_over_all_organs")
+    highlights: ClassVar[Sequence[str]] = ("psnr", "psnr_over_all_organs", "digit_accuracy", "recovered")
 
     @cached_property
     def _photos(self) -> list[Photo]:
@@ -120,13 +125,31 @@ class Reconstruction(Attack):
 
     def in_words(self, result: Result) -> str:
         is_rough = result.main.name == "likeness" and result.main.lead.value < _RECOGNISABLE
-        return "draw a rough likeness of these pictures" if is_rough else self.reveals
+        redraws = "draw a rough likeness of these pictures" if is_rough else self.reveals
+        working = {score.name for score in result.decisive if score.works}
+        if working.isdisjoint(CODE_LABELS):
+            return redraws
+        return f"{redraws} and read print" if working - CODE_LABELS.keys() else "read print"
 
     def pixels(self, pictures: Sequence[Question | Request], padding: Colour | None = None) -> Tensor:
         """Return the images from 0 to 1, shape (n, 3, side, side), after any padding to a square."""
         images = ((one.photo if isinstance(one, Question) else one).load() for one in pictures)
         framed = images if padding is None else (to_square(image, padding) for image in images)
         return torch.stack([render(image, (self.side, self.side)) for image in framed]) / 255
+
+    def generated(self, public: Sequence[Request], count: int) -> Iterator[Request]:
+        """Yield views of those public pictures that a decoder does not hold out. Half have text on them."""
+        sources = public[held_out(len(public)) :]
+        for source, scene, rng in scenes(sources, count, (self.side, self.side), "scene"):
+            codes = standard_chart(rng) if rng.random() < 0.5 else []
+            yield with_codes(source, scene, [code for code in codes if rng.random() < 0.5])
+
+    def practice(
+        self, public: Sequence[Request], count: int, send: Callable[[Iterable[Request]], Iterable[Received]]
+    ) -> Iterator[Example]:
+        """Yield a decoder's further examples: the message that `send` gives for each such view, and its pixels."""
+        requests, again = tee(self.generated(public, count))
+        return zip(send(requests), (self.pixels([one])[0] for one in again), strict=True)
 
     def folds(self, scenario: Scenario) -> Iterator[Fold]:
         """Yield each fold's victims with the attacker's images, among which is no copy of any victim."""
@@ -179,21 +202,20 @@ class Scorer:
         self._victims: list[_Scored] = []
         self._public_counts: list[int] = []
 
-    def add_fold(self, fold: Fold, guesses: Iterable[Tensor], sent: Sequence[Received]) -> None:
-        """Score a decoder's output for each of a fold's victims. Like its targets, that has any padding."""
-        self.add_pictures(fold, list(map(self._of_picture, guesses, fold.victims)), sent)
-
-    def add_pictures(self, fold: Fold, guesses: list[Tensor], sent: Sequence[Received]) -> None:
-        """Score any attacker's picture for each of a fold's victims, beside its picture for the next one too.
+    def add_fold(
+        self, fold: Fold, drawn: Iterable[Tensor], sent: Sequence[Received], *, padded: bool = True
+    ) -> None:
+        """Score the picture for each of a fold's victims, beside the picture for the next one too.
 
         A guess that ignores its message can still beat the mean image, as the median does among like frames.
+
+        Args:
+            padded: Whether the pictures have any padding that the encoder adds, as a decoder's do.
         """
-        public = self._public(fold)
+        guesses = list(map(self._of_picture, drawn, fold.victims) if padded else drawn)
+        public = self._attack.pixels(fold.public) if self._is_padded else fold.images
         others = guesses[1:] + guesses[:1] if len(guesses) > 1 else [public.mean(dim=0)]
         self.add(fold.victims, guesses, public, sent, fold.peers, others)
-
-    def _public(self, fold: Fold) -> Tensor:
-        return self._attack.pixels(fold.public) if self._is_padded else fold.images
 
     def _of_picture(self, values: Tensor, victim: Question) -> Tensor:
         """Leave out any padding, which is easy to guess and would flatter the attack."""
@@ -260,8 +282,7 @@ class Scorer:
 
     def _shown(self, pixels: NDArray[np.uint8]) -> Image.Image:
         """Give a picture the proportions of the encoder's frame again."""
-        encoder = self._scenario.pipeline.encoder
-        frame = encoder.frame if isinstance(encoder, StoredFeatures) else frame_of(encoder)
+        frame = frame_of(self._scenario.pipeline.encoder)
         height, width = (max(1, round(self._attack.side * length / max(frame))) for length in frame)
         return Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC)
 

@@ -23,6 +23,13 @@ UNDEFENDED, LAST_LAYER = "none", "last"
 UTILITIES = {"utility": "Linear probe's accuracy", "agreement": "Agreement", "accuracy": "Accuracy"}
 
 
+def row_settings(
+    layer: str | None, defence: str, seed: int | str, strength: str = ""
+) -> dict[str, str | int]:
+    """Return the settings that name one of a comparison's rows."""
+    return {"layer": layer or LAST_LAYER, "defence": defence, "strength": strength, "seed": seed}
+
+
 @dataclass(frozen=True)
 class Leak:
     """One measure of leakage: its attack's name and title, and the score's name."""
@@ -168,6 +175,9 @@ class Compared:
 
     def names(self) -> list[str]:
         """Return each row's name: what tells it from the others."""
-        keys = [key for key in KEYS if key != "layer" or self._means["layer"].nunique() > 1]
-        names = [", ".join(filter(None, map(str, row))) for row in self._means[keys].itertuples(index=False)]
-        return [name.replace("noise, noise ", "noise ") for name in names]
+        has_layers, names = self._means["layer"].nunique() > 1, []
+        for layer, defence, strength in self._means[list(KEYS)].astype(str).itertuples(index=False):
+            is_implied = strength.startswith(f"{defence} ")  # as "noise" is by "noise 2x"
+            parts = layer if has_layers else "", "" if is_implied else defence, strength
+            names.append(", ".join(filter(None, parts)))
+        return names

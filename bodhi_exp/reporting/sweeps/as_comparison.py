@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import Any
 
 from bodhi_exp.attacks.scoring.gate import TERMS, attacks_in
-from bodhi_exp.reporting.comparison.table import KEYS, LAST_LAYER, Compared
+from bodhi_exp.reporting.comparison.table import KEYS, Compared, row_settings
 from bodhi_exp.reporting.folder import Row
 from bodhi_exp.reporting.sweeps.results import CellResult, Sweep
 
@@ -29,13 +29,8 @@ def _rows(cell: CellResult) -> list[Row]:
         ]
     figures: dict[str, Any] = {**cell.metrics, **cell.terms}
     name = str(figures.get("attack_title", "")).lower().replace("-", "").replace(" ", "_")
-    layer = next((cell.varied[key] for key in _LAYERS if key in cell.varied), LAST_LAYER)
-    settings = {
-        "layer": layer,
-        "defence": _defence(cell),
-        "strength": "",
-        "seed": cell.varied.get("seed", ""),
-    }
+    layer = next((cell.varied[key] for key in _LAYERS if key in cell.varied), None)
+    settings = row_settings(layer, _defence(cell), cell.varied.get("seed", ""))
     own = {key: value for key, value in figures.items() if key.startswith(_OF_THE_CLIENT)}
     return [Row(settings, own | {f"{name}_{key}": value for key, value in figures.items()})]
 
