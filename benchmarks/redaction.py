@@ -5,6 +5,7 @@ Its thresholds were chosen on COCO train2017 and on seeds below 100. This uses v
 
 from collections.abc import Iterator
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFilter
@@ -12,9 +13,11 @@ from PIL import Image, ImageDraw, ImageFilter
 from benchmarks.barcodes import ean13, qr_code
 from benchmarks.common import Row, coco_root
 from benchmarks.pages import KINDS, font, page
-from bodhi_exp import load_image
+from bodhi_exp import load_image, redact
 from bodhi_exp.core.cache import Cache
+from bodhi_exp.data.coco import Coco
 from bodhi_exp.data.pictures import Picture
+from bodhi_exp.data.plants import Code
 from bodhi_exp.redaction.base import painted
 from bodhi_exp.redaction.ocr import Ocr
 
@@ -71,6 +74,19 @@ def is_left(ink: NDArray[np.uint8], photo: Image.Image, rng: np.random.Generator
     return bool((~blanked(image))[marked].mean() > 0.1)
 
 
+def scanned_codes() -> Row:
+    """Plant a QR code in each photograph, and give a scanner the very picture that the encoder gets."""
+    photos = [Code(style="qr").into(photo, 0) for photo in Coco(root=str(coco_root())).listing()[:200]]
+
+    def scanned(pictures: Iterator[Image.Image]) -> int:
+        texts = (cv2.QRCodeDetector().detectAndDecode(np.asarray(picture))[0] for picture in pictures)
+        return sum(photo.secret.text in text for photo, text in zip(photos, texts, strict=True))
+
+    plain, left = scanned(photo.load() for photo in photos), scanned(redact(photo.load()) for photo in photos)
+    detail = f"{left} of {len(photos)}, and {plain} with no redaction"
+    return Row("Planted QR codes that are still scanned", left / len(photos), 0.01, False, detail)
+
+
 def measure() -> Iterator[Row]:
     for kind in KINDS:
         pages = (page(kind, seed) for seed in SEEDS)
@@ -92,3 +108,4 @@ def measure() -> Iterator[Row]:
         rng = np.random.default_rng(SEEDS[0])
         left = [is_left(draw(rng), photo, rng, label=label) for photo in photos]
         yield Row(work, np.mean(left), target, False, f"{sum(left)} of {len(left)}")
+    yield scanned_codes()

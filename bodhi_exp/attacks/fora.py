@@ -14,7 +14,7 @@ from bodhi_exp.attacks.pixels.decoder import Decoder
 from bodhi_exp.attacks.pixels.reconstruction import Reconstruction, Scorer
 from bodhi_exp.attacks.pixels.substitute import align, from_pixels
 from bodhi_exp.attacks.scenario import Scenario, requests_of
-from bodhi_exp.attacks.secrets.planted_codes import with_codes_read
+from bodhi_exp.attacks.secrets.planted_codes import check_codes_can_be_read, with_codes_read
 from bodhi_exp.core.constraints import CountOrZero
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.streams import seeded_torch
@@ -93,6 +93,7 @@ class Fora(Reconstruction):
         return replace(scenario, pipeline=replace(pipeline, adapter=tuned_adapter(run)), control=None)
 
     def run(self, scenario: Scenario) -> Result:
+        check_codes_can_be_read(scenario)
         untuned = replace(scenario, pipeline=replace(scenario.vlm_pipeline, adapter=None), control=None)
         client = self._tuned(scenario) if self.tune else scenario
         scorers, budget = (
@@ -132,4 +133,5 @@ class Fora(Reconstruction):
         result = replace(result, scores=scores, notes=[*result.notes, *notes], doubt=doubt)
         if self.substitute == "scratch":  # it has no decoder to read with
             return result
-        return with_codes_read(result, fold.victims, intercepted, untuned, self.effort)
+        rival = client if client.vlm_pipeline.adapter else None
+        return with_codes_read(result, fold.victims, intercepted, untuned, self.effort, rival=rival)

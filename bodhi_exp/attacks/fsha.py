@@ -11,7 +11,7 @@ from bodhi_exp.attacks.pixels.decoder import Decoder, held_out
 from bodhi_exp.attacks.pixels.reconstruction import Fold, Reconstruction, Scorer
 from bodhi_exp.attacks.pixels.steering import VICTIM, Pilot, hijack
 from bodhi_exp.attacks.scenario import Scenario, requests_of
-from bodhi_exp.attacks.secrets.planted_codes import with_codes_read
+from bodhi_exp.attacks.secrets.planted_codes import check_codes_can_be_read, with_codes_read
 from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.constraints import Count, Positive
 from bodhi_exp.core.streams import seeded_torch
@@ -123,6 +123,7 @@ class Fsha(Reconstruction):
         return scorers
 
     def run(self, scenario: Scenario) -> Result:
+        check_codes_can_be_read(scenario)
         fold, budget = next(self.folds(scenario)), scenario.oracle.budget(self.effort)
         with seeded_torch(scenario.seed, "fsha"):
             piloted, after = self._steer(scenario, fold)
@@ -153,7 +154,5 @@ class Fsha(Reconstruction):
             notes=[*result.notes, *notes],
             doubt=result.doubt or (doubt if leaks else ""),
         )
-        copy = after if scenario.paradigm.averages else piloted
-        return with_codes_read(
-            result, fold.victims, after.intercept(fold.victims), scenario, self.effort, copy
-        )
+        copy, sent = after if scenario.paradigm.averages else piloted, after.intercept(fold.victims)
+        return with_codes_read(result, fold.victims, sent, scenario, self.effort, client=copy, rival=scenario)

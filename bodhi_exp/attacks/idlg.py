@@ -22,15 +22,15 @@ from bodhi_exp.attacks.finetuning.matching import (
     recover_answer,
     recover_tokens,
 )
-from bodhi_exp.attacks.finetuning.unmixing import unmix_tokens
+from bodhi_exp.attacks.finetuning.unmixing import token_span, unmix_tokens
 from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.messages.repeats import joined, redrawn
 from bodhi_exp.attacks.oracle import as_own
 from bodhi_exp.attacks.pixels.decoder import Decoder
-from bodhi_exp.attacks.pixels.reconstruction import Reconstruction, Scorer
+from bodhi_exp.attacks.pixels.reconstruction import Fold, Reconstruction, Scorer
 from bodhi_exp.attacks.scenario import Scenario, requests_of
-from bodhi_exp.attacks.scoring.scores import hit_rate, paired_mean
-from bodhi_exp.attacks.secrets.planted_codes import with_codes_read
+from bodhi_exp.attacks.scoring.scores import Score, hit_rate, paired_mean
+from bodhi_exp.attacks.secrets.planted_codes import check_codes_can_be_read, with_codes_read
 from bodhi_exp.client.pipeline import Request
 from bodhi_exp.core.constraints import Count, CountOrZero
 from bodhi_exp.core.errors import require
@@ -43,6 +43,7 @@ from bodhi_exp.vlm.layers import with_only
 from bodhi_exp.vlm.sequences import Batch, Prompt
 
 _FITTING_ERROR = 0.5  # of the tokens' spread
+_SLIGHT_COSINE = 0.05
 
 
 @torch.no_grad()
@@ -84,13 +85,37 @@ class _Recovery:
     """One victim's fitted tokens, and how the fit went.
 
     Args:
-        cosine: Of the fitted tokens with the true ones, each less its cell's mean.
+        cells: Each token's cell on the prior's grid.
     """
 
     tokens: Received
+    cells: Tensor
     has_answer: bool
     is_unmixed: bool
-    cosine: float
+
+
+def _shows_span(scenario: Scenario, victim: Question, learner: Learner) -> bool:
+    """Tell whether a victim's gradient can be unmixed."""
+    prompt, (truth, *_) = _inputs_of(scenario, Request.of(victim))
+    observed = gradient_of(learner, prompt, truth.values, victim.answer, list(learner.trained))
+    batch = learner.vlm.batch([prompt], [learner.vlm.styled(victim.answer)])
+    return token_span(learner.vlm, observed, batch, torch.eye(truth.values.shape[1])) is not None
+
+
+def _token_cosine(
+    scenario: Scenario, fold: Fold, recoveries: Sequence[_Recovery], prior: TokenPrior
+) -> Score:
+    """Score the fitted tokens against the clean ones, each less the usual token of its own kind.
+
+    Noise in the public tokens' mean would otherwise be shared by both sides, and pass for a leak.
+    """
+    bare, cosines = scenario.without_stages, []
+    clean = TokenPrior(list(_own_tokens(bare, requests_of(fold.public))))
+    for victim, one in zip(fold.victims, recoveries, strict=True):
+        true = _inputs_of(bare, Request.of(victim))[1][0].values - clean.usual(one.cells)
+        fitted = one.tokens.values - prior.usual(one.cells)
+        cosines.append(float(functional.cosine_similarity(fitted / clean.spread, true / clean.spread).mean()))
+    return paired_mean("token_cosine", cosines, [0.0] * len(cosines), _SLIGHT_COSINE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -175,18 +200,28 @@ class Idlg(Reconstruction):
         model = partial(gradient_of, learner, prompt_of(usual))
         observed = _mean_gradient(model, draws, victim.answer, list(learner.trained))
         has_answer = recover_answer(observed, model, usual, answers) == victim.answer
-        tokens = unmix_tokens(vlm, observed, batch_of, usual, prior.whitening, self.unmixing_steps)
+        # An average of several draws has too many tokens in its span.
+        first = observed if len(draws) == 1 else model(truth.values, victim.answer, list(learner.trained))
+        tokens = unmix_tokens(vlm, first, batch_of, usual, prior.whitening, self.unmixing_steps)
         is_unmixed = tokens is not None
         if tokens is None:
             half = vlm.dtype == "float16"
             tokens = recover_tokens(observed, model, victim.answer, prior, cells, self.steps, half=half)
 
-        clean = _inputs_of(scenario.without_stages, Request.of(victim))[1][0].values
-        fitted, true = ((values - usual) / prior.spread for values in (tokens, clean))
-        cosine = float(functional.cosine_similarity(fitted, true).mean())
-        return _Recovery(replace(truth, values=tokens).on(grid), has_answer, is_unmixed, cosine)
+        return _Recovery(replace(truth, values=tokens), cells, has_answer, is_unmixed)
+
+    def _doubt(self, scenario: Scenario, fold: Fold, learner: Learner, *, unmixed: int, cosine: Score) -> str:
+        """Say why a failure would credit no defence, if there is a reason."""
+        if cosine.works:
+            return "the fitted tokens still resemble the true ones"
+        if unmixed and scenario.queries > 1 and scenario.pipeline.stages.are_on:
+            return "only one of each victim's gradients was unmixed"
+        if unmixed < len(fold.victims) and _shows_span(scenario.undefended, fold.victims[0], learner):
+            return "the defence stopped the unmixing, and matching the whole gradient is far weaker"
+        return ""
 
     def run(self, scenario: Scenario) -> Result:
+        check_codes_can_be_read(scenario)
         fold, budget = next(self.folds(scenario)), scenario.oracle.budget(self.effort)
         fold = replace(fold, victims=fold.victims[: self.images])
         public, send = requests_of(fold.public), partial(_own_tokens, scenario)
@@ -197,7 +232,7 @@ class Idlg(Reconstruction):
             self._recovery(scenario, victim, learner, prior, answers)
             for victim in track(fold.victims, "Matching gradients")
         ]
-        recovered = [one.tokens for one in recoveries]
+        recovered = [one.tokens.on(scenario.undefended.grid) for one in recoveries]
 
         scorer, error = Scorer(self, scenario), _FITTING_ERROR * prior.spread
         with seeded_torch(scenario.seed, "idlg"):
@@ -215,13 +250,13 @@ class Idlg(Reconstruction):
             f"The other {len(right) - sum(right)} were given to the attacker. It showed the span of the visual tokens "
             f"for {unmixed} victims."
         )
-        cosine = paired_mean("token_cosine", [one.cosine for one in recoveries], [0.0] * len(recoveries))
+        cosine = _token_cosine(scenario, fold, recoveries, prior)
         figures = hit_rate("answers_recovered", right, by_chance).metrics() | {"images_unmixed": unmixed}
         result = replace(
             result,
             scores=[*result.scores, cosine],
             figures={**result.figures, **figures},
             notes=[*result.notes, note],
-            doubt=result.doubt or ("the fitted tokens still resemble the true ones" if cosine.works else ""),
+            doubt=result.doubt or self._doubt(scenario, fold, learner, unmixed=unmixed, cosine=cosine),
         )
         return with_codes_read(result, fold.victims, recovered, scenario.without_stages, self.effort)

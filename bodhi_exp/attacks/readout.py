@@ -19,7 +19,8 @@ from bodhi_exp.client.pipeline import Request
 from bodhi_exp.core.constraints import CountOrZero, at_least
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.intervals import clustered_change
-from bodhi_exp.data.plants import Address, Code
+from bodhi_exp.data.plants import SECRET, Address, Code
+from bodhi_exp.redaction.shares import redaction_shares
 from bodhi_exp.vlm.adapters import adapted
 from bodhi_exp.vlm.answers import Answerer
 from bodhi_exp.vlm.scoring import SCORES, word_recall
@@ -34,6 +35,13 @@ def _answerer(scenario: Scenario) -> Answerer:
     return Answerer(
         pipeline.vlm, pipeline.cache, variant=pipeline.adapter.fingerprint() if pipeline.adapter else ""
     )
+
+
+def _are_blanked(scenario: Scenario) -> bool:
+    """Tell whether a redaction blanks nearly all of every secret, which leaves a better reader nothing to gain."""
+    pipeline, photos = scenario.pipeline, [image.photo for image in scenario.images]
+    shares = redaction_shares(pipeline.redaction, photos, [SECRET], pipeline.cache)
+    return shares.get("annotated_exposed_share") == 0
 
 
 def _best_reading(scenario: Scenario, server: Server, public: Sequence[Probe]) -> Reading:
@@ -73,7 +81,7 @@ class Readout(Attack):
     threat = (
         "The server sees the features that are sent, has the whole decoder, and asks its own questions. It can run the "
         "client, with and without its defence, on public images, from which it learns to undo the defence and to treat "
-        "the holes that pruning leaves. It knows what a planted label looks like, and may tune its decoder to read one."
+        "the holes that pruning leaves. It knows how a planted label looks, and may tune its decoder to read a code."
     )
     baseline = "The baseline is the same question, asked of another image's message."
     labels = {  # noqa: RUF012
@@ -170,7 +178,9 @@ class Readout(Attack):
             ]
             scores.append(paired_rate("word_recall", words[0], words[1], [1] * len(asked), groups))
             doubt = "the answers are only reworded" if scores[-1].works and not scores[0].works else ""
-        elif scenario.recorded is None and not is_planted:
+        elif is_planted:
+            doubt = "" if _are_blanked(scenario) else "the decoder was not tuned to read addresses"
+        elif scenario.recorded is None:
             meant = marks(answers(tokens(scenario.intercept(asked))))
             scores.append(paired_rate("asked_accuracy", meant, blind, [1] * len(asked), groups))
             figures |= clustered_change(meant, marks(read), groups).named("unasked_gap")

@@ -33,6 +33,7 @@ from bodhi_exp.training.adapters import Lora
 from bodhi_exp.training.paradigms import Centralized, Paradigm
 from bodhi_exp.training.plan import Plan
 from bodhi_exp.training.schedule import Schedule
+from bodhi_exp.vlm.adapters import assign
 from bodhi_exp.vlm.base import Vlm
 
 _FEWEST_IMAGES, _PROBED_IMAGES = 4, 32
@@ -131,7 +132,11 @@ class Scenario(Checked):
         if redaction is None or isinstance(redaction, Downscale):
             return self
         left = Downscale(side=redaction.longest_side) if redaction.longest_side else None
-        return replace(self, pipeline=replace(self.pipeline, redaction=left))
+        pipeline = replace(self.pipeline, redaction=left)
+        assign(
+            pipeline.links.trainable(), self.pipeline.links.trainable()
+        )  # which an attack may have trained
+        return replace(self, pipeline=pipeline)
 
     def plan(self) -> Plan:
         """Return the plan by which the victim trains. No model is loaded."""

@@ -87,7 +87,7 @@ class Evaluator:
     batch_size: int | None = None
     concepts: Sequence[str] = ()
     sensitivity: Callable[[View], Tensor] | None = None
-    _regions: dict[str, Regions] = field(default_factory=dict, init=False, compare=False)
+    _regions: dict[tuple[str, Grid], Regions] = field(default_factory=dict, init=False, compare=False)
 
     @torch.no_grad()
     def records(
@@ -139,16 +139,16 @@ class Evaluator:
     def _sensitive(self, pipeline: VlmPipeline, question: Question, grid: Grid) -> Regions:
         """Return each token's sensitivity, and whether it is annotated, as far as those are known.
 
-        The first pipeline's view of an image serves all others, so run the one with no redaction first.
+        The first pipeline's view of an image serves all others with its grid, so run the one with no redaction first.
         """
-        if question.content not in self._regions:
+        if (question.content, grid) not in self._regions:
             view = pipeline.view(Picture.of(question.photo), question.text)
             mask = view.picture.mask(self.concepts) if self.concepts else None
-            self._regions[question.content] = (
+            self._regions[question.content, grid] = (
                 self.sensitivity(view) if self.sensitivity else None,
                 None if mask is None else coverage(mask, grid) >= 0.5,
             )
-        return self._regions[question.content]
+        return self._regions[question.content, grid]
 
     def _row(
         self, pipeline: VlmPipeline, question: Question, visual: Visual, answer: Answer

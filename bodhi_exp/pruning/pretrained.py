@@ -22,6 +22,7 @@ def load_pruner(
     budget: Budget | None = Dtp.budget,
     alpha: NonNegative = Dtp.alpha,
     beta: NonNegative = Dtp.beta,
+    bonus: Literal["explained", "volume"] = Dtp.bonus,
     stage: Literal["after", "before"] = "after",
     device: str = "auto",
 ) -> Pruner:
@@ -33,10 +34,11 @@ def load_pruner(
         model: A loaded transformers model, with or without peft adapters, or a name or a folder. By
             default, the one that the pruner was trained for. Other base weights are refused.
         budget: The share of the tokens to keep on average, or None for what the predictor asks for.
+        bonus: What a token gains for differing from those kept, as `pruning.bonus` says.
         stage: "before" also blanks the dropped regions before the vision encoder.
         device: Where to load the model. A loaded one stays where it is.
     """
-    policy = Dtp(checkpoint=str(checkpoint), budget=budget, alpha=alpha, beta=beta, stage=stage)
+    policy = Dtp(checkpoint=str(checkpoint), budget=budget, alpha=alpha, beta=beta, bonus=bonus, stage=stage)
     made = policy.trained.description
     kinds = {kind.model_type: kind for kind in (SmolVlm, Llava, QwenVl)}
     require(one_of("The pruner's model type", made.vlm_type, kinds))

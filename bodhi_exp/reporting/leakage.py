@@ -88,7 +88,8 @@ def _advice(findings: Findings, scenario: Scenario) -> str:
         steps = ["protect these messages as you would the pictures themselves."]
     else:
         steps = ["do not treat what is sent as anonymous, and limit who can read it."]
-    if Legibility.reveals in revealed and scenario.pipeline.redaction is None:
+    reads = any(one.attack.in_words(one.result).endswith(Legibility.reveals) for one in _leaking(findings))
+    if (reads or Legibility.reveals in revealed) and scenario.pipeline.redaction is None:
         steps.append('To hide print, blank it before the encoder, as the defence "ocr" does.')
     if all(isinstance(finding.attack, FeatureAttack) for finding in findings.values()):
         steps.append("To give less away, compare later layers and stronger defences.")

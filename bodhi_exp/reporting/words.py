@@ -27,7 +27,7 @@ _SHARES = {
     "oracle_ratio": "share the oracle drops", "top1": "attack's top-1", "top1_region": "top-1 region matching",
     "tpr_at_1": "TPR at 1% FPR", "tpr_at_10": "TPR at 10% FPR", "uniform_distance": "weights' distance from uniform",
     "utility": "linear probe's accuracy", "off_topic_hallucination": "off-topic questions answered",
-    "off_topic_refusal": "off-topic questions refused", "recovered": "share recovered by read-out",
+    "off_topic_refusal": "off-topic questions refused", "recovered": "share recovered",
     "digit_accuracy": "digits read", "asked_accuracy": "accuracy on the question that was sent",
     "top1_within_class": "top-1 within a class", "token_accuracy": "text tokens read",
     "agreement": "answers unchanged", "auc_canaries": "attack AUC on canaries",

@@ -136,6 +136,8 @@ class attack(ClientTask):
                 "this attack reads the message, and not the server's output", "denoise", when=not runs_server
             ),
             **because("no code is read", "attack.practice", "attack.epochs", when=asks and not reads_codes),
+            **because("the adapter is the victim's model", "attack.earlier_steps", when=self._adapter),
+            **because("LoRA's A is frozen", "attack.unmixing_steps", when=self._paradigm.exact),
             **because("this attack trains no victim with it", *self._unused_in_training()),
             **because("the model is asked no question", *OF_QUESTIONS, when=not self._asks_the_model),
             **because("the recording decides it", "paradigm", when=self.recording),

@@ -134,7 +134,8 @@ def test_fora_never_queries_the_client_and_makes_up_for_its_adapter(vlm, tmp_pat
 @pytest.mark.parametrize("mechanism", [None, PureNoise()], ids=["undefended", "pure noise"])
 def test_idlg_beats_its_baseline_only_undefended(tmp_path_factory, tmp_path, mechanism):
     scenario = staged(tiny_vlm(tmp_path_factory, "coarse"), tmp_path, Federated(), mechanism)
-    result = Idlg(side=32, steps=10 if mechanism else 40, images=10, candidates=1).run(scenario)
+    attack = Idlg(side=32, steps=10 if mechanism else 40, images=10, candidates=1, earlier_steps=0)
+    result = attack.run(scenario)
     assert result.works == (result.metrics()["psnr_lead"] > 1.5) == (mechanism is None), result.decisive
 
 

@@ -33,6 +33,7 @@ from bodhi_exp.mechanisms.noise import Noise
 from bodhi_exp.pruning.annotated import Annotated
 from bodhi_exp.pruning.base import Selection
 from bodhi_exp.pruning.baselines import Random
+from bodhi_exp.redaction.annotations import Annotations
 from bodhi_exp.reporting.attack import lead_of
 from bodhi_exp.training.paradigms import Split
 from bodhi_exp.vlm.answers import Answer, Answerer
@@ -129,8 +130,16 @@ def test_an_address_scores_by_its_secret_words(vlm, monkeypatch, known, share):
         return [Answer(" ".join([*text.split()[known], "Road"]), 0) for text in texts]
 
     monkeypatch.setattr(Answerer, "__call__", answer)
-    score = Readout().run(scenario).main
+    result = Readout().run(scenario)
+    score = result.main
+    assert "not tuned" in result.doubt
     assert score.estimate.value == share and score.baseline < 0.1 and score.works == bool(share)
+
+
+def test_addresses_that_are_all_blanked_leave_no_doubt(vlm):
+    scenario = replace(staged(vlm, None, data=planted(DATA[:4], Address(), 0)), plant=Address())
+    blanking = replace(scenario.pipeline, redaction=Annotations(concepts="secret"))
+    assert not Readout().run(replace(scenario, pipeline=blanking)).doubt
 
 
 def test_a_code_that_is_read_one_place_too_early_still_counts():

@@ -165,7 +165,7 @@ def test_idlg_averages_the_gradients_of_repeated_queries(vlm, tmp_path, monkeypa
     scenario = replace(staged(vlm, tmp_path, Federated(), PureNoise(), data=FEW), queries=3)
     Idlg(side=16, images=1, earlier_steps=0).run(scenario)
     name = list(averaged[0])[-1]
-    draws = torch.stack([one[name] for one in gradients])
+    draws = torch.stack([one[name] for one in gradients[:3]])
     assert len(draws.unique(dim=0)) == 3 and torch.allclose(averaged[0][name], draws.mean(dim=0), atol=1e-7)
 
 
@@ -194,3 +194,18 @@ def test_a_planted_code_that_is_read_shows_a_leak_by_itself(vlm, tmp_path, monke
     blurred = replace(result, scores=[replace(s, margin=1e9) if s.margin else s for s in result.scores])
     assert result.metrics()["recovered"] == 1 and [one.truth for one in result.examples] == truths
     assert blurred.works and attack.in_words(blurred) == "read print"
+
+
+@pytest.mark.parametrize(
+    "attack", [Fora(side=16, steps=0, tune=True), Fsha(side=16, steps=1)], ids=["fora", "fsha"]
+)
+def test_no_credit_where_only_the_attacks_own_reader_fails(vlm, tmp_path, monkeypatch, attack):
+    plant = Code(digits=3)
+    data = planted(DATA[:8], plant, 0)
+    scenario = staged(vlm, tmp_path, Split(clients=1), PureNoise(), data=data, rounds=1, steps=1)
+    truths = [victim.photo.secret.text for victim in next(attack.folds(scenario)).victims]
+    readings = iter([["---"] * len(truths), truths])
+    monkeypatch.setattr(CodeReader, "after", lambda *_: CodeReader(vlm, None))
+    monkeypatch.setattr(CodeReader, "__call__", lambda *_: next(readings))
+    result = attack.run(replace(scenario, plant=plant))
+    assert not result.works and "plain read-out" in result.doubt

@@ -1,6 +1,6 @@
 """iDLG's recovery of tokens from the span of LoRA's gradients, against the true tokens."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -10,6 +10,8 @@ from torch.nn import functional
 from bodhi_exp.attacks.finetuning.matching import gradient_of
 from bodhi_exp.attacks.finetuning.unmixing import unmix_tokens
 from bodhi_exp.attacks.idlg import Idlg
+from bodhi_exp.client.stages import Stages
+from bodhi_exp.mechanisms.noise import Noise
 from bodhi_exp.training.adapters import Lora
 from bodhi_exp.training.paradigms import Federated
 from bodhi_exp.vlm.sequences import Prompt, VisualPrefix
@@ -59,3 +61,29 @@ def test_idlg_unmixes_where_it_can_and_says_so(scenario):
     attack = Idlg(side=16, images=2, steps=1, unmixing_steps=2, candidates=1)
     assert attack.run(scenario).figures["images_unmixed"] == 2
     assert replace(attack, earlier_steps=0).run(scenario).figures["images_unmixed"] == 0
+
+
+@dataclass(frozen=True)
+class Flattening:
+    """Keeps two directions, so that the tokens' span is smaller than their number."""
+
+    def apply(self, values, site):
+        return values * (torch.arange(WIDTH) < 2)
+
+
+def behind(scenario, mechanism, **changes):
+    return replace(scenario, pipeline=replace(scenario.pipeline, stages=Stages(mechanism)), **changes)
+
+
+def test_a_defence_that_only_hampers_the_unmixing_earns_nothing(scenario):
+    attack = Idlg(side=16, images=2, steps=1, unmixing_steps=2, candidates=1)
+    repeated = attack.run(behind(scenario, Noise(family="gaussian", scale=100.0), queries=2))
+    assert repeated.figures["images_unmixed"] == 2 and "only one" in repeated.doubt
+    flat = attack.run(behind(scenario, Flattening()))
+    assert flat.figures["images_unmixed"] == 0 and "stopped the unmixing" in flat.doubt
+
+
+def test_fitted_tokens_do_not_resemble_the_true_ones_behind_overwhelming_noise(scenario):
+    attack = Idlg(side=16, images=6, unmixing_steps=2, candidates=1)
+    result = attack.run(behind(scenario, Noise(family="gaussian", scale=100.0)))
+    assert abs(result.metrics()["token_cosine"]) < 0.1 and not result.doubt

@@ -10,7 +10,8 @@ from PIL import Image
 
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.backbones.detr import Detr
-from bodhi_exp.client.codecs import Codec
+from bodhi_exp.client.codecs import Codec, Pca
+from bodhi_exp.client.evaluator import Evaluator
 from bodhi_exp.client.pipeline import Request
 from bodhi_exp.client.stages import Stages
 from bodhi_exp.client.vlm_pipeline import VlmPipeline
@@ -30,7 +31,7 @@ from bodhi_exp.redaction.detector import Detector
 from bodhi_exp.redaction.downscale import Downscale
 from bodhi_exp.redaction.shares import redaction_shares
 from tests.training.small import questions
-from tests.vlm.tiny import noise_image
+from tests.vlm.tiny import noise_image, tiny_vlm
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,3 +154,22 @@ def test_a_region_is_exposed_from_a_tenth_and_missed_from_half():
     ]
     shares = redaction_shares(Given(found=((0.0, 0.0, 0.2, 1.0),), margin=0), photos, ["person"], Cache())
     assert (shares["annotated_exposed_share"], shares["annotated_missed_share"]) == (2 / 3, 1 / 3)
+
+
+def test_an_attacker_practises_with_the_stages_as_they_were_trained(vlm):
+    pipeline = VlmPipeline(
+        vlm, stages=Stages(codec=Pca(trainable=True, tokens_per_channel=0)), redaction=Given()
+    )
+    for weights in pipeline.links.trainable().values():
+        weights.data.fill_(7)
+    practised = Scenario(pipeline, questions(4)).unblanked.pipeline.links.trainable()
+    assert practised and all((weights == 7).all() for weights in practised.values())
+
+
+def test_a_smaller_picture_gives_qwen_fewer_tokens_and_its_regions_follow(tmp_path_factory):
+    pipeline, evaluator = (
+        VlmPipeline(tiny_vlm(tmp_path_factory, "qwen3")),
+        Evaluator(questions(2), concepts=["person"]),
+    )
+    whole, small = (evaluator.records(replace(pipeline, redaction=one)) for one in (None, Downscale(side=32)))
+    assert (small["tokens"] < whole["tokens"]).all() and (small["annotated_sent"] <= small["tokens"]).all()

@@ -36,8 +36,13 @@ def _orthonormal(rows: Tensor) -> Tensor:
     return basis
 
 
-def _token_span(vlm: Vlm, rows: Tensor, batch: Batch, whitening: Tensor) -> Tensor | None:
-    """Return a basis for all whitened inputs of the first layer, or None if `rows` do not show the visual ones."""
+@torch.no_grad()
+def token_span(vlm: Vlm, observed: Mapping[str, Tensor], batch: Batch, whitening: Tensor) -> Tensor | None:
+    """Return a basis for the first layer's whitened inputs, or None if a gradient does not show the visual ones."""
+    parts = _rows(observed, 0, r"self_attn\.[qkv]_proj")
+    if not parts:
+        return None
+    rows = torch.cat(parts)
     norm, count = vlm.decoder.layers[0].input_layernorm, int(batch.is_visual.sum())
     if batch.embeddings.shape[2] != rows.shape[1] or not norm.weight.all():
         return None
@@ -92,13 +97,9 @@ def unmix_tokens(
         whitening: Makes the public tokens' deviations from those means uncorrelated, shape (width, width).
     """
     layers = min(_LAYERS, vlm.depth - 1)  # the last one's visual positions have no gradient
-    first = _rows(observed, 0, r"self_attn\.[qkv]_proj")
     later = [rows for layer in range(layers) for rows in _rows(observed, layer, r"mlp\.down_proj")]
-    if not first or not later or len(later) < layers:
-        return None
-    with torch.no_grad():
-        span = _token_span(vlm, torch.cat(first), batch_of(usual), whitening)
-    if span is None:
+    span = token_span(vlm, observed, batch_of(usual), whitening)
+    if span is None or not later or len(later) < layers:
         return None
     bases, to_tokens = [_orthonormal(rows).float() for rows in later], span @ torch.linalg.inv(whitening)
     centre = usual.mean(dim=0)

@@ -47,6 +47,13 @@ def filled_in(one: Received) -> VisualPrefix:
     return filled if len(leading) else replace(filled, grid=whole.grid)
 
 
+def check_grid(scenario: Scenario) -> None:
+    """Raise if the images have too many tokens for a server's questions."""
+    grid = scenario.oracle.grid
+    problem = f"The images have up to {grid.finest} tokens a side, and this attack reads up to 32"
+    require((grid.folded == grid.finest, f"{problem}: lower vlm.max_tokens or vlm.tiles."))
+
+
 @dataclass(frozen=True)
 class Server:
     """What a server with the decoder has, in place of an `AttackerView`: the client itself, and its stages' decoders.
@@ -64,9 +71,8 @@ class Server:
     @classmethod
     def of(cls, scenario: Scenario) -> "Server":
         """Return the server of a scenario, or raise if its images have too many tokens."""
+        check_grid(scenario)
         client, tokens = scenario.oracle, None
-        problem = f"The images have up to {client.grid.finest} tokens a side, and this attack reads up to 32"
-        require((client.grid.folded == client.grid.finest, f"{problem}: lower vlm.max_tokens or vlm.tiles."))
         if scenario.vlm_pipeline.cut:
             uncut = replace(scenario.vlm_pipeline.without_stages(), cut=0)
             tokens = replace(scenario, pipeline=uncut, control=None).oracle

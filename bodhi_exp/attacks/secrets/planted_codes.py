@@ -9,7 +9,7 @@ from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.code_scores import code_scores
 from bodhi_exp.attacks.scoring.examples import EXAMPLES, example
-from bodhi_exp.attacks.secrets.asking import Server
+from bodhi_exp.attacks.secrets.asking import Server, check_grid
 from bodhi_exp.attacks.secrets.code_reader import TRIAL_PICTURES, CodeReader
 from bodhi_exp.data.plants import Code, Planted
 from bodhi_exp.data.vqa.base import Question
@@ -51,19 +51,28 @@ def read_codes(
     )
 
 
+def check_codes_can_be_read(scenario: Scenario) -> None:
+    """Raise before a reconstruction is spent, if `with_codes_read` would raise after it."""
+    if isinstance(scenario.plant, Code):
+        check_grid(scenario)
+
+
 def with_codes_read(
     result: Result,
     victims: Sequence[Question],
     messages: Sequence[Received],
     scenario: Scenario,
     effort: Effort,
+    *,
     client: Scenario | None = None,
+    rival: Scenario | None = None,
 ) -> Result:
     """Add the reading of any planted codes to a reconstruction's result. Digits that are read show a leak.
 
     Args:
         scenario: Has the whole model, and a client whose messages are like the victims'.
         client: What the server practises with, if that is another client.
+        rival: If the plain read-out of this client works, the attack's failure is its own, and credits nothing.
     """
     if not isinstance(scenario.plant, Code):
         return result
@@ -72,13 +81,17 @@ def with_codes_read(
         server = replace(server, client=client.unblanked.oracle)
     practice = max(TRIAL_PICTURES, scenario.oracle.budget(effort).practice)
     codes = read_codes(scenario, victims, messages, server, practice, epochs=1)
+    doubt = result.doubt or codes.doubt
+    if rival and not (doubt or codes.works):
+        plain = read_codes(rival, victims, rival.intercept(victims), Server.of(rival.unblanked), practice, 1)
+        doubt = "the plain read-out still reads the codes" if plain.works or plain.doubt else ""
     return replace(
         result,
         scores=[*result.scores, *codes.scores],
         figures={**result.figures, **codes.figures},
         notes=[*result.notes, *codes.notes],
         examples=codes.examples,
-        doubt=result.doubt or codes.doubt,
+        doubt=doubt,
         compared=(*result.compared, "digit_accuracy", "recovered"),
         deciding=(*result.deciding, "digit_accuracy", "recovered"),
     )

@@ -18,6 +18,7 @@ from bodhi_exp.reporting.words import quantity
 
 DIAMETER = 9.0  # of a numbered marker, in points
 _GAP, _MOST_ACROSS, _PANEL = 1.3, 3, 2.6  # the first in diameters, and the last in inches
+_USUAL_ROWS = 10
 _PALETTE = COLOURS[:6]
 
 
@@ -102,8 +103,9 @@ def comparison_figure(compared: Compared) -> Figure:
         compared.table,
     )
     across = min(len(leaks), _MOST_ACROSS)
-    figure, axes = panels(across, -(-len(leaks) // across), height=_PANEL, sharey=True)
-    width = max(COLUMN, _PANEL * across)
+    side = _PANEL * max(1, len(table) / _USUAL_ROWS) ** 0.5  # many markers would push each other far away
+    figure, axes = panels(across, -(-len(leaks) // across), height=side, sharey=True)
+    width = max(COLUMN, side * across)
     labels = [literal(f"{number}  {name}", 48) for number, name in enumerate(compared.names(), start=1)]
     longest = max(len(line) for label in labels for line in label.splitlines())
     columns = max(1, min(len(labels), int(width / (0.45 + 0.058 * longest))))
