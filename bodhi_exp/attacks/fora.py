@@ -3,21 +3,23 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from typing import ClassVar, Literal
 
 import torch
 
 from bodhi_exp.attacks.base import Result
-from bodhi_exp.attacks.effort import Effort
+from bodhi_exp.attacks.effort import BUDGETS, Effort
 from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.pixels.decoder import Decoder
-from bodhi_exp.attacks.pixels.reconstruction import Reconstruction, Scorer
+from bodhi_exp.attacks.pixels.reconstruction import Fold, Reconstruction, Scorer
 from bodhi_exp.attacks.pixels.substitute import align, from_pixels
 from bodhi_exp.attacks.scenario import Scenario, requests_of
 from bodhi_exp.attacks.secrets.planted_codes import check_codes_can_be_read, with_codes_read
 from bodhi_exp.core.constraints import CountOrZero
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.streams import seeded_torch
+from bodhi_exp.data.vqa.base import Question
 from bodhi_exp.pruning.baselines import KeepAll
 from bodhi_exp.training.run import Run
 from bodhi_exp.training.tuning import tuned_adapter
@@ -92,27 +94,37 @@ class Fora(Reconstruction):
         )  # fmt: skip
         return replace(scenario, pipeline=replace(pipeline, adapter=tuned_adapter(run)), control=None)
 
+    def _redraw(
+        self, untuned: Scenario, fold: Fold, sent: Sequence[Received], scorers: Mapping[int, Scorer]
+    ) -> None:
+        """Score a fold's reconstructions, with the substitute trained for each scorer's number of steps."""
+        if self.substitute == "public":
+            oracle, public = untuned.oracle, requests_of(fold.public)
+            count = oracle.budget(self.effort).pictures
+            own, sent = oracle.undo_stages(public, sent)
+            generated = list(self.practice(public, count, partial(oracle.practise, public)))
+        else:
+            own, generated = from_pixels(fold.images, sent), []
+        decoder_steps = BUDGETS[self.effort].decoder_steps
+        for steps, scorer in scorers.items():
+            with seeded_torch(untuned.seed, "fora"):
+                substitute = _substitute(own, sent, steps)
+                examples = ((substitute(message), picture) for message, picture in generated)
+                decoder = Decoder(list(map(substitute, own)), fold.images, decoder_steps, examples)
+            scorer.add_fold(fold, map(decoder, sent), sent)
+
     def run(self, scenario: Scenario) -> Result:
         check_codes_can_be_read(scenario)
         untuned = replace(scenario, pipeline=replace(scenario.vlm_pipeline, adapter=None), control=None)
         client = self._tuned(scenario) if self.tune else scenario
-        scorers, budget = (
-            {steps: Scorer(self, scenario) for steps in (self.steps, 0)},
-            scenario.oracle.budget(self.effort),
-        )
-        fold = next(self.folds(scenario))
-        intercepted, public = list(client.intercept(fold.victims)), requests_of(fold.public)
-        if self.substitute == "public":
-            own, sent = untuned.oracle.undo_stages(public, intercepted)
-            generated = list(self.practice(public, budget.pictures, partial(untuned.oracle.practise, public)))
-        else:
-            own, sent, generated = from_pixels(fold.images, intercepted), intercepted, []
-        for steps, scorer in scorers.items():
-            with seeded_torch(scenario.seed, "fora"):
-                substitute = _substitute(own, sent, steps)
-                examples = ((substitute(message), picture) for message, picture in generated)
-                decoder = Decoder(list(map(substitute, own)), fold.images, budget.decoder_steps, examples)
-            scorer.add_fold(fold, map(decoder, sent), sent)
+        scorers = {steps: Scorer(self, scenario) for steps in (self.steps, 0)}
+        victims, intercepted = list[Question](), list[Received]()
+        # A recording may hold few victims, so there every fold counts.
+        for fold in islice(self.folds(scenario), None if scenario.recorded else 1):
+            sent = list(client.intercept(fold.victims))
+            self._redraw(untuned, fold, sent, scorers)
+            victims += fold.victims
+            intercepted += sent
         result, untrained = scorers[self.steps].result(), scorers[0].result()
         scores = [
             *result.scores,
@@ -134,4 +146,4 @@ class Fora(Reconstruction):
         if self.substitute == "scratch":  # it has no decoder to read with
             return result
         rival = client if client.vlm_pipeline.adapter else None
-        return with_codes_read(result, fold.victims, intercepted, untuned, self.effort, rival=rival)
+        return with_codes_read(result, victims, intercepted, untuned, self.effort, rival=rival)

@@ -23,9 +23,12 @@ from tests.release.conftest import FIRST, SECOND, of, runs
 MAY_DIFFER = ("_ms", "seconds", "adapter", "checkpoint")  # times and places
 # These intervals were too narrow for so few images, such as [0, 0] for a change that none of them showed.
 WIDENED = ("auc", "balanced_accuracy", "tpr_", "accuracy", "gain", "lead_", "retained", "annotated_")
-# The settings that a run needs today to be the release's: a pruner is taught more, and a projection sees more.
+# The settings that a run needs today to be the release's: a pruner is taught more and chooses otherwise, and a
+# projection sees more.
 AS_RELEASED = {
     "pruner": ["task.borrowed_questions=0", "task.off_topic=false"],
+    "prune": ["pruning.bonus=volume"],
+    "split": ["pruning.bonus=volume"],
     "projected": ["codec.tokens_per_channel=0"],
 }
 
@@ -130,9 +133,19 @@ def test_its_list_of_members_gives_its_attack_the_same_candidates(release, bodhi
 
 @of(FIRST)
 def test_its_recording_is_attacked_as_a_new_one_is(release, bodhi):
-    attack = ["task=attack", "attack=inversion", "attack.side=16", *MODEL, *DATA, *DTP, *NOISE]
+    attack = [
+        "task=attack",
+        "attack=inversion",
+        "attack.side=16",
+        *MODEL,
+        *DATA,
+        *DTP,
+        *AS_RELEASED["split"],
+        *NOISE,
+    ]
     old, new = (
-        bodhi(*attack, f"recording='{folder}'") for folder in ("runs/split", bodhi(*RUNS["split"]).folder)
+        bodhi(*attack, f"recording='{folder}'")
+        for folder in ("runs/split", bodhi(*RUNS["split"], *AS_RELEASED["split"]).folder)
     )
     assert old.metrics["psnr"] == pytest.approx(new.metrics["psnr"], abs=0.01)
     assert "codec.bits=None (now 4)" in bodhi(*attack, "recording=runs/split", "codec=int4").output

@@ -27,7 +27,7 @@ _RIDGE = 1e-5
 def _rows(observed: Mapping[str, Tensor], layer: int, modules: str) -> list[Tensor]:
     """Return A's gradient, scaled to length 1, in those of a layer's modules that match a pattern and have one."""
     name = re.compile(rf"\.layers\.{layer}\.{modules}\.lora_A\.")
-    found = [values.double().cpu() for key, values in observed.items() if name.search(key) and values.any()]
+    found = [values.cpu().double() for key, values in observed.items() if name.search(key) and values.any()]
     return [values / values.norm() for values in found]
 
 
@@ -47,10 +47,10 @@ def token_span(vlm: Vlm, observed: Mapping[str, Tensor], batch: Batch, whitening
     if batch.embeddings.shape[2] != rows.shape[1] or not norm.weight.all():
         return None
     # The last position predicts nothing, and so has no gradient.
-    words = norm(batch.embeddings[0, :-1][~batch.is_visual[0, :-1]]).double().cpu().unique(dim=0)
+    words = norm(batch.embeddings[0, :-1][~batch.is_visual[0, :-1]]).cpu().double().unique(dim=0)
     if count >= len(rows) or count + len(words) >= rows.shape[1]:
         return None
-    whitening = whitening.double() / norm.weight.double().cpu()[:, None]
+    whitening = whitening.double() / norm.weight.cpu().double()[:, None]
     text, rows = _orthonormal(words @ whitening), rows @ whitening
     _, values, visual = torch.linalg.svd(rows - rows @ text.T @ text, full_matrices=False)
     return torch.cat([visual[:count], text]).float() if values[count - 1] > _GAP * values[count] else None
