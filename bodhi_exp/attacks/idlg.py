@@ -110,7 +110,9 @@ def _token_cosine(
     Noise in the public tokens' mean would otherwise be shared by both sides, and pass for a leak.
     """
     bare, cosines = scenario.without_stages, []
-    clean = TokenPrior(list(_own_tokens(bare, requests_of(fold.public))))
+    clean = prior
+    if scenario.pipeline.stages.are_on:
+        clean = TokenPrior(list(_own_tokens(bare, requests_of(fold.public))))
     for victim, one in zip(fold.victims, recoveries, strict=True):
         true = _inputs_of(bare, Request.of(victim))[1][0].values - clean.usual(one.cells)
         fitted = one.tokens.values - prior.usual(one.cells)

@@ -133,9 +133,8 @@ class Scenario(Checked):
             return self
         left = Downscale(side=redaction.longest_side) if redaction.longest_side else None
         pipeline = replace(self.pipeline, redaction=left)
-        assign(
-            pipeline.links.trainable(), self.pipeline.links.trainable()
-        )  # which an attack may have trained
+        # An attack may have trained the stages.
+        assign(pipeline.links.trainable(), self.pipeline.links.trainable())
         return replace(self, pipeline=pipeline)
 
     def plan(self) -> Plan:

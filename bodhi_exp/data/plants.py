@@ -156,9 +156,9 @@ class Printed(Plant):
         label = Label(
             self.text(rng), font, tuple(ink.tolist()), tuple(ground.tolist()), self.style, self.prefix
         )
-        width, height = np.divide(label.load().size, label.inked().width)
-        if self.style == "qr":  # no encoder reads it, and a scanner wants it square
+        if self.style == "qr":  # a scanner wants it square
             return label, share * min(size), share * min(size)
+        width, height = np.divide(label.load().size, label.inked().width)
         return label, share * size[0] * width, share * size[1] * height
 
 

@@ -16,6 +16,8 @@ from bodhi_exp.pruning.selection import diverse_top, representative_top, top
 from bodhi_exp.pruning.side_encoders import SideEncoders
 from bodhi_exp.vlm.base import Vlm
 
+Bonus = Literal["explained", "volume"]
+
 
 def budget_shift(logits: Tensor, budget: float, tokens: int, floor: int) -> float:
     """Return the least shift of the ratio logits at which the mean share kept is at most `budget`."""
@@ -44,7 +46,7 @@ class TrainedSettings:
     alpha: NonNegative = 1.0
     beta: NonNegative = 1.0
     diversity: NonNegative = 0.5
-    bonus: Literal["explained", "volume"] = "explained"
+    bonus: Bonus = "explained"
     text_encoder: str | None = None
     patch_encoder: str | None = None
 

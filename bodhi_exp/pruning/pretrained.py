@@ -7,7 +7,7 @@ from bodhi_exp.core.constraints import NonNegative, checked
 from bodhi_exp.core.devices import choose_device
 from bodhi_exp.core.errors import one_of, require
 from bodhi_exp.pruning.base import Budget
-from bodhi_exp.pruning.dtp import Dtp
+from bodhi_exp.pruning.dtp import Bonus, Dtp
 from bodhi_exp.pruning.pruner import Pruner
 from bodhi_exp.vlm.llava import Llava
 from bodhi_exp.vlm.qwen_vl import QwenVl
@@ -22,7 +22,7 @@ def load_pruner(
     budget: Budget | None = Dtp.budget,
     alpha: NonNegative = Dtp.alpha,
     beta: NonNegative = Dtp.beta,
-    bonus: Literal["explained", "volume"] = Dtp.bonus,
+    bonus: Bonus = Dtp.bonus,
     stage: Literal["after", "before"] = "after",
     device: str = "auto",
 ) -> Pruner:

@@ -72,9 +72,8 @@ def representative_top(scores: Tensor, tokens: Tensor, count: int, diversity: fl
     centred = tokens.double() - tokens.double().mean(dim=0)
     residual, bonus = (centred @ centred.T).numpy(), scores.double().numpy() / diversity
     weights = (_EMPHASIS * scores.double()).softmax(dim=0).numpy()
-    spanned = (
-        1e-10 * residual.diagonal().max() + 1e-300
-    )  # below this, a token adds nothing, and its score decides
+    # Below this, a token adds nothing, and its score decides.
+    spanned = 1e-10 * residual.diagonal().max() + 1e-300
     chosen = []
     for _ in range(count):
         squared = residual.diagonal()
