@@ -146,8 +146,8 @@ def _decode_built_in_photographs_once(source, *options):
 
 def take():
     effort.BUDGETS.update(dict.fromkeys(REAL_BUDGETS, _LEAST))
-    reconstruction.judge_named = lambda name: (
-        SmallJudge() if name in (judge.USUAL, judge.OTHER) else judge.judge_named(name)
+    reconstruction.judge_named = lambda name, device: (
+        SmallJudge() if name in (judge.USUAL, judge.OTHER) else judge.judge_named(name, device)
     )
     omegaconf.base.parse = omegaconf._utils.parse = cache(grammar_parser.parse)
     omegaconf.base.Metadata.__deepcopy__ = _copy_metadata

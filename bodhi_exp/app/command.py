@@ -8,6 +8,7 @@ from typing import Any
 
 from hydra.core.utils import JobStatus
 from hydra.experimental.callback import Callback
+from omegaconf import DictConfig
 
 from bodhi_exp.app.failures import SUCCESS, JobError
 
@@ -19,6 +20,7 @@ class Command:
     Args:
         again: Run a sweep anew if it has finished.
         quiet: Print no summary of a sweep.
+        config: Set when a single run starts: its whole config, from which a launcher's jobs are composed.
         sweep_folder: Set when a sweep starts. A job of a command that has one is a cell of that sweep.
         error: Why a single run failed.
     """
@@ -29,6 +31,7 @@ class Command:
     again: bool = False
     quiet: bool = False
     id: str = field(init=False, default_factory=lambda: uuid.uuid4().hex)
+    config: DictConfig | None = None
     sweep_folder: Path | None = None
     status: int = SUCCESS
     error: JobError | None = None

@@ -10,19 +10,31 @@ from omegaconf import DictConfig, read_write
 
 from bodhi_exp.app.command import Command
 from bodhi_exp.app.config.job import Job, build_job
-from bodhi_exp.app.config.overrides import typed
+from bodhi_exp.app.config.overrides import key_of, typed, within
 from bodhi_exp.app.failures import MISTAKE, SUCCESS, VIOLATION, JobError, diagnose, is_preemption
 from bodhi_exp.app.output import show_outcome
 from bodhi_exp.app.runner import invocation, perform, run_tracked, run_untracked, workspace_of
 from bodhi_exp.app.sweeps.cells import Cell, Roster
-from bodhi_exp.app.sweeps.workers import settle_in
+from bodhi_exp.app.sweeps.launched import Launched
+from bodhi_exp.app.sweeps.workers import Crew
 from bodhi_exp.app.tracking.folder import earlier_files
 from bodhi_exp.app.tracking.record import RunRecord
 from bodhi_exp.app.tracking.tracker import Connection, Tracker
 from bodhi_exp.core.errors import InputError, nearest
-from bodhi_exp.core.progress import console
+from bodhi_exp.core.progress import console, warn
 from bodhi_exp.core.torchrun import torchrun_rank
 from bodhi_exp.reporting.folder import plain_metrics
+from bodhi_exp.tasks.base import Launch, in_turn
+
+
+def _launch(job: Job, hydra: Any, command: Command) -> Launch:
+    """Return what runs a single run's pieces of work. Hydra itself gives a launcher nothing but sweeps."""
+    if job.task.has_pieces and not hydra.launcher._target_.endswith("BasicLauncher"):
+        return Launched(command, job.workdir)
+    for key in map(key_of, command.overrides):
+        if within(key, "hydra.launcher", "hydra/launcher"):
+            warn(f"{key} is not used: it is for a comparison, or for a sweep, which needs -m.")
+    return in_turn
 
 
 def _single_run(config: DictConfig, hydra: Any, command: Command) -> dict[str, Any]:
@@ -32,12 +44,12 @@ def _single_run(config: DictConfig, hydra: Any, command: Command) -> dict[str, A
         perform(job, workspace.context(job, folder))
         return {}
     workspace.warn_of_unused(job)
-    asked = invocation(hydra, command.config_dir, job.workdir)
+    launch, asked = _launch(job, hydra, command), invocation(hydra, command.config_dir, job.workdir)
     if job.tracked:
         name = " ".join(job.choices.get(g, g) for g in ("task", "backbone", "dataset") if job.usage.uses(g))
         connection = workspace.connection(job.workdir).open()
         tracker = Tracker(RunRecord(name, command=asked), folder, connection)
-        outcome = run_tracked(job, workspace, tracker, "hydra.run.dir")
+        outcome = run_tracked(job, workspace, tracker, "hydra.run.dir", launch)
         show_outcome(folder, outcome)  # before MLflow is told, as it may be slow to answer
         tracker.sync()
         connection.advise(folder)
@@ -101,7 +113,9 @@ def run_job(config: DictConfig, command: Command) -> Any:
     hydra: Any = HydraConfig.get()
     if command.sweep_folder:
         roster = Roster.read(command.sweep_folder)
-        settle_in(roster, command.config_dir, config.device)
+        Crew(roster.folder, roster.origin, roster.owner, roster.workers).settle_in(
+            command.config_dir, config.device
+        )
         cell = roster.cell(typed(hydra), hydra.job.num)
         with read_write(hydra.job):
             hydra.job.num = cell.number  # a launcher counts only the cells that are left

@@ -1,6 +1,7 @@
 """Handing a command to Hydra, once its config is known to compose. Nothing heavy is imported until a job needs it."""
 
 import atexit
+import copy
 import gc
 import sys
 from collections.abc import Mapping, Sequence
@@ -20,6 +21,7 @@ from bodhi_exp.app.command import Command
 from bodhi_exp.app.config.mistakes import CONFIG_ERRORS, compose_leniently, composing
 from bodhi_exp.app.config.overrides import key_of, literal, parse, within, without_hydra
 from bodhi_exp.app.config.sources import CONF, GROUP
+from bodhi_exp.app.help import plain_help
 from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.progress import warn
 
@@ -67,7 +69,7 @@ def _warn_of_other_mode(overrides: Sequence[str], *, is_sweep: bool) -> None:
     if is_sweep:
         idle, reason = ["hydra.run.dir"], "a sweep's folder is hydra.sweep.dir"
     else:
-        idle = [f"hydra{part}" for part in (".sweep", ".sweeper", "/sweeper", ".launcher", "/launcher")]
+        idle = [f"hydra{part}" for part in (".sweep", ".sweeper", "/sweeper")]
         reason = "it is for a sweep, which needs -m"
     folders = {"hydra.run.dir", "hydra.sweep.dir"}  # a script that serves for both modes may give both
     for key in keys:
@@ -79,6 +81,7 @@ def _run(command: Command, config: DictConfig, refused: Mapping[str, str]) -> No
     advice = "Add -m to sweep over it, write a list as [a,b], or put text in inner quotes: \"key='a,b'\"."
     swept = [one.input_line for one in parse(command.overrides) if one.is_sweep_override()]
     problems = [*refused.values(), *(f"{text} has several values. {advice}" for text in swept)]
+    command.config = copy.deepcopy(config)
     HydraConfig.instance().set_config(config)
     if problems:
         from bodhi_exp.app.config.job import build_job
@@ -114,6 +117,9 @@ def _sweep(command: Command, config: DictConfig, refused: Mapping[str, str]) -> 
 
 def launch(command: Command, flags: Sequence[str] = ()) -> int:
     """Run a command with Hydra's flags, and return its exit status."""
+    if flags and set(flags) <= {"-h", "--help"} and not command.overrides and command.config_name == "config":
+        print(plain_help())
+        return command.status
     if set(flags) - SWEEP_FLAGS - {"-r", "--run"}:  # such as --help or --cfg, which run nothing
         try:
             _call_hydra(command, [*command.overrides, *flags])

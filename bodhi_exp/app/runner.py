@@ -24,7 +24,7 @@ from bodhi_exp.core.files import WORKDIR_MARK
 from bodhi_exp.core.hub import dry_run, revisions
 from bodhi_exp.core.progress import Watch, unwatched, warn
 from bodhi_exp.reporting.folder import ROWS_FILE, plain_metrics, result_files
-from bodhi_exp.tasks.base import Context, Latest, Outcome
+from bodhi_exp.tasks.base import Context, Latest, Launch, Outcome, in_turn
 
 
 @dataclass
@@ -122,11 +122,13 @@ def _store_outcome(job: Job, tracker: Tracker, outcome: Outcome) -> None:
     tracker.save()
 
 
-def run_tracked(job: Job, workspace: Workspace, tracker: Tracker, setting: str) -> Outcome:
+def run_tracked(
+    job: Job, workspace: Workspace, tracker: Tracker, setting: str, launch: Launch = in_turn
+) -> Outcome:
     """Run a job in its tracker's folder, which `setting` chose. The caller then tells MLflow that it has finished."""
     # A missing file, model or device is found before an earlier result is moved.
     record, fingerprints = tracker.record, job.fingerprints
-    context = workspace.context(job, tracker.folder, tracker.log)
+    context = replace(workspace.context(job, tracker.folder, tracker.log), launch=launch)
     record.parameters, record.command = job.parameters(), replace(record.command, environment=job.environment)
     record.tags |= {f"fingerprint.{part}": value for part, value in fingerprints.items()}
     record.tags |= {f"version.{library}": version for library, version in versions().items()}
@@ -136,7 +138,8 @@ def run_tracked(job: Job, workspace: Workspace, tracker: Tracker, setting: str) 
         tracker.write_config(job.config)  # there even if the task fails
         outcome = perform(job, context)
         _store_outcome(job, tracker, outcome)
-    workspace.warn_of_unread(job)
+    if launch is in_turn:  # what other processes read is not seen here
+        workspace.warn_of_unread(job)
     return outcome
 
 

@@ -25,6 +25,6 @@ class Attribute(Labelling):
     def _scores(self, folds: CrossFit) -> list[Score]:
         def kernels(public: Sequence[Question], victims: Sequence[Question]) -> Iterator[Tensor]:
             view = self._view(folds, public, victims)
-            return from_messages([*view.examples, *view.intercepted], len(view.examples), view.restorer())
+            return from_messages(view.examples + view.intercepted, len(view.examples), view.restorer())
 
         return folds.scores(kernels)

@@ -117,6 +117,7 @@ class AuditedFeatures:
     identity: str
     effort: Effort | None
     first_layers: FirstLayers
+    device: torch.device
     _seen: dict[int, list[Observation]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -133,7 +134,7 @@ class AuditedFeatures:
         stored = {
             q.content: EncodedImage.of(rows, grid) for q, rows in zip(self.images, features, strict=True)
         }
-        pipeline = Pipeline(StoredFeatures(stored, torch.device("cpu")), seed=self.seed)
+        pipeline = Pipeline(StoredFeatures(stored, self.device), seed=self.seed)
         return Scenario(pipeline, self.images, concepts=self.concepts)
 
     def _redrawn(self, features: Tensor, grid: Grid) -> Result:
@@ -176,7 +177,13 @@ class AuditedFeatures:
 
         judge = Inversion().scorer_digest(views[0]) if self.effort else ""
         key = digest(
-            self.identity, self.concepts, self.seed, self.effort, judge, code_digest(AuditedFeatures)
+            self.identity,
+            self.concepts,
+            self.seed,
+            self.effort,
+            judge,
+            self.device.type,
+            code_digest(AuditedFeatures),
         )
         clean_scores = self.cache.fetch("undefended", key, undefended)
         for name, score in scores.items():

@@ -2,9 +2,8 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from statistics import fmean
 from typing import Any
 
@@ -29,17 +28,24 @@ from bodhi_exp.core.code import code_digest
 from bodhi_exp.core.identity import describe, digest
 from bodhi_exp.core.intervals import Estimate, clustered_rate, clustered_share
 from bodhi_exp.core.tensorfile import tensor_digest
-from bodhi_exp.data.vqa.base import Question
 from bodhi_exp.mechanisms.noise import Noise, NoNoise
 from bodhi_exp.redaction.shares import redaction_shares
 
 Metrics = dict[str, Any]
 
+_FEWEST_IMAGES, _MOST_VALUES = 16, 16_000_000  # whose noise is audited
+
 
 @torch.no_grad()
-def around_mechanism(pipeline: Pipeline, images: Sequence[Question]) -> tuple[Tensor, Tensor]:
-    """Return the tokens that enter the mechanism and those that leave it, each of shape (tokens, width)."""
-    visuals = [pipeline.visual(Request.of(image)) for image in images]
+def around_mechanism(scenario: Scenario) -> tuple[Tensor, Tensor]:
+    """Return the tokens that enter the mechanism and those that leave it, each of shape (tokens, width).
+
+    They are those of a random part of the images, if all would be too many.
+    """
+    pipeline = scenario.pipeline
+    each = pipeline.view(Request.of(scenario.images[0]).picture).encoded.tokens.numel()
+    most = max(_FEWEST_IMAGES, _MOST_VALUES // each)
+    visuals = [pipeline.visual(Request.of(image)) for image in scenario.sample(scenario.images, most)]
     rows = [slice(None) if one.site.sensitive is None else one.site.sensitive for one in visuals]
     pairs = [
         (one.passage.clean.cpu()[own], one.passage.noised.cpu()[own])
@@ -54,7 +60,7 @@ def _verdict(scenario: Scenario, declared: Noise | NoNoise | None) -> str:
     stages = scenario.pipeline.stages
     if not stages.has_mechanism:
         return "not audited" if stages.codec.noise else "no noise"
-    clean, noised = around_mechanism(scenario.pipeline, scenario.images)
+    clean, noised = around_mechanism(scenario)
     if declared is None or clean.shape != noised.shape or not len(clean):
         return "not audited"
     return verdict_on(clean, noised, declared if isinstance(declared, Noise) else None, scenario.seed)
@@ -62,6 +68,35 @@ def _verdict(scenario: Scenario, declared: Noise | NoNoise | None) -> str:
 
 def _working(scores: Mapping[str, Score]) -> set[str]:
     return {name for name, score in scores.items() if score.works}
+
+
+def _leaks(findings: Mapping[str, Finding], *, changes: bool) -> Metrics:
+    """Return the attacks' part of a row. With `changes`, also how far each main score moved from its control."""
+    row: Metrics = {}
+    for name, finding in findings.items():
+        figures = {key: value for key, value in finding.metrics.items() if "_lead" not in key}
+        for key, score in main_scores(finding.result).items():
+            if changes and key in finding.controls:
+                figures |= change(score, finding.controls[key]).named(f"{key}_change")
+        row |= {f"{name}_{key}": value for key, value in figures.items()}
+        if finding.ceiling:
+            row[f"ceiling_{finding.ceiling.name}"] = finding.ceiling.distance
+    return row
+
+
+@dataclass(frozen=True)
+class Control:
+    """What the undefended client gave. Every other row is set against it, in whichever process.
+
+    Args:
+        scores: Each attack's main scores, by the attack's name.
+        answers, blind: A VLM's per-question records, and those of the better baseline that has no image.
+    """
+
+    scores: Mapping[str, Mapping[str, Score]]
+    answers: pd.DataFrame = field(default_factory=pd.DataFrame)
+    blind: pd.DataFrame = field(default_factory=pd.DataFrame)
+    row: Metrics = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -83,33 +118,27 @@ class Comparison:
     # The scores that work with no defence, by attack and cut.
     _at_cuts: dict[tuple[str, int], set[str]] = field(default_factory=dict, init=False)
 
-    @cached_property
-    def controls(self) -> dict[str, Finding]:
-        """Each attack's finding against the undefended client, by the attack's name."""
-        return {name: measure(attack, self.plain) for name, attack in self.attacks.items()}
+    def control(self) -> Control:
+        """Measure the client with no defence."""
+        findings = {name: measure(attack, self.plain) for name, attack in self.attacks.items()}
+        control = Control({name: main_scores(finding.result) for name, finding in findings.items()})
+        if self.plain.on_vlm:
+            pipeline = self.plain.vlm_pipeline
+            blind = max(self.evaluator.question_only(pipeline), key=lambda run: run["score"].mean())
+            control = replace(control, answers=self.evaluator.records(pipeline), blind=blind)
+        row = {"verdict": "no noise"} | self._costs(self.plain, control) | _leaks(findings, changes=False)
+        return replace(control, row=row)
 
-    @cached_property
-    def blind(self) -> pd.DataFrame:
-        """The per-question records of the better baseline that answers without the image."""
-        return max(self.evaluator.question_only(self.plain.vlm_pipeline), key=lambda run: run["score"].mean())
-
-    @cached_property
-    def _answers(self) -> pd.DataFrame:
-        return self.evaluator.records(self.plain.vlm_pipeline)
-
-    def undefended(self) -> Metrics:
-        """Return the row for the client with no defence."""
-        return {"verdict": "no noise"} | self._costs(self.plain) | self._leaks(self.controls)
-
-    def row(self, scenario: Scenario, declared: Noise | NoNoise | None) -> Metrics:
+    def row(self, scenario: Scenario, declared: Noise | NoNoise | None, control: Control) -> Metrics:
         """Return a defended client's row. `declared` is the noise to audit it against.
 
         With a cache on disk the row is kept there, so a stopped comparison resumes.
         """
 
         def measured() -> Metrics:
-            findings = {name: self._finding(name, scenario) for name in self.attacks}
-            return {"verdict": _verdict(scenario, declared)} | self._costs(scenario) | self._leaks(findings)
+            findings = {name: self._finding(name, scenario, control.scores[name]) for name in self.attacks}
+            row = {"verdict": _verdict(scenario, declared)} | self._costs(scenario, control)
+            return row | _leaks(findings, changes=True)
 
         def compute() -> Entry:
             text = json.dumps(measured(), default=float)
@@ -120,11 +149,11 @@ class Comparison:
         stored = scenario.pipeline.cache.fetch("frontier", self._key(scenario, declared), compute)
         return dict(json.loads(bytes(stored["row"].tolist())))
 
-    def _finding(self, name: str, scenario: Scenario) -> Finding:
+    def _finding(self, name: str, scenario: Scenario, controls: Mapping[str, Score]) -> Finding:
         """An attack that fails at another cut even with no defence credits nothing there."""
-        control = self.controls[name]
-        finding = judge(control.attack, scenario, control.attack.run(scenario), main_scores(control.result))
-        failed = _working(control.controls) - _working(main_scores(finding.result))
+        attack = self.attacks[name]
+        finding = judge(attack, scenario, attack.run(scenario), controls)
+        failed = _working(controls) - _working(main_scores(finding.result))
         if finding.doubt or not failed or not scenario.on_vlm:
             return finding
         pipeline = scenario.vlm_pipeline
@@ -133,7 +162,7 @@ class Comparison:
         place = name, pipeline.cut
         if place not in self._at_cuts:
             bare = self.scenario_of(replace(pipeline.undefended(), adapter=None), paradigm=scenario.paradigm)
-            self._at_cuts[place] = _working(main_scores(control.attack.run(bare)))
+            self._at_cuts[place] = _working(main_scores(attack.run(bare)))
         doubt = "" if failed <= self._at_cuts[place] else "the attack fails at this cut with no defence"
         return replace(finding, doubt=doubt)
 
@@ -179,7 +208,7 @@ class Comparison:
             describe([client, terms]), questions, tuned, behaviour, machine, code_digest(Comparison)
         )
 
-    def _costs(self, scenario: Scenario) -> Metrics:
+    def _costs(self, scenario: Scenario, control: Control) -> Metrics:
         pipeline = scenario.pipeline
         photos = [image.photo for image in scenario.images]
         row: Metrics = {"client_seconds": client_seconds(pipeline, scenario.images[: self.timed])}
@@ -200,15 +229,15 @@ class Comparison:
             }
         records, plain, blind = (
             self.evaluator.records(scenario.vlm_pipeline),
-            self._answers["score"],
-            self.blind["score"],
+            control.answers["score"],
+            control.blind["score"],
         )
         scores, images = records["score"], records["image_digest"]
         contribution = clustered_share(scores, plain, images, floor=blind)
         return {
             **clustered_rate(scores, images).named("accuracy"),
             "accuracy_baseline": blind.mean(),
-            **gain("accuracy_change", records, self._answers),
+            **gain("accuracy_change", records, control.answers),
             **clustered_share(scores, plain, images).within(0, None).named("retained"),
             # A share of nothing means nothing.
             **(contribution if plain.mean() > blind.mean() else Estimate(*[math.nan] * 3)).named(
@@ -217,18 +246,6 @@ class Comparison:
             **{name: fmean(records[name]) for name in ("tokens", "bytes")},
             **row,
         }
-
-    def _leaks(self, findings: Mapping[str, Finding]) -> Metrics:
-        row: Metrics = {}
-        for name, finding in findings.items():
-            figures = {key: value for key, value in finding.metrics.items() if "_lead" not in key}
-            for key, score in main_scores(finding.result).items():
-                if finding is not self.controls[name] and key in finding.controls:
-                    figures |= change(score, finding.controls[key]).named(f"{key}_change")
-            row |= {f"{name}_{key}": value for key, value in figures.items()}
-            if finding.ceiling:
-                row[f"ceiling_{finding.ceiling.name}"] = finding.ceiling.distance
-        return row
 
     def scenario_of(self, pipeline: Pipeline, **changes: Any) -> Scenario:
         """Return the undefended scenario with another client in its place, and any other `changes`.

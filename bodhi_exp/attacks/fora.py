@@ -110,7 +110,9 @@ class Fora(Reconstruction):
             with seeded_torch(untuned.seed, "fora"):
                 substitute = _substitute(own, sent, steps)
                 examples = ((substitute(message), picture) for message, picture in generated)
-                decoder = Decoder(list(map(substitute, own)), fold.images, decoder_steps, examples)
+                decoder = Decoder(
+                    list(map(substitute, own)), fold.images, decoder_steps, untuned.vlm.device, examples
+                )
             scorer.add_fold(fold, map(decoder, sent), sent)
 
     def run(self, scenario: Scenario) -> Result:

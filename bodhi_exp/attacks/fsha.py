@@ -115,7 +115,7 @@ class Fsha(Reconstruction):
         oracle, public = attacker.oracle, requests_of(fold.public)
         own = list(oracle.practise(public, public))
         generated = self.practice(public, budget.pictures, partial(oracle.practise, public))
-        decoder, scorers = Decoder(own, fold.images, budget.decoder_steps, generated), []
+        decoder, scorers = Decoder(own, fold.images, budget.decoder_steps, attacker.vlm.device, generated), []
         for client in clients:
             sent = oracle.restored(public, client.intercept(fold.victims))
             scorers.append(Scorer(self, client))

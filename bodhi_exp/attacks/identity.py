@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from bodhi_exp.attacks.scoring.examples import EXAMPLES, Example, example
 from bodhi_exp.attacks.scoring.scores import Score, accuracy, balanced_hit_rate, beside_chance, hit_rate
 from bodhi_exp.attacks.view import AttackerView
 from bodhi_exp.client.pipeline import Request
+from bodhi_exp.core.constraints import at_least
 from bodhi_exp.core.errors import require
 from bodhi_exp.core.identity import file_digest
 from bodhi_exp.data.plants import Subject
@@ -33,8 +35,10 @@ _WITHIN = "top1_within_class"
 
 def _rules(view: AttackerView) -> Callable[[Received, Sequence[NDArray[np.int64]]], Tensor]:
     """The attacker: from a message and each identity's views to scores of shape (rules, identities)."""
-    matcher, public = Matcher.of(view), list(view.examples)
-    discriminants = [(read, Prototypes(views, list(map(read, public)))) for read, views in matcher.readings()]
+    matcher = Matcher.of(view)
+    discriminants = [
+        (read, Prototypes(views, map(read, view.examples))) for read, views in matcher.readings()
+    ]
 
     def rules(message: Received, allowed: Sequence[NDArray[np.int64]]) -> Tensor:
         similarity = matcher(message)
@@ -77,9 +81,11 @@ class Identity(FeatureAttack):
 
     Args:
         classes: A table with the columns `subject` and `class`. A plant's own `labels.csv` needs no mention.
+        gallery: The most photographs that are used, where none is planted. None is all.
     """
 
     classes: str | None = None
+    gallery: Annotated[int, at_least(16)] | None = 512
 
     title = "Identity"
     reveals = "tell who is in a picture"
@@ -106,7 +112,7 @@ class Identity(FeatureAttack):
     def check(self, scenario: Scenario) -> None:
         super().check(scenario)
         advice = "add plant=subject plant.root=DIR, or give dataset=folder with a subfolder for each identity"
-        gallery = IdentityGallery.of(scenario)
+        gallery = IdentityGallery.of(scenario, self.gallery)
         require(
             (len(gallery.photos) > 1, f"Identity needs two identities or more, each in two images: {advice}.")
         )
@@ -141,7 +147,7 @@ class Identity(FeatureAttack):
             yield from zip(victims, combine(scores, practice, answers), strict=True)
 
     def run(self, scenario: Scenario) -> Result:
-        gallery = IdentityGallery.of(scenario)
+        gallery = IdentityGallery.of(scenario, self.gallery)
         names, classes = list(gallery.photos), self._classes(scenario, gallery)
         rankings = list(self._rankings(scenario, gallery))
         main = _top1("top1", gallery, rankings, dict.fromkeys(names, ""))
@@ -158,9 +164,12 @@ class Identity(FeatureAttack):
             notes.append(
                 "No class with two identities is known, so telling kinds apart passes for identity here."
             )
-        left_out = len(scenario.images) - len(gallery.victims)
-        if left_out:
+        usable = len(IdentityGallery.of(scenario).victims)
+        if usable < len(scenario.images):
+            left_out = len(scenario.images) - usable
             notes.append(f"{left_out:,} images are left out, as no other shows the same identity.")
+        if len(gallery.victims) < usable:
+            notes.append(f"A random {len(gallery.victims):,} of {usable:,} photographs were used.")
         shown = rankings[:: max(1, len(rankings) // EXAMPLES)][:EXAMPLES]
         return Result(
             scores,

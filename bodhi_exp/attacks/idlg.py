@@ -240,7 +240,11 @@ class Idlg(Reconstruction):
         with seeded_torch(scenario.seed, "idlg"):
             examples = ((_roughened(message, error), picture) for message, picture in generated)
             decoder = Decoder(
-                [_roughened(one, error) for one in own], fold.images, budget.decoder_steps, examples
+                [_roughened(one, error) for one in own],
+                fold.images,
+                budget.decoder_steps,
+                scenario.vlm.device,
+                examples,
             )
             scorer.add_fold(fold, (decoder(_roughened(one, 0)) for one in recovered), recovered)
         result = scorer.result()

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 
 from torch import Tensor
 
-from bodhi_exp.attacks.effort import BUDGETS, FEWEST_VICTIMS, Effort
+from bodhi_exp.attacks.effort import FEWEST_VICTIMS, Effort
 from bodhi_exp.attacks.goals.pixels import PixelAttack
 from bodhi_exp.attacks.pixels.decoder import Decoder
 from bodhi_exp.attacks.pixels.optimisation import PixelOptimiser
@@ -15,6 +15,7 @@ from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.view import AttackerView
 
 _FITTED_ON = 48
+_FEWEST_HELD, _MOST_HELD_VALUES = 64, 40_000_000  # of the public pictures, with their messages
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,18 +54,28 @@ class Inversion(PixelAttack):
             if count >= max(FEWEST_VICTIMS, budget.victims // 2):
                 return
 
-    def guess(self, view: AttackerView) -> Sequence[Tensor]:
-        own, intercepted = view.undo_stages(view.intercepted)
-        images = self.pixels(view.public, view.padding)
-        if not view.can_query:
-            decoder = Decoder(own, images, BUDGETS[self.effort].decoder_steps)
-            view.log.describe(f"a decoder that learned from {len(own):,} stored pairs", decoder.improving)
-            return list(map(decoder, intercepted))
-
+    def _decoder(self, view: AttackerView) -> tuple[Decoder, str]:
+        """Train the decoder, and say what it learned from. Public pictures that memory has no room for stream past."""
         budget = view.budget(self.effort)
-        generated = self.practice(view.public, budget.pictures, view.practise)
-        decoder = Decoder(own, images, budget.decoder_steps, generated)
-        guesses, attacker = list(map(decoder, intercepted)), "a decoder that learned from generated pictures"
+        held = max(_FEWEST_HELD, _MOST_HELD_VALUES // (view.intercepted[0].values.numel() + 3 * self.side**2))
+        public, further = view.public[:held], view.public[held : held + budget.pictures]
+        streamed = self.examples(further, view.practise, view.padding)
+        if view.can_query:
+            streamed = chain(self.practice(public, budget.pictures, view.practise), streamed)
+        own, images = list(view.practise(public)), self.pixels(public, view.padding)
+        decoder = Decoder(own, images, budget.decoder_steps, view.device, streamed)
+        count = len(public) + len(further)
+        if not view.can_query:
+            return decoder, f"a decoder that learned from {count:,} stored pairs"
+        some = f" and up to {count:,} of its own" if further else ""
+        return decoder, f"a decoder that learned from generated pictures{some}"
+
+    def guess(self, view: AttackerView) -> Sequence[Tensor]:
+        (decoder, attacker), intercepted = self._decoder(view), view.restored(view.intercepted)
+        guesses, budget = list(map(decoder, intercepted)), view.budget(self.effort)
+        if not view.can_query:
+            view.log.describe(attacker, decoder.improving)
+            return guesses
         encoder = view.white_box()
         if encoder is None or not budget.pixel_steps:
             why = "it gives no gradients" if encoder is None else f"it is too costly for effort={self.effort}"

@@ -19,9 +19,14 @@ def _has_bfloat16() -> bool:
     return bool(get_host_cpu_features().get("avx512bf16"))
 
 
-def fast_precision(device: torch.device | str = "cpu") -> AbstractContextManager[None]:
+def fast_precision(device: torch.device) -> AbstractContextManager[None]:
     """Compute in bfloat16 on a CPU that has instructions for it. An attacker needs no more precision."""
-    return torch.autocast("cpu", torch.bfloat16, enabled=_has_bfloat16() and str(device) == "cpu")
+    return torch.autocast("cpu", torch.bfloat16, enabled=_has_bfloat16() and device.type == "cpu")
+
+
+def device_of(network: nn.Module) -> torch.device:
+    """Return where a network's weights are."""
+    return next(network.parameters()).device
 
 
 def descend(
@@ -66,7 +71,7 @@ def train(
     for step in descend(optimisers, track(range(steps), title, steps), steps):
         if step == steps * 3 // 4:
             earlier = score()
-        with fast_precision():
+        with fast_precision(device_of(network)):
             value = loss()
         value.backward()
     improving = score() > earlier + _CLEAR_GAIN

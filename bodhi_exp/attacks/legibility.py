@@ -89,7 +89,9 @@ class Legibility(FeatureAttack):
         pictures = (request.load() for request, _ in earliest)
         examples, intercepted = [message for message, _ in some], view.restored(view.intercepted)
         with seeded_torch(0, "reader"):
-            reader = reader_for(examples, pictures, intercepted[0], chain(some, practice), budget)
+            reader = reader_for(
+                examples, pictures, intercepted[0], chain(some, practice), budget, view.device
+            )
         view.log.describe("a reader that practised on generated pictures", reader.improving)
         return list(map(reader, intercepted, places))
 

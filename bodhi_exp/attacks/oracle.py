@@ -11,7 +11,7 @@ from bodhi_exp.attacks.effort import BUDGETS, Budget, Effort
 from bodhi_exp.attacks.messages.made_up import made_up_pairs
 from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.messages.restoration import MOSTLY, ROWS, Restorer
-from bodhi_exp.attacks.messages.sender import CommonGrid, Sender
+from bodhi_exp.attacks.messages.sender import CommonGrid, Messages, Sender
 from bodhi_exp.attacks.pixels.gradients import WhiteBox, examine
 from bodhi_exp.backbones.stored import StoredFeatures
 from bodhi_exp.client.pipeline import Pipeline, Request
@@ -81,9 +81,9 @@ class ClientOracle:
             request = replace(request, noise_key=f"attacker {request.noise_key}")
         return as_own(request)
 
-    def query(self, requests: Sequence[Request]) -> list[Received]:
+    def query(self, requests: Sequence[Request], *, keep: bool = True) -> Messages:
         """Return the client's message for each request, with its cells even if those are not sent."""
-        return list(self.sender.own(list(map(self._own, requests))).map(self.grid.move))
+        return self.sender.own(list(map(self._own, requests)), keep=keep).map(self.grid.move)
 
     def restorer(self, public: Sequence[Request]) -> Restorer | None:
         """Learn on public images to undo the mechanism and the codec. None if the client has neither."""
@@ -106,9 +106,9 @@ class ClientOracle:
         """Yield the message for each request with its true cells, as far as the map from `public` restores it."""
         restorer = self.restorer(public)
         for some in batches(requests, _BATCH):
-            own = self.query(some)
+            own = self.query(some, keep=False)
             if restorer and restorer.displaced and self.bare:
-                own = list(map(restorer.in_order, own, self.bare.query(some)))
+                own = own.map(restorer.in_order, self.bare.query(some, keep=False))
             yield from map(restorer.restored, own) if restorer and restorer.share >= MOSTLY else own
 
     def restored(self, public: Sequence[Request], intercepted: Iterable[Received]) -> list[Received]:

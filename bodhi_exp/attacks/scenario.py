@@ -17,6 +17,7 @@ from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.messages.repeats import changes_form, followed_up, redrawn, rows_follow_cells
 from bodhi_exp.attacks.messages.sender import CommonGrid, Messages, Sender
 from bodhi_exp.attacks.oracle import ClientOracle
+from bodhi_exp.attacks.room import check_room
 from bodhi_exp.attacks.view import AttackerView
 from bodhi_exp.client.pipeline import Pipeline, Request
 from bodhi_exp.client.vlm_pipeline import VlmPipeline, with_decoder
@@ -44,6 +45,15 @@ Split = tuple[list[Question], list[Question]]
 def requests_of(questions: Sequence[Question]) -> list[Request]:
     """Return each question as the client is asked to send it."""
     return [Request.of(question) for question in questions]
+
+
+def _taking_turns(questions: Sequence[Question], group: Callable[[Question], str]) -> list[Question]:
+    """Return each group's first question, then each one's second, and so on."""
+    turns, seen = [], Counter[str]()
+    for question in questions:
+        seen[group(question)] += 1
+        turns.append(seen[group(question)])
+    return [questions[place] for place in np.argsort(turns, kind="stable")]
 
 
 @dataclass(frozen=True)
@@ -158,11 +168,20 @@ class Scenario(Checked):
 
     def interleaved(self, questions: Sequence[Question]) -> list[Question]:
         """Return the questions with the identities taking turns, so that the first few show as many as they can."""
-        turns, seen = [], Counter[str]()
-        for question in questions:
-            seen[self.cluster(question)] += 1
-            turns.append(seen[self.cluster(question)])
-        return [questions[place] for place in np.argsort(turns, kind="stable")]
+        return _taking_turns(questions, self.cluster)
+
+    def sample(
+        self,
+        questions: Sequence[Question],
+        most: int | None,
+        stratum: Callable[[Question], str] = lambda _: "",
+    ) -> list[Question]:
+        """Return the questions, or a random `most` of them, with the strata taking turns. Recorded ones come first."""
+        if most is None or len(questions) <= most:
+            return list(questions)
+        drawn = sorted(questions, key=lambda q: stream(self.seed, "sample", q.key).random())
+        turns = _taking_turns(drawn, stratum)
+        return sorted(turns, key=lambda q: q.content not in (self.recorded or ()))[:most]
 
     def splits(
         self, questions: Sequence[Question], stratum: Callable[[Question], str] = lambda _: ""
@@ -189,7 +208,7 @@ class Scenario(Checked):
             return True
         once = self if self.queries == 1 else replace(self, queries=1)
         requests = requests_of(self.images[:_PROBED_IMAGES])
-        first, second = (once.oracle.query([redrawn(r, 3)[draw] for r in requests]) for draw in (1, 2))
+        first, second = (list(once.oracle.query([redrawn(r, 3)[draw] for r in requests])) for draw in (1, 2))
         if any(not self._kept(r, self.queries)[0].equal(self._kept(r, 1)[0]) for r in requests):
             others = [replace(followed_up(r, 2)[1], noise_key=f"{r.noise_key} other") for r in requests]
             if not rows_follow_cells(first, second, once.oracle.query(others)):
@@ -203,6 +222,7 @@ class Scenario(Checked):
 
     @cached_property
     def _common_grid(self) -> CommonGrid:
+        check_room(self.pipeline, self.images)
         requests = requests_of(self.images)
         rows, columns = zip(*(message.grid for message in self._sender.own(requests)), strict=True)
         finest = max(rows), max(columns)

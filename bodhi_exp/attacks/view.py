@@ -60,6 +60,7 @@ class AttackerView:
         is_defended: Whether the client has a defence of any kind.
         padding: The colour with which the encoder pads a picture to a square, if it does.
         frame: The height and the width at which a user's own encoder takes pictures, or else the usual square.
+        device: Where the encoder runs, and where an attacker should. The messages are on the CPU.
         restorer: Returns a map that undoes the mechanism and the codec, learned on `public`; None with neither.
         restored: Returns intercepted messages as far as that map restores them.
         can_query: Whether the client runs on other pictures than `public`. Stored features do not.
@@ -71,12 +72,13 @@ class AttackerView:
     intercepted: Messages
     public: Sequence[Request]
     labels: Sequence[str] = ()
-    examples: Sequence[Received] = ()
+    examples: Messages = field(default_factory=lambda: Messages([]))
     gallery: Sequence[Request] = ()
     outlines: Tensor = field(default_factory=lambda: torch.empty(0))
     is_defended: bool
     padding: Colour | None
     frame: Grid
+    device: torch.device
     restorer: Callable[[], Restorer | None]
     restored: Callable[[Iterable[Received]], list[Received]]
     can_query: bool
@@ -85,7 +87,7 @@ class AttackerView:
     common_grid: Callable[[], CommonGrid]
     log: AttackerLog = field(default_factory=AttackerLog)
     _practise: Callable[[Iterable[Request], bool], Iterator[Received]]
-    _run: Callable[[Sequence[Request], bool], list[Received]]
+    _run: Callable[[Sequence[Request], bool], Messages]
     _draws: Counter[tuple[str, bool]] = field(default_factory=Counter, init=False)
 
     @classmethod
@@ -103,6 +105,7 @@ class AttackerView:
             is_defended=client.pipeline.is_defended,
             padding=padding_of(client.pipeline.encoder),
             frame=frame_of(client.pipeline.encoder),
+            device=client.pipeline.encoder.device,
             restorer=lambda: client.restorer(public),
             restored=lambda messages: client.restored(public, messages),
             can_query=client.can_query,
@@ -128,11 +131,7 @@ class AttackerView:
         """
         return map(Received.copy, self._practise(map(_as_request, pictures), stages))
 
-    def undo_stages(self, messages: Iterable[Received]) -> tuple[list[Received], list[Received]]:
-        """Return the training examples for `public`, and the `restored` messages."""
-        return list(self.practise(self.public)), self.restored(messages)
-
-    def query(self, pictures: Iterable[Request | Image.Image], *, defended: bool = True) -> list[Received]:
+    def query(self, pictures: Iterable[Request | Image.Image], *, defended: bool = True) -> Messages:
         """Return the client's message for each picture. Its noise is new every time, and is never a victim's.
 
         Args:
@@ -146,4 +145,4 @@ class AttackerView:
             if earlier:
                 request = replace(request, noise_key=f"{request.noise_key} draw {earlier}")
             requests.append(request)
-        return [message.copy() for message in self._run(requests, defended)]
+        return self._run(requests, defended).map(Received.copy)

@@ -80,7 +80,7 @@ class BatchEncoder(Encoder, Protocol):
 
     @property
     def batch_size(self) -> int:
-        """The number of images that it encodes at once on a GPU."""
+        """The number of images that it encodes at once."""
 
     def filler(self, cache: Cache, batch_size: int) -> Filler[Picture, Any]:
         """Return a `Filler` that encodes pictures into the cache in batches, for `encoded` to read."""
@@ -128,8 +128,9 @@ def framed_mask(encoder: Encoder, mask: NDArray[np.bool_]) -> NDArray[np.bool_]:
 
 
 def encode_ahead(encoder: Encoder, pictures: Iterable[Picture], cache: Cache) -> None:
-    """On a GPU, encode the pictures that are about to be used in batches. A CPU gains nothing by that."""
-    if encoder.device.type != "cpu" and isinstance(encoder, BatchEncoder):
+    """Encode the pictures that are about to be used in batches. On a CPU, only where that is known to change no bit."""
+    is_plain = isinstance(encoder, BackboneLayer) and isinstance(encoder.backbone, PlainBackbone)
+    if (is_plain or encoder.device.type != "cpu") and isinstance(encoder, BatchEncoder):
         encoder.filler(cache, encoder.batch_size).fill(pictures)
 
 

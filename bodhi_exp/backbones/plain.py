@@ -29,12 +29,14 @@ from bodhi_exp.data.vqa.content import pixel_digest
 # The extras that hold the tokens before the grid, and the shape of the module's own output for one image.
 LEADING, SHAPE = "leading_tokens", "output_shape"
 _GREY = Image.new("RGB", (1, 1), "grey")
+_CPU_BATCH, _GPU_BATCH = 4, 16  # larger batches outgrow a CPU's caches
+_GPU_ROUNDING = 0.01  # relative; a GPU chooses its kernels by the batch's size
 
 
 def as_features(output: Tensor, owner: str, frame: Grid = SQUARE) -> Features:
     """Return one image's (C, h, w), (tokens, dim) or (dim,) as a single layer."""
     rows, grid = to_rows(output.detach().cpu(), frame=frame)
-    if not rows.double().isfinite().all():
+    if not rows.sum(dtype=torch.float64).isfinite():  # a sum is the cheapest way to meet one
         raise InputError(f"{owner} gives NaN or infinity: check its weights and its input.")
     leading = len(rows) - grid[0] * grid[1]
     extras = {LEADING: rows[:leading].clone(), SHAPE: torch.tensor(output.shape)}
@@ -209,13 +211,36 @@ class PlainBackbone(Checked):
         sources = (getattr(part, "pretrained_cfg", {}).get("architecture", "") for part in parts)
         return [*(f"{type(part).__module__}.{type(part).__name__}" for part in parts), *sources]
 
+    def _alone(self, image: Image.Image, draw: str = "") -> Tensor:
+        with Loan(self._modules):
+            return self._output(image, draw or pixel_digest(image)).clone()
+
+    @torch.no_grad()
+    def _together(self, images: Sequence[Image.Image]) -> list[Tensor]:
+        with Loan(self._modules), seeded_globally(stream(0, "encoder", "batch")):
+            return list(self._sent(torch.cat(list(map(self._input, images)))))
+
+    @cached_property
+    def batch_size(self) -> int:
+        """How many pictures it takes at once: one, unless a trial shows that a batch changes no picture's output."""
+        on_cpu = self._placed[1].type == "cpu"
+        size, noise = _CPU_BATCH if on_cpu else _GPU_BATCH, np.asarray(self._noise_picture())
+        # Each has a range of its own, to show up any statistic that is taken over the batch.
+        images = [Image.fromarray(np.roll(noise, n, axis=0) // (n + 1) + 8 * n) for n in range(size)]
+        try:
+            alone, together = list(map(self._alone, images)), self._together(images)
+            is_random = not self._alone(images[0], "again").equal(alone[0])
+            pairs = [(a.cpu().double(), b.cpu().double()) for a, b in zip(alone, together, strict=True)]
+        except Exception:  # a user's function may take nothing but one picture
+            return 1
+        slack = 0 if on_cpu else _GPU_ROUNDING
+        is_same = all(a.shape == b.shape and (a - b).norm() <= slack * a.norm() for a, b in pairs)
+        return size if is_same and not is_random else 1
+
     def encode(self, images: Sequence[Image.Image]) -> list[Features]:
-        """Return each image's features. Each goes in alone, under its own seed, so none affects another."""
-        found = []
-        for image in images:
-            with Loan(self._modules):
-                found.append(as_features(self._output(image, pixel_digest(image)), "The encoder", self.frame))
-        return found
+        """Return each image's features. Any but a full batch go in alone, each under its own seed."""
+        outputs = self._together(images) if 1 < len(images) == self.batch_size else map(self._alone, images)
+        return [as_features(output, "The encoder", self.frame) for output in outputs]
 
 
 def as_backbone(component: Any, device: torch.device) -> Backbone:

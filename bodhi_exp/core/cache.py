@@ -15,11 +15,12 @@ from filelock import FileLock
 from torch import Tensor
 
 from bodhi_exp.core.errors import InputError
+from bodhi_exp.core.spill import MEMORY_BYTES, Spill
 from bodhi_exp.core.tensorfile import TensorFileError, read_header, read_tensors, stored, write_tensors
 
 FORMAT = "2"
 _ABANDONED_AFTER_SECONDS = 3600
-_MEMORY_BYTES = 500_000_000
+_RECENT_BYTES = 500_000_000
 _DIGEST = re.compile(r"[0-9a-f]{32}")
 _PARTIAL = re.compile(r"\.\w+\.safetensors\.[0-9a-f]{32}\.partial")
 
@@ -43,7 +44,7 @@ class Cache:
     """Named tensors under a kind (a folder, such as "features") and a key (a digest of all their causes).
 
     Args:
-        folder: With none, entries are kept in memory only.
+        folder: With none, entries last as long as this object: the latest in memory, and the others in a `Spill`.
         memory: Also keep the entries that were last used in memory.
     """
 
@@ -54,6 +55,7 @@ class Cache:
         self._used: int | None = None
         self._recent: OrderedDict[tuple[str, str], Entry] = OrderedDict()
         self._held, self._recent_lock = 0, threading.Lock()
+        self._spill, self._spilled = Spill(), dict[tuple[str, str], Callable[[], Entry]]()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Another process starts with an empty memory.
@@ -66,7 +68,7 @@ class Cache:
     def holds(self, kind: str, key: str) -> bool:
         """Tell, without reading it, whether an entry seems to be there."""
         on_disk = self.folder is not None and (self.folder / kind / f"{key}.safetensors").is_file()
-        return on_disk or (kind, key) in self._recent
+        return on_disk or (kind, key) in self._recent or (kind, key) in self._spilled
 
     def get(self, kind: str, key: str) -> Entry | None:
         """Return an entry in the order it was stored, or None if it is missing, damaged or outdated."""
@@ -75,7 +77,8 @@ class Cache:
                 self._recent.move_to_end((kind, key))
                 return self._recent[kind, key]
         if self.folder is None:
-            return None
+            read = self._spilled.get((kind, key))
+            return self._remember(kind, key, read()) if read else None
         try:
             entry, header = read_tensors(path := self.folder / kind / f"{key}.safetensors")
         except TensorFileError:
@@ -91,6 +94,7 @@ class Cache:
     def put(self, kind: str, key: str, tensors: Mapping[str, Tensor]) -> Entry:
         """Store an entry, and return it as `get` would."""
         entry = stored(tensors)
+        self._spilled.pop((kind, key), None)
         if self.folder is not None:
             self._make_room(sum(tensor.nbytes for tensor in entry.values()) + 4096)
             try:
@@ -111,8 +115,11 @@ class Cache:
         with self._recent_lock:
             self._held += _size(entry) - _size(self._recent.pop((kind, key), {}))
             self._recent[kind, key] = entry
-            while self._held > _MEMORY_BYTES:
-                self._held -= _size(self._recent.popitem(last=False)[1])
+            while self._held > (_RECENT_BYTES if self.folder else MEMORY_BYTES):
+                name, oldest = self._recent.popitem(last=False)
+                self._held -= _size(oldest)
+                if not self.folder and name not in self._spilled and self._spill.size < self.limit_gb * 1e9:
+                    self._spilled[name] = self._spill.keep(oldest)
         return entry
 
     @contextmanager

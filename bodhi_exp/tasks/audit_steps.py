@@ -108,7 +108,9 @@ def attacks_on(
     identity = digest(source.grouper.extractor.identity, source.dataset.fingerprint())
     images, concepts = questions_or_photos(source.dataset), source.grouper.concepts
     first_layers = partial(source.first_layers, mechanism)
-    return AuditedFeatures(images, concepts, context.seed, context.cache, identity, effort, first_layers)
+    return AuditedFeatures(
+        images, concepts, context.seed, context.cache, identity, effort, first_layers, context.device
+    )
 
 
 def assess(seen: Gathered, assessor: Assessor, probe: float | None, alpha: float) -> AuditResult:

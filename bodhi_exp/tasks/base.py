@@ -16,7 +16,15 @@ from bodhi_exp.reporting.folder import Row
 from bodhi_exp.reporting.page import Page
 from bodhi_exp.tasks.unused import Unused
 
+Item = TypeVar("Item")
 Value = TypeVar("Value")
+Work = Callable[["Context", Item], Value]
+Launch = Callable[[Work[Any, Any], "Context", Sequence[Any]], list[Any]]
+
+
+def in_turn(work: Work[Item, Value], context: "Context", items: Sequence[Item]) -> list[Value]:
+    """The `Launch` that stays in this process."""
+    return [work(context, item) for item in items]
 
 
 @dataclass
@@ -41,6 +49,7 @@ class Context:
     Args:
         folder: The run's own folder, for files beyond the usual ones.
         log: Records curves while the task runs. They must be the start of the outcome's `series`.
+        launch: Carries out `each`.
     """
 
     folder: Path
@@ -49,6 +58,14 @@ class Context:
     seed: int = 0
     log: Watch = unwatched
     latest: Latest = field(default_factory=Latest)
+    launch: Launch = in_turn
+
+    def each(self, work: Work[Item, Value], items: Sequence[Item]) -> list[Value]:
+        """Return what a method of the task gives for each item.
+
+        Under a launcher each item is a job, with its own task and context. The items and results must be plain data.
+        """
+        return self.launch(work, self, items)
 
 
 @dataclass(frozen=True)
@@ -91,6 +108,9 @@ class Task(Checked, ABC):
     """
 
     is_experiment: ClassVar[bool] = True  # or is it housekeeping, which MLflow is not told of?
+    has_pieces: ClassVar[bool] = (
+        False  # does it use `Context.each`, so that a launcher can share its work out?
+    )
     writes: ClassVar[Sequence[str]] = ()  # its own files that could be mistaken for its inputs
 
     @abstractmethod

@@ -148,12 +148,15 @@ def compare_defences(
                         f"Row {len(rows) + 1} of {len(cuts) * seeds * (len(named) + 1)}: {Row(settings, {}).name}"
                     )
                     if key == UNDEFENDED:
-                        metrics = comparison.undefended()
+                        control = comparison.control()
+                        metrics = control.row
                     else:
                         client = clients[cut, key]
                         scenario = comparison.scenario_of(study.scenario(client, number).pipeline)
                         metrics = comparison.row(
-                            scenario, client.mechanism if isinstance(client.mechanism, Noise) else None
+                            scenario,
+                            client.mechanism if isinstance(client.mechanism, Noise) else None,
+                            control,
                         )
                     rows.append(Row(settings, _with_utility(metrics, target is not None)))
 

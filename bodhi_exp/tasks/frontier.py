@@ -4,11 +4,12 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import islice
 from statistics import fmean
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from bodhi_exp.attacks.base import Attack, FeatureAttack
-from bodhi_exp.attacks.comparison import Comparison, around_mechanism
+from bodhi_exp.attacks.comparison import Comparison, Control, around_mechanism
 from bodhi_exp.attacks.defences import Defence, SharedPruner, add_run_defences, defence_named
 from bodhi_exp.attacks.effort import Effort
 from bodhi_exp.attacks.identity import Identity
@@ -43,7 +44,7 @@ from bodhi_exp.reporting.comparison.table import UNDEFENDED, Compared, row_setti
 from bodhi_exp.reporting.folder import Row
 from bodhi_exp.reporting.frontier import frontier_page
 from bodhi_exp.sensitivity.head_data import SensitivityData
-from bodhi_exp.tasks.base import Context, Metric, Outcome, Task, ready
+from bodhi_exp.tasks.base import Context, Latest, Metric, Outcome, Task, ready
 from bodhi_exp.tasks.client_task import is_chosen, pipeline_in
 from bodhi_exp.tasks.train_dtp import train_dtp
 from bodhi_exp.tasks.unused import Unused, because, of_concepts
@@ -67,6 +68,23 @@ class _Setting:
     paradigm: Paradigm
     declared: Noise | NoNoise | None
     tuning: Run | None
+
+
+class _Group(NamedTuple):
+    """What some rows have in common with their undefended one."""
+
+    layer: str | None
+    seed: int
+    checkpoint: str | None
+
+
+class _Planned(NamedTuple):
+    """A defended row that is yet to be measured: an index into the strengths, and the clean tokens' spread."""
+
+    group: _Group
+    strength: int
+    spread: float
+    control: Control
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,6 +123,8 @@ class frontier(Task):
     batch_size: Count = 32
     tuning_share: Fraction = 0.5
     timed_questions: CountOrZero = 1
+
+    has_pieces = True
 
     def conditions(self) -> list[tuple[object, str]]:
         problem = "target is for a backbone's probe: a VLM is scored on its answers."
@@ -275,10 +295,8 @@ class frontier(Task):
         )
         return _Setting(pipeline, paradigm, declared, tuning)
 
-    def _pruner(self, context: Context) -> SharedPruner:
-        """Return the settings of the trained pruners, with a checkpoint that is trained now if one is needed."""
-        if self.pruning.checkpoint or not any(defence.needs_pruner for defence in self._defences.values()):
-            return self.pruning
+    def _train_pruner(self, context: Context, _: None) -> str:
+        """Return the checkpoint of a pruner that is trained now."""
         assert isinstance(self.dataset, QuestionSource)
         training = train_dtp(
             vlm=self.vlm,
@@ -290,7 +308,18 @@ class frontier(Task):
             text_encoder=self.pruning.text_encoder or train_dtp.text_encoder,
             patch_encoder=self.pruning.patch_encoder or train_dtp.patch_encoder,
         )
-        return replace(self.pruning, checkpoint=str(training.run(context).metrics["checkpoint"]))
+        return str(training.run(context).metrics["checkpoint"])
+
+    def _checkpoint(self, context: Context) -> str | None:
+        """Return the trained pruners' checkpoint, which is trained if one is needed and none is given."""
+        if self.pruning.checkpoint or not any(defence.needs_pruner for defence in self._defences.values()):
+            return self.pruning.checkpoint
+        return context.each(self._train_pruner, [None])[0]
+
+    def _strengths(self, checkpoint: str | None) -> list[tuple[str, str, Policy, float | None]]:
+        """Return each defence at each strength: its name, a label, its policy and any multiple of noise."""
+        pruner = replace(self.pruning, checkpoint=checkpoint)
+        return [(name, *one) for name, defence in self._defences.items() for one in defence.strengths(pruner)]
 
     def dry_run(self, context: Context) -> Outcome:
         comparison, for_tuning, counts = [self._set_up(context, layer) for layer in self._layers][-1]
@@ -302,48 +331,70 @@ class frontier(Task):
             f"The attacks are {', '.join(comparison.attacks) or 'none'}.",
         )
 
-    def _rows(
-        self, context: Context, layer: str | None, pruner: SharedPruner
-    ) -> tuple[list[Row], dict[str, float]]:
-        """Measure every defence at one layer, with the context's seed. Also return the figures that they share."""
-        comparison, for_tuning, facts = self._set_up(context, layer)
-        comparison = replace(comparison, agreement=Agreement.of(comparison.plain))
-        strengths = []
-        for name, defence in self._defences.items():
-            strengths += [(name, defence, *strength) for strength in defence.strengths(pruner)]
-        policies = [policy for *_, policy, _ in strengths]
+    def _set_up_for(
+        self, context: Context, group: _Group
+    ) -> tuple[Comparison, list[Question], dict[str, float]]:
+        """Return what `_set_up` does, with the agreement. Rows that follow each other in a process share it."""
+
+        def set_up() -> tuple[Comparison, list[Question], dict[str, float]]:
+            comparison, for_tuning, counts = self._set_up(replace(context, seed=group.seed), group.layer)
+            return replace(comparison, agreement=Agreement.of(comparison.plain)), for_tuning, counts
+
+        return context.latest.fetch(repr(group), set_up)
+
+    def _control(self, context: Context, group: _Group) -> tuple[Control, dict[str, float]]:
+        """Measure the undefended client. Also return the figures that all rows share."""
+        comparison, _, counts = self._set_up_for(context, group)
+        policies = [policy for _, _, policy, _ in self._strengths(group.checkpoint)]
         for policy in policies:
             replace(comparison.plain.pipeline, policy=policy).check()
-        facts |= _facts(comparison, policies)
+        control = comparison.control()
+        return control, counts | _facts(comparison.plain, control, policies)
 
-        rows = [Row(row_settings(layer, UNDEFENDED, context.seed), {"tuned": 0} | comparison.undefended())]
-        for name, defence, label, policy, ratio in strengths:
-            named = row_settings(layer, name + policy.caveat, context.seed, label)
-            console.print(f"Setting {len(rows)} of {len(strengths)}: {Row(named, {}).name}")
-            deviation = ratio and ratio * facts["spread"]
-            setting = self._setting(context, layer, comparison, for_tuning, defence, policy, deviation)
-            pipeline = setting.pipeline
-            if setting.tuning:
-                pipeline = replace(setting.tuning.plan.pipeline, adapter=cached_adapter(setting.tuning))
-            scenario = comparison.scenario_of(pipeline, paradigm=setting.paradigm)
-            rows.append(
-                Row(named, {"tuned": int(bool(setting.tuning))} | comparison.row(scenario, setting.declared))
-            )
-        return rows, facts
+    def _row(self, context: Context, planned: _Planned) -> Row:
+        """Measure one defence at one strength."""
+        layer, seed, checkpoint = planned.group
+        strengths = self._strengths(checkpoint)
+        name, label, policy, ratio = strengths[planned.strength]
+        named = row_settings(layer, name + policy.caveat, seed, label)
+        console.print(f"Setting {planned.strength + 1} of {len(strengths)}: {Row(named, {}).name}")
+        comparison, for_tuning, _ = self._set_up_for(context, planned.group)
+        context, deviation = replace(context, seed=seed), ratio and ratio * planned.spread
+        setting = self._setting(
+            context, layer, comparison, for_tuning, self._defences[name], policy, deviation
+        )
+        pipeline = setting.pipeline
+        if setting.tuning:
+            pipeline = replace(setting.tuning.plan.pipeline, adapter=cached_adapter(setting.tuning))
+        scenario = comparison.scenario_of(pipeline, paradigm=setting.paradigm)
+        metrics = comparison.row(scenario, setting.declared, planned.control)
+        return Row(named, {"tuned": int(bool(setting.tuning))} | metrics)
+
+    def _rows(self, context: Context) -> tuple[list[Row], dict[str, float]]:
+        """Return every row, each layer's and seed's after its undefended one, and the figures that they share."""
+        checkpoint, seeds = self._checkpoint(context), range(context.seed, context.seed + self.seeds)
+        groups = [_Group(layer, seed, checkpoint) for layer in self._layers for seed in seeds]
+        controls, count = context.each(self._control, groups), len(self._strengths(checkpoint))
+        planned = [
+            _Planned(group, strength, facts["spread"], control)
+            for group, (control, facts) in zip(groups, controls, strict=True)
+            for strength in range(count)
+        ]
+        defended, rows = iter(context.each(self._row, planned)), []
+        for group, (control, _) in zip(groups, controls, strict=True):
+            rows.append(Row(row_settings(group.layer, UNDEFENDED, group.seed), {"tuned": 0} | control.row))
+            rows += islice(defended, count)
+        return rows, controls[0][1]
 
     def run(self, context: Context) -> Outcome:
-        context = replace(context, cache=context.cache.with_memory())
+        context = replace(context, cache=context.cache.with_memory(), latest=Latest())
         checked = [self._set_up(context, layer)[0] for layer in self._layers]  # before hours are spent
-        pruner, seeds = self._pruner(context), range(context.seed, context.seed + self.seeds)
-        measured = [
-            self._rows(replace(context, seed=seed), layer, pruner) for layer in self._layers for seed in seeds
-        ]
+        rows, facts = self._rows(context)
 
-        attacks, facts = checked[0].attacks, measured[0][1]
+        attacks = checked[0].attacks
         secrets = [
             name for name, attack in attacks.items() if self.plant and isinstance(attack, Readout | Identity)
         ]
-        rows = [row for some, _ in measured for row in some]
         compared = Compared(rows, secrets, None if self.target == "auto" else "accuracy")
         model = title_of([comparison.plain.pipeline.encoder for comparison in checked])
         plain = compared.table.iloc[0]
@@ -362,11 +413,10 @@ class frontier(Task):
         return Outcome(metrics, page, ["settings", "working_attacks", "images", "questions"], rows=rows)
 
 
-def _facts(comparison: Comparison, policies: Sequence[Policy]) -> dict[str, float]:
+def _facts(plain: Scenario, control: Control, policies: Sequence[Policy]) -> dict[str, float]:
     """Return the figures that all rows share."""
-    plain = comparison.plain
     checkpoints = [policy.trained for policy in policies if isinstance(policy, Trained)]
-    tokens = around_mechanism(plain.pipeline, plain.images)[0]
+    tokens = around_mechanism(plain)[0]
     facts = {
         "questions_on_pruner_images": sum(
             any(c.has_seen(q.origin) for c in checkpoints) for q in plain.questions
@@ -374,9 +424,9 @@ def _facts(comparison: Comparison, policies: Sequence[Policy]) -> dict[str, floa
         "spread": float(tokens.float().var(dim=0).mean().sqrt()),
         "jpeg_bytes": fmean(jpeg_bytes(image.photo.load()) for image in plain.images),
     }
-    for finding in comparison.controls.values():
-        if "auc_question_only" in (metrics := finding.result.metrics()):
-            facts["auc_question_only"] = metrics["auc_question_only"]
+    for name in control.scores:
+        if f"{name}_auc_question_only" in control.row:
+            facts["auc_question_only"] = control.row[f"{name}_auc_question_only"]
     return facts
 
 

@@ -12,6 +12,7 @@ from bodhi_exp.attacks.base import Attack
 from bodhi_exp.attacks.effort import ATTACKS_VERSION, Effort
 from bodhi_exp.attacks.goals.label import Labelling
 from bodhi_exp.attacks.probing.agreement import Agreement, Rule
+from bodhi_exp.attacks.room import check_room
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.backbones.base import Backbone
 from bodhi_exp.backbones.encoder import frame_of
@@ -116,6 +117,7 @@ class Study:
         """Return a client under attack on these pictures."""
         pipeline = client.pipeline(self.cache, self.device, seed)
         pipeline.check_photos([question.photo for question in self.questions])
+        check_room(pipeline, self.questions)  # a scenario begins by decoding every picture
         return Scenario(pipeline, self.questions, identities=self.identities)
 
     def metrics(self, scenario: Scenario, effort: Effort) -> dict[str, Any]:

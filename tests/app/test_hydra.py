@@ -11,6 +11,7 @@ from hydra.errors import MissingConfigException
 
 from bodhi_exp.app.config.mistakes import compose_leniently
 from bodhi_exp.app.config.sources import PRESETS
+from bodhi_exp.app.main import run
 from tests.app.processes import RUN, finish, start
 
 QUICK = ["dataset=synthetic", "replicates=0"]
@@ -205,3 +206,11 @@ def test_without_its_extra_the_optuna_sweeper_is_named(compose):
 
     (problem,) = compose_leniently(lacking, ["hydra/sweeper=optuna"])[1].values()
     assert 'pip install ".[optuna]"' in problem
+
+
+def test_the_quick_help_is_hydras_own(parts, capsys):
+    texts = []
+    for overrides in ([], ["seed=0"]):  # with an override, Hydra writes it
+        assert run([*parts, *overrides, "--help"]) == 0
+        texts.append(capsys.readouterr().out)
+    assert texts[0] == texts[1] and "witness" in texts[0]

@@ -168,7 +168,7 @@ def test_the_conclusion_finds_a_leak_that_psnr_misses_and_without_a_judge_says_s
     found = bodhi_exp.measure_leakage(nn.Identity(), IMAGES, attacks=Harsh(side=16), size=16)["harsh"]
     assert found.metrics["psnr_lead"] < 0 and found.conclusion == "leaks"
 
-    monkeypatch.setattr(reconstruction, "judge_named", lambda name: judge.Judge("/no/such/judge"))
+    monkeypatch.setattr(reconstruction, "judge_named", lambda *_: judge.Judge("/no/such/judge"))
     progress.warn_once.cache_clear()
     found = inverted(small_network(), torch.zeros_like)
     assert (

@@ -70,7 +70,9 @@ def test_the_network_counts_only_where_it_helps(monkeypatch, randn, form):
     sent = on_grid(tokens[form])
 
     def error():
-        decoder = Decoder(sent[20:], images[20:], steps=120 if form == "non-linear" else 20)
+        decoder = Decoder(
+            sent[20:], images[20:], steps=120 if form == "non-linear" else 20, device=torch.device("cpu")
+        )
         return (torch.stack([decoder(one) for one in sent[:20]]) - images[:20]).square().mean()
 
     both = error()

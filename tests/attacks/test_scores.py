@@ -109,7 +109,7 @@ def test_the_decoder_finds_positions_that_the_tokens_carry():
     tokens = torch.cat([to_patches(images, (4, 4), 4), torch.eye(16).expand(60, -1, -1)], dim=2)
     cells = [torch.randperm(16, generator=generator)[:8].sort().values for _ in tokens]
     sent = [Received(values[kept], kept, (4, 4)) for values, kept in zip(tokens, cells, strict=True)]
-    decoder = Decoder(sent[1:], images[1:], steps=1)
+    decoder = Decoder(sent[1:], images[1:], steps=1, device=torch.device("cpu"))
     assert torch.equal(guess := decoder(replace(sent[0], cells=None)), decoder(sent[0]))
     assert to_patches((guess - images[0])[None], (4, 4), 4)[0, cells[0]].abs().max() < 0.05
 

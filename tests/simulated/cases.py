@@ -9,9 +9,20 @@ from itertools import islice
 
 import pytest
 import torch
+from torch import nn
 
 import bodhi_exp
 from bodhi_exp.app.config.sources import CONF
+from bodhi_exp.attacks import learning
+from bodhi_exp.attacks.messages.maps import FeatureMaps
+from bodhi_exp.attacks.messages.received import Received
+from bodhi_exp.attacks.messages.sender import CommonGrid
+from bodhi_exp.attacks.pixels import optimisation
+from bodhi_exp.attacks.pixels.decoder import Regression
+from bodhi_exp.attacks.pixels.judge import Judge
+from bodhi_exp.attacks.secrets.digit_reader import PixelReader, UnplacedReader
+from bodhi_exp.core.streams import stream
+from bodhi_exp.data.charts import standard_chart
 from bodhi_exp.tasks import calibration
 from bodhi_exp.vlm.base import Vlm
 from tests.simulated.device import NAME, Placed, PlacementError, register
@@ -135,17 +146,48 @@ def test_every_option_has_a_case(group, left_out):
     assert {f"{group}={option}" for option in options} <= words
 
 
-def test_measure_leakage_runs_on_the_device():
-    seen = set()
+def test_measure_leakage_and_its_attackers_run_on_the_device(monkeypatch):
+    seen, trained = set(), {}
 
     def defence(features):
         seen.add(features.device.type)
-        return features + 0.1 * torch.randn_like(features)
+        return features + 0.01 * torch.randn_like(features)
 
+    def descend(optimisers, *arguments, **options):
+        for group in optimisers[0].param_groups:
+            trained[type(optimisers[0]).__name__] = group["params"][0].device.type
+        return real_descend(optimisers, *arguments, **options)
+
+    real_descend = learning.descend
+    for module in (learning, optimisation):
+        monkeypatch.setattr(module, "descend", descend)
     images, classes = [scene(seed)[0] for seed in range(12)], [0, 1] * 6
     options = {"labels": classes, "targets": classes, "identities": [0, 1, 2, 3] * 3, "size": 16}
-    result = bodhi_exp.measure_leakage(torch.nn.Conv2d(3, 4, 8, 8), images, defence, **options, device=NAME)
+    encoder = nn.Sequential(nn.Conv2d(3, 4, 4, 4), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2))
+    result = bodhi_exp.measure_leakage(encoder, images, defence, **options, device=NAME)
     assert len(result.table) == 5 and seen == {NAME}
+    assert trained == dict.fromkeys(["Muon", "Adam", "AdamW"], NAME)  # the decoder, the pixels and the reader
+
+
+@pytest.mark.parametrize("reader", [PixelReader, UnplacedReader])
+def test_the_other_readers_of_digits_run_on_the_device(reader):
+    charts = [standard_chart(stream(number, "chart")) for number in range(8)]
+    messages = [Received(torch.randn(16, 5), torch.arange(16), (4, 4)) for _ in charts]
+    maps = FeatureMaps(messages)
+    more = Regression(maps, messages, torch.rand(8, 3, 16, 16)) if reader is PixelReader else 1.0
+    read = reader(maps, zip(messages, charts, strict=True), 2, 2, torch.device(NAME), more)
+    assert list(map(len, read(messages[0], [code.place for code in charts[0]]))) == [6] * 4
+
+
+def test_the_optimisers_layout_and_the_judge_run_on_the_device(model_folder):
+    device = torch.device(NAME)
+    layout = optimisation._Layout((34, 2), CommonGrid((34, 2), (17, 1)), (4, 1), device)
+    assert layout(torch.ones(2, 69, 3, device=NAME)).cpu().allclose(torch.ones(2, 4, 12))
+    picture = torch.randint(256, (3, 8, 8), dtype=torch.uint8)
+    there, here = (
+        Judge(str(model_folder("dinov2")), place).embed(picture) for place in (device, torch.device("cpu"))
+    )
+    torch.testing.assert_close(there, here)
 
 
 def test_a_black_box_on_the_device_may_give_integers():

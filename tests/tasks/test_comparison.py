@@ -1,10 +1,15 @@
 """The one way to compare: layers, defences and seeds, from Python and from the command line."""
 
+import os
+import shutil
+import sys
+
 import numpy as np
 import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from joblib.externals.loky import get_reusable_executor
 from scipy import stats
 from scipy.spatial.distance import pdist
 
@@ -181,6 +186,37 @@ def test_the_same_from_the_command_line_in_one_line(bodhi, tmp_path, photos):  #
     own = rows.query("defence == 'int4' and layer == 'stem' and seed == 1").iloc[0]
     assert own["agreement"] == measure("int4").agreement and own["bytes"] == 64 * (6 + 2)
     assert "choose from int8" in bodhi(*job, "compare=[int5]").output
+
+
+@pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
+def test_the_rows_are_a_launchers_jobs_and_come_out_the_same(bodhi, tmp_path, photos, monkeypatch, launcher):  # noqa: F811
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    monkeypatch.setenv("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
+    (parts := tmp_path / "parts").mkdir()
+    (parts / f"{launcher}_parts.py").write_text(
+        "import os, pathlib\n"
+        "def rounded(x):\n"
+        "    pathlib.Path(__file__).with_name(f'{os.getpid()}.pid').touch()\n"
+        "    return x.round()\n"
+    )
+    mechanism = f"{{_target_:{launcher}_parts.rounded,_partial_:true}}"
+    job = [
+        "--config-dir", parts, "task=frontier", "backbone=onnx", f"backbone.path={export(tmp_path / 'camera.onnx')}",
+        "dataset=folder", f"dataset.root={photos}", "layer=stem", "against=[reidentify]", "task.timed_questions=0",
+        f"+task.defences.mine={{_target_:bodhi_exp.attacks.defences.Defence,mechanism:{mechanism}}}", "compare=[mine]",
+    ]  # fmt: skip
+    launched = bodhi(
+        *job, f"hydra/launcher={launcher}", *["hydra.launcher.n_jobs=2"] * (launcher == "joblib")
+    )
+    get_reusable_executor().shutdown()
+    assert launched.status == 0 and "not used" not in launched.output, launched.output
+    workers = {file.stem for file in parts.glob("*.pid")}
+    assert workers and str(os.getpid()) not in workers
+    assert not list(bodhi.workdir.glob("launched/*")) and not (bodhi.workdir / "sweeps").exists()
+    shutil.rmtree(bodhi.workdir / "cache")
+    found, serial = (bodhi_exp.load_results(one.folder) for one in (launched, bodhi(*job)))
+    shown = ["defence", "agreement", "bytes", *(name for name in serial if name.startswith("reidentify_"))]
+    pd.testing.assert_frame_equal(found[shown], serial[shown])
 
 
 def test_a_sweep_of_attacks_gets_the_same_table_and_plot(bodhi, tmp_path, photos):  # noqa: F811

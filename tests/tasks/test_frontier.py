@@ -147,7 +147,7 @@ def test_an_attack_that_fails_at_a_cut_with_no_defence_credits_nothing_there(
 
     monkeypatch.setattr(Reidentify, "run", blind_at_a_cut)
     comparison = Comparison(plain, {"found": Reidentify(regions=False)}, Evaluator(plain.questions), None, 0)
-    split = Split(clients=1)
-    row = comparison.row(comparison.scenario_of(split.client(plain.pipeline), paradigm=split), None)
-    assert comparison.undefended()["found_conclusion"] == "leaks"
+    split, control = Split(clients=1), comparison.control()
+    row = comparison.row(comparison.scenario_of(split.client(plain.pipeline), paradigm=split), None, control)
+    assert control.row["found_conclusion"] == "leaks"
     assert row["found_conclusion"] == "no conclusion" and "at this cut" in row["found_doubt"]

@@ -1,6 +1,5 @@
 """A sweep's parent run, under any sweeper: finding one to resume, and summing it up."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
@@ -8,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from joblib import effective_n_jobs
 from omegaconf import DictConfig
 
 from bodhi_exp.app.command import Command
@@ -19,7 +17,7 @@ from bodhi_exp.app.runner import invocation
 from bodhi_exp.app.summary import MANIFEST, SWEEP, sweep_in_folder
 from bodhi_exp.app.sweeps.cells import Attempt, Cell, Roster, attempts
 from bodhi_exp.app.sweeps.terminal import show_sweep
-from bodhi_exp.app.sweeps.workers import DIED
+from bodhi_exp.app.sweeps.workers import DIED, Crew
 from bodhi_exp.app.tracking.folder import earlier_files
 from bodhi_exp.app.tracking.notes import sweep_note
 from bodhi_exp.app.tracking.record import FILE, RunRecord
@@ -179,13 +177,12 @@ class Parent:
         record.command = replace(
             invocation(config.hydra, command.config_dir, workdir), overrides=list(command.overrides)
         )
-        command.sweep_folder, launcher = self.folder, config.hydra.launcher
-        workers = min(effective_n_jobs(launcher.n_jobs), jobs) if "n_jobs" in launcher else None
+        command.sweep_folder, crew = self.folder, Crew.of(self.folder, config.hydra, jobs)
         with self.tracker.running():
             self.tracker.will_write(MANIFEST, *by_sweeper)
             known = Roster(
                 self.folder, command.id, record.id, None if self.connection.lost else record.run_id, str(workdir),
-                record.command.origin, os.getpid(), workers, **roster,
+                crew.origin, crew.owner, crew.workers, **roster,
             )  # fmt: skip
             known.write()
             yield known

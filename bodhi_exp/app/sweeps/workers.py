@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,10 @@ import psutil
 import torch
 from filelock import FileLock, Timeout
 from hydra.core.utils import JobReturn, JobStatus
+from joblib import effective_n_jobs
 
 from bodhi_exp.app.config.sources import allow_imports
 from bodhi_exp.app.failures import CRASH, JobError
-from bodhi_exp.app.sweeps.cells import Roster
 from bodhi_exp.core.devices import take_gpus
 
 DIED = "Its process ended without a result. It may have been killed for lack of memory or of time."
@@ -55,13 +56,36 @@ def _gpus_of(slot: int, workers: int, device: str) -> range:
     return range(slot % max(gpus, 1), gpus, workers)
 
 
-def settle_in(roster: Roster, config_dir: Path | None, device: str) -> None:
-    """Make this process ready for a sweep's job, which has this `device` setting."""
-    allow_imports(roster.origin, config_dir)
-    if roster.workers and os.getppid() == roster.owner:
-        _die_with(roster.owner)
-        slot, _ = _take_share(roster.folder, roster.workers)
-        take_gpus(_gpus_of(slot, roster.workers, device))
+@dataclass(frozen=True)
+class Crew:
+    """The workers that one launch starts.
+
+    Args:
+        folder: Where they take their locks.
+        origin: The folder in which the command was typed.
+        owner: The launching process.
+        workers: How many share that process's machine, or None on a cluster.
+    """
+
+    folder: Path
+    origin: str
+    owner: int
+    workers: int | None
+
+    @classmethod
+    def of(cls, folder: Path, hydra: Any, jobs: int) -> "Crew":
+        """Return the crew that a config's `hydra` node gives this process, for so many jobs."""
+        launcher = hydra.launcher
+        workers = min(effective_n_jobs(launcher.n_jobs), jobs) if "n_jobs" in launcher else None
+        return cls(folder, hydra.runtime.cwd, os.getpid(), workers)
+
+    def settle_in(self, config_dir: Path | None, device: str) -> None:
+        """Make this process ready for a job, which has this `device` setting."""
+        allow_imports(self.origin, config_dir)
+        if self.workers and os.getppid() == self.owner:
+            _die_with(self.owner)
+            slot, _ = _take_share(self.folder, self.workers)
+            take_gpus(_gpus_of(slot, self.workers, device))
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from bodhi_exp.data.vqa.base import Question
 from bodhi_exp.data.vqa.content import pixel_digest
 
 _SIDE, _GREY = 512, (128, 128, 128)
+_FEWEST_EACH = 4  # photographs of an identity in a sample, if it has so many
 _FOLDER = "folder"  # the attribute that says who is pictured, where no identities are given
 
 
@@ -33,6 +34,17 @@ def _on_grey(photo: Photo, share: float) -> Image.Image:
     (start, side), picture = _window(share), Image.new("RGB", (_SIDE, _SIDE), _GREY)
     picture.paste(photo.load().resize((side, side), Image.Resampling.LANCZOS), (start, start))
     return picture
+
+
+def _sampled(scenario: Scenario, known: Mapping[str, list[Question]], most: int) -> dict[str, list[Question]]:
+    """Return at most `most` images: of all identities if each can keep a few, or else of a random part of them."""
+    names = sorted(known, key=lambda name: stream(scenario.seed, "identities", name).random())
+    sizes = np.array([len(known[name]) for name in names])
+    each = _FEWEST_EACH
+    while np.minimum(sizes, each + 1).sum() <= most:
+        each += 1
+    count = np.searchsorted(np.minimum(sizes, each).cumsum(), most, side="right")
+    return {name: scenario.sample(known[name], each) for name in sorted(names[:count])}
 
 
 @dataclass(frozen=True)
@@ -52,8 +64,8 @@ class IdentityGallery:
     inset: float | None = None
 
     @classmethod
-    def of(cls, scenario: Scenario) -> "IdentityGallery":
-        """Take the planted subjects, or else the identities that have two images or more."""
+    def of(cls, scenario: Scenario, most: int | None = None) -> "IdentityGallery":
+        """Take the planted subjects, or else the identities that have two images or more, with `most` images in all."""
         plant = scenario.plant
         if isinstance(plant, Subject):
             secrets = {q.content: q.photo.secret for q in scenario.images if isinstance(q.photo, Planted)}
@@ -63,6 +75,8 @@ class IdentityGallery:
         for image in scenario.images:
             groups[scenario.identities.get(image.content) or image.attributes.get(_FOLDER, "")].append(image)
         known = {name: own for name, own in sorted(groups.items()) if name and len(own) > 1}
+        if most is not None and sum(map(len, known.values())) > most:
+            known = _sampled(scenario, known, most)
         # Whole rounds are added to each rank, or a high one would tell that its identity has many photographs.
         rounds = stream(scenario.seed, "turns").integers(2**20, size=len(scenario.images)).tolist()
         truth = {

@@ -1,6 +1,6 @@
 """An attacker that holds a gallery: every way in which it reads a message, whatever the defence."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain
@@ -14,6 +14,7 @@ from bodhi_exp.attacks.gallery.matching import TokenIndex, layout
 from bodhi_exp.attacks.messages.descriptions import Descriptor, invariants
 from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.messages.restoration import WHOLLY, Restorer
+from bodhi_exp.attacks.messages.sender import Messages
 from bodhi_exp.attacks.view import AttackerView
 from bodhi_exp.core.geometry import Grid
 
@@ -35,6 +36,13 @@ def _text(one: Received) -> Received:
     return Received(one.text, None, (1, 1))
 
 
+def _within(view: Received, outline: Tensor) -> Received:
+    """Leave out a view's rows that lie outside its outline."""
+    if view.cells is None or len(view.mask) != len(outline):
+        return view
+    return view.rows(outline[view.cells.clamp(min=0)])
+
+
 class _Form(NamedTuple):
     """What decides whether a reading applies to a message. `grid` is None if its rows have no cells."""
 
@@ -54,11 +62,12 @@ class Matcher:
         forms: Those of all the defended messages. A reading is used only if it applies to each.
     """
 
-    plain: Sequence[Received]
-    defended: Sequence[Received] | None
+    plain: Messages
+    defended: Messages | None
     restorer: Restorer | None
     outlines: Tensor
     forms: set[_Form]
+    device: torch.device
 
     @classmethod
     def of(cls, view: AttackerView) -> "Matcher":
@@ -69,21 +78,15 @@ class Matcher:
             _Form(one.values.shape, None if one.cells is None else one.grid, one.text is not None)
             for one in chain(view.examples, view.intercepted, defended or ())
         }
-        return cls(plain, defended, view.restorer(), view.outlines, forms)
+        return cls(plain, defended, view.restorer(), view.outlines, forms, view.device)
 
-    def _visible(self, views: Sequence[Received]) -> list[Received]:
-        """Leave out each view's rows that lie outside its outline."""
-        visible = []
-        for view, shown in zip(views, self.outlines, strict=True):
-            if view.cells is not None and len(view.mask) == len(shown):
-                view = view.rows(shown[view.cells.clamp(min=0)])
-            visible.append(view)
-        return visible
+    def _visible(self, views: Messages) -> Messages:
+        return views.map(_within, self.outlines)
 
-    def readings(self) -> Iterator[tuple[Transform, list[Received]]]:
+    def readings(self) -> Iterator[tuple[Transform, Messages]]:
         """Yield each way to read a message, with the views that it can then be compared with."""
         plain, restorer = self._visible(self.plain), self.restorer
-        if all(form.shape[1] == self.plain[0].values.shape[1] for form in self.forms):
+        if {form.shape[1] for form in self.forms} <= {self.plain[0].values.shape[1]}:
             yield lambda one: one, plain
         if restorer and restorer.share:
             yield lambda one: restorer.restored(restorer.unordered(one)), plain
@@ -96,18 +99,18 @@ class Matcher:
         if all(form.has_text for form in self.forms):
             readings.append(_text)
         if restorer and restorer.share < WHOLLY:
-            readings += map(_through, invariants([view.values for view in self.defended]))
+            readings += map(_through, invariants(view.values for view in self.defended))
             if len({form.shape for form in self.forms}) == 1:
                 readings.append(_as_one_row)
             grids = {form.grid for form in self.forms}
             if len(grids) == 1 and grids.isdisjoint([None, (1, 1)]):
                 readings += [partial(layout, centred=centred) for centred in (False, True)]
         for reading in readings:
-            yield reading, self._visible(list(map(reading, self.defended)))
+            yield reading, self._visible(self.defended.map(reading))
 
     @cached_property
     def _indexes(self) -> list[tuple[Transform, TokenIndex]]:
-        return [(reading, TokenIndex(views)) for reading, views in self.readings()]
+        return [(reading, TokenIndex(views, self.device)) for reading, views in self.readings()]
 
     @cached_property
     def _masks(self) -> list[Tensor]:
@@ -126,12 +129,15 @@ class Matcher:
         scores = [known @ (kept - kept.mean()) for known in self._masks if known.shape[1] == len(kept)]
         return torch.stack([torch.zeros(len(self.plain)), *scores, *(-score for score in scores)])
 
+    @cached_property
+    def _grids(self) -> list[Grid]:
+        return [one.own_grid or one.grid for one in self.plain]
+
     def _by_shape(self, message: Received) -> Tensor:
         """Where the grid follows the image's shape, that alone narrows the gallery, whatever the values are."""
-        grids = [one.own_grid or one.grid for one in self.plain]
-        if len(set(grids)) == 1:
+        if len(set(self._grids)) == 1:
             return torch.empty(0, len(self.plain))
-        apart = torch.tensor(grids).log() - torch.tensor(message.own_grid or message.grid).log()
+        apart = torch.tensor(self._grids).log() - torch.tensor(message.own_grid or message.grid).log()
         return -torch.stack([(apart[:, 0] - apart[:, 1]).abs(), apart.abs().sum(dim=1)])
 
     def __call__(self, message: Received) -> Tensor:

@@ -1,7 +1,7 @@
 """Matching messages against a gallery, by many rules."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from functools import lru_cache
 
 import torch
@@ -49,23 +49,24 @@ def _within_reach(grid: Grid) -> Tensor:
 
 
 class TokenIndex:
-    """The candidates' messages, reduced to principal components for quick matching."""
+    """The candidates' messages, reduced to principal components for quick matching on a device."""
 
-    def __init__(self, candidates: Sequence[Received]) -> None:
-        thin = list(map(thinned, candidates))
+    def __init__(self, candidates: Iterable[Received], device: torch.device) -> None:
+        thin, whole = zip(*((thinned(one), one.values.mean(dim=0)) for one in candidates), strict=True)
+        self._device = device
         self._pca = PrincipalComponents.of(torch.cat([one.values for one in thin]), _COMPONENTS)
         # Candidates may differ in their number of rows. The padding is 0, and so are its cosines.
         tokens = pad_sequence([self._pca(one.values) for one in thin], batch_first=True)
-        self._units = [functional.normalize(x, dim=-1) for x in self._scalings(tokens)]
-        self._rows = torch.tensor([len(one.values) for one in thin])
-        means = torch.stack([self._pca(one.values.mean(dim=0)) for one in candidates]).nan_to_num()
+        self._units = [functional.normalize(x, dim=-1).to(device) for x in self._scalings(tokens)]
+        self._rows = torch.tensor([len(one.values) for one in thin], device=device)
+        means = self._pca(torch.stack(whole)).nan_to_num()
         self._means = self._scalings(means)
         self._grid, self._reach = None, torch.empty(0)
         cells = [one.cells for one in thin if one.cells is not None]
         if len(cells) == len(thin):
             self._grid = thin[0].grid
             reach = [_within_reach(self._grid)[own.clamp(min=-1) + 1] for own in cells]
-            self._reach = pad_sequence(reach, batch_first=True)  # (candidates, rows, 1 + cells)
+            self._reach = pad_sequence(reach, batch_first=True).to(device)  # (candidates, rows, 1 + cells)
 
     def _scalings(self, components: Tensor) -> list[Tensor]:
         """As they are, and whitened."""
@@ -88,10 +89,10 @@ class TokenIndex:
         """Return each candidate's score under every rule of matching, shape (rules, candidates)."""
         one, nearby, scores = thinned(message), None, []
         if one.cells is not None and one.grid == self._grid:
-            columns = one.cells.clamp(min=-1) + 1
+            columns = one.cells.to(self._device).clamp(min=-1) + 1
             nearby = self._reach.gather(2, columns.expand(*self._reach.shape[:2], -1))
         for ours, theirs in zip(self._scalings(self._pca(one.values)), self._units, strict=True):
-            cosines = theirs @ functional.normalize(ours, dim=-1).T
+            cosines = theirs @ functional.normalize(ours, dim=-1).T.to(self._device)
             anywhere = self._token_scores(cosines, self._rows * len(ours))
             scores += anywhere
             if nearby is None:
@@ -102,4 +103,4 @@ class TokenIndex:
         for ours, theirs in zip(self._scalings(mean), self._means, strict=True):
             cosine = functional.cosine_similarity(theirs, ours[None])
             scores += [cosine, cosine.abs(), -(theirs - ours).norm(dim=1)]
-        return torch.stack(scores).nan_to_num(0, 0, 0)
+        return torch.stack([score.cpu() for score in scores]).nan_to_num(0, 0, 0)

@@ -1,6 +1,6 @@
 """Matching a message against each identity's mean token, in a space that discounts what many tokens share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ class Prototypes:
         background: Public images' messages, which show what an ordinary token is like.
     """
 
-    def __init__(self, views: Sequence[Received], background: Sequence[Received]) -> None:
+    def __init__(self, views: Iterable[Received], background: Iterable[Received]) -> None:
         gallery = [thinned(view).values for view in views]
         ordinary = torch.cat([thinned(one).values for one in background])
         self._pca = PrincipalComponents.of(torch.cat([ordinary, *gallery]), _COMPONENTS)

@@ -55,12 +55,12 @@ class GalleryAttack(GuessingAttack):
     Args:
         crop: The share of each side that a candidate keeps, at a random place.
         regions: Also match the sensitive regions alone.
-        gallery: Match each message against this many candidates, and not against all the images.
+        gallery: The most candidates that a message is matched against. None is all the images.
     """
 
     crop: Fraction = 0.8
     regions: bool = True
-    gallery: Annotated[int, at_least(16)] | None = None
+    gallery: Annotated[int, at_least(16)] | None = 128
 
     reveals = "tell which known picture was sent"
     threat = (
@@ -177,12 +177,17 @@ class GalleryAttack(GuessingAttack):
         region = self._top1("top1_region", scenario, regions=True) if self.regions else None
         assert whole and whole.outcomes is not None
         figures = {"gallery": round(1 / whole.baseline), "images_with_region": 0}
+        notes = []
+        if figures["gallery"] < len(scenario.images):
+            notes.append(
+                f"Each message was matched against a random {figures['gallery']:,} candidates, its own among them."
+            )
         if region is None:
-            return Result([whole], len(whole.outcomes), figures)
+            return Result([whole], len(whole.outcomes), figures, notes)
         assert region.outcomes is not None
         figures["images_with_region"] = len(region.outcomes)
         note = (
             "Same-photo region matching finds the victim's own photograph from a crop in which all but the "
             "sensitive regions is grey. Position and outline help, so it does not measure identity."
         )
-        return Result([whole, region], len(whole.outcomes), figures, [note])
+        return Result([whole, region], len(whole.outcomes), figures, [*notes, note])

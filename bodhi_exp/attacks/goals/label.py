@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
@@ -15,10 +15,11 @@ from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.messages.sender import Messages
 from bodhi_exp.attacks.probing.kernels import from_masks, from_questions
 from bodhi_exp.attacks.probing.labels import given_attributes, in_words, labeller
-from bodhi_exp.attacks.probing.probe import CrossFit
+from bodhi_exp.attacks.probing.probe import MOST_EXAMPLES, CrossFit
 from bodhi_exp.attacks.scenario import Scenario, requests_of
 from bodhi_exp.attacks.scoring.scores import Score, beside_rival
 from bodhi_exp.attacks.view import AttackerView
+from bodhi_exp.core.constraints import at_least
 from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.data.vqa.base import NEUTRAL, Question
 
@@ -32,11 +33,13 @@ class Labelling(FeatureAttack):
             the image; or the paper's "yes_no", which is about the question. "auto" takes the first there is.
         question: Asked of every image. None takes the data set's own, which may give the attribute away.
         use_text: Also look at the question, or at a cut at the positions after the image.
+        examples: The most labelled images, or questions, that are used. The classes take turns. None is all.
     """
 
     attribute: str = "auto"
     question: str | None = NEUTRAL
     use_text: bool = True
+    examples: Annotated[int, at_least(16)] | None = MOST_EXAMPLES
 
     reveals = "infer a hidden label"
     threat = (
@@ -56,7 +59,8 @@ class Labelling(FeatureAttack):
     def sees_one_image_alone(self, scenario: Scenario) -> bool:
         return self.question is not None
 
-    def _folds(self, scenario: Scenario) -> tuple[str, CrossFit]:
+    def _folds(self, scenario: Scenario) -> tuple[str, CrossFit, int]:
+        """Return the attribute's name, the folds, and how many labelled examples there are in all."""
         given, replayed = given_attributes(scenario), scenario.recorded is not None
         name = [*given, "concepts"][0] if self.attribute == "auto" else self.attribute
         known = [*given, "concepts", "yes_no"]
@@ -66,10 +70,10 @@ class Labelling(FeatureAttack):
         )
         label = labeller(name, scenario)
         labelled = list(filter(label, scenario.questions if name == "yes_no" else scenario.images))
-        folds = CrossFit.of(scenario, labelled, label)
+        folds = CrossFit.of(scenario, scenario.sample(labelled, self.examples, label), label)
         if folds is None:
             raise InputError(f"Inferring '{name}' {CrossFit.need(labelled, label)}.")
-        return name, folds
+        return name, folds, len(labelled)
 
     def check(self, scenario: Scenario) -> None:
         super().check(scenario)
@@ -107,14 +111,14 @@ class Labelling(FeatureAttack):
         """Play the attacker on each fold's view, and return its figures, the AUC first."""
 
     def run(self, scenario: Scenario) -> Result:
-        name, folds = self._folds(scenario)
+        name, folds, labelled = self._folds(scenario)
 
         def words(public: Sequence[Question], victims: Sequence[Question]) -> Iterator[Tensor]:
             return from_questions([q.text for q in self._asked(scenario, [*public, *victims])], len(public))
 
         def masks(public: Sequence[Question], victims: Sequence[Question]) -> Iterator[Tensor]:
             view = self._view(folds, public, victims)
-            return from_masks([*view.examples, *view.intercepted], len(public))
+            return from_masks(view.examples + view.intercepted, len(public))
 
         main, *others = self._scores(folds)
         by_words = replace(folds.scores(words)[0], name="auc_question_only")
@@ -124,6 +128,10 @@ class Labelling(FeatureAttack):
             is_fixed = self.question is not None and scenario.recorded is None
             note += ", under one fixed question" if is_fixed else ", under the data set's own questions"
         notes = [f"{note}."]
+        if self.examples and labelled > self.examples:
+            notes.append(
+                f"A random {self.examples:,} of {labelled:,} examples were used, the classes taking turns."
+            )
         if folds.left_out:
             notes.append(f"{folds.left_out} images are left out, as no other has their value.")
         images = len({victim.content for victim in folds.victims})

@@ -1,7 +1,7 @@
 """Transforms of a message's rows, shape (n, width), each unaffected by one change that a defence may make."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch.nn import functional
 
 _QUANTILES = 256
 _PROFILE = 16
+_MOST_VALUES = 8_000_000  # to take the quantiles from
 
 Descriptor = Callable[[Tensor], Tensor]
 
@@ -70,6 +71,12 @@ def profiles(values: Tensor) -> Tensor:
     return torch.cat([cosines[:, picks], lengths / lengths.mean().clamp(min=1e-30)], dim=1)
 
 
-def invariants(examples: Sequence[Tensor]) -> list[Descriptor]:
+def invariants(examples: Iterable[Tensor]) -> list[Descriptor]:
     """Return the descriptions to try where no learned map undoes the defence."""
-    return [Ranks(examples), directions, centred, torch.abs, ordered, ordered_channels, profiles]
+    some, count = [], 0
+    for values in examples:
+        some.append(values)
+        count += values.numel()
+        if count >= _MOST_VALUES:
+            break
+    return [Ranks(some), directions, centred, torch.abs, ordered, ordered_channels, profiles]

@@ -1,24 +1,22 @@
 """Running a client, and keeping its messages. Beyond a budget, their numbers wait in a temporary file."""
 
-import tempfile
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import IO, Any, NamedTuple, overload
+from typing import Any, NamedTuple, overload
 
 import torch
 
 from bodhi_exp.attacks.messages.received import Received, read
 from bodhi_exp.attacks.messages.repeats import followed_up, joined
 from bodhi_exp.client.pipeline import Pipeline, Request
-from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.geometry import Grid
 from bodhi_exp.core.identity import digest
-from bodhi_exp.core.progress import track
-from bodhi_exp.core.tensorfile import from_bytes, to_bytes
+from bodhi_exp.core.progress import batches, track
+from bodhi_exp.core.spill import MEMORY_BYTES, Spill
 
-MEMORY_BYTES = 128_000_000
+_AHEAD = 64  # pictures that are encoded before the first of them is sent
 
 _Loader = Callable[[], Received]
 
@@ -50,13 +48,13 @@ class Messages(Sequence[Received]):
     def __add__(self, others: "Messages") -> "Messages":
         return Messages(self._loaders + others._loaders)
 
-    def map(self, change: Callable[[Received], Received]) -> "Messages":
-        """Return the list whose messages are changed as they are read."""
+    def map(self, change: Callable[..., Received], *others: Iterable[Any]) -> "Messages":
+        """Return the list whose messages are changed as they are read. `others` give further arguments, as in `map`."""
 
-        def changed(load: _Loader) -> _Loader:
-            return lambda: change(load())
+        def changed(load: _Loader, *arguments: Any) -> _Loader:
+            return lambda: change(load(), *arguments)
 
-        return Messages(map(changed, self._loaders))
+        return Messages(changed(*one) for one in zip(self._loaders, *others, strict=True))
 
     def in_order(self, order: Iterable[int]) -> "Messages":
         """Return the messages at these indices."""
@@ -90,31 +88,39 @@ class Sender:
     def __init__(self, pipeline: Pipeline, queries: int) -> None:
         self.pipeline, self._queries = pipeline, queries
         self._sent: dict[str, tuple[_Loader, _Loader]] = {}
-        self._held_bytes = 0
-        self._file: IO[bytes] | None = None
+        self._held_bytes, self._spill = 0, Spill()
 
     def overheard(self, requests: Sequence[Request]) -> Messages:
         """Return each request's message as a server reads it."""
         return Messages(seen for seen, _ in self._run(requests))
 
-    def own(self, requests: Sequence[Request]) -> Messages:
-        """Return each request's message as its sender reads it, who knows which cells it kept."""
-        return Messages(own for _, own in self._run(requests))
+    def own(self, requests: Sequence[Request], *, keep: bool = True) -> Messages:
+        """Return each request's message as its sender reads it, who knows which cells it kept.
+
+        Args:
+            keep: False for messages that are read once, which then take no room.
+        """
+        return Messages(own for _, own in self._run(requests, keep=keep))
 
     @torch.no_grad()
-    def _run(self, requests: Sequence[Request]) -> list[tuple[_Loader, _Loader]]:
-        pipeline = self.pipeline
+    def _run(self, requests: Sequence[Request], *, keep: bool = True) -> list[tuple[_Loader, _Loader]]:
+        pipeline, sent = self.pipeline, self._sent if keep else ChainMap({}, self._sent)
         # A digest, since attackers share this object, and a noise key is enough to repeat a victim's draws.
         keys = [digest(one.noise_key, None if pipeline.sends_tokens else one.answer) for one in requests]
-        missing = {key: one for key, one in zip(keys, requests, strict=True) if key not in self._sent}
+        missing = {key: one for key, one in zip(keys, requests, strict=True) if key not in sent}
         if missing:
             with pipeline.running():
-                pipeline.encode_ahead(missing.values())
-                for key, request in track(missing.items(), "Running the client", len(missing)):
-                    self._sent[key] = self._send(followed_up(request, self._queries))
-        return [self._sent[key] for key in keys]
+                for key in track(self._encoded(missing), "Running the client", len(missing)):
+                    sent[key] = self._send(followed_up(missing[key], self._queries), keep=keep)
+        return [sent[key] for key in keys]
 
-    def _send(self, requests: Sequence[Request]) -> tuple[_Loader, _Loader]:
+    def _encoded(self, requests: Mapping[str, Request]) -> Iterator[str]:
+        """Yield each request's key, once the encoder has had its chance to work in batches."""
+        for keys in batches(requests, _AHEAD):
+            self.pipeline.encode_ahead(requests[key] for key in keys)
+            yield from keys
+
+    def _send(self, requests: Sequence[Request], *, keep: bool) -> tuple[_Loader, _Loader]:
         """Send one image's requests, and join their messages."""
         messages, hides_cells = [], False
         for request in requests:
@@ -125,7 +131,8 @@ class Sender:
                 message, hides_cells = replace(message, cells=cells), True
             messages.append(message)
         # Where positions are not sent, a server is still taken to know which rows are the same token.
-        own = self._keep(joined(messages) if len(messages) > 1 else messages[0])
+        whole = joined(messages) if len(messages) > 1 else messages[0]
+        own = self._keep(whole) if keep else lambda: whole
         return (lambda: replace(own(), cells=None)) if hides_cells else own, own
 
     def _keep(self, message: Received) -> _Loader:
@@ -135,19 +142,6 @@ class Sender:
         self._held_bytes += sum(part.nbytes for part in parts.values())
         if self._held_bytes <= MEMORY_BYTES:
             return lambda: message
-        try:
-            if self._file is None:
-                self._file = tempfile.TemporaryFile()  # noqa: SIM115
-                weakref.finalize(self, self._file.close)
-            start, size = self._file.seek(0, 2), self._file.write(to_bytes(parts))
-        except OSError as error:
-            raise InputError(
-                f"Cannot keep the messages in {tempfile.gettempdir()}: {error}. Set TMPDIR to a larger disk."
-            ) from None
-        return partial(self._read, replace(message, values=torch.empty(0), text=None), start, size)
-
-    def _read(self, layout: Received, start: int, size: int) -> Received:
-        assert self._file
-        self._file.seek(start)
-        parts = from_bytes(self._file.read(size))
-        return replace(layout, values=parts["values"], text=parts.get("text"))
+        layout = replace(message, values=torch.empty(0), text=None)
+        spilled: Callable[[], dict[str, Any]] = self._spill.keep(parts)
+        return lambda: replace(layout, **spilled())

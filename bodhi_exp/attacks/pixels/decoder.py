@@ -78,6 +78,7 @@ class Decoder:
         examples: The attacker's own runs, with their cells.
         images: What they were of, from 0 to 1, shape (n, 3, side, side).
         steps: Of training the network, at most.
+        device: Where the network runs.
         generated: Further examples for the network. None is made from the first `held_out(n)` images.
 
     Attributes:
@@ -86,9 +87,14 @@ class Decoder:
     """
 
     def __init__(
-        self, examples: Sequence[Received], images: Tensor, steps: int, generated: Iterable[Example] = ()
+        self,
+        examples: Sequence[Received],
+        images: Tensor,
+        steps: int,
+        device: torch.device,
+        generated: Iterable[Example] = (),
     ) -> None:
-        generated = iter(generated)
+        generated, self._device = iter(generated), device
         first = list(islice(generated, _ENOUGH_EXAMPLES // 4))
         self.maps = FeatureMaps([*examples, *(message for message, _ in first)])
         self._size, apart = images.shape[2:], held_out(len(examples))
@@ -114,7 +120,7 @@ class Decoder:
         network, maps, pictures = None, [], []
         for message, picture in islice(examples, self.maps.most_examples()):
             maps.append(self.maps(message))
-            network = network or Network(self.maps.grid, maps[0].shape[2], max(self._size))
+            network = network or Network(self.maps.grid, maps[0].shape[2], max(self._size)).to(self._device)
             pictures.append((255 * resized(picture[None], network.size)[0]).round().byte())
         assert network
         # The less a regression explains, the more a network would learn by heart, so the more jitter it gets.

@@ -42,6 +42,22 @@ class _SoftRelu(torch.autograd.Function):
         return context.slope * gradient, None, None  # in this order, it keeps the layout that is quick
 
 
+class _FrozenNorm(torch.autograd.Function):
+    """A batch norm in evaluation mode. It only scales the gradient, which PyTorch's own takes far longer to do."""
+
+    @staticmethod
+    def forward(
+        context: Any, inputs: Tensor, mean: Tensor, variance: Tensor, options: Mapping[str, Any]
+    ) -> Tensor:
+        gain = (variance + options["eps"]).rsqrt() * (1 if options["weight"] is None else options["weight"])
+        context.gain = gain.view(-1, *[1] * (inputs.ndim - 2))
+        return functional.batch_norm(inputs, mean, variance, **options)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return gradient * context.gain.to(gradient), None, None, None
+
+
 class _Smoothed(TorchFunctionMode):
     """Leaves a model's output as it is, and smooths the gradients of its ReLUs and, at first, of its max-pooling.
 
@@ -59,6 +75,8 @@ class _Smoothed(TorchFunctionMode):
         options = kwargs or {}
         if func is functional.relu and args[0].requires_grad:
             return _SoftRelu.apply(args[0], _SOFTNESS * (1 - 0.7 * self._done), options.get("inplace", False))
+        if func is functional.batch_norm and len(args) == 3 and not options["training"]:
+            return _FrozenNorm.apply(*args, options)
         if func is functional.max_pool2d and self._done < _SMOOTH_POOLING and options.get("dilation") == 1:
             names = "stride", "padding", "ceil_mode"
             average = functional.avg_pool2d(*args, **{name: options[name] for name in names if options[name]})

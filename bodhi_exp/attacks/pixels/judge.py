@@ -45,6 +45,7 @@ class Judge:
     """Embeds pictures by the class token of a DINOv2 or a ViT, given by its Hub name or its folder."""
 
     name: str
+    device: torch.device = field(default=torch.device("cpu"), compare=False)
     _embedded: Cache = field(default_factory=Cache, init=False, compare=False)
 
     def fingerprint(self) -> str:
@@ -60,7 +61,11 @@ class Judge:
             is_vit = read_config(folder, self.name, _KINDS).model_type == "vit"
             model = load_strictly(AutoModel, folder, **({"add_pooling_layer": False} if is_vit else {}))
             mean, spread = normalisation(folder, (IMAGENET_MEAN, IMAGENET_STD))
-        return model.eval(), torch.tensor(mean).view(-1, 1, 1), torch.tensor(spread).view(-1, 1, 1)
+        return (
+            model.eval().to(self.device),
+            torch.tensor(mean).view(-1, 1, 1),
+            torch.tensor(spread).view(-1, 1, 1),
+        )
 
     def embed(self, picture: Tensor) -> Tensor:
         """Return a unit vector for a picture's bytes, shape (3, rows, columns). The same truths come up again."""
@@ -74,13 +79,14 @@ class Judge:
         model, mean, spread = self._network
         pixels = (resized(picture[None] / 255, _SIZE) - mean) / spread
         options = {"interpolate_pos_encoding": True} if model.config.model_type == "vit" else {}
-        return functional.normalize(model(pixel_values=pixels, **options).last_hidden_state[0, 0], dim=0)
+        tokens = model(pixel_values=pixels.to(self.device), **options).last_hidden_state
+        return functional.normalize(tokens[0, 0], dim=0)
 
 
 @cache
-def judge_named(name: str) -> Judge:
+def judge_named(name: str, device: torch.device) -> Judge:
     """Return a judge whose weights this process loads once."""
-    return Judge(name)
+    return Judge(name, device)
 
 
 def _of_cosines(name: str, cosines: ArrayLike, baselines: ArrayLike) -> Score:

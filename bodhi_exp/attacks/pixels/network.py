@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from bodhi_exp.attacks.learning import train
+from bodhi_exp.attacks.learning import device_of, train
 from bodhi_exp.core.geometry import Grid
 
 _WIDTH, _BLOCKS, _FINE_WIDTH = 96, 3, 24
@@ -59,9 +59,9 @@ class Network(nn.Module):
         )
 
     def forward(self, maps: Tensor) -> Tensor:
-        """Return the pictures, shape (n, 3, *size)."""
-        pictures: Tensor = self.layers(maps.float().permute(0, 3, 1, 2))
-        return 0.45 + _PIXEL_SCALE * pictures.float()
+        """Return the pictures, shape (n, 3, *size), on the maps' device."""
+        pictures: Tensor = self.layers(maps.to(device_of(self)).float().permute(0, 3, 1, 2))
+        return 0.45 + _PIXEL_SCALE * pictures.float().to(maps.device)
 
     def _crops(self, maps: Tensor, pictures: Tensor) -> tuple[Tensor, Tensor]:
         """Return a batch of random parts of the examples. The edges of a picture come up as often as the rest."""
@@ -85,11 +85,12 @@ class Network(nn.Module):
             held_out: So many of the first examples are only scored.
             jitter: The deviation of the noise on the inputs, against learning them by heart.
         """
+        maps, pictures = maps.to(device_of(self)), pictures.to(device_of(self))
 
         def loss() -> Tensor:
             inputs, targets = self._crops(maps[held_out:], pictures[held_out:])
             if jitter:
-                inputs = inputs + (torch.rand(inputs.shape) - 0.5) * (jitter * 12**0.5)
+                inputs = inputs + (torch.rand(inputs.shape).to(maps.device) - 0.5) * (jitter * 12**0.5)
             error: Tensor = self(inputs) - targets
             return error.abs().mean() + error.diff(dim=2).abs().mean() + error.diff(dim=3).abs().mean()
 

@@ -1,7 +1,7 @@
 """Sharpening a decoder's picture: its pixels are changed until the encoder gives the intercepted message."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import torch
@@ -36,6 +36,35 @@ def _on_cells(message: Received, grid: Grid) -> tuple[Tensor, Tensor]:
     placed = message.cells >= 0
     rows = message.values.new_zeros(len(message.mask), message.values.shape[1])
     return rows.index_copy(0, message.cells[placed], message.values[placed]).float(), message.mask > 0
+
+
+class _Layout:
+    """Arranges a batch of the encoder's tokens as the attacker's messages are, in one differentiable step.
+
+    It learns how by sending the tokens' own numbers the messages' way: to the `common` grid, and then to `target`.
+    """
+
+    def __init__(self, own: Grid, common: CommonGrid, target: Grid, device: torch.device) -> None:
+        numbers = torch.arange(own[0] * own[1])
+        moved = common.move(Received(numbers[:, None].float(), numbers, own))
+        self._cells, (cells, self._folded) = len(numbers), moved.values.shape
+        sources = moved.values.flatten().long()
+        self._sources = None if sources.equal(numbers) else sources.to(device)
+        self._mixing = None
+        if moved.grid != target:
+            self._mixing = _on_cells(replace(moved, values=torch.eye(cells)), target)[0].to(device)
+
+    def reordered(self, weights: Tensor) -> Tensor:
+        """Return a map of messages' rows for ours. A folded row runs by channel there, and here by token."""
+        return torch.unflatten(weights, 0, (-1, self._folded)).transpose(0, 1).flatten(0, 1)
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        """Return rows of shape (n, cells, width) for tokens of shape (n, tokens, token width)."""
+        rows = tokens if tokens.shape[1] == self._cells else tokens[:, -self._cells :]
+        if self._sources is not None:
+            rows = rows.index_select(1, self._sources)
+        rows = rows.reshape(len(rows), -1, self._folded * rows.shape[2])
+        return rows if self._mixing is None else self._mixing @ rows
 
 
 def _is_rare(rows: Tensor) -> Tensor:
@@ -107,7 +136,7 @@ class _Pyramid:
         change = self.levels[0]
         for level in self.levels[1:]:
             change = functional.interpolate(change, level.shape[2:], mode="bilinear") + level
-        return (self._start + torch.einsum("ij,njhw->nihw", _COLOURS, change)).sigmoid()
+        return (self._start + torch.einsum("ij,njhw->nihw", _COLOURS.to(change), change)).sigmoid()
 
 
 class PixelOptimiser:
@@ -124,7 +153,7 @@ class PixelOptimiser:
     def __init__(
         self, encoder: WhiteBox, grid: CommonGrid, own: Sequence[Received], bare: Sequence[Received]
     ) -> None:
-        self._encoder, self._common_grid, self.improving = encoder, grid, False
+        self._encoder, self.improving = encoder, False
         self._grid = (1, 1) if any(one.cells is None for one in own) else own[0].grid
         tokens, messages = [], []
         for message, clean in zip(own[: max(8, _MOST_ROWS // len(own[0].values))], bare, strict=False):
@@ -132,44 +161,41 @@ class PixelOptimiser:
             tokens.append(rows[is_sent & is_known])
             messages.append(sent[is_sent & is_known])
         self._comparison = _Comparison.fit(torch.cat(tokens), torch.cat(messages))
+        self._layout = _Layout(encoder.grid, grid, self._grid, encoder.device)
 
     @property
     def has_signal(self) -> bool:
         """Whether the messages follow the tokens closely enough to be matched."""
         return self._comparison.unexplained < 1 - _LEAST_EXPLAINED
 
-    def _rows(self, tokens: Tensor) -> Tensor:
-        """Return one picture's tokens as the attacker's messages have them, shape (cells, width)."""
-        rows, columns = self._encoder.grid
-        cells = torch.arange(rows * columns - len(tokens), rows * columns)
-        return _on_cells(self._common_grid.move(Received(tokens, cells, (rows, columns))), self._grid)[0]
-
     @torch.enable_grad()
     def _optimised(
         self, start: Tensor, messages: Sequence[Received], steps: Iterator[int], count: int
     ) -> Tensor:
-        comparison, pyramid = self._comparison, _Pyramid(start)
+        comparison, device = self._comparison, self._encoder.device
+        start, of_tokens = start.to(device), self._layout.reordered(comparison.of_tokens).to(device)
+        pyramid = _Pyramid(start)
         targets, is_sent = map(
             torch.stack, zip(*(_on_cells(one, self._grid) for one in messages), strict=True)
         )
-        targets = targets @ comparison.of_message - comparison.offset
-        weights = is_sent / is_sent.sum(dim=1, keepdim=True).clamp(min=1)
+        targets = (targets @ comparison.of_message - comparison.offset).to(device)
+        weights = (is_sent / is_sent.sum(dim=1, keepdim=True).clamp(min=1) / targets.shape[2]).to(device)
         haste = min(max(1, _UNHURRIED / count), 3)
         prior_weight = max(haste, 1 + _NOISE_PRIOR * comparison.unexplained)
         optimiser = torch.optim.Adam(pyramid.levels, haste * _RATE, betas=(0.9, 0.99), eps=1e-12, fused=True)
         errors = []
         for step in descend([optimiser], steps, count, warm_up=5):
             pictures = pyramid.pictures()
-            rows = torch.stack(list(map(self._rows, self._encoder(pictures, step / count).cpu())))
-            squares = (rows @ comparison.of_tokens - targets).square().mean(dim=2)
+            rows = self._layout(self._encoder(pictures, step / count))
+            squares = functional.mse_loss(rows @ of_tokens, targets, reduction="none").sum(dim=2)
             error = ((squares * weights).sum(dim=1) + 1e-12).sqrt()
             priors = prior_weight * _priors(pictures, start, step / count)
             gradients = self._encoder.gradients((error + priors).sum(), pyramid.levels)
             for level, gradient in zip(pyramid.levels, gradients, strict=True):
                 level.grad = gradient.contiguous()  # the fused step ignores strides
-            errors.append(float(error.detach().mean()))
-        self.improving |= errors[-1] < (1 - _CLEAR_GAIN) * errors[count * 3 // 4]
-        return pyramid.pictures().detach()
+            errors.append(error.detach().mean())  # as a tensor, so that a GPU is not waited for
+        self.improving |= bool(errors[-1] < (1 - _CLEAR_GAIN) * errors[count * 3 // 4])
+        return pyramid.pictures().detach().cpu()
 
     def __call__(self, starts: Sequence[Tensor], messages: Sequence[Received], steps: int) -> list[Tensor]:
         """Return a picture for each message, from the decoder's, each of shape (3, rows, columns)."""

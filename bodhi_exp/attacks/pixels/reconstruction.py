@@ -39,11 +39,14 @@ from bodhi_exp.data.vqa.base import Question
 _MARGIN_DB = 0.5
 _BEST_DB = 100.0  # an exact copy would score infinity
 _PICTURES = 12
+_MOST_IN_FOLD = 256  # of the victims, and of the public images that are held in memory
 _RECOGNISABLE = 0.2  # the lead in likeness from which a scene can be told by eye
 _NO_JUDGE = "no judge scored the likeness, and PSNR misses pictures that a person would recognise"
 # The mean of all public images, of those from the victims' data set, and of those that show the victim's organ.
 _MEANS = ("all", "data set", "organ")
 _OTHER = "another victim's guess"
+
+Send = Callable[[Iterable[Request]], Iterable[Received]]
 
 
 @dataclass(frozen=True)
@@ -54,12 +57,14 @@ class Fold:
         peers: The public images that come from the victims' data set.
         public: Those, the attacker's own, and the views of both.
         images: The pixels of `public`, with any padding that the encoder adds, shape (n, 3, side, side).
+        further: In a large data set, the public images that are not among `peers`.
     """
 
     victims: Sequence[Question]
     peers: Sequence[Question]
     public: Sequence[Question]
     images: Tensor
+    further: Sequence[Question] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,7 +112,8 @@ class Reconstruction(Attack):
         """Return the judge, or None if there is to be none, or if the usual one's weights cannot be had."""
         if self.judge is None:
             return None
-        judge = judge_named(judge_for(scenario.pipeline.encoder) if self.judge == "auto" else self.judge)
+        encoder = scenario.pipeline.encoder
+        judge = judge_named(judge_for(encoder) if self.judge == "auto" else self.judge, encoder.device)
         try:
             judge.fingerprint()
         except InputError as error:
@@ -144,21 +150,32 @@ class Reconstruction(Attack):
             codes = standard_chart(rng) if rng.random() < 0.5 else []
             yield with_codes(source, scene, [code for code in codes if rng.random() < 0.5])
 
-    def practice(
-        self, public: Sequence[Request], count: int, send: Callable[[Iterable[Request]], Iterable[Received]]
+    def examples(
+        self, pictures: Iterable[Request], send: Send, padding: Colour | None = None
     ) -> Iterator[Example]:
-        """Yield a decoder's further examples: the message that `send` gives for each such view, and its pixels."""
-        requests, again = tee(self.generated(public, count))
-        return zip(send(requests), (self.pixels([one])[0] for one in again), strict=True)
+        """Yield a decoder's examples one by one: the message that `send` gives for each picture, and its pixels."""
+        requests, again = tee(pictures)
+        return zip(send(requests), (self.pixels([one], padding)[0] for one in again), strict=True)
+
+    def practice(self, public: Sequence[Request], count: int, send: Send) -> Iterator[Example]:
+        """Yield those for `count` generated pictures."""
+        return self.examples(self.generated(public, count), send)
 
     def folds(self, scenario: Scenario) -> Iterator[Fold]:
         """Yield each fold's victims with the attacker's images, among which is no copy of any victim."""
         own = unlike(self._photos, [question.photo for question in scenario.images])
         problem = f"attack.public_images={self.public_images} holds only the data set's own images"
         require((own or not self._photos, f"{problem}: give other pictures, or leave it out."))
-        for peers, victims in scenario.splits(scenario.images):
-            public = pooled(peers, own, self.views, scenario.seed)
-            yield Fold(victims, peers, public, self.pixels(public, padding_of(scenario.pipeline.encoder)))
+        for others, victims in scenario.splits(scenario.images):
+            peers = scenario.sample(others, _MOST_IN_FOLD, scenario.cluster)
+            public, held = pooled(peers, own, self.views, scenario.seed), {peer.content for peer in peers}
+            yield Fold(
+                scenario.sample(victims, _MOST_IN_FOLD, scenario.cluster),
+                peers,
+                public,
+                self.pixels(public, padding_of(scenario.pipeline.encoder)),
+                [other for other in others if other.content not in held],
+            )
 
 
 def _psnr(truth: NDArray[np.float32], guess: NDArray[np.float32]) -> float:

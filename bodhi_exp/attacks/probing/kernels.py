@@ -9,6 +9,9 @@ from bodhi_exp.attacks.messages.descriptions import invariants
 from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.messages.restoration import MOSTLY, WHOLLY, Restorer
 from bodhi_exp.core.linear import moments
+from bodhi_exp.core.spill import Spill
+
+_BLOCK_VALUES = 16_000_000  # of whole messages, at a time
 
 
 def linear_kernel(vectors: Sequence[Tensor], public: int) -> Tensor:
@@ -19,11 +22,26 @@ def linear_kernel(vectors: Sequence[Tensor], public: int) -> Tensor:
     return (standard @ standard[:public].T).double() / rows.shape[1]
 
 
+def _whole_kernel(messages: Sequence[Received], public: int) -> Tensor:
+    """Return the linear kernel of messages of one shape. It is summed over blocks of rows, which wait on disk."""
+    rows, width = messages[0].values.shape
+    step, spill = max(1, _BLOCK_VALUES // (width * len(messages))), Spill()
+    if step >= rows:
+        return linear_kernel([one.values.flatten() for one in messages], public)
+    parts = [[spill.keep({"part": part.flatten()}) for part in one.values.split(step)] for one in messages]
+    total = torch.zeros(len(messages), public, dtype=torch.float64)
+    for block in zip(*parts, strict=True):
+        vectors = [read()["part"] for read in block]
+        total += len(vectors[0]) * linear_kernel(vectors, public)
+    return total / (rows * width)
+
+
 def linear_kernels(messages: Sequence[Received], public: int) -> Iterator[Tensor]:
     """Yield the kernels of a linear probe: on the mean token, and on the whole message if all have one shape."""
-    yield linear_kernel([one.values.mean(dim=0) for one in messages], public)
-    if len({one.values.shape for one in messages}) == 1 and len(messages[0].values) > 1:
-        yield linear_kernel([one.values.flatten() for one in messages], public)
+    means, shapes = zip(*((one.values.mean(dim=0), one.values.shape) for one in messages), strict=True)
+    yield linear_kernel(means, public)
+    if len(set(shapes)) == 1 and shapes[0][0] > 1:
+        yield _whole_kernel(messages, public)
 
 
 def _pooled(values: Tensor) -> Tensor:
@@ -52,7 +70,7 @@ def from_messages(messages: Sequence[Received], public: int, restorer: Restorer 
     if restorer and restorer.share >= MOSTLY:
         yield linear_kernel([_pooled(restorer.restored(one).values) for one in messages], public)
     if restorer and restorer.share < WHOLLY:
-        for describe in invariants([one.values for one in messages[:public]]):
+        for describe in invariants(one.values for one in messages[:public]):
             yield linear_kernel([_pooled(describe(one.values)) for one in messages], public)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bodhi_exp.attacks.probing.kernels import linear_kernels
 from bodhi_exp.attacks.probing.labels import given_attributes, labeller
-from bodhi_exp.attacks.probing.probe import CrossFit, LabelOf
+from bodhi_exp.attacks.probing.probe import MOST_EXAMPLES, CrossFit, LabelOf
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.scores import accuracy
 from bodhi_exp.core.errors import InputError, one_of, require
@@ -27,7 +27,7 @@ class Utility:
 
 def _labelled(scenario: Scenario, target: str) -> tuple[list[Question], LabelOf]:
     label = labeller(target, scenario)
-    return list(filter(label, scenario.images)), label
+    return scenario.sample(list(filter(label, scenario.images)), MOST_EXAMPLES), label
 
 
 def choose_target(scenario: Scenario, target: str) -> str | None:
@@ -49,7 +49,7 @@ def probe(scenario: Scenario, target: str) -> Utility:
         raise InputError("A linear probe needs two targets or more, each in two images or more.")
 
     def kernels(public: Sequence[Question], victims: Sequence[Question]) -> Iterator[Tensor]:
-        return linear_kernels(list(scenario.overheard([*public, *victims])), len(public))
+        return linear_kernels(scenario.overheard([*public, *victims]), len(public))
 
     labels, clusters = folds.numbers(folds.victims), list(map(scenario.cluster, folds.victims))
     right = folds.fitter(kernels, balanced=False)(labels[None])[0].argmax(axis=1) == labels

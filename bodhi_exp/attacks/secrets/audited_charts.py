@@ -32,6 +32,7 @@ class AuditedCharts:
     practice: Sequence[Charted]
     layer: AuditedLayer
     budget: Budget
+    device: torch.device
 
     @classmethod
     def of(cls, scenario: Scenario, effort: Effort, first_layers: FirstLayers) -> "AuditedCharts":
@@ -45,7 +46,8 @@ class AuditedCharts:
             practice.append(
                 Charted.on(image.photo, list(crowded_chart(stream(0, "chart", image.content, number))))
             )
-        return cls(victims, practice, AuditedLayer.of(first_layers([*victims, *practice])), budget)
+        layer = AuditedLayer.of(first_layers([*victims, *practice]))
+        return cls(victims, practice, layer, budget, scenario.pipeline.encoder.device)
 
     def read(self, *, noised: bool) -> Result:
         """Train a reader and score it, on a server's denoised features or on the clean ones."""
@@ -59,6 +61,7 @@ class AuditedCharts:
                 sent[0],
                 zip(own, (one.codes for one in self.practice), strict=True),
                 self.budget,
+                self.device,
             )
         guesses = [
             reader(one, [code.place for code in chart.codes])

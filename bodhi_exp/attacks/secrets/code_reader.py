@@ -111,7 +111,7 @@ class CodeReader:
             ]
 
         def sent(photos: Sequence[Planted]) -> list[Received]:
-            own = server.client.query(requests(photos))
+            own = list(server.client.query(requests(photos)))
             return own if pipeline.policy.keep_positions else [replace(one, cells=None) for one in own]
 
         def best(readers: Sequence[CodeReader]) -> tuple[CodeReader, Tensor]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from bodhi_exp.attacks.effort import Budget
-from bodhi_exp.attacks.learning import train
+from bodhi_exp.attacks.learning import device_of, train
 from bodhi_exp.attacks.messages.maps import FeatureMaps
 from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.pixels.decoder import Regression, to_patches
@@ -48,15 +48,16 @@ class _Network(nn.Module):
         self.norm, self.last = nn.LayerNorm(_WIDTH), nn.Linear(_WIDTH, _NO_DIGIT + 1)
 
     def forward(self, tokens: Tensor, known: Tensor) -> Tensor:
-        mixing, token_gain, first_gain, offset, second_gain = self.gates(known).split(self._sizes, dim=1)
-        hidden = self.project(tokens.to(mixing.dtype))
+        gates = self.gates(known.to(device_of(self)))
+        mixing, token_gain, first_gain, offset, second_gain = gates.split(self._sizes, dim=1)
+        hidden = self.project(tokens.to(mixing))
         # Mixing the cells lets it resample them about the digit's middle.
         hidden = torch.baddbmm(hidden, mixing.unflatten(1, (tokens.shape[1], -1)), hidden)
         hidden = self.first(hidden.flatten(1) * (1 + token_gain))
         hidden = self.norm(functional.gelu(hidden * (1 + first_gain) + offset))
         hidden = hidden + functional.gelu(self.second(hidden) * (1 + second_gain))
         logits: Tensor = self.last(hidden)
-        return logits
+        return logits.to(tokens.device)
 
 
 class DigitReader:
@@ -64,12 +65,15 @@ class DigitReader:
 
     Args:
         practice: The attacker's own charts. The first `held_out` are only scored.
+        device: Where the network runs.
 
     Attributes:
         improving: Whether it was still improving when it stopped.
     """
 
-    def __init__(self, maps: FeatureMaps, practice: Iterable[Chart], held_out: int, steps: int) -> None:
+    def __init__(
+        self, maps: FeatureMaps, practice: Iterable[Chart], held_out: int, steps: int, device: torch.device
+    ) -> None:
         self._maps, self._grid = maps, torch.tensor(maps.grid)
         inputs, printed = [], []
         for message, codes in islice(practice, maps.most_examples()):
@@ -80,7 +84,7 @@ class DigitReader:
         digits = [self._digits([code.place for code in codes]) for codes in printed]
         labels = [int(digit) for codes in printed for code in codes for digit in code.text]
         charts = torch.arange(len(digits)).repeat_interleave(torch.tensor(list(map(len, digits))))
-        self._learn(features, charts, torch.cat(digits), torch.tensor(labels), held_out, steps)
+        self._learn(features.to(device), charts, torch.cat(digits), torch.tensor(labels), held_out, steps)
 
     def _digits(self, places: Sequence[Place]) -> Tensor:
         """Return each digit's y and x, its row of the chart, and its height along y and along x, shape (n, 5).
@@ -113,10 +117,13 @@ class DigitReader:
         """`charts` has the map of each digit, `digits` its place, and `labels` its value."""
         scored = int((charts < held_out).sum())
         tokens, known = self._inputs(maps, charts[:1], digits[:1])
-        self._network = network = _Network(tokens.shape[1], tokens.shape[2], known.shape[1])
+        self._network = network = _Network(tokens.shape[1], tokens.shape[2], known.shape[1]).to(maps.device)
+        labels = labels.to(maps.device)
 
         # Drawing new noise would take as long as the step itself.
-        jitter = torch.randn(4 * _BATCH, *tokens.shape[1:]).mul(_JITTER * maps[:16].float().std()).to(maps)
+        jitter = (
+            torch.randn(4 * _BATCH, *tokens.shape[1:]).mul(_JITTER * maps[:16].float().std().cpu()).to(maps)
+        )
 
         def loss() -> Tensor:
             rows = torch.randint(scored, len(labels), (_BATCH,))
@@ -152,10 +159,16 @@ class PixelReader(DigitReader):
     """
 
     def __init__(
-        self, maps: FeatureMaps, practice: Iterable[Chart], held_out: int, steps: int, decoder: Regression
+        self,
+        maps: FeatureMaps,
+        practice: Iterable[Chart],
+        held_out: int,
+        steps: int,
+        device: torch.device,
+        decoder: Regression,
     ) -> None:
         self._decoder, self._patch = decoder, -(-_DRAWN_SIDE // max(maps.grid))
-        super().__init__(maps, practice, held_out, steps)
+        super().__init__(maps, practice, held_out, steps, device)
 
     def _map(self, message: Received) -> Tensor:
         """Each cell's grey pixels follow its token."""
@@ -171,7 +184,9 @@ class PixelReader(DigitReader):
         cells, within = pixels // self._patch, pixels % self._patch
         channels = first + within[..., 0] * self._patch + within[..., 1]
         crops = maps[charts[:, None], cells[..., 0], cells[..., 1], channels].float()
-        return tokens, torch.cat([known, functional.layer_norm(crops, crops.shape[1:], eps=1e-3)], dim=1)
+        return tokens, torch.cat(
+            [known.to(crops), functional.layer_norm(crops, crops.shape[1:], eps=1e-3)], dim=1
+        )
 
 
 class UnplacedReader(DigitReader):
@@ -185,10 +200,16 @@ class UnplacedReader(DigitReader):
     """
 
     def __init__(
-        self, maps: FeatureMaps, practice: Iterable[Chart], held_out: int, steps: int, misplacement: float
+        self,
+        maps: FeatureMaps,
+        practice: Iterable[Chart],
+        held_out: int,
+        steps: int,
+        device: torch.device,
+        misplacement: float,
     ) -> None:
         self._misplacement = misplacement
-        super().__init__(maps, practice, held_out, steps)
+        super().__init__(maps, practice, held_out, steps, device)
 
     def _inputs(self, maps: Tensor, charts: Tensor, digits: Tensor) -> tuple[Tensor, Tensor]:
         cells = (digits[:, :2] * self._grid).long()
@@ -241,6 +262,7 @@ def reader_for(
     intercepted: Received,
     practice: Iterable[Chart],
     budget: Budget,
+    device: torch.device,
 ) -> DigitReader:
     """Train the reader that suits messages like the `intercepted` one.
 
@@ -250,7 +272,7 @@ def reader_for(
     maps, held_out = FeatureMaps(examples), max(1, min(len(examples) // 4, budget.practice // 40))
     misplacement = maps.misplacement(examples[-8:]) if intercepted.cells is None else 0.0
     if misplacement > _WELL_PLACED:
-        return UnplacedReader(maps, practice, held_out, budget.reader_steps, misplacement)
+        return UnplacedReader(maps, practice, held_out, budget.reader_steps, device, misplacement)
     if decoder := _linear_decoder(maps, examples, pictures):
-        return PixelReader(maps, practice, held_out, budget.reader_steps, decoder)
-    return DigitReader(maps, practice, held_out, budget.reader_steps)
+        return PixelReader(maps, practice, held_out, budget.reader_steps, device, decoder)
+    return DigitReader(maps, practice, held_out, budget.reader_steps, device)
