@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from fnmatch import fnmatch
 from functools import cache
 from pathlib import Path
 
@@ -97,17 +98,25 @@ def _fetch_if_there(repository: str, commit: str, file: str) -> None:
             raise
 
 
-def _fetch_settings(repository: str, commit: str) -> None:
+def _fetch_settings(repository: str, folder: Path) -> None:
     """Fetch all of a model's settings, as `weights_digest` reads them; with no listing, the standard ones."""
     from huggingface_hub import get_cached_repo_tree, snapshot_download
     from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
-    snapshot_download(repository, revision=commit, allow_patterns=_SETTINGS)
-    try:
-        get_cached_repo_tree(repository, revision=commit)
-    except CachedRepoTreeNotFoundError:
+    def listed() -> list[str] | None:
+        try:
+            paths = [file.path for file in get_cached_repo_tree(repository, revision=folder.name)]
+        except CachedRepoTreeNotFoundError:
+            return None
+        return [path for path in paths if any(fnmatch(path, pattern) for pattern in _SETTINGS)]
+
+    known = listed()
+    if known and all((folder / path).is_file() for path in known):
+        return
+    snapshot_download(repository, revision=folder.name, allow_patterns=_SETTINGS)
+    if listed() is None:
         for file in _STANDARD_SETTINGS.split():
-            _fetch_if_there(repository, commit, file)
+            _fetch_if_there(repository, folder.name, file)
 
 
 @cache
@@ -122,7 +131,7 @@ def _snapshot(name: str) -> Path:
             config = hf_hub_download(repository, "config.json", revision=revision)
         folder = Path(config).parent
         try:
-            _fetch_settings(repository, folder.name)
+            _fetch_settings(repository, folder)
         except OSError:
             # With no network, or a cache that is read-only, a model that was downloaded serves as it is.
             if not any(any(folder.glob(pattern)) for pattern in _WEIGHTS):
