@@ -22,6 +22,7 @@ NAMES = [
     "nothing_to_see",
     "gate",
     "leakage",
+    "large_sets",
     "redaction",
 ]
 

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -67,14 +68,20 @@ def best_times(*works: Callable[[], object], repeats: int = 3) -> list[float]:
     ]
 
 
-def command(workdir: Path, *overrides: str) -> tuple[float, float]:
-    """Run run.py in a new process, and return its seconds and its peak resident memory in GB."""
+def process(*arguments: str) -> tuple[float, float]:
+    """Run Python in a new process, and return its seconds and its peak resident memory in GB."""
     start, peak = time.perf_counter(), 0
-    arguments = [sys.executable, str(ROOT / "run.py"), *overrides, f"workdir='{workdir}'"]
-    with psutil.Popen(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
-        while process.poll() is None:
-            peak = max(peak, process.memory_info().rss)
+    with tempfile.TemporaryFile("w+") as errors:
+        child = psutil.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL, stderr=errors, cwd=ROOT)
+        while child.poll() is None:
+            peak = max(peak, child.memory_info().rss)
             time.sleep(0.05)
-        if process.returncode:
-            raise RuntimeError(process.stderr.read())
+        if child.returncode:
+            errors.seek(0)
+            raise RuntimeError(errors.read())
     return time.perf_counter() - start, peak / 1e9
+
+
+def command(workdir: Path, *overrides: str) -> tuple[float, float]:
+    """Do the same with run.py."""
+    return process("run.py", *overrides, f"workdir='{workdir}'")

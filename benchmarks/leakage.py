@@ -1,29 +1,107 @@
-"""How long the default `measure_leakage` takes on ResNet-18's layer2, behind noise, with 48 pictures."""
+"""What the parts of `measure_leakage` cost beside the encoder's own passes, and what a comparison shares."""
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
 
 import timm
 import torch
+from torch import Tensor, nn
 from torchvision.transforms import Normalize
 
 import bodhi_exp
-from benchmarks.common import Row, coco_root, seconds
+from benchmarks.common import Row, best_times, coco_root, seconds
+from bodhi_exp.attacks.learning import fast_precision
+from bodhi_exp.attacks.pixels.optimisation import PixelOptimiser
+from bodhi_exp.attacks.scenario import Scenario, requests_of
+from bodhi_exp.backbones.base import IMAGENET_MEAN, IMAGENET_STD
+from bodhi_exp.tasks.study import Study
 
-BOUNDS = {"standard": 200, "quick": 35}  # in seconds, on two cores with bfloat16
+_STEPS, _CPU = 20, torch.device("cpu")
+
+
+def resnet(name: str, **options: object) -> nn.Module:
+    model = timm.create_model(f"{name}.a1_in1k", pretrained=True, **options)
+    return nn.Sequential(Normalize(IMAGENET_MEAN, IMAGENET_STD), model).eval()
+
+
+def noise(scale: float) -> Callable[[Tensor], Tensor]:
+    return lambda features: features + scale * torch.randn_like(features)
+
+
+def _scenario(model: nn.Module, images: Sequence[Path], layer: str | None = None) -> Scenario:
+    study = Study.of(model, images, {}, None, None, "cpu")
+    return study.scenario(study.client(layer, None), 0)
+
+
+def _encoding(name: str, images: Sequence[Path]) -> Row:
+    """From the files to the messages. The bare pass starts from tensors, at its best size of batch."""
+    model, pixels = resnet(name, num_classes=0, global_pool=""), torch.rand(len(images), 3, 224, 224)
+    scenarios = [_scenario(model, images) for _ in range(3)]
+    for scenario in scenarios:
+        scenario.pipeline.encoder.batch_size  # noqa: B018  # the trial of batches is paid once, whatever their number
+
+    def send() -> None:
+        scenario = scenarios.pop()
+        scenario.as_sent(scenario.images)
+
+    @torch.no_grad()
+    def forward(size: int) -> None:
+        deque(map(model, pixels.split(size)), 0)
+
+    ours, *bare = best_times(send, *(partial(forward, size) for size in (4, 16)))
+    detail = f"{ours:.2f} s, {min(bare):.2f} s"
+    return Row(f"Encoding with {name}, share of the bare throughput", min(bare) / ours, 0.9, True, detail)
+
+
+def _pixel_steps(images: Sequence[Path]) -> Iterator[Row]:
+    model = resnet("resnet18")
+    scenario = _scenario(model, images[:12], "layer2")
+    view = scenario.view(requests_of(scenario.images[4:]), scenario.intercept(scenario.images[:4]))
+    own, pixels = list(view.practise(view.public)), torch.rand(4, 3, 224, 224)
+    optimiser = PixelOptimiser(view.white_box(), view.common_grid(), own, own)
+    front = nn.Sequential(model[0], *list(model[1].children())[:6])
+
+    def passes(*, as_attacker: bool) -> None:
+        layout = torch.channels_last if as_attacker else torch.contiguous_format
+        batch = pixels.clone(memory_format=layout).requires_grad_()
+        for _ in range(_STEPS):
+            with fast_precision(_CPU) if as_attacker else torch.enable_grad():
+                output = front(batch)
+            torch.autograd.grad(output.float().square().sum(), batch)
+
+    ours, *bare = best_times(
+        lambda: optimiser(list(pixels), list(view.intercepted), _STEPS),
+        partial(passes, as_attacker=False),
+        partial(passes, as_attacker=True),
+    )
+    for kind, taken in zip(
+        ("as the model is given", "in the attacker's precision and layout"), bare, strict=True
+    ):
+        detail = f"{1e3 * ours / _STEPS:.0f} ms, {1e3 * taken / _STEPS:.0f} ms"
+        yield Row(f"A step on the pixels, times the bare passes {kind}", ours / taken, 1.15, False, detail)
+
+
+def _comparison(images: Sequence[Path]) -> Row:
+    model, options = resnet("resnet18"), {"layer": "layer2", "effort": "quick"}
+    defences = {
+        "int8": "int8",
+        "int4": "int4",
+        **{f"noise {scale}": noise(scale) for scale in (0.25, 0.5, 1)},
+    }
+    apart = sum(
+        seconds(partial(bodhi_exp.measure_leakage, model, images, one, **options))
+        for one in defences.values()
+    )
+    together = seconds(partial(bodhi_exp.compare_defences, model, images, defences, **options))
+    detail = f"{together:.0f} s, {apart:.0f} s"
+    return Row("A comparison of five defences, share of five calls", together / apart, 0.6, False, detail)
 
 
 def measure() -> Iterator[Row]:
     images = sorted((coco_root() / "val2017").glob("*.jpg"))[:48]
-    classifier = timm.create_model("resnet18.a1_in1k", pretrained=True)
-    model = torch.nn.Sequential(Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), classifier)
-
-    def noise(features: torch.Tensor) -> torch.Tensor:
-        return features + 0.5 * torch.randn_like(features)
-
-    for effort in reversed(BOUNDS):
-        taken = seconds(
-            lambda e=effort: bodhi_exp.measure_leakage(model, images, noise, effort=e, layer="layer2")
-        )
-        yield Row(
-            f"Seconds for measure_leakage, effort={effort}", taken, BOUNDS[effort], False, "48 pictures"
-        )
+    yield _encoding("resnet50", images)
+    yield _encoding("resnet18", images)
+    yield from _pixel_steps(images)
+    yield _comparison(images)

@@ -37,9 +37,9 @@ def measure() -> Iterator[Row]:
             repeats=5,
         )
     for work, seconds, target in [
-        ("--help", helping, 0.4),
+        ("--help", helping, 0.25),
         ("A dry run of 300 cells", dry, 8),
-        ("The default audit from a warm cache", warm, 1.6),
+        ("The default audit from a warm cache", warm, 1.4),
     ]:
         yield Row(
             f"{work}, times the imports",

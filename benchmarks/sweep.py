@@ -25,7 +25,7 @@ def measure() -> Iterator[Row]:
     cold = sum(_fresh(*audits, "task.probe_factor=0.98", f"K={k}") for k in (2, 8)) / 2
     grid = _fresh("experiment=ablation_grid", *audits)
     detail = f"{grid:.0f} s from a cold cache; one cold run {cold:.1f} s"
-    yield Row("The grid's audits, share of 135 cold runs", grid / (CELLS * cold), 0.05, False, detail)
+    yield Row("The grid's audits, share of 135 cold runs", grid / (CELLS * cold), 0.04, False, detail)
 
     cold = _fresh(*data, "task.probe_factor=0.98", "task.tradeoff=true", "task.settings.shortfall=true")
     for preset in ("ablation_grid", "tradeoff"):

@@ -16,7 +16,7 @@ from benchmarks.gpu.results import Check, NotRun
 from benchmarks.gpu.sizes import Sizes
 from bodhi_exp.core.devices import free_gpu_memory
 
-SECTIONS = ["kernels", "extraction", "vlms", "pruner", "nccl", "split"]
+SECTIONS = ["kernels", "extraction", "vlms", "pruner", "attacks", "nccl", "split"]
 FAILED, NO_GPU = 1, 2
 
 
