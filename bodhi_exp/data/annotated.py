@@ -1,4 +1,7 @@
-"""What the COCO and YOLO readers share: a split, its images, and the objects that are outlined in them."""
+"""What the COCO and YOLO readers share: a split, its images, and the objects that are outlined in them.
+
+A relative `annotations` or `images` is tried from the current folder, and then from the root.
+"""
 
 import re
 from abc import abstractmethod

@@ -1,4 +1,8 @@
-"""Reading arrays from the files that NumPy, safetensors, torch and h5py write. No file's code is ever run."""
+"""Reading arrays from the files that NumPy, safetensors, torch and h5py write. No file's code is ever run.
+
+Nested dicts and HDF5 groups give layer names such as vision/block2. NumPy stores bfloat16 as raw bytes with no
+type, so `precision=bfloat16` reads those, or bfloat16 bits that were saved as 16-bit integers.
+"""
 
 import math
 import pickle

@@ -1,4 +1,14 @@
-"""COCO instances, in the official layout or as an annotation tool exports them."""
+"""COCO instances, in the official layout or as an annotation tool exports them.
+
+- COCO: annotations/instances_SPLIT.json, with the images in SPLIT/.
+- CVAT: the same file, with the images in images/SPLIT/ or images/.
+- Roboflow: SPLIT/_annotations.coco.json, with the images beside it.
+- Label Studio: result.json, with the images in images/.
+- FiftyOne: labels.json or SPLIT/labels.json, with the images in data/ beside it.
+- Others: any JSON file in the root or in annotations/, whose name is the split's.
+
+The data set consists of the images that the file lists. One that is listed twice gets the objects of both entries.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence

@@ -1,4 +1,9 @@
-"""The categories and objects in a COCO file, as annotation tools write them."""
+"""The categories and objects in a COCO file, as annotation tools write them.
+
+Polygons and both forms of run-length encoding are decoded, crowds included. A box with a `rotation`, as CVAT writes
+it, is turned clockwise about its centre. Roboflow makes the project's name the supercategory of every class, so if
+a class has that same name, the concept means only that class.
+"""
 
 import math
 import re

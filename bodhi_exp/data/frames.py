@@ -1,4 +1,9 @@
-"""Pairing a video's pictures with the frame numbers of its annotations."""
+"""Pairing a video's pictures with the frame numbers of its annotations.
+
+- Pictures that are numbered from 1, or cut from a longer video, go by the number in their name, as in 000301.jpg.
+- If they are numbered from 0, the first is frame 1, unless gt.txt has a frame 0.
+- If they are named by time, or numbered in steps that gt.txt does not use, they go in the order of their names.
+"""
 
 import re
 from collections.abc import Collection, Sequence

@@ -1,4 +1,9 @@
-"""Opening any ordinary picture as upright 8-bit RGB."""
+"""Opening any ordinary picture as upright 8-bit RGB.
+
+Transparent areas become white, and of more than three bands the first three are read. A JPEG, PNG, WebP, AVIF, GIF,
+HEIC or DICOM file is recognised even without its suffix. Hidden files, folders such as __MACOSX that archivers add,
+and the workdir are ignored.
+"""
 
 import io
 import unicodedata

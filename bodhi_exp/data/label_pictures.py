@@ -1,4 +1,8 @@
-"""Telling the masks and label maps that lie in a data set's folder from its photographs."""
+"""Telling the masks and label maps that lie in a data set's folder from its photographs.
+
+They are the pictures in Pascal VOC's SegmentationClass and SegmentationObject, in Cityscapes' gtFine and gtCoarse,
+and in trimaps. Elsewhere, a picture's path must have a word such as mask, label, annotations or gt.
+"""
 
 import re
 from collections import defaultdict

@@ -1,6 +1,10 @@
 """The marked pixels of a mask, however a tool saved it.
 
 A mark that is dropped hides a region that got no noise, so in doubt a pixel counts as marked.
+
+The background is 0 in a binary mask or a label map, black in a colour mask, and the transparent part of one that
+has any. In a palette it is index 0, or black if that is at another index. With a page, a frame or a band for each
+object, it is what none of them marks. In a lossy format, it is all that is under half as bright as the brightest.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,9 @@
-"""MOT sequences: MOT17 and MOT20 in the official layout, or as an annotation tool exports them."""
+"""MOT sequences: MOT17 and MOT20 in the official layout, or as an annotation tool exports them.
+
+seqinfo.ini may name another folder than img1/. Boxes are clipped to the frame. MOT17 has three copies of each
+video, and only one is read. Line 1 of gt/labels.txt names class 1. Without that file, pedestrians, riders, static
+people and crowds (1, 2, 7 and 13) are all `person`, even in rows that are flagged to be ignored.
+"""
 
 import re
 from collections import defaultdict

@@ -1,4 +1,8 @@
-"""The values that are shown as black and as white, in pictures of more than 8 bits."""
+"""The values that are shown as black and as white, in pictures of more than 8 bits.
+
+The scale is judged from the bits that the whole data set uses, whatever the limit or the split. Floats have a scale
+of their own, usually 0 to 1. A range that the user states saves decoding every picture first.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

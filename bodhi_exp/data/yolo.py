@@ -1,4 +1,8 @@
-"""YOLO labels: for each image, a text file with a box, a polygon or an oriented box on each line."""
+"""YOLO labels: for each image, a text file with a box, a polygon or an oriented box on each line.
+
+A confidence and a track id may follow a box, or keypoints if data.yaml has `kpt_shape`. A confidence may follow a
+polygon. The first 200 label files are checked for rows that could be misread.
+"""
 
 import os
 from collections.abc import Collection, Sequence

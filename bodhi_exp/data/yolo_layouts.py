@@ -1,4 +1,8 @@
-"""Where the images, labels and class names of a YOLO data set are."""
+"""Where the images, labels and class names of a YOLO data set are.
+
+Splits come from data.yaml, or from folders such as images/val/, valid/ and obj_train_data/. An image's label file
+lies beside it, or at the same path under labels/ as the image has under images/.
+"""
 
 import re
 from collections.abc import Iterator

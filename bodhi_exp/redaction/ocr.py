@@ -1,6 +1,9 @@
 """Redaction of text and barcodes, by optical character recognition (OCR).
 
 It stands in for VisShield, whose weights are not published.
+
+A picture is searched in overlapping tiles at its full size, or enlarged if it is small, and then at ever coarser
+scales for large print. The barcodes include EAN-13, Code 128, Data Matrix, Aztec and PDF417.
 """
 
 import re

@@ -1,4 +1,14 @@
-"""A run's memory, calculated from the model's shapes. Nothing is loaded, and nothing is measured."""
+"""A run's memory, calculated from the model's shapes. Nothing is loaded, and nothing is measured.
+
+Training saves memory in three ways, none of which changes a result. If the clients times the batch size is 16 or
+more, clients keep only each layer's input, and recompute the rest. If the batch size is also 8 or more, a server
+across a cut does so too, and calls the clients one at a time. A party that shares a GPU frees its spare memory
+whenever it waits.
+
+The estimate assumes a fused attention kernel, and allows 0.75 GB for each process. If images differ in their number
+of tokens, it takes the largest among eight. On small models on a CPU, the tests find that weights and adapters
+agree exactly, that a layer's saved tensors agree within 2%, and that a round's peak stays below the estimate.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,12 @@
-"""The well-known ways to nest questions in a record: conversations, and several questions under one image."""
+"""The well-known ways to nest questions in a record: conversations, and several questions under one image.
+
+- `conversations` with `from` and `value`, `messages` with `role` and `content`, or `texts` with `user` and
+  `assistant`. Each exchange is one question, without <image> and LLaVA's short-answer instruction.
+- `qas` or `qa_pairs` under each image, as in Visual Genome and Visual7W.
+
+A table also reads a list under `data` or `questions`, records by their ids, A-OKVQA's `direct_answers`, and
+ChartQA's `query` and `label`. `image_id` or `image_filename` may name the image.
+"""
 
 import re
 from collections.abc import Iterator

@@ -1,4 +1,8 @@
-"""A benchmark in either of its forms: the authors' files, or a Parquet release on disk or on the Hub."""
+"""A benchmark in either of its forms: the authors' files, or a Parquet release on disk or on the Hub.
+
+A download leaves out VQAv2's test shards, which have no answers, and GQA's answerless and `_all` parts. The Hub's
+VQAv2 calls val2014 `validation`, and either name works in both forms.
+"""
 
 from abc import abstractmethod
 from collections import defaultdict

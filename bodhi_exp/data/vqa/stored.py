@@ -1,4 +1,8 @@
-"""Questions that are parsed once, and then taken from the cache one image at a time."""
+"""Questions that are parsed once, and then taken from the cache one image at a time.
+
+They are stored under the content of their files, so a changed file is always read again. Later runs only checksum
+the files. The annotations of `dataset.masks` and `coco_questions` are parsed in every run.
+"""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

@@ -1,4 +1,9 @@
-"""A user's own questions, in one table."""
+"""A user's own questions, in one table.
+
+An image may be named without its suffix, or by its COCO number. It must then match exactly one file in or below the
+images' folder. Parquet can embed the images. Answers such as None, NA and 007 stay text. Several go in a list, a
+tuple or a set, under `answer` or `answers`, but under `answer` a list of numbers in a text cell is one answer.
+"""
 
 import re
 from collections import defaultdict

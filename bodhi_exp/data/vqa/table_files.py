@@ -1,4 +1,8 @@
-"""Reading records from CSV, JSON, JSON Lines and Parquet files."""
+"""Reading records from CSV, JSON, JSON Lines and Parquet files.
+
+Text may have any usual delimiter, and headers in any case. A TSV needs no quoting. JSON may have any `orient` of
+pandas' `to_json` but `values`.
+"""
 
 import csv
 import io
