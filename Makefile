@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 WORKDIR ?= outputs
 
-.PHONY: run install test test-quick lint ui bench gpu-check reproduce
+.PHONY: run picture install test test-quick lint docs ui bench gpu-check reproduce
 
 # Each of these files marks that .venv has what the name says.
 .venv/.core: EXTRAS =
@@ -15,6 +15,9 @@ WORKDIR ?= outputs
 
 run: .venv/.core
 	$(BIN)/python run.py $(ARGS)
+
+picture: .venv/.core
+	$(BIN)/python -m benchmarks.depths $(ARGS)
 
 install: .venv/.extras
 
@@ -32,6 +35,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.dev
+	$(BIN)/python -m tests.docs.settings_page
 
 ui: .venv/.core
 	$(BIN)/python run.py task=ui workdir="$(WORKDIR)" $(ARGS)

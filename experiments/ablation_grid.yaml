@@ -1,4 +1,6 @@
 # @package _global_
+# The Bodhi VLM paper's ablation grid: 135 audits over `epsilon`, `tau`, `K` and five seeds.
+
 task:
   probe_factor: 0.98
   tradeoff: true

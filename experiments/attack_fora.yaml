@@ -1,5 +1,6 @@
 # @package _global_
-# the paper's FORA result. Give pruning.checkpoint, dataset and dataset.root.
+# QPriv-VL's FORA result. Give `pruning.checkpoint`, `dataset` and `dataset.root`.
+
 defaults:
   - override /task: attack
   - override /attack: fora

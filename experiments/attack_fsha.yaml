@@ -1,5 +1,6 @@
 # @package _global_
-# the paper's FSHA result. Give pruning.checkpoint, dataset and dataset.root.
+# QPriv-VL's FSHA result. Give `pruning.checkpoint`, `dataset` and `dataset.root`.
+
 defaults:
   - override /task: attack
   - override /attack: fsha

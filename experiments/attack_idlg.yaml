@@ -1,5 +1,6 @@
 # @package _global_
-# the paper's iDLG result. Give pruning.checkpoint, dataset and dataset.root.
+# QPriv-VL's iDLG result. Give `pruning.checkpoint`, `dataset` and `dataset.root`.
+
 defaults:
   - override /task: attack
   - override /attack: idlg

@@ -1,5 +1,7 @@
 # @package _global_
-# the paper's MIA result, which infers whether a question is yes/no. Give pruning.checkpoint, dataset and dataset.root.
+# QPriv-VL's membership result, which infers whether a question is yes/no. Give `pruning.checkpoint`, `dataset` and
+# `dataset.root`.
+
 defaults:
   - override /task: attack
   - override /attack: attribute

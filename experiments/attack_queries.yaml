@@ -1,5 +1,6 @@
 # @package _global_
-# What does a conversation leak that one question does not? The scales suit SmolVLM, whose tokens have a spread of 4.
+# Re-identification against 1, 4 and 16 queries. The noise's scales suit SmolVLM, whose tokens have a spread of 4.
+
 defaults:
   - override /task: attack
   - override /mechanism: gaussian

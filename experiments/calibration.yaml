@@ -1,4 +1,6 @@
 # @package _global_
+# How often the audit raises a false alarm, or catches a fault.
+
 defaults:
   - override /task: calibration
   - _self_

@@ -1,4 +1,6 @@
 # @package _global_
+# What each part of the grouping changes. Give `dataset.root`.
+
 defaults:
   - override /dataset: coco
   - _self_

@@ -1,5 +1,6 @@
 # @package _global_
-# The paper's model, schedule and parties, for a GPU. Give dataset and dataset.root.
+# QPriv-VL's model, schedule and parties, for a GPU. Give `dataset` and `dataset.root`.
+
 defaults:
   - override /task: finetune
   - override /vlm: llava

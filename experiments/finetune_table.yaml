@@ -1,6 +1,7 @@
 # @package _global_
-# Paradigm against policy. Give pruning.checkpoint, dataset and dataset.root.
-# For the control, add paradigm=centralized task.shuffle_images=true.
+# Each paradigm of fine-tuning against each pruning policy. Give `pruning.checkpoint`, `dataset` and `dataset.root`.
+# For the control, add `paradigm=centralized task.shuffle_images=true`.
+
 defaults:
   - override /task: finetune
   - _self_

@@ -1,5 +1,7 @@
 # @package _global_
-# Prune, add noise, or both? The defences and the attacks are listed in conf/task/frontier.yaml.
+# Prune, add noise, or both? It runs the defences and the attacks of `task=frontier` on up to 128 images. Give
+# `pruning.checkpoint`, or `sensitivity_data.root` to train a pruner first.
+
 defaults:
   - override /task: frontier
   - _self_

@@ -1,5 +1,6 @@
 # @package _global_
-# What does a codec cost, and what does it hide? Give public_images for better statistics than the built-in ones.
+# What does a codec cost, and what does it hide? Give `public_images` for better statistics than the built-in ones.
+
 defaults:
   - /codec@task.defences.int8.codec: int8
   - /codec@task.defences.int4.codec: int4

@@ -1,6 +1,7 @@
 # @package _global_
-# Which defence hides a planted code and keeps the model useful? Give dataset.root, and pruning.checkpoint or
-# sensitivity_data.root. Half of the images are for the settings that are tuned, and all are scored on the others.
+# Which defence hides a planted code and keeps the model useful? It tunes on 64 images of VQAv2, and scores 64 others.
+# Give `dataset.root`, and `pruning.checkpoint` or `sensitivity_data.root`.
+
 defaults:
   - /pruning@task.defences.random.pruning: random
   - /pruning@task.defences.divprune.pruning: divprune

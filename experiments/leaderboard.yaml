@@ -1,5 +1,7 @@
 # @package _global_
-# Every built-in defence against a planted code, on the same pictures. Give dataset.root and pruning.checkpoint.
+# Every built-in defence against a planted code. It tunes on 20 images of VQAv2, and scores 80 others. Give
+# `dataset.root` and `pruning.checkpoint`.
+
 defaults:
   - frontier_secrets
   - /pruning@task.defences.uniform.pruning: uniform

@@ -1,4 +1,7 @@
 # @package _global_
+# Does the audit catch too little noise, whatever its size? The declared noise is 0.1, 1 or 10 times the features'
+# spread, and 100%, 90% or 50% of it is applied.
+
 defaults:
   - override /mechanism: wrong_scale
   - _self_

@@ -1,4 +1,6 @@
 # @package _global_
+# The effect of the grouping, against that of the noise's scale.
+
 hydra:
   mode: MULTIRUN
   sweeper:

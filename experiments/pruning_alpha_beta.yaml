@@ -1,5 +1,7 @@
 # @package _global_
-# Utility against privacy (the paper's Figure 10). Give pruning.checkpoint, dataset and dataset.root.
+# Utility against privacy, over DTP's alpha and beta (QPriv-VL's Figure 10). Give `pruning.checkpoint`, `dataset` and
+# `dataset.root`.
+
 defaults:
   - override /task: prune
   - override /pruning: dtp

@@ -1,6 +1,7 @@
 # @package _global_
-# The paper's fixed ratios, selected as its code does: top-k by utility alone, positions renumbered.
-# Give pruning.checkpoint, dataset and dataset.root. For its adaptive ratio, run task=prune pruning=paper.
+# QPriv-VL's fixed ratios, selected as its code does. Give `pruning.checkpoint`, `dataset` and `dataset.root`. For its
+# adaptive ratio, run `task=prune pruning=paper`.
+
 defaults:
   - override /task: prune
   - override /pruning: fixed

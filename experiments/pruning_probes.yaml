@@ -1,6 +1,7 @@
 # @package _global_
-# Off-topic questions, the sensitive subset and the exclusion ratio (the paper's Table V).
-# Give pruning.checkpoint, dataset and dataset.root.
+# DTP on off-topic questions and on the most sensitive images (QPriv-VL's Table V). Give `pruning.checkpoint`,
+# `dataset` and `dataset.root`.
+
 defaults:
   - override /task: prune
   - override /pruning: dtp

@@ -1,5 +1,6 @@
 # @package _global_
-# Accuracy against tokens for every policy. Give pruning.checkpoint, dataset and dataset.root.
+# Accuracy against tokens for every policy. Give `pruning.checkpoint`, `dataset` and `dataset.root`.
+
 defaults:
   - override /task: prune
   - override /pruning: dtp

@@ -1,7 +1,7 @@
 # @package _global_
-# A pruner that was trained on VQAv2, used unchanged on VQA-RAD. Make it with
-#   task=train_dtp dataset=vqav2 dataset.root=DIR sensitivity_data.root=COCO_DIR
-# then give pruning.checkpoint, and VQA-RAD's folder as dataset.root.
+# A pruner that was trained on VQAv2, used unchanged on VQA-RAD. Give `pruning.checkpoint`, and VQA-RAD's folder as
+# `dataset.root`.
+
 defaults:
   - override /task: prune
   - override /pruning: dtp

@@ -1,6 +1,7 @@
 # @package _global_
-# The recommended defence: blank all text and barcodes, then send under 8 kB. It does not hide which photograph it was.
-# Add task=attack or task=finetune to attack it or to train behind it.
+# The recommended defence, which blanks the text and barcodes that it detects, and then sends under 8 kB. It does not
+# hide which photograph it was. Add `task=attack` to attack it, or `task=finetune` to train behind it.
+
 defaults:
   - override /task: prune
   - override /redaction: ocr

@@ -1,4 +1,6 @@
 # @package _global_
+# The audit on ten folds of COCO. Give `dataset.root`.
+
 defaults:
   - override /dataset: coco
   - _self_

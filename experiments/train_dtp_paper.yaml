@@ -1,7 +1,8 @@
 # @package _global_
-# The paper's training settings, on its six data sets. Give each dataset.parts.NAME.root, or leave a part
-# out with ~dataset.parts.NAME, and give sensitivity_data.root. The paper's models need size=full vlm=llava.
-# The teacher and the oracle stay ours: those of the paper's code carry no signal (docs/pruning.md).
+# QPriv-VL's training settings, on its six data sets, with [our teacher and oracle](docs/reference/training.md#differences-from-the-paper).
+# Give `sensitivity_data.root` and each `dataset.parts.NAME.root`, or leave a part out with `~dataset.parts.NAME`. The
+# paper's models need `size=full vlm=llava`.
+
 defaults:
   - override /task: train_dtp
   - override /dataset: mixed

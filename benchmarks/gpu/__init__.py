@@ -1,1 +1,4 @@
-"""Checks CUDA against the CPU, and measures speed, on random models of the real sizes. See docs/gpu.md."""
+"""Checks CUDA against the CPU, and measures speed, on random models of the real sizes.
+
+See docs/reference/running.md.
+"""

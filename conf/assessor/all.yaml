@@ -1,3 +1,5 @@
+# Every assessor but `paper_bas`.
+
 defaults:
   - empa@members.empa
   - chi_square@members.chi_square
@@ -10,3 +12,5 @@ defaults:
   - _self_
 
 _target_: bodhi_exp.assessors.base.Several
+
+# members: The assessors, each with its own keys, as in `assessor.members.empa.max_iter`.

@@ -1,1 +1,3 @@
+# As in chi_square.
+
 _target_: bodhi_exp.assessors.baselines.Mmd

@@ -1,14 +1,18 @@
+# The feature-space hijacking attack: a malicious server trains the client to send what it can decode.
+
 defaults:
   - _self_
   - override /paradigm@_global_.paradigm: split
 
 _target_: bodhi_exp.attacks.fsha.Fsha
-steps: 300  # batches on which the victim is steered, at schedule.batch_size and schedule.learning_rate
-pilot_steps: null  # training steps of the server's own encoder, the pilot; null is as many as steps
+steps: 300
+# pilot_steps, pilot_rate: The training steps and the learning rate of the pilot: the server's own encoder, towards
+# which it steers the client. `null` is as many as `steps`.
+pilot_steps: null
 pilot_rate: 3.0e-4
-prune_in_training: true  # false steers an unpruned client, which prunes only afterwards
+prune_in_training: true
 side: 224
-public_images: null  # a folder of further pictures to learn from
-views: 0  # cropped, mirrored and recoloured views to add of each public image; each one is encoded
+public_images: null
+views: 0
 effort: ${effort}
-judge: auto  # the model that scores likeness: a DINOv2's or a ViT's Hub name or folder; null scores none
+judge: auto

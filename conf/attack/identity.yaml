@@ -1,4 +1,9 @@
+# Tells who is pictured, going by other photographs of them.
+
 _target_: bodhi_exp.attacks.identity.Identity
-classes: null  # a table with the columns subject and class, for the score within a class
-gallery: 512  # the most photographs that are used, unless subjects are planted; null is all, whose cost grows with their square
-layer: null  # attack this layer of a backbone: its name, or middle; null is the last
+# A table with the columns `subject` and `class`, for the score within a class.
+classes: null
+# The most photographs that are used, unless subjects are planted. `null` is all, whose cost grows with the square
+# of their number.
+gallery: 512
+layer: null

@@ -1,15 +1,23 @@
+# Improved deep leakage from gradients: fits one example's answer and visual tokens to its gradient.
+
 defaults:
   - _self_
   - override /paradigm@_global_.paradigm: federated
 
 _target_: bodhi_exp.attacks.idlg.Idlg
-images: 12  # how many images are attacked
-earlier_steps: 4  # with no adapter, the model first trains for so many steps; before the first, A has no gradient
-unmixing_steps: 300  # for each image whose tokens' span the gradient shows
-steps: 30  # steps of gradient matching, for any other image
-candidates: 8  # how many common answers are tried
+# The most images that are attacked. For `span` they are also the gallery, which must be large enough for two
+# updates.
+images: 12
+# With no adapter, the model first trains for so many steps on public examples. Before the first, LoRA's A has no
+# gradient.
+earlier_steps: 4
+# For each victim whose gradient shows the span of its visual tokens.
+unmixing_steps: 300
+steps: 30
+# How many of the commonest public answers are tried.
+candidates: 8
 side: 224
-public_images: null  # a folder of further pictures to learn from
-views: 0  # cropped, mirrored and recoloured views to add of each public image; each one is encoded
+public_images: null
+views: 0
 effort: ${effort}
-judge: auto  # the model that scores likeness: a DINOv2's or a ViT's Hub name or folder; null scores none
+judge: auto

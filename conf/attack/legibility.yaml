@@ -1,4 +1,6 @@
+# Reads printed codes of four heights.
+
 _target_: bodhi_exp.attacks.legibility.Legibility
-layer: null  # attack this layer of a backbone: its name, or middle; null is the last
-side: null  # heights are given in pixels of a picture that is so many high; null is your own encoder's input, or 224
+layer: null
+side: null
 effort: ${effort}

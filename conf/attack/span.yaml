@@ -1,8 +1,12 @@
+# Tells from a federated client's gradients or update which images and words it trained on.
+
 defaults:
   - _self_
   - override /paradigm@_global_.paradigm: federated
 
 _target_: bodhi_exp.attacks.span.Span
-sees: example  # the gradient of one example; step: of one step of the schedule; round: the client's real update
-round: 2  # the round that is attacked; at the start of round 1, LoRA's matrix B is 0, so A has no gradient
-images: 64  # the largest size of the gallery, whose images are the victims
+# What the server gets: the gradient of one `example` or of one `step`, or the client's update after a `round`.
+sees: example
+# The round that is attacked. At the start of round 1 LoRA's B is zero, so A has no gradient.
+round: 2
+images: 64

@@ -1,4 +1,7 @@
+# As in vip.
+
 _target_: bodhi_exp.backbones.mae.DpCap
-name: ???  # the authors' .pth file
+# Your `.pt` file for YOLO, or the authors' `.pth` file.
+name: ???
 batch_size: 8
 device: ${device}

@@ -1,5 +1,9 @@
+# [An ONNX file](docs/reference/models.md#onnx-files) of your own.
+
 _target_: bodhi_exp.backbones.onnx_file.Onnx
-path: ???  # the .onnx file
-size: null  # a side, or [height, width], if the file leaves them free; null is then 224
-mean: null  # of each channel, if the file expects normalised pixels; otherwise it gets them from 0 to 1
+# The file.
+path: ???
+size: null
+# mean, std: Of each channel, if the file expects normalised pixels.
+mean: null
 std: null

@@ -1,6 +1,13 @@
+# Sends a few learned numbers for each token, with a bounded norm and Gaussian noise of their own.
+
 _target_: bodhi_exp.client.bottleneck.Bottleneck
-width: 16  # numbers for each token
-mu: 2.5  # the greatest distance between two codes, in standard deviations of the noise; null adds none
-clip_scope: image  # or vector, which bounds each token by itself; a cut needs that
-steps: 300  # training steps, on the public images
-bits: null  # 8, 4, 3, 2 or 1 also rounds the numbers
+# The numbers that are sent for each token.
+width: 16
+# The greatest distance between two codes, in standard deviations of the noise. Smaller means more noise, and `null`
+# adds none.
+mu: 2.5
+# Whether that distance is for a whole `image` or for each token's `vector`. A cut needs `vector`.
+clip_scope: image
+# Steps of its training on the public images.
+steps: 300
+bits: null

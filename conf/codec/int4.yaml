@@ -1,2 +1,4 @@
+# As in int8.
+
 _target_: bodhi_exp.client.codecs.Codec
-bits: 4  # bits for each value; each token also takes two bytes for its scale
+bits: 4

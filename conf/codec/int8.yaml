@@ -1,2 +1,4 @@
+# Rounds each value to that many bits. Each token also takes two bytes for its scale.
+
 _target_: bodhi_exp.client.codecs.Codec
-bits: 8  # bits for each value; each token also takes two bytes for its scale
+bits: 8

@@ -1,10 +1,15 @@
+# Yes-or-no questions made from COCO or YOLO annotations, about up to two objects that are in each image and one
+# that is not.
+
 _target_: bodhi_exp.data.vqa.templated.CocoQuestions
 root: ???
-subset: val2017  # null takes all that are there
-avoid: ${concepts}  # never ask about these
-split: auto  # train, test or all: our own division by image
-limit: null  # the most images to use
+subset: val2017
+# Never ask about these objects.
+avoid: ${concepts}
+# As in vqav2.
+split: auto
+limit: null
 skip_unreadable: false
 max_pixels: 80000000
-value_range: null  # black and white in pictures of more than 8 bits, such as [0, 4095]
+value_range: null
 max_file_gb: 2.0

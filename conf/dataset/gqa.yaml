@@ -1,10 +1,13 @@
+# As in vqav2.
+
 _target_: bodhi_exp.data.vqa.gqa.Gqa
-root: ???  # a folder, or hf:lmms-lab/GQA
-subset: null  # an official part, such as testdev_balanced
-split: ${oc.select:vqa_split,auto}  # official; or train, test or all: our own division by image
-limit: null  # the most images to use
+root: ???
+subset: null
+# As in vqav2.
+split: ${oc.select:vqa_split,auto}
+limit: null
 skip_unreadable: false
 max_pixels: 80000000
-value_range: null  # black and white in pictures of more than 8 bits, such as [0, 4095]
+value_range: null
 max_file_gb: 2.0
-encoding: null  # of the text files, such as gbk; null is UTF-8, or a guess that the run names
+encoding: null

@@ -1,9 +1,13 @@
+# Clean pictures, and the copies that your own pipeline perturbed.
+
 _target_: bodhi_exp.data.image_pairs.ImagePairs
-root: ???      # the clean pictures
-observed: ???  # the perturbed ones, under the same names
-masks: null    # marked where noise is declared; null means everywhere
-mask_background: null  # the value or [red, green, blue] of unmarked pixels, if it is not 0
-value_range: null  # black and white in pictures of more than 8 bits, such as [0, 4095]
+root: ???
+observed: ???
+# A folder of pictures that mark where noise is declared. `null` is everywhere.
+masks: null
+# The value, or `[red, green, blue]`, of a mask's unmarked pixels, if it is not 0.
+mask_background: null
+value_range: null
 limit: null
 folds: 1
 fold: 0

@@ -1,12 +1,16 @@
+# Video frames with boxes in the format of the multiple object tracking (MOT) benchmarks.
+
 _target_: bodhi_exp.data.mot.Mot
 root: ???
+# As in coco.
 split: train
-first_frame: null  # the number that gt.txt gives to the first picture, if names do not tell
-encoding: null  # the text encoding, such as gbk, if it is not UTF-8
+# The number that `gt.txt` gives to each sequence's first picture, if the file names do not tell.
+first_frame: null
+encoding: null
 max_file_gb: 2.0
 limit: null
 folds: 1
 fold: 0
 skip_unreadable: false
 max_pixels: 80000000
-value_range: null  # black and white in pictures of more than 8 bits, such as [0, 4095]
+value_range: null

@@ -1,4 +1,6 @@
+# What the clients of a fine-tuning run recorded. Each client counts as one layer.
+
 _target_: bodhi_exp.data.recording.ClientRecording
-root: ???  # a run of task=finetune task.record=true
-limit: null  # the most batches to read of each client
+root: ???
+limit: null
 max_file_gb: 8.0

@@ -1,19 +1,26 @@
+# Your own CSV, JSON, JSON Lines or Parquet table of images, questions and answers.
+
 _target_: bodhi_exp.data.vqa.table.VqaTable
-root: ???  # a CSV, JSON, JSON Lines or Parquet file with the columns image, question and answer
-images: null  # the folder of the images; by default the table's
-score: auto  # or soft, exact, recall
-columns:  # the table's own names, if they are not the usual ones
+root: ???
+images: null
+# How an answer is scored: by [`soft` accuracy](docs/reference/python.md#vqa_accuracy), `exact` match or word
+# `recall`. `auto` is soft with four answers or more, recall where the answer type is `open`, and otherwise exact.
+score: auto
+columns:
+  # columns.image, columns.question, columns.answer, columns.id, columns.split, columns.answer_type: The table's own
+  # name for each column, if it is not a usual one.
   image: null
   question: null
   answer: null
   id: null
   split: null
   answer_type: null
-subset: null  # a value of the table's split column
-split: ${oc.select:vqa_split,auto}  # official; or train, test or all: our own division by image
-limit: null  # the most images to use
+subset: null
+# As in vqav2.
+split: ${oc.select:vqa_split,auto}
+limit: null
 skip_unreadable: false
 max_pixels: 80000000
-value_range: null  # black and white in pictures of more than 8 bits, such as [0, 4095]
+value_range: null
 max_file_gb: 2.0
-encoding: null  # of the text files, such as gbk; null is UTF-8, or a guess that the run names
+encoding: null

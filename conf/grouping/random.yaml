@@ -1,3 +1,5 @@
+# A control: as many vectors as `tda` selects, chosen at random.
+
 defaults:
   - tda
   - _self_

@@ -1,3 +1,5 @@
+# Faulty: one draw is added to all channels of a vector.
+
 defaults:
   - laplace
   - _self_

@@ -1,3 +1,5 @@
+# As in laplace.
+
 defaults:
   - laplace
   - _self_

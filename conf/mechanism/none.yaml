@@ -1,2 +1,4 @@
+# No noise.
+
 _target_: bodhi_exp.mechanisms.noise.NoNoise
-family: laplace  # the noise that it claims to add
+family: laplace

@@ -1,3 +1,5 @@
+# Faulty: every image and layer gets the same draws.
+
 defaults:
   - laplace
   - _self_

@@ -1,3 +1,5 @@
+# Faulty: nothing is clipped. It needs `clip_norm`.
+
 defaults:
   - laplace
   - _self_

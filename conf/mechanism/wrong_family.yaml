@@ -1,3 +1,5 @@
+# Faulty: Gaussian in place of Laplace noise or the reverse, with the same variance.
+
 defaults:
   - laplace
   - _self_

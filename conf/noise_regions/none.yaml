@@ -1,2 +1,4 @@
 # @package _global_
+# Every token gets noise.
+
 noise_regions: null

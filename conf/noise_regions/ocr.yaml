@@ -1,2 +1,6 @@
+# As in annotations.
+
 defaults:
   - /redaction@_here_: ocr
+
+# patterns: As in `redaction`.

@@ -1,8 +1,11 @@
+# The server holds only the middle layers. The client holds the first and the last, and computes the loss.
+
 defaults:
   - federated
   - _self_
 
 _target_: bodhi_exp.training.paradigms.UShaped
-cut: null  # how many decoder layers come before the server's; null is a quarter of the depth
-second_cut: null  # the server's layers end after this many; null is three quarters of the depth
-per_client: false  # leave each client its own adapters, as the paper does
+cut: null
+# The server's layers end after this many. `null` is three quarters.
+second_cut: null
+per_client: false

@@ -1,2 +1,4 @@
 # @package _global_
+# Plants nothing.
+
 plant: null

@@ -1,7 +1,11 @@
 # @package _global_
+# A photograph of one of your subjects.
+
 concepts: [secret]
 
 plant:
   _target_: bodhi_exp.data.plants.Subject
-  root: ???  # a folder for each subject; a labels.csv with the columns subject and class is read too
-  size: [0.33, 0.42]  # the inset's least and greatest share of each side
+  # A folder with a subfolder of two or more photographs for each subject. A `labels.csv` there, with the columns
+  # `subject` and `class`, gives their classes.
+  root: ???
+  size: [0.33, 0.42]

@@ -1,6 +1,10 @@
+# Drops every token that holds an annotated pixel of the concepts.
+
 _target_: bodhi_exp.pruning.annotated.Annotated
-concepts: ${concepts}  # every token that holds a pixel of these is dropped
-margin: 0  # and those within this many cells
+# Whose tokens are dropped.
+concepts: ${concepts}
+# Also drop the tokens within this many cells of those.
+margin: 0
 min_tokens: 1
-stage: after  # drop tokens after the vision encoder; before also paints their pixels grey and encodes again
+stage: after
 keep_positions: true

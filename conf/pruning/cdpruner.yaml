@@ -1,7 +1,13 @@
+# CDPruner: keeps tokens that are diverse and relevant to the question.
+
 _target_: bodhi_exp.pruning.peers.CdPruner
-ratio: 0.6  # the share of tokens that is dropped
+ratio: 0.6
 min_tokens: 16
-stage: after  # drop tokens after the vision encoder; before also paints their pixels grey and encodes again
+stage: after
 keep_positions: true
-text_encoder: null  # for the published rule with vlm=llava: openai/clip-vit-large-patch14-336
-adapted: null  # true is our adaptation to any VLM, false the published rule; null is true unless text_encoder is given
+# The CLIP that LLaVA's vision encoder came from, such as `openai/clip-vit-large-patch14-336`. The published rule
+# needs it.
+text_encoder: null
+# `false` runs the published rule, which needs LLaVA. `true` runs our adaptation, which serves any VLM. `null` runs
+# the published rule where it can.
+adapted: null

@@ -1,5 +1,9 @@
+# DivPrune: keeps tokens that are far from each other by cosine.
+
 _target_: bodhi_exp.pruning.peers.DivPrune
-ratio: 0.6  # the share of tokens that is dropped
+# The share of the tokens that is **dropped**. Inside the decoder, the share that each drop removes of those that
+# reach it, so that 1 withdraws them all.
+ratio: 0.6
 min_tokens: 16
-stage: after  # drop tokens after the vision encoder; before also paints their pixels grey and encodes again
+stage: after
 keep_positions: true

@@ -1,5 +1,11 @@
+# PyramidDrop: drops them in several steps, inside the decoder.
+
 _target_: bodhi_exp.pruning.inside.PyramidDrop
-layers: null  # it drops after each of these decoder layers; null is each quarter of the depth
-ratio: 0.5  # the share that each drop removes of what reaches it
-budget: null  # in place of ratio: the share of the tokens that a layer gets on average
+# A drop comes after each of these numbers of layers. `null` is each quarter of the depth.
+layers: null
+ratio: 0.5
+# As in fastv.
+budget: null
 keep_positions: false
+
+# +min_tokens, +stage: As in fastv.

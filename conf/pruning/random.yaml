@@ -1,5 +1,7 @@
+# Keeps a random set, which is drawn once for each image.
+
 _target_: bodhi_exp.pruning.baselines.Random
-ratio: 0.6  # the share of tokens that is dropped
+ratio: 0.6
 min_tokens: 16
-stage: after  # drop tokens after the vision encoder; before also paints their pixels grey and encodes again
+stage: after
 keep_positions: true

@@ -1,5 +1,7 @@
+# Keeps an even lattice.
+
 _target_: bodhi_exp.pruning.baselines.Uniform
-ratio: 0.6  # the share of tokens that is dropped
+ratio: 0.6
 min_tokens: 16
-stage: after  # drop tokens after the vision encoder; before also paints their pixels grey and encodes again
+stage: after
 keep_positions: true

@@ -1,6 +1,9 @@
+# VisionZip: keeps the tokens that the vision encoder attends to most, and merges the rest into a few, which make up
+# 16% of those sent.
+
 _target_: bodhi_exp.pruning.peers.VisionZip
-ratio: 0.6  # the share of tokens that is dropped
+ratio: 0.6
 min_tokens: 16
-stage: after  # the only choice, since the dropped tokens are merged into those that are sent
+stage: after
 keep_positions: true
-adapted: null  # true is our adaptation to any VLM, false the published rule; null is false only with vlm=llava
+adapted: null

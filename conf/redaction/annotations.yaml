@@ -1,3 +1,5 @@
+# The boxes around the data set's annotations of the concepts.
+
 _target_: bodhi_exp.redaction.annotations.Annotations
 concepts: ${concepts}
-margin: 0.01  # each box grows by this share of the image's side
+margin: 0.01

@@ -1,2 +1,7 @@
+# Paints nothing, and shrinks the image.
+
 _target_: bodhi_exp.redaction.downscale.Downscale
-side: 128  # the picture is shrunk until its longer side has at most so many pixels; nothing is blanked
+# The most pixels along the longer side.
+side: 128
+
+# +margin: It has no boxes to grow.

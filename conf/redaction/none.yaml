@@ -1,2 +1,4 @@
 # @package _global_
+# Paints nothing.
+
 redaction: null

@@ -1,3 +1,6 @@
+# All text, barcodes and QR codes, whether or not they can be read. It needs the extra `ocr`.
+
 _target_: bodhi_exp.redaction.ocr.Ocr
-patterns: null  # all text and barcodes. With a list of regular expressions, a legible line that matches none is sent
-margin: 0.01  # each box grows by this share of the image's side
+# Regular expressions, which ignore case. If given, a line that is read clearly and matches none of them is sent.
+patterns: null
+margin: 0.01

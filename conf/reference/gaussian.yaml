@@ -1,3 +1,5 @@
+# As in laplace.
+
 defaults:
   - auto
   - _self_

@@ -1,5 +1,8 @@
+# Noise of that family.
+
 defaults:
   - auto
   - _self_
 
+# The declared distribution.
 family: laplace

@@ -1,2 +1,4 @@
 # @package _global_
+# No such term.
+
 regulariser: null

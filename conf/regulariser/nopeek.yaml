@@ -1,2 +1,4 @@
+# NoPeek: the distance correlation between a batch's images and their activations.
+
 _target_: bodhi_exp.training.regularisers.NoPeek
-weight: 0.5  # the weight of the distance correlation between images and activations, beside the answer's loss
+weight: 0.5

@@ -1,4 +1,5 @@
-# 20 rounds of 100 micro-batches of 16, taken here as the total of all clients.
+# The paper's 20 rounds of 100 batches of 16, taken as the total of all clients.
+
 defaults:
   - small
   - _self_

@@ -1,9 +1,19 @@
+# A short run.
+
 _target_: bodhi_exp.training.schedule.Schedule
+# The number of rounds. Each ends in a checkpoint.
 rounds: 3
-steps: 10  # optimiser steps in a round, shared out among the clients
+# Optimiser steps in a round, shared out among the clients, so that every paradigm sees as many examples.
+steps: 10
+# Examples in one batch.
 batch_size: 4
-accumulation: 1  # micro-batches in a step
+# Batches whose gradients make one step.
+accumulation: 1
+# The peak learning rate.
 learning_rate: 1.0e-4
-warmup: 0.05  # the share of the run over which the learning rate rises, before it falls along a cosine
+# The share of the run over which the rate rises, before it falls along a cosine.
+warmup: 0.05
+# The largest norm of a step's gradient, over the client's and the server's adapters together.
 clip: 1.0
+# The optimiser's weight decay.
 weight_decay: 0.01

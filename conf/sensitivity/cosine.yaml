@@ -1,4 +1,5 @@
-# The paper's score: the plain cosine similarity between a patch and a concept's text.
+# As `concepts`, with the paper's plain cosine similarity to the concept's text.
+
 defaults:
   - concepts
   - _self_

@@ -1,3 +1,5 @@
+# As in siglip.
+
 defaults:
   - /backbone/detr@model
   - _self_

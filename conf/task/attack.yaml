@@ -14,14 +14,25 @@ defaults:
   - override /dataset: vqa_sample
   - override /mechanism: none
 
-public_images: null  # a folder on which a codec, a denoiser or your own stage is fitted; null is the built-in photographs
-adapter: null  # the victim's adapter: a run of task=finetune, or a peft folder
-recording: null  # a run of task=finetune task.record=true: attack what its server really saw
-worse_than: null  # an earlier run of the same attack: exit with status 1 if it now scores higher, beyond chance
+# As in `task=prune`. `attack=readout` also plants its practice codes in them.
+public_images: null
+# The victim's adapter: the folder of a `task=finetune` run, or one that the peft library saved.
+adapter: null
+# The folder of a run with `task.record=true`. The attack reads what that run's server received, and the run decides
+# `paradigm`.
+recording: null
+# The folder of an earlier run of the same attack. The command exits with status 1 if
+# [it now scores higher beyond chance](docs/gate.md).
+worse_than: null
 
 task:
   _target_: bodhi_exp.tasks.attack.attack
-  noise_at: tokens  # the mechanism acts on the visual tokens; or cut, for every position there
-  denoise: false  # the server filters the mechanism's noise out, with statistics from public_images
-  folds: 2  # each fold's images are the victims in turn, and the others are public
-  queries: 1  # how often each image is sent, with another question and fresh noise; the attacker joins the messages
+  # task.noise_at, task.denoise: As in `task=finetune`.
+  noise_at: tokens
+  denoise: false
+  # The images are divided into this many folds. Each is the victims in turn, and the others are the attacker's
+  # public images.
+  folds: 2
+  # How often each image is sent, with fresh noise and, for an attack on features, another question. The attacker
+  # combines the messages.
+  queries: 1

@@ -1,6 +1,7 @@
 # @package _global_
 task:
   _target_: bodhi_exp.app.housekeeping.cache
+  # Empty the cache.
   clear: false
 
 hydra:

@@ -6,7 +6,12 @@ defaults:
 
 task:
   _target_: bodhi_exp.tasks.extract.extract
-  layer: null  # cache this one layer of the backbone (a name, middle or last) for task=attack, not all for the audit
-  shards: 1  # divide the images into this many parts, for as many GPUs or jobs
-  shard: 0  # the part that this run encodes; -m task.shards=4 'task.shard=range(4)' encodes all
-  batch_size: 8  # for a vlm or one layer
+  # Store one layer of the backbone, for `task=attack`: its name, `middle` or `last`. `null` stores all layers, for
+  # the audit.
+  layer: null
+  # Divide the images into this many parts, for as many jobs.
+  shards: 1
+  # The part that this run encodes, counted from 0.
+  shard: 0
+  # Images in a batch, for a VLM or for one layer.
+  batch_size: 8

@@ -13,17 +13,28 @@ defaults:
   - override /dataset: vqa_sample
   - override /mechanism: none
 
-public_images: null  # a folder on which a codec, a denoiser or your own stage is fitted; null is the built-in photographs
+# As in `task=prune`. `regulariser=ressfl` also pretrains on them.
+public_images: null
 
 task:
   _target_: bodhi_exp.tasks.finetune.finetune
-  channel: processes  # or in_process, which starts faster and gives the same numbers
-  noise_at: tokens  # the visual tokens before the decoder; or cut, for every position there
-  denoise: false  # the server filters the mechanism's noise out, with statistics from public_images
-  record: false  # keep what the server saw, and apart from it each client's values before the noise
-  resume: null  # an earlier run's folder; the same hydra.run.dir resumes by itself
-  shuffle_images: false  # the control: train each question on another image
-  round_questions: 32  # how many held-out questions are scored after every round
-  test_loss: true  # also measure the loss on the held-out answers, which doubles the time of scoring
-  batch_size: 32  # questions that are scored together; training uses schedule.batch_size
-  timeout: 3600  # seconds that a party waits for a message
+  # `processes` gives the server and each client a process. `in_process` starts faster, and gives the same numbers.
+  channel: processes
+  # Where the mechanism acts: on the visual `tokens` before the decoder, or on every position at the `cut`.
+  noise_at: tokens
+  # As in `task=prune`.
+  denoise: false
+  # Save what the server received and, apart from it, each client's values before and after the noise.
+  record: false
+  # An earlier run's folder to continue from. A run in the same `hydra.run.dir` resumes by itself.
+  resume: null
+  # A control: train each question on a wrong image.
+  shuffle_images: false
+  # How many held-out questions are scored for each round's accuracy. 0 scores none.
+  round_questions: 32
+  # Also measure the loss on the held-out answers, which doubles the time of scoring.
+  test_loss: true
+  # Questions that are scored together. Training uses `schedule.batch_size`.
+  batch_size: 32
+  # The seconds that a party's process waits for a message.
+  timeout: 3600

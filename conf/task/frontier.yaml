@@ -12,16 +12,27 @@ defaults:
   - override /dataset: vqa_sample
   - override /mechanism: gaussian  # each defence sets its scale; a mechanism with no scale is measured by itself
 
-public_images: null  # a folder on which a codec, a denoiser or your own stage is fitted; null is the built-in photographs
-layer: null  # the layer of a backbone that is sent: its name, or middle; null is the last
-layers: null  # a list of them, in place of layer
-seeds: 1  # how many seeds each row is measured with, counting up from seed
-compare: null  # the defences, as in [int4,ocr,noise,ocr+int4]: those below, or built-in names; null is all those below
-against: null  # the attacks, as in [legibility,inversion]: those below, or built-in ones; null is all those below
+# As in `task=attack`.
+public_images: null
+# The layer of a backbone that is sent: its name, or `middle`. `null` is the last.
+layer: null
+# A list of layers to compare, in place of `layer`.
+layers: null
+# How many seeds each row is measured with, counting up from `seed`.
+seeds: 1
+# The defences to compare: names from `task.defences`, or
+# [built-in ones](docs/reference/defences.md#defences-by-name). `null` is all of `task.defences`.
+compare: null
+# The attacks: names from `task.attacks`, or `legibility` or `identity`. `null` is all of `task.attacks`.
+against: null
 
 pruning:
   _target_: bodhi_exp.attacks.defences.SharedPruner
-  checkpoint: null  # null first trains a pruner on dataset and sensitivity_data, with each fold held out in turn
+  # The pruner that all trained policies share. With `null`, one is trained first, on `dataset` and
+  # `sensitivity_data`.
+  checkpoint: null
+  # pruning.alpha, pruning.beta, pruning.diversity, pruning.bonus, pruning.text_encoder, pruning.patch_encoder: That
+  # pruner's settings, as in [`pruning`](docs/reference/settings.md#pruning).
   alpha: 1.0
   beta: 1.0
   diversity: 0.5
@@ -31,14 +42,25 @@ pruning:
 
 task:
   _target_: bodhi_exp.tasks.frontier.frontier
+  # How many of each image's questions are asked: one, or with `size=full` all (`null`).
   questions_per_image: ${sized:1,null}
-  target: auto  # what a backbone's linear probe predicts: object, concepts, answer, folder or the data set's own attribute
+  # What a linear probe predicts from a backbone's messages, in place of answering questions: the largest annotated
+  # `object` beside the concepts, an attribute of the data set such as `folder`, whether the `concepts` are shown,
+  # or the `answer`. `auto` takes the first that the data allows.
+  target: auto
+  # As in `task=attack`.
   folds: 2
+  # Questions that are answered together.
   batch_size: 32
-  tuning_share: 0.5  # if a defence is tuned, this share of the images is kept for that, and no setting is scored on it
-  timed_questions: 1  # how many questions each client is timed on, with no cache
+  # If any defence is fine-tuned, this share of the images is kept for that, and no defence is scored on it.
+  tuning_share: 0.5
+  # On how many questions each client is timed, with no cache.
+  timed_questions: 1
 
-  attacks:  # null leaves one out
+  # The attacks, by name. Each takes the keys of its option in [`attack`](docs/reference/settings.md#attack), as in
+  # `+task.attacks.inversion.side=64`. `attribute` has `question=null` and `use_text=false` here.
+  # `task.attacks.NAME=null` leaves one out.
+  attacks:
     reidentify:
       _target_: bodhi_exp.attacks.reidentify.Reidentify
     inversion:
@@ -49,30 +71,39 @@ task:
       question: null
       use_text: false
 
-  defences:  # compared with the undefended client; null leaves one out
+  # The defences, by name, beside the undefended client. Each is a [`Defence`](docs/reference/python.md#defence).
+  # `task.defences.NAME=null` leaves one out, and `task.defences.noise.noise=[1,4]` sets one's strengths.
+  defences:
+    # Prunes with `pruning=random`.
     random:
       _target_: bodhi_exp.attacks.defences.Defence
       pruning: {_target_: bodhi_exp.pruning.baselines.Random}
       keep: [0.6, 0.4, 0.25]
+    # Prunes with `pruning=fixed`.
     fixed:
       _target_: bodhi_exp.attacks.defences.Defence
       pruning: {_target_: bodhi_exp.pruning.dtp.Fixed, _partial_: true}
       keep: [0.6, 0.4, 0.25]
+    # Prunes with `pruning=divprune`.
     divprune:
       _target_: bodhi_exp.attacks.defences.Defence
       pruning: {_target_: bodhi_exp.pruning.peers.DivPrune}
       keep: [0.6, 0.4, 0.25]
+    # Prunes with `pruning=dtp`.
     dtp:
       _target_: bodhi_exp.attacks.defences.Defence
       pruning: {_target_: bodhi_exp.pruning.dtp.Dtp, _partial_: true}
-      keep: [0.6, 0.4, 0.25]  # shares of the tokens
+      keep: [0.6, 0.4, 0.25]
+    # Prunes with `dtp` at `stage=before`.
     dtp_blanked:
       _target_: bodhi_exp.attacks.defences.Defence
       pruning: {_target_: bodhi_exp.pruning.dtp.Dtp, _partial_: true, stage: before}
       keep: [0.6, 0.4, 0.25]
+    # Adds noise to all tokens.
     noise:
       _target_: bodhi_exp.attacks.defences.Defence
-      noise: [0.5, 2, 8, 32]  # standard deviations, as multiples of the visual tokens' own
+      noise: [0.5, 2, 8, 32]
+    # Prunes with `dtp`, and adds noise to the rest.
     dtp_noise:
       _target_: bodhi_exp.attacks.defences.Defence
       pruning: {_target_: bodhi_exp.pruning.dtp.Dtp, _partial_: true}

@@ -9,17 +9,29 @@ defaults:
   - override /dataset: vqa_sample
   - override /mechanism: none
 
-public_images: null  # a folder on which a codec, a denoiser or your own stage is fitted; null is the built-in photographs
+# A folder of public images, on which a codec, a denoiser or your own stage is fitted. `null` takes the built-in
+# photographs.
+public_images: null
 
 task:
   _target_: bodhi_exp.tasks.prune.prune
-  peers: {}  # compared at the same token count; add one with +pruning@task.peers.NAME=cdpruner
-  budgets: []  # further shares of the tokens to keep, for the plot of accuracy against tokens
-  sensitivity_checkpoint: null  # the trained pruner whose head scores each token's sensitivity; null is the policy's own
-  sensitive_images: 0  # also report on this many of the most sensitive images
-  off_topic: false  # also ask three off-topic questions of each image
-  shuffled_question: true  # if the policy reads the question, also show it another image's
-  denoise: false  # the server filters the mechanism's noise out, with statistics from public_images
+  # Further policies to compare at the same number of tokens. Add one with `+pruning@task.peers.NAME=cdpruner`.
+  peers: {}
+  # Further shares of the tokens to keep, for the plot of accuracy against tokens.
+  budgets: []
+  # The trained pruner whose head scores each token's sensitivity. `null` takes the policy's own, or else a peer's.
+  sensitivity_checkpoint: null
+  # Also report the accuracy on this many of the most sensitive images.
+  sensitive_images: 0
+  # Also ask each image another image's question, a senseless one, and one with a false premise.
+  off_topic: false
+  # If the policy reads the question, also run it with another image's question, as a control.
+  shuffled_question: true
+  # The server filters the mechanism's noise out, with statistics from `public_images`.
+  denoise: false
+  # Questions that are answered together.
   batch_size: 32
-  timed_questions: 2  # how many are timed step by step, with no cache
-  examples: 3  # images in the report
+  # How many questions are timed step by step, with no cache.
+  timed_questions: 2
+  # How many images the report shows with their kept tokens.
+  examples: 3

@@ -1,2 +1,3 @@
 _target_: bodhi_exp.app.summary.report
-sweep: null  # a name or a run id; null is the newest
+# The sweep's name, or the start of its run id. `null` is the newest.
+sweep: null

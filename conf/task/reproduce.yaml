@@ -1,7 +1,11 @@
 _target_: bodhi_exp.app.reproduce.reproduce
-coco: null  # the folders of the real data; without them the built-in photographs stand in
+# coco, mot, vqav2, vqa_rad: The folders of the real data sets. The built-in photographs stand in for any that is
+# not given.
+coco: null
 mot: null
 vqav2: null
 vqa_rad: null
-checkpoint: null  # a trained pruner; null trains one
-only: []    # run just these presets
+# A trained pruner. `null` trains one.
+checkpoint: null
+# Run only these presets. Empty runs all.
+only: []

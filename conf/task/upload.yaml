@@ -1,2 +1,3 @@
 _target_: bodhi_exp.app.housekeeping.upload
-folder: null  # a run's, a sweep's or any folder above them; null is the workdir
+# The folder of a run or a sweep, or any folder above them. `null` is `workdir`.
+folder: null

@@ -1,8 +1,11 @@
+# Qwen2.5-VL or Qwen3-VL, whose number of tokens varies with the image.
+
 _target_: bodhi_exp.vlm.qwen_vl.QwenVl
-name: Qwen/Qwen2.5-VL-3B-Instruct  # or a Qwen3-VL, such as Qwen/Qwen3-VL-2B-Instruct
+name: Qwen/Qwen2.5-VL-3B-Instruct
 instruction: "\nAnswer the question using a single word or phrase."
-dtype: bfloat16  # or float16, or float32
+dtype: bfloat16
 max_new_tokens: 16
 max_question_tokens: 512
-batch_size: 8  # lower it if memory runs out
-max_tokens: null  # shrink an image that would give more visual tokens; null is the model's own limit
+batch_size: 8
+# Shrink an image that would give more visual tokens. `null` is the model's own limit.
+max_tokens: null

@@ -60,7 +60,10 @@ def test_a_mistake_gets_advice_and_status_2(bodhi, arguments, advice):
 def test_the_documented_component_works_from_outside_the_repository(bodhi, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path[:])
     monkeypatch.setenv("PYTHONPATH", "")
-    save(parts_on((ROOT / "docs/extending.md").read_text()) | {"grouping/tda.yaml": "{}"}, tmp_path / "parts")
+    save(
+        parts_on((ROOT / "docs/reference/components.md").read_text()) | {"grouping/tda.yaml": "{}"},
+        tmp_path / "parts",
+    )
     options = ["--config-dir", tmp_path / "parts", "dataset=synthetic", "mechanism=uniform"]
     result = bodhi(*options)
     assert result.metrics["verdict"] == "mismatch" and "tda.yaml has a built-in's name" in result.output

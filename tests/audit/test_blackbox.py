@@ -124,7 +124,7 @@ def test_bad_arguments_are_named(arguments, message):
 
 
 def test_the_manuals_examples_give_what_it_says(capsys):
-    page = (Path(__file__).parents[2] / "docs/black-box.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/black-box.md").read_text()
     examples = re.findall(r"```python\n(.*?)```", page, re.S)
     for example in examples:
         exec(example, {})

@@ -35,9 +35,13 @@ def _file(name):
     return values, values.pop("defaults", []), text.startswith("# @package _global_")
 
 
+def is_global(name):
+    return _file(name)[2]
+
+
 def node_of(group, option):
     """Return an option's keys, with those of the options that it extends or includes."""
-    values, defaults, is_global = _file(f"{group}/{option}")
+    values, defaults, _ = _file(f"{group}/{option}")
     node = {}
     for entry in defaults:
         if isinstance(entry, dict):
@@ -52,7 +56,7 @@ def node_of(group, option):
         else:
             parent, _, key = key.rpartition(".")
             (node.setdefault(parent, {}) if parent else node)[key] = Included(f"{home or group}={name}")
-    return node | ((values[group] or {}) if is_global else values)
+    return node | ((values[group] or {}) if is_global(f"{group}/{option}") else values)
 
 
 def parameters(node):
@@ -90,10 +94,10 @@ def top_level_keys():
 
 def task_file(task):
     """Return a task's node under "task", and any top-level settings that its file adds."""
-    values, _, is_global = _file(f"task/{task}")
-    return (
-        {name: value for name, value in values.items() if name != "hydra"} if is_global else {"task": values}
-    )
+    values, _, _ = _file(f"task/{task}")
+    if not is_global(f"task/{task}"):
+        return {"task": values}
+    return {name: value for name, value in values.items() if name != "hydra"}
 
 
 def task_keys(task):

@@ -8,6 +8,9 @@ from bodhi_exp.app.config.overrides import expand
 from tests.docs.pages import PAGES, ROOT, blocks, commands
 
 SOURCES = ROOT, ROOT / "bodhi_exp"
+GUIDES = [
+    page for page in sorted(ROOT.glob("docs/*.md")) if page.stem not in ("architecture", "how-it-works")
+]
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
@@ -36,6 +39,20 @@ def test_its_links_lead_somewhere(page):
 def test_every_page_and_picture_is_linked_to():
     linked = {target for page in PAGES for target, _ in links(page) if target != page}
     assert {*PAGES, *ROOT.glob("docs/images/*")} - linked == {ROOT / "README.md"}
+
+
+@pytest.mark.parametrize("guide", GUIDES, ids=lambda page: page.name)
+def test_a_guide_is_short_and_opens_with_a_command_and_its_output(guide):
+    opening = guide.read_text().partition("\n## ")[0]
+    *_, command, output = (language for language, _ in blocks(opening))
+    assert command in ("sh", "python") and output == "text"
+    assert len(guide.read_text().split()) < 1200
+
+
+def test_the_architectures_diagram_names_files_that_exist():
+    (_, diagram), *_ = blocks((ROOT / "docs/architecture.md").read_text())
+    named = re.findall(r"[\w/]+\.py", diagram)
+    assert named and not [name for name in named if not (ROOT / "bodhi_exp" / name).is_file()]
 
 
 @every_page

@@ -11,8 +11,9 @@ import pytest
 import yaml
 
 import bodhi_exp
-from tests.docs import config_keys
-from tests.docs.config_keys import GROUPS, REQUIRED, options
+from bodhi_exp.client.bottleneck import Bottleneck
+from tests.docs import settings_page
+from tests.docs.config_keys import GROUPS, options
 from tests.docs.metric_names import PLACEHOLDER, assert_described, undescribed
 from tests.docs.pages import ROOT
 from tests.docs.reference_tables import headed, listed, quoted, rows, sections
@@ -95,92 +96,25 @@ def test_a_defence_has_its_defaults():
         ]
 
 
-def values_in(cell, keys):
-    """Return each key's default, from a cell that has one for each or one for all."""
-    words = re.findall(r"`[^`]+`|required|top level", cell)
-
-    def value(key, word):
-        if word == "top level":
-            return f"${{{key.rpartition('.')[2]}}}"
-        return REQUIRED if word == "required" else yaml.safe_load(word.strip("`"))
-
-    words = words * len(keys) if len(words) == 1 else words
-    return [(key, value(key, word)) for key, word in zip(keys, words, strict=True)]
-
-
-def once_each(pairs):
-    pairs = list(pairs)
-    assert len(dict(pairs)) == len(pairs), "a key is described twice"
-    return dict(pairs)
-
-
-def described_keys(text):
-    return once_each(
-        pair for row in rows(text, "Key") for pair in values_in(row["Default"], quoted(row["Key"]))
-    )
-
-
-def options_in(cell, kinds):
-    """Return the options that a cell names: one by one, by kind, as "all", or as "all but" some."""
-    names = set(quoted(cell))
-    assert names <= kinds.keys()
-    if cell.startswith("all"):
-        return kinds.keys() - names
-    words = set(re.findall(r"\w+", re.sub(r"`[^`]+`", "", cell)))
-    assert words <= set(kinds.values())
-    return names | {option for option, kind in kinds.items() if kind in words}
-
-
-def described_option_keys(text, kinds):
-    """Yield each option's keys and defaults. A default may have exceptions, as in "`8`; `4` for `yolo`"."""
-    for row in rows(text, "Key"):
-        chosen, cells = options_in(row["Options"], kinds), {}
-        for case in row["Default"].split("; "):
-            cell, _, some = case.partition(" for ")
-            cells |= dict.fromkeys(options_in(some, kinds) if some else chosen, cell)
-        assert cells.keys() == chosen, row["Key"]
-        for option, cell in cells.items():
-            yield from (((option, key), value) for key, value in values_in(cell, quoted(row["Key"])))
-
-
 def test_every_task_and_group_has_a_section():
     tasks = {f"task={task}" for task in TASKS}
     assert set(SETTINGS) == {"Top-level settings", *tasks, *GROUPS, "experiment"}
     assert {title for title in METRICS if title.startswith("task=")} == tasks
 
 
-def test_the_top_level_settings_have_their_defaults():
-    assert described_keys(SETTINGS["Top-level settings"]) == config_keys.top_level_keys()
+def test_the_settings_are_those_that_make_docs_writes():
+    assert settings_page.generated() == settings_page.PAGE.read_text("utf-8"), "Run make docs."
+    assert all("<!-- make docs: " in text for text in SETTINGS.values())
 
 
-@pytest.mark.parametrize("task", TASKS)
-def test_a_task_has_its_groups_keys_and_defaults(task):
-    text = SETTINGS[f"task={task}"]
-    groups = "".join(re.findall(r"^Groups: (.*?)\n\n", text, re.M | re.S))
-    assert set(quoted(groups)) == config_keys.task_groups(task)
-    assert described_keys(text) == config_keys.task_keys(task)
-
-
-@pytest.mark.parametrize("group", GROUPS)
-def test_a_group_has_its_options_keys_and_defaults(group):
-    text = SETTINGS[group]
-    assert sorted(listed(text, "Option")) == options(group)
-    kinds = {option: row.get("Kind") for row in rows(text, "Option") for option in quoted(row["Option"])}
-    assert once_each(described_option_keys(text, kinds)) == {
-        (option, key): default
-        for option in options(group)
-        for key, default in config_keys.keys_of(config_keys.node_of(group, option)).items()
-    }
-
-
-def test_the_frontiers_defences_have_their_strengths():
-    described = {
-        name: [yaml.safe_load(row[f"`{key}`"].strip("`")) for key in ("keep", "noise")]
-        for row in rows(SETTINGS["task=frontier"], "Defence")
-        for name in quoted(row["Defence"])
-    }
-    defences = config_keys.task_file("frontier")["task"]["defences"]
-    assert described == {name: [one.get("keep", []), one.get("noise", [])] for name, one in defences.items()}
+def test_a_setting_gets_its_default_from_the_code_and_its_meaning_from_a_comment(tmp_path):
+    by_key = {(row["Key"], row["Options"]): row for row in rows(SETTINGS["codec"], "Key")}
+    assert by_key["`mu`", "`bottleneck`"]["Default"] == f"`{Bottleneck().mu}`"
+    assert "`4` for `int4`" in by_key["`bits`", "all but `none`"]["Default"]
+    assert by_key["`+bits`", "`none`"]["Default"] == "`null`"
+    file = tmp_path / "option.yaml"
+    file.write_text("# An option.\n\ntask:\n  # Two\n  # lines.\n  a: 1\n  b: 2\n\n# c, +d: Both.\n")
+    assert settings_page.comments(file) == {"": "An option", "task.a": "Two lines", "c": "Both", "+d": "Both"}
 
 
 @cache

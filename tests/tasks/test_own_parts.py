@@ -37,7 +37,7 @@ def halve(x):
 def parts(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path[:])
     monkeypatch.setenv("PYTHONPATH", "")
-    files = parts_on((ROOT / "docs/defences.md").read_text())
+    files = parts_on((ROOT / "docs/reference/components.md").read_text())
     files |= {
         "plain_parts.py": PLAIN,
         "backbone/small.yaml": "_target_: plain_parts.encoder\nwidth: 16",
