@@ -1,6 +1,8 @@
 """Accepting users' arrays and tensors."""
 
 import warnings
+from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -88,3 +90,13 @@ def as_vectors(values: Any, name: str) -> Tensor:
 def dot(first: Any, second: Any) -> float:
     """Return the sum of two NumPy arrays' products without BLAS, whose threads would fight with torch's."""
     return float(np.einsum("i,i->", first.ravel(), second.ravel()))
+
+
+def stacked(tensors: Iterable[Tensor], most: int) -> Tensor:
+    """Stack up to `most` tensors as they come, where `torch.stack` would hold them all twice."""
+    whole, count = torch.empty(0), 0
+    for count, tensor in enumerate(islice(tensors, most), 1):
+        if count == 1:
+            whole = tensor.new_empty(most, *tensor.shape)
+        whole[count - 1] = tensor
+    return whole[:count]

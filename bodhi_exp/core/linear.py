@@ -60,7 +60,8 @@ def ridge(inputs: Tensor, targets: Tensor, held_out: Tensor, penalties: Tensor =
         return within.to(inputs.dtype)
 
     def products(rows: Tensor) -> tuple[Tensor, Tensor]:
-        return (inputs[rows].T @ inputs[rows]).double(), (inputs[rows].T @ targets[rows]).double()
+        chosen = inputs[rows]
+        return (chosen.T @ chosen).double(), (chosen.T @ targets[rows]).double()
 
     (gram, cross), (held_gram, held_cross) = products(~held_out), products(held_out)
     values, vectors = torch.linalg.eigh(gram)

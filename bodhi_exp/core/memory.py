@@ -1,4 +1,16 @@
-"""What to do when memory runs out."""
+"""Giving memory back, and what to do when it runs out."""
+
+import ctypes
+import platform
+
+
+def release_freed_memory() -> None:
+    """Return freed pages to the system. glibc keeps those that lie between live objects, and seldom uses them again.
+
+    A loop that frees a large tensor and keeps a small object would otherwise grow by the tensor every time.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def out_of_memory_advice(error: BaseException) -> str | None:

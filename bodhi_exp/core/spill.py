@@ -11,9 +11,10 @@ from typing import IO
 from torch import Tensor
 
 from bodhi_exp.core.errors import InputError
+from bodhi_exp.core.memory import release_freed_memory
 from bodhi_exp.core.tensorfile import Tensors, from_bytes, to_bytes
 
-MEMORY_BYTES = 128_000_000  # what an owner keeps in memory before it spills
+MEMORY_BYTES = 64_000_000  # what an owner keeps in memory before it spills
 
 
 def free_bytes() -> int:
@@ -25,13 +26,20 @@ class Spill:
     """An append-only file of named tensors. `size` is its length in bytes."""
 
     def __init__(self) -> None:
-        self.size, self._lock = 0, threading.Lock()
+        self.size, self._moved, self._lock = 0, 0, threading.Lock()
 
     @cached_property
     def _file(self) -> IO[bytes]:
         file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, file.close)
         return file
+
+    def _count(self, size: int) -> None:
+        """Every loop over many pictures passes through here, so this is where its leavings are cleared."""
+        self._moved += size
+        if self._moved > MEMORY_BYTES:
+            self._moved = 0
+            release_freed_memory()
 
     def keep(self, tensors: Mapping[str, Tensor]) -> Callable[[], Tensors]:
         """Write tensors, and return the function that reads them."""
@@ -44,11 +52,13 @@ class Spill:
             raise InputError(
                 f"Cannot keep the features in {tempfile.gettempdir()}: {error}. Set TMPDIR to a larger disk."
             ) from None
+        self._count(len(content))
         return partial(self._read, list(tensors), start, len(content))
 
     def _read(self, names: list[str], start: int, size: int) -> Tensors:
         with self._lock:
             self._file.seek(start)
             content = self._file.read(size)
+        self._count(size)
         tensors = from_bytes(content)
         return {name: tensors[name] for name in names}

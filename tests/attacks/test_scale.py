@@ -26,6 +26,7 @@ from bodhi_exp.attacks.probing import kernels
 from bodhi_exp.attacks.reidentify import Reidentify
 from bodhi_exp.backbones.plain import PlainBackbone
 from bodhi_exp.core import cache
+from bodhi_exp.core.arrays import stacked
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.mechanisms.noise import Noise
 from bodhi_exp.tasks.study import Study
@@ -251,3 +252,9 @@ def test_the_encoder_gets_batches_and_the_defence_one_picture_at_a_time():
         lambda images: model(images).round(decimals=2), PICTURES, defence, "reidentify", size=16
     )
     assert encoded[4] >= 28 and set(defended) == {1}
+
+
+@given(st.integers(1, 6), st.integers(1, 6))
+def test_tensors_that_are_stacked_as_they_come_are_torchs_stack(count, most):
+    tensors = list(torch.arange(6 * count).view(count, 2, 3))
+    assert stacked(iter(tensors), most).equal(torch.stack(tensors[:most]))

@@ -14,6 +14,7 @@ from torch import nn
 import bodhi_exp
 from bodhi_exp.app.config.sources import CONF
 from bodhi_exp.attacks import learning
+from bodhi_exp.attacks.effort import BUDGETS
 from bodhi_exp.attacks.messages.maps import FeatureMaps
 from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.messages.sender import CommonGrid
@@ -175,7 +176,7 @@ def test_the_other_readers_of_digits_run_on_the_device(reader):
     messages = [Received(torch.randn(16, 5), torch.arange(16), (4, 4)) for _ in charts]
     maps = FeatureMaps(messages)
     more = Regression(maps, messages, torch.rand(8, 3, 16, 16)) if reader is PixelReader else 1.0
-    read = reader(maps, zip(messages, charts, strict=True), 2, 2, torch.device(NAME), more)
+    read = reader(maps, zip(messages, charts, strict=True), 2, BUDGETS["quick"], torch.device(NAME), more)
     assert list(map(len, read(messages[0], [code.place for code in charts[0]]))) == [6] * 4
 
 

@@ -37,6 +37,11 @@ def held_out(count: int) -> int:
     return min(_MOST_HELD_OUT, max(count // 5, int(count > 1)))
 
 
+def _chosen(values: Tensor, rows: Tensor) -> Tensor:
+    """Return `values[rows]` for a mask of two axes, and no copy if that is all of them."""
+    return values.flatten(0, 1) if rows.all() else values[rows]
+
+
 class Regression:
     """The linear decoder, which learns what to add to the mean image. Its arguments are as `Decoder`'s."""
 
@@ -45,11 +50,20 @@ class Regression:
         self._side = min(_LARGEST_PATCH, -(-images.shape[-1] // max(maps.grid)))
         self._nearness = (-squared_distances(maps.grid) / 2).exp().clamp(min=1e-3).fill_diagonal_(0)
         count = max(8, _MOST_RIDGE_CELLS // len(self._nearness))
-        inputs, kept = map(torch.stack, zip(*map(self._inputs, examples[:count]), strict=True))
+        inputs, kept = self._all_inputs(examples[:count])
         targets = to_patches(images[:count] - self._mean_image, maps.grid, self._side)
         apart = (torch.arange(len(inputs)) < held_out(len(inputs)))[:, None].expand_as(kept)
         # A dropped cell has only its neighbours, and so weights of its own.
-        self._weights = [ridge(inputs[rows], targets[rows], apart[rows]) for rows in (~kept, kept)]
+        self._weights = [
+            ridge(*(_chosen(one, rows) for one in (inputs, targets, apart))) for rows in (~kept, kept)
+        ]
+
+    def _all_inputs(self, messages: Sequence[Received]) -> tuple[Tensor, Tensor]:
+        """Return each message's `_inputs`, stacked as they come, since two copies would be the attack's peak."""
+        inputs, kept = (one.new_empty(len(messages), *one.shape) for one in self._inputs(messages[0]))
+        for number, message in enumerate(messages):
+            inputs[number], kept[number] = self._inputs(message)
+        return inputs, kept
 
     def _inputs(self, message: Received) -> tuple[Tensor, Tensor]:
         """Return each cell's inputs, shape (cells, inputs), and whether it was sent, shape (cells,)."""
@@ -126,7 +140,7 @@ class Decoder:
         # The less a regression explains, the more a network would learn by heart, so the more jitter it gets.
         jitter = unexplained * max(0.0, 1 - len(maps) / _ENOUGH_EXAMPLES)
         steps = min(steps, _MOST_EPOCHS * len(maps))
-        self.improving = network.learn(torch.stack(maps), torch.stack(pictures), max(2, apart), steps, jitter)
+        self.improving = network.learn(maps, pictures, max(2, apart), steps, jitter)
         return network
 
     def _by_network(self, message: Received) -> Tensor:

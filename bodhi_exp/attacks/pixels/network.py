@@ -1,5 +1,7 @@
 """The non-linear decoder: a small convolutional network from a feature map to a picture."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -63,40 +65,42 @@ class Network(nn.Module):
         pictures: Tensor = self.layers(maps.to(device_of(self)).float().permute(0, 3, 1, 2))
         return 0.45 + _PIXEL_SCALE * pictures.float().to(maps.device)
 
-    def _crops(self, maps: Tensor, pictures: Tensor) -> tuple[Tensor, Tensor]:
+    def _crops(self, maps: Sequence[Tensor], pictures: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """Return a batch of random parts of the examples. The edges of a picture come up as often as the rest."""
-        grid = torch.tensor(maps.shape[1:3])
+        grid = torch.tensor(maps[0].shape[:2])
         cells = grid.clamp(max=max(_FEWEST_CELLS, _CROP_PIXELS // self._patch))
         starts = (torch.rand(_BATCH, 2) * (grid + 1)).long() - cells // 2
         starts = torch.minimum(starts.clamp(min=0), grid - cells)
         inputs, targets = [], []
-        for number, start in zip(torch.randint(len(maps), (_BATCH,)), starts, strict=True):
+        for number, start in zip(torch.randint(len(maps), (_BATCH,)).tolist(), starts, strict=True):
             (top, left), (bottom, right) = start.tolist(), (start + cells).tolist()
-            inputs.append(maps[number, top:bottom, left:right])
+            inputs.append(maps[number][top:bottom, left:right])
             top, left, bottom, right = (self._patch * edge for edge in (top, left, bottom, right))
-            targets.append(pictures[number, :, top:bottom, left:right])
+            targets.append(pictures[number][:, top:bottom, left:right])
         return torch.stack(inputs), torch.stack(targets) / 255
 
-    def learn(self, maps: Tensor, pictures: Tensor, held_out: int, steps: int, jitter: float) -> bool:
+    def learn(
+        self, maps: Sequence[Tensor], pictures: Sequence[Tensor], held_out: int, steps: int, jitter: float
+    ) -> bool:
         """Lower the error of the pixels and of their edges. Return whether it was still improving at the end.
 
         Args:
-            pictures: What the maps were of, as bytes of shape (n, 3, *size).
+            pictures: What the maps were of, each as bytes of shape (3, *size).
             held_out: So many of the first examples are only scored.
             jitter: The deviation of the noise on the inputs, against learning them by heart.
         """
-        maps, pictures = maps.to(device_of(self)), pictures.to(device_of(self))
+        maps, pictures = ([one.to(device_of(self)) for one in side] for side in (maps, pictures))
 
         def loss() -> Tensor:
             inputs, targets = self._crops(maps[held_out:], pictures[held_out:])
             if jitter:
-                inputs = inputs + (torch.rand(inputs.shape).to(maps.device) - 0.5) * (jitter * 12**0.5)
+                inputs = inputs + (torch.rand(inputs.shape).to(inputs.device) - 0.5) * (jitter * 12**0.5)
             error: Tensor = self(inputs) - targets
             return error.abs().mean() + error.diff(dim=2).abs().mean() + error.diff(dim=3).abs().mean()
 
         def skill() -> float:
             """The share of the error for another picture's message that the right message removes."""
-            guesses, truths = self(maps[:held_out]), pictures[:held_out] / 255
+            guesses, truths = self(torch.stack([*maps[:held_out]])), torch.stack([*pictures[:held_out]]) / 255
             right, wrong = ((one - truths).abs().mean() for one in (guesses, guesses.roll(1, dims=0)))
             return 1 - float(right / wrong.clamp(min=1e-6))
 

@@ -25,6 +25,7 @@ from bodhi_exp.attacks.scoring.scores import Score, paired_mean
 from bodhi_exp.attacks.secrets.planted_codes import CODE_LABELS
 from bodhi_exp.backbones.encoder import frame_of, model_title, padding_of
 from bodhi_exp.client.pipeline import Request
+from bodhi_exp.core.arrays import stacked
 from bodhi_exp.core.constraints import CountOrZero, at_least
 from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.geometry import Colour, coverage, from_square, render, to_pixels, to_square
@@ -141,7 +142,7 @@ class Reconstruction(Attack):
         """Return the images from 0 to 1, shape (n, 3, side, side), after any padding to a square."""
         images = ((one.photo if isinstance(one, Question) else one).load() for one in pictures)
         framed = images if padding is None else (to_square(image, padding) for image in images)
-        return torch.stack([render(image, (self.side, self.side)) for image in framed]) / 255
+        return stacked((render(image, (self.side, self.side)) / 255 for image in framed), len(pictures))
 
     def generated(self, public: Sequence[Request], count: int) -> Iterator[Request]:
         """Yield views of those public pictures that a decoder does not hold out. Half have text on them."""

@@ -1,6 +1,6 @@
 """Reading printed digits from feature maps, for an attacker that is told where each one lies."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
 import numpy as np
@@ -15,6 +15,7 @@ from bodhi_exp.attacks.messages.maps import FeatureMaps
 from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.pixels.decoder import Regression, to_patches
 from bodhi_exp.attacks.secrets.framing import Framing
+from bodhi_exp.core.arrays import stacked
 from bodhi_exp.core.geometry import render
 from bodhi_exp.data.charts import DIGITS, HEIGHTS, Place, PrintedCode
 
@@ -72,19 +73,34 @@ class DigitReader:
     """
 
     def __init__(
-        self, maps: FeatureMaps, practice: Iterable[Chart], held_out: int, steps: int, device: torch.device
+        self,
+        maps: FeatureMaps,
+        practice: Iterable[Chart],
+        held_out: int,
+        budget: Budget,
+        device: torch.device,
     ) -> None:
         self._maps, self._grid = maps, torch.tensor(maps.grid)
-        inputs, printed = [], []
-        for message, codes in islice(practice, maps.most_examples()):
-            inputs.append(self._map(message))
-            printed.append(codes)
-        features = torch.stack(inputs)
+        printed: list[Sequence[PrintedCode]] = []
+
+        def inputs() -> Iterator[Tensor]:
+            for message, codes in practice:
+                printed.append(codes)
+                yield self._map(message)
+
+        features = stacked(inputs(), min(budget.practice, maps.most_examples()))
         self._framing = Framing.of(features, printed)
         digits = [self._digits([code.place for code in codes]) for codes in printed]
         labels = [int(digit) for codes in printed for code in codes for digit in code.text]
         charts = torch.arange(len(digits)).repeat_interleave(torch.tensor(list(map(len, digits))))
-        self._learn(features.to(device), charts, torch.cat(digits), torch.tensor(labels), held_out, steps)
+        self._learn(
+            features.to(device),
+            charts,
+            torch.cat(digits),
+            torch.tensor(labels),
+            held_out,
+            budget.reader_steps,
+        )
 
     def _digits(self, places: Sequence[Place]) -> Tensor:
         """Return each digit's y and x, its row of the chart, and its height along y and along x, shape (n, 5).
@@ -163,12 +179,12 @@ class PixelReader(DigitReader):
         maps: FeatureMaps,
         practice: Iterable[Chart],
         held_out: int,
-        steps: int,
+        budget: Budget,
         device: torch.device,
         decoder: Regression,
     ) -> None:
         self._decoder, self._patch = decoder, -(-_DRAWN_SIDE // max(maps.grid))
-        super().__init__(maps, practice, held_out, steps, device)
+        super().__init__(maps, practice, held_out, budget, device)
 
     def _map(self, message: Received) -> Tensor:
         """Each cell's grey pixels follow its token."""
@@ -204,12 +220,12 @@ class UnplacedReader(DigitReader):
         maps: FeatureMaps,
         practice: Iterable[Chart],
         held_out: int,
-        steps: int,
+        budget: Budget,
         device: torch.device,
         misplacement: float,
     ) -> None:
         self._misplacement = misplacement
-        super().__init__(maps, practice, held_out, steps, device)
+        super().__init__(maps, practice, held_out, budget, device)
 
     def _inputs(self, maps: Tensor, charts: Tensor, digits: Tensor) -> tuple[Tensor, Tensor]:
         cells = (digits[:, :2] * self._grid).long()
@@ -272,7 +288,7 @@ def reader_for(
     maps, held_out = FeatureMaps(examples), max(1, min(len(examples) // 4, budget.practice // 40))
     misplacement = maps.misplacement(examples[-8:]) if intercepted.cells is None else 0.0
     if misplacement > _WELL_PLACED:
-        return UnplacedReader(maps, practice, held_out, budget.reader_steps, device, misplacement)
+        return UnplacedReader(maps, practice, held_out, budget, device, misplacement)
     if decoder := _linear_decoder(maps, examples, pictures):
-        return PixelReader(maps, practice, held_out, budget.reader_steps, device, decoder)
-    return DigitReader(maps, practice, held_out, budget.reader_steps, device)
+        return PixelReader(maps, practice, held_out, budget, device, decoder)
+    return DigitReader(maps, practice, held_out, budget, device)
