@@ -13,6 +13,7 @@ NAMES = [
     "startup",
     "vqa",
     "sweep",
+    "presets",
     "statistics",
     "blackbox",
     "pruning",

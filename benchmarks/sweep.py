@@ -9,7 +9,11 @@ from benchmarks.common import Row, coco_root, command
 CELLS = 135
 
 
-def _fresh(*overrides: str) -> float:
+def coco_sample() -> list[str]:
+    return ["dataset=coco", f"dataset.root='{coco_root()}'", "dataset.split=val2017", "dataset.limit=61"]
+
+
+def fresh(*overrides: str) -> float:
     with tempfile.TemporaryDirectory() as folder:
         return command(Path(folder), *overrides)[0]
 
@@ -17,18 +21,11 @@ def _fresh(*overrides: str) -> float:
 def measure() -> Iterator[Row]:
     # Next to no work in each cell, so its time is all composing, checking, reporting and logging.
     idle = ["-m", "dataset=synthetic", "reference=none", "mechanism=none"]
-    few, many = (_fresh(*idle, f"seed=range({cells})") for cells in (2, 42))
+    few, many = (fresh(*idle, f"seed=range({cells})") for cells in (2, 42))
     yield Row("Seconds that the framework adds to a cell", (many - few) / 40, 0.5, False, "report included")
 
-    data = ["dataset=coco", f"dataset.root='{coco_root()}'", "dataset.split=val2017", "dataset.limit=61"]
-    audits = [*data, "task.tradeoff=false", "task.settings.shortfall=false"]
-    cold = sum(_fresh(*audits, "task.probe_factor=0.98", f"K={k}") for k in (2, 8)) / 2
-    grid = _fresh("experiment=ablation_grid", *audits)
+    audits = [*coco_sample(), "task.tradeoff=false", "task.settings.shortfall=false"]
+    cold = sum(fresh(*audits, "task.probe_factor=0.98", f"K={k}") for k in (2, 8)) / 2
+    grid = fresh("experiment=ablation_grid", *audits)
     detail = f"{grid:.0f} s from a cold cache; one cold run {cold:.1f} s"
     yield Row("The grid's audits, share of 135 cold runs", grid / (CELLS * cold), 0.04, False, detail)
-
-    cold = _fresh(*data, "task.probe_factor=0.98", "task.tradeoff=true", "task.settings.shortfall=true")
-    for preset in ("ablation_grid", "tradeoff"):
-        whole = _fresh(f"experiment={preset}", *data)
-        share = f"; {whole / (CELLS * cold):.3f} of 135 cold runs" * (preset == "ablation_grid")
-        yield Row(f"Minutes for experiment={preset}", whole / 60, 20, False, f"from a cold cache{share}")
