@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from rich.console import Console
+from rich.table import Column
 from rich.table import Table as TerminalTable
 
 from bodhi_exp.reporting.folder import plain_metrics
@@ -23,6 +24,11 @@ def show_outcome(folder: Path | None, outcome: Outcome) -> None:
     out.print(outcome.page.title, style=_STYLES[outcome.page.tone])
     for sentence in outcome.page.lead:
         out.print(sentence)
+    if outcome.table is not None:
+        table = TerminalTable(*(Column(name, overflow="fold") for name in outcome.table))
+        for row in outcome.table.itertuples(index=False):
+            table.add_row(*map(str, row))
+        out.print(table)
     if headline := [name for name in outcome.headline if name in metrics]:
         table = TerminalTable(show_header=False)
         for name in headline:

@@ -205,10 +205,10 @@ class attack(ClientTask):
         }
         if self._on_backbone:
             metrics["bytes_undefended"] = scenario.undefended.mean_bytes
-        risen, remarks = [], []
+        risen, page = [], leakage_page({"": finding}, scenario, metrics)
         if self._earlier:
             risen = rises(metrics, self._earlier)
-            metrics["worse"], remarks = int(bool(risen)), [gate_sentence(risen)]
+            metrics["worse"], page = int(bool(risen)), replace(page, lead=[gate_sentence(risen), *page.lead])
         name = finding.result.main.name
         scores = [name + suffix for suffix in ("", "_baseline", "_ceiling", "_undefended", "_region")]
         scores += ["smallest_read"] if finding.chart is not None else []
@@ -216,7 +216,7 @@ class attack(ClientTask):
         scores += [other for other in self.attack.highlights if other not in scores]
         return Outcome(
             metrics,
-            leakage_page({"": finding}, scenario, metrics, remarks),
+            page,
             ["conclusion", *scores, "worse", "agreement", "bytes", *REDACTION_HEADLINE],
             violation=bool(risen) or (self.fail_on_violation and finding.conclusion == LEAKS),
         )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar, cast
 
+import pandas as pd
 import torch
 
 from bodhi_exp.core.cache import Cache
@@ -79,6 +80,7 @@ class Outcome:
         series: Values by step (layer, epoch, image), which MLflow draws as curves.
         violation: Makes the command exit with status 1.
         rows: What a comparison measured. Each is a line of `load_results`, and a run of its own in MLflow.
+        table: Text to print in the terminal, below the lead.
     """
 
     metrics: Mapping[str, Metric]
@@ -88,6 +90,7 @@ class Outcome:
     violation: bool = False
     findings: Sequence[str] = ()
     rows: Sequence[Row] = ()
+    table: pd.DataFrame | None = None
 
 
 def ready(metrics: Mapping[str, Metric], memory_gb: float | None = None, *plan: str) -> Outcome:

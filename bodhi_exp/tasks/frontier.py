@@ -40,6 +40,7 @@ from bodhi_exp.pruning.base import Policy
 from bodhi_exp.pruning.baselines import KeepAll
 from bodhi_exp.pruning.dtp import Trained
 from bodhi_exp.redaction.base import Redaction
+from bodhi_exp.reporting.comparison.page import readable
 from bodhi_exp.reporting.comparison.table import UNDEFENDED, Compared, row_settings
 from bodhi_exp.reporting.folder import Row
 from bodhi_exp.reporting.frontier import frontier_page
@@ -410,7 +411,8 @@ class frontier(Task):
             "model": model,
         }
         page = frontier_page(compared, checked[0], self._defences, self._shared, facts, model)
-        return Outcome(metrics, page, ["settings", "working_attacks", "images", "questions"], rows=rows)
+        headline = ["settings", "working_attacks", "images", "questions"]
+        return Outcome(metrics, page, headline, rows=rows, table=readable(compared, compared.main_leaks))
 
 
 def _facts(plain: Scenario, control: Control, policies: Sequence[Policy]) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """The one way to compare: layers, defences and seeds, from Python and from the command line."""
 
 import os
+import re
 import shutil
 import sys
 
@@ -179,6 +180,7 @@ def test_the_same_from_the_command_line_in_one_line(bodhi, tmp_path, photos):  #
         "against=[reidentify]",
     )
     assert result.metrics["settings"] == 6 and "not used" not in result.output
+    assert re.search(r"stem, int4 .* 512 ", result.output)  # its row, with its bytes
     rows = bodhi_exp.load_results(result.folder)
     assert (
         len(rows) == 12 and set(rows["defence"]) == {"none", "int4", "noise"} and set(rows["seed"]) == {0, 1}

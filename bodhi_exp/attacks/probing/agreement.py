@@ -1,8 +1,9 @@
 """What a defence costs, without labels: how often the rest of the model still gives the same answer."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from statistics import fmean
 from typing import Any, Literal
 
@@ -52,13 +53,14 @@ def _classifies(output: Any, server: Server) -> bool:
     return server.has_linear_head and answer.ndim == 1 and not is_normalised
 
 
-def _same_class(defended: Any, undefended: Any) -> float:
+def _top_class(output: Any) -> Tensor:
     """Scores of shape (classes, height, width), or (places, classes), give a class at each place."""
-    answers = _answer(defended), _answer(undefended)
-    ours, theirs = (
-        one.argmax(dim=0 if one.ndim > 2 else -1) if one.is_floating_point() else one for one in answers
-    )
-    return float((ours == theirs).float().mean())
+    answer = _answer(output)
+    return answer.argmax(dim=0 if answer.ndim > 2 else -1) if answer.is_floating_point() else answer
+
+
+def _same_class(defended: Any, undefended: Any) -> float:
+    return float((_top_class(defended) == _top_class(undefended)).float().mean())
 
 
 def _unit(output: Any) -> Tensor:
@@ -105,7 +107,7 @@ class Agreement:
     """Runs the server's part of a model on defended messages, and compares with its undefended answers.
 
     Args:
-        undefended: The model's output for each of the images.
+        undefended: The model's output, or its top class, for each of the images.
         kind: What is compared, in words.
         same: From an output and an image's index, to how far it is that image's undefended answer.
     """
@@ -124,17 +126,20 @@ class Agreement:
         if server is None:
             return None
         messages = track(plain.as_sent(plain.images), "Running the rest of the model", len(plain.images))
-        outputs = [server.run(message.values) for message in messages]
+        running = (server.run(message.values) for message in messages)
         if callable(rule):
-            function = rule
+            function, outputs = rule, list(running)
             return cls(server, outputs, "answer", lambda output, own: _share(function(output, outputs[own])))
+        first = next(running)
         try:
-            classifies = _classifies(outputs[0], server)
+            classifies = _classifies(first, server)
         except _UndefinedError as reason:
             warn_once(f"agreement is not measured, as {reason}.")
             return None
         if rule == "class" or (rule == "auto" and classifies):
-            return cls(server, outputs, "top class", lambda output, own: _same_class(output, outputs[own]))
+            classes = list(map(_top_class, chain([first], running)))  # a segmenter's scores are megabytes each
+            return cls(server, classes, "top class", lambda output, own: _same_class(output, classes[own]))
+        outputs = [first, *running]
         return cls(server, outputs, "most similar picture", _same_neighbour(outputs))
 
     @cached_property
@@ -147,15 +152,16 @@ class Agreement:
     @torch.no_grad()
     def metrics(self, scenario: Scenario) -> dict[str, Any]:
         """Return the agreement with its interval and its baseline, or nothing if the server cannot use the messages."""
-        images, outputs = scenario.images, self.undefended
+        images = scenario.images
+        outputs: Iterable[Any] = self.undefended
         if scenario.pipeline.is_defended:
             pairs = zip(scenario.as_sent(images), scenario.undefended.as_sent(images), strict=True)
             running = track(pairs, "Running the rest of the model", len(images))
-            try:
-                outputs = [self.server.run(_tokens(scenario, *pair)) for pair in running]
-            except _UndefinedError as reason:
-                warn_once(f"agreement is not measured, as {reason}.")
-                return {}
-        agreed = [self.same(output, own) for own, output in enumerate(outputs)]
+            outputs = (self.server.run(_tokens(scenario, *pair)) for pair in running)
+        try:
+            agreed = [self.same(output, own) for own, output in enumerate(outputs)]
+        except _UndefinedError as reason:
+            warn_once(f"agreement is not measured, as {reason}.")
+            return {}
         estimate = clustered_rate(agreed, list(map(scenario.cluster, images)))
         return estimate.named("agreement") | {"agreement_baseline": self.baseline, "agreement_on": self.kind}
