@@ -23,6 +23,7 @@ NAMES = [
     "nothing_to_see",
     "gate",
     "leakage",
+    "comparison",
     "large_sets",
     "redaction",
 ]

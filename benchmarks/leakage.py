@@ -1,4 +1,4 @@
-"""What the parts of `measure_leakage` cost beside the encoder's own passes, and what a comparison shares."""
+"""What the parts of `measure_leakage` cost beside the encoder's own passes."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -7,15 +7,17 @@ from pathlib import Path
 
 import timm
 import torch
+from PIL import Image
 from torch import Tensor, nn
 from torchvision.transforms import Normalize
 
-import bodhi_exp
-from benchmarks.common import Row, best_times, coco_root, seconds
+from benchmarks.common import Row, best_times, coco_root
 from bodhi_exp.attacks.learning import fast_precision
 from bodhi_exp.attacks.pixels.optimisation import PixelOptimiser
 from bodhi_exp.attacks.scenario import Scenario, requests_of
 from bodhi_exp.backbones.base import IMAGENET_MEAN, IMAGENET_STD
+from bodhi_exp.client.pipeline import Request
+from bodhi_exp.data.pictures import Picture
 from bodhi_exp.tasks.study import Study
 
 _STEPS, _CPU = 20, torch.device("cpu")
@@ -24,6 +26,10 @@ _STEPS, _CPU = 20, torch.device("cpu")
 def resnet(name: str, **options: object) -> nn.Module:
     model = timm.create_model(f"{name}.a1_in1k", pretrained=True, **options)
     return nn.Sequential(Normalize(IMAGENET_MEAN, IMAGENET_STD), model).eval()
+
+
+def pictures() -> list[Path]:
+    return sorted((coco_root() / "val2017").glob("*.jpg"))[:48]
 
 
 def noise(scale: float) -> Callable[[Tensor], Tensor]:
@@ -39,8 +45,10 @@ def _encoding(name: str, images: Sequence[Path]) -> Row:
     """From the files to the messages. The bare pass starts from tensors, at its best size of batch."""
     model, pixels = resnet(name, num_classes=0, global_pool=""), torch.rand(len(images), 3, 224, 224)
     scenarios = [_scenario(model, images) for _ in range(3)]
-    for scenario in scenarios:
-        scenario.pipeline.encoder.batch_size  # noqa: B018  # the trial of batches is paid once, whatever their number
+    for (
+        scenario
+    ) in scenarios:  # the model's fingerprint and its trial of batches are paid once, whatever follows
+        scenario.pipeline.encode_ahead([Request.of_picture(Picture.of(Image.new("RGB", (1, 1))), "")])
 
     def send() -> None:
         scenario = scenarios.pop()
@@ -83,25 +91,8 @@ def _pixel_steps(images: Sequence[Path]) -> Iterator[Row]:
         yield Row(f"A step on the pixels, times the bare passes {kind}", ours / taken, 1.15, False, detail)
 
 
-def _comparison(images: Sequence[Path]) -> Row:
-    model, options = resnet("resnet18"), {"layer": "layer2", "effort": "quick"}
-    defences = {
-        "int8": "int8",
-        "int4": "int4",
-        **{f"noise {scale}": noise(scale) for scale in (0.25, 0.5, 1)},
-    }
-    apart = sum(
-        seconds(partial(bodhi_exp.measure_leakage, model, images, one, **options))
-        for one in defences.values()
-    )
-    together = seconds(partial(bodhi_exp.compare_defences, model, images, defences, **options))
-    detail = f"{together:.0f} s, {apart:.0f} s"
-    return Row("A comparison of five defences, share of five calls", together / apart, 0.6, False, detail)
-
-
 def measure() -> Iterator[Row]:
-    images = sorted((coco_root() / "val2017").glob("*.jpg"))[:48]
+    images = pictures()
     yield _encoding("resnet50", images)
     yield _encoding("resnet18", images)
     yield from _pixel_steps(images)
-    yield _comparison(images)

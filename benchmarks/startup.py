@@ -29,7 +29,7 @@ def measure() -> Iterator[Row]:
         run(*SMALL)
         imports, helping, dry, warm, checking, resuming = best_times(
             partial(_python, "-c", "import torch, mlflow"),
-            partial(run, "--help"),
+            partial(_python, str(ROOT / "run.py"), "--help"),
             partial(run, *GRID, "dry_run=true"),
             run,
             partial(run, *SMALL, "dry_run=true"),

@@ -1,5 +1,6 @@
 """Hydra's job, as a run by itself or as a cell of a sweep."""
 
+import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,7 @@ from bodhi_exp.tasks.base import Launch, in_turn
 def _launch(job: Job, hydra: Any, command: Command) -> Launch:
     """Return what runs a single run's pieces of work. Hydra itself gives a launcher nothing but sweeps."""
     if job.task.has_pieces and not hydra.launcher._target_.endswith("BasicLauncher"):
-        return Launched(command, job.workdir)
+        return Launched(command, job.workdir, (job.settings_key, job.key)) if job.tracked else in_turn
     for key in map(key_of, command.overrides):
         if within(key, "hydra.launcher", "hydra/launcher"):
             warn(f"{key} is not used: it is for a comparison, or for a sweep, which needs -m.")
@@ -50,6 +51,8 @@ def _single_run(config: DictConfig, hydra: Any, command: Command) -> dict[str, A
         connection = workspace.connection(job.workdir).open()
         tracker = Tracker(RunRecord(name, command=asked), folder, connection)
         outcome = run_tracked(job, workspace, tracker, "hydra.run.dir", launch)
+        if isinstance(launch, Launched):
+            shutil.rmtree(launch.folder, ignore_errors=True)
         show_outcome(folder, outcome)  # before MLflow is told, as it may be slow to answer
         tracker.sync()
         connection.advise(folder)

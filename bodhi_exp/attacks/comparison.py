@@ -27,6 +27,7 @@ from bodhi_exp.core.cache import Entry
 from bodhi_exp.core.code import code_digest
 from bodhi_exp.core.identity import describe, digest
 from bodhi_exp.core.intervals import Estimate, clustered_rate, clustered_share
+from bodhi_exp.core.streams import stream
 from bodhi_exp.core.tensorfile import tensor_digest
 from bodhi_exp.mechanisms.noise import Noise, NoNoise
 from bodhi_exp.redaction.shares import redaction_shares
@@ -42,15 +43,16 @@ def around_mechanism(scenario: Scenario) -> tuple[Tensor, Tensor]:
 
     They are those of a random part of the images, if all would be too many.
     """
-    pipeline = scenario.pipeline
-    each = pipeline.view(Request.of(scenario.images[0]).picture).encoded.tokens.numel()
-    most = max(_FEWEST_IMAGES, _MOST_VALUES // each)
-    visuals = [pipeline.visual(Request.of(image)) for image in scenario.sample(scenario.images, most)]
-    rows = [slice(None) if one.site.sensitive is None else one.site.sensitive for one in visuals]
-    pairs = [
-        (one.passage.clean.cpu()[own], one.passage.noised.cpu()[own])
-        for one, own in zip(visuals, rows, strict=True)
-    ]
+    pipeline, images, pairs, count = scenario.pipeline, scenario.images, [], 0
+    if len(images) * pipeline.view(Request.of(images[0]).picture).encoded.tokens.numel() > _MOST_VALUES:
+        images = sorted(images, key=lambda image: stream(scenario.seed, "audited", image.content).random())
+    for image in images:
+        one = pipeline.visual(Request.of(image))
+        own = slice(None) if one.site.sensitive is None else one.site.sensitive
+        pairs.append((one.passage.clean.cpu()[own], one.passage.noised.cpu()[own]))
+        count += pairs[-1][0].numel()
+        if count >= _MOST_VALUES and len(pairs) >= _FEWEST_IMAGES:
+            break
     clean, noised = map(torch.cat, zip(*pairs, strict=True))
     return clean, noised
 

@@ -104,7 +104,7 @@ class Fora(Reconstruction):
             own, sent = oracle.undo_stages(public, sent)
             generated = list(self.practice(public, count, partial(oracle.practise, public)))
         else:
-            own, generated = from_pixels(fold.images, sent), []
+            own, generated = from_pixels(torch.stack([*fold.images]), sent), []
         decoder_steps = BUDGETS[self.effort].decoder_steps
         for steps, scorer in scorers.items():
             with seeded_torch(untuned.seed, "fora"):

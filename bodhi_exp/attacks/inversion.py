@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import islice
 
 from torch import Tensor
 
 from bodhi_exp.attacks.effort import FEWEST_VICTIMS, Effort
 from bodhi_exp.attacks.goals.pixels import PixelAttack
+from bodhi_exp.attacks.messages.sender import Messages
 from bodhi_exp.attacks.pixels.decoder import Decoder
 from bodhi_exp.attacks.pixels.optimisation import PixelOptimiser
 from bodhi_exp.attacks.pixels.reconstruction import Fold
@@ -15,7 +16,10 @@ from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.view import AttackerView
 
 _FITTED_ON = 48
-_FEWEST_HELD, _MOST_HELD_VALUES = 64, 40_000_000  # of the public pictures, with their messages
+_FEWEST_PUBLIC, _MOST_VALUES = (
+    256,
+    150_000_000,
+)  # of the public pictures' messages; a decoder has room for no more
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +44,7 @@ class Inversion(PixelAttack):
         }
 
     def folds(self, scenario: Scenario) -> Iterator[Fold]:
-        """Yield as many folds and victims as the effort pays for. Stored pairs are cheap, so there all count."""
+        """Yield as many folds and victims as the effort pays for. Stored pairs are cheap, so there all folds count."""
         folds, oracle = super().folds(scenario), scenario.oracle
         if not oracle.can_query:
             yield from folds
@@ -55,24 +59,20 @@ class Inversion(PixelAttack):
                 return
 
     def _decoder(self, view: AttackerView) -> tuple[Decoder, str]:
-        """Train the decoder, and say what it learned from. Public pictures that memory has no room for stream past."""
+        """Train the decoder, and say what it learned from."""
         budget = view.budget(self.effort)
-        held = max(_FEWEST_HELD, _MOST_HELD_VALUES // (view.intercepted[0].values.numel() + 3 * self.side**2))
-        public, further = view.public[:held], view.public[held : held + budget.pictures]
-        streamed = self.examples(further, view.practise, view.padding)
-        if view.can_query:
-            streamed = chain(self.practice(public, budget.pictures, view.practise), streamed)
-        own, images = list(view.practise(public)), self.pixels(public, view.padding)
-        decoder = Decoder(own, images, budget.decoder_steps, view.device, streamed)
-        count = len(public) + len(further)
-        if not view.can_query:
-            return decoder, f"a decoder that learned from {count:,} stored pairs"
-        some = f" and up to {count:,} of its own" if further else ""
-        return decoder, f"a decoder that learned from generated pictures{some}"
+        public = view.public[: max(_FEWEST_PUBLIC, _MOST_VALUES // view.intercepted[0].values.numel())]
+        own, images = Messages.stored(view.practise(public)), self.each_picture(public, view.padding)
+        generated = self.practice(public, budget.pictures, view.practise) if view.can_query else ()
+        source = "generated pictures" if view.can_query else f"{len(own):,} stored pairs"
+        return Decoder(
+            own, images, budget.decoder_steps, view.device, generated
+        ), f"a decoder that learned from {source}"
 
     def guess(self, view: AttackerView) -> Sequence[Tensor]:
-        (decoder, attacker), intercepted = self._decoder(view), view.restored(view.intercepted)
-        guesses, budget = list(map(decoder, intercepted)), view.budget(self.effort)
+        decoder, attacker = self._decoder(view)
+        intercepted, budget = view.restored(view.intercepted), view.budget(self.effort)
+        guesses = list(map(decoder, intercepted))
         if not view.can_query:
             view.log.describe(attacker, decoder.improving)
             return guesses

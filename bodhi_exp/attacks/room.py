@@ -11,7 +11,8 @@ from bodhi_exp.core.spill import free_bytes
 from bodhi_exp.data.pictures import Picture
 from bodhi_exp.data.vqa.base import Question
 
-# Of each picture and of its crop: the features, and the message with the defence and without. And a classifier's.
+# Each picture's and its crop's message, with the defence and without, and a classifier's copy. The rest is for a
+# cache, which stops at a quarter of the free space.
 _COPIES_ON_DISK = 7
 _MESSAGES_IN_MEMORY = 400  # about as many as the attackers that learn hold at once
 

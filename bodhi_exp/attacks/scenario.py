@@ -17,7 +17,6 @@ from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.messages.repeats import changes_form, followed_up, redrawn, rows_follow_cells
 from bodhi_exp.attacks.messages.sender import CommonGrid, Messages, Sender
 from bodhi_exp.attacks.oracle import ClientOracle
-from bodhi_exp.attacks.room import check_room
 from bodhi_exp.attacks.view import AttackerView
 from bodhi_exp.client.pipeline import Pipeline, Request
 from bodhi_exp.client.vlm_pipeline import VlmPipeline, with_decoder
@@ -119,20 +118,25 @@ class Scenario(Checked):
         """The first question about each image."""
         return [group[0] for group in by_image(self.questions)]
 
-    @cached_property
+    # These two are not cached where they are the scenario itself, as a cycle would keep its temporary files.
+    @property
     def undefended(self) -> "Scenario":
         """The same scenario with no defence of any kind."""
-        if not self.pipeline.is_defended:
-            return self
+        return self._undefended if self.pipeline.is_defended else self
+
+    @property
+    def without_stages(self) -> "Scenario":
+        """The same client with its redaction and its pruning, but no mechanism or codec."""
+        return self._without_stages if self.pipeline.removes else self.undefended
+
+    @cached_property
+    def _undefended(self) -> "Scenario":
         return self.control or replace(
             self, pipeline=self.pipeline.undefended(), recorded=None, recording=None
         )
 
     @cached_property
-    def without_stages(self) -> "Scenario":
-        """The same client with its redaction and its pruning, but no mechanism or codec."""
-        if not self.pipeline.removes:
-            return self.undefended
+    def _without_stages(self) -> "Scenario":
         return replace(self, pipeline=self.pipeline.without_stages(), recorded=None, recording=None)
 
     @cached_property
@@ -175,13 +179,26 @@ class Scenario(Checked):
         questions: Sequence[Question],
         most: int | None,
         stratum: Callable[[Question], str] = lambda _: "",
+        fewest: int = 1,
     ) -> list[Question]:
-        """Return the questions, or a random `most` of them, with the strata taking turns. Recorded ones come first."""
+        """Return the questions, or a random `most` of them, with the strata taking turns. Recorded ones come first.
+
+        If the strata are too many to get `fewest` each, some are left out whole.
+        """
         if most is None or len(questions) <= most:
             return list(questions)
-        drawn = sorted(questions, key=lambda q: stream(self.seed, "sample", q.key).random())
-        turns = _taking_turns(drawn, stratum)
-        return sorted(turns, key=lambda q: q.content not in (self.recorded or ()))[:most]
+
+        def rank(name: str, members: Sequence[Question]) -> tuple[bool, float]:
+            is_recorded = any(one.content in (self.recorded or ()) for one in members)
+            return not is_recorded, stream(self.seed, "sample", name).random()
+
+        strata = defaultdict(list)
+        for question in sorted(questions, key=lambda one: rank(one.key, [one])):
+            strata[stratum(question)].append(question)
+        names = sorted(strata, key=lambda name: rank(name, strata[name]))
+        needed = np.cumsum([min(len(strata[name]), fewest) for name in names])
+        kept = names[: max(2, int(np.searchsorted(needed, most, side="right")))]
+        return _taking_turns([question for name in kept for question in strata[name]], stratum)[:most]
 
     def splits(
         self, questions: Sequence[Question], stratum: Callable[[Question], str] = lambda _: ""
@@ -222,7 +239,6 @@ class Scenario(Checked):
 
     @cached_property
     def _common_grid(self) -> CommonGrid:
-        check_room(self.pipeline, self.images)
         requests = requests_of(self.images)
         rows, columns = zip(*(message.grid for message in self._sender.own(requests)), strict=True)
         finest = max(rows), max(columns)

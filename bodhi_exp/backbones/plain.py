@@ -1,6 +1,7 @@
 """A user's own module or function as a backbone."""
 
 import copy
+import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -81,7 +82,7 @@ class PlainBackbone(Checked):
             return self.module.frame(self.size)
         return as_grid(self.size or USUAL_SIDE)
 
-    @property
+    @cached_property  # Python 3.11 reads it in every check against a protocol
     def title(self) -> str:
         """The model, any layer and the input's size, for a report."""
         (height, width), layer = self.frame, f", cut at {self.layer}" if self.layer else ""
@@ -220,6 +221,17 @@ class PlainBackbone(Checked):
         with Loan(self._modules), seeded_globally(stream(0, "encoder", "batch")):
             return list(self._sent(torch.cat(list(map(self._input, images)))))
 
+    @torch.no_grad()
+    def _draws(self, image: Image.Image) -> bool:
+        """Tell whether it takes random numbers. They may change its output too seldom for a trial to see."""
+        following = []
+        for inputs in ([], [self._input(image)]):
+            with Loan(self._modules), seeded_globally(stream(0, "encoder", "draws")):
+                for pixels in inputs:
+                    self._sent(pixels)
+                following.append((float(torch.rand(())), np.random.random(), random.random()))
+        return following[0] != following[1]
+
     @cached_property
     def batch_size(self) -> int:
         """How many pictures it takes at once: one, unless a trial shows that a batch changes no picture's output."""
@@ -229,7 +241,7 @@ class PlainBackbone(Checked):
         images = [Image.fromarray(np.roll(noise, n, axis=0) // (n + 1) + 8 * n) for n in range(size)]
         try:
             alone, together = list(map(self._alone, images)), self._together(images)
-            is_random = not self._alone(images[0], "again").equal(alone[0])
+            is_random = self._draws(images[0]) or not self._alone(images[0], "again").equal(alone[0])
             pairs = [(a.cpu().double(), b.cpu().double()) for a, b in zip(alone, together, strict=True)]
         except Exception:  # a user's function may take nothing but one picture
             return 1

@@ -15,7 +15,7 @@ from filelock import FileLock
 from torch import Tensor
 
 from bodhi_exp.core.errors import InputError
-from bodhi_exp.core.spill import MEMORY_BYTES, Spill
+from bodhi_exp.core.spill import MEMORY_BYTES, Spill, free_bytes
 from bodhi_exp.core.tensorfile import TensorFileError, read_header, read_tensors, stored, write_tensors
 
 FORMAT = "2"
@@ -118,9 +118,13 @@ class Cache:
             while self._held > (_RECENT_BYTES if self.folder else MEMORY_BYTES):
                 name, oldest = self._recent.popitem(last=False)
                 self._held -= _size(oldest)
-                if not self.folder and name not in self._spilled and self._spill.size < self.limit_gb * 1e9:
+                if not self.folder and name not in self._spilled and self._may_spill():
                     self._spilled[name] = self._spill.keep(oldest)
         return entry
+
+    def _may_spill(self) -> bool:
+        """Entries can be computed again, so most of the disk is left to what cannot."""
+        return self._spill.size < min(self.limit_gb * 1e9, free_bytes() / 3)
 
     @contextmanager
     def locked(self, key: str) -> Iterator[None]:

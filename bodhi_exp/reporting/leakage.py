@@ -153,7 +153,8 @@ def _cost(metrics: Mapping[str, Any], is_defended: bool) -> list[Block]:
     if "utility" in metrics:
         undefended = f", {metrics['utility_undefended']:.0%} with no defence" if is_defended else ""
         lines.append(
-            f"A linear classifier gets {share('utility')} of your targets right{undefended}. "
+            f"A linear classifier gets {share('utility')} of your targets right{undefended}, on "
+            f"{metrics['utility_images']:,} pictures. "
             f"Always naming the commonest gets {metrics['utility_baseline']:.0%}."
         )
     if metrics.get("bytes") is not None:

@@ -10,6 +10,7 @@ from bodhi_exp.attacks.base import Attack, FeatureAttack
 from bodhi_exp.attacks.messages.replay import check_recording, replaying
 from bodhi_exp.attacks.probing.agreement import Agreement
 from bodhi_exp.attacks.readout import Readout
+from bodhi_exp.attacks.room import check_room
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.conclusion import LEAKS, measure, terms_of
 from bodhi_exp.attacks.scoring.gate import counterpart, rises
@@ -189,6 +190,7 @@ class attack(ClientTask):
     def run(self, context: Context) -> Outcome:
         scenario = self._scenario(context)
         photos, pipeline = [question.photo for question in scenario.questions], scenario.pipeline
+        check_room(pipeline, scenario.images)
         if self._recording:
             scenario = replaying(scenario, self._recording)
         if self._earlier:  # before the attack is spent

@@ -229,7 +229,7 @@ class audit(Task):
     def dry_run(self, context: Context) -> Outcome:
         source = self._source(context)
         on_features = NoNoise() if self._on_pixels else self._applied
-        needs = rehearse(source, on_features, self.settings.max_vectors, context.seed)
+        needs = rehearse(source, on_features, self.settings.max_vectors, context)
         lead = (
             f"The settings and the data are in order. Expect about {needs['memory_gb']:.1f} GB of memory and "
             f"{needs['cache_gb']:.2g} GB of cache."

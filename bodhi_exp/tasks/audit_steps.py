@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 import torch
+from torch import Tensor
 
 from bodhi_exp.assessors.base import Assessor, Evidence, Vectors
 from bodhi_exp.attacks.effort import Effort
@@ -18,7 +19,7 @@ from bodhi_exp.audit.magnitudes import Magnitudes
 from bodhi_exp.audit.result import AuditResult
 from bodhi_exp.core.arrays import widened
 from bodhi_exp.core.errors import require
-from bodhi_exp.core.identity import digest
+from bodhi_exp.core.identity import describe, digest
 from bodhi_exp.core.progress import track
 from bodhi_exp.mechanisms.base import Mechanism, Site
 from bodhi_exp.mechanisms.noise import NoNoise
@@ -45,7 +46,7 @@ def sensitive_spread(source: Photographs | GivenFeatures) -> float:
 
 
 def rehearse(
-    source: Photographs | GivenFeatures, mechanism: Mechanism, max_vectors: int, seed: int
+    source: Photographs | GivenFeatures, mechanism: Mechanism, max_vectors: int, context: Context
 ) -> dict[str, float]:
     """Read all the data, encode one image, and estimate what the audit would need.
 
@@ -53,16 +54,23 @@ def rehearse(
     """
     if isinstance(source, Photographs):
         extractor, photos = source.grouper.extractor, source.dataset.photos()
-        for photo in track(photos, "Reading images"):
-            picture = photo.load()
-        layers = [layer.values for layer in extractor.backbone.encode([picture])[0].layers]
+
+        def encoded() -> list[Tensor]:
+            for photo in track(photos, "Reading images"):
+                picture = photo.load()
+            return [layer.values for layer in extractor.backbone.encode([picture])[0].layers]
+
+        # A sweep's cells share it.
+        layers = context.latest.fetch(
+            digest("rehearsal", describe([source.dataset, extractor.backbone])), encoded
+        )
         size = sum(values.nbytes for values in layers)
         batch, cached = size * extractor.batch_size, size * len(photos)
     else:
         layers = [next(pair.blocks())[0] for pair in source.pairs]
         batch, cached = max(block[0].nbytes for pair in source.pairs for block in pair.blocks()), 0
     for depth, values in enumerate(layers):
-        mechanism.apply(values[:_TRIED].clone(), Site(seed, "dry run", depth, len(layers)))
+        mechanism.apply(values[:_TRIED].clone(), Site(context.seed, "dry run", depth, len(layers)))
     samples = sum(3 * 4 * max_vectors * values.shape[-1] for values in layers)
     memory = psutil.Process().memory_info().rss + _WORKING_COPIES * batch + samples
     images = int(source.counts()["images"])

@@ -128,6 +128,8 @@ def compare_defences(
     study, named = Study.of(encoder, images, facts, size, name, device), _by_name(defences)
     # All are built first, so that a wrong one is refused before hours are spent.
     clients = {(cut, key): study.client(cut, one) for cut in cuts for key, one in named.items()}
+    for cut in cuts:
+        study.check_room(study.client(cut, None))
     plains = {cut: study.scenario(study.client(cut, None), seed) for cut in cuts}
     for client in clients.values():
         study.scenario(client, seed)

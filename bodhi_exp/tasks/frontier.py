@@ -16,6 +16,7 @@ from bodhi_exp.attacks.identity import Identity
 from bodhi_exp.attacks.probing.agreement import Agreement
 from bodhi_exp.attacks.probing.utility import choose_target
 from bodhi_exp.attacks.readout import Readout
+from bodhi_exp.attacks.room import check_room
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.selection import built_in_attacks
 from bodhi_exp.backbones.encoder import title_of
@@ -339,6 +340,7 @@ class frontier(Task):
 
         def set_up() -> tuple[Comparison, list[Question], dict[str, float]]:
             comparison, for_tuning, counts = self._set_up(replace(context, seed=group.seed), group.layer)
+            check_room(comparison.plain.pipeline, comparison.plain.images)
             return replace(comparison, agreement=Agreement.of(comparison.plain)), for_tuning, counts
 
         return context.latest.fetch(repr(group), set_up)

@@ -151,7 +151,9 @@ def measure_leakage(
     """
     facts = {"labels": labels, "targets": targets, "identities": identities}
     study = Study.of(encoder, images, facts, size, name, device)
-    scenario = study.scenario(study.client(layer, defence), seed)
+    client = study.client(layer, defence)
+    study.check_room(client)
+    scenario = study.scenario(client, seed)
     chosen = select_attacks(attacks, scenario, study.side, effort)
     target = None if targets is None else choose_target(scenario, "target")
 

@@ -113,11 +113,14 @@ class Study:
             )
         return ClientSpec(encoder=self.model, layer=layer, **parts)
 
+    def check_room(self, client: ClientSpec) -> None:
+        """Raise if this machine cannot hold a client's features. A scenario would first decode every picture."""
+        check_room(client.undefended().pipeline(self.cache, self.device, 0), self.questions)
+
     def scenario(self, client: ClientSpec, seed: int) -> Scenario:
         """Return a client under attack on these pictures."""
         pipeline = client.pipeline(self.cache, self.device, seed)
         pipeline.check_photos([question.photo for question in self.questions])
-        check_room(pipeline, self.questions)  # a scenario begins by decoding every picture
         return Scenario(pipeline, self.questions, identities=self.identities)
 
     def metrics(self, scenario: Scenario, effort: Effort) -> dict[str, Any]:

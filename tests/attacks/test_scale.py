@@ -1,11 +1,13 @@
 """Attacks on more images than memory should hold."""
 
 import gc
+import tempfile
 from collections import Counter
 from dataclasses import replace
 from types import SimpleNamespace
 from weakref import WeakValueDictionary
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -156,24 +158,56 @@ def test_a_sample_takes_the_recorded_victims_first():
     } == set(recorded)
 
 
-@pytest.mark.parametrize(("people", "sizes"), [(3, [6, 6, 6]), (12, [4] * 5), (30, [2] * 10)])
+@pytest.mark.parametrize(("people", "sizes"), [(3, [6, 7, 7]), (12, [4] * 5), (30, [2] * 10)])
 def test_a_sample_for_identity_leaves_each_several_photographs(people, sizes):
     scenario = study_of(identities=[number % people for number in range(60)])
     gallery = IdentityGallery.of(scenario, 20)
-    assert list(map(len, gallery.photos.values())) == sizes and len(gallery.victims) == sum(sizes)
+    assert sorted(map(len, gallery.photos.values())) == sizes and len(gallery.victims) == sum(sizes)
     if people == 3:
-        assert "A random 18 of 60 photographs were used." in Identity(gallery=20).run(scenario).notes
+        assert "A random 20 of 60 photographs were used." in Identity(gallery=20).run(scenario).notes
 
 
-def test_a_large_fold_is_sampled_and_its_other_pictures_still_teach_the_decoder(monkeypatch):
+def test_a_large_fold_scores_a_sample_and_learns_from_all_of_its_public_pictures(monkeypatch):
     monkeypatch.setattr(reconstruction, "_MOST_IN_FOLD", 12)
-    monkeypatch.setattr(inversion, "_FEWEST_HELD", 8)
-    monkeypatch.setattr(inversion, "_MOST_HELD_VALUES", 0)
-    attack, scenario = inversion.Inversion(side=16), study_of()
-    fold = next(attack.folds(scenario))
-    groups = [{one.content for one in group} for group in (fold.victims, fold.public, fold.further)]
-    assert list(map(len, groups)) == [12, 12, 18] and len(set.union(*groups)) == 42
-    assert "up to 14 of its own" in attack.run(scenario).log.attacker  # 8, and the tests' budget of 6
+    features = torch.stack(
+        [torch.tensor(np.array(one.resize((4, 4)))).permute(2, 0, 1) / 255 for one in PICTURES]
+    )
+    found = bodhi_exp.measure_leakage(features, PICTURES, size=16)["inversion"]
+    assert (found.metrics["images"], found.metrics["public_images"]) == (24, 30)
+    assert "30 stored pairs" in found.result.log.attacker
+
+
+def test_a_sample_of_victims_keeps_the_few_that_have_a_region(monkeypatch):
+    scenario = study_of()
+    marked = {image.content for image in scenario.images[:8]}
+    monkeypatch.setattr(reconstruction, "_MOST_IN_FOLD", 16)
+    monkeypatch.setattr(type(scenario), "region", lambda _, image: np.full((2, 2), image.content in marked))
+    assert marked <= {
+        one.content for fold in inversion.Inversion(side=16).folds(scenario) for one in fold.victims
+    }
+
+
+def test_too_many_classes_for_a_sample_are_left_out_whole():
+    scenario = study_of(labels=[number % 20 for number in range(60)])
+    folds = Attribute(attribute="label", examples=18)._folds(scenario)[1]
+    assert set(Counter(map(folds.label, folds.victims)).values()) == {3} and len(folds.classes) == 6
+
+
+def test_a_gallery_of_one_identity_is_still_scored():
+    assert Reidentify(gallery=16).run(study_of(identities=["rare"] + ["common"] * 59)).images == 60
+
+
+def test_the_temporary_files_go_when_the_call_ends(monkeypatch):
+    opened, make = [], tempfile.TemporaryFile
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda: opened.append(make()) or opened[-1])
+    for module in (sender, cache):
+        monkeypatch.setattr(module, "MEMORY_BYTES", 0)
+    gc.disable()
+    try:
+        bodhi_exp.measure_leakage(encoder(), PICTURES[:8], "int4", "reidentify", size=16)
+    finally:
+        gc.enable()
+    assert opened and all(file.closed for file in opened)
 
 
 @pytest.mark.parametrize(
@@ -228,6 +262,7 @@ def test_the_quick_batch_norm_has_the_true_gradient(monkeypatch, affine):
         (lambda images: images / images.max(), False),
         (lambda images: images - images.mean(dim=0), False),
         (lambda images: images + 0.001 * torch.rand_like(images), False),
+        (lambda images: images * (torch.rand(()) < 0.999), False),
         (lambda images: images[0].flatten(1)[None], False),
         (lambda images: images.view(1, 3, 256), False),
     ],

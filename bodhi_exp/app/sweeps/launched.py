@@ -1,7 +1,7 @@
 """One run's independent pieces of work, such as a comparison's rows, as the jobs of a Hydra launcher."""
 
 import copy
-import shutil
+import sys
 from collections.abc import Sequence
 from concurrent.futures import BrokenExecutor
 from dataclasses import dataclass
@@ -22,6 +22,7 @@ from bodhi_exp.app.config.overrides import literal
 from bodhi_exp.app.failures import CRASH, JobError, diagnose, is_preemption
 from bodhi_exp.app.runner import workspace_of
 from bodhi_exp.app.sweeps.workers import DIED, Crew, outliving_submitit_jobs
+from bodhi_exp.core.errors import InputError
 from bodhi_exp.tasks.base import Context, Work
 
 
@@ -31,12 +32,14 @@ class _Jobs:
 
     Args:
         folder: The run's own.
+        keys: The run's `settings_key` and its `key`.
         method: The name of the task's method that does the work.
     """
 
     command: Command
     crew: Crew
     folder: Path
+    keys: tuple[str, str]
     method: str
     items: Sequence[Any]
 
@@ -45,6 +48,9 @@ class _Jobs:
         workspace = workspace_of(self.command.id)
         try:
             job = build_job(config, workspace.built, judge=False)
+            if job.settings_key == self.keys[0] and job.key != self.keys[1]:
+                advice = "Run it again, and seed any weights that are random"
+                raise InputError(f"A job's data, weights or code differ from its run's. {advice}.")
             work = getattr(job.task, self.method)
             return work(workspace.context(job, self.folder), self.items[HydraConfig.get().job.num])
         except (Exception, SystemExit) as error:
@@ -59,6 +65,12 @@ class Launched:
 
     command: Command
     workdir: Path
+    keys: tuple[str, str]
+
+    @property
+    def folder(self) -> Path:
+        """Holds the launcher's logs and the workers' locks, until the run has succeeded."""
+        return self.workdir / "launched" / self.command.id
 
     def _launcher(self, jobs: _Jobs) -> Any:
         """Return the launcher, with a folder that is no sweep's."""
@@ -72,11 +84,13 @@ class Launched:
     def __call__(self, work: Work[Any, Any], context: Context, items: Sequence[Any]) -> list[Any]:
         if not items:
             return []
-        config, folder = self.command.config, self.workdir / "launched" / self.command.id
+        config, folder = self.command.config, self.folder
         assert config
-        crew = Crew.of(folder, config.hydra, len(items))
+        crew = Crew.of(
+            folder, config.hydra, sys.maxsize
+        )  # alike for every launch, so that a worker keeps its GPU
         jobs, own = (
-            _Jobs(self.command, crew, context.folder, work.__name__, items),
+            _Jobs(self.command, crew, context.folder, self.keys, work.__name__, items),
             HydraConfig.instance().cfg,
         )
         try:
@@ -91,5 +105,4 @@ class Launched:
                 raise JobError(CRASH, f"A job failed. {DIED} Any logs are in {folder}.")
             if isinstance(job.return_value, JobError):
                 raise job.return_value
-        shutil.rmtree(folder, ignore_errors=True)
         return [job.return_value for job in ended]

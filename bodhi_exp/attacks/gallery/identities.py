@@ -36,17 +36,6 @@ def _on_grey(photo: Photo, share: float) -> Image.Image:
     return picture
 
 
-def _sampled(scenario: Scenario, known: Mapping[str, list[Question]], most: int) -> dict[str, list[Question]]:
-    """Return at most `most` images: of all identities if each can keep a few, or else of a random part of them."""
-    names = sorted(known, key=lambda name: stream(scenario.seed, "identities", name).random())
-    sizes = np.array([len(known[name]) for name in names])
-    each = _FEWEST_EACH
-    while np.minimum(sizes, each + 1).sum() <= most:
-        each += 1
-    count = np.searchsorted(np.minimum(sizes, each).cumsum(), most, side="right")
-    return {name: scenario.sample(known[name], each) for name in sorted(names[:count])}
-
-
 @dataclass(frozen=True)
 class IdentityGallery:
     """The candidates of an identity attack, and its victims.
@@ -71,12 +60,15 @@ class IdentityGallery:
             secrets = {q.content: q.photo.secret for q in scenario.images if isinstance(q.photo, Planted)}
             truth = {content: (s.text, s.turn) for content, s in secrets.items() if isinstance(s, Inset)}
             return cls(plant.subjects.photos, scenario.images, truth, sum(plant.size) / 2)
-        groups = defaultdict(list)
-        for image in scenario.images:
-            groups[scenario.identities.get(image.content) or image.attributes.get(_FOLDER, "")].append(image)
-        known = {name: own for name, own in sorted(groups.items()) if name and len(own) > 1}
-        if most is not None and sum(map(len, known.values())) > most:
-            known = _sampled(scenario, known, most)
+
+        def name_of(image: Question) -> str:
+            return scenario.identities.get(image.content) or image.attributes.get(_FOLDER, "")
+
+        counts, groups = Counter(map(name_of, scenario.images)), defaultdict(list)
+        usable = [image for image in scenario.images if name_of(image) and counts[name_of(image)] > 1]
+        for image in scenario.sample(usable, most, name_of, _FEWEST_EACH):
+            groups[name_of(image)].append(image)
+        known = dict(sorted(groups.items()))
         # Whole rounds are added to each rank, or a high one would tell that its identity has many photographs.
         rounds = stream(scenario.seed, "turns").integers(2**20, size=len(scenario.images)).tolist()
         truth = {

@@ -133,7 +133,10 @@ class GalleryAttack(GuessingAttack):
         sent_at = place | {image.content: len(images) + number for number, image in enumerate(recorded)}
 
         picks = {}
-        for public, victims in scenario.splits(images):
+        # A gallery that is drawn from a larger set may show a single identity.
+        for public, victims in list(scenario.splits(images)) or replace(scenario, identities={}).splits(
+            images
+        ):
             scores = rules[[sent_at[victim.content] for victim in victims]]
             # They come grouped by identity, and the first few may all be of one person.
             answers = [place[image.content] for image in _shuffled(public, scenario.seed)[:_PRACTICE_IMAGES]]

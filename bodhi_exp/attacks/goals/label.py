@@ -15,7 +15,7 @@ from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.messages.sender import Messages
 from bodhi_exp.attacks.probing.kernels import from_masks, from_questions
 from bodhi_exp.attacks.probing.labels import given_attributes, in_words, labeller
-from bodhi_exp.attacks.probing.probe import MOST_EXAMPLES, CrossFit
+from bodhi_exp.attacks.probing.probe import FEWEST_OF_A_CLASS, MOST_EXAMPLES, CrossFit
 from bodhi_exp.attacks.scenario import Scenario, requests_of
 from bodhi_exp.attacks.scoring.scores import Score, beside_rival
 from bodhi_exp.attacks.view import AttackerView
@@ -70,7 +70,9 @@ class Labelling(FeatureAttack):
         )
         label = labeller(name, scenario)
         labelled = list(filter(label, scenario.questions if name == "yes_no" else scenario.images))
-        folds = CrossFit.of(scenario, scenario.sample(labelled, self.examples, label), label)
+        folds = CrossFit.of(
+            scenario, scenario.sample(labelled, self.examples, label, FEWEST_OF_A_CLASS), label
+        )
         if folds is None:
             raise InputError(f"Inferring '{name}' {CrossFit.need(labelled, label)}.")
         return name, folds, len(labelled)
@@ -93,8 +95,8 @@ class Labelling(FeatureAttack):
         if not self.use_text or scenario.recorded is not None:
             return messages.map(lambda one: replace(one, text=None))
         if scenario.on_vlm and scenario.pipeline.sends_tokens and self.question is None:
-            texts = (scenario.vlm.embed_text(question.text).float().cpu() for question in asked)
-            return Messages.of(replace(one, text=text) for one, text in zip(messages, texts, strict=True))
+            texts = [scenario.vlm.embed_text(question.text).float().cpu() for question in asked]
+            return messages.map(lambda one, text: replace(one, text=text), texts)
         return messages
 
     def _view(self, folds: CrossFit, public: Sequence[Question], victims: Sequence[Question]) -> AttackerView:
@@ -129,9 +131,7 @@ class Labelling(FeatureAttack):
             note += ", under one fixed question" if is_fixed else ", under the data set's own questions"
         notes = [f"{note}."]
         if self.examples and labelled > self.examples:
-            notes.append(
-                f"A random {self.examples:,} of {labelled:,} examples were used, the classes taking turns."
-            )
+            notes.append(f"A random {self.examples:,} of {labelled:,} examples were used, in those classes.")
         if folds.left_out:
             notes.append(f"{folds.left_out} images are left out, as no other has their value.")
         images = len({victim.content for victim in folds.victims})

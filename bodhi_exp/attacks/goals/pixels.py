@@ -41,7 +41,7 @@ class PixelAttack(Reconstruction, GuessingAttack):
         scorer, log = Scorer(self, scenario), AttackerLog()
         for fold in self.folds(scenario):
             sent = scenario.intercept(fold.victims)
-            view = replace(scenario.view(requests_of([*fold.public, *fold.further]), sent), log=log)
+            view = replace(scenario.view(requests_of(fold.public), sent), log=log)
             guesses = self.guesses(view, fold.victims, scenario.seed)
             scorer.add_fold(fold, map(self._as_pixels, guesses), sent, padded=self.draws_padding)
         return replace(scorer.result(), log=log)

@@ -31,9 +31,16 @@ class FeatureMaps:
             the whole image.
     """
 
-    def __init__(self, examples: Sequence[Received]) -> None:
-        self._is_pooled = any(example.cells is None for example in examples)
-        self._examples = examples = examples[: max(8, _MOST_ROWS // max(len(one.values) for one in examples))]
+    def __init__(self, examples: Iterable[Received]) -> None:
+        self._is_pooled, longest, first = False, 1, list[Received]()
+        for example in examples:
+            self._is_pooled, longest = (
+                self._is_pooled or example.cells is None,
+                max(longest, len(example.values)),
+            )
+            if len(first) < max(8, _MOST_ROWS // longest):
+                first.append(example)
+        self._examples = examples = first[: max(8, _MOST_ROWS // longest)]
         classes = [_class_token(one) for one in examples]
         has_classes = all(map(len, classes)) and not self._is_pooled
         self._classes = (

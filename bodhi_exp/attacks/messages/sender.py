@@ -4,15 +4,17 @@ from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from bodhi_exp.attacks.messages.received import Received, read
 from bodhi_exp.attacks.messages.repeats import followed_up, joined
 from bodhi_exp.client.pipeline import Pipeline, Request
 from bodhi_exp.core.geometry import Grid
 from bodhi_exp.core.identity import digest
+from bodhi_exp.core.lazy import Lazy
 from bodhi_exp.core.progress import batches, track
 from bodhi_exp.core.spill import MEMORY_BYTES, Spill
 
@@ -21,32 +23,34 @@ _AHEAD = 64  # pictures that are encoded before the first of them is sent
 _Loader = Callable[[], Received]
 
 
-class Messages(Sequence[Received]):
-    """A list of messages, each of which is read when it is taken. Many need not fit in memory together."""
+class _Store:
+    """Keeps messages: the first few in memory, and the others in a temporary file."""
 
-    def __init__(self, loaders: Iterable[_Loader]) -> None:
-        self._loaders = list(loaders)
+    def __init__(self) -> None:
+        self._held_bytes, self._spill = 0, Spill()
+
+    def keep(self, message: Received) -> _Loader:
+        parts = {name: part for name, part in vars(message).items() if isinstance(part, Tensor)}
+        self._held_bytes += sum(part.nbytes for part in parts.values())
+        if self._held_bytes <= MEMORY_BYTES:
+            return lambda: message
+        rest = {name: part for name, part in vars(message).items() if name not in parts}
+        spilled: Callable[[], dict[str, Any]] = self._spill.keep(parts)
+        return lambda: Received(**rest, **spilled())
+
+
+class Messages(Lazy[Received]):
+    """A list of messages, each of which is read when it is taken. Many need not fit in memory together."""
 
     @classmethod
     def of(cls, messages: Iterable[Received]) -> "Messages":
         """Return the list of messages that are already in memory."""
         return cls(partial(replace, message) for message in messages)
 
-    def __len__(self) -> int:
-        return len(self._loaders)
-
-    def __iter__(self) -> Iterator[Received]:
-        return (load() for load in self._loaders)
-
-    @overload
-    def __getitem__(self, index: int) -> Received: ...
-    @overload
-    def __getitem__(self, index: slice) -> "Messages": ...
-    def __getitem__(self, index: Any) -> Any:
-        return Messages(self._loaders[index]) if isinstance(index, slice) else self._loaders[index]()
-
-    def __add__(self, others: "Messages") -> "Messages":
-        return Messages(self._loaders + others._loaders)
+    @classmethod
+    def stored(cls, messages: Iterable[Received]) -> "Messages":
+        """Return the list of messages that come one by one, and may not fit in memory."""
+        return cls(map(_Store().keep, messages))
 
     def map(self, change: Callable[..., Received], *others: Iterable[Any]) -> "Messages":
         """Return the list whose messages are changed as they are read. `others` give further arguments, as in `map`."""
@@ -55,10 +59,6 @@ class Messages(Sequence[Received]):
             return lambda: change(load(), *arguments)
 
         return Messages(changed(*one) for one in zip(self._loaders, *others, strict=True))
-
-    def in_order(self, order: Iterable[int]) -> "Messages":
-        """Return the messages at these indices."""
-        return Messages(self._loaders[index] for index in order)
 
 
 class CommonGrid(NamedTuple):
@@ -88,7 +88,7 @@ class Sender:
     def __init__(self, pipeline: Pipeline, queries: int) -> None:
         self.pipeline, self._queries = pipeline, queries
         self._sent: dict[str, tuple[_Loader, _Loader]] = {}
-        self._held_bytes, self._spill = 0, Spill()
+        self._store = _Store()
 
     def overheard(self, requests: Sequence[Request]) -> Messages:
         """Return each request's message as a server reads it."""
@@ -132,16 +132,5 @@ class Sender:
             messages.append(message)
         # Where positions are not sent, a server is still taken to know which rows are the same token.
         whole = joined(messages) if len(messages) > 1 else messages[0]
-        own = self._keep(whole) if keep else lambda: whole
+        own = self._store.keep(whole) if keep else lambda: whole
         return (lambda: replace(own(), cells=None)) if hides_cells else own, own
-
-    def _keep(self, message: Received) -> _Loader:
-        parts = {"values": message.values}
-        if message.text is not None:
-            parts["text"] = message.text
-        self._held_bytes += sum(part.nbytes for part in parts.values())
-        if self._held_bytes <= MEMORY_BYTES:
-            return lambda: message
-        layout = replace(message, values=torch.empty(0), text=None)
-        spilled: Callable[[], dict[str, Any]] = self._spill.keep(parts)
-        return lambda: replace(layout, **spilled())

@@ -14,17 +14,20 @@ from torch.nn import functional
 from bodhi_exp.attacks.messages.maps import FeatureMaps
 from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.pixels.network import Network
+from bodhi_exp.core.arrays import stacked
 from bodhi_exp.core.geometry import Grid, resized, squared_distances
 from bodhi_exp.core.linear import ridge
 from bodhi_exp.core.streams import seeded_torch
 
 _CONTEXT_COMPONENTS = 64
 _LARGEST_PATCH = 32  # pixels a side; a coarser grid is decoded small, and enlarged
-_MOST_RIDGE_CELLS, _MOST_HELD_OUT = 100_000, 32
+_MOST_RIDGE_CELLS, _MOST_RIDGE_VALUES, _MOST_HELD_OUT = 100_000, 70_000_000, 32
+_MOST_AVERAGED, _MOST_PICTURE_BYTES = 256, 500_000_000
 _FEWEST_FOR_NETWORK, _MOST_EPOCHS = 8, 8
 _ENOUGH_EXAMPLES = 300  # with fewer, the network's inputs get jitter
 
 Example = tuple[Received, Tensor]  # a message, and its picture from 0 to 1
+Pictures = Tensor | Sequence[Tensor]
 
 
 def to_patches(images: Tensor, grid: Grid, side: int) -> Tensor:
@@ -37,6 +40,10 @@ def held_out(count: int) -> int:
     return min(_MOST_HELD_OUT, max(count // 5, int(count > 1)))
 
 
+def _mean_of(images: Pictures) -> Tensor:
+    return stacked(images, min(len(images), _MOST_AVERAGED)).mean(dim=0)
+
+
 def _chosen(values: Tensor, rows: Tensor) -> Tensor:
     """Return `values[rows]` for a mask of two axes, and no copy if that is all of them."""
     return values.flatten(0, 1) if rows.all() else values[rows]
@@ -45,13 +52,16 @@ def _chosen(values: Tensor, rows: Tensor) -> Tensor:
 class Regression:
     """The linear decoder, which learns what to add to the mean image. Its arguments are as `Decoder`'s."""
 
-    def __init__(self, maps: FeatureMaps, examples: Sequence[Received], images: Tensor) -> None:
-        self._maps, self._mean_image = maps, images.mean(dim=0)
-        self._side = min(_LARGEST_PATCH, -(-images.shape[-1] // max(maps.grid)))
+    def __init__(self, maps: FeatureMaps, examples: Sequence[Received], images: Pictures) -> None:
+        self._maps, self._mean_image = maps, _mean_of(images)
+        self._side = min(_LARGEST_PATCH, -(-images[0].shape[-1] // max(maps.grid)))
         self._nearness = (-squared_distances(maps.grid) / 2).exp().clamp(min=1e-3).fill_diagonal_(0)
-        count = max(8, _MOST_RIDGE_CELLS // len(self._nearness))
+        cells, width = self._inputs(examples[0])[0].shape
+        most = min(_MOST_RIDGE_CELLS, _MOST_RIDGE_VALUES // (width + 3 * self._side**2))
+        count = min(len(examples), max(8, most // cells))
         inputs, kept = self._all_inputs(examples[:count])
-        targets = to_patches(images[:count] - self._mean_image, maps.grid, self._side)
+        changes = ((image - self._mean_image)[None] for image in images)
+        targets = stacked((to_patches(change, maps.grid, self._side)[0] for change in changes), count)
         apart = (torch.arange(len(inputs)) < held_out(len(inputs)))[:, None].expand_as(kept)
         # A dropped cell has only its neighbours, and so weights of its own.
         self._weights = [
@@ -90,7 +100,7 @@ class Decoder:
 
     Args:
         examples: The attacker's own runs, with their cells.
-        images: What they were of, from 0 to 1, shape (n, 3, side, side).
+        images: What they were of, from 0 to 1, each of shape (3, side, side).
         steps: Of training the network, at most.
         device: Where the network runs.
         generated: Further examples for the network. None is made from the first `held_out(n)` images.
@@ -103,15 +113,15 @@ class Decoder:
     def __init__(
         self,
         examples: Sequence[Received],
-        images: Tensor,
+        images: Pictures,
         steps: int,
         device: torch.device,
         generated: Iterable[Example] = (),
     ) -> None:
         generated, self._device = iter(generated), device
         first = list(islice(generated, _ENOUGH_EXAMPLES // 4))
-        self.maps = FeatureMaps([*examples, *(message for message, _ in first)])
-        self._size, apart = images.shape[2:], held_out(len(examples))
+        self.maps = FeatureMaps(chain(examples, (message for message, _ in first)))
+        self._size, apart = images[0].shape[1:], held_out(len(examples))
         self._regression = Regression(self.maps, examples, images)
         self._network: Network | None = None
         self.network_share, self.improving = 0.0, False
@@ -119,10 +129,9 @@ class Decoder:
             return
         linear = Regression(self.maps, examples[apart:], images[apart:])
         linear_guesses = torch.stack([linear(one) for one in examples[:apart]])
-        error = images[:apart] - linear_guesses
-        unexplained = error.square().mean() / (images[:apart] - images.mean(dim=0)).square().mean().clamp(
-            min=1e-12
-        )
+        truths = stacked(images, apart)
+        error = truths - linear_guesses
+        unexplained = error.square().mean() / (truths - _mean_of(images)).square().mean().clamp(min=1e-12)
         with seeded_torch(0, "decoder"):
             pairs = chain(zip(examples, images, strict=True), first, generated)
             self._network = self._trained(pairs, apart, steps, min(1.0, float(unexplained)))
@@ -136,6 +145,8 @@ class Decoder:
             maps.append(self.maps(message))
             network = network or Network(self.maps.grid, maps[0].shape[2], max(self._size)).to(self._device)
             pictures.append((255 * resized(picture[None], network.size)[0]).round().byte())
+            if len(pictures) * pictures[0].numel() > _MOST_PICTURE_BYTES:
+                break
         assert network
         # The less a regression explains, the more a network would learn by heart, so the more jitter it gets.
         jitter = unexplained * max(0.0, 1 - len(maps) / _ENOUGH_EXAMPLES)

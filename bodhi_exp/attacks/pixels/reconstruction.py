@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import tee
 from typing import Annotated, ClassVar, NamedTuple
 
@@ -26,11 +26,13 @@ from bodhi_exp.attacks.secrets.planted_codes import CODE_LABELS
 from bodhi_exp.backbones.encoder import frame_of, model_title, padding_of
 from bodhi_exp.client.pipeline import Request
 from bodhi_exp.core.arrays import stacked
+from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.constraints import CountOrZero, at_least
 from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.geometry import Colour, coverage, from_square, render, to_pixels, to_square
 from bodhi_exp.core.identity import describe, digest, private_attributes
 from bodhi_exp.core.intervals import clustered_difference
+from bodhi_exp.core.lazy import Lazy
 from bodhi_exp.core.progress import warn_once
 from bodhi_exp.data.charts import standard_chart
 from bodhi_exp.data.folder import photos_below
@@ -40,14 +42,12 @@ from bodhi_exp.data.vqa.base import Question
 _MARGIN_DB = 0.5
 _BEST_DB = 100.0  # an exact copy would score infinity
 _PICTURES = 12
-_MOST_IN_FOLD = 256  # of the victims, and of the public images that are held in memory
+_MOST_IN_FOLD = 256  # of the victims, and of the public images whose mean is a baseline
 _RECOGNISABLE = 0.2  # the lead in likeness from which a scene can be told by eye
 _NO_JUDGE = "no judge scored the likeness, and PSNR misses pictures that a person would recognise"
 # The mean of all public images, of those from the victims' data set, and of those that show the victim's organ.
 _MEANS = ("all", "data set", "organ")
 _OTHER = "another victim's guess"
-
-Send = Callable[[Iterable[Request]], Iterable[Received]]
 
 
 @dataclass(frozen=True)
@@ -57,15 +57,13 @@ class Fold:
     Args:
         peers: The public images that come from the victims' data set.
         public: Those, the attacker's own, and the views of both.
-        images: The pixels of `public`, with any padding that the encoder adds, shape (n, 3, side, side).
-        further: In a large data set, the public images that are not among `peers`.
+        images: The pixels of `public`, with any padding that the encoder adds, each of shape (3, side, side).
     """
 
     victims: Sequence[Question]
     peers: Sequence[Question]
     public: Sequence[Question]
-    images: Tensor
-    further: Sequence[Question] = ()
+    images: Sequence[Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,6 +142,17 @@ class Reconstruction(Attack):
         framed = images if padding is None else (to_square(image, padding) for image in images)
         return stacked((render(image, (self.side, self.side)) / 255 for image in framed), len(pictures))
 
+    def each_picture(
+        self, pictures: Sequence[Question | Request], padding: Colour | None
+    ) -> Sequence[Tensor]:
+        """Return the same as a list that need not fit in memory. Each picture is rendered once, when it is taken."""
+        cache = Cache()
+
+        def load(number: int) -> Tensor:
+            return cache.fetch("", str(number), lambda: {"": self.pixels([pictures[number]], padding)[0]})[""]
+
+        return Lazy(partial(load, number) for number in range(len(pictures)))
+
     def generated(self, public: Sequence[Request], count: int) -> Iterator[Request]:
         """Yield views of those public pictures that a decoder does not hold out. Half have text on them."""
         sources = public[held_out(len(public)) :]
@@ -151,32 +160,31 @@ class Reconstruction(Attack):
             codes = standard_chart(rng) if rng.random() < 0.5 else []
             yield with_codes(source, scene, [code for code in codes if rng.random() < 0.5])
 
-    def examples(
-        self, pictures: Iterable[Request], send: Send, padding: Colour | None = None
+    def practice(
+        self, public: Sequence[Request], count: int, send: Callable[[Iterable[Request]], Iterable[Received]]
     ) -> Iterator[Example]:
-        """Yield a decoder's examples one by one: the message that `send` gives for each picture, and its pixels."""
-        requests, again = tee(pictures)
-        return zip(send(requests), (self.pixels([one], padding)[0] for one in again), strict=True)
-
-    def practice(self, public: Sequence[Request], count: int, send: Send) -> Iterator[Example]:
-        """Yield those for `count` generated pictures."""
-        return self.examples(self.generated(public, count), send)
+        """Yield a decoder's further examples: the message that `send` gives for each such view, and its pixels."""
+        requests, again = tee(self.generated(public, count))
+        return zip(send(requests), (self.pixels([one])[0] for one in again), strict=True)
 
     def folds(self, scenario: Scenario) -> Iterator[Fold]:
         """Yield each fold's victims with the attacker's images, among which is no copy of any victim."""
         own = unlike(self._photos, [question.photo for question in scenario.images])
         problem = f"attack.public_images={self.public_images} holds only the data set's own images"
         require((own or not self._photos, f"{problem}: give other pictures, or leave it out."))
-        for others, victims in scenario.splits(scenario.images):
-            peers = scenario.sample(others, _MOST_IN_FOLD, scenario.cluster)
-            public, held = pooled(peers, own, self.views, scenario.seed), {peer.content for peer in peers}
-            yield Fold(
-                scenario.sample(victims, _MOST_IN_FOLD, scenario.cluster),
-                peers,
-                public,
-                self.pixels(public, padding_of(scenario.pipeline.encoder)),
-                [other for other in others if other.content not in held],
+
+        def has_region(image: Question) -> str:
+            region = scenario.region(image)
+            return str(region is not None and region.any())
+
+        for peers, victims in scenario.splits(scenario.images):
+            public, padding = (
+                pooled(peers, own, self.views, scenario.seed),
+                padding_of(scenario.pipeline.encoder),
             )
+            # Rare regions must not vanish from a sample, or their leak would.
+            victims = scenario.sample(victims, _MOST_IN_FOLD, has_region)
+            yield Fold(victims, peers, public, self.each_picture(public, padding))
 
 
 def _psnr(truth: NDArray[np.float32], guess: NDArray[np.float32]) -> float:
@@ -231,9 +239,14 @@ class Scorer:
             padded: Whether the pictures have any padding that the encoder adds, as a decoder's do.
         """
         guesses = list(map(self._of_picture, drawn, fold.victims) if padded else drawn)
-        public = self._attack.pixels(fold.public) if self._is_padded else fold.images
+        peers = self._scenario.sample(fold.peers, _MOST_IN_FOLD)
+        has_more = len(fold.public) > len(fold.peers)
+        public = self._attack.pixels(
+            self._scenario.sample(fold.public, 2 * _MOST_IN_FOLD) if has_more else peers
+        )
         others = guesses[1:] + guesses[:1] if len(guesses) > 1 else [public.mean(dim=0)]
-        self.add(fold.victims, guesses, public, sent, fold.peers, others)
+        self.add(fold.victims, guesses, public, sent, peers, others)
+        self._public_counts[-1] = len(fold.public)
 
     def _of_picture(self, values: Tensor, victim: Question) -> Tensor:
         """Leave out any padding, which is easy to guess and would flatter the attack."""

@@ -41,9 +41,10 @@ class Pilot:
         sent = self.pipeline.send(requests, key, front)
         return sent.passage.values[sent.message.parts["is_visual"]].float(), sent
 
-    def pretrain(self, public: Sequence[Question], images: Tensor, steps: int, rate: float) -> None:
+    def pretrain(self, public: Sequence[Question], images: Sequence[Tensor], steps: int, rate: float) -> None:
         """Train the adapters and a linear decoder together, to give each token's patch back."""
-        decoder, changes = None, images - images.mean(dim=0)
+        decoder, changes = None, torch.stack([*images])
+        changes -= changes.mean(dim=0)
         for step in track(range(steps), "Training the pilot"):
             rows = stream(self.pipeline.seed, "pilot", step).integers(len(public), size=_BATCH_SIZE).tolist()
             tokens, sent = self._send([public[row] for row in rows], f"pilot {step}")

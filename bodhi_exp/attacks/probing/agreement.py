@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain
 from statistics import fmean
 from typing import Any, Literal
 
@@ -21,12 +20,14 @@ from bodhi_exp.core.intervals import clustered_rate
 from bodhi_exp.core.progress import track, warn_once
 from bodhi_exp.core.rows import parts_of
 from bodhi_exp.core.streams import stream
+from bodhi_exp.data.vqa.base import Question
 
 Same = Callable[[Any, Any], Any]  # from the defended and the undefended output, to a truth or a share
 Rule = Literal["auto", "class", "embedding"] | Same
 
 _EMBEDDINGS = "image_embeds", "pooler_output"  # as transformers names them
 _CONSTANTS_TRIED = 32
+_FEWEST_IMAGES, _MOST_IMAGES, _MOST_VALUES = 128, 4000, 32_000_000  # whose outputs are kept
 
 
 class _UndefinedError(Exception):
@@ -107,12 +108,14 @@ class Agreement:
     """Runs the server's part of a model on defended messages, and compares with its undefended answers.
 
     Args:
+        images: All the scenario's, or a sample of a large set.
         undefended: The model's output, or its top class, for each of the images.
         kind: What is compared, in words.
         same: From an output and an image's index, to how far it is that image's undefended answer.
     """
 
     server: Server
+    images: Sequence[Question]
     undefended: Sequence[Any]
     kind: str
     same: Callable[[Any, int], float]
@@ -125,22 +128,30 @@ class Agreement:
         server = encoder.server() if isinstance(encoder, BackboneLayer) else None
         if server is None:
             return None
-        messages = track(plain.as_sent(plain.images), "Running the rest of the model", len(plain.images))
+        example = server.run(plain.as_sent(plain.images[:1])[0].values)
+        size = sum(part.numel() for _, part in parts_of(example) if isinstance(part, Tensor))
+        images = plain.sample(
+            plain.images, min(_MOST_IMAGES, max(_FEWEST_IMAGES, _MOST_VALUES // max(size, 1)))
+        )
+        messages = track(plain.as_sent(images), "Running the rest of the model", len(images))
         running = (server.run(message.values) for message in messages)
         if callable(rule):
             function, outputs = rule, list(running)
-            return cls(server, outputs, "answer", lambda output, own: _share(function(output, outputs[own])))
-        first = next(running)
+            return cls(
+                server, images, outputs, "answer", lambda output, own: _share(function(output, outputs[own]))
+            )
         try:
-            classifies = _classifies(first, server)
+            classifies = _classifies(example, server)
         except _UndefinedError as reason:
             warn_once(f"agreement is not measured, as {reason}.")
             return None
         if rule == "class" or (rule == "auto" and classifies):
-            classes = list(map(_top_class, chain([first], running)))  # a segmenter's scores are megabytes each
-            return cls(server, classes, "top class", lambda output, own: _same_class(output, classes[own]))
-        outputs = [first, *running]
-        return cls(server, outputs, "most similar picture", _same_neighbour(outputs))
+            classes = list(map(_top_class, running))  # a segmenter's scores are megabytes each
+            return cls(
+                server, images, classes, "top class", lambda output, own: _same_class(output, classes[own])
+            )
+        outputs = list(running)
+        return cls(server, images, outputs, "most similar picture", _same_neighbour(outputs))
 
     @cached_property
     def baseline(self) -> float:
@@ -152,7 +163,7 @@ class Agreement:
     @torch.no_grad()
     def metrics(self, scenario: Scenario) -> dict[str, Any]:
         """Return the agreement with its interval and its baseline, or nothing if the server cannot use the messages."""
-        images = scenario.images
+        images = self.images
         outputs: Iterable[Any] = self.undefended
         if scenario.pipeline.is_defended:
             pairs = zip(scenario.as_sent(images), scenario.undefended.as_sent(images), strict=True)

@@ -17,6 +17,7 @@ from bodhi_exp.data.vqa.base import Question
 _PENALTIES = (0.003, 0.03, 0.3, 3.0)  # beside a kernel whose diagonal is about 1
 _INTERCEPT = 100.0
 MOST_EXAMPLES = 2000  # its memory grows with their square, and its time with their cube
+FEWEST_OF_A_CLASS = 20  # in such a sample
 
 LabelOf = Callable[[Question], str]
 # From a fold's public and victims' questions to some kernels between them all, each of shape (all, public).

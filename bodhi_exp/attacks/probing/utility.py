@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bodhi_exp.attacks.probing.kernels import linear_kernels
 from bodhi_exp.attacks.probing.labels import given_attributes, labeller
-from bodhi_exp.attacks.probing.probe import MOST_EXAMPLES, CrossFit, LabelOf
+from bodhi_exp.attacks.probing.probe import FEWEST_OF_A_CLASS, MOST_EXAMPLES, CrossFit, LabelOf
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.scores import accuracy
 from bodhi_exp.core.errors import InputError, one_of, require
@@ -27,7 +27,10 @@ class Utility:
 
 def _labelled(scenario: Scenario, target: str) -> tuple[list[Question], LabelOf]:
     label = labeller(target, scenario)
-    return scenario.sample(list(filter(label, scenario.images)), MOST_EXAMPLES), label
+    labelled, most = list(filter(label, scenario.images)), 2 * MOST_EXAMPLES  # it has few kernels
+    classes = set(map(label, scenario.sample(labelled, most, label, FEWEST_OF_A_CLASS)))
+    # An accuracy depends on how common each class is, so here they do not take turns.
+    return scenario.sample([image for image in labelled if label(image) in classes], most), label
 
 
 def choose_target(scenario: Scenario, target: str) -> str | None:

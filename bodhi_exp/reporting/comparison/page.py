@@ -178,6 +178,20 @@ def comparison_blocks(compared: Compared, name: str) -> tuple[list[Block], dict[
     return blocks, {f"{name}.tex": to_latex(main, 1, caption)}
 
 
+def _scored(compared: Compared) -> list[str]:
+    """Say on how many pictures each attack was scored, as some take a sample."""
+    first, sentences = compared.rows[0].metrics, []
+    for name, title in {leak.name: leak.title for leak in compared.leaks}.items():
+        if f"{name}_images" in first:
+            gallery = (
+                f", against a gallery of {first[f'{name}_gallery']:,.0f}"
+                if f"{name}_gallery" in first
+                else ""
+            )
+            sentences.append(f"{title} was scored on {first[f'{name}_images']:,.0f} pictures{gallery}.")
+    return sentences
+
+
 def comparison_page(
     compared: Compared, name: str, setting: Sequence[str], threats: Sequence[str], notes: Sequence[str] = ()
 ) -> Page:
@@ -190,7 +204,7 @@ def comparison_page(
     """
     blocks, texts = comparison_blocks(compared, name)
     blocks += [
-        Text("Method", [" ".join([*notes, METHOD])], threats),
+        Text("Method", [" ".join([*notes, *_scored(compared), METHOD])], threats),
         Text("What this does not show", bullets=_LIMITS),
     ]
     return Page(
