@@ -201,7 +201,7 @@ def test_the_baseline_of_agreement_is_the_commonest_class_wherever_its_pictures_
     outputs = [nn.functional.one_hot(torch.tensor(one), 2).float() for one in classes]
     same = agreement._same_class
     assert (
-        agreement.Agreement(None, outputs, "", lambda output, own: same(output, outputs[own])).baseline
+        agreement.Agreement(None, [], outputs, "", lambda output, own: same(output, outputs[own])).baseline
         == 44 / 64
     )
     queries = torch.eye(5)[[0, 0, 3]][None]
