@@ -20,7 +20,7 @@ from bodhi_exp.core.cache import Cache, Entry
 from bodhi_exp.core.code import code_digest
 from bodhi_exp.core.errors import one_of, require
 from bodhi_exp.core.filling import Filler
-from bodhi_exp.core.geometry import USUAL_SIDE, Colour, Grid, mask_to_square, stretched
+from bodhi_exp.core.geometry import USUAL_SIDE, Colour, Grid, mask_to_square
 from bodhi_exp.core.hub import is_hub_name
 from bodhi_exp.core.identity import digest
 from bodhi_exp.core.layers import Features
@@ -212,15 +212,10 @@ class BackboneLayer:
             cache,
             "layers",
             key=lambda picture: digest(self._identity, picture.content),
-            read=self._read,
+            read=lambda picture: picture.load(),
             compute=self._entries,
             batch_size=batch_size,
         )
-
-    def _read(self, picture: Picture) -> Image.Image:
-        """A user's encoder gets its picture resized here, as several are read at once."""
-        image = picture.load()
-        return stretched(image, self.backbone.frame) if isinstance(self.backbone, PlainBackbone) else image
 
     def differentiable(self) -> Forward | None:
         """Return the backbone up to this layer, unless it is a user's that offers only `encode`."""

@@ -27,14 +27,10 @@ def as_grid(size: int | Sequence[int]) -> Grid:
     return (size, size) if isinstance(size, int) else (size[0], size[1])
 
 
-def stretched(image: Image.Image, size: Grid) -> Image.Image:
-    """Return the whole image at `size`. One that has that size keeps its pixels."""
-    return image.resize((size[1], size[0]), Image.Resampling.BICUBIC)
-
-
 def render(image: Image.Image, size: Grid) -> Tensor:
     """Return the whole RGB image at `size`, as uint8 of shape (3, rows, columns)."""
-    return torch.from_numpy(np.array(stretched(image, size))).permute(2, 0, 1)
+    resized = image.resize((size[1], size[0]), Image.Resampling.BICUBIC)
+    return torch.from_numpy(np.array(resized)).permute(2, 0, 1)
 
 
 def resized(images: Tensor, size: Sequence[int]) -> Tensor:
