@@ -156,6 +156,7 @@ hydra:
         bodhi-exp task=attack attack=reidentify pruning=random
         bodhi-exp task=attack attack=readout plant=code   can the server read a planted code?
         bodhi-exp task=attack backbone=dinov2 codec=int4  attack another encoder
+        bodhi-exp task=frontier backbone=dinov2 'compare=[int4,pca]' effort=quick   compare defences
         bodhi-exp experiment=frontier                    prune, add noise, or both?
         bodhi-exp --rerun FOLDER seed=1                  run an old run again, with changes
         bodhi-exp task=ui                                open the dashboard
@@ -163,6 +164,6 @@ hydra:
       Choose one option in any group, as group=option:
 
       $APP_CONFIG_GROUPS
-      Common settings, as key=value: epsilon, K, tau, concepts, seed, device, workdir, dry_run, fail_on_violation.
+      Common settings, as key=value: epsilon, K, tau, concepts, effort, seed, device, workdir, dry_run.
       --cfg job prints every setting of a command. --config-dir DIR adds your own components.
-      Exit status: 1 for a violation or a leak under fail_on_violation, 2 for a mistake, 3 for a crash.
+      Exit status: 1 if fail_on_violation=true or worse_than=FOLDER trips, 2 for a mistake, 3 for a crash.

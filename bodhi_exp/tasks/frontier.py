@@ -347,6 +347,7 @@ class frontier(Task):
 
     def _control(self, context: Context, group: _Group) -> tuple[Control, dict[str, float]]:
         """Measure the undefended client. Also return the figures that all rows share."""
+        console.print(f"With no defence: {Row(row_settings(group.layer, UNDEFENDED, group.seed), {}).name}")
         comparison, _, counts = self._set_up_for(context, group)
         policies = [policy for _, _, policy, _ in self._strengths(group.checkpoint)]
         for policy in policies:
@@ -360,7 +361,7 @@ class frontier(Task):
         strengths = self._strengths(checkpoint)
         name, label, policy, ratio = strengths[planned.strength]
         named = row_settings(layer, name + policy.caveat, seed, label)
-        console.print(f"Setting {planned.strength + 1} of {len(strengths)}: {Row(named, {}).name}")
+        console.print(f"Defence {planned.strength + 1} of {len(strengths)}: {Row(named, {}).name}")
         comparison, for_tuning, _ = self._set_up_for(context, planned.group)
         context, deviation = replace(context, seed=seed), ratio and ratio * planned.spread
         setting = self._setting(
@@ -413,7 +414,7 @@ class frontier(Task):
             "model": model,
         }
         page = frontier_page(compared, checked[0], self._defences, self._shared, facts, model)
-        headline = ["settings", "working_attacks", "images", "questions"]
+        headline = ["settings", "working_attacks", "images", *(["questions"] if self._on_vlm else [])]
         return Outcome(metrics, page, headline, rows=rows, table=readable(compared, compared.main_leaks))
 
 

@@ -168,6 +168,7 @@ def test_the_gate_trips_on_a_model_that_leaks_more_and_refuses_what_it_cannot_co
     safe, leaky = measure(drown), measure()
     safe.save(tmp_path / "safe")
     assert leaky.worse_than(safe) == leaky.worse_than(tmp_path / "safe") == ["reidentify"]
+    assert leaky.worse_than(tmp_path / "safe/metrics.json") == ["reidentify"]
     assert safe.worse_than(leaky) == leaky.worse_than(leaky) == measure(drown, seed=1).worse_than(safe) == []
     both = ["reidentify", "inversion"]
     usual = measure(attacks=both)

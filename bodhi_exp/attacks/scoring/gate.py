@@ -54,7 +54,7 @@ def counterpart(terms: Metrics, earlier: Metrics) -> Metrics:
         terms: One attack's metrics, or as many of them as are known before it runs.
     """
     olds, title = {one[_TITLE]: one for one in attacks_in(earlier).values()}, terms[_TITLE]
-    advice = "Measure the earlier model again, as this one was"
+    advice = "Measure both models in the same way"
     require(
         (olds, f"The earlier result is no single client's, or does not say how it was attacked. {advice}.")
     )
