@@ -182,7 +182,7 @@ def save_result(folder: Path, metrics: Mapping[str, Any], page: Page, rows: Sequ
 def saved_metrics(folder: str | os.PathLike[str], setting: str) -> dict[str, Any]:
     """Return the metrics of the run or the saved result that a setting names, by its folder or by that file."""
     file = Path(folder).expanduser()
-    if not (file.is_file() and file.suffix == ".json"):
+    if not file.is_file():
         file = existing_folder(os.fspath(folder), setting) / "metrics.json"
     require(
         (file.is_file(), f"{setting}={folder} holds no metrics.json: give a finished run, or a saved result.")

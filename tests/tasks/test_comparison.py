@@ -10,7 +10,6 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from joblib.externals.loky import get_reusable_executor
 from scipy import stats
 from scipy.spatial.distance import pdist
 
@@ -20,6 +19,7 @@ from bodhi_exp.reporting.comparison.page import comparison_page, readable
 from bodhi_exp.reporting.comparison.plot import DIAMETER, comparison_figure, spread_out
 from bodhi_exp.reporting.comparison.table import Compared, Leak, unbeaten
 from bodhi_exp.reporting.folder import Row
+from tests.app.processes import finish, start
 from tests.backbones.graphs import Classifier, export
 from tests.tasks.test_shipping import IMAGES, drown, measure, photos  # noqa: F401
 
@@ -192,6 +192,7 @@ def test_the_same_from_the_command_line_in_one_line(bodhi, tmp_path, photos):  #
 
 @pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
 def test_the_rows_are_a_launchers_jobs_and_come_out_the_same(bodhi, tmp_path, photos, monkeypatch, launcher):  # noqa: F811
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path[:])
     monkeypatch.setenv("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
     (parts := tmp_path / "parts").mkdir()
@@ -207,16 +208,15 @@ def test_the_rows_are_a_launchers_jobs_and_come_out_the_same(bodhi, tmp_path, ph
         "dataset=folder", f"dataset.root={photos}", "layer=stem", "against=[reidentify]", "task.timed_questions=0",
         f"+task.defences.mine={{_target_:bodhi_exp.attacks.defences.Defence,mechanism:{mechanism}}}", "compare=[mine]",
     ]  # fmt: skip
-    launched = bodhi(
-        *job, f"hydra/launcher={launcher}", *["hydra.launcher.n_jobs=2"] * (launcher == "joblib")
-    )
-    get_reusable_executor().shutdown()
-    assert launched.status == 0 and "not used" not in launched.output, launched.output
+    options = [f"hydra/launcher={launcher}", *["hydra.launcher.n_jobs=2"] * (launcher == "joblib")]
+    command = start(*job, *options, f"workdir='{bodhi.workdir}'", "hydra.run.dir=launched")
+    status, errors = finish(command)
+    assert status == 0 and "not used" not in errors, errors
     workers = {file.stem for file in parts.glob("*.pid")}
-    assert workers and str(os.getpid()) not in workers
+    assert workers and str(command.pid) not in workers
     assert not list(bodhi.workdir.glob("launched/*")) and not (bodhi.workdir / "sweeps").exists()
     shutil.rmtree(bodhi.workdir / "cache")
-    found, serial = (bodhi_exp.load_results(one.folder) for one in (launched, bodhi(*job)))
+    found, serial = map(bodhi_exp.load_results, (tmp_path / "launched", bodhi(*job).folder))
     shown = ["defence", "agreement", "bytes", *(name for name in serial if name.startswith("reidentify_"))]
     pd.testing.assert_frame_equal(found[shown], serial[shown])
 
