@@ -46,8 +46,7 @@ def settle(monkeypatch, slot, count, device="auto"):
     monkeypatch.setattr(workers, "_take_share", lambda *_: (slot, None))
     for name in ("_die_with", "allow_imports"):
         monkeypatch.setattr(workers, name, lambda *_: None)
-    roster = SimpleNamespace(origin="", folder="", workers=count, owner=os.getppid())
-    workers.settle_in(roster, None, device)
+    workers.Crew(folder="", origin="", owner=os.getppid(), workers=count).settle_in(None, device)
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 5, 6, 8])

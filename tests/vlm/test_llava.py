@@ -122,6 +122,6 @@ def test_a_reconstruction_is_trained_on_the_square_and_scored_on_the_picture(tmp
     scenario, attack = Scenario(VlmPipeline(tiny_vlm(tmp_path_factory)), questions), Inversion(side=64)
     scorer = Scorer(attack, scenario)
     for fold in attack.folds(scenario):
-        assert (255 * fold.images[:, :, 0, 0]).round().unique(dim=0).tolist() == [list(MEAN)]
+        assert (255 * torch.stack([*fold.images])[:, :, 0, 0]).round().unique(dim=0).tolist() == [list(MEAN)]
         scorer.add_fold(fold, attack.pixels(fold.victims, MEAN), scenario.intercept(fold.victims))
     assert scorer.psnr().estimate.value > 35
