@@ -16,9 +16,8 @@ SMALL = ["-m", "dataset=synthetic", "replicates=0", "epsilon=0.01,0.1,1", "seed=
 
 def _python(*arguments: str) -> None:
     environment = {**os.environ, "MLFLOW_DISABLE_TELEMETRY": "true"}
-    environment.pop(
-        "PYTHONDONTWRITEBYTECODE", None
-    )  # pip has compiled the libraries that we are timed beside
+    # Pip has compiled the libraries that we are timed beside.
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
     subprocess.run([sys.executable, *arguments], check=True, capture_output=True, env=environment)
 
 

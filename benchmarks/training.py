@@ -58,9 +58,8 @@ def measure() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as name:
         folder, schedule = Path(name), Schedule(rounds=5, steps=2)
         whole, split = (_rounds(folder, paradigm, schedule) for paradigm in (Centralized(), Split(clients=1)))
-        assert all(
-            abs(a["loss"] - b["loss"]) < 0.5 for a, b in zip(whole, split, strict=True)
-        )  # but for dropout
+        # They would be equal but for dropout.
+        assert all(abs(a["loss"] - b["loss"]) < 0.5 for a, b in zip(whole, split, strict=True))
         # Round by round, since both see the same batches. The first warms up.
         ratio = statistics.median(
             b["seconds"] / a["seconds"] for a, b in zip(whole[1:], split[1:], strict=True)

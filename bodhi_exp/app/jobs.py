@@ -116,9 +116,8 @@ def run_job(config: DictConfig, command: Command) -> Any:
     hydra: Any = HydraConfig.get()
     if command.sweep_folder:
         roster = Roster.read(command.sweep_folder)
-        Crew(roster.folder, roster.origin, roster.owner, roster.workers).settle_in(
-            command.config_dir, config.device
-        )
+        crew = Crew(roster.folder, roster.origin, roster.owner, roster.workers)
+        crew.settle_in(command.config_dir, config.device)
         cell = roster.cell(typed(hydra), hydra.job.num)
         with read_write(hydra.job):
             hydra.job.num = cell.number  # a launcher counts only the cells that are left

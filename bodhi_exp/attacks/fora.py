@@ -101,7 +101,7 @@ class Fora(Reconstruction):
         if self.substitute == "public":
             oracle, public = untuned.oracle, requests_of(fold.public)
             count = oracle.budget(self.effort).pictures
-            own, sent = oracle.undo_stages(public, sent)
+            own, sent = list(oracle.practise(public, public)), oracle.restored(public, sent)
             generated = list(self.practice(public, count, partial(oracle.practise, public)))
         else:
             own, generated = from_pixels(torch.stack([*fold.images]), sent), []

@@ -16,10 +16,8 @@ from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.view import AttackerView
 
 _FITTED_ON = 48
-_FEWEST_PUBLIC, _MOST_VALUES = (
-    256,
-    150_000_000,
-)  # of the public pictures' messages; a decoder has room for no more
+_FEWEST_PUBLIC = 256
+_MOST_VALUES = 150_000_000  # in the public pictures' messages; a decoder has room for no more
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,9 +63,8 @@ class Inversion(PixelAttack):
         own, images = Messages.stored(view.practise(public)), self.each_picture(public, view.padding)
         generated = self.practice(public, budget.pictures, view.practise) if view.can_query else ()
         source = "generated pictures" if view.can_query else f"{len(own):,} stored pairs"
-        return Decoder(
-            own, images, budget.decoder_steps, view.device, generated
-        ), f"a decoder that learned from {source}"
+        decoder = Decoder(own, images, budget.decoder_steps, view.device, generated)
+        return decoder, f"a decoder that learned from {source}"
 
     def guess(self, view: AttackerView) -> Sequence[Tensor]:
         decoder, attacker = self._decoder(view)

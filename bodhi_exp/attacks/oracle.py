@@ -118,9 +118,3 @@ class ClientOracle:
             return list(intercepted)
         theirs = map(restorer.unordered, intercepted)
         return list(map(restorer.restored, theirs) if restorer.share >= MOSTLY else theirs)
-
-    def undo_stages(
-        self, public: Sequence[Request], intercepted: Sequence[Received]
-    ) -> tuple[list[Received], list[Received]]:
-        """Return the public images' messages and the victims', with the stages undone as far as is possible."""
-        return list(self.practise(public, public)), self.restored(public, intercepted)

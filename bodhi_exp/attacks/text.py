@@ -206,9 +206,8 @@ class Text(Attack):
         requests = [*strings, *map(Request.of, public[:_PUBLIC_SENT])]
         examples, shuffled = _training_examples(pipeline, vocabulary, requests, queries)
         trials, examples = examples[:_TRIALS], examples[_TRIALS:]
-        order = stream(pipeline.seed, "lessons").permutation(
-            len(examples)
-        )  # a new label would change the draws
+        # A new label would change the draws.
+        order = stream(pipeline.seed, "lessons").permutation(len(examples))
         examples = [examples[index] for index in order]
         return Reader(vocabulary, pipeline.cut, examples, trials, shortlist=self.shortlist, shuffled=shuffled)
 

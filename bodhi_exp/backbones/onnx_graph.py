@@ -35,9 +35,8 @@ class Graph:
         onnxruntime = onnx_runtime(name)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
-        options.add_session_config_entry(
-            "session.intra_op.allow_spinning", "0"
-        )  # the attackers need the cores
+        # The attackers need the cores.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         self.model, self.name = model, name
         try:
             self.session = onnxruntime.InferenceSession(

@@ -14,12 +14,7 @@ from bodhi_exp.core.rows import SQUARE
 from bodhi_exp.data.lettering import FONTS, font_of
 from bodhi_exp.data.photos import Photo
 
-HEIGHTS = (
-    8 / 224,
-    12 / 224,
-    18 / 224,
-    26 / 224,
-)  # of the digits' ink, as shares of the picture's shorter side
+HEIGHTS = (8 / 224, 12 / 224, 18 / 224, 26 / 224)  # of the digits' ink, as shares of the shorter side
 DIGITS = 6
 _MARGIN = 0.25  # of the ground around the digits, in their heights
 _GROUND_HEIGHT = 1 + 2 * _MARGIN  # likewise

@@ -118,9 +118,8 @@ def page_files(page: Page) -> list[ResultFile]:
         _text_file("report.html", render_page(page, private=True), shareable=False),
         _text_file("summary.html", render_page(page.shared or page, private=False), shareable=True),
     ]
-    shareable = (
-        page.shared is None
-    )  # a page has a stand-in if its tables and charts name a file or a question
+    # A page has a stand-in if its tables and charts name a file or a question.
+    shareable = page.shared is None
     for block in page.blocks:
         if isinstance(block, Table):
             text = to_csv(block.frame)

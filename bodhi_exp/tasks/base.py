@@ -111,9 +111,7 @@ class Task(Checked, ABC):
     """
 
     is_experiment: ClassVar[bool] = True  # or is it housekeeping, which MLflow is not told of?
-    has_pieces: ClassVar[bool] = (
-        False  # does it use `Context.each`, so that a launcher can share its work out?
-    )
+    has_pieces: ClassVar[bool] = False  # does it use `Context.each`, whose work a launcher can share out?
     writes: ClassVar[Sequence[str]] = ()  # its own files that could be mistaken for its inputs
 
     @abstractmethod

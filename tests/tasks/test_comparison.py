@@ -208,7 +208,9 @@ def test_the_rows_are_a_launchers_jobs_and_come_out_the_same(bodhi, tmp_path, ph
         "dataset=folder", f"dataset.root={photos}", "layer=stem", "against=[reidentify]", "task.timed_questions=0",
         f"+task.defences.mine={{_target_:bodhi_exp.attacks.defences.Defence,mechanism:{mechanism}}}", "compare=[mine]",
     ]  # fmt: skip
-    options = [f"hydra/launcher={launcher}", *["hydra.launcher.n_jobs=2"] * (launcher == "joblib")]
+    options = [f"hydra/launcher={launcher}"]
+    if launcher == "joblib":
+        options.append("hydra.launcher.n_jobs=2")
     command = start(*job, *options, f"workdir='{bodhi.workdir}'", "hydra.run.dir=launched")
     status, errors = finish(command)
     assert status == 0 and "not used" not in errors, errors

@@ -86,13 +86,10 @@ class Launched:
             return []
         config, folder = self.command.config, self.folder
         assert config
-        crew = Crew.of(
-            folder, config.hydra, sys.maxsize
-        )  # alike for every launch, so that a worker keeps its GPU
-        jobs, own = (
-            _Jobs(self.command, crew, context.folder, self.keys, work.__name__, items),
-            HydraConfig.instance().cfg,
-        )
+        # Alike for every launch, so that a worker keeps its GPU.
+        crew = Crew.of(folder, config.hydra, sys.maxsize)
+        jobs = _Jobs(self.command, crew, context.folder, self.keys, work.__name__, items)
+        own = HydraConfig.instance().cfg
         try:
             with outliving_submitit_jobs():
                 ended = self._launcher(jobs).launch([list(config.hydra.overrides.task)] * len(items), 0)

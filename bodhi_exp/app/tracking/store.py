@@ -309,9 +309,8 @@ class Store:
                 continue
             numbers = {k: v for k, v in whole.metrics.items() if isinstance(v, int | float)}
             words = {k: v for k, v in whole.metrics.items() if isinstance(v, str) and v}
-            words["bodhi.comparison"] = (
-                record.parent or record.id
-            )  # the rows of a sweep's cells are compared too
+            # The rows of a sweep's cells are compared too.
+            words["bodhi.comparison"] = record.parent or record.id
             settings = {k: str(v) for k, v in whole.settings.items()}
             self.client.log_batch(
                 info.run_id,

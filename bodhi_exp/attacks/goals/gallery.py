@@ -134,9 +134,8 @@ class GalleryAttack(GuessingAttack):
 
         picks = {}
         # A gallery that is drawn from a larger set may show a single identity.
-        for public, victims in list(scenario.splits(images)) or replace(scenario, identities={}).splits(
-            images
-        ):
+        splits = list(scenario.splits(images)) or replace(scenario, identities={}).splits(images)
+        for public, victims in splits:
             scores = rules[[sent_at[victim.content] for victim in victims]]
             # They come grouped by identity, and the first few may all be of one person.
             answers = [place[image.content] for image in _shuffled(public, scenario.seed)[:_PRACTICE_IMAGES]]

@@ -34,10 +34,8 @@ class FeatureMaps:
     def __init__(self, examples: Iterable[Received]) -> None:
         self._is_pooled, longest, first = False, 1, list[Received]()
         for example in examples:
-            self._is_pooled, longest = (
-                self._is_pooled or example.cells is None,
-                max(longest, len(example.values)),
-            )
+            self._is_pooled |= example.cells is None
+            longest = max(longest, len(example.values))
             if len(first) < max(8, _MOST_ROWS // longest):
                 first.append(example)
         self._examples = examples = first[: max(8, _MOST_ROWS // longest)]

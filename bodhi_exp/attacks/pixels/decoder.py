@@ -40,10 +40,6 @@ def held_out(count: int) -> int:
     return min(_MOST_HELD_OUT, max(count // 5, int(count > 1)))
 
 
-def _mean_of(images: Pictures) -> Tensor:
-    return stacked(images, min(len(images), _MOST_AVERAGED)).mean(dim=0)
-
-
 def _chosen(values: Tensor, rows: Tensor) -> Tensor:
     """Return `values[rows]` for a mask of two axes, and no copy if that is all of them."""
     return values.flatten(0, 1) if rows.all() else values[rows]
@@ -53,14 +49,15 @@ class Regression:
     """The linear decoder, which learns what to add to the mean image. Its arguments are as `Decoder`'s."""
 
     def __init__(self, maps: FeatureMaps, examples: Sequence[Received], images: Pictures) -> None:
-        self._maps, self._mean_image = maps, _mean_of(images)
+        self._maps = maps
+        self.mean_image = stacked(images, min(len(images), _MOST_AVERAGED)).mean(dim=0)
         self._side = min(_LARGEST_PATCH, -(-images[0].shape[-1] // max(maps.grid)))
         self._nearness = (-squared_distances(maps.grid) / 2).exp().clamp(min=1e-3).fill_diagonal_(0)
         cells, width = self._inputs(examples[0])[0].shape
         most = min(_MOST_RIDGE_CELLS, _MOST_RIDGE_VALUES // (width + 3 * self._side**2))
         count = min(len(examples), max(8, most // cells))
         inputs, kept = self._all_inputs(examples[:count])
-        changes = ((image - self._mean_image)[None] for image in images)
+        changes = ((image - self.mean_image)[None] for image in images)
         targets = stacked((to_patches(change, maps.grid, self._side)[0] for change in changes), count)
         apart = (torch.arange(len(inputs)) < held_out(len(inputs)))[:, None].expand_as(kept)
         # A dropped cell has only its neighbours, and so weights of its own.
@@ -92,7 +89,7 @@ class Regression:
         patches = torch.where(kept[:, None], inputs @ self._weights[1], inputs @ self._weights[0])
         size = self._maps.grid[0] * self._side, self._maps.grid[1] * self._side
         change = functional.fold(patches.T[None], size, self._side, stride=self._side)
-        return self._mean_image + resized(change, self._mean_image.shape[1:])[0]
+        return self.mean_image + resized(change, self.mean_image.shape[1:])[0]
 
 
 class Decoder:
@@ -131,7 +128,8 @@ class Decoder:
         linear_guesses = torch.stack([linear(one) for one in examples[:apart]])
         truths = stacked(images, apart)
         error = truths - linear_guesses
-        unexplained = error.square().mean() / (truths - _mean_of(images)).square().mean().clamp(min=1e-12)
+        variance = (truths - self._regression.mean_image).square().mean()
+        unexplained = error.square().mean() / variance.clamp(min=1e-12)
         with seeded_torch(0, "decoder"):
             pairs = chain(zip(examples, images, strict=True), first, generated)
             self._network = self._trained(pairs, apart, steps, min(1.0, float(unexplained)))

@@ -177,11 +177,9 @@ class Reconstruction(Attack):
             region = scenario.region(image)
             return str(region is not None and region.any())
 
+        padding = padding_of(scenario.pipeline.encoder)
         for peers, victims in scenario.splits(scenario.images):
-            public, padding = (
-                pooled(peers, own, self.views, scenario.seed),
-                padding_of(scenario.pipeline.encoder),
-            )
+            public = pooled(peers, own, self.views, scenario.seed)
             # Rare regions must not vanish from a sample, or their leak would.
             victims = scenario.sample(victims, _MOST_IN_FOLD, has_region)
             yield Fold(victims, peers, public, self.each_picture(public, padding))

@@ -67,8 +67,7 @@ class Framing:
         is_slight = all(
             abs(zoom - 1) * cells < 1 for zoom, cells in zip(best.zooms, maps.shape[1:3], strict=True)
         )
-        by_chance = max(basis.shape[1], _CHANNELS) / len(
-            basis
-        )  # what as many channels of noise would explain
+        # What as many channels of noise would explain.
+        by_chance = max(basis.shape[1], _CHANNELS) / len(basis)
         is_clear = explained(best) > _CLEARLY * explained(cls()) + by_chance
         return best if is_clear and not is_slight else cls()

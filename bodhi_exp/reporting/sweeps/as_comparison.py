@@ -46,9 +46,8 @@ def as_comparison(sweep: Sweep) -> Compared | None:
         for name, metrics in attacks.items():
             terms[name].add(tuple(map(metrics.get, TERMS)))
         key = tuple(str(row.settings[name]) for name in (*KEYS, "seed"))
-        merged[key] = Row(
-            row.settings, {**merged.get(key, row).metrics, **row.metrics}
-        )  # one cell for each attack
+        # One cell for each attack.
+        merged[key] = Row(row.settings, {**merged.get(key, row).metrics, **row.metrics})
     is_whole = all(attacks_in(row.metrics).keys() == terms.keys() for row in merged.values())
     if not is_whole or any(len(one) > 1 for one in terms.values()) or len({key[:-1] for key in merged}) < 2:
         return None
