@@ -42,7 +42,8 @@ class Diagonal(Covariance):
 
     def statistics(self, x: Array, scale: Array) -> Array:
         xp, (fits, n, dim) = library(x), x.shape
-        statistics = xp.empty((fits, n, 2 * dim), dtype=x.dtype, device=x.device)
+        # Each term's values lie together, which BLAS scores several times as fast.
+        statistics = xp.empty((fits, 2 * dim, n), dtype=x.dtype, device=x.device).mT
         first = xp.multiply(x, 1 / scale, out=statistics[..., :dim])
         xp.square(first, out=statistics[..., dim:])
         return statistics

@@ -20,7 +20,7 @@ from bodhi_exp.mixture.products import Statistics, is_compiled, statistics_of
 VARIANCE_FLOOR = 1e-8  # of each dimension's variance in the data
 # Above this mean^2 / variance, float32 cannot hold the difference E[x^2] - E[x]^2.
 _SINGLE_PRECISION_LIMIT = 3e3
-_CPU_CHUNK_VALUES = 2_000_000  # these fits run all their iterations inside the processor's cache
+_CPU_CHUNK_VALUES = 1_000_000  # these fits run all their iterations inside the processor's cache
 _GPU_CHUNK_VALUES = 1 << 27
 _SEEDING_CANDIDATES = 6
 

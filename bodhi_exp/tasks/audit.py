@@ -38,7 +38,6 @@ from bodhi_exp.mechanisms.noise import Noise, NoNoise
 from bodhi_exp.mechanisms.stage import as_mechanism
 from bodhi_exp.reporting.audit import audit_page
 from bodhi_exp.reporting.features import FeatureSample
-from bodhi_exp.reporting.overlays import overlay_groups
 from bodhi_exp.reporting.page import Chart, Page
 from bodhi_exp.sensitivity.base import Sensitivity
 from bodhi_exp.sensitivity.concepts import Concepts
@@ -47,6 +46,7 @@ from bodhi_exp.tasks.audit_steps import (
     assess,
     attacks_on,
     gather,
+    overlays,
     rehearse,
     sensitive_spread,
     with_group_figures,
@@ -278,9 +278,10 @@ class audit(Task):
             result = audit_pixels(
                 targets, extractor, declared, self.assessor, self.settings, context.seed, device
             )
+            pictures: Sequence[tuple[str, Image.Image]] = overlays(statistics)
         else:
             seen = self._gathered(context, source, applied, declared)
-            statistics, charts = seen.statistics, seen.charts
+            statistics, pictures, charts = seen.statistics, seen.pictures, seen.charts
             result = assess(seen, self.assessor, self.probe_factor, alpha)
             if seen.tradeoff:
                 result = replace(result, metrics={**result.metrics, **seen.tradeoff.metrics})
@@ -290,10 +291,6 @@ class audit(Task):
         expected = declared.epsilon_at(1) if declared else math.nan
         figures = statistics.metrics(groups) | source.counts()
         result = with_group_figures(result, figures, self.min_group_coverage, expected)
-        pictures = [
-            (f"{photo.name} (highest score {peak:.2f})", overlay_groups(photo.load(), masks))
-            for photo, peak, masks in statistics.examples
-        ]
         metrics = result.metrics
         return Outcome(
             {"verdict": result.verdict, **metrics, "self_test": int(self._adds_noise)},

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 import torch
+from PIL import Image
 from torch import Tensor
 
 from bodhi_exp.assessors.base import Assessor, Evidence, Vectors
@@ -24,6 +25,7 @@ from bodhi_exp.core.progress import track
 from bodhi_exp.mechanisms.base import Mechanism, Site
 from bodhi_exp.mechanisms.noise import NoNoise
 from bodhi_exp.reporting.features import FeatureSample
+from bodhi_exp.reporting.overlays import overlay_groups
 from bodhi_exp.reporting.page import Chart
 from bodhi_exp.tasks.base import Context
 
@@ -77,6 +79,14 @@ def rehearse(
     return {"images": images, "layers": len(layers), "memory_gb": memory / 1e9, "cache_gb": cached / 1e9}
 
 
+def overlays(statistics: GroupStatistics) -> list[tuple[str, Image.Image]]:
+    """Return the first photographs with their sensitive groups drawn in, each after its caption."""
+    return [
+        (f"{photo.name} (highest score {peak:.2f})", overlay_groups(photo.load(), masks))
+        for photo, peak, masks in statistics.examples
+    ]
+
+
 @dataclass(frozen=True)
 class Gathered:
     """All that one pass over the features gathers. It holds for any assessor, so a sweep's cells share it."""
@@ -84,6 +94,7 @@ class Gathered:
     auditor: Auditor
     evidence: Evidence | None
     statistics: GroupStatistics
+    pictures: Sequence[tuple[str, Image.Image]]
     charts: Sequence[Chart]
     tradeoff: "Tradeoff | None"
 
@@ -102,7 +113,7 @@ def gather(
         for observer in filter(None, [auditor, plots, attacked]):
             observer.add(observation)
     charts, tradeoff = plots.charts() if plots else [], attacked.attack() if attacked else None
-    return Gathered(auditor, auditor.evidence(device), statistics, charts, tradeoff)
+    return Gathered(auditor, auditor.evidence(device), statistics, overlays(statistics), charts, tradeoff)
 
 
 def attacks_on(
