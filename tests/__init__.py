@@ -1,3 +1,8 @@
-import gc
+"""Settings that must come before the large libraries load."""
 
-gc.set_threshold(100_000)  # as the command does, and before the large libraries load
+import gc
+import os
+
+gc.set_threshold(100_000)  # as the command does
+if "PYTEST_XDIST_WORKER" in os.environ:  # one core each, in the commands that tests start too
+    os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"

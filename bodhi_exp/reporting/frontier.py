@@ -67,9 +67,9 @@ def frontier_page(
     setting = [f"The model is {model}. It was tested on {facts['images']:,} pictures{asked}."]
     setting += _setting(comparison, defences, shared, facts)
     plain = compared.table.iloc[0]
-    if plain["accuracy"] <= plain["accuracy_baseline"]:
+    if plain["accuracy_low"] <= plain["accuracy_baseline"]:
         setting.append(
-            "Even with no defence the accuracy is no better than its baseline, so it says nothing here."
+            "Even with no defence the accuracy is not clearly above its baseline, so it says little here."
         )
     threats = [f"{attack.title}. {attack.threat}" for attack in comparison.attacks.values()]
     return comparison_page(compared, "frontier", setting, threats, _notes(defences, facts, on_vlm=on_vlm))

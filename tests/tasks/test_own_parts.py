@@ -154,6 +154,14 @@ def test_the_frontier_of_a_backbone_has_a_probes_accuracy(bodhi, parts, pictures
         and table.loc["noise", "accuracy_low"] < result.metrics["accuracy_baseline"] == 0.5
     )
     assert "need a VLM, and are left out: fixed, dtp" in result.output and "subfolder" in result.output
+    assert "not clearly above its baseline" not in (result.folder / "report.html").read_text()
+
+
+def test_the_frontier_says_when_the_labels_cannot_be_learned_at_all(bodhi, parts, pictures, tmp_path):
+    for number, path in enumerate(sorted((tmp_path / "pictures").glob("*/*"))):  # half of each kind
+        path.rename(tmp_path / "pictures" / ("person" if number % 2 else "other") / path.name)
+    result = bodhi(*parts, *FRONTIER, *pictures, "backbone=small", "mechanism=dropout")
+    assert "not clearly above its baseline" in (result.folder / "report.html").read_text()
 
 
 def test_the_audit_takes_them_too(bodhi, parts):

@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 from scipy.optimize import minimize
 from scipy.stats import rankdata
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 _RIDGE = 3.0
@@ -45,7 +46,8 @@ def _weights(scores: Tensor, truth: Tensor) -> Tensor:
         return float(value), (expected - right + lasso + _RIDGE * weights).numpy()
 
     least = np.full(len(right), _LEAST_WEIGHT)
-    fit = minimize(loss, least, jac=True, method="L-BFGS-B", bounds=[(one, None) for one in least])
+    with threadpool_limits(1, "blas"):  # SciPy's idle threads would spin on the cores that torch needs
+        fit = minimize(loss, least, jac=True, method="L-BFGS-B", bounds=[(one, None) for one in least])
     return torch.tensor(fit.x).to(scores)
 
 
