@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from transformers import SiglipVisionModel
+from transformers import SiglipVisionModel, logging
 
 from benchmarks.common import Row, coco_root, command, seconds
 from bodhi_exp.backbones.contrastive import Siglip
@@ -20,6 +20,7 @@ from bodhi_exp.data.coco import Coco
 def measure() -> Iterator[Row]:
     root, backbone = coco_root(), Siglip()
     photos = Coco(root=str(root), split="train2017", limit=130).photos()
+    logging.set_verbosity_error()  # or it lists every weight of the text tower as unexpected
     stock = backbone.placed(SiglipVisionModel.from_pretrained(locate(backbone.name)))
     stock.use_head = False  # the pooled vector is not among the features
 

@@ -6,17 +6,16 @@ import pandas as pd
 
 from bodhi_exp.attacks.base import Attack, FeatureAttack
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.scoring.conclusion import LEAKS, NO_CONCLUSION, NOT_DETECTED, Finding
+from bodhi_exp.attacks.scoring.conclusion import Finding
 from bodhi_exp.attacks.scoring.examples import Example
-from bodhi_exp.attacks.scoring.scores import Score
+from bodhi_exp.attacks.scoring.scores import LEAKS, NO_CONCLUSION, NOT_DETECTED, Score
 from bodhi_exp.backbones.encoder import BackboneLayer
 from bodhi_exp.backbones.onnx_file import Onnx
 from bodhi_exp.backbones.plain import PlainBackbone
 from bodhi_exp.pruning.baselines import KeepAll
 from bodhi_exp.reporting.page import Block, Gallery, Table, Text
-from bodhi_exp.reporting.words import CENTRALIZED, capital
+from bodhi_exp.reporting.words import CENTRALIZED, MEASURES, capital
 
-MEASURES = {"top1": "top-1", "likeness": "likeness", "psnr": "PSNR (dB)", "ssim": "SSIM", "auc": "AUC"}
 _NAMES = {
     **MEASURES,
     **{f"{name}_region": f"{label}, sensitive regions" for name, label in MEASURES.items()},
@@ -37,11 +36,6 @@ _SENT = {
     "split": f"What is sent is every position's activations at the cut. {_HAS_ADAPTERS}",
     "u_shaped": f"What is sent is every position's activations at the first cut. {_HAS_ADAPTERS}",
 }
-METHOD = (
-    "The pictures under attack are the victims, and the baseline is what an attacker scores with no message. "
-    "Intervals are 95% ones over the victims, and leave out the luck of which pictures the attacker learns from. "
-    "An attack works if its lead over the baseline stays above 0 across its interval."
-)
 MARGIN = "The lead must stay above 0.02 for likeness, and above 0.5 dB for PSNR. Either shows a leak."
 _BLUR = "A poor reconstruction is not privacy: the features may still pick their photograph out of a gallery."
 

@@ -12,11 +12,11 @@ from bodhi_exp.attacks.inversion import Inversion
 from bodhi_exp.attacks.legibility import Legibility
 from bodhi_exp.attacks.reidentify import Reidentify
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.scoring.conclusion import LEAKS, NO_CONCLUSION, Finding
+from bodhi_exp.attacks.scoring.conclusion import Finding
 from bodhi_exp.attacks.scoring.examples import EXAMPLES
 from bodhi_exp.attacks.scoring.gate import UNCREDITED, Rise
+from bodhi_exp.attacks.scoring.scores import LEAKS, NO_CONCLUSION
 from bodhi_exp.reporting.attack import (
-    METHOD,
     ceiling_sentence,
     details_of,
     example_gallery,
@@ -24,7 +24,7 @@ from bodhi_exp.reporting.attack import (
     why_inconclusive,
 )
 from bodhi_exp.reporting.page import Block, Gallery, Page, Table, Text
-from bodhi_exp.reporting.words import listed, quantity
+from bodhi_exp.reporting.words import METHOD, listed, quantity
 
 Findings = Mapping[str, Finding]
 

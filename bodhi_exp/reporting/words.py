@@ -6,6 +6,12 @@ from dataclasses import dataclass, replace
 CENTRALIZED = (
     "The decoder is not cut: one server holds all of it, and is sent the visual tokens and the text."
 )
+METHOD = (
+    "The pictures under attack are the victims, and the baseline is what an attacker scores with no message. "
+    "Intervals are 95% ones over the victims, and leave out the luck of which pictures the attacker learns from. "
+    "An attack works if its lead over the baseline stays above 0 across its interval."
+)
+MEASURES = {"top1": "top-1", "likeness": "likeness", "psnr": "PSNR (dB)", "ssim": "SSIM", "auc": "AUC"}
 
 _SHARES = {
     "accuracy": "accuracy", "accuracy_before": "accuracy before tuning", "accuracy_unpruned": "accuracy, unpruned",

@@ -12,8 +12,9 @@ from bodhi_exp.attacks.probing.agreement import Agreement
 from bodhi_exp.attacks.readout import Readout
 from bodhi_exp.attacks.room import check_room
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.scoring.conclusion import LEAKS, measure, terms_of
+from bodhi_exp.attacks.scoring.conclusion import measure, terms_of
 from bodhi_exp.attacks.scoring.gate import counterpart, rises
+from bodhi_exp.attacks.scoring.scores import LEAKS
 from bodhi_exp.client.spec import ClientSpec
 from bodhi_exp.client.stages import Place
 from bodhi_exp.client.vlm_pipeline import with_decoder

@@ -11,7 +11,8 @@ from bodhi_exp.attacks.inversion import Inversion
 from bodhi_exp.attacks.readout import Readout
 from bodhi_exp.attacks.reidentify import Reidentify
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.attacks.scoring.conclusion import NOT_DETECTED, measure
+from bodhi_exp.attacks.scoring.conclusion import measure
+from bodhi_exp.attacks.scoring.scores import NOT_DETECTED
 from bodhi_exp.client.pipeline import Request
 from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.errors import InputError

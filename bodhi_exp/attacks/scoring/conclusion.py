@@ -16,12 +16,11 @@ from bodhi_exp.attacks.effort import ATTACKS_VERSION
 from bodhi_exp.attacks.goals.label import Labelling
 from bodhi_exp.attacks.scenario import Scenario, requests_of
 from bodhi_exp.attacks.scoring.ceiling import Ceiling
-from bodhi_exp.attacks.scoring.scores import Score
+from bodhi_exp.attacks.scoring.scores import LEAKS, NO_CONCLUSION, NOT_DETECTED, Score
 from bodhi_exp.core.identity import describe, digest
 from bodhi_exp.core.intervals import Estimate
 from bodhi_exp.pruning.baselines import KeepAll
 
-LEAKS, NOT_DETECTED, NO_CONCLUSION = "leaks", "not detected", "no conclusion"
 _MOST_LEFT = 1 / 3  # of the undefended lead
 
 

@@ -17,6 +17,7 @@ from bodhi_exp.core.intervals import (
 )
 from bodhi_exp.core.streams import stream
 
+LEAKS, NOT_DETECTED, NO_CONCLUSION = "leaks", "not detected", "no conclusion"
 _RESAMPLES, _PERMUTATIONS = 1000, 199
 # Two images in different folds meet twice, each as the other's example. That at most doubles a score's variance.
 _CROSS_FITTED = 2**0.5

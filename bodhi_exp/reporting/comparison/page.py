@@ -4,14 +4,13 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from bodhi_exp.attacks.scoring.conclusion import LEAKS, NO_CONCLUSION
-from bodhi_exp.reporting.attack import METHOD
+from bodhi_exp.attacks.scoring.scores import LEAKS, NO_CONCLUSION
 from bodhi_exp.reporting.comparison.plot import comparison_figure
 from bodhi_exp.reporting.comparison.table import UNDEFENDED, UTILITIES, Compared, Leak
 from bodhi_exp.reporting.figures import drawing_of
 from bodhi_exp.reporting.page import Block, Chart, Page, Table, Text
 from bodhi_exp.reporting.tables import format_fixed, to_latex
-from bodhi_exp.reporting.words import listed
+from bodhi_exp.reporting.words import METHOD, listed
 
 _LIMITS = [
     "A failed attack is no proof of privacy: a stronger one, or more pictures, may succeed.",

@@ -11,12 +11,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from bodhi_exp.attacks.scoring.conclusion import LEAKS, NO_CONCLUSION, NOT_DETECTED
 from bodhi_exp.attacks.scoring.gate import attacks_in
-from bodhi_exp.reporting.attack import MEASURES
+from bodhi_exp.attacks.scoring.scores import LEAKS, NO_CONCLUSION, NOT_DETECTED
 from bodhi_exp.reporting.folder import Row, plain_metrics
 from bodhi_exp.reporting.spread import Spread, bounds
-from bodhi_exp.reporting.words import quantity
+from bodhi_exp.reporting.words import MEASURES, quantity
 
 KEYS = "layer", "defence", "strength"
 UNDEFENDED, LAST_LAYER = "none", "last"
