@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from bodhi_exp.attacks.scoring.scores import LEAKS, NO_CONCLUSION, NOT_DETECTED
 from bodhi_exp.reporting.sweeps.grid import MetricGrid, ends, is_change, label_of, moved, movers
 from bodhi_exp.reporting.sweeps.results import CellResult, Setting, Sweep
 from bodhi_exp.reporting.words import capital, listed, quantity, setting_in_words
@@ -61,9 +62,9 @@ def _of_black_boxes(cells: Sequence[CellResult]) -> list[str]:
 def _of_attacks(conclusions: Sequence[str], things: str) -> list[str]:
     counts, whole = Counter(conclusions), len(conclusions)
     forms = {
-        "leaks": "A leak was found in {}.",
-        "not detected": "No leak was detected in {}, which is no proof of privacy.",
-        "no conclusion": "There is no conclusion in {}: a low score there does not credit the defence.",
+        LEAKS: "A leak was found in {}.",
+        NOT_DETECTED: "No leak was detected in {}, which is no proof of privacy.",
+        NO_CONCLUSION: "There is no conclusion in {}: a low score there does not credit the defence.",
     }
     return [form.format(_among(counts[name], whole, things)) for name, form in forms.items() if counts[name]]
 
@@ -111,7 +112,7 @@ def _exposure(sweep: Sweep) -> str:
 def _unconcluded(sweep: Sweep, metric: str, values: Mapping[str, str]) -> bool:
     """Tell whether a metric is an attack's score that earned no credit in some run with these settings."""
     return any(
-        cell.verdict == "no conclusion" and cell.score == metric and values.items() <= cell.varied.items()
+        cell.verdict == NO_CONCLUSION and cell.score == metric and values.items() <= cell.varied.items()
         for cell in sweep.cells
     )
 
