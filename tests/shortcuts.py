@@ -18,8 +18,10 @@ from alembic.script import ScriptDirectory
 from fontTools import subset
 from hydra._internal import config_loader_impl, defaults_list
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra.core.override_parser import overrides_parser
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
-from omegaconf import OmegaConf, grammar_parser
+from omegaconf import DictConfig, OmegaConf, grammar_parser
 from PIL import Image
 from sqlalchemy import Engine, event
 from torch.nn import functional
@@ -30,26 +32,22 @@ from bodhi_exp.attacks.pixels import judge, reconstruction
 from bodhi_exp.data import photos
 from bodhi_exp.data.sample import Sample
 from bodhi_exp.reporting import figures
+from bodhi_exp.sensitivity import head
 
 _load, _merge, _render = OmegaConf.load, ConfigLoaderImpl._compose_config_from_defaults_list, figures.render
-_known_choices = defaults_list._create_interpolation_map
+_known_choices, _load_once = defaults_list._create_interpolation_map, cache(_load)
 REAL_BUDGETS, _LEAST = (
     dict(effort.BUDGETS),
     effort.Budget(6, 6, 1, 4, 2, victims=1000, charts=8, encoder_gflops=13),
 )
 _UNCHANGING = str(CONF), *hydra.__path__
-_get_heads = ScriptDirectory.get_heads
-_defaults, _merged, _heads, _laid_out = {}, {}, {}, set()
-
-
-@cache
-def _pickled(path):
-    return pickle.dumps(_load(path))
+_get_heads, _parse_rule = ScriptDirectory.get_heads, OverridesParser.parse_rule
+_defaults, _merged, _heads, _parsed, _laid_out = {}, {}, {}, {}, set()
 
 
 def _load_built_in_configs_once(file):
     path = str(getattr(file, "name", ""))
-    return pickle.loads(_pickled(path)) if path.startswith(_UNCHANGING) else _load(file)
+    return copy.deepcopy(_load_once(path)) if path.startswith(_UNCHANGING) else _load(file)
 
 
 def _users_configs(repo):
@@ -85,15 +83,33 @@ def _merge_once(loader, defaults, repo):
     return copy.deepcopy(_merged[key])
 
 
-def _copy_metadata(metadata, memo):
-    """Its other fields are types and keys, which nothing changes in place."""
-    other = object.__new__(type(metadata))
-    vars(other).update(
-        vars(metadata), flags=metadata.flags.copy(), resolver_cache=metadata.resolver_cache.copy()
-    )
-    for name, values in other.resolver_cache.items():
-        other.resolver_cache[name] = dict(values)
+def _shallow_copy(original, **changes):
+    other = object.__new__(type(original))
+    other.__dict__.update(original.__dict__, **changes)
     return other
+
+
+def _copy_config(node, parent):
+    """OmegaConf's own copy builds and checks every node anew."""
+    old = node._metadata
+    metadata = _shallow_copy(old, flags=old.flags.copy(), resolver_cache=old.resolver_cache.copy())
+    for name, values in old.resolver_cache.items():
+        metadata.resolver_cache[name] = dict(values)
+    other = _shallow_copy(node, _metadata=metadata, _parent=parent, _flags_cache=None)
+    content = node.__dict__.get("_content")
+    if type(content) is dict:
+        other.__dict__["_content"] = {key: _copy_config(child, other) for key, child in content.items()}
+    elif type(content) is list:
+        other.__dict__["_content"] = [_copy_config(child, other) for child in content]
+    elif content is not None and type(content) is not str:  # a union's value
+        other.__dict__["_content"] = _copy_config(content, other)
+    return other
+
+
+def _parse_once(parser, text, rule):
+    if (text, rule) not in _parsed:
+        _parsed[text, rule] = pickle.dumps(_parse_rule(parser, text, rule))
+    return pickle.loads(_parsed[text, rule])
 
 
 def _find_last_migration_once(scripts):
@@ -146,11 +162,14 @@ def _decode_built_in_photographs_once(source, *options):
 
 def take():
     effort.BUDGETS.update(dict.fromkeys(REAL_BUDGETS, _LEAST))
+    head._MIN_STEPS = 20
     reconstruction.judge_named = lambda name, device: (
         SmallJudge() if name in (judge.USUAL, judge.OTHER) else judge.judge_named(name, device)
     )
     omegaconf.base.parse = omegaconf._utils.parse = cache(grammar_parser.parse)
-    omegaconf.base.Metadata.__deepcopy__ = _copy_metadata
+    DictConfig.__deepcopy__ = lambda config, memo: _copy_config(config, config._parent)
+    OverridesParser.parse_rule = _parse_once
+    overrides_parser.create_functions = cache(overrides_parser.create_functions)
     OmegaConf.load = staticmethod(_load_built_in_configs_once)
     config_loader_impl.create_defaults_list = _choose_options_once
     ConfigLoaderImpl._compose_config_from_defaults_list = _merge_once

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, cast, runtime_checkable
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from bodhi_exp.backbones.base import Backbone, Forward, Pretrained, layers_of
 from bodhi_exp.backbones.cut import Server, UnknownLayerError
 from bodhi_exp.backbones.extractor import identity_of
 from bodhi_exp.backbones.plain import LEADING, SHAPE, PlainBackbone
-from bodhi_exp.core.cache import Cache, Entry
+from bodhi_exp.core.cache import Cache
 from bodhi_exp.core.code import code_digest
 from bodhi_exp.core.errors import one_of, require
 from bodhi_exp.core.filling import Filler
@@ -87,7 +87,7 @@ class BatchEncoder(Encoder, Protocol):
 
 
 @runtime_checkable
-class PaddingEncoder(Encoder, Protocol):
+class PaddingEncoder(Protocol):
     """An encoder that may pad an image to a square. Its grid then divides that square."""
 
     def padding(self) -> Colour | None:
@@ -113,7 +113,10 @@ class Framed(Protocol):
 
 def padding_of(encoder: Encoder) -> Colour | None:
     """Return the colour with which an encoder pads an image to a square, or None if it does not."""
-    return encoder.padding() if isinstance(encoder, PaddingEncoder) else None
+    pads = issubclass(
+        type(encoder), PaddingEncoder
+    )  # it is asked for every picture, and `isinstance` is slow
+    return cast(PaddingEncoder, encoder).padding() if pads else None
 
 
 def framed(encoder: Encoder, picture: Picture) -> Picture:
@@ -132,14 +135,6 @@ def encode_ahead(encoder: Encoder, pictures: Iterable[Picture], cache: Cache) ->
     is_plain = isinstance(encoder, BackboneLayer) and isinstance(encoder.backbone, PlainBackbone)
     if (is_plain or encoder.device.type != "cpu") and isinstance(encoder, BatchEncoder):
         encoder.filler(cache, encoder.batch_size).fill(pictures)
-
-
-def entry_of(filler: Filler[Picture, Any], picture: Picture) -> Entry:
-    """Return one picture's entry. If it is cached, the filler's threads are not started."""
-    entry = filler.cache.get(filler.kind, filler.key(picture))
-    if entry is None:
-        (entry,) = filler.entries([picture])
-    return entry
 
 
 def model_title(model: object) -> str:
@@ -201,7 +196,7 @@ class BackboneLayer:
 
     def encoded(self, picture: Picture, cache: Cache) -> EncodedImage:
         """Return a picture's tokens at this layer, on the CPU, computing them at most once."""
-        entry = entry_of(self.filler(cache, 1), picture)
+        entry = self.filler(cache, 1).entry(picture)
         rows, columns, *shape = entry["form"].tolist()
         rank = min(len(shape) + 1, 4) if shape else 3
         return EncodedImage.of(entry["tokens"], (rows, columns), rank, tuple(shape))

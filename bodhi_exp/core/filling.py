@@ -36,6 +36,14 @@ class Filler(Generic[Item, Input]):
     compute: Callable[[list[Input]], Sequence[Mapping[str, Tensor]]]
     batch_size: int
 
+    def entry(self, item: Item) -> Entry:
+        """Return one item's entry. It has no other to overlap with, so no thread is started."""
+        key = self.key(item)
+        with ExitStack() as lock:
+            found, new = self._batch({key: item}, {}, {}, lock)
+            self._write(new, lock)
+        return found[key]
+
     def entries(self, items: Iterable[Item]) -> Iterator[Entry]:
         """Yield each item's entry in order, once it is in the cache."""
         with ThreadPoolExecutor(_READERS) as readers, ThreadPoolExecutor(1) as writer:

@@ -1,8 +1,10 @@
 """Independent pieces of work, one to a core."""
 
+import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from contextlib import AbstractContextManager
+from functools import lru_cache
 from typing import TypeVar
 
 import torch
@@ -12,9 +14,15 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-@cache
-def _libraries() -> ThreadpoolController:
-    return ThreadpoolController()  # finding them takes milliseconds
+@lru_cache(maxsize=1)
+def _libraries(_modules: int) -> ThreadpoolController:
+    return ThreadpoolController()  # finding them takes milliseconds, and only an import can add one
+
+
+def one_blas_thread() -> AbstractContextManager[object]:
+    """Limit NumPy and SciPy to one thread for a block. Their idle threads would spin on the cores that we use."""
+    limit: AbstractContextManager[object] = _libraries(len(sys.modules)).limit(limits=1, user_api="blas")
+    return limit
 
 
 def map_on_cores(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
@@ -24,7 +32,7 @@ def map_on_cores(function: Callable[[Item], Result], items: Sequence[Item]) -> l
         return [function(item) for item in items]
     try:
         with (
-            _libraries().limit(limits=1, user_api="blas"),  # NumPy's own threads would fight ours
+            one_blas_thread(),
             ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool,
         ):
             return list(pool.map(function, items))

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from bodhi_exp.backbones.base import Forward
 from bodhi_exp.backbones.encoder import EncodedImage as EncodedImage
-from bodhi_exp.backbones.encoder import entry_of, framed, model_title
+from bodhi_exp.backbones.encoder import framed, model_title
 from bodhi_exp.core.cache import Cache, Entry
 from bodhi_exp.core.code import code_digest, is_ours
 from bodhi_exp.core.constraints import Count, check_fields
@@ -232,7 +232,7 @@ class Vlm(ABC):
 
     def encoded(self, picture: Picture, cache: Cache) -> EncodedImage:
         """Return a picture's visual tokens from the cache, encoding it if they are not there."""
-        return self._from_entry(entry_of(self.filler(cache, 1), picture))
+        return self._from_entry(self.filler(cache, 1).entry(picture))
 
     def filler(self, cache: Cache, batch_size: int) -> Filler[Picture, Any]:
         """Return a `Filler` that encodes pictures into the cache in batches, for `encoded` to read."""

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from submitit import Job
 
 from bodhi_exp.app.main import main
 from tests import shortcuts
@@ -27,23 +28,30 @@ _FORKS.set_forkserver_preload(
 )
 
 
-def _command(arguments, environment):
+def _command():
+    shortcuts.take()
+    Job._results_timeout_s = 1  # submitit would wait that long for a killed job's result
+    main()
+
+
+def _forked(program, arguments, environment):
     os.environ.clear()
     os.environ.update(environment)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # background shells ignore it
     os.dup2(os.open("stderr.txt", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     sys.argv[1:] = arguments
-    shortcuts.take()
     try:
-        main()
+        program()
     finally:  # a forked process, unlike a real one, would wait for joblib's idle workers to time out
         for worker in multiprocessing.active_children():
             worker.terminate()
 
 
-def start(*arguments, **variables):
+def start(*arguments, program=_command, **variables):
     """Start a command in the current folder, where its standard error goes to stderr.txt."""
-    process = _FORKS.Process(target=_command, args=[list(map(str, arguments)), {**os.environ, **variables}])
+    process = _FORKS.Process(
+        target=_forked, args=[program, list(map(str, arguments)), os.environ | variables]
+    )
     process.start()
     return process
 

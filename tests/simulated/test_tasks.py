@@ -1,17 +1,26 @@
-import subprocess
+import os
 import sys
 from pathlib import Path
 
 import pytest
 from torch.utils import backend_registration
 
+from tests.app.processes import finish, start
+
+
+def run_pytest():
+    os.dup2(2, 1)
+    sys.exit(pytest.main())
+
 
 @pytest.mark.skipif(
     not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"), reason="needs PyTorch 2.10"
 )
 def test_every_task_runs_on_a_device_that_refuses_mixed_placement(tmp_path, empty_database, monkeypatch):
-    monkeypatch.setenv("BODHI_TEST_DATABASE", str(empty_database))
+    monkeypatch.chdir(tmp_path)
     options = ["-q", "--tb=short", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'cases'}"]
-    command = [sys.executable, "-m", "pytest", Path(__file__).with_name("cases.py"), *options]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+    cases = Path(__file__).with_name("cases.py")
+    status, output = finish(
+        start(cases, *options, program=run_pytest, BODHI_TEST_DATABASE=str(empty_database))
+    )
+    assert status == 0, output

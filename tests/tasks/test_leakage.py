@@ -262,6 +262,8 @@ def test_a_mistake_is_named_with_its_remedy(options, said):
 def test_it_needs_no_hydra_or_mlflow_nor_transformers_but_for_the_judge_and_writes_nothing(tmp_path):
     code = (
         "import sys, bodhi_exp; from PIL import Image\n"
+        "from bodhi_exp.attacks.effort import BUDGETS, Budget\n"
+        "BUDGETS['quick'] = Budget(6, 6, 1, 4, 2, 12, 8, 13)\n"
         "images = [Image.effect_noise((16, 16), 50) for _ in range(6)]\n"
         "bodhi_exp.measure_leakage(lambda x: x, images, None, ['reidentify', 'legibility'], size=8, effort='quick')\n"
         "assert not {'hydra', 'omegaconf', 'mlflow', 'transformers'} & set(sys.modules)"

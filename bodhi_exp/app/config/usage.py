@@ -60,8 +60,7 @@ class Usage:
         """Tell whether the job uses a setting. A config group counts if its component is used."""
         if f"{name}._target_" in self.used or name in self.used:
             return True
-        parts = [one for one in self.used if within(one, name) or within(name, one)]
-        return bool(parts) and name not in self.unused
+        return name not in self.unused and any(within(one, name) or within(name, one) for one in self.used)
 
     def why_not(self, name: str) -> Unused:
         """Return the reason that a setting is not used."""

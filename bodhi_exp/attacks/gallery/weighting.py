@@ -7,8 +7,9 @@ import torch
 from numpy.typing import NDArray
 from scipy.optimize import minimize
 from scipy.stats import rankdata
-from threadpoolctl import threadpool_limits
 from torch import Tensor
+
+from bodhi_exp.core.parallel import one_blas_thread
 
 _RIDGE = 3.0
 # In standard deviations of a useless rule's gradient, so that a strong rule silences no weak one.
@@ -46,7 +47,7 @@ def _weights(scores: Tensor, truth: Tensor) -> Tensor:
         return float(value), (expected - right + lasso + _RIDGE * weights).numpy()
 
     least = np.full(len(right), _LEAST_WEIGHT)
-    with threadpool_limits(1, "blas"):  # SciPy's idle threads would spin on the cores that torch needs
+    with one_blas_thread():
         fit = minimize(loss, least, jac=True, method="L-BFGS-B", bounds=[(one, None) for one in least])
     return torch.tensor(fit.x).to(scores)
 
