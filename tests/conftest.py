@@ -29,6 +29,10 @@ settings.load_profile("seeded")
 shortcuts.take()
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would go through the libraries again
+
+
 def pytest_sessionfinish():
     gc.freeze()  # or collecting the libraries at exit takes seconds
 

@@ -85,7 +85,7 @@ def test_a_killed_job_fails_alone_and_a_preempted_one_finishes(bodhi, tmp_path, 
         *launcher[1:],
     ]
     options = [f"workdir='{bodhi.workdir}'", f"hydra.sweep.dir={tmp_path}/sweep"]
-    status, errors = finish(start(*grid, *options))
+    status, errors = finish(start(*grid, *options, fork_workers=True))
     assert status == 3 and "lack of memory" in errors and "Traceback" not in errors, errors
     assert pd.read_csv(tmp_path / "sweep/cells.csv").status.tolist() == ["FAILED", "FINISHED"]
     assert (tmp_path / "preempted").exists() == (launcher[0] == "submitit_local")

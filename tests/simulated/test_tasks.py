@@ -1,16 +1,10 @@
-import os
 import sys
 from pathlib import Path
 
 import pytest
 from torch.utils import backend_registration
 
-from tests.app.processes import finish, start
-
-
-def run_pytest():
-    os.dup2(2, 1)
-    sys.exit(pytest.main())
+from tests.app.processes import ForkedPython, finish
 
 
 @pytest.mark.skipif(
@@ -18,9 +12,8 @@ def run_pytest():
 )
 def test_every_task_runs_on_a_device_that_refuses_mixed_placement(tmp_path, empty_database, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("BODHI_TEST_DATABASE", str(empty_database))
     options = ["-q", "--tb=short", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'cases'}"]
-    cases = Path(__file__).with_name("cases.py")
-    status, output = finish(
-        start(cases, *options, program=run_pytest, BODHI_TEST_DATABASE=str(empty_database))
-    )
+    command = [sys.executable, "-m", "pytest", Path(__file__).with_name("cases.py"), *options]
+    status, output = finish(ForkedPython(command, fork_workers=False))
     assert status == 0, output

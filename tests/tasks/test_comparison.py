@@ -211,7 +211,7 @@ def test_the_rows_are_a_launchers_jobs_and_come_out_the_same(bodhi, tmp_path, ph
     options = [f"hydra/launcher={launcher}"]
     if launcher == "joblib":
         options.append("hydra.launcher.n_jobs=2")
-    command = start(*job, *options, f"workdir='{bodhi.workdir}'", "hydra.run.dir=launched")
+    command = start(*job, *options, f"workdir='{bodhi.workdir}'", "hydra.run.dir=launched", fork_workers=True)
     status, errors = finish(command)
     assert status == 0 and "not used" not in errors, errors
     workers = {file.stem for file in parts.glob("*.pid")}

@@ -6,7 +6,6 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import psutil
 import pytest
@@ -23,12 +22,13 @@ from bodhi_exp.training.in_process import run_in_process
 from bodhi_exp.training.paradigms import Split, UShaped
 from bodhi_exp.training.processes import run_in_processes
 from bodhi_exp.training.server import Server
+from tests.app.processes import RUN, ForkedPython, finish
 from tests.training.small import final_weights, on_disk, small_run, trained
 
-RUN = Path(__file__).parents[2] / "run.py"
 
-
-def test_processes_equal_the_in_process_channel(vlm, tmp_path):
+def test_processes_equal_the_in_process_channel(vlm, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(subprocess, "Popen", ForkedPython)
     stages = Stages(Noise(scale=0.01, clip_norm=50), Pca(bits=8, trainable=True), "cut")
     options = {"dropout": 0.2, "policy": Random(), "stages": stages, "batch_size": 8, "accumulation": 1}
     apart, together = (
@@ -120,7 +120,8 @@ def test_killing_the_parent_ends_every_process_and_spares_the_checkpoint(tmp_pat
     assert_gone_and_saved(parties, tmp_path)
 
 
-def test_torchrun_gives_the_same_result_and_one_record(bodhi, tmp_path_factory):
+def test_torchrun_gives_the_same_result_and_one_record(bodhi, tmp_path_factory, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     options = [
         "task=finetune",
         "paradigm=split",
@@ -139,10 +140,8 @@ def test_torchrun_gives_the_same_result_and_one_record(bodhi, tmp_path_factory):
     ]
     places = [f"workdir='{bodhi.workdir}'", f"hydra.run.dir='{bodhi.workdir / 'run'}'"]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    done = subprocess.run(
-        [sys.executable, *launcher, RUN, *options, *places], env=environment, capture_output=True
-    )
-    assert done.returncode == 0, done.stderr.decode()
+    status, output = finish(ForkedPython([sys.executable, *launcher, RUN[1], *options, *places], environment))
+    assert status == 0, output
     assert len(bodhi.store.search("")) == 1
     found, expected = (
         json.loads((bodhi.workdir / "run/metrics.json").read_text()),
