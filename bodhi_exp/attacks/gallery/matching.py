@@ -62,6 +62,7 @@ class TokenIndex:
         means = self._pca(torch.stack(whole)).nan_to_num()
         self._means = self._scalings(means)
         self._grid, self._reach = None, torch.empty(0)
+        self._last_nearby: tuple[Tensor, Tensor, Tensor] | None = None
         cells = [one.cells for one in thin if one.cells is not None]
         if len(cells) == len(thin):
             self._grid = thin[0].grid
@@ -85,20 +86,27 @@ class TokenIndex:
             cosines.sum(dim=(1, 2)) / pairs.clamp(min=1).sqrt(),
         ]
 
+    def _nearby(self, cells: Tensor) -> tuple[Tensor, Tensor]:
+        """Return 1 where a candidate's row is within reach of a message's, and each candidate's count of those."""
+        # Unpruned messages all have the same cells.
+        if self._last_nearby is None or not torch.equal(cells, self._last_nearby[0]):
+            columns = cells.to(self._device).clamp(min=-1) + 1
+            nearby = self._reach.gather(2, columns.expand(*self._reach.shape[:2], -1))
+            self._last_nearby = cells, nearby, nearby.sum(dim=(1, 2))
+        return self._last_nearby[1:]
+
     def similarity(self, message: Received) -> Tensor:
         """Return each candidate's score under every rule of matching, shape (rules, candidates)."""
-        one, nearby, scores = thinned(message), None, []
-        if one.cells is not None and one.grid == self._grid:
-            columns = one.cells.to(self._device).clamp(min=-1) + 1
-            nearby = self._reach.gather(2, columns.expand(*self._reach.shape[:2], -1))
+        one, scores = thinned(message), []
         for ours, theirs in zip(self._scalings(self._pca(one.values)), self._units, strict=True):
             cosines = theirs @ functional.normalize(ours, dim=-1).T.to(self._device)
             anywhere = self._token_scores(cosines, self._rows * len(ours))
             scores += anywhere
-            if nearby is None:
+            if one.cells is None or one.grid != self._grid:
                 scores += anywhere
             else:
-                scores += self._token_scores(cosines * nearby, nearby.sum(dim=(1, 2)))
+                nearby, pairs = self._nearby(one.cells)
+                scores += self._token_scores(cosines.mul_(nearby), pairs)
         mean = self._pca(message.values.mean(dim=0))
         for ours, theirs in zip(self._scalings(mean), self._means, strict=True):
             cosine = functional.cosine_similarity(theirs, ours[None])
