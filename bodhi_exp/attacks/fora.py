@@ -12,7 +12,8 @@ from bodhi_exp.attacks.base import Result
 from bodhi_exp.attacks.effort import BUDGETS, Effort
 from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.pixels.decoder import Decoder
-from bodhi_exp.attacks.pixels.reconstruction import Fold, Reconstruction, Scorer
+from bodhi_exp.attacks.pixels.reconstruction import Fold, Reconstruction
+from bodhi_exp.attacks.pixels.scorer import Scorer
 from bodhi_exp.attacks.pixels.substitute import align, from_pixels
 from bodhi_exp.attacks.scenario import Scenario, requests_of
 from bodhi_exp.attacks.secrets.planted_codes import check_codes_can_be_read, with_codes_read

@@ -8,7 +8,8 @@ from typing import ClassVar
 from bodhi_exp.attacks.base import Result
 from bodhi_exp.attacks.effort import Budget, Effort
 from bodhi_exp.attacks.pixels.decoder import Decoder, held_out
-from bodhi_exp.attacks.pixels.reconstruction import Fold, Reconstruction, Scorer
+from bodhi_exp.attacks.pixels.reconstruction import Fold, Reconstruction
+from bodhi_exp.attacks.pixels.scorer import Scorer
 from bodhi_exp.attacks.pixels.steering import VICTIM, Pilot, hijack
 from bodhi_exp.attacks.scenario import Scenario, requests_of
 from bodhi_exp.attacks.secrets.planted_codes import check_codes_can_be_read, with_codes_read

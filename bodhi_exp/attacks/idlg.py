@@ -27,7 +27,8 @@ from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.messages.repeats import joined, redrawn
 from bodhi_exp.attacks.oracle import as_own
 from bodhi_exp.attacks.pixels.decoder import Decoder
-from bodhi_exp.attacks.pixels.reconstruction import Fold, Reconstruction, Scorer
+from bodhi_exp.attacks.pixels.reconstruction import Fold, Reconstruction
+from bodhi_exp.attacks.pixels.scorer import Scorer
 from bodhi_exp.attacks.scenario import Scenario, requests_of
 from bodhi_exp.attacks.scoring.scores import Score, hit_rate, paired_mean
 from bodhi_exp.attacks.secrets.planted_codes import check_codes_can_be_read, with_codes_read

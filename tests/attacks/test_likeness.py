@@ -19,7 +19,8 @@ from bodhi_exp.attacks.inversion import Inversion
 from bodhi_exp.attacks.learning import train
 from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.pixels import gradients, judge, optimisation, reconstruction
-from bodhi_exp.attacks.pixels.reconstruction import Scorer
+from bodhi_exp.attacks.pixels.reconstruction import Fold
+from bodhi_exp.attacks.pixels.scorer import Scorer
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.backbones.contrastive import Siglip
 from bodhi_exp.backbones.encoder import BackboneLayer
@@ -296,7 +297,9 @@ def test_a_region_that_is_redrawn_withholds_the_credit():
     guesses = [
         torch.where(region, truth, 1 - truth.round()) for region, truth in zip(regions, truths, strict=True)
     ]
-    scorer.add(victims, guesses, truths, [Received(torch.zeros(1, 1), None, (1, 1))] * 12)
+    scorer.add_fold(
+        Fold(victims, victims, victims, truths), guesses, [Received(torch.zeros(1, 1), None, (1, 1))] * 12
+    )
     result = scorer.result()
     assert not result.works and result.region.works and "regions are still redrawn" in result.doubt
 

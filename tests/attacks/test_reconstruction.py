@@ -14,7 +14,8 @@ from bodhi_exp.attacks.idlg import Idlg
 from bodhi_exp.attacks.inversion import Inversion
 from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.pixels.decoder import Decoder, to_patches
-from bodhi_exp.attacks.pixels.reconstruction import Scorer
+from bodhi_exp.attacks.pixels.reconstruction import Fold
+from bodhi_exp.attacks.pixels.scorer import Scorer
 from bodhi_exp.attacks.pixels.substitute import from_pixels
 from bodhi_exp.attacks.scoring.conclusion import Finding, main_scores
 from bodhi_exp.attacks.secrets.code_reader import CodeReader
@@ -85,7 +86,7 @@ def test_knowing_the_organ_alone_is_no_lead_and_earns_a_defence_no_credit(vlm):
     scans = [replace(DATA[n % 2], attributes={"organ": f"organ {n % 2}"}) for n in range(8)]
     attack = Inversion(side=16, judge=None)
     scorer, images = Scorer(attack, staged(vlm, None)), attack.pixels(scans)
-    scorer.add(scans, images, images, on_grid(torch.zeros(8, 16, 1)), scans)
+    scorer.add_fold(Fold(scans, scans, scans, images), images, on_grid(torch.zeros(8, 16, 1)), padded=False)
     result = scorer.result()
     assert result.main.lead.value == 0 and result.metrics()["psnr_over_all_organs_lead_low"] > 10
     undefended = main_scores(attack.run(staged(vlm, None, data=FEW)))

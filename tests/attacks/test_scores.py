@@ -13,7 +13,8 @@ from bodhi_exp.attacks.inversion import Inversion
 from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.messages.replay import replaying
 from bodhi_exp.attacks.pixels.decoder import Decoder, to_patches
-from bodhi_exp.attacks.pixels.reconstruction import Scorer
+from bodhi_exp.attacks.pixels.reconstruction import Fold
+from bodhi_exp.attacks.pixels.scorer import Scorer
 from bodhi_exp.attacks.probing.kernels import linear_kernel
 from bodhi_exp.attacks.probing.probe import Classifier
 from bodhi_exp.attacks.scoring.conclusion import conclude
@@ -82,13 +83,12 @@ def test_psnr_inside_a_region_counts_only_its_pixels(vlm, tmp_path):
     attack, victim = Inversion(side=64), DATA[1]
     truth, region = attack.pixels([victim])[0], torch.from_numpy(victim.photo.mask(["person"]))
     scorer = Scorer(attack, staged(vlm, tmp_path))
-    scorer.add(
-        [victim], [truth + torch.where(region, 0.1, 0.01)], truth[None] + 1, [Received(truth, None, (8, 8))]
-    )
+    fold, guess = Fold([victim], DATA[2:3], DATA[2:3], []), truth + torch.where(region, 0.1, 0.01)
+    scorer.add_fold(fold, [guess], [Received(truth, None, (8, 8))], padded=False)
     found = scorer.result().metrics()
-    assert found["psnr_region"] == pytest.approx(20, abs=1e-3) and found["psnr_baseline"] == pytest.approx(
-        0, abs=1e-3
-    )
+    assert found["psnr_region"] == pytest.approx(20, abs=1e-3)
+    error = (truth - attack.pixels(fold.public)[0]).square().mean().item()
+    assert found["psnr_baseline"] == pytest.approx(-10 * np.log10(error), abs=1e-3)
     assert found["psnr"] == pytest.approx(-10 * np.log10(0.25 * 0.01 + 0.75 * 1e-4), abs=1e-3)
 
 

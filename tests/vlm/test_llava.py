@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from bodhi_exp.attacks.inversion import Inversion
-from bodhi_exp.attacks.pixels.reconstruction import Scorer
+from bodhi_exp.attacks.pixels.scorer import Scorer
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.cache import Cache

@@ -8,7 +8,8 @@ from PIL import Image
 from torch import Tensor
 
 from bodhi_exp.attacks.base import GuessingAttack, Result
-from bodhi_exp.attacks.pixels.reconstruction import Reconstruction, Scorer
+from bodhi_exp.attacks.pixels.reconstruction import Reconstruction
+from bodhi_exp.attacks.pixels.scorer import Scorer
 from bodhi_exp.attacks.scenario import Scenario, requests_of
 from bodhi_exp.attacks.view import AttackerLog
 from bodhi_exp.core.errors import InputError, require
