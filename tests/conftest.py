@@ -16,6 +16,7 @@ from bodhi_exp.app.tracking.store import Store, tracking_uri
 from bodhi_exp.core.progress import warn_once
 from tests import shortcuts, small_models
 from tests.docs.metric_names import assert_described
+from tests.shortcuts import all_victims  # noqa: F401
 from tests.training.small import questions
 from tests.vlm.tiny import tiny_folder
 
@@ -27,6 +28,11 @@ os.environ.pop("MLFLOW_EXPERIMENT_NAME", None)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 shortcuts.take()
+
+
+def pytest_collection_modifyitems(items):
+    """The tests that fork programs go first, and so to one worker: each worker's fork server takes ten seconds."""
+    items.sort(key=lambda item: not hasattr(item.module, "finish"))
 
 
 def pytest_collection_finish():

@@ -18,6 +18,7 @@ from alembic.script import ScriptDirectory
 from fontTools import subset
 from hydra._internal import config_loader_impl, defaults_list
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_repository import CachingConfigRepository
 from hydra.core.override_parser import overrides_parser
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
@@ -38,7 +39,7 @@ _load, _merge, _render = OmegaConf.load, ConfigLoaderImpl._compose_config_from_d
 _known_choices, _load_once = defaults_list._create_interpolation_map, cache(_load)
 REAL_BUDGETS, _LEAST = (
     dict(effort.BUDGETS),
-    effort.Budget(6, 6, 1, 4, 2, victims=1000, charts=8, encoder_gflops=13),
+    effort.Budget(6, 6, 1, 4, 2, victims=24, charts=8, encoder_gflops=13),
 )
 _UNCHANGING = str(CONF), *hydra.__path__
 _get_heads, _parse_rule = ScriptDirectory.get_heads, OverridesParser.parse_rule
@@ -106,6 +107,11 @@ def _copy_config(node, parent):
     return other
 
 
+def _share_sources(caching, repository):
+    """Hydra copies all of its own configs with them, though it only ever replaces their list."""
+    caching.delegate, caching.cache = copy.copy(repository), {}
+
+
 def _parse_once(parser, text, rule):
     if (text, rule) not in _parsed:
         _parsed[text, rule] = pickle.dumps(_parse_rule(parser, text, rule))
@@ -136,6 +142,13 @@ def _lay_out_each_kind_once(figure):
 @pytest.fixture
 def real_figures(monkeypatch):
     monkeypatch.setattr(figures, "render", _render)
+
+
+@pytest.fixture
+def all_victims(monkeypatch):
+    """Inversion otherwise takes as many as at the standard effort. With more, a slighter leak shows."""
+    for name in REAL_BUDGETS:
+        monkeypatch.setitem(effort.BUDGETS, name, replace(_LEAST, victims=1000))
 
 
 class SmallJudge:
@@ -169,6 +182,7 @@ def take():
     omegaconf.base.parse = omegaconf._utils.parse = cache(grammar_parser.parse)
     DictConfig.__deepcopy__ = lambda config, memo: _copy_config(config, config._parent)
     OverridesParser.parse_rule = _parse_once
+    CachingConfigRepository.__init__ = _share_sources
     overrides_parser.create_functions = cache(overrides_parser.create_functions)
     OmegaConf.load = staticmethod(_load_built_in_configs_once)
     config_loader_impl.create_defaults_list = _choose_options_once

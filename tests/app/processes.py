@@ -31,6 +31,7 @@ _FORKS.set_forkserver_preload(
         "bodhi_exp.tasks.audit",
         "bodhi_exp.tasks.frontier",
         "mlflow.store.tracking.sqlalchemy_store",
+        "onnx",
         "peft",
         "transformers.models.llava.modeling_llava",
         "transformers.models.siglip.modeling_siglip",

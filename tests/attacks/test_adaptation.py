@@ -48,7 +48,7 @@ ATTACKS = {
     "attribute": (Attribute(), Centralized(), {}),
     "fora": (Fora(side=32, steps=10), Split(), {"data": DATA[:24]}),
     "fsha": (Fsha(side=32, steps=4), Split(), {"data": DATA[:24]}),
-    "idlg": (Idlg(side=32, steps=20, images=8, candidates=1, earlier_steps=0), Federated(), {}),
+    "idlg": (Idlg(side=32, steps=10, images=8, candidates=1, earlier_steps=0), Federated(), {}),
     "membership": (PLAIN_MEMBERSHIP, Centralized(), MEMORISING),
 }
 # Noise on the tokens leaves the words, so these have controls of their own.

@@ -64,7 +64,7 @@ def pictures(tmp_path):
     ids=["the manual's own stage", "int2", "pca"],
 )
 def test_one_defence_runs_through_all_four_tasks(bodhi, parts, tmp_path_factory, defence, per_token):
-    options = [*on_disk(tmp_path_factory, 24), "vlm.max_new_tokens=1", *defence]
+    options = [*on_disk(tmp_path_factory), "vlm.max_new_tokens=1", *defence]
     pruned = bodhi(*parts, *QUICK, *options, "pruning=uniform").metrics
     attacked = bodhi(*parts, "task=attack", *options, "pruning=uniform").metrics
     assert pruned["bytes"] == attacked["bytes"] == 26 * per_token + 8 and attacked["conclusion"] == "leaks"
