@@ -35,11 +35,15 @@ class Budget:
     charts: int
     encoder_gflops: float
 
+    def share_for(self, gflops: float) -> float:
+        """Return the share of its passes that so costly an encoder is given."""
+        return self.encoder_gflops / max(self.encoder_gflops, gflops)
+
     def for_encoder(self, gflops: float) -> "Budget":
         """Return the budget with fewer passes through an encoder that is costlier than it allows for."""
-        if gflops <= self.encoder_gflops:
+        share = self.share_for(gflops)
+        if share == 1:
             return self
-        share = self.encoder_gflops / gflops
         victims = max(min(self.victims, FEWEST_VICTIMS), round(share * self.victims))
         steps = round(share * self.pixel_steps * self.victims / victims)
         return replace(

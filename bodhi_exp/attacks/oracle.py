@@ -70,9 +70,8 @@ class ClientOracle:
         return BUDGETS[effort].for_encoder(self._examined[1])
 
     def budget_share(self, effort: Effort) -> float:
-        """Return the share of an effort's passes that so costly an encoder is given."""
-        allowed = BUDGETS[effort].encoder_gflops
-        return allowed / max(allowed, self._examined[1])
+        """Return the share of an effort's passes that this encoder is given."""
+        return BUDGETS[effort].share_for(self._examined[1])
 
     def _own(self, request: Request) -> Request:
         """A victim's draws are named after its image, so such a name is changed."""

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from bodhi_exp.app.main import run
 from bodhi_exp.app.tracking.store import Store, tracking_uri
 from bodhi_exp.pruning.checkpoint import Checkpoint, make_room
-from tests.conftest import contents
+from tests.fixtures import contents
 from tests.interruptions import restore, stops_of
 from tests.pruning.small_run import make_data, trained
 from tests.training.small import on_disk

@@ -20,7 +20,7 @@ from bodhi_exp.reporting.folder import save_result
 from bodhi_exp.reporting.page import Page, Table
 from bodhi_exp.tasks.base import Outcome, Task
 from bodhi_exp.training.paradigms import Split
-from tests.conftest import contents
+from tests.fixtures import contents
 from tests.interruptions import interrupt, restore, snapshot, stops_of
 from tests.training.small import small_run, trained
 from tests.vlm.tiny import deep_vlm  # noqa: F401

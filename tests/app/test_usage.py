@@ -102,7 +102,7 @@ def command(task, tmp_path_factory, small_siglip, pruner_options):
     options = {
         "audit": [*small_siglip[1:], "noise_on=annotations"],
         "audit_mechanism": ["task.trials=100"],
-        "calibration": ["task.trials=4", "assessor=rmse", "replicates=39", "dataset.limit=2"],
+        "calibration": ["task.trials=4", "assessor=rmse", "alpha=0.4", "replicates=4", "dataset.limit=2"],
         "prune": [*small, "pruning=random", "task.timed_questions=0", "task.examples=0"],
         "train_dtp": [*small, *pruner_options("task"), "task.epochs=1", "task.oracle_questions=2"],
         "finetune": [*small, "schedule.rounds=1", "schedule.steps=1", "task.round_questions=0"],

@@ -16,7 +16,7 @@ from bodhi_exp.app.tracking.store import Store, tracking_uri
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.manifest import Format
 from bodhi_exp.reporting.folder import RUN_FOLDER
-from tests.conftest import contents
+from tests.fixtures import contents
 from tests.release.commands import DATA, DTP, MODEL, NOISE, PCA, RUNS, SWEEP
 from tests.release.conftest import FIRST, SECOND, of, runs
 

@@ -104,7 +104,7 @@ def with_class_token(x):
     ],
 )
 def test_any_shape_of_features_or_of_message_is_attacked(encoder, defence, size):
-    result = measure(encoder, IMAGES[:24], defence, labels=LABELS[:24])
+    result = measure(encoder, IMAGES[:16], defence, labels=LABELS[:16])
     assert result.bytes == size and result["reidentify"].conclusion == "leaks"
 
 

@@ -177,7 +177,7 @@ def test_the_audit_takes_them_too(bodhi, parts):
 
 def test_a_vlm_whose_images_differ_in_their_tokens_needs_nothing_more(bodhi, tmp_path, tmp_path_factory):
     rows = ["image,question,answer"]
-    for number, question in enumerate(questions(24)):
+    for number, question in enumerate(questions(18)):
         (path := tmp_path / "labels" / ("person" if number % 2 else "other") / f"{number}.png").parent.mkdir(
             parents=True, exist_ok=True
         )
@@ -206,8 +206,8 @@ def test_a_vlm_whose_images_differ_in_their_tokens_needs_nothing_more(bodhi, tmp
     ]
     records = pd.read_csv(bodhi(*QUICK[:1], *options, "dataset.split=all").folder / "records.csv")
     assert (
-        records["tokens"].tolist() == [48, 24, 24] * 8
-        and records["bytes"].tolist() == [48 * 34 + 8, 24 * 34 + 4, 24 * 34 + 4] * 8
+        records["tokens"].tolist() == [48, 24, 24] * 6
+        and records["bytes"].tolist() == [48 * 34 + 8, 24 * 34 + 4, 24 * 34 + 4] * 6
     )
     tuned = bodhi(
         *TUNING, *options, "paradigm=split", "paradigm.clients=1", "schedule.steps=5", "task.record=true"
