@@ -16,7 +16,6 @@ from bodhi_exp.app.tracking.store import Store, tracking_uri
 from bodhi_exp.core.progress import warn_once
 from tests import shortcuts, small_models
 from tests.docs.metric_names import assert_described
-from tests.shortcuts import all_victims  # noqa: F401
 from tests.training.small import questions
 from tests.vlm.tiny import tiny_folder
 

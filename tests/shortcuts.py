@@ -39,7 +39,7 @@ _load, _merge, _render = OmegaConf.load, ConfigLoaderImpl._compose_config_from_d
 _known_choices, _load_once = defaults_list._create_interpolation_map, cache(_load)
 REAL_BUDGETS, _LEAST = (
     dict(effort.BUDGETS),
-    effort.Budget(6, 6, 1, 4, 2, victims=24, charts=8, encoder_gflops=13),
+    effort.Budget(6, 6, 1, 4, 2, victims=1000, charts=8, encoder_gflops=13),
 )
 _UNCHANGING = str(CONF), *hydra.__path__
 _get_heads, _parse_rule = ScriptDirectory.get_heads, OverridesParser.parse_rule
@@ -142,13 +142,6 @@ def _lay_out_each_kind_once(figure):
 @pytest.fixture
 def real_figures(monkeypatch):
     monkeypatch.setattr(figures, "render", _render)
-
-
-@pytest.fixture
-def all_victims(monkeypatch):
-    """Inversion otherwise takes as many as at the standard effort. With more, a slighter leak shows."""
-    for name in REAL_BUDGETS:
-        monkeypatch.setitem(effort.BUDGETS, name, replace(_LEAST, victims=1000))
 
 
 class SmallJudge:

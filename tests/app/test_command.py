@@ -1,5 +1,4 @@
 import os
-import shutil
 import subprocess
 import sys
 import zipfile
@@ -104,9 +103,7 @@ def test_help_imports_nothing_heavy():
     assert "siglip" in done.stdout and done.stdout.endswith("set()\n")
 
 
-def test_a_built_wheel_runs_from_any_directory(tmp_path, empty_database):
-    (tmp_path / "outputs").mkdir()
-    shutil.copy(empty_database, tmp_path / "outputs")
+def test_a_built_wheel_runs_from_any_directory(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True
     )

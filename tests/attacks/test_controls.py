@@ -84,7 +84,6 @@ def test_it_clearly_beats_its_baseline_undefended(vlm, tmp_path, attack, paradig
 
 
 @pytest.mark.parametrize(("attack", "paradigm", "_"), CASES, ids=NAMES)
-@pytest.mark.usefixtures("all_victims")
 def test_it_finds_nothing_in_pure_noise(vlm, tmp_path, attack, paradigm, _):
     place = "cut" if isinstance(paradigm, UShaped) else "tokens"
     result = attack.run(staged(vlm, tmp_path, paradigm, PureNoise(), place=place, learning_rate=1e-3))

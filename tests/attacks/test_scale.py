@@ -177,7 +177,6 @@ def test_a_large_fold_scores_a_sample_and_learns_from_all_of_its_public_pictures
     assert "30 stored pairs" in found.result.log.attacker
 
 
-@pytest.mark.usefixtures("all_victims")
 def test_a_sample_of_victims_keeps_the_few_that_have_a_region(monkeypatch):
     scenario = study_of()
     marked = {image.content for image in scenario.images[:8]}

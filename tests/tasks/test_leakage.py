@@ -60,7 +60,6 @@ def test_a_module_and_a_defence_give_attacks_utility_bytes_and_a_report(tmp_path
         result.save(tmp_path / "out")
 
 
-@pytest.mark.usefixtures("all_victims")
 def test_overwhelming_noise_leaves_chance_and_no_utility_and_a_seed_repeats_it():
     first, again = (
         measure(None, IMAGES, lambda x: x + 1e4 * torch.randn_like(x), labels=LABELS, targets=TARGETS)
