@@ -113,9 +113,8 @@ class Framed(Protocol):
 
 def padding_of(encoder: Encoder) -> Colour | None:
     """Return the colour with which an encoder pads an image to a square, or None if it does not."""
-    pads = issubclass(
-        type(encoder), PaddingEncoder
-    )  # it is asked for every picture, and `isinstance` is slow
+    # This runs for every picture, and `isinstance` is slow on a protocol.
+    pads = issubclass(type(encoder), PaddingEncoder)
     return cast(PaddingEncoder, encoder).padding() if pads else None
 
 

@@ -93,8 +93,8 @@ class Scorer:
         others = guesses[1:] + guesses[:1] if len(guesses) > 1 else [overall]
         self._public_counts.append(len(fold.public))
         for victim, guess, other, message in zip(fold.victims, guesses, others, sent, strict=True):
-            of_organ = by_organ.get(victim.attributes.get("organ", ""), usual)
-            pictures = {"guess": guess, "all": overall, "data set": usual, "organ": of_organ, _OTHER: other}
+            means = overall, usual, by_organ.get(victim.attributes.get("organ", ""), usual)
+            pictures = {"guess": guess, **dict(zip(_MEANS, means, strict=True)), _OTHER: other}
             self._add(victim, pictures, self._parts(victim, message))
 
     def _of_picture(self, values: Tensor, victim: Question) -> Tensor:
