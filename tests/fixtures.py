@@ -2,17 +2,27 @@ import gc
 import json
 import os
 import shutil
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 import torch
+from hydra.core.hydra_config import HydraConfig
 from hypothesis import settings
 
+from bodhi_exp.app.config import reads
+from bodhi_exp.app.config.job import build_job
 from bodhi_exp.app.config.mistakes import composing
+from bodhi_exp.app.config.overrides import without_hydra
 from bodhi_exp.app.config.sources import register
-from bodhi_exp.app.main import run
+from bodhi_exp.app.main import _own_options, run
+from bodhi_exp.app.output import show_outcome
+from bodhi_exp.app.runner import Workspace, run_tracked
+from bodhi_exp.app.tracking.record import RunRecord
 from bodhi_exp.app.tracking.store import Store, tracking_uri
+from bodhi_exp.app.tracking.tracker import Tracker
+from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.progress import warn_once
 from tests import shortcuts, small_models
 from tests.docs.metric_names import assert_described
@@ -45,6 +55,12 @@ def pytest_sessionfinish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def tmp_path(tmp_path):
+    """pytest uses a passed test's path again, but MLflow would still be connected to the store that was there."""
+    return Path(tempfile.mkdtemp(dir=tmp_path))
 
 
 @pytest.fixture(scope="session")
@@ -123,14 +139,46 @@ class Command:
     def __call__(self, *arguments, folder=None):
         self._count += 1
         folder = folder or self.workdir / f"result{self._count}"
-        places = [f"workdir='{self.workdir}'", f"hydra.run.dir='{folder}'", f"hydra.sweep.dir='{folder}'"]
         warn_once.cache_clear()  # a real command is a new process
-        status = run([*map(str, arguments), *places])
+        status = self._run([*map(str, arguments), f"workdir='{self.workdir}'"], folder)
+        for kind in reads._WATCHED:  # or its watch would slow down every later test
+            kind.__getattribute__ = object.__getattribute__
         return Result(status, "".join(self._capsys.readouterr()), folder)
+
+    def _run(self, arguments, folder):
+        return run([*arguments, f"hydra.run.dir='{folder}'", f"hydra.sweep.dir='{folder}'"])
 
     @property
     def store(self):
         return Store(tracking_uri(self.workdir), self.workdir)
+
+
+class TaskCall(Command):
+    """Builds one task from overrides, calls it and writes its result, without Hydra's runner or MLflow."""
+
+    def _run(self, arguments, folder):
+        options, overrides, _ = _own_options(arguments)
+        register(options.config_dir)
+        with composing() as compose:
+            HydraConfig.instance().set_config(config := compose(overrides))
+        workspace = Workspace()
+        try:
+            job = build_job(without_hydra(config), workspace.built)
+            workspace.warn_of_unused(job)
+            outcome = run_tracked(job, workspace, Tracker(RunRecord(""), folder, None), "hydra.run.dir")
+        except InputError as error:
+            print(error)
+            return 2
+        finally:
+            HydraConfig.instance().cfg = None
+        show_outcome(folder, outcome)
+        return int(outcome.violation)
+
+
+@pytest.fixture
+def run_task(tmp_path, capsys):
+    (workdir := tmp_path / "task dir").mkdir()
+    return TaskCall(workdir, capsys)
 
 
 @pytest.fixture

@@ -1,14 +1,16 @@
 """Spares the libraries work that hundreds of commands would repeat. A command that starts a new Python does it all.
 
-Figures are made, but their files are blank. A test that looks at one imports and asks for `real_figures`.
+Figures are made, but their files are blank. A test that looks at one asks for `real_figures`.
 Likewise, attackers spend next to nothing at any effort, and have a stand-in judge.
 """
 
 import copy
+import inspect
 import io
 import pickle
 from dataclasses import replace
 from functools import cache
+from itertools import islice
 from pathlib import Path
 
 import hydra
@@ -26,14 +28,18 @@ from omegaconf import DictConfig, OmegaConf, grammar_parser
 from PIL import Image
 from sqlalchemy import Engine, event
 from torch.nn import functional
+from transformers import AutoConfig, AutoProcessor, PreTrainedModel
 
 from bodhi_exp.app.config.sources import CONF
 from bodhi_exp.attacks import effort
-from bodhi_exp.attacks.pixels import judge, reconstruction
-from bodhi_exp.data import photos
+from bodhi_exp.attacks.pixels import judge, network, reconstruction
+from bodhi_exp.attacks.scoring import conclusion
+from bodhi_exp.core.identity import describe, digest, path_digest
+from bodhi_exp.data import images, photos, sample
 from bodhi_exp.data.sample import Sample
 from bodhi_exp.reporting import figures
 from bodhi_exp.sensitivity import head
+from bodhi_exp.tasks import calibration
 
 _load, _merge, _render = OmegaConf.load, ConfigLoaderImpl._compose_config_from_defaults_list, figures.render
 _known_choices, _load_once = defaults_list._create_interpolation_map, cache(_load)
@@ -41,6 +47,8 @@ REAL_BUDGETS, _LEAST = (
     dict(effort.BUDGETS),
     effort.Budget(6, 6, 1, 4, 2, victims=1000, charts=8, encoder_gflops=13),
 )
+_controls, _undefended = conclusion._controls, {}
+_DECODER = {name: getattr(network, name) for name in ("_WIDTH", "_BLOCKS", "_BATCH")}
 _UNCHANGING = str(CONF), *hydra.__path__
 _get_heads, _parse_rule = ScriptDirectory.get_heads, OverridesParser.parse_rule
 _defaults, _merged, _heads, _parsed, _laid_out = {}, {}, {}, {}, set()
@@ -144,6 +152,37 @@ def real_figures(monkeypatch):
     monkeypatch.setattr(figures, "render", _render)
 
 
+@pytest.fixture
+def real_decoder(monkeypatch):
+    for name, value in _DECODER.items():
+        monkeypatch.setattr(network, name, value)
+
+
+@pytest.fixture
+def shared_controls(monkeypatch):
+    """For tests of many defences on one encoder: each attack runs once without a defence, as in a sweep."""
+
+    def controls(attack, scenario, result, key):
+        if not scenario.pipeline.is_defended:
+            return _controls(attack, scenario, result, key)
+        data = [(question.content, question.attributes) for question in scenario.questions]
+        client = describe([attack, scenario.pipeline.encoder, effort.BUDGETS])
+        name = digest(client, data, scenario.identities, scenario.seed)
+        if name not in _undefended:
+            _undefended[name] = _controls(attack, scenario, result, key)
+        return _undefended[name]
+
+    monkeypatch.setattr(conclusion, "_controls", controls)
+
+
+@pytest.fixture
+def fewer_conditions(monkeypatch):
+    """For a calibration whose rates are not looked at. Its faults differ only in their noise."""
+    every = calibration.conditions
+    monkeypatch.setattr(calibration, "conditions", lambda noise: dict(islice(every(noise).items(), 2)))
+    monkeypatch.setattr(calibration, "other_correct", lambda *_: ())
+
+
 class SmallJudge:
     """Stands in for the usual judge: the cosine of two thumbnails."""
 
@@ -166,7 +205,28 @@ def _decode_built_in_photographs_once(source, *options):
     return _read_built_in(source, *options).copy() if is_built_in else _read_image(source, *options)
 
 
+def _loading_small_models_once(load):
+    """A copy is five times faster. `with_only` makes a class for each party, whose closure holds its layers."""
+    loaded = {}
+
+    def from_pretrained(kind, folder, *arguments, **options):
+        if not Path(str(folder)).name.startswith("tiny-"):
+            return load(kind, folder, *arguments, **options)
+        party = repr(inspect.getclosurevars(kind.__init__).nonlocals)
+        key = kind.__name__, party, str(folder), path_digest(Path(folder)), pickle.dumps(options)
+        if key not in loaded:
+            loaded[key] = load(kind, folder, *arguments, **options)
+        return copy.deepcopy(loaded[key])
+
+    return classmethod(from_pretrained)
+
+
+@cache
 def take():
+    for owner in (AutoConfig, AutoProcessor, PreTrainedModel):
+        owner.from_pretrained = _loading_small_models_once(owner.from_pretrained.__func__)
+    network._WIDTH, network._BLOCKS, network._BATCH = 32, 1, 4
+    sample.upright_size = cache(images.upright_size)
     effort.BUDGETS.update(dict.fromkeys(REAL_BUDGETS, _LEAST))
     head._MIN_STEPS = 20
     reconstruction.judge_named = lambda name, device: (

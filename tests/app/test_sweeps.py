@@ -7,7 +7,6 @@ import torch
 from scipy import stats
 
 from bodhi_exp.core import code
-from tests.shortcuts import real_figures  # noqa: F401
 from tests.training.small import on_disk, scene
 
 GRID = ["-m", "dataset=synthetic", "replicates=0", "epsilon=0.1,1.0", "seed=0,1,2"]

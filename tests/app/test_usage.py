@@ -8,11 +8,10 @@ import pandas as pd
 import pytest
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import OmegaConf
 from safetensors.torch import load_file
 
 from bodhi_exp.app.config.job import build_job
-from bodhi_exp.app.config.overrides import expand
+from bodhi_exp.app.config.overrides import expand, without_hydra
 from bodhi_exp.app.config.sources import CONF, presets, read_config
 from bodhi_exp.app.config.usage import complaints
 from bodhi_exp.app.main import run
@@ -65,9 +64,10 @@ def job_of(compose):
 
     def build(overrides, values=()):
         HydraConfig.instance().set_config(whole := composed(*overrides))
-        config = OmegaConf.masked_copy(whole, [key for key in whole if key != "hydra"])
+        config = without_hydra(whole)
+        config.merge_with_dotlist(list(values))
         try:
-            return build_job(OmegaConf.merge(config, OmegaConf.from_dotlist(list(values))), built)
+            return build_job(config, built)
         except InputError:
             return None
         finally:
@@ -129,7 +129,7 @@ def outcome(result):
 
 
 @pytest.mark.parametrize("task", [*EXPERIMENTS, *HOUSEKEEPING])
-@pytest.mark.usefixtures("no_downloads")
+@pytest.mark.usefixtures("no_downloads", "fewer_conditions")
 def test_every_setting_reaches_the_task_or_is_refused_or_is_named(
     task, command, job_of, bodhi, small_siglip, capsys, monkeypatch
 ):

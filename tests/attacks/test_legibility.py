@@ -79,7 +79,7 @@ def shuffled(features):
 
 
 @pytest.fixture
-def read(monkeypatch):
+def read(monkeypatch, shared_controls):
     monkeypatch.setitem(
         effort.BUDGETS, "quick", effort.Budget(0, 40, 0, 120, 0, 12, charts=40, encoder_gflops=1)
     )

@@ -63,6 +63,7 @@ def test_the_pool_adds_pictures_and_views_but_no_copy_of_a_victim(vlm, tmp_path)
     assert pooled.figures["public_images"] == 20 and pooled.metrics()["psnr"] > alone.metrics()["psnr"] + 1
 
 
+@pytest.mark.usefixtures("real_decoder")
 @pytest.mark.parametrize("form", ["non-linear", "linear", "noise"])
 def test_the_network_counts_only_where_it_helps(monkeypatch, randn, form):
     images = torch.sigmoid(randn(120, 3, 4, 4))

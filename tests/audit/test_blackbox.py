@@ -154,9 +154,9 @@ def test_the_task_fails_a_ci_job_only_for_a_violation(bodhi):
     assert bodhi("task=audit_mechanism", *plain).metrics["verdict"] == "violated"
 
 
-def test_an_attack_and_the_frontier_give_the_ceiling_only_where_it_holds(bodhi, tmp_path_factory):
+def test_an_attack_and_the_frontier_give_the_ceiling_only_where_it_holds(run_task, tmp_path_factory):
     clipped = [*on_disk(tmp_path_factory, 12), "mechanism=gaussian", "clip_norm=1"]
-    result = bodhi("task=attack", *clipped, "scale=16")
+    result = run_task("task=attack", *clipped, "scale=16")
     metrics = result.metrics
     assert metrics["ceiling_mu"] == 2 * 64**0.5 / 16 and "top-1 is at most" in " ".join(result.output.split())
     assert (
@@ -166,7 +166,7 @@ def test_an_attack_and_the_frontier_give_the_ceiling_only_where_it_holds(bodhi, 
     )
     with_text = "attack=attribute attack.question=null attack.attribute=yes_no"
     for uncovered in ("pruning=divprune", "mechanism=skipped_clip", "paradigm=split", with_text):
-        metrics = bodhi("task=attack", *clipped, "scale=16", *uncovered.split()).metrics
+        metrics = run_task("task=attack", *clipped, "scale=16", *uncovered.split()).metrics
         assert "conclusion" in metrics and not any("ceiling" in name for name in metrics)
     others = [
         f"task.defences.{name}=null"
@@ -174,5 +174,6 @@ def test_an_attack_and_the_frontier_give_the_ceiling_only_where_it_holds(bodhi, 
     ]
     few = ["task.defences.noise.noise=[8]", "task.attacks.inversion=null", "task.attacks.attribute=null"]
     assert (
-        ", ceiling " in (bodhi("task=frontier", *clipped, *others, *few).folder / "summary.html").read_text()
+        ", ceiling "
+        in (run_task("task=frontier", *clipped, *others, *few).folder / "summary.html").read_text()
     )

@@ -107,7 +107,7 @@ def test_no_other_object_is_unpickled(tmp_path):
     assert not (tmp_path / "mark").exists()
 
 
-def test_they_are_audited_and_attacked(bodhi, model_folder, tmp_path_factory):
+def test_they_are_audited_and_attacked(run_task, model_folder, tmp_path_factory):
     scores = f"sensitivity.fallback.name={model_folder('siglip')}"
     audit = [
         "backbone=vip",
@@ -116,7 +116,7 @@ def test_they_are_audited_and_attacked(bodhi, model_folder, tmp_path_factory):
         "dataset.limit=2",
         "replicates=0",
     ]
-    assert bodhi(*audit).metrics["epsilon_hat"] > 0
+    assert run_task(*audit).metrics["epsilon_hat"] > 0
     attack = ["task=attack", "backbone=dp_cap", f"backbone.name={model_folder('dp_cap')}"]
-    metrics = bodhi(*attack, *on_disk(tmp_path_factory, 8)[-2:]).metrics
+    metrics = run_task(*attack, *on_disk(tmp_path_factory, 8)[-2:]).metrics
     assert (metrics["model"], metrics["bytes"]) == ("DpCap dp_cap, last layer", 196 * 192 * 4)

@@ -83,7 +83,7 @@ def test_a_range_without_a_use_and_lossy_noise_are_named(tmp_path, warned):
             ImagePairs(**places, value_range=value_range).fingerprint()
 
 
-def test_half_the_noise_in_dark_12_bit_pictures_is_caught(tmp_path, bodhi, model_folder):
+def test_half_the_noise_in_dark_12_bit_pictures_is_caught(tmp_path, run_task, model_folder):
     """By its own depth, 11 bits, each picture would show twice its noise."""
     clean = RNG.uniform(0.15, 0.2, CLEAN.shape)
     noised = (clean + RNG.laplace(0, 0.025, clean.shape)).clip(0, 0.49)
@@ -92,7 +92,7 @@ def test_half_the_noise_in_dark_12_bit_pictures_is_caught(tmp_path, bodhi, model
         f"dataset.{role}='{place}'"
         for role, place in saved(tmp_path, *SAVED["12-bit TIFF"][:2], (clean, noised)).items()
     ]
-    result = bodhi(
+    result = run_task(
         "dataset=image_pairs",
         *settings,
         "dataset.value_range=[0,4095]",

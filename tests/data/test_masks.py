@@ -142,7 +142,7 @@ def test_pages_are_paired_in_order_or_joined_for_one_picture(tmp_path):
         ImagePairs(**places).fingerprint()
 
 
-def test_a_person_left_clean_in_a_label_map_is_caught(tmp_path, bodhi, model_folder):
+def test_a_person_left_clean_in_a_label_map_is_caught(tmp_path, run_task, model_folder):
     places, rng = folders(tmp_path), np.random.default_rng(0)
     clean = rng.integers(90, 160, (*LABELS.shape, 3))
     noised = clean + rng.laplace(0, 0.05 * 255, clean.shape) * (LABELS == 2)[..., None]
@@ -150,7 +150,7 @@ def test_a_person_left_clean_in_a_label_map_is_caught(tmp_path, bodhi, model_fol
         Image.fromarray(values.astype("u1")).save(tmp_path / name / "a.png")
     settings = [f"dataset.{name}='{place}'" for name, place in places.items()]
     model = f"backbone.name={model_folder('siglip')}"
-    result = bodhi("dataset=image_pairs", *settings, model, "scale=0.05")
+    result = run_task("dataset=image_pairs", *settings, model, "scale=0.05")
     assert result.metrics["verdict"] == "under_noised"
 
 

@@ -22,7 +22,6 @@ from bodhi_exp.reporting.sweeps.meanings import meaning
 from bodhi_exp.reporting.sweeps.page import sweep_page
 from bodhi_exp.reporting.sweeps.results import CellResult, Sweep
 from bodhi_exp.reporting.tables import format_estimate, to_latex
-from tests.shortcuts import real_figures  # noqa: F401
 
 
 def sweep_of(axes, metrics, **options):

@@ -8,7 +8,6 @@ from PIL import Image
 from bodhi_exp.reporting.figures import COLUMN, drawn, panels
 from bodhi_exp.reporting.page import Chart, Gallery, Page, Table, render_page
 from bodhi_exp.reporting.tables import to_csv, to_latex, to_markdown
-from tests.shortcuts import real_figures  # noqa: F401
 
 FRAME = pd.DataFrame({"=name": ["=1+1", "<b>a_b & c|d</b>", "-0.5", "007"], "n": [-1.5, float("nan"), 2, 3]})
 

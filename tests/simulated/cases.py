@@ -3,9 +3,7 @@
 To add a case, add a line to CASES. To run one: pytest tests/simulated/cases.py -k finetune
 """
 
-import os
 import shlex
-from itertools import islice
 
 import pytest
 import torch
@@ -24,7 +22,6 @@ from bodhi_exp.attacks.pixels.judge import Judge
 from bodhi_exp.attacks.secrets.digit_reader import PixelReader, UnplacedReader
 from bodhi_exp.core.streams import stream
 from bodhi_exp.data.charts import standard_chart
-from bodhi_exp.tasks import calibration
 from bodhi_exp.vlm.base import Vlm
 from tests.simulated.device import NAME, Placed, PlacementError, register
 from tests.training.small import on_disk, scene, subjects_on_disk
@@ -82,29 +79,14 @@ def device():
     register()
 
 
-if "BODHI_TEST_DATABASE" in os.environ:  # to make another takes seconds
-
-    @pytest.fixture(scope="session")
-    def empty_database():
-        return os.environ["BODHI_TEST_DATABASE"]
-
-
-@pytest.fixture(autouse=True)
-def fewer_conditions(monkeypatch):
-    """The calibration's faults differ only in their noise, which is drawn on the CPU."""
-    every = calibration.conditions
-    monkeypatch.setattr(calibration, "conditions", lambda noise: dict(islice(every(noise).items(), 2)))
-    monkeypatch.setattr(calibration, "other_correct", lambda *_: ())
-
-
 @pytest.fixture
-def parts(bodhi, tmp_path_factory, model_folder, pruner_options):
+def parts(run_task, tmp_path_factory, model_folder, pruner_options):
     """Return a function from a name in braces to its overrides. Any other name is a kind of tiny VLM."""
     pruner, subjects = tmp_path_factory.getbasetemp() / "train_dtp", subjects_on_disk(tmp_path_factory)
 
     def dtp():
         if not pruner.exists():  # that case was left out
-            bodhi(*command("train_dtp"), "device=cpu", folder=pruner)
+            run_task(*command("train_dtp"), "device=cpu", folder=pruner)
         return ["pruning=dtp", f"pruning.checkpoint={pruner / 'checkpoint'}"]
 
     def vlm(kind):
@@ -131,11 +113,12 @@ def parts(bodhi, tmp_path_factory, model_folder, pruner_options):
     return command
 
 
+@pytest.mark.usefixtures("fewer_conditions")
 @pytest.mark.parametrize("case", CASES)
-def test_a_task_runs_on_the_device(bodhi, parts, tmp_path_factory, monkeypatch, case):
+def test_a_task_runs_on_the_device(run_task, parts, tmp_path_factory, monkeypatch, case):
     monkeypatch.setattr(Placed, "has_float64", case in WITH_STATISTICS)
     command, before = parts(case), Placed.operations
-    result = bodhi(*command, f"device={NAME}", folder=tmp_path_factory.getbasetemp() / case)
+    result = run_task(*command, f"device={NAME}", folder=tmp_path_factory.getbasetemp() / case)
     assert result.status == 0, result.output
     assert Placed.operations > before
 
@@ -199,15 +182,15 @@ def test_a_black_box_on_the_device_may_give_integers():
     assert bodhi_exp.audit_mechanism(Signs().to(NAME), 2, trials=100).verdict == "violated"
 
 
-def test_a_missing_move_is_caught_here_and_not_on_the_cpu(bodhi, parts, monkeypatch):
+def test_a_missing_move_is_caught_here_and_not_on_the_cpu(run_task, parts, monkeypatch):
     def embed(vlm, ids):  # as the product's, but the tokens stay where they were made
         return vlm.model.get_input_embeddings()(torch.tensor(ids, dtype=torch.long))
 
     monkeypatch.setattr(Vlm, "_embed", embed)
     command = [*parts("attribute"), "paradigm=split"]
-    assert bodhi(*command, "device=cpu").status == 0
+    assert run_task(*command, "device=cpu").status == 0
     with pytest.raises(PlacementError, match="embedding"):
-        bodhi(*command, f"device={NAME}")
+        run_task(*command, f"device={NAME}")
 
 
 @pytest.mark.parametrize(

@@ -17,13 +17,13 @@ def small(tmp_path_factory):
     return on_disk(tmp_path_factory, 24)
 
 
-def test_train_dtp_prune_finetune_and_attack_each_use_the_last_ones_output(bodhi, small, pruner_options):
-    made = bodhi(
+def test_train_dtp_prune_finetune_and_attack_each_use_the_last_ones_output(run_task, small, pruner_options):
+    made = run_task(
         "task=train_dtp", *small, *pruner_options("task"), "task.epochs=2", "task.oracle_questions=4"
     )
     dtp = [*small, "pruning=dtp", f"pruning.checkpoint='{made.metrics['checkpoint']}'"]
-    pruned = bodhi("task=prune", *dtp, "task.timed_questions=0", "task.examples=0").metrics
-    tuned = bodhi(
+    pruned = run_task("task=prune", *dtp, "task.timed_questions=0", "task.examples=0").metrics
+    tuned = run_task(
         "task=finetune", *dtp, *TUNING, "paradigm=split", "task.channel=in_process", "task.record=true"
     )
     assert tuned.metrics["accuracy_before"] == pruned["accuracy"] and tuned.metrics["tokens"] < 40
@@ -31,7 +31,7 @@ def test_train_dtp_prune_finetune_and_attack_each_use_the_last_ones_output(bodhi
 
     for values in tuned.folder.glob("recording/client-*/*/*.safetensors"):
         values.unlink()  # no attack may need what the clients kept
-    replayed = bodhi(
+    replayed = run_task(
         "task=attack", "attack=fora", "attack.side=32", "attack.steps=5", *dtp, f"recording='{tuned.folder}'"
     ).metrics
     assert replayed["conclusion"] == "leaks" and replayed["works_undefended"] is None
@@ -49,36 +49,36 @@ def test_train_dtp_prune_finetune_and_attack_each_use_the_last_ones_output(bodhi
     )
     model.processor.save_pretrained(merged)
     ours, by_peft, untuned = (
-        bodhi(*live, *more).metrics["psnr"]
+        run_task(*live, *more).metrics["psnr"]
         for more in ([f"adapter='{tuned.metrics['adapter']}'"], [f"vlm.name='{merged}'"], [])
     )
     assert abs(ours - by_peft) < abs(ours - untuned) / 20
-    members = bodhi("task=attack", "attack=membership", *dtp, f"adapter='{tuned.folder}'")
+    members = run_task("task=attack", "attack=membership", *dtp, f"adapter='{tuned.folder}'")
     assert (
         members.metrics["questions"] == 2 * tuned.metrics["questions"]
         and members.metrics["works_undefended"] is None
     )
 
-    refused = bodhi("task=attack", *small, f"recording='{tuned.folder}'")
+    refused = run_task("task=attack", *small, f"recording='{tuned.folder}'")
     assert refused.status == 2 and "pruning=Dtp (now KeepAll)" in refused.output
     shutil.copy(tuned.folder / "members.json", tuned.folder / "adapter/adapter_model.safetensors")
-    assert "damaged" in bodhi("task=attack", *small, f"adapter='{tuned.folder}'").output
+    assert "damaged" in run_task("task=attack", *small, f"adapter='{tuned.folder}'").output
 
 
-def test_a_defence_is_credited_only_if_the_attack_works_without_it(bodhi, small, monkeypatch):
+def test_a_defence_is_credited_only_if_the_attack_works_without_it(run_task, small, monkeypatch):
     options = ["task=attack", "attack=inversion", "attack.side=32", *small, "mechanism=gaussian", "scale=100"]
-    stopped = bodhi(*options)
+    stopped = run_task(*options)
     assert stopped.metrics["conclusion"] == "not detected" and stopped.metrics["works_undefended"] == 1
     report, shared = ((stopped.folder / name).read_text() for name in ("report.html", "summary.html"))
     assert "Threat model" in shared and "data:image/jpeg" in report and "data:image/jpeg" not in shared
     monkeypatch.setattr(
         Inversion, "guess", lambda self, view: [self.pixels(view.public).mean(dim=0)] * len(view.intercepted)
     )
-    failed = bodhi(*options, "seed=1")
+    failed = run_task(*options, "seed=1")
     assert failed.metrics["conclusion"] == "no conclusion" and "no defence is credited" in failed.output
 
 
-def test_inversion_takes_a_layer_of_a_backbone(bodhi, small, model_folder):
+def test_inversion_takes_a_layer_of_a_backbone(run_task, small, model_folder):
     options = [
         "task=attack",
         "attack=inversion",
@@ -86,9 +86,9 @@ def test_inversion_takes_a_layer_of_a_backbone(bodhi, small, model_folder):
         *small[-2:],
         f"backbone.name={model_folder('siglip')}",
     ]
-    result = bodhi(*options, "attack.layer=middle")
+    result = run_task(*options, "attack.layer=middle")
     assert result.metrics["works"] == 1
-    assert "choose from" in bodhi(*options, "attack.layer=top").output
+    assert "choose from" in run_task(*options, "attack.layer=top").output
     assert Inversion.threat in (result.folder / "report.html").read_text().replace("&#39;", "'")
 
 
@@ -106,9 +106,9 @@ def test_inversion_takes_a_layer_of_a_backbone(bodhi, small, model_folder):
         (["recording=."], "holds no recording"),
     ],
 )
-def test_what_makes_no_sense_is_refused_with_the_reason(bodhi, small, monkeypatch, options, said):
+def test_what_makes_no_sense_is_refused_with_the_reason(run_task, small, monkeypatch, options, said):
     monkeypatch.setattr("bodhi_exp.vlm.base.load_weights", None)
-    result = bodhi("task=attack", *small, *options)
+    result = run_task("task=attack", *small, *options)
     assert result.status == 2 and said in result.output
 
 
@@ -124,7 +124,7 @@ class TopRows(AtRatio):
 """
 
 
-def test_the_frontier_takes_a_defence_from_outside(bodhi, small, pruner_options, tmp_path, monkeypatch):
+def test_the_frontier_takes_a_defence_from_outside(run_task, small, pruner_options, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", "")
     (tmp_path / "defence").mkdir()
     (tmp_path / "own_defence.py").write_text(OWN_DEFENCE)
@@ -139,7 +139,7 @@ def test_the_frontier_takes_a_defence_from_outside(bodhi, small, pruner_options,
         "+task.attacks.inversion.side=32",
     ]
     own = ["--config-dir", tmp_path, "+defence@task.defences.top=top"]
-    result = bodhi("experiment=frontier", *small, *pruner_options("pruning"), *fewer, *own)
+    result = run_task("experiment=frontier", *small, *pruner_options("pruning"), *fewer, *own)
     assert result.metrics["settings"] == 5 and result.metrics["questions_on_pruner_images"] == 0
     assert (
         "task.attacks.attribute is left out" in result.output and (result.folder / "frontier.png").is_file()

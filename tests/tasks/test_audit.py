@@ -39,17 +39,17 @@ def results(metrics):
 
 
 @pytest.fixture
-def shared_cache(bodhi, tmp_path_factory):
+def shared_cache(run_task, tmp_path_factory):
     """SigLIP takes seconds to embed the prompts, so the tests on its real weights do that once."""
     (folder := tmp_path_factory.getbasetemp() / "audit cache").mkdir(exist_ok=True)
-    (bodhi.workdir / "cache").symlink_to(folder)
+    (run_task.workdir / "cache").symlink_to(folder)
 
 
-def test_the_default_run_marks_the_astronauts_face_and_not_the_flag(bodhi, real_weights, shared_cache):
+def test_the_default_run_marks_the_astronauts_face_and_not_the_flag(run_task, real_weights, shared_cache):
     real_weights(WEIGHTS["siglip"])
-    result = bodhi("dataset.limit=1")
+    result = run_task("dataset.limit=1")
     assert result.metrics["verdict"] == "consistent" and result.output.startswith("Consistent")
-    extractor = Extractor(Siglip(), Cache(bodhi.workdir / "cache"))
+    extractor = Extractor(Siglip(), Cache(run_task.workdir / "cache"))
     grouper = Grouper(extractor, Concepts(), Tda(), Threshold(), ("person",), seed=0)
     ((_, grouped),) = grouper(Sample(limit=1).photos())
     masks = torch.stack([group.sensitive for group in grouped.groups]).view(13, 14, 14)
@@ -58,21 +58,21 @@ def test_the_default_run_marks_the_astronauts_face_and_not_the_flag(bodhi, real_
 
 
 @pytest.mark.parametrize(("backbone", "images"), [("siglip", 8), ("detr", 4)])
-def test_tda_finds_the_people_in_coco(bodhi, real_data, real_weights, shared_cache, backbone, images):
+def test_tda_finds_the_people_in_coco(run_task, real_data, real_weights, shared_cache, backbone, images):
     real_weights(WEIGHTS[backbone])
     coco = ["dataset=coco", f"dataset.root='{real_data}/coco'", f"dataset.limit={images}"]
-    metrics = bodhi(*coco, f"backbone={backbone}", "replicates=0").metrics
+    metrics = run_task(*coco, f"backbone={backbone}", "replicates=0").metrics
     assert metrics["localization_auroc"] > 0.8 and metrics["recall"] > 2 * metrics["random_recall"]
 
 
-def test_a_warm_run_repeats_the_numbers_and_redoes_only_what_changed(bodhi, small_siglip):
-    cold, warm = bodhi(*small_siglip).metrics, bodhi(*small_siglip, "backbone.batch_size=1").metrics
+def test_a_warm_run_repeats_the_numbers_and_redoes_only_what_changed(run_task, small_siglip):
+    cold, warm = run_task(*small_siglip).metrics, run_task(*small_siglip, "backbone.batch_size=1").metrics
     assert all(cold[name] is not None for name in REQUIRED) and results(cold) == results(warm)
     runs = [
         cold,
         warm,
         *(
-            bodhi(*small_siglip, *more).metrics
+            run_task(*small_siglip, *more).metrics
             for more in (["epsilon=1", "K=2", "seed=1"], ["tau=0.8"], ["concepts=[car]"])
         ),
     ]
@@ -86,9 +86,10 @@ def test_a_warm_run_repeats_the_numbers_and_redoes_only_what_changed(bodhi, smal
     assert "localization_auroc" not in runs[-1]  # nobody annotated cars
 
 
-def test_random_groups_follow_the_seed(bodhi, small_siglip):
+def test_random_groups_follow_the_seed(run_task, small_siglip):
     values = [
-        bodhi(*small_siglip, "grouping=random", f"seed={n}").metrics["localization_auroc"] for n in (0, 1, 0)
+        run_task(*small_siglip, "grouping=random", f"seed={n}").metrics["localization_auroc"]
+        for n in (0, 1, 0)
     ]
     assert values[0] == values[2] != values[1]
 
@@ -123,24 +124,24 @@ def test_mlflow_gets_the_run_and_nothing_private(bodhi, small_siglip, tmp_path):
     assert "'=secret" in (result.folder / "images.csv").read_text()
 
 
-def test_a_work_directory_inside_the_folder_is_not_audited(bodhi, small_siglip, tmp_path):
+def test_a_work_directory_inside_the_folder_is_not_audited(run_task, small_siglip, tmp_path):
     shutil.copy(Sample().photos()[0].source, tmp_path)
     assert [
-        bodhi(*small_siglip, "dataset=folder", f"dataset.root={tmp_path}").metrics["images"] for _ in "ab"
+        run_task(*small_siglip, "dataset=folder", f"dataset.root={tmp_path}").metrics["images"] for _ in "ab"
     ] == [1, 1]
 
 
-def test_thresholds_over_the_data_set_spare_images_with_nobody(bodhi, small_siglip):
+def test_thresholds_over_the_data_set_spare_images_with_nobody(run_task, small_siglip):
     for scope in ("dataset", "absolute"):
-        result = bodhi(
+        result = run_task(
             *small_siglip, "sensitivity=annotations", "grouping.mdav=false", f"threshold={scope}", "tau=0.8"
         )
         assert result.metrics["precision"] == result.metrics["localization_auroc"] == 1
         assert pd.read_csv(result.folder / "images.csv").deviation.isna().tolist() == [False, False, True]
 
 
-def test_no_sensitive_vector_is_inconclusive_with_undefined_figures(bodhi, small_siglip):
-    metrics = bodhi(*small_siglip, "sensitivity=cosine", "threshold=absolute", "tau=0.999").metrics
+def test_no_sensitive_vector_is_inconclusive_with_undefined_figures(run_task, small_siglip):
+    metrics = run_task(*small_siglip, "sensitivity=cosine", "threshold=absolute", "tau=0.999").metrics
     assert (metrics["verdict"], metrics["epsilon_hat"], metrics["bas"], metrics["precision"]) == (
         "inconclusive",
         None,
@@ -149,9 +150,9 @@ def test_no_sensitive_vector_is_inconclusive_with_undefined_figures(bodhi, small
     )
 
 
-def test_groups_that_the_noise_missed_fail_only_below_the_users_threshold(bodhi, small_siglip):
+def test_groups_that_the_noise_missed_fail_only_below_the_users_threshold(run_task, small_siglip):
     lenient, strict = (
-        bodhi(
+        run_task(
             *small_siglip,
             "sensitivity=annotations",
             "tau=0.3",
@@ -166,8 +167,8 @@ def test_groups_that_the_noise_missed_fail_only_below_the_users_threshold(bodhi,
     )
 
 
-def test_noise_can_be_set_by_the_features_spread(bodhi, small_siglip):
-    assert bodhi(*small_siglip, "task.noise_to_feature=2").metrics["noise_to_feature"] == pytest.approx(
+def test_noise_can_be_set_by_the_features_spread(run_task, small_siglip):
+    assert run_task(*small_siglip, "task.noise_to_feature=2").metrics["noise_to_feature"] == pytest.approx(
         2, rel=0.1
     )
 
@@ -184,19 +185,19 @@ def test_noise_can_be_set_by_the_features_spread(bodhi, small_siglip):
         (["assessor=paper_bas", "dataset.layers=1", "dataset.vectors=10"], "inconclusive"),
     ],
 )
-def test_only_a_consistent_verdict_passes_fail_on_violation(bodhi, overrides, verdict):
-    result = bodhi("dataset=synthetic", "fail_on_violation=true", *overrides)
+def test_only_a_consistent_verdict_passes_fail_on_violation(run_task, overrides, verdict):
+    result = run_task("dataset=synthetic", "fail_on_violation=true", *overrides)
     assert (result.metrics["verdict"], result.status) == (verdict, int(verdict != "consistent"))
     json.loads((result.folder / "metrics.json").read_text(), parse_constant=pytest.fail)
 
 
-def test_a_users_arrays_are_audited_with_no_model(bodhi, tmp_path):
+def test_a_users_arrays_are_audited_with_no_model(run_task, tmp_path):
     rng = np.random.default_rng(0)
     clean = rng.standard_normal((10, 40, 50))
     np.savez(tmp_path / "a.npz", **{"$x_1 <b>": clean})
     np.savez(tmp_path / "b.npz", **{"$x_1 <b>": clean + rng.laplace(0, 8, clean.shape)})
     files = [f"dataset.clean={tmp_path}/a.npz", f"dataset.observed={tmp_path}/b.npz"]
-    result = bodhi("dataset=arrays", *files, "backbone.name=/absent", "assessor=all", "replicates=39")
+    result = run_task("dataset=arrays", *files, "backbone.name=/absent", "assessor=all", "replicates=39")
     assert (result.status, result.metrics["verdict"], result.metrics["images"]) == (0, "under_noised", 10)
     assert (
         result.metrics["epsilon_hat"] == pytest.approx(0.125, rel=0.03) and "self-test" not in result.output
@@ -214,8 +215,10 @@ def test_a_users_arrays_are_audited_with_no_model(bodhi, tmp_path):
         (["scale=1000"], "inconclusive"),
     ],
 )
-def test_noise_on_pixels(bodhi, small_siglip, overrides, verdict):
-    metrics = bodhi(*small_siglip, "noise_space=pixels", "noise_on=annotations", "seed=1", *overrides).metrics
+def test_noise_on_pixels(run_task, small_siglip, overrides, verdict):
+    metrics = run_task(
+        *small_siglip, "noise_space=pixels", "noise_on=annotations", "seed=1", *overrides
+    ).metrics
     assert metrics["verdict"] == verdict and metrics["images_simulated"] == 2
     if verdict == "consistent":
         assert metrics["psnr_epsilon_hat"] == pytest.approx(20, rel=0.03) and 0 < metrics["sift_matches"] < 1
@@ -223,7 +226,7 @@ def test_noise_on_pixels(bodhi, small_siglip, overrides, verdict):
 
 
 @pytest.mark.parametrize(("scale", "verdict"), [(0.05, "consistent"), (0.025, "under_noised")])
-def test_a_users_pairs_of_pictures(bodhi, small_siglip, tmp_path, scale, verdict):
+def test_a_users_pairs_of_pictures(run_task, small_siglip, tmp_path, scale, verdict):
     rng, mask = np.random.default_rng(0), np.arange(96 * 96).reshape(96, 96) < 5000
     for photo in Sample(limit=3).photos():
         clean = np.asarray(photo.load().resize((96, 96)))
@@ -236,9 +239,11 @@ def test_a_users_pairs_of_pictures(bodhi, small_siglip, tmp_path, scale, verdict
             (tmp_path / role).mkdir(exist_ok=True)
             Image.fromarray(pixels.astype(np.uint8)).save((tmp_path / role / photo.name).with_suffix(suffix))
     folders = [f"dataset.{role}={tmp_path / role}" for role in ("root", "observed", "masks")]
-    assert bodhi(*small_siglip, "dataset=image_pairs", *folders, "scale=0.05").metrics["verdict"] == verdict
+    assert (
+        run_task(*small_siglip, "dataset=image_pairs", *folders, "scale=0.05").metrics["verdict"] == verdict
+    )
     (tmp_path / "observed" / "camera.bmp").unlink()
-    assert "0 pictures for camera.png" in bodhi(*small_siglip, "dataset=image_pairs", *folders).output
+    assert "0 pictures for camera.png" in run_task(*small_siglip, "dataset=image_pairs", *folders).output
 
 
 def test_a_dry_run_estimates_and_records_nothing(bodhi, small_siglip):
@@ -246,8 +251,8 @@ def test_a_dry_run_estimates_and_records_nothing(bodhi, small_siglip):
     assert metrics["cache_gb"] == pytest.approx(3 * 3 * 36 * 32 * 4 / 1e9) and not bodhi.store.search("")
 
 
-def test_the_calibration_study_tabulates_every_assessor_and_fault(bodhi, small_siglip):
-    result = bodhi(
+def test_the_calibration_study_tabulates_every_assessor_and_fault(run_task, small_siglip):
+    result = run_task(
         "experiment=calibration", small_siglip[0], "dataset.limit=3", "task.trials=4", "replicates=39"
     )
     assert result.metrics["lowest_power"] >= 0.75

@@ -26,7 +26,7 @@ def test_shards_fill_the_cache_for_a_later_run_of_a_vlm(bodhi, tmp_path_factory,
     assert bodhi("task=prune", *options, "task.timed_questions=0").status == 0
 
 
-def test_a_backbones_features_serve_the_audit_and_an_attack(bodhi, model_folder, monkeypatch):
+def test_a_backbones_features_serve_the_audit_and_an_attack(run_task, model_folder, monkeypatch):
     options = [
         f"backbone.name={model_folder('siglip')}",
         "backbone=siglip",
@@ -34,18 +34,18 @@ def test_a_backbones_features_serve_the_audit_and_an_attack(bodhi, model_folder,
         "dataset.limit=4",
     ]
     for layer in ([], ["task.layer=last"]):
-        assert bodhi("task=extract", *options, *layer).metrics["encoded"] == 4
+        assert run_task("task=extract", *options, *layer).metrics["encoded"] == 4
     monkeypatch.setattr(Pretrained, "encode", refuse)
-    assert bodhi(*options, "replicates=19").status == 0
+    assert run_task(*options, "replicates=19").status == 0
     encoder = BackboneLayer(Siglip(name=str(model_folder("siglip"))), None, torch.device("cpu"))
     for photo in Sample(limit=4).photos():
-        assert len(encoder.encoded(Picture.of(photo), Cache(bodhi.workdir / "cache")).tokens)
+        assert len(encoder.encoded(Picture.of(photo), Cache(run_task.workdir / "cache")).tokens)
 
 
-def test_a_set_that_cannot_fit_is_refused_after_one_batch(bodhi, tmp_path_factory):
-    run = bodhi("task=extract", *on_disk(tmp_path_factory), "task.batch_size=2", "cache_limit_gb=0.0001")
+def test_a_set_that_cannot_fit_is_refused_after_one_batch(run_task, tmp_path_factory):
+    run = run_task("task=extract", *on_disk(tmp_path_factory), "task.batch_size=2", "cache_limit_gb=0.0001")
     assert run.status == 2 and "raise cache_limit_gb" in run.output
-    assert len(list((bodhi.workdir / "cache" / "visual_tokens").iterdir())) == 2
+    assert len(list((run_task.workdir / "cache" / "visual_tokens").iterdir())) == 2
 
 
 @pytest.mark.parametrize(

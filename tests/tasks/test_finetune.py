@@ -44,10 +44,10 @@ def test_a_run_learns_and_logs_every_round(bodhi, small):
     }
 
 
-def test_scores_are_not_shared_between_adapters_and_resume_repeats_them(bodhi, small):
+def test_scores_are_not_shared_between_adapters_and_resume_repeats_them(run_task, small):
     first, control = (
-        bodhi(*small, "dataset.split=all"),
-        bodhi(*small, "dataset.split=all", "task.shuffle_images=true"),
+        run_task(*small, "dataset.split=all"),
+        run_task(*small, "dataset.split=all", "task.shuffle_images=true"),
     )
     assert first.metrics["questions"] + first.metrics["training_questions"] == 24
     assert first.metrics["test_loss_before"] == control.metrics["test_loss_before"]
@@ -59,12 +59,12 @@ def test_scores_are_not_shared_between_adapters_and_resume_repeats_them(bodhi, s
     assert [members.holds(q) for q in own] == [q.content in members.images for q in own]
     page = (first.folder / "summary.html").read_text()
     assert "is sent the visual tokens" in page and "none are counted" in page and "Clients sent" not in page
-    again = bodhi(*small, "dataset.split=all", f"task.resume='{first.folder}'")
+    again = run_task(*small, "dataset.split=all", f"task.resume='{first.folder}'")
     assert again.metrics | {"adapter": ""} == first.metrics | {"adapter": ""} and "Round" not in again.output
 
 
 @pytest.mark.parametrize("place", ["tokens", "cut"])
-def test_the_audit_checks_a_recorded_run(bodhi, small, place):
+def test_the_audit_checks_a_recorded_run(run_task, small, place):
     declared = ["scale=0.05", "clip_norm=3"]
     options = [
         *small,
@@ -79,16 +79,16 @@ def test_the_audit_checks_a_recorded_run(bodhi, small, place):
         ("wrong_scale", "under_noised"),
         ("skipped_clip", "mismatch"),
     ]:
-        run = bodhi(*options, f"mechanism={mechanism}", *BARELY_SCORED)
+        run = run_task(*options, f"mechanism={mechanism}", *BARELY_SCORED)
         assert run.status == 0, run.output
-        audit = bodhi("dataset=recording", f"dataset.root='{run.folder}'", *declared, "replicates=0")
+        audit = run_task("dataset=recording", f"dataset.root='{run.folder}'", *declared, "replicates=0")
         assert audit.metrics["verdict"] == verdict
     seen = load_file(run.folder / "recording/server/round-0002/client-2-activations-00001.safetensors")
     kept = load_file(run.folder / "recording/client-2/round-0002/00001.safetensors")
     assert torch.equal(seen["activations/values"], kept["observed"]) == (place == "cut")
 
 
-def test_scoring_keeps_the_noise_at_the_cut_whatever_the_batch(bodhi, small):
+def test_scoring_keeps_the_noise_at_the_cut_whatever_the_batch(run_task, small):
     options = [
         *small,
         "paradigm=split",
@@ -99,7 +99,7 @@ def test_scoring_keeps_the_noise_at_the_cut_whatever_the_batch(bodhi, small):
     ]
 
     def loss(*more):
-        return bodhi(*options, "schedule.rounds=1", "schedule.steps=1", *more).metrics["test_loss_before"]
+        return run_task(*options, "schedule.rounds=1", "schedule.steps=1", *more).metrics["test_loss_before"]
 
     clean, drowned = loss(), loss("mechanism=gaussian", "scale=1e4")
     # The decoder normalises its input, so noise that drowns the activations gives one loss at any scale.
@@ -129,8 +129,8 @@ def test_a_sweep_gives_each_option_the_settings_that_it_has(bodhi, small):
         (["dataset.split=all", "dataset.limit=1"], "two or more"),
     ],
 )
-def test_mistakes_are_refused_before_a_model_loads(bodhi, small, monkeypatch, options, said):
+def test_mistakes_are_refused_before_a_model_loads(run_task, small, monkeypatch, options, said):
     for module in (base, layers):
         monkeypatch.setattr(module, "load_weights", None)
-    result = bodhi(*small, *options)
+    result = run_task(*small, *options)
     assert result.status == 2 and said in result.output

@@ -104,7 +104,7 @@ def test_the_leaderboard_has_every_built_in_defence(compose):
                 assert f"_target_: {option['_target_']}\n" in listed, path
 
 
-def test_a_detector_and_selective_noise_from_the_command_line(bodhi, tmp_path_factory, model_folder):
+def test_a_detector_and_selective_noise_from_the_command_line(run_task, tmp_path_factory, model_folder):
     detector = [
         "redaction=detector",
         f"redaction.model.name={model_folder('detr')}",
@@ -112,7 +112,9 @@ def test_a_detector_and_selective_noise_from_the_command_line(bodhi, tmp_path_fa
     ]
     noise = ["plant=code", "mechanism=gaussian", "noise_regions=annotations"]
     options = [*on_disk(tmp_path_factory), *detector, "redaction.threshold=0.01", *noise]
-    pruned = bodhi("task=prune", *options, "task.denoise=true", "task.timed_questions=1", "task.examples=1")
+    pruned = run_task(
+        "task=prune", *options, "task.denoise=true", "task.timed_questions=1", "task.examples=1"
+    )
     assert pruned.metrics["redacted_share"] > 0 and pruned.metrics["redaction_ms"] > 0
     short = [
         "paradigm=split",
@@ -121,12 +123,12 @@ def test_a_detector_and_selective_noise_from_the_command_line(bodhi, tmp_path_fa
         "schedule.steps=1",
         "task.round_questions=0",
     ]
-    tuned = bodhi(
+    tuned = run_task(
         "task=finetune", *options, *short, "task.channel=in_process", "task.record=true", "regulariser=nopeek"
     )
     assert 0 < tuned.metrics["regulariser_value"] <= 1
     replay = ["task=attack", *options, f"recording='{tuned.folder}'", "attack.regions=false"]
-    assert "redaction.margin=0.03 (now 0.1)" in bodhi(*replay, "redaction.margin=0.1").output
+    assert "redaction.margin=0.03 (now 0.1)" in run_task(*replay, "redaction.margin=0.1").output
 
 
 def test_an_attack_that_fails_at_a_cut_with_no_defence_credits_nothing_there(

@@ -102,6 +102,7 @@ def with_class_token(x):
         "some tokens",
     ],
 )
+@pytest.mark.usefixtures("shared_controls")
 def test_any_shape_of_features_or_of_message_is_attacked(encoder, defence, size):
     result = measure(encoder, IMAGES[:16], defence, labels=LABELS[:16])
     assert result.bytes == size and result["reidentify"].conclusion == "leaks"
@@ -134,6 +135,7 @@ def padded(x):
     ids=["a pad", "noise in a subspace", "one of many rotations", "a wider type", "channels last", "transposed",
          "a cipher beside noise", "a shuffled cipher", "statistics of a batch", "a lattice"],
 )  # fmt: skip
+@pytest.mark.usefixtures("shared_controls")
 def test_noise_that_can_be_removed_and_changes_of_form_earn_no_credit(encoder, defence, found):
     result = measure(encoder, IMAGES[:32], defence, ["reidentify", "inversion"])
     assert "not detected" not in set(result.table.conclusion), result
@@ -144,6 +146,7 @@ def test_noise_that_can_be_removed_and_changes_of_form_earn_no_credit(encoder, d
     "defence", [torch.zeros_like, lambda x: x + 20 * torch.randn_like(x)], ids=["zeros", "noise"]
 )
 @pytest.mark.parametrize("encoder", [vectors(), network()], ids=["vectors", "maps"])
+@pytest.mark.usefixtures("shared_controls")
 def test_a_defence_that_does_remove_the_image_is_credited(encoder, defence):
     assert measure(encoder, IMAGES[:32], defence, "inversion")["inversion"].conclusion == "not detected"
 

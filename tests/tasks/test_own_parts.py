@@ -63,23 +63,24 @@ def pictures(tmp_path):
     [(["mechanism=narrow", "mechanism.width=6"], 6 * 4), (["codec=int2"], 8 + 2), (["codec=pca"], 8 * 4)],
     ids=["the manual's own stage", "int2", "pca"],
 )
-def test_one_defence_runs_through_all_four_tasks(bodhi, parts, tmp_path_factory, defence, per_token):
+def test_one_defence_runs_through_all_four_tasks(run_task, parts, tmp_path_factory, defence, per_token):
     options = [*on_disk(tmp_path_factory), "vlm.max_new_tokens=1", *defence]
-    pruned = bodhi(*parts, *QUICK, *options, "pruning=uniform").metrics
-    attacked = bodhi(*parts, "task=attack", *options, "pruning=uniform").metrics
+    pruned = run_task(*parts, *QUICK, *options, "pruning=uniform").metrics
+    attacked = run_task(*parts, "task=attack", *options, "pruning=uniform").metrics
     assert pruned["bytes"] == attacked["bytes"] == 26 * per_token + 8 and attacked["conclusion"] == "leaks"
-    tuned = bodhi(*parts, *TUNING, *options, "paradigm=split", "paradigm.clients=2", "task.noise_at=cut")
+    tuned = run_task(*parts, *TUNING, *options, "paradigm=split", "paradigm.clients=2", "task.noise_at=cut")
     positions = tuned.metrics["positions"] * tuned.metrics["examples"]
     assert 0 < tuned.metrics["cut_bytes_up"] / positions - per_token - 9 < 2
     assert (tuned.folder / "adapter/stages.safetensors").is_file() == (tuned.metrics["stage_parameters"] > 0)
-    table = pd.read_csv(bodhi(*parts, *FRONTIER, *options).folder / "frontier.csv")
+    table = pd.read_csv(run_task(*parts, *FRONTIER, *options).folder / "frontier.csv")
     assert table["bytes"].tolist() == [64 * 32 * 4, 64 * per_token] and table["reidentify_top1"].min() > 0.5
 
 
-def test_prune_takes_any_mechanism(bodhi, tmp_path_factory):
+def test_prune_takes_any_mechanism(run_task, tmp_path_factory):
     options = [*QUICK, *on_disk(tmp_path_factory), "dataset.split=all"]
     clean, faint, heavy = (
-        bodhi(*options, *more) for more in ([], *(["mechanism=gaussian", f"scale={s}"] for s in (1e-9, 100)))
+        run_task(*options, *more)
+        for more in ([], *(["mechanism=gaussian", f"scale={s}"] for s in (1e-9, 100)))
     )
     answers = [
         pd.read_csv(result.folder / "records.csv")["prediction"].fillna("")
@@ -90,8 +91,8 @@ def test_prune_takes_any_mechanism(bodhi, tmp_path_factory):
 
 
 @pytest.mark.parametrize("attack", ["reidentify", "inversion attack.side=32", "attribute"])
-def test_a_plain_module_is_attacked_and_named(bodhi, parts, pictures, attack):
-    result = bodhi(
+def test_a_plain_module_is_attacked_and_named(run_task, parts, pictures, attack):
+    result = run_task(
         *parts, "task=attack", *f"attack={attack}".split(), *pictures, "backbone=small", "mechanism=halve"
     )
     assert (result.metrics["model"], result.metrics["bytes"]) == (
@@ -104,7 +105,7 @@ def test_a_plain_module_is_attacked_and_named(bodhi, parts, pictures, attack):
     )
 
 
-def test_a_chosen_backbone_is_attacked_in_place_of_the_vlm(bodhi, tmp_path_factory, model_folder):
+def test_a_chosen_backbone_is_attacked_in_place_of_the_vlm(run_task, tmp_path_factory, model_folder):
     options = ["task=attack", *on_disk(tmp_path_factory), "pruning=divprune"]
     for choice, model, tokens in [
         ([], "Llava tiny-deep-0", 26),
@@ -115,7 +116,7 @@ def test_a_chosen_backbone_is_attacked_in_place_of_the_vlm(bodhi, tmp_path_facto
             16,
         ),
     ]:
-        metrics = bodhi(*options, *choice).metrics
+        metrics = run_task(*options, *choice).metrics
         assert metrics["model"] == model and metrics["bytes"] // (32 * 4) == tokens
     backbone = ["backbone=dinov2", f"backbone.name={tiny_folder(tmp_path_factory, 'dinov2')}"]
     for more, said in [
@@ -123,17 +124,17 @@ def test_a_chosen_backbone_is_attacked_in_place_of_the_vlm(bodhi, tmp_path_facto
         (["attack=membership"], "training of a VLM"),
         (["pruning=visionzip"], "needs a VLM"),
     ]:
-        refused = bodhi(*options[:-1], *backbone, *more)
+        refused = run_task(*options[:-1], *backbone, *more)
         assert refused.status == 2 and said in refused.output
 
 
-def test_the_frontier_of_a_backbone_has_a_probes_accuracy(bodhi, parts, pictures):
+def test_the_frontier_of_a_backbone_has_a_probes_accuracy(run_task, parts, pictures):
     fewer = [
         "task.defences.random.keep=[0.4]",
         "task.defences.divprune=null",
         "task.defences.noise.noise=[300]",
     ]
-    result = bodhi(
+    result = run_task(
         *parts,
         "task=frontier",
         *pictures,
@@ -157,25 +158,25 @@ def test_the_frontier_of_a_backbone_has_a_probes_accuracy(bodhi, parts, pictures
     assert "not clearly above its baseline" not in (result.folder / "report.html").read_text()
 
 
-def test_the_frontier_says_when_the_labels_cannot_be_learned_at_all(bodhi, parts, pictures, tmp_path):
+def test_the_frontier_says_when_the_labels_cannot_be_learned_at_all(run_task, parts, pictures, tmp_path):
     for number, path in enumerate(sorted((tmp_path / "pictures").glob("*/*"))):  # half of each kind
         path.rename(tmp_path / "pictures" / ("person" if number % 2 else "other") / path.name)
-    result = bodhi(*parts, *FRONTIER, *pictures, "backbone=small", "mechanism=dropout")
+    result = run_task(*parts, *FRONTIER, *pictures, "backbone=small", "mechanism=dropout")
     assert "not clearly above its baseline" in (result.folder / "report.html").read_text()
 
 
-def test_the_audit_takes_them_too(bodhi, parts):
-    result = bodhi(*parts, "backbone=small", "sensitivity=annotations", "mechanism=halve", "replicates=0")
+def test_the_audit_takes_them_too(run_task, parts):
+    result = run_task(*parts, "backbone=small", "sensitivity=annotations", "mechanism=halve", "replicates=0")
     assert result.metrics["verdict"] == "under_noised" and result.metrics["images_encoded"] == 8
     again, wider = (
-        bodhi(*parts, "backbone=small", "sensitivity=annotations", "replicates=0", f"backbone.width={w}")
+        run_task(*parts, "backbone=small", "sensitivity=annotations", "replicates=0", f"backbone.width={w}")
         for w in (16, 8)
     )
     assert (again.metrics["images_encoded"], wider.metrics["images_encoded"]) == (0, 8)
-    assert "add _partial_: true" in bodhi(*parts, "mechanism=halve", "~mechanism._partial_").output
+    assert "add _partial_: true" in run_task(*parts, "mechanism=halve", "~mechanism._partial_").output
 
 
-def test_a_vlm_whose_images_differ_in_their_tokens_needs_nothing_more(bodhi, tmp_path, tmp_path_factory):
+def test_a_vlm_whose_images_differ_in_their_tokens_needs_nothing_more(run_task, tmp_path, tmp_path_factory):
     rows = ["image,question,answer"]
     for number, question in enumerate(questions(18)):
         (path := tmp_path / "labels" / ("person" if number % 2 else "other") / f"{number}.png").parent.mkdir(
@@ -197,19 +198,19 @@ def test_a_vlm_whose_images_differ_in_their_tokens_needs_nothing_more(bodhi, tmp
     ]
     short = ["task.epochs=1", "task.head_epochs=1", "task.oracle_questions=2", "task.borrowed_questions=1"]
     labels = ["sensitivity_data=folders", f"sensitivity_data.root={tmp_path / 'labels'}"]
-    pruner = bodhi("task=train_dtp", *options, *labels, *encoders, *short)
+    pruner = run_task("task=train_dtp", *options, *labels, *encoders, *short)
     options += [
         "pruning=fixed",
         f"pruning.checkpoint='{pruner.metrics['checkpoint']}'",
         "pruning.ratio=0.25",
         "codec=int8",
     ]
-    records = pd.read_csv(bodhi(*QUICK[:1], *options, "dataset.split=all").folder / "records.csv")
+    records = pd.read_csv(run_task(*QUICK[:1], *options, "dataset.split=all").folder / "records.csv")
     assert (
         records["tokens"].tolist() == [48, 24, 24] * 6
         and records["bytes"].tolist() == [48 * 34 + 8, 24 * 34 + 4, 24 * 34 + 4] * 6
     )
-    tuned = bodhi(
+    tuned = run_task(
         *TUNING, *options, "paradigm=split", "paradigm.clients=1", "schedule.steps=5", "task.record=true"
     )
     assert 24 < tuned.metrics["tokens"] < 48
@@ -218,9 +219,9 @@ def test_a_vlm_whose_images_differ_in_their_tokens_needs_nothing_more(bodhi, tmp
         ["attack=inversion", "attack.side=32", f"recording='{tuned.folder}'"],
         ["attack=fsha", "attack.side=32", "attack.steps=2"],
     ):
-        assert bodhi("task=attack", *options, *more).metrics["conclusion"] == "leaks", more
+        assert run_task("task=attack", *options, *more).metrics["conclusion"] == "leaks", more
     assert (
-        bodhi(
+        run_task(
             "task=attack", *options, "attack=idlg", "attack.side=32", "attack.steps=1", "attack.images=3"
         ).metrics["images"]
         == 3

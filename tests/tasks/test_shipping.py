@@ -19,6 +19,8 @@ from bodhi_exp.pruning.baselines import Random
 from tests.backbones.graphs import Classifier, export
 from tests.training.small import scene
 
+pytestmark = pytest.mark.usefixtures("shared_controls")
+
 IMAGES = [scene(seed)[0] for seed in range(24)]
 PIXELS = torch.stack([render(image, (32, 32)) for image in IMAGES]) / 255
 
@@ -223,7 +225,7 @@ def test_chance_alone_trips_the_gate_at_most_one_time_in_twenty_however_many_sco
     assert np.mean([bool(rises(result(6), result())) for _ in range(200)]) > 0.9
 
 
-def test_the_gate_on_the_command_line(bodhi, tmp_path, photos):
+def test_the_gate_on_the_command_line(run_task, tmp_path, photos):
     file = export(tmp_path / "camera.onnx")
     job = [
         "task=attack",
@@ -234,10 +236,13 @@ def test_the_gate_on_the_command_line(bodhi, tmp_path, photos):
         f"dataset.root={photos}",
     ]
     noise = ["mechanism=gaussian", "scale=1000"]
-    safe = bodhi(*job, *noise)
+    safe = run_task(*job, *noise)
     gate = f"worse_than='{safe.folder}'"
-    worse, same = bodhi(*job, "codec=int8", gate), bodhi(*job, *noise, "seed=1", gate, folder=safe.folder)
+    worse, same = (
+        run_task(*job, "codec=int8", gate),
+        run_task(*job, *noise, "seed=1", gate, folder=safe.folder),
+    )
     assert (worse.status, worse.metrics["worse"], same.status, same.metrics["worse"]) == (1, 1, 0, 0)
     assert "It leaks more than the earlier result" in worse.output and worse.metrics["agreement"] > 0.9
-    refused = bodhi(*job, "dataset.limit=8", gate)
+    refused = run_task(*job, "dataset.limit=8", gate)
     assert refused.status == 2 and "differ in the pictures" in refused.output

@@ -64,16 +64,16 @@ def test_noise_on_the_region_hides_it_only_when_strong_and_spares_the_other_obje
     assert strong.psnr_lead_low > 1  # noise on one half must not blind the attacker to the other
 
 
-def test_the_clean_share_counts_what_was_really_changed(bodhi, scenes):
+def test_the_clean_share_counts_what_was_really_changed(run_task, scenes):
     options = [*scenes, "noise_on=annotations", "task.tradeoff=true"]
-    bare = bodhi(*options, "mechanism=none").metrics
+    bare = run_task(*options, "mechanism=none").metrics
     assert bare["annotated_clean_share"] == 1 and bare["psnr_region"] == bare["psnr_region_undefended"]
-    partly = bodhi(*options[:-1], "mechanism=partial_coverage", "mechanism.share=0.7").metrics
+    partly = run_task(*options[:-1], "mechanism=partial_coverage", "mechanism.share=0.7").metrics
     assert partly["annotated_clean_share_low"] < 0.3 < partly["annotated_clean_share_high"] < 0.4
 
 
-def test_localisation_has_its_baselines(bodhi, scenes):
-    metrics = bodhi(*scenes, "grouping=random").metrics
+def test_localisation_has_its_baselines(run_task, scenes):
+    metrics = run_task(*scenes, "grouping=random").metrics
     assert metrics["localization_auroc_own"] == 1 and metrics["localization_auroc_centre"] == 0.5
     assert (
         metrics["localization_auroc_top_copy"]
@@ -82,9 +82,9 @@ def test_localisation_has_its_baselines(bodhi, scenes):
     )
 
 
-def test_the_grid_still_runs_where_nothing_can_be_attacked(bodhi):
+def test_the_grid_still_runs_where_nothing_can_be_attacked(run_task):
     axes = ["epsilon=0.1", "tau=0.9", "K=2", "seed=0", "replicates=19"]
-    result = bodhi("experiment=ablation_grid", "dataset=synthetic", "assessor=rmse", *axes)
+    result = run_task("experiment=ablation_grid", "dataset=synthetic", "assessor=rmse", *axes)
     assert result.status == 0 and "task.tradeoff is not used" in result.output
     assert "task.settings.shortfall is not used" in result.output
 
@@ -129,23 +129,23 @@ def test_empa_flags_noise_at_its_smallest_shortfall_and_seldom_at_a_third_of_it(
 
 
 @pytest.mark.parametrize("noise", ["mechanism=broadcast", "mechanism=reused_seed", "scale=[0.001,50,50]"])
-def test_noise_that_the_attacker_would_misread_gets_no_leakage_figure(bodhi, scenes, noise):
-    result = bodhi(*scenes, "noise_on=annotations", "task.tradeoff=true", noise)
+def test_noise_that_the_attacker_would_misread_gets_no_leakage_figure(run_task, scenes, noise):
+    result = run_task(*scenes, "noise_on=annotations", "task.tradeoff=true", noise)
     assert "task.tradeoff is not used" in result.output and "psnr_region" not in result.metrics
 
 
-def test_noise_that_goes_only_where_a_concept_is_gives_its_presence_away(bodhi, scenes, tmp_path):
+def test_noise_that_goes_only_where_a_concept_is_gives_its_presence_away(run_task, scenes, tmp_path):
     path = tmp_path / "annotations/instances_val2017.json"
     document = json.loads(path.read_text())
     document["annotations"] = [
         r for r in document["annotations"] if r["category_id"] < 3 or r["image_id"] % 2
     ]
     path.write_text(json.dumps(document))
-    metrics = bodhi(*scenes, "noise_on=annotations", "task.tradeoff=true", "epsilon=1e-3").metrics
+    metrics = run_task(*scenes, "noise_on=annotations", "task.tradeoff=true", "epsilon=1e-3").metrics
     assert metrics["auc"] == 1 and metrics["auc_undefended"] < 0.8  # the pixels themselves tell nothing
 
 
-def test_an_effort_shows_what_is_still_seen_and_read(bodhi, scenes):
+def test_an_effort_shows_what_is_still_seen_and_read(run_task, scenes):
     options = [
         *scenes,
         "noise_on=annotations",
@@ -153,7 +153,7 @@ def test_an_effort_shows_what_is_still_seen_and_read(bodhi, scenes):
         "task.tradeoff_effort=quick",
         "epsilon=1e-3",
     ]
-    result = bodhi(*options)
+    result = run_task(*options)
     found = result.metrics
     assert found["likeness_region_lead_low"] < 0 < found["likeness_lead_low"]  # only the region is hidden
     assert found["likeness_region_undefended"] > 0.9 and found["digits_baseline"] == 0.1

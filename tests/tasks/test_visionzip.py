@@ -38,20 +38,20 @@ def test_a_server_gets_the_class_token_and_only_true_cells(tmp_path_factory, cut
     assert filled_in(seen).tokens[seen.cells + 1].equal(seen.values)
 
 
-def test_it_counts_in_the_bytes_and_in_the_peers_budget(bodhi, tmp_path_factory):
+def test_it_counts_in_the_bytes_and_in_the_peers_budget(run_task, tmp_path_factory):
     peer = ["+pruning@task.peers.visionzip=visionzip", "task.peers.visionzip.adapted=true"]
-    result = bodhi("task=prune", *on_disk(tmp_path_factory), "pruning=visionzip", *peer, "task.examples=1")
+    result = run_task("task=prune", *on_disk(tmp_path_factory), "pruning=visionzip", *peer, "task.examples=1")
     rows = pd.read_csv(result.folder / "comparison.csv")[:3]
     assert rows["policy"].tolist() == ["visionzip", "random", "visionzip (adapted)"]
     assert rows["tokens"].tolist() == [26] * 3 and result.metrics["bytes"] == BYTES
 
 
-def test_a_run_is_resumed_and_replayed_only_under_its_own_rule(bodhi, tmp_path_factory):
+def test_a_run_is_resumed_and_replayed_only_under_its_own_rule(run_task, tmp_path_factory):
     options = [*on_disk(tmp_path_factory), "pruning=visionzip"]
-    tuned = bodhi(*TUNING, *options)
+    tuned = run_task(*TUNING, *options)
     assert tuned.metrics["tokens"] == 26
     replay = ["task=attack", *options, f"recording='{tuned.folder}'"]
-    assert bodhi(*replay).status == 0
+    assert run_task(*replay).status == 0
     for path in (
         *tuned.folder.glob("checkpoint/*/run.json"),
         *tuned.folder.glob("recording/*/recording.json"),
@@ -60,5 +60,5 @@ def test_a_run_is_resumed_and_replayed_only_under_its_own_rule(bodhi, tmp_path_f
         del manifest["settings"]["pruning.adapted"]  # as the first release wrote it
         path.write_text(json.dumps(manifest))
     for command in (replay, [*TUNING, *options, f"task.resume='{tuned.folder}'"]):
-        assert "pruning.adapted=True (now False)" in bodhi(*command).output
-    assert bodhi(*command, "pruning.adapted=true").status == 0
+        assert "pruning.adapted=True (now False)" in run_task(*command).output
+    assert run_task(*command, "pruning.adapted=true").status == 0

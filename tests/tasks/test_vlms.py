@@ -51,9 +51,9 @@ def options(kind, tmp_path, tmp_path_factory):
 
 
 @pytest.mark.parametrize("kind", MODELS)
-def test_pruning_counts_every_channel_the_mask_and_the_grid(bodhi, kind, options):
+def test_pruning_counts_every_channel_the_mask_and_the_grid(run_task, kind, options):
     _, cells, width = MODELS[kind]
-    run = bodhi("task=prune", *options, "dataset.split=all", "pruning.ratio=0.5", "task.timed_questions=1")
+    run = run_task("task=prune", *options, "dataset.split=all", "pruning.ratio=0.5", "task.timed_questions=1")
     records, kept = pd.read_csv(run.folder / "records.csv"), [round(count / 2) for count in cells]
     assert records["tokens"].tolist() == kept * 4
     assert (
@@ -92,21 +92,23 @@ def test_a_defence_at_the_cut_covers_the_features_that_later_layers_take(cut, tm
 
 
 @pytest.mark.parametrize("kind", ["qwen3", "smolvlm"])
-def test_messages_and_a_recording_are_attacked(bodhi, kind, options):
+def test_messages_and_a_recording_are_attacked(run_task, kind, options):
     options += ["pruning=random", "pruning.ratio=0.25"]
-    tuned = bodhi(
+    tuned = run_task(
         *TUNING, *options, "paradigm=split", "paradigm.cut=1", "task.record=true", "task.round_questions=0"
     )
     attack = ["task=attack", *options, "dataset.split=all"]
-    assert bodhi(*attack, "attack=reidentify").metrics["conclusion"] == "leaks"
-    assert bodhi(*attack, "attack=reidentify", f"recording='{tuned.folder}'").metrics["conclusion"] == "leaks"
+    assert run_task(*attack, "attack=reidentify").metrics["conclusion"] == "leaks"
+    assert (
+        run_task(*attack, "attack=reidentify", f"recording='{tuned.folder}'").metrics["conclusion"] == "leaks"
+    )
 
 
 @pytest.mark.parametrize("kind", ["qwen3"])
-def test_the_text_is_read_behind_a_cut_that_deepstack_features_cross(bodhi, kind, options):
+def test_the_text_is_read_behind_a_cut_that_deepstack_features_cross(run_task, kind, options):
     cut = ["paradigm=u_shaped", "paradigm.cut=1", "dataset.split=all"]
     assert (
-        bodhi("task=attack", *options, *cut, "attack=text", "attack.strings=8").metrics["token_accuracy"]
+        run_task("task=attack", *options, *cut, "attack=text", "attack.strings=8").metrics["token_accuracy"]
         > 0.9
     )
 
