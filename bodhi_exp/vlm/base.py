@@ -3,7 +3,7 @@
 import copy
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
 from typing import Any, ClassVar, Literal, Self, cast
@@ -202,10 +202,12 @@ class Vlm(ABC):
     @torch.no_grad()
     def _encode_all(self, pixels: Sequence[Tensor]) -> list[EncodedImage]:
         placed = [one.to(self._device, self.model.dtype) for one in pixels]
-        # A user's `_encode` must run, even where the class that it extends can encode a batch.
+        return [self._on_cpu(one) for one in self._encode_placed(placed)]
+
+    def _encode_placed(self, pixels: Sequence[Tensor]) -> Iterable[EncodedImage]:
+        """A user's `_encode` must run, even where the class that it extends can encode a batch."""
         at_once = self._inherits("_encode") or not self._inherits("_encode_batch")
-        encoded = self._encode_batch(placed) if at_once else map(self._encode, placed)
-        return [self._on_cpu(one) for one in encoded]
+        return self._encode_batch(pixels) if at_once else map(self._encode, pixels)
 
     def differentiable(self) -> Forward | None:
         """Return the vision encoder and its projector, if their input is the one picture with its colours scaled."""
@@ -215,7 +217,7 @@ class Vlm(ABC):
 
         def tokens(pixels: Tensor) -> Tensor:
             inputs = black.to(pixels).lerp(white.to(pixels), pixels).to(self.model.dtype)
-            return torch.stack([self._encode(one).tokens for one in inputs.split(1)])
+            return torch.stack([one.tokens for one in self._encode_placed(inputs.split(1))])
 
         return Forward((black.shape[2], black.shape[3]), tokens)
 
