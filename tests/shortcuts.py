@@ -9,10 +9,12 @@ import inspect
 import io
 import pickle
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from itertools import islice
 from pathlib import Path
+from unittest import mock
 
+import chardet
 import hydra
 import omegaconf
 import pytest
@@ -25,6 +27,7 @@ from hydra.core.override_parser import overrides_parser
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf, grammar_parser
+from omegaconf.basecontainer import BaseContainer
 from PIL import Image
 from sqlalchemy import Engine, event
 from torch.nn import functional
@@ -34,7 +37,8 @@ from bodhi_exp.app.config.sources import CONF
 from bodhi_exp.attacks import effort
 from bodhi_exp.attacks.pixels import judge, network, reconstruction
 from bodhi_exp.attacks.scoring import conclusion
-from bodhi_exp.core.identity import describe, digest, path_digest
+from bodhi_exp.core import hub
+from bodhi_exp.core.identity import describe, digest, file_digest, path_digest
 from bodhi_exp.data import images, photos, sample
 from bodhi_exp.data.sample import Sample
 from bodhi_exp.reporting import figures
@@ -49,6 +53,7 @@ REAL_BUDGETS, _LEAST = (
 )
 _controls, _undefended = conclusion._controls, {}
 _DECODER = {name: getattr(network, name) for name in ("_WIDTH", "_BLOCKS", "_BATCH")}
+_SMALL = 10**7  # bytes of weights
 _UNCHANGING = str(CONF), *hydra.__path__
 _get_heads, _parse_rule = ScriptDirectory.get_heads, OverridesParser.parse_rule
 _defaults, _merged, _heads, _parsed, _laid_out = {}, {}, {}, {}, set()
@@ -88,7 +93,9 @@ def _known_choices_if_needed(overrides, defaults, self_added):
 def _merge_once(loader, defaults, repo):
     key = repr(defaults), _users_configs(repo)
     if key not in _merged:
-        _merged[key] = _merge(loader, defaults, repo)
+        # OmegaConf would go through the whole config after each file, and after each node of it.
+        with mock.patch.object(BaseContainer, "_re_parent", lambda _: None):
+            _merged[key] = _merge(loader, defaults, repo)
     return copy.deepcopy(_merged[key])
 
 
@@ -210,7 +217,8 @@ def _loading_small_models_once(load):
     loaded = {}
 
     def from_pretrained(kind, folder, *arguments, **options):
-        if not Path(str(folder)).name.startswith("tiny-"):
+        weights = Path(str(folder), "model.safetensors")
+        if not weights.is_file() or weights.stat().st_size > _SMALL:
             return load(kind, folder, *arguments, **options)
         party = repr(inspect.getclosurevars(kind.__init__).nonlocals)
         key = kind.__name__, party, str(folder), path_digest(Path(folder)), pickle.dumps(options)
@@ -221,8 +229,18 @@ def _loading_small_models_once(load):
     return classmethod(from_pretrained)
 
 
+def _digest_unless_the_hub_names_it(path):
+    """The Hub's cache names a large file after its content, which would take seconds to read."""
+    stored = path.resolve()
+    return (
+        stored.name if stored.parent.name == "blobs" and stored.stat().st_size > _SMALL else file_digest(path)
+    )
+
+
 @cache
 def take():
+    hub.file_digest = _digest_unless_the_hub_names_it
+    chardet.detect = lru_cache(chardet.detect)
     for owner in (AutoConfig, AutoProcessor, PreTrainedModel):
         owner.from_pretrained = _loading_small_models_once(owner.from_pretrained.__func__)
     network._WIDTH, network._BLOCKS, network._BATCH = 32, 1, 4

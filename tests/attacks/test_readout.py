@@ -54,9 +54,13 @@ def test_the_real_model_reads_planted_codes_but_not_from_noise(real_weights):
     vlm, victims = SmolVlm(), planted(questions_or_photos(Sample(limit=4)), Code(), 0)
     pipeline = VlmPipeline(vlm)
     reader, truths = CodeReader(vlm, with_holes), [victim.photo.secret.text for victim in victims[:2]]
-    for stages, recovered in ((Stages(), 2), (Stages(PureNoise()), 0)):
-        sent = [replace(pipeline, stages=stages).visual(Request.of(victim)) for victim in victims[:2]]
-        messages = [Received(one.passage.values.float(), torch.arange(64), (8, 8)) for one in sent]
+    sent = [pipeline.visual(Request.of(victim)) for victim in victims[:2]]
+    clean, noise = (
+        [one.passage.values for one in sent],
+        [PureNoise().apply(one.passage.values, one.site) for one in sent],
+    )
+    for tokens, recovered in ((clean, 2), (noise, 0)):
+        messages = [Received(values.float(), torch.arange(64), (8, 8)) for values in tokens]
         assert sum(map(str.__eq__, reader(messages, 6), truths)) == recovered
 
 

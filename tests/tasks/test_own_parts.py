@@ -161,7 +161,9 @@ def test_the_frontier_of_a_backbone_has_a_probes_accuracy(run_task, parts, pictu
 def test_the_frontier_says_when_the_labels_cannot_be_learned_at_all(run_task, parts, pictures, tmp_path):
     for number, path in enumerate(sorted((tmp_path / "pictures").glob("*/*"))):  # half of each kind
         path.rename(tmp_path / "pictures" / ("person" if number % 2 else "other") / path.name)
-    result = run_task(*parts, *FRONTIER, *pictures, "backbone=small", "mechanism=dropout")
+    result = run_task(
+        *parts, *FRONTIER, *pictures, "backbone=small", "mechanism=dropout", "against=[attribute]"
+    )
     assert "not clearly above its baseline" in (result.folder / "report.html").read_text()
 
 

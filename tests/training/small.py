@@ -1,6 +1,7 @@
 """Small runs, on generated pictures."""
 
 import io
+from functools import cache
 
 import numpy as np
 from PIL import Image
@@ -32,12 +33,18 @@ def scene(seed):
     return image, [Region("person", (left, top, 32, 32))]
 
 
+@cache
+def _scene_as_file(seed):
+    image, regions = scene(seed)
+    image.save(file := io.BytesIO(), "PNG")
+    return file.getvalue(), regions
+
+
 def questions(count, each=1):
     found = []
     for seed in range(count):
-        image, regions = scene(seed)
-        image.save(file := io.BytesIO(), "PNG")
-        photo = Photo(f"{seed}.png", file.getvalue(), Annotation(64, 64, ["person"], regions))
+        content, regions = _scene_as_file(seed)
+        photo = Photo(f"{seed}.png", content, Annotation(64, 64, ["person"], list(regions)))
         texts = ["Is it red?", f"What is {seed} like?"][:each]
         found += [
             Question(f"{seed}-{n}", photo, text, (["no", "yes", "two"][(seed + n) % 3],))
