@@ -52,6 +52,11 @@ def pytest_sessionfinish():
     gc.freeze()  # or collecting the libraries at exit takes seconds
 
 
+def pytest_runtest_teardown():
+    for kind in reads._WATCHED:  # or a command's watch for unread settings would slow down every later test
+        kind.__getattribute__ = object.__getattribute__
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
@@ -141,8 +146,6 @@ class Command:
         folder = folder or self.workdir / f"result{self._count}"
         warn_once.cache_clear()  # a real command is a new process
         status = self._run([*map(str, arguments), f"workdir='{self.workdir}'"], folder)
-        for kind in reads._WATCHED:  # or its watch would slow down every later test
-            kind.__getattribute__ = object.__getattribute__
         return Result(status, "".join(self._capsys.readouterr()), folder)
 
     def _run(self, arguments, folder):

@@ -37,6 +37,7 @@ from bodhi_exp.app.config.sources import CONF
 from bodhi_exp.attacks import effort
 from bodhi_exp.attacks.pixels import judge, network, reconstruction
 from bodhi_exp.attacks.scoring import conclusion
+from bodhi_exp.attacks.secrets import practice
 from bodhi_exp.core import hub
 from bodhi_exp.core.identity import describe, digest, file_digest, path_digest
 from bodhi_exp.data import images, photos, sample
@@ -244,6 +245,7 @@ def take():
     for owner in (AutoConfig, AutoProcessor, PreTrainedModel):
         owner.from_pretrained = _loading_small_models_once(owner.from_pretrained.__func__)
     network._WIDTH, network._BLOCKS, network._BATCH = 32, 1, 4
+    practice._SIDE = 128
     sample.upright_size = cache(images.upright_size)
     effort.BUDGETS.update(dict.fromkeys(REAL_BUDGETS, _LEAST))
     head._MIN_STEPS = 20
