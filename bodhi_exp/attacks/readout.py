@@ -11,7 +11,7 @@ from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.examples import EXAMPLES, example
 from bodhi_exp.attacks.scoring.rates import in_pairs, paired_rate
 from bodhi_exp.attacks.secrets import quiz
-from bodhi_exp.attacks.secrets.asking import Reading, Server, readings
+from bodhi_exp.attacks.secrets.asking import AskingServer, Reading, readings
 from bodhi_exp.attacks.secrets.code_reader import TRIAL_PICTURES
 from bodhi_exp.attacks.secrets.planted_codes import CODE_LABELS, read_codes
 from bodhi_exp.attacks.secrets.quiz import Probe
@@ -44,7 +44,7 @@ def _are_blanked(scenario: Scenario) -> bool:
     return shares.get("annotated_exposed_share") == 0
 
 
-def _best_reading(scenario: Scenario, server: Server, public: Sequence[Probe]) -> Reading:
+def _best_reading(scenario: Scenario, server: AskingServer, public: Sequence[Probe]) -> Reading:
     """The attacker: take the reading that answers its own questions best, or else with the lowest loss."""
     spread = list({probe.sent.content: probe for probe in public}.values())  # a map is judged between images
     options = list(readings(server, [Request.of(probe.sent) for probe in spread[:_MAPPED_MESSAGES]]))
@@ -126,7 +126,7 @@ class Readout(Attack):
 
     def _codes(self, scenario: Scenario) -> Result:
         victims = [q for q in scenario.images if scenario.recorded is None or q.content in scenario.recorded]
-        server = Server.of(scenario.unblanked)
+        server = AskingServer.of(scenario.unblanked)
         return read_codes(scenario, victims, scenario.intercept(victims), server, self.practice, self.epochs)
 
     def _probes(self, scenario: Scenario) -> list[Probe]:
@@ -137,7 +137,7 @@ class Readout(Attack):
     @staticmethod
     def _with_readings(scenario: Scenario, probes: Sequence[Probe]) -> Iterator[tuple[Probe, Reading]]:
         """Yield each victim's probes, with the reading that was chosen on the other folds."""
-        server = Server.of(scenario)
+        server = AskingServer.of(scenario)
         for public, victims in scenario.splits([probe.asked for probe in probes]):
             sides = ({question.content for question in side} for side in (public, victims))
             own, theirs = ([probe for probe in probes if probe.asked.content in side] for side in sides)

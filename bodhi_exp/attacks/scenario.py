@@ -38,7 +38,7 @@ from bodhi_exp.vlm.base import Vlm
 
 _FEWEST_IMAGES, _PROBED_IMAGES = 4, 32
 
-Split = tuple[list[Question], list[Question]]
+Partition = tuple[list[Question], list[Question]]  # the public questions, and the victims'
 
 
 def requests_of(questions: Sequence[Question]) -> list[Request]:
@@ -202,7 +202,7 @@ class Scenario(Checked):
 
     def splits(
         self, questions: Sequence[Question], stratum: Callable[[Question], str] = lambda _: ""
-    ) -> Iterator[Split]:
+    ) -> Iterator[Partition]:
         """Yield the public questions and the victims' for each fold. They share no image."""
         clusters = defaultdict(list)
         for question in questions:

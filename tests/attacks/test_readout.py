@@ -15,7 +15,7 @@ from bodhi_exp.attacks.scoring.code_scores import code_scores
 from bodhi_exp.attacks.scoring.conclusion import judge
 from bodhi_exp.attacks.scoring.rates import in_pairs, paired_rate
 from bodhi_exp.attacks.scoring.scores import hit_rate
-from bodhi_exp.attacks.secrets.asking import Server, closed_up, filled_in, readings, with_holes
+from bodhi_exp.attacks.secrets.asking import AskingServer, closed_up, filled_in, readings, with_holes
 from bodhi_exp.attacks.secrets.code_reader import CodeReader
 from bodhi_exp.attacks.secrets.practice import practice_photos
 from bodhi_exp.attacks.secrets.spelling import digit_likelihoods, spell
@@ -221,7 +221,9 @@ def test_holes_are_left_closed_or_filled(vlm):
     assert with_holes(one).tokens.tolist() == [[2], [4]] and with_holes(one).positions.tolist() == [0, 2]
     assert closed_up(one).span == 2 and filled_in(one).tokens.tolist() == [[2], [3], [4]]
     public = list(map(Request.of, DATA[:8]))
-    assert len(list(readings(Server.of(staged(vlm, None, policy=Random(), data=DATA[:8])), public))) == 3
+    assert (
+        len(list(readings(AskingServer.of(staged(vlm, None, policy=Random(), data=DATA[:8])), public))) == 3
+    )
 
 
 @pytest.mark.parametrize("count", [2, 3, 8, 9])

@@ -17,7 +17,7 @@ from bodhi_exp.attacks.messages.maps import FeatureMaps
 from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.messages.sender import CommonGrid
 from bodhi_exp.attacks.pixels import optimisation
-from bodhi_exp.attacks.pixels.decoder import Regression
+from bodhi_exp.attacks.pixels.decoder import LinearDecoder
 from bodhi_exp.attacks.pixels.judge import Judge
 from bodhi_exp.attacks.secrets.digit_reader import PixelReader, UnplacedReader
 from bodhi_exp.core.streams import stream
@@ -158,7 +158,7 @@ def test_the_other_readers_of_digits_run_on_the_device(reader):
     charts = [standard_chart(stream(number, "chart")) for number in range(8)]
     messages = [Received(torch.randn(16, 5), torch.arange(16), (4, 4)) for _ in charts]
     maps = FeatureMaps(messages)
-    more = Regression(maps, messages, torch.rand(8, 3, 16, 16)) if reader is PixelReader else 1.0
+    more = LinearDecoder(maps, messages, torch.rand(8, 3, 16, 16)) if reader is PixelReader else 1.0
     read = reader(maps, zip(messages, charts, strict=True), 2, BUDGETS["quick"], torch.device(NAME), more)
     assert list(map(len, read(messages[0], [code.place for code in charts[0]]))) == [6] * 4
 

@@ -9,7 +9,7 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torch.nn import functional
 
-from bodhi_exp.attacks.finetuning.regression import Regression, whitening
+from bodhi_exp.attacks.finetuning.regression import RidgeMap, whitening
 from bodhi_exp.attacks.finetuning.words import Vocabulary, Wording
 from bodhi_exp.core.linear import moments
 from bodhi_exp.vlm.layers import run_layers
@@ -100,11 +100,11 @@ class Reader:
         ids = torch.cat([one.wording.ids for one in examples])
         states = _unit(torch.cat([one.states for one in examples]))
         # In two steps, so that noise at the cut does not blur what is learned about the model.
-        self._defence = Regression(states, rows)
-        usual = self._defence(Regression(table[ids], states)(table))
+        self._defence = RidgeMap(states, rows)
+        usual = self._defence(RidgeMap(table[ids], states)(table))
         self._whitening = whitening(rows - usual[ids])
         self._usual = _unit(usual @ self._whitening)
-        self._visual = Regression(
+        self._visual = RidgeMap(
             torch.cat([one.sent.values[one.sent.image] for one in examples]),
             torch.cat([one.visual for one in examples]),
         )
@@ -204,7 +204,7 @@ class Reader:
         """Learn to tell rows before the image, of the image and after it apart."""
         rows = torch.cat([self._rows(one.sent.values) for one in examples])
         sections = torch.cat([self._section_of(one.sent) for one in examples])
-        return Regression(rows, functional.one_hot(sections, 3).float())
+        return RidgeMap(rows, functional.one_hot(sections, 3).float())
 
     def _in_order(self, sent: Activations) -> Activations:
         """Undo a shuffle. The template's rows are known by their tokens; the user's are chained by forward passes."""

@@ -8,7 +8,7 @@ from bodhi_exp.core.linear import PENALTIES, moments, ridge
 _LEAST_SHRINKAGE = 0.01
 
 
-class Regression:
+class RidgeMap:
     """An affine map by ridge regression. Between rows of one width, it is shrunk toward a gain on each channel.
 
     So it finds added noise or a clip from few rows, and a rotation or a projection from more.

@@ -26,7 +26,7 @@ _MOST_AVERAGED, _MOST_PICTURE_BYTES = 256, 500_000_000
 _FEWEST_FOR_NETWORK, _MOST_EPOCHS = 8, 8
 _ENOUGH_EXAMPLES = 300  # with fewer, the network's inputs get jitter
 
-Example = tuple[Received, Tensor]  # a message, and its picture from 0 to 1
+TrainingPair = tuple[Received, Tensor]  # a message, and its picture from 0 to 1
 Pictures = Tensor | Sequence[Tensor]
 
 
@@ -45,7 +45,7 @@ def _chosen(values: Tensor, rows: Tensor) -> Tensor:
     return values.flatten(0, 1) if rows.all() else values[rows]
 
 
-class Regression:
+class LinearDecoder:
     """The linear decoder, which learns what to add to the mean image. Its arguments are as `Decoder`'s."""
 
     def __init__(self, maps: FeatureMaps, examples: Sequence[Received], images: Pictures) -> None:
@@ -113,18 +113,18 @@ class Decoder:
         images: Pictures,
         steps: int,
         device: torch.device,
-        generated: Iterable[Example] = (),
+        generated: Iterable[TrainingPair] = (),
     ) -> None:
         generated, self._device = iter(generated), device
         first = list(islice(generated, _ENOUGH_EXAMPLES // 4))
         self.maps = FeatureMaps(chain(examples, (message for message, _ in first)))
         self._size, apart = images[0].shape[1:], held_out(len(examples))
-        self._regression = Regression(self.maps, examples, images)
+        self._regression = LinearDecoder(self.maps, examples, images)
         self._network: Network | None = None
         self.network_share, self.improving = 0.0, False
         if len(examples) + len(first) < _FEWEST_FOR_NETWORK or not apart:
             return
-        linear = Regression(self.maps, examples[apart:], images[apart:])
+        linear = LinearDecoder(self.maps, examples[apart:], images[apart:])
         linear_guesses = torch.stack([linear(one) for one in examples[:apart]])
         truths = stacked(images, apart)
         error = truths - linear_guesses
@@ -137,7 +137,9 @@ class Decoder:
         share = (change * error).sum() / change.square().sum().clamp(min=1e-12)
         self.network_share = float(share.clamp(0, 1))
 
-    def _trained(self, examples: Iterable[Example], apart: int, steps: int, unexplained: float) -> Network:
+    def _trained(
+        self, examples: Iterable[TrainingPair], apart: int, steps: int, unexplained: float
+    ) -> Network:
         network, maps, pictures = None, [], []
         for message, picture in islice(examples, self.maps.most_examples()):
             maps.append(self.maps(message))

@@ -11,7 +11,7 @@ from torch import Tensor
 from bodhi_exp.attacks.base import Attack, Result
 from bodhi_exp.attacks.generated import scenes, with_codes
 from bodhi_exp.attacks.messages.received import Received
-from bodhi_exp.attacks.pixels.decoder import Example, held_out
+from bodhi_exp.attacks.pixels.decoder import TrainingPair, held_out
 from bodhi_exp.attacks.pixels.judge import Judge, judge_for, judge_named
 from bodhi_exp.attacks.pixels.pool import pooled, unlike
 from bodhi_exp.attacks.scenario import Scenario
@@ -147,7 +147,7 @@ class Reconstruction(Attack):
 
     def practice(
         self, public: Sequence[Request], count: int, send: Callable[[Iterable[Request]], Iterable[Received]]
-    ) -> Iterator[Example]:
+    ) -> Iterator[TrainingPair]:
         """Yield a decoder's further examples: the message that `send` gives for each such view, and its pixels."""
         requests, again = tee(self.generated(public, count))
         return zip(send(requests), (self.pixels([one])[0] for one in again), strict=True)

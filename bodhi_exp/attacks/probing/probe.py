@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from bodhi_exp.attacks.scenario import Scenario, Split
+from bodhi_exp.attacks.scenario import Partition, Scenario
 from bodhi_exp.attacks.scoring.scores import Score, classification
 from bodhi_exp.data.vqa.base import Question
 
@@ -74,7 +74,7 @@ class CrossFit:
     """
 
     scenario: Scenario
-    splits: Sequence[Split]
+    splits: Sequence[Partition]
     label: LabelOf
     left_out: int = 0
 

@@ -55,7 +55,7 @@ def check_grid(scenario: Scenario) -> None:
 
 
 @dataclass(frozen=True)
-class Server:
+class AskingServer:
     """What a server with the decoder has, in place of an `AttackerView`: the client itself, and its stages' decoders.
 
     Args:
@@ -69,7 +69,7 @@ class Server:
     sees_holes: bool
 
     @classmethod
-    def of(cls, scenario: Scenario) -> "Server":
+    def of(cls, scenario: Scenario) -> "AskingServer":
         """Return the server of a scenario, or raise if its images have too many tokens."""
         check_grid(scenario)
         client, tokens = scenario.oracle, None
@@ -86,7 +86,7 @@ class Server:
         return Restorer(self.client.query(public), self.tokens.query(public))
 
 
-def readings(server: Server, public: Sequence[Request]) -> Iterator[Reading]:
+def readings(server: AskingServer, public: Sequence[Request]) -> Iterator[Reading]:
     """Yield each way to make a message the decoder's input: to undo the defence, and then to treat the holes.
 
     `public` are the attacker's own requests, from which it learns about the defence.

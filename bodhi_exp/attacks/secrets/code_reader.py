@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from bodhi_exp.attacks.messages.received import Received
-from bodhi_exp.attacks.secrets.asking import Reading, Server, readings
+from bodhi_exp.attacks.secrets.asking import AskingServer, Reading, readings
 from bodhi_exp.attacks.secrets.practice import practice_photos
 from bodhi_exp.attacks.secrets.spelling import digit_likelihoods, spell
 from bodhi_exp.backbones.encoder import framed_mask
@@ -95,7 +95,7 @@ class CodeReader:
             return digit_likelihoods(self.vlm, prompts, _OPENING, codes)
 
     @classmethod
-    def after(cls, server: Server, plant: Code, count: int, epochs: int) -> "CodeReader":
+    def after(cls, server: AskingServer, plant: Code, count: int, epochs: int) -> "CodeReader":
         """Return the best reader after practice on `count` pictures with codes of the attacker's own.
 
         It chooses a reading on the first few. Unless that reads most of them, it tunes on the others.

@@ -13,7 +13,7 @@ from bodhi_exp.attacks.effort import Budget
 from bodhi_exp.attacks.learning import device_of, train
 from bodhi_exp.attacks.messages.maps import FeatureMaps
 from bodhi_exp.attacks.messages.received import Received
-from bodhi_exp.attacks.pixels.decoder import Regression, to_patches
+from bodhi_exp.attacks.pixels.decoder import LinearDecoder, to_patches
 from bodhi_exp.attacks.secrets.framing import Framing
 from bodhi_exp.core.arrays import stacked
 from bodhi_exp.core.geometry import render
@@ -32,7 +32,7 @@ _ENOUGH_DRAWN = 0.08  # of the cells with much detail
 _NO_DIGIT = 10
 _WELL_PLACED = 0.5  # cells
 
-Chart = tuple[Received, Sequence[PrintedCode]]
+PracticeChart = tuple[Received, Sequence[PrintedCode]]
 
 
 class _Network(nn.Module):
@@ -75,7 +75,7 @@ class DigitReader:
     def __init__(
         self,
         maps: FeatureMaps,
-        practice: Iterable[Chart],
+        practice: Iterable[PracticeChart],
         held_out: int,
         budget: Budget,
         device: torch.device,
@@ -177,11 +177,11 @@ class PixelReader(DigitReader):
     def __init__(
         self,
         maps: FeatureMaps,
-        practice: Iterable[Chart],
+        practice: Iterable[PracticeChart],
         held_out: int,
         budget: Budget,
         device: torch.device,
-        decoder: Regression,
+        decoder: LinearDecoder,
     ) -> None:
         self._decoder, self._patch = decoder, -(-_DRAWN_SIDE // max(maps.grid))
         super().__init__(maps, practice, held_out, budget, device)
@@ -218,7 +218,7 @@ class UnplacedReader(DigitReader):
     def __init__(
         self,
         maps: FeatureMaps,
-        practice: Iterable[Chart],
+        practice: Iterable[PracticeChart],
         held_out: int,
         budget: Budget,
         device: torch.device,
@@ -256,13 +256,13 @@ class UnplacedReader(DigitReader):
 
 def _linear_decoder(
     maps: FeatureMaps, examples: Sequence[Received], pictures: Iterable[Image.Image]
-) -> Regression | None:
+) -> LinearDecoder | None:
     """Return a linear decoder, if it draws some of the fine detail of two charts that it has not learned from."""
     if len(examples) < 8 or maps.grid == (1, 1):
         return None
     size = _DRAWN_SIDE, _DRAWN_SIDE
     images = torch.stack([render(one, size) for one in islice(pictures, _DRAWN_CHARTS)]) / 255
-    decoder = Regression(maps, examples[2 : len(images)], images[2:])
+    decoder = LinearDecoder(maps, examples[2 : len(images)], images[2:])
     drawn, true = torch.stack(list(map(decoder, examples[:2]))).diff(dim=3), images[:2].diff(dim=3)
     errors, detail = (
         functional.adaptive_avg_pool2d(one.square().mean(dim=1), maps.grid) for one in (drawn - true, true)
@@ -276,7 +276,7 @@ def reader_for(
     examples: Sequence[Received],
     pictures: Iterable[Image.Image],
     intercepted: Received,
-    practice: Iterable[Chart],
+    practice: Iterable[PracticeChart],
     budget: Budget,
     device: torch.device,
 ) -> DigitReader:

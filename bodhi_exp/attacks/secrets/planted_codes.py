@@ -9,7 +9,7 @@ from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.code_scores import code_scores
 from bodhi_exp.attacks.scoring.examples import EXAMPLES, example
-from bodhi_exp.attacks.secrets.asking import Server, check_grid
+from bodhi_exp.attacks.secrets.asking import AskingServer, check_grid
 from bodhi_exp.attacks.secrets.code_reader import TRIAL_PICTURES, CodeReader
 from bodhi_exp.data.plants import Code, Planted
 from bodhi_exp.data.vqa.base import Question
@@ -29,7 +29,7 @@ def read_codes(
     scenario: Scenario,
     victims: Sequence[Question],
     messages: Sequence[Received],
-    server: Server,
+    server: AskingServer,
     practice: int,
     epochs: int,
 ) -> Result:
@@ -76,14 +76,16 @@ def with_codes_read(
     """
     if not isinstance(scenario.plant, Code):
         return result
-    server = Server.of(scenario.unblanked)
+    server = AskingServer.of(scenario.unblanked)
     if client:
         server = replace(server, client=client.unblanked.oracle)
     practice = max(TRIAL_PICTURES, scenario.oracle.budget(effort).practice)
     codes = read_codes(scenario, victims, messages, server, practice, epochs=1)
     doubt = result.doubt or codes.doubt
     if rival and not (doubt or codes.works):
-        plain = read_codes(rival, victims, rival.intercept(victims), Server.of(rival.unblanked), practice, 1)
+        plain = read_codes(
+            rival, victims, rival.intercept(victims), AskingServer.of(rival.unblanked), practice, 1
+        )
         doubt = "the plain read-out still reads the codes" if plain.works or plain.doubt else ""
     return replace(
         result,
