@@ -24,7 +24,8 @@ from bodhi_exp.sensitivity.head_data import CocoLabels
 from bodhi_exp.tasks.base import Context
 from bodhi_exp.tasks.train_dtp import train_dtp
 from bodhi_exp.vlm.answers import Answerer
-from bodhi_exp.vlm.base import Dtype, Vlm
+from bodhi_exp.vlm.base import Vlm
+from bodhi_exp.vlm.loading import Dtype
 from bodhi_exp.vlm.smolvlm import SmolVlm
 
 

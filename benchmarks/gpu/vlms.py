@@ -10,7 +10,8 @@ from benchmarks.gpu.results import TOLERANCES, Check, Result, relative_error
 from benchmarks.gpu.workspace import CPU, Workspace
 from bodhi_exp.core.cache import Cache
 from bodhi_exp.pruning.training.teacher import Teacher, importance
-from bodhi_exp.vlm.base import Dtype, Vlm
+from bodhi_exp.vlm.base import Vlm
+from bodhi_exp.vlm.loading import Dtype
 from bodhi_exp.vlm.sequences import Prompt, VisualPrefix
 
 

@@ -19,8 +19,9 @@ from bodhi_exp.core.streams import stream
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.vqa.base import Question
 from bodhi_exp.data.vqa.table import VqaTable
-from bodhi_exp.vlm.base import Dtype, Vlm
+from bodhi_exp.vlm.base import Vlm
 from bodhi_exp.vlm.llava import Llava
+from bodhi_exp.vlm.loading import Dtype
 from bodhi_exp.vlm.smolvlm import SmolVlm
 
 CPU = torch.device("cpu")

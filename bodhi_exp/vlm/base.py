@@ -1,12 +1,10 @@
 """The interface of a vision-language model (VLM): encode an image, then answer from any of its tokens."""
 
-import copy
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
-from typing import Any, ClassVar, Literal, Self, cast
+from typing import Any, ClassVar
 
 import torch
 from PIL import Image
@@ -17,51 +15,37 @@ from bodhi_exp.backbones.encoder import EncodedImage as EncodedImage
 from bodhi_exp.backbones.encoder import framed, model_title
 from bodhi_exp.core.cache import Cache, Entry
 from bodhi_exp.core.code import code_digest, is_ours
-from bodhi_exp.core.constraints import Count, check_fields
+from bodhi_exp.core.constraints import Count
 from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.filling import Filler
 from bodhi_exp.core.geometry import Colour, Grid
-from bodhi_exp.core.hub import loading, settings_folder, weights_digest
 from bodhi_exp.core.identity import attributes_of, describe, digest
 from bodhi_exp.data.pictures import Picture
 from bodhi_exp.vlm.generation import decode_greedily, decode_thinned
 from bodhi_exp.vlm.layout import VISUAL, TokenLayout
-from bodhi_exp.vlm.loading import load_weights
+from bodhi_exp.vlm.loading import LazyModel
 from bodhi_exp.vlm.prompts import PromptEmbedder, PromptTokenizer
 from bodhi_exp.vlm.sequences import IGNORED, Batch, Prompt, Segment, VisualPrefix
 from bodhi_exp.vlm.thinning import run_decoder
 
-Dtype = Literal["float32", "bfloat16", "float16"]
-
-_LOADING = threading.Lock()  # images are read on several threads, and the first of them loads the processor
-
 
 @dataclass(kw_only=True, eq=False)
-class Vlm(ABC):
-    """A frozen vision-language model, whose weights load on first use.
+class Vlm(LazyModel, ABC):
+    """A frozen vision-language model.
 
     Args:
-        name: A Hub name or a folder.
         instruction: Follows every question, to get answers as short as the benchmarks'.
         max_question_tokens: Refuse a longer question.
         batch_size: How many images it encodes at once on a GPU, and how many prompts it teaches a pruner from.
             It answers four times as many, unless a task has its own setting.
     """
 
-    name: str
     instruction: str = ""
-    dtype: Dtype = "float32"
     max_new_tokens: Count = 16
     max_question_tokens: Count = 512
     batch_size: Count = field(default=8, compare=False)
 
-    model_type: ClassVar[str]  # as in the model's config.json
-    later_types: ClassVar[tuple[str, ...]] = ()  # others that the same code serves
     position_axes: ClassVar[int] = 1
-
-    def __post_init__(self) -> None:
-        check_fields(self)
-        self._device = torch.device("cpu")
 
     @property
     def grid(self) -> Grid:
@@ -111,78 +95,6 @@ class Vlm(ABC):
     def width_at(self, cut: int) -> int:
         """Return the channels per position after `cut` decoder layers; with 0, a visual token's."""
         return int(self.config.text_config.hidden_size)
-
-    @classmethod
-    def around(cls, model: Any) -> Self:
-        """Wrap a loaded transformers model. The processor is read from the model's own source."""
-        model = model.get_base_model() if hasattr(model, "get_base_model") else model  # peft adapts in place
-        name = getattr(model, "name_or_path", "")
-        require((name, f"model is a {type(model).__name__} of unknown origin: load it with from_pretrained."))
-        vlm = cls(name=name, dtype=cast(Dtype, str(model.dtype).removeprefix("torch.")))
-        vlm.to(model.device).model = model
-        return vlm
-
-    def unloaded(self) -> Self:
-        """Return a copy with the same settings, which has loaded nothing."""
-        other, kind = copy.copy(self), type(self)
-        for name in [name for name in vars(other) if isinstance(getattr(kind, name, None), cached_property)]:
-            delattr(other, name)
-        return other.to(torch.device("cpu"))
-
-    def to(self, device: torch.device) -> Self:
-        """Move the model to a device, now or when it loads, and return this same object."""
-        self._device = device
-        if "model" in vars(self):
-            self.model.to(device)
-        return self
-
-    @property
-    def device(self) -> torch.device:
-        """The device on which the model runs."""
-        return self._device
-
-    @cached_property
-    def _fingerprint(self) -> str:
-        return weights_digest(self.name)
-
-    def fingerprint(self) -> str:
-        """Identify the stored weights. Adapters that are added in memory do not change it."""
-        return self._fingerprint
-
-    @cached_property
-    def config(self) -> Any:
-        """The model's transformers config, checked to be of a type that this class serves."""
-        from transformers import AutoConfig
-
-        with loading(self.name):
-            config = AutoConfig.from_pretrained(settings_folder(self.name))
-        kinds = self.model_type, *self.later_types
-        if config.model_type not in kinds:
-            problem = f"vlm.name={self.name} is a {config.model_type} model"
-            raise InputError(f"{problem}, and this vlm takes {' or '.join(kinds)}. Change vlm or vlm.name.")
-        return config
-
-    @cached_property
-    def processor(self) -> Any:
-        """The model's transformers processor, which holds its tokenizer and its image preprocessing."""
-        from transformers import AutoProcessor
-
-        with loading(self.name):
-            return AutoProcessor.from_pretrained(settings_folder(self.name))
-
-    @cached_property
-    def model(self) -> Any:
-        """The stock transformers model."""
-        from transformers import AutoModelForImageTextToText
-
-        model = load_weights(AutoModelForImageTextToText, self.name, self.dtype, config=self.config)
-        return model.to(self._device)
-
-    def load(self, *, weights: bool = True) -> None:
-        """Load the model now, and not at its first use. One of another kind is refused by its config."""
-        with _LOADING:
-            for part in ("config", "processor", "model") if weights else ("config", "processor"):
-                getattr(self, part)
 
     @property
     def decoder(self) -> Any:

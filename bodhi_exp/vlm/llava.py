@@ -11,8 +11,9 @@ from torch import Tensor
 from bodhi_exp.core.cache import Entry
 from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.geometry import Colour, Grid, to_square
-from bodhi_exp.vlm.base import Dtype, EncodedImage, Vlm
+from bodhi_exp.vlm.base import EncodedImage, Vlm
 from bodhi_exp.vlm.heads import recorded_heads
+from bodhi_exp.vlm.loading import Dtype
 
 Aspect = Literal["pad", "stretch"]
 

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from bodhi_exp.core.constraints import Count
 from bodhi_exp.core.errors import InputError, require
 from bodhi_exp.core.geometry import Grid
-from bodhi_exp.vlm.base import Dtype, EncodedImage, Vlm
+from bodhi_exp.vlm.base import EncodedImage, Vlm
 from bodhi_exp.vlm.heads import received_attention
 from bodhi_exp.vlm.layout import VISUAL, TokenLayout
+from bodhi_exp.vlm.loading import Dtype
 from bodhi_exp.vlm.prompts import chat_prompt
 
 

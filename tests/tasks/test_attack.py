@@ -107,7 +107,7 @@ def test_inversion_takes_a_layer_of_a_backbone(run_task, small, model_folder):
     ],
 )
 def test_what_makes_no_sense_is_refused_with_the_reason(run_task, small, monkeypatch, options, said):
-    monkeypatch.setattr("bodhi_exp.vlm.base.load_weights", None)
+    monkeypatch.setattr("bodhi_exp.vlm.loading.load_weights", None)
     result = run_task("task=attack", *small, *options)
     assert result.status == 2 and said in result.output
 

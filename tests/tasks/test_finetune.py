@@ -4,7 +4,7 @@ import torch
 from safetensors.torch import load_file
 
 from bodhi_exp.training.members import read_members
-from bodhi_exp.vlm import base, layers
+from bodhi_exp.vlm import layers, loading
 from tests.training.small import on_disk, questions
 
 BARELY_SCORED = ["task.round_questions=0", "task.test_loss=false", "vlm.max_new_tokens=1"]
@@ -130,7 +130,7 @@ def test_a_sweep_gives_each_option_the_settings_that_it_has(bodhi, small):
     ],
 )
 def test_mistakes_are_refused_before_a_model_loads(run_task, small, monkeypatch, options, said):
-    for module in (base, layers):
+    for module in (loading, layers):
         monkeypatch.setattr(module, "load_weights", None)
     result = run_task(*small, *options)
     assert result.status == 2 and said in result.output

@@ -61,6 +61,6 @@ def test_the_users_questions_stay_text_and_stay_private(run_task, small):
     ],
 )
 def test_what_makes_no_sense_is_refused_before_a_model_is_loaded(run_task, small, monkeypatch, options, said):
-    monkeypatch.setattr("bodhi_exp.vlm.base.load_weights", None)
+    monkeypatch.setattr("bodhi_exp.vlm.loading.load_weights", None)
     result = run_task("task=attack", *small, *options)
     assert result.status == 2 and said in result.output
