@@ -22,7 +22,7 @@ _VALUE_LETTERS = 9
 
 
 @dataclass(frozen=True)
-class View:
+class SavedView:
     """Which runs the dashboard's table shows, as a search `condition`, and its `columns` with their widths."""
 
     name: str
@@ -44,7 +44,7 @@ class View:
         return json.dumps({"name": self.name, "createdAt": milliseconds(), "state": json.dumps(state)})
 
 
-def _view(store: Store, run: Any, sweep: Sweep) -> View:
+def _view(store: Store, run: Any, sweep: Sweep) -> SavedView:
     members = f"tags.`bodhi.comparison` = '{run.data.tags.get('bodhi.record')}'"
     if store.search(members):  # the rows of a frontier from the first two releases have no runs
         sweep = sweep.by_row
@@ -62,19 +62,18 @@ def _view(store: Store, run: Any, sweep: Sweep) -> View:
         f"{kind}.`{safe_key(name)}`": _MARGIN + _PIXELS * max(len(name), letters)
         for kind, name, letters in columns
     }
-    return View(f"Latest: {run.info.run_name}", f"{members} and {_CURRENT}", widths)
+    return SavedView(f"Latest: {run.info.run_name}", f"{members} and {_CURRENT}", widths)
 
 
-def latest_view(store: Store) -> View | None:
+def latest_view(store: Store) -> SavedView | None:
     """Return the view of the newest sweep or comparison that has a result, if there is one."""
     sweeps = store.search("tags.`bodhi.kind` = 'sweep'")
     compared = store.search(
         "tags.`bodhi.rows` IS NOT NULL and tags.`mlflow.parentRunId` IS NULL and attributes.status = 'FINISHED'"
     )
     for run in sorted([*sweeps, *compared], key=lambda run: -run.info.start_time):
-        with suppress(
-            InputError
-        ):  # its files may be another user's, or a search may not have listed its cells yet
+        # Its files may be another user's, or a search may not have listed its cells yet.
+        with suppress(InputError):
             sweep = (sweep_of_one if "bodhi.rows" in run.data.tags else sweep_in_store)(store, run)
             if sweep.unfinished < len(sweep.cells):
                 return _view(store, run, sweep)

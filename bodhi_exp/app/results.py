@@ -177,8 +177,8 @@ def _runs(top: Path) -> list[_Run]:
 def _typed(text: str) -> Any:
     for kind in (int, float):
         with suppress(ValueError):
-            if str(number := kind(text)) == text:
-                return number
+            if str(kind(text)) == text:
+                return kind(text)
     return _WORDS.get(text, text)
 
 

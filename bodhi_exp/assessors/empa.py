@@ -143,8 +143,10 @@ class Empa(Checked):
             notes.append(f"EM had not converged after {self.max_iter} iterations in {', '.join(unfinished)}.")
         overall = figures.get(_OVERALL) or figures[next(iter(usable))]
         metrics = {**overall, "bas_p_value": p}
-        if evidence.shortfall_at and isinstance(reference := evidence.reference, AdditiveReference):
-            search = partial(self._smallest_shortfall, reference, spaces, nulls, evidence.shortfall_at)
+        if evidence.shortfall_at and isinstance(evidence.reference, AdditiveReference):
+            search = partial(
+                self._smallest_shortfall, evidence.reference, spaces, nulls, evidence.shortfall_at
+            )
             metrics["empa_shortfall"] = evidence.once((self, "shortfall"), search)
         return Assessment(metrics, {name: figures[name] for name in usable}, notes)
 

@@ -114,7 +114,8 @@ class Photographs:
         return list(kept.values())
 
     def _target(self, photo: Photo, region: Any, mechanism: Mechanism, site: Site) -> Target:
-        if isinstance(dataset := self.dataset, ImagePairs):
+        dataset = self.dataset
+        if isinstance(dataset, ImagePairs):
             return Target(photo, region, lambda _: dataset.perturbed(photo))
         return Target(photo, region, lambda picture: perturb(picture, region, mechanism, site))
 

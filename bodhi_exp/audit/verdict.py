@@ -142,7 +142,9 @@ def _verdict(causes: Sequence[Test]) -> str:
         return "mismatch"
     if any(test.too_little for test in causes):
         return "under_noised"
-    return "mismatch" if "clamping" in checks else "over_noised" if checks else "consistent"
+    if "clamping" in checks:
+        return "mismatch"
+    return "over_noised" if checks else "consistent"
 
 
 def _notes(tallies: Sequence[LayerTally]) -> list[str]:

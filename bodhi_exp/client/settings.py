@@ -38,9 +38,8 @@ def settings_of(**components: Any) -> dict[str, Any]:
         else:
             own = getattr(part, "__dict__", {})
         for key, value in own.items():
-            if isinstance(part, Redaction) and dataclasses.is_dataclass(
-                value
-            ):  # a model, or another redaction
+            # A redaction may hold a model, or another redaction.
+            if isinstance(part, Redaction) and dataclasses.is_dataclass(value):
                 flat |= settings_of(**{f"{name}.{key}": value})
             elif key not in _PLACES and not key.startswith("_"):
                 flat[f"{name}.{key}"] = value

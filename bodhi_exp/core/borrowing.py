@@ -104,7 +104,8 @@ def _callers() -> Iterator[nn.Module]:
     """Yield the modules whose methods are running. No hook sees a call such as `model.forward_features(x)`."""
     frame = inspect.currentframe()
     while frame:
-        if isinstance(owner := frame.f_locals.get("self"), nn.Module):
+        owner = frame.f_locals.get("self")
+        if isinstance(owner, nn.Module):
             yield owner
         frame = frame.f_back
 

@@ -79,8 +79,9 @@ class Cache:
         if self.folder is None:
             read = self._spilled.get((kind, key))
             return self._remember(kind, key, read()) if read else None
+        path = self.folder / kind / f"{key}.safetensors"
         try:
-            entry, header = read_tensors(path := self.folder / kind / f"{key}.safetensors")
+            entry, header = read_tensors(path)
         except TensorFileError:
             return None
         if (header.get("format"), header.get("key")) != (FORMAT, key) or "layout" not in header:
@@ -132,7 +133,8 @@ class Cache:
         if self.folder is None:
             yield
             return
-        (folder := self.folder / ".locks").mkdir(parents=True, exist_ok=True)
+        folder = self.folder / ".locks"
+        folder.mkdir(parents=True, exist_ok=True)
         # Without a timeout, filelock takes waiting for another of our threads for a deadlock.
         with FileLock(folder / f"{key[:2]}.lock", timeout=sys.maxsize, thread_local=False):
             yield

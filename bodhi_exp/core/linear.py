@@ -44,7 +44,8 @@ class PrincipalComponents:
     @classmethod
     def of(cls, tokens: Tensor, components: int) -> "PrincipalComponents":
         """Fit at most `components` axes to tokens of shape (n, width)."""
-        mean, spread = moments(wide := tokens.double())
+        wide = tokens.double()
+        mean, spread = moments(wide)
         axes, variances = principal_axes((wide - mean) / spread, components)
         return cls(mean, axes / spread[:, None], variances.clamp(min=1e-12).sqrt().float())
 

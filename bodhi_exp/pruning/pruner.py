@@ -73,7 +73,8 @@ def prune(policy: Policy, view: View, selection: Selection | None = None) -> Pru
         tokens = replace(view, picture=Picture.of(blank(view.picture.load(), mask, grid))).encoded.tokens
     rows, sent = _rows(selection, tokens), mask if selection.mixing is None else selection.mixing.any(dim=0)
     is_whole = bool(mask.all()) and selection.rows is None
-    if is_whole and len(overview := view.encoded.overview):
+    overview = view.encoded.overview
+    if is_whole and len(overview):
         rows = Rows(torch.cat([overview, rows.tokens]), torch.arange(-len(overview), len(mask)))
     if policy.keep_positions or is_whole:
         # A mask says nothing of the order. A class token comes first, one position before the first cell.

@@ -46,7 +46,8 @@ def greedy_volume(vectors: Tensor, bonus: Tensor, count: int) -> Tensor:
     factor = np.zeros((count, len(gram)))
     chosen = []
     for step in range(count):
-        chosen.append(best := int((extra + 0.5 * np.log(np.maximum(squared, spanned))).argmax()))
+        best = int((extra + 0.5 * np.log(np.maximum(squared, spanned))).argmax())
+        chosen.append(best)
         extra[best] = -np.inf
         if squared[best] > spanned:
             factor[step] = (gram[best] - factor[:step, best] @ factor[:step]) / np.sqrt(squared[best])
@@ -78,7 +79,8 @@ def representative_top(scores: Tensor, tokens: Tensor, count: int, diversity: fl
     for _ in range(count):
         squared = residual.diagonal()
         explained = np.einsum("i,ij,ij->j", weights, residual, residual) / np.maximum(squared, spanned)
-        chosen.append(best := int((bonus + np.log(np.maximum(explained, spanned))).argmax()))
+        best = int((bonus + np.log(np.maximum(explained, spanned))).argmax())
+        chosen.append(best)
         bonus[best] = -np.inf
         if squared[best] > spanned:
             residual -= np.outer(residual[best], residual[best] / squared[best])

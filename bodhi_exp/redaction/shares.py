@@ -29,7 +29,8 @@ def redaction_shares(
     distinct = list({content_of(photo): photo for photo in photos}.values())
     for photo in track(distinct, "Redacting", len(distinct)):
         width, height = photo.upright_size()
-        blanked.append((grey := painted(redaction.boxes(Picture.of(photo), cache), (height, width))).mean())
+        grey = painted(redaction.boxes(Picture.of(photo), cache), (height, width))
+        blanked.append(grey.mean())
         if (mask := photo.mask(concepts)) is not None and mask.any():
             annotated.append(mask.mean())
             left.append((mask & ~grey).mean())

@@ -134,7 +134,8 @@ def attacks_on(
 
 def assess(seen: Gathered, assessor: Assessor, probe: float | None, alpha: float) -> AuditResult:
     """Return the verdict and the assessor's figures. With `probe`, also assess the noise scaled by that."""
-    result = seen.auditor.result(assessor, evidence := seen.evidence)
+    evidence = seen.evidence
+    result = seen.auditor.result(assessor, evidence)
     if probe is None or evidence is None:
         return result
     weaker = {name: Vectors(v.clean, v.clean.lerp(v.observed, probe)) for name, v in evidence.layers.items()}

@@ -51,7 +51,7 @@ def write_members(
 
 def read_members(adapter: Path) -> Members:
     """Read the list of the run that made an adapter. For one client's adapter, only its questions count."""
-    files = [file for folder in adapter.resolve().parents[:2] if (file := folder / FILE).is_file()]
+    files = [folder / FILE for folder in adapter.resolve().parents[:2] if (folder / FILE).is_file()]
     advice = "give the folder of its task=finetune run"
     require((files, f"The adapter in {adapter} has no {FILE} beside it: {advice}."))
     stored = FORMAT.read(files[0])

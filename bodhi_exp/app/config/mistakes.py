@@ -48,7 +48,8 @@ def compose_leniently(compose: Compose, overrides: Sequence[str]) -> tuple[DictC
 
 
 def _is_group(override: str) -> bool:
-    return bool(set(key := key_of(override)) & set("/@")) or (CONF / key).is_dir()
+    key = key_of(override)
+    return "/" in key or "@" in key or (CONF / key).is_dir()
 
 
 def _explain(override: str, error: Exception, config: DictConfig) -> str:

@@ -58,7 +58,9 @@ def show(value: Any) -> str:
     """Return a setting as it is typed on the command line, without quotes."""
     if isinstance(value, list):
         return f"[{','.join(map(show, value))}]"
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    if value is None:
+        return "null"
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def values_of(overrides: Sequence[str]) -> dict[str, str]:

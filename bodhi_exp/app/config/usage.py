@@ -17,7 +17,8 @@ _REFERENCE = re.compile(r"\$\{\s*(?:oc\.(?:select|dict\.\w+|deprecated):\s*'?)?(
 def references(name: str, value: Any) -> Iterator[str]:
     """Yield the settings to which a setting's interpolations refer."""
     if "${" in (text := str(value)):
-        yield from ["size"] * ("${sized" in text)
+        if "${sized" in text:
+            yield "size"
         for dots, path in _REFERENCE.findall(text):
             yield ".".join([*(name.split(".")[: -len(dots)] if dots else ()), path])
 
@@ -44,16 +45,17 @@ class Usage:
         pending = [name for name in settings if name.partition(".")[0] in taken and not within(name, *idle)]
         used = set(pending)
         while pending:
-            for target in references(name := pending.pop(), settings[name]):
+            name = pending.pop()
+            for target in references(name, settings[name]):
                 reached = {n for n in settings if within(n, target) or within(target, n)} - used
                 used |= reached
                 pending += reached
         unused = dict(idle)
         for name, value in settings.items():
             for target in references(name, value):
-                for parent in (parent for parent in idle if within(name, parent)):
-                    if target not in unused or idle[parent].misleads:
-                        unused[target] = idle[parent]
+                for parent, why in idle.items():
+                    if within(name, parent) and (target not in unused or why.misleads):
+                        unused[target] = why
         return cls(frozenset(used), unused, Unused(f"task={task} does not take it"))
 
     def uses(self, name: str) -> bool:
@@ -79,7 +81,7 @@ def complaints(
         reasons = [usage.why_not(name) for usage in usages]
         reason = next((one for one in reasons if one.misleads), reasons[0])
         varies = name in swept
-        alike = " The cells that differ only in it will be equal." * varies
+        alike = " The cells that differ only in it will be equal." if varies else ""
         if reason.misleads or (varies and reason.misleads_if_swept):
             errors.append(f"{name} would do nothing: {reason.text}.")
         else:

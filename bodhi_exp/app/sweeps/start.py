@@ -27,7 +27,7 @@ from bodhi_exp.core.torchrun import torchrun_rank
 
 def _with_best(options: Summary, objective: Any, folder: Path) -> Summary:
     """Lead the summary with the objective, and with the best trial if the sweeper names one."""
-    names = [] if objective is None else [objective] if isinstance(objective, str) else list(objective)
+    names = [objective] if isinstance(objective, str) else list(objective or ())
     options = replace(options, metrics=list(dict.fromkeys([*names, *options.metrics])))
     results = folder / "optimization_results.yaml"
     found = read_config(results) if results.is_file() else {}

@@ -56,7 +56,8 @@ def likely_cause(count: ErrorCounts, looks: Sequence[Look], excess: float, *, pu
         if count.false_negatives < count.trials / 2:
             return "the same outputs come again, so a seed is fixed"
         return "some outputs get no noise, or repeat"
-    if (silent := ((variances == 0) & (own.moments.gap != 0)).nonzero()).numel():
+    silent = ((variances == 0) & (own.moments.gap != 0)).nonzero()
+    if silent.numel():
         return f"output value {int(silent[0])} gets no noise"
     if totals.max() > 1.5 * totals.min():
         return "the size of the noise depends on the input"

@@ -45,7 +45,8 @@ def differs_alone(sampler: OutputSampler, value: Tensor) -> bool:
         alone = replace(sampler, layout=BatchLayout()).draw(value, _SINGLE_CALLS)
     except REFUSALS:  # as batch normalisation does
         return False
-    if alone.shape != (batched := sampler.draw(value, _SINGLE_CALLS)).shape:
+    batched = sampler.draw(value, _SINGLE_CALLS)
+    if alone.shape != batched.shape:
         return False
     moments = Moments.of(alone, batched)
     spreads, squares = moments.variances.sum(dim=1), moments.strength.square()

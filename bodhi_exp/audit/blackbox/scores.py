@@ -86,9 +86,12 @@ def _repeats(first: Tensor, second: Tensor, columns: Tensor) -> ScoreFunction:
         return (bits * weights[: bits.shape[1]]).sum(dim=1)
 
     known = hashes(first), hashes(second)
-    return lambda outputs: (
-        torch.isin(codes := hashes(outputs), known[1]).float() - torch.isin(codes, known[0]).float()
-    )
+
+    def score(outputs: Tensor) -> Tensor:
+        codes = hashes(outputs)
+        return torch.isin(codes, known[1]).float() - torch.isin(codes, known[0]).float()
+
+    return score
 
 
 def _not_finite(first: Tensor, second: Tensor) -> ScoreFunction:

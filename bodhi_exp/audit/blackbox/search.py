@@ -98,7 +98,8 @@ def run_game(
         sampler, search = replace(sampler, layout=layout), int(_SEARCH_SHARE * trials)
         looks, refused = screen(sampler, pairs, search)
     elif differs_alone(sampler, inputs[-1]):
-        others = screen(alone := replace(sampler, layout=BatchLayout()), pairs, search)
+        alone = replace(sampler, layout=BatchLayout())
+        others = screen(alone, pairs, search)
         if _promise(others[0], aims[0]) > _promise(looks, aims[0]):
             sampler, (looks, refused) = alone, others
     closer = [look(sampler, pair, search, aims, thorough=True) for pair in _finalists(looks, aims[0])]

@@ -32,7 +32,11 @@ class Extreme:
         level = float(observed.min() if self.sign > 0 else -observed.max())
         if level < self.level:
             self.level, self.held, self.moved, self.beside = level, 0, 0, 0
-        if level == self.level and (held := np.count_nonzero(there := observed == self.sign * level)) > 1:
+        if level != self.level:
+            return
+        there = observed == self.sign * level
+        held = np.count_nonzero(there)
+        if held > 1:
             step = max(step, float(spacing(np.array([level]), precision)[0]))
             self.held += int(held)
             self.moved += int(np.count_nonzero(np.abs(base[there] - self.sign * level) > step))

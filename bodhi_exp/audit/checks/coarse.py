@@ -26,7 +26,8 @@ class CoarseSample:
         early = self._kept + np.arange(len(origins)) < FIRST_VECTORS
         opening = np.diff(origins[:, 0], prepend=-1) > 0
         rows = np.flatnonzero((early | opening) & (counts >= _NARROWEST))
-        if len(rows := rows[: FIRST_VECTORS + LATER_IMAGES - self._kept]):
+        rows = rows[: FIRST_VECTORS + LATER_IMAGES - self._kept]
+        if len(rows):
             self._parts.append((residuals[rows, :_WIDEST], counts[rows], origins[rows]))
             self._kept += len(rows)
 

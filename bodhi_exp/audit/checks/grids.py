@@ -58,9 +58,10 @@ def _steps(rows: Floats, eps: float) -> Floats:
 
 
 def _of_rows(rows: Floats, eps: float) -> Floats | None:
-    if (_steps(rows[:_FIRST_LOOK], eps) > 0).mean() > 0.5 and ((steps := _steps(rows, eps)) > 0).mean() > 0.5:
-        return np.where(steps > 0, steps, steps.max())
-    return None
+    if not (_steps(rows[:_FIRST_LOOK], eps) > 0).mean() > 0.5:
+        return None
+    steps = _steps(rows, eps)
+    return np.where(steps > 0, steps, steps.max()) if (steps > 0).mean() > 0.5 else None
 
 
 def detect_grid(values: Floats, eps: float = 0.0) -> Floats | None:

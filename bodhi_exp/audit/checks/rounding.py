@@ -79,7 +79,8 @@ class Rounding:
             stretch
         )
         if widest < NEGLIGIBLE_GAP:
-            return cls(gap := np.float32(max(widest, _GENERATOR_GAP)), gap)
+            gap = np.float32(max(widest, _GENERATOR_GAP))
+            return cls(gap, gap)
         at_clean = spacing(base, precision)
         live = at_clean < _ERASING_GAP * scale
         on_grid: Any = np.False_

@@ -62,7 +62,8 @@ def _local(tally: LayerTally, scope: str, numbers: Any, totals: Totals) -> Test:
         else np.array([p.argmin()])
     )
     index = named[ratios[named].argmin()]
-    uneven = _is_weaker(law, weakest := totals.at([index]), tally.ratio, len(numbers))
+    weakest = totals.at([index])
+    uneven = _is_weaker(law, weakest, tally.ratio, len(numbers))
     named = named[ratios[named] < (ratios[index] + tally.ratio) / 2] if uneven else named
     where = f"on {name_several(scope, numbers[named])} in layer {tally.name}"
     test = replace(_test(scope, tally.name, float(p.min()), totals.at(named), law, where), uneven=uneven)

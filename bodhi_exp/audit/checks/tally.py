@@ -38,7 +38,8 @@ class Suspects:
 
     def add(self, p: Floats, effect: Floats, origins: Ints) -> None:
         """Take each vector's p-value, effect and origin, and keep the most suspect so far."""
-        if (notable := p < 0.01).any():
+        notable = p < 0.01
+        if notable.any():
             rows = np.vstack([self.rows, np.column_stack([p[notable], effect[notable], origins[notable]])])
             self.rows = rows[np.lexsort((rows[:, 1], rows[:, 0]))[:_SUSPECTS_KEPT]]
 

@@ -89,7 +89,8 @@ class Places:
     @property
     def found(self) -> tuple[Any, Totals]:
         """The numbers of the places that have values, and their sums."""
-        count, energy, square_gaps = self._sums[:, numbers := np.flatnonzero(self._sums[0])]
+        numbers = np.flatnonzero(self._sums[0])
+        count, energy, square_gaps = self._sums[:, numbers]
         return numbers, Totals(count, energy, 0, 0, square_gaps, 0, 0)
 
 
