@@ -16,7 +16,7 @@ from bodhi_exp.app.summary import sweep_in_folder
 from bodhi_exp.core.errors import InputError, one_of, require
 from bodhi_exp.core.files import existing_folder
 from bodhi_exp.core.progress import console
-from bodhi_exp.reporting.reproduction import Study, comparison, reproduction_page
+from bodhi_exp.reporting.reproduction import PresetResult, comparison, reproduction_page
 from bodhi_exp.reporting.tables import to_latex, to_markdown
 from bodhi_exp.tasks.base import Context, Outcome, Task
 
@@ -116,7 +116,7 @@ class reproduce(Task):
                     console.print(f"{name} was not run: {problem}")
                     failed.append(name)
             studies.append(
-                Study(name, options.title or name, options.reason or "", options.paper, sweep, problem)
+                PresetResult(name, options.title or name, options.reason or "", options.paper, sweep, problem)
             )
         table = comparison(studies)
         texts = {"reproduction.md": to_markdown(table), "reproduction.tex": to_latex(table)}

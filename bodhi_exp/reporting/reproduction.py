@@ -17,7 +17,7 @@ _COLUMNS = ["preset", "figure", "paper", "ours", "ran with"]
 
 
 @dataclass(frozen=True)
-class Study:
+class PresetResult:
     """One preset's results, and the `paper`'s figures for it. Without a `sweep`, `problem` says why."""
 
     name: str
@@ -33,53 +33,55 @@ def _matching(sweep: Sweep, where: Mapping[str, Any]) -> list[CellResult]:
     wanted = {
         key: list(map(str, value if isinstance(value, list) else [value])) for key, value in where.items()
     }
-    finished = [cell for cell in sweep.cells if cell.status == "FINISHED"]
-    return [
-        c
-        for c in finished
-        if all({**c.setup, **c.varied}.get(key) in values for key, values in wanted.items())
-    ]
+    matching = []
+    for cell in sweep.cells:
+        settings = {**cell.setup, **cell.varied}
+        if cell.status == "FINISHED" and all(settings.get(key) in values for key, values in wanted.items()):
+            matching.append(cell)
+    return matching
 
 
-def _row(study: Study, entry: Mapping[str, Any]) -> list[str]:
-    cells = _matching(study.sweep, entry.get("where", {})) if study.sweep else []
+def _row(preset: PresetResult, entry: Mapping[str, Any]) -> list[str]:
+    cells = _matching(preset.sweep, entry.get("where", {})) if preset.sweep else []
     runs = [cell.metrics for cell in cells if entry["metric"] in cell.metrics]
-    used = ", ".join(
-        dict.fromkeys(v for c in cells for k, v in c.setup.items() if k in ("backbone", "vlm", "dataset"))
-    )
+    used = []
+    for cell in cells:
+        used += [value for key, value in cell.setup.items() if key in ("backbone", "vlm", "dataset")]
     if not runs:
         ours = "undefined" if cells else "not run"
     elif "about" in entry:
         ours = f"{fmean((run[entry['metric']] - run[entry['about']]) ** 2 for run in runs) ** 0.5:.2g}"
     else:
         ours = Spread.of(runs, entry["metric"]).with_deviation()
-    return [study.name, entry["label"], str(entry["value"]), ours, used]
+    return [preset.name, entry["label"], str(entry["value"]), ours, ", ".join(dict.fromkeys(used))]
 
 
-def comparison(studies: Sequence[Study]) -> pd.DataFrame:
+def comparison(presets: Sequence[PresetResult]) -> pd.DataFrame:
     """Return a row for each published figure: the paper's value, ours, and what ours ran with."""
-    return pd.DataFrame([_row(study, entry) for study in studies for entry in study.paper], columns=_COLUMNS)
+    return pd.DataFrame(
+        [_row(preset, entry) for preset in presets for entry in preset.paper], columns=_COLUMNS
+    )
 
 
-def reproduction_page(studies: Sequence[Study], size: str) -> Page:
+def reproduction_page(presets: Sequence[PresetResult], size: str) -> Page:
     """Return the report of `make reproduce`, with a section for each preset that was asked for."""
-    blocks: list[Block] = [Table("reproduction", "", comparison(studies))]
-    for study in studies:
-        if study.sweep is None:
-            blocks.append(Text(study.title, ["Not run."]))
-            blocks.append(Text("Why", [study.problem], private=True))
+    blocks: list[Block] = [Table("reproduction", "", comparison(presets))]
+    for preset in presets:
+        if preset.sweep is None:
+            blocks.append(Text(preset.title, ["Not run."]))
+            blocks.append(Text("Why", [preset.problem], private=True))
         else:
-            said = [study.sweep.progress, *verdicts(study.sweep), study.sweep.note]
-            blocks.append(Text(study.title, [*filter(None, said), study.reason]))
-        if study.paper:
+            said = [preset.sweep.progress, *verdicts(preset.sweep), preset.sweep.note]
+            blocks.append(Text(preset.title, [*filter(None, said), preset.reason]))
+        if preset.paper:
             blocks.append(
-                Table(study.name, "The paper's and ours", comparison([study]).drop(columns="preset"))
+                Table(preset.name, "The paper's and ours", comparison([preset]).drop(columns="preset"))
             )
-        elif study.sweep:
+        elif preset.sweep:
             blocks += [
-                replace(chart, name=f"{study.name}_{chart.name}") for chart in sweep_charts(study.sweep)
+                replace(chart, name=f"{preset.name}_{chart.name}") for chart in sweep_charts(preset.sweep)
             ]
-    missing = [study.name for study in studies if study.sweep is None or study.sweep.unfinished]
+    missing = [preset.name for preset in presets if preset.sweep is None or preset.sweep.unfinished]
     lead = [
         f"Presets at size={size}. Ours are means ± standard deviations over seeds. Wherever a model or a data set "
         "is not the paper's it is a stand-in, and the two figures are not expected to agree.",
