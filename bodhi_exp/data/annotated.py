@@ -55,13 +55,10 @@ class AnnotatedSource(PhotoSource):
     def _concepts(self) -> Collection[str]:
         """Return every name that can be a concept."""
 
+    @property
     @abstractmethod
-    def _find_unlisted(self) -> list[str]:
-        """Return the pictures that lie among the split's own, and are no part of it."""
-
-    @cached_property
     def _unlisted(self) -> list[str]:
-        return self._find_unlisted()
+        """The pictures that lie among the split's own, and are no part of it."""
 
     def photos(self) -> list[Photo]:
         photos = super().photos()
@@ -75,9 +72,8 @@ class AnnotatedSource(PhotoSource):
             require_known(concepts, self._concepts(), f"This {type(self).__name__.upper()} data set", remedy)
 
     def counts(self) -> dict[str, int]:
-        regions = [
-            region for photo in self.photos() if photo.annotation for region in photo.annotation.regions
-        ]
+        annotations = [photo.annotation for photo in self.photos() if photo.annotation]
+        regions = [region for annotation in annotations for region in annotation.regions]
         boxes = sum(region.outline is None for region in regions) if self.regions == "masks" else 0
         return {**super().counts(), "images_unlisted": len(self._unlisted), "box_fallbacks": boxes}
 
@@ -99,6 +95,7 @@ class AnnotatedSource(PhotoSource):
             require((self.split in splits, f"{self._root} has no split '{self.split}'. {advice}"))
             return self.split
         for pattern in _USUAL_SPLITS:
-            if len(matches := [name for name in splits if re.fullmatch(pattern, name, re.IGNORECASE)]) == 1:
+            matches = [name for name in splits if re.fullmatch(pattern, name, re.IGNORECASE)]
+            if len(matches) == 1:
                 return matches[0]
         raise InputError(f"{self._root} has several splits. {advice}")

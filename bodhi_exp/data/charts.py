@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw
 from bodhi_exp.core.geometry import Grid
 from bodhi_exp.core.identity import digest
 from bodhi_exp.core.rows import SQUARE
-from bodhi_exp.data.lettering import FONTS, font_of
+from bodhi_exp.data.lettering import font_of, random_font_and_colours
 from bodhi_exp.data.photos import Photo
 
 HEIGHTS = (8 / 224, 12 / 224, 18 / 224, 26 / 224)  # of the digits' ink, as shares of the shorter side
@@ -61,6 +61,11 @@ class Place:
         right = self.left + DIGITS * self.advance + 2 * _MARGIN * self.span
         return self.left, self.top, right, self.top + self.height + 2 * _MARGIN * self.height
 
+    def box_in_pixels(self, width: int, height: int) -> tuple[int, int, int, int]:
+        """Return `box` in a picture of this size."""
+        left, top, right, bottom = self.box
+        return round(left * width), round(top * height), round(right * width), round(bottom * height)
+
     def centres(self) -> NDArray[np.float64]:
         """Return the middle of each digit as x and y, shape (digits, 2)."""
         across = self.left + _MARGIN * self.span + (np.arange(DIGITS) + 0.5) * self.advance
@@ -94,12 +99,12 @@ def _code(
     rng: np.random.Generator, row: int, top: float, lefts: tuple[float, float], stretch: Stretch
 ) -> PrintedCode:
     """Return a random code, whose left edge lies in a range, as far as it then fits the picture."""
-    font, (ink, ground) = str(rng.choice(FONTS)), rng.integers([[0], [215]], [[70], [256]], (2, 3))
+    font, ink, ground = random_font_and_colours(rng)
     advance = HEIGHTS[row] * stretch[1] * _glyphs(font)[0].width / _GLYPH_HEIGHT
     room = 1 - Place(row, 0, 0, advance, stretch).box[2]
     place = Place(row, rng.uniform(lefts[0], max(lefts[0], min(lefts[1], room))), top, advance, stretch)
     text = "".join(map(str, rng.integers(10, size=DIGITS)))
-    return PrintedCode(text, place, font, tuple(ink.tolist()), tuple(ground.tolist()))
+    return PrintedCode(text, place, font, ink, ground)
 
 
 def standard_chart(rng: np.random.Generator, frame: Grid = SQUARE) -> list[PrintedCode]:
@@ -136,9 +141,7 @@ def printed(scene: Image.Image, codes: Sequence[PrintedCode]) -> Image.Image:
         ink = Image.new("L", (DIGITS * glyphs[0].width + 2 * margin, glyphs[0].height))
         for number, digit in enumerate(code.text):
             ink.paste(glyphs[int(digit)], (margin + number * glyphs[0].width, 0))
-        left, top, right, bottom = (
-            round(edge * side) for edge, side in zip(code.place.box, scene.size * 2, strict=True)
-        )
+        left, top, right, bottom = code.place.box_in_pixels(*scene.size)
         size = max(1, right - left), max(1, bottom - top)
         box = left, top, left + size[0], top + size[1]
         picture.paste(code.ground, box)
@@ -150,9 +153,7 @@ def covered(codes: Sequence[PrintedCode], size: tuple[int, int]) -> NDArray[np.b
     """Return the pixels that lie under the codes' grounds, in a picture of this width and height."""
     mask = np.zeros(size[::-1], dtype=bool)
     for code in codes:
-        left, top, right, bottom = (
-            round(edge * side) for edge, side in zip(code.place.box, size * 2, strict=True)
-        )
+        left, top, right, bottom = code.place.box_in_pixels(*size)
         mask[top:bottom, left:right] = True
     return mask
 

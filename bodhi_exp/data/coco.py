@@ -15,7 +15,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from bodhi_exp.core.concepts import plain
 from bodhi_exp.core.errors import InputError, some
@@ -42,6 +42,12 @@ _LAYOUTS = (
 _PROBES = 20  # images that are looked for, to tell where they all are
 
 
+class _Contents(NamedTuple):
+    photos: list[Photo]
+    categories: Categories
+    folder: Path  # of the images
+
+
 @dataclass(frozen=True, kw_only=True)
 class Coco(AnnotatedSource):
     """Reads a COCO file and its images. `annotations` names the file, and `images` their folder."""
@@ -55,7 +61,7 @@ class Coco(AnnotatedSource):
         return {}
 
     def listing(self) -> list[Photo]:
-        return self._contents[0]
+        return self._contents.photos
 
     def photos(self) -> list[Photo]:
         try:
@@ -67,13 +73,17 @@ class Coco(AnnotatedSource):
 
     def check_concepts(self, concepts: Sequence[str]) -> None:
         super().check_concepts(concepts)
-        for concept in map(plain, concepts if self.regions != "none" else ()):
-            if children := [name for name, line in self._contents[1].ancestors.items() if concept in line]:
+        if self.regions == "none":
+            return
+        for concept in map(plain, concepts):
+            children = [name for name, line in self._contents.categories.ancestors.items() if concept in line]
+            if children:
                 warn_once(
                     f"'{concept}' is a supercategory in this data set, so it covers {some(children, 12)}."
                 )
 
-    def _find_unlisted(self) -> list[str]:
+    @cached_property
+    def _unlisted(self) -> list[str]:
         photos, _, folder = self._contents
         tops = {photo.name.partition("/")[0] if "/" in photo.name else "" for photo in photos} - {".."}
         # The root also holds other splits, and previews with the objects drawn in.
@@ -81,10 +91,10 @@ class Coco(AnnotatedSource):
         return unlisted_images(folders, (folder / photo.name for photo in photos))
 
     def _concepts(self) -> Collection[str]:
-        return self._contents[1].labels | self._contents[1].parents
+        return self._contents.categories.labels | self._contents.categories.parents
 
     @cached_property
-    def _contents(self) -> tuple[list[Photo], Categories, Path]:
+    def _contents(self) -> _Contents:
         if self.annotations is not None:
             file = self._located("annotations", self.annotations, "file")
             split = self.split or file.stem.removeprefix("instances_")
@@ -94,7 +104,8 @@ class Coco(AnnotatedSource):
                 raise InputError(
                     f"{self._root} has no COCO file, such as annotations/instances_*.json. {advice}"
                 )
-            file = splits[split := self._chosen(splits)]
+            split = self._chosen(splits)
+            file = splits[split]
         check_size(file, self.max_file_gb, "dataset.max_file_gb")
         document = read_json(file, self.encoding)
         try:
@@ -116,7 +127,7 @@ class Coco(AnnotatedSource):
             path for path in (self._root / split, self._root / "images" / split, *beside) if path.is_dir()
         ]
 
-    def _parse(self, document: Any, folders: Sequence[Path]) -> tuple[list[Photo], Categories, Path]:
+    def _parse(self, document: Any, folders: Sequence[Path]) -> _Contents:
         categories, entries = Categories.of(document), _images_and_objects(document)
         folder, names = _find([image["file_name"].replace("\\", "/") for image, _ in entries], folders)
         # Test splits list images and no annotations, which does not mean that they show nobody.
@@ -133,7 +144,7 @@ class Coco(AnnotatedSource):
                 "Many of the COCO file's boxes leave their images, and all would fit as left, top, right, bottom. "
                 "They are read as COCO's left, top, width, height: convert them if they are corners."
             )
-        return photos, categories, folder
+        return _Contents(photos, categories, folder)
 
     def _annotation(
         self, image: Any, objects: Sequence[Any], path: Path, categories: Categories

@@ -112,9 +112,9 @@ def _is_empty(outline: Any) -> bool:
     """Tell whether an outline marks nothing, as a placeholder of zeros or points in shares of the image do."""
     if isinstance(outline, list):
         return not any(max(polygon) > 1 and all(enclosing_box(polygon)[2:]) for polygon in outline)
-    return not (
-        any(outline["counts"][1::2]) if isinstance(outline["counts"], list) else coco_mask.area(outline)
-    )
+    if isinstance(outline["counts"], list):
+        return not any(outline["counts"][1::2])
+    return not coco_mask.area(outline)
 
 
 def _box(values: Sequence[Any]) -> Box:
@@ -150,7 +150,8 @@ def _only_repeats(segmentation: Any, box: Box) -> bool:
 def read_region(record: Any, size: tuple[int, int], categories: Categories, *, outlines: bool) -> Region:
     """Return one object of an image of some width and height, by its box unless `outlines` are wanted."""
     try:
-        if (name := categories.names.get(category := identifier(record["category_id"]))) is None:
+        category = identifier(record["category_id"])
+        if category not in categories.names:
             raise ValueError(f"its category {category} is not listed")
         segmentation = record.get("segmentation")
         outline = _outline(segmentation, size[1], size[0]) if outlines else None
@@ -158,9 +159,11 @@ def read_region(record: Any, size: tuple[int, int], categories: Categories, *, o
             outline = None
         box = _box((record.get("bbox") or [0, 0, 0, 0])[:4] if outline else record["bbox"])
         # A rotated ellipse keeps its angle too, but its mask and its box already show it.
-        if (degrees := _rotation(record)) and (not segmentation or _only_repeats(segmentation, box)):
+        degrees = _rotation(record)
+        if degrees and (not segmentation or _only_repeats(segmentation, box)):
             outline = [_corners(box, degrees)]
             box = enclosing_box(outline[0])
     except (ValueError, TypeError) as error:
         raise ValueError(f"annotation {record.get('id')} is unusable ({error})") from None
+    name = categories.names[category]
     return Region(name, box, outline, categories.ancestors[name])

@@ -86,7 +86,9 @@ def has_picture_signature(head: bytes) -> bool:
 
 def _upright(values: NDArray[Any], orientation: int) -> NDArray[Any]:
     values = values.swapaxes(0, 1) if orientation in _SIDEWAYS else values
-    return values[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+    if orientation in (3, 4, 7, 8):
+        values = np.flipud(values)
+    return np.fliplr(values) if orientation in (2, 3, 6, 7) else values
 
 
 def _content(file: IO[bytes]) -> bytes:
@@ -95,9 +97,8 @@ def _content(file: IO[bytes]) -> bytes:
 
 
 def _orientation(file: IO[bytes], image: Image.Image) -> int:
-    if (
-        image.format == "PNG"
-    ):  # its metadata may follow the pixels, so Pillow would decode those to look for it
+    # A PNG's metadata may follow the pixels, so Pillow would decode those to look for it.
+    if image.format == "PNG":
         content = _content(file)
         if not any(keyword in content for keyword in (b"eXIf", b"exif", b"com.adobe.xmp")):
             return 1
@@ -138,13 +139,13 @@ def _by_pillow(file: IO[bytes], head: bytes, index: int) -> Iterator[Opened]:
         # A phone's JPEG holds previews and depth maps, and a PSD layers, beside the picture itself.
         paged = image.format not in ("MPO", "PSD")
         yield Opened(
-            image.width * image.height,
-            lambda: (image.height, image.width) if _orientation(file, image) in _SIDEWAYS else image.size,
-            lambda: _deep_colour(file, image) if deep_colour else ImageOps.exif_transpose(image),
-            lambda: list(range(getattr(image, "n_frames", 1) if paged else 1)),
-            image.format in ("JPEG", "MPO", "AVIF", "HEIF")
+            pixels=image.width * image.height,
+            size=lambda: image.size[::-1] if _orientation(file, image) in _SIDEWAYS else image.size,
+            decode=lambda: _deep_colour(file, image) if deep_colour else ImageOps.exif_transpose(image),
+            pages=lambda: list(range(getattr(image, "n_frames", 1) if paged else 1)),
+            lossy=image.format in ("JPEG", "MPO", "AVIF", "HEIF")
             or (image.format == "WEBP" and b"VP8L" not in _content(file)),
-            deep_colour or image.mode.startswith(("I", "F")),
+            deep=deep_colour or image.mode.startswith(("I", "F")),
         )
 
 
@@ -184,12 +185,12 @@ def _by_tifffile(file: IO[bytes], index: int) -> Iterator[Opened]:
             return [n for n, one in enumerate(kinds) if not (one.is_reduced or one.is_mask)] or [0]
 
         yield Opened(
-            size[0] * size[1] * math.ceil(page.samplesperpixel / 4),
-            lambda: size[::-1] if orientation in _SIDEWAYS else size,
-            partial(_tiff_page, file, page, index, orientation),
-            pages,
-            page.compression in (tifffile.COMPRESSION.JPEG, tifffile.COMPRESSION.OJPEG),
-            page.bitspersample > 8 or page.sampleformat != 1,
+            pixels=size[0] * size[1] * math.ceil(page.samplesperpixel / 4),
+            size=lambda: size[::-1] if orientation in _SIDEWAYS else size,
+            decode=partial(_tiff_page, file, page, index, orientation),
+            pages=pages,
+            lossy=page.compression in (tifffile.COMPRESSION.JPEG, tifffile.COMPRESSION.OJPEG),
+            deep=page.bitspersample > 8 or page.sampleformat != 1,
         )
 
 
@@ -229,10 +230,10 @@ def _by_pydicom(file: IO[bytes], name: str, index: int) -> Iterator[Opened]:
         raise ValueError("it is not a DICOM file with a picture")
     size = header.Columns, header.Rows
     yield Opened(
-        math.prod(size),
-        lambda: size,
-        lambda: _dicom_frame(read(), pydicom.pixels, index),
-        lambda: list(range(frames)),
+        pixels=math.prod(size),
+        size=lambda: size,
+        decode=lambda: _dicom_frame(read(), pydicom.pixels, index),
+        pages=lambda: list(range(frames)),
         deep=True,
     )
 

@@ -48,10 +48,11 @@ def _paired(names: Sequence[str], pictures: Sequence[str]) -> list[str]:
         if best:
             chosen[picture] = best[0]
     missing = [picture for picture in pictures if picture not in chosen]
-    advice = "Give the pictures as paths, and name the features after them, as 7.npy for 7.jpg"
-    spare = [_comparable(name).name for name in names if name not in set(chosen.values())] if missing else []
-    others = f" These have no picture: {some(spare)}." if spare else ""
-    require((not missing, f"encoder has no features for {some(missing)}.{others} {advice}."))
+    if missing:
+        advice = "Give the pictures as paths, and name the features after them, as 7.npy for 7.jpg"
+        spare = [_comparable(name).name for name in names if name not in chosen.values()]
+        others = f" These have no picture: {some(spare)}." if spare else ""
+        raise InputError(f"encoder has no features for {some(missing)}.{others} {advice}.")
     shared = [name for name, count in Counter(chosen.values()).items() if count > 1]
     require((not shared, f"Several pictures have the name of {some(shared)}: give each its own features."))
     return [chosen[picture] for picture in pictures]
@@ -94,10 +95,8 @@ def features_of(stored: Any, pictures: Sequence[str]) -> list[Tensor]:
             one row for each picture, in their order.
     """
     if _is_path(stored):
-        folder, advice = (
-            Path(stored).expanduser(),
-            "give a module, a function, an ONNX file, or a folder of features",
-        )
+        folder = Path(stored).expanduser()
+        advice = "give a module, a function, an ONNX file, or a folder of features"
         require((folder.is_dir(), f"encoder={stored} is neither an .onnx file nor a folder: {advice}."))
         return _from_folder(folder, pictures)
     if isinstance(stored, list | tuple) and stored and all(map(_is_path, stored)):

@@ -17,14 +17,14 @@ from bodhi_exp.core.progress import warn_once
 _ADVICE = "set dataset.first_frame to the number that gt.txt gives to the first picture"
 
 
-def _counters(files: Sequence[Path]) -> list[int] | None:
-    """Return the number in each name, if the names differ in nothing but one number."""
+def _counters(files: Sequence[Path]) -> list[int]:
+    """Return the number in each name if the names differ in nothing but one number, and otherwise none."""
     parts = [re.split(r"(\d+)", path.stem) for path in files]
     if len({tuple(one[::2]) for one in parts}) > 1 or len(parts[0]) == 1:
-        return None
+        return []
     columns = [[int(one[place]) for one in parts] for place in range(1, len(parts[0]), 2)]
     varying = [column for column in columns if len(set(column)) > 1] or columns[-1:]
-    return varying[0] if len(varying) == 1 else None
+    return varying[0] if len(varying) == 1 else []
 
 
 def _first_frame(folder: Path, counters: Sequence[int], annotated: Collection[int]) -> int:
@@ -58,7 +58,7 @@ def numbered_frames(
     if not annotated:
         return dict(enumerate(files))
     twins = [f"{a.name} and {b.name}" for a, b in pairwise(files) if a.stem == b.stem]
-    counters = _counters(files) or []
+    counters = _counters(files)
     if counters and len(set(counters)) < len(files):
         twins.append("two pictures")
     if twins:
@@ -71,7 +71,9 @@ def numbered_frames(
         require((fits or first is not None, f"{problem}: name each by its frame, like 000001.jpg."))
         if max(annotated) != len(files) and first is None:
             warn_once(f"{problem}. They are paired in the order of their names, which are no frame numbers.")
-        return dict(enumerate(files, start=int(0 not in annotated) if first is None else first))
+        if first is None:
+            first = 0 if 0 in annotated else 1
+        return dict(enumerate(files, start=first))
     named = dict(sorted(zip(counters, files, strict=True)))
     shift = (_first_frame(folder, list(named), annotated) if first is None else first) - min(named)
     frames = {counter + shift: path for counter, path in named.items()}

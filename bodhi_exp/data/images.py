@@ -148,9 +148,9 @@ def _shown(samples: Samples, name: str) -> Image.Image:
 def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):
         image = Image.fromarray(_to_eight_bits(np.asarray(image)))
-    elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+    elif image.mode == "CMYK" and image.info.get("icc_profile"):
         with suppress(ImageCms.PyCMSError):  # converters often leave an RGB profile behind
-            source, target = io.BytesIO(profile), ImageCms.createProfile("sRGB")
+            source, target = io.BytesIO(image.info["icc_profile"]), ImageCms.createProfile("sRGB")
             image = ImageCms.profileToProfile(image, source, target, outputMode="RGB") or image
     elif image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -236,7 +236,7 @@ def scan_images(folder: Path) -> tuple[dict[str, Path], int]:
             left_out.append(name)
             continue
         composed = unicodedata.normalize("NFC", name)
-        has_twin = composed != name and (twin := folder / composed).exists() and not twin.samefile(path)
+        has_twin = composed != name and (folder / composed).exists() and not path.samefile(folder / composed)
         found[name if has_twin else composed] = path
     if left_out:
         advice = "Convert any that are pictures to PNG or JPEG."
@@ -263,5 +263,6 @@ def find_images(folder: Path) -> dict[str, Path]:
 
 def jpeg_bytes(image: Image.Image) -> int:
     """Return what it would cost to send the picture itself, at quality 85."""
-    image.save(file := io.BytesIO(), "JPEG", quality=85)
+    file = io.BytesIO()
+    image.save(file, "JPEG", quality=85)
     return file.tell()

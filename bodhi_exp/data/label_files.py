@@ -53,9 +53,8 @@ def number_rows(path: Path, encoding: str | None, expected: str) -> Iterator[tup
 def class_names(path: Path, encoding: str | None) -> list[str]:
     """Return the names in a file that has one on each line."""
     lines = [plain(line.strip(_PADDING + ",;")) for line in read_text(path, encoding).splitlines()]
-    names = {
-        place: name for place, name in enumerate(one for one in lines if not one.startswith("# ")) if name
-    }
+    lines = [line for line in lines if not line.startswith("# ")]
+    names = {place: name for place, name in enumerate(lines) if name}
     steps = {later - earlier for earlier, later in pairwise(names)}  # all 2 where line ends were doubled
     require((names, f"{path} names no class: write one name on each line."))
     if len(steps) > 1:

@@ -30,6 +30,13 @@ def font_of(name: str, size: float) -> ImageFont.FreeTypeFont:
     )
 
 
+def random_font_and_colours(rng: np.random.Generator) -> tuple[str, tuple[int, ...], tuple[int, ...]]:
+    """Return one of `FONTS`, a dark ink and a light ground."""
+    font = str(rng.choice(FONTS))
+    ink, ground = rng.integers([[0], [215]], [[70], [256]], (2, 3)).tolist()
+    return font, tuple(ink), tuple(ground)
+
+
 def _qr_code(text: str) -> Image.Image:
     """Return a QR code's ink, with a margin of four modules."""
     try:

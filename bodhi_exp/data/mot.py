@@ -73,9 +73,7 @@ def _labels(path: Path, rows: Sequence[Sequence[float]], names: Sequence[str] | 
     return [table[int(number)] for number in classes]
 
 
-def read_ground_truth(
-    path: Path, names: Sequence[str] | None = None, encoding: str | None = None
-) -> dict[int, list[Region]]:
+def _ground_truth(path: Path, names: Sequence[str] | None, encoding: str | None) -> dict[int, list[Region]]:
     """Return the boxes of each frame that a `gt.txt` mentions."""
     rows, frames = _rows(path, encoding), defaultdict[int, list[Region]](list)
     for row, label in zip(rows, _labels(path, rows, names), strict=True):
@@ -154,7 +152,8 @@ class Mot(PhotoSource):
         return [self._frames(*videos[name]) for name in sorted(videos)]
 
     def _frames_folder(self, sequence: Path) -> Path | None:
-        info = read_text(file, self.encoding) if (file := _first(sequence, "seqinfo.ini")) else ""
+        file = sequence / "seqinfo.ini"
+        info = read_text(file, self.encoding) if file.exists() else ""
         named = re.findall(r"(?im)^imDir\s*=\s*(\S.*?)\s*$", info)
         others = ("img", "images", "frames") if _first(sequence, "gt", "gt.txt") else ()
         return _first(sequence, "img1", *named, *others)
@@ -162,7 +161,8 @@ class Mot(PhotoSource):
     def _names(self, sequence: Path) -> list[str] | None:
         if file := _first(sequence, "gt/labels.txt", "labels.txt"):
             return class_names(file, self.encoding)
-        if not (file := _first(sequence, "dataset_meta.json")):  # as Datumaro may save them
+        file = sequence / "dataset_meta.json"  # as Datumaro may save them
+        if not file.exists():
             return None
         meta = read_json(file, self.encoding)
         names = meta.get("labels") if isinstance(meta, dict) else None
@@ -177,7 +177,7 @@ class Mot(PhotoSource):
         if file and files:
             check_size(file, self.max_file_gb, "dataset.max_file_gb")
             names = self._names(sequence)
-            truth = read_ground_truth(file, names, self.encoding)
+            truth = _ground_truth(file, names, self.encoding)
         labels = LABELS if names is None else frozenset(names)
         parents = frozenset(_PARENTS[name] for name in labels if name in _PARENTS) - labels
         size = next(filter(all, (size_if_readable(path, self.max_pixels) for path in files)), (0, 0))

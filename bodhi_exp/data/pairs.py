@@ -110,7 +110,7 @@ def pair_layers(clean: Any, observed: Any, sensitive: Any, precision: str | None
     """
     layers = _named(clean, 2, "clean", precision)
     require((layers, "clean has no layers: give at least one array."))
-    partners = []
+    partners = {}
     for role, given, axes in (("observed", observed, 2), ("sensitive", sensitive, 1)):
         named = dict.fromkeys(layers) if given is None else _named(given, axes, role, precision)
         if len(layers) == len(named) == 1 and not (isinstance(clean, Mapping) and isinstance(given, Mapping)):
@@ -122,7 +122,8 @@ def pair_layers(clean: Any, observed: Any, sensitive: Any, precision: str | None
         absent = [name for name, layer in named.items() if layer is None]
         if absent and role == "observed" and given is not None:
             raise InputError(f"observed has None for the layers {absent}.")
-        partners.append(named)
+        partners[role] = named
     return [
-        _pair(name, layer, partners[0][name], partners[1][name], precision) for name, layer in layers.items()
+        _pair(name, layer, partners["observed"][name], partners["sensitive"][name], precision)
+        for name, layer in layers.items()
     ]

@@ -14,7 +14,7 @@ from pydantic import Field
 from bodhi_exp.core.constraints import Checked
 from bodhi_exp.core.identity import digest
 from bodhi_exp.core.streams import stream
-from bodhi_exp.data.lettering import FONTS, Label, Style
+from bodhi_exp.data.lettering import Label, Style, random_font_and_colours
 from bodhi_exp.data.photos import Photo
 from bodhi_exp.data.regions import Annotation, Region
 from bodhi_exp.data.subjects import Subjects
@@ -152,10 +152,8 @@ class Printed(Plant):
 
     def draw(self, rng: np.random.Generator, size: tuple[int, int]) -> tuple[Label, float, float]:
         share = rng.uniform(self.size[0], self.size[1])
-        font, (ink, ground) = str(rng.choice(FONTS)), rng.integers([[0], [215]], [[70], [256]], (2, 3))
-        label = Label(
-            self.text(rng), font, tuple(ink.tolist()), tuple(ground.tolist()), self.style, self.prefix
-        )
+        font, ink, ground = random_font_and_colours(rng)
+        label = Label(self.text(rng), font, ink, ground, self.style, self.prefix)
         if self.style == "qr":  # a scanner wants it square
             return label, share * min(size), share * min(size)
         width, height = np.divide(label.load().size, label.inked().width)
@@ -205,10 +203,8 @@ class Subject(Plant):
         return self.subjects.fingerprint()
 
     def draw(self, rng: np.random.Generator, size: tuple[int, int]) -> tuple[Inset, float, float]:
-        share, name = (
-            rng.uniform(self.size[0], self.size[1]),
-            list(self.subjects.photos)[rng.integers(len(self.subjects.photos))],
-        )
+        share = rng.uniform(self.size[0], self.size[1])
+        name = list(self.subjects.photos)[rng.integers(len(self.subjects.photos))]
         photos, turn = self.subjects.photos[name], int(rng.integers(2**31))
         return Inset(name, photos[turn % len(photos)], turn), share * size[0], share * size[1]
 

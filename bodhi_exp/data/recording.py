@@ -69,10 +69,12 @@ class ClientLog:
 
 def _tensors(path: Path, *needed: str) -> dict[str, Tensor]:
     try:
-        tensors = {
-            key.rpartition("/")[2]: values for key, values in read_tensors(path, checked=False)[0].items()
-        }
-        return tensors | {name: tensors[name] for name in needed}
+        stored, _ = read_tensors(path, checked=False)
+        tensors = {key.rpartition("/")[2]: values for key, values in stored.items()}
+        for name in needed:
+            if name not in tensors:
+                raise KeyError(name)
+        return tensors
     except (TensorFileError, KeyError) as error:
         raise InputError(f"Cannot read {path} ({error}): copy the recording again.") from None
 
@@ -118,12 +120,12 @@ class ClientRecording(Checked):
 
     def pairs(self, seed: int) -> list[LayerPair]:
         """Return each client's clean and noised values as one layer. The seed is not used."""
-        sides = "clean", "observed"
-        parts = {client: [_tensors(path, *sides) for path in paths] for client, paths in self._files.items()}
-        clean, observed = (
-            {c: torch.cat([part[side] for part in p]) for c, p in parts.items()} for side in sides
-        )
-        return list(pair_layers(clean, observed, None))
+        clean, observed = {}, {}
+        for client, paths in self._files.items():
+            batches = [_tensors(path, "clean", "observed") for path in paths]
+            clean[client] = torch.cat([batch["clean"] for batch in batches])
+            observed[client] = torch.cat([batch["observed"] for batch in batches])
+        return pair_layers(clean, observed, None)
 
 
 @dataclass(frozen=True)

@@ -89,7 +89,9 @@ class Annotation:
 
 def are_corners(annotations: Sequence[Annotation]) -> bool:
     """Tell whether the boxes seem to hold a far corner in place of a size. As sizes, they would mark too much."""
-    boxes = [(*r.box, one.width, one.height) for one in annotations for r in one.regions if any(r.box)]
+    boxes = []
+    for one in annotations:
+        boxes += [(*region.box, one.width, one.height) for region in one.regions if any(region.box)]
     fit = all(x < w <= width + 1 and y < h <= height + 1 for x, y, w, h, width, height in boxes)
     outside = sum(x + w > width + 1 or y + h > height + 1 for x, y, w, h, width, height in boxes)
     return fit and 4 * outside > len(boxes)

@@ -11,7 +11,7 @@ from bodhi_exp.core.identity import digest
 from bodhi_exp.data.images import find_images
 from bodhi_exp.data.photos import Photo, on_one_scale
 from bodhi_exp.data.vqa.content import content_of
-from bodhi_exp.data.vqa.records import as_text
+from bodhi_exp.data.vqa.records import one_line
 from bodhi_exp.data.vqa.table_files import read_records
 
 
@@ -23,10 +23,9 @@ def read_classes(path: Path, subjects: Sequence[str]) -> dict[str, str]:
         problem = f"{record.place} gives {subject} the class '{name}', and an earlier row another: keep one."
         require((name, f"{record.place} has no class: fill it in, or remove the record."))
         require((classes.setdefault(subject, name) == name, problem))
-    names = {subject: " ".join(as_text(subject).split()) for subject in subjects}
-    absent = [subject for subject in subjects if names[subject] not in classes]
+    absent = [subject for subject in subjects if one_line(subject) not in classes]
     require((not absent, f"{path} has no class for {', '.join(absent[:5])}: spell each as its folder is."))
-    return {subject: classes[names[subject]] for subject in subjects}
+    return {subject: classes[one_line(subject)] for subject in subjects}
 
 
 @dataclass(frozen=True)

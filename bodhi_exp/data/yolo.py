@@ -65,7 +65,7 @@ class Yolo(AnnotatedSource):
         return self._description.splits or split_folders(self._root)
 
     def listing(self) -> Sequence[Photo]:
-        names = list(self._images[0])
+        names = list(self._images)
         if self.regions != "none" and not any(map(self._label_file, names)):
             advice = "name their folder in dataset.annotations, or set dataset.regions=none"
             raise InputError(f"No image in {self._root} has a .txt file of labels: {advice}.")
@@ -88,7 +88,7 @@ class Yolo(AnnotatedSource):
         return super().photos()
 
     def counts(self) -> dict[str, int]:
-        own = {"files_left_out": self._images[1], "images_without_labels": len(self._without_labels)}
+        own = {"files_left_out": self._scan[1], "images_without_labels": len(self._without_labels)}
         return super().counts() | own | {"labels_without_image": len(self._without_images)}
 
     @cached_property
@@ -103,7 +103,7 @@ class Yolo(AnnotatedSource):
             str(images.absolute()): [one.absolute() for one in where]
             for images, where in self._label_folders.items()
         }
-        pictures = [*(str(path.absolute()) for path in self._images[0].values()), *self._unlisted]
+        pictures = [*(str(path.absolute()) for path in self._images.values()), *self._unlisted]
         wanted = {  # as text, which is many times faster than paths
             f"{labels}{os.sep}{name.rpartition('.')[0] or name}.txt"
             for folder, name in map(os.path.split, pictures)
@@ -112,11 +112,17 @@ class Yolo(AnnotatedSource):
         found = files_below({one for where in places.values() for one in where}, [".txt"])
         return sorted(path for path in found - wanted if not is_note(path))
 
-    def _find_unlisted(self) -> list[str]:
-        entries = [] if self.images else self.splits()[self._chosen(self.splits())]
+    def _split_entries(self) -> list[str]:
+        """Return the folders, or the files that list images, of the chosen split."""
+        splits = self.splits()
+        return splits[self._chosen(splits)]
+
+    @cached_property
+    def _unlisted(self) -> list[str]:
+        entries = [] if self.images else self._split_entries()
         if not any(entry.lower().endswith(".txt") for entry in entries):  # a folder is taken whole
             return []
-        return unlisted_images(self._label_folders, self._images[0].values())
+        return unlisted_images(self._label_folders, self._images.values())
 
     def _concepts(self) -> Collection[str]:
         return frozenset(self._description.names.values())
@@ -134,11 +140,12 @@ class Yolo(AnnotatedSource):
         return first
 
     @cached_property
-    def _images(self) -> tuple[dict[str, Path], int]:
+    def _scan(self) -> tuple[dict[str, Path], int]:
+        """The split's images by name, and how many other files were left out."""
         if self.images is not None:
             parts = {"": scan_images(self._located("images", self.images, "folder"))}
         else:
-            entries, base = (splits := self.splits())[self._chosen(splits)], self._description.base
+            entries, base = self._split_entries(), self._description.base
             parts = {entry: images_of(entry, self._root, base, self.encoding) for entry in entries}
         images = {
             name if len(parts) == 1 else f"{entry}/{name}": path
@@ -151,10 +158,14 @@ class Yolo(AnnotatedSource):
             )
         return dict(sorted(images.items())), sum(left_out for _, left_out in parts.values())
 
+    @property
+    def _images(self) -> dict[str, Path]:
+        return self._scan[0]
+
     @cached_property
     def _label_folders(self) -> dict[Path, list[Path]]:
         """Where the labels of each folder of images may be."""
-        names = {path.parent: name for name, path in self._images[0].items()}
+        names = {path.parent: name for name, path in self._images.items()}
         if self.annotations is None:
             return {folder: list(label_folders(folder)) for folder in names}
         top, found = self._located("annotations", self.annotations, "folder"), {}
@@ -163,8 +174,9 @@ class Yolo(AnnotatedSource):
             tails = [top.joinpath(*parts[start:]) for start in range(len(parts) + 1)]
             found[folder] = [next(tail for tail in tails if tail.is_dir())]
         owners = dict[tuple[Path, str], Path]()
-        for path in self._images[0].values():
-            other = owners.setdefault((labels := found[path.parent][0], path.stem), path)
+        for path in self._images.values():
+            labels = found[path.parent][0]
+            other = owners.setdefault((labels, path.stem), path)
             if other.parent != path.parent and (labels / f"{path.stem}.txt").is_file():
                 raise InputError(
                     f"{path.stem}.txt in {labels} may be for {other} or {path}: give the labels the images' subfolders."
@@ -172,7 +184,7 @@ class Yolo(AnnotatedSource):
         return found
 
     def _label_file(self, name: str) -> Path | None:
-        image = self._images[0][name]
+        image = self._images[name]
         places = (folder / f"{image.stem}.txt" for folder in self._label_folders[image.parent])
         return next((place for place in places if place.is_file()), None)
 
@@ -191,12 +203,9 @@ class Yolo(AnnotatedSource):
             shares = values[: 4 if is_box else len(values) // 2 * 2]
             if len(shares) < 4 or not all(-0.5 <= share <= 1.5 for share in shares):
                 raise InputError(problem)
-            if (
-                len(values) == 5
-                and self.rows != "boxes"
-                and not (0 <= values[4] <= 1 or values[4].is_integer())
-            ):
-                raise InputError(problem)  # neither a confidence nor an id
+            if len(values) == 5 and self.rows != "boxes":
+                is_confidence_or_id = 0 <= values[4] <= 1 or values[4].is_integer()
+                require((is_confidence_or_id, problem))
             if number not in names:
                 advice = f"only {len(names)} classes are named, counted from 0: check dataset.classes"
                 raise InputError(f"{file} has the class {number:g}, and {advice}.")
@@ -209,7 +218,7 @@ class Yolo(AnnotatedSource):
         return regions
 
     def _photo(self, name: str) -> Photo:
-        path, annotation = self._images[0][name], None
+        path, annotation = self._images[name], None
         if self.regions != "none":
             size, file = size_if_readable(path, self.max_pixels), self._label_file(name)
             annotation = Annotation(*size, self._concepts(), self._regions(file, size) if file else [])

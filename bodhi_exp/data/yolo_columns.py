@@ -41,7 +41,9 @@ def _is_pose(row: Sequence[float], step: int) -> bool:
 
 def check_keypoints(files: RowsByFile) -> None:
     """Raise if the long rows are poses. Those all have one length, and their points lie in their boxes."""
-    long = [(path, row) for path, rows in files.items() for row in rows if len(row) > 5]
+    long = []
+    for path, rows in files.items():
+        long += [(path, row) for row in rows if len(row) > 5]
     if len({len(row) for _, row in long}) != 1:
         return
     if 2 * sum(_is_pose(row, 2) or _is_pose(row, 3) for _, row in long) > len(long):

@@ -1,7 +1,7 @@
 """VQAv2 and OK-VQA, which share a layout and COCO's images."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from bodhi_exp.data.regions import Annotation
 from bodhi_exp.data.vqa.base import Question
 from bodhi_exp.data.vqa.records import Record
 from bodhi_exp.data.vqa.releases import Benchmark, answers_of, photo_at
-from bodhi_exp.data.vqa.source import Listing, Subsets
+from bodhi_exp.data.vqa.source import Subsets
 from bodhi_exp.data.vqa.stems import Stemmed
 from bodhi_exp.data.vqa.table_files import read_records
 from bodhi_exp.data.yolo import coco_or_yolo
@@ -40,6 +40,7 @@ class Vqav2(Benchmark):
     masks: str | None = None
 
     prefix: ClassVar[str] = "v2_"
+    counter_digits: ClassVar[int] = 3  # at the end of a question's id
     train_names = ("train2014", "train")
     # The answers of test2015 are withheld.
     test_names: ClassVar[Sequence[str]] = ("val2014", "validation", "val")
@@ -49,14 +50,13 @@ class Vqav2(Benchmark):
         return f"{self.prefix}mscoco_SUBSET_annotations.json"
 
     def official(self) -> Subsets:
-        files = sorted(self.folder.glob(self.expected().replace("SUBSET", "*")))
-        return {file.stem.split("_")[-2]: self._reader(file) for file in files}
-
-    def _reader(self, file: Path) -> Callable[[], Listing]:
-        subset = file.stem.split("_")[-2]
-        asked = self.folder / f"{self.prefix}OpenEnded_mscoco_{subset}_questions.json"
-        images = self.folder / subset if (self.folder / subset).is_dir() else self.folder / "images" / subset
-        return self.reader(self._read, file, asked, images, subset)
+        folder, readers = self.folder, {}
+        for file in sorted(folder.glob(self.expected().replace("SUBSET", "*"))):
+            subset = file.stem.split("_")[-2]
+            asked = folder / f"{self.prefix}OpenEnded_mscoco_{subset}_questions.json"
+            images = folder / subset if (folder / subset).is_dir() else folder / "images" / subset
+            readers[subset] = self.reader(self._read, file, asked, images, subset)
+        return readers
 
     def _read(self, file: Path, asked: Path, images: Path, subset: str) -> Iterator[Question]:
         annotations = {r.text("question_id"): r for r in read_records(file, self.encoding, key="annotations")}
@@ -74,7 +74,7 @@ class Vqav2(Benchmark):
     def question(self, record: Record, photo: Photo, number: str) -> Question:
         own, kind = record.optional("question_id"), record.label("answer_type") or "all"
         # A question's id is its image's followed by a counter, and some releases give only that.
-        image_id = record.optional("image_id") or self._image_of(own)
+        image_id = record.optional("image_id") or own[: -self.counter_digits]
         text = record.text("question")
         return Question(own or number, photo, text, answers_of(record), "soft", kind, image_id=image_id)
 
@@ -89,9 +89,6 @@ class Vqav2(Benchmark):
             for q in questions
         }
         return [replace(question, photo=photos[question.image_id]) for question in questions]
-
-    def _image_of(self, question_id: str) -> str:
-        return question_id[:-3]
 
     @cached_property
     def _annotations(self) -> dict[int | None, Annotation | None]:
@@ -113,6 +110,7 @@ class OkVqa(Vqav2):
     """Like VQAv2, with file names that lack the `v2_`, and answers that come with their stems."""
 
     prefix = ""
+    counter_digits = 1
     test_names = ("val2014", "test", "validation", "val")
     unwanted = ()
 
@@ -121,6 +119,3 @@ class OkVqa(Vqav2):
             return []
         problem = 'This release of OK-VQA has no raw_answer, so "racing" scores 0 against its stem "race"'
         return [f"{problem} and accuracy is too low: use the authors' JSON files."]
-
-    def _image_of(self, question_id: str) -> str:
-        return question_id[:-1]

@@ -32,7 +32,8 @@ def pixel_digest(image: Image.Image) -> str:
 
 def content_of(photo: Photo) -> str:
     """Return the digest of a photograph's pixels, decoding each file once."""
-    if "_content" not in (own := vars(photo)):  # kept on the photograph, so that it reaches other processes
+    own = vars(photo)  # kept on the photograph, so that it reaches other processes
+    if "_content" not in own:
         if photo.digest not in _known:
             _known[photo.digest] = pixel_digest(photo.load())
         own["_content"] = _known[photo.digest]

@@ -29,8 +29,8 @@ def _said(turn: Record) -> tuple[str, list[Any]]:
     if not isinstance(content, list):
         return turn.optional("value", "content"), []
     parts = [Record.of(turn.place, part) for part in content]
-    images = [image for part in parts if (image := part.raw("image", "path"))]
-    return " ".join(part.optional("text") for part in parts), images
+    images = [part.raw("image", "path") for part in parts]
+    return " ".join(part.optional("text") for part in parts), list(filter(None, images))
 
 
 def _exchanges(place: str, turns: list[Any]) -> Iterator[dict[str, Any]]:
@@ -55,9 +55,9 @@ def _exchanges(place: str, turns: list[Any]) -> Iterator[dict[str, Any]]:
 
 def flattened(record: Record) -> list[Record]:
     """Return a record for each question. Each keeps the fields of the record that held it."""
-    if isinstance(turns := record.raw(*DIALOGUES), list):
-        inner = list(_exchanges(record.place, turns))
-    elif not isinstance(inner := record.raw(*NESTED), list):
+    turns = record.raw(*DIALOGUES)
+    inner = list(_exchanges(record.place, turns)) if isinstance(turns, list) else record.raw(*NESTED)
+    if not isinstance(inner, list):
         return [record]
     shared, name = dict(record.values), record.optional("id")
     if turns is None and name:  # Visual Genome's is the image's

@@ -35,14 +35,14 @@ class Mixed:
         # One data set's official test images can be another's training images, as with VQAv2 and GQA.
         official = [part for part in self.parts.values() if purpose == "train" and part.is_official]
         held = {question.content for part in official for question in part.questions("test")}
-        named = (
-            replace(
-                q, id=f"{name}/{q.id}", kind=f"{name}/{q.kind}", attributes={**q.attributes, "dataset": name}
-            )
-            for name, part in self.parts.items()
-            for q in part.questions(purpose)
-            if q.content not in held
-        )
+        named = []
+        for name, part in self.parts.items():
+            for q in part.questions(purpose):
+                if q.content not in held:
+                    attributes = {**q.attributes, "dataset": name}
+                    named.append(
+                        replace(q, id=f"{name}/{q.id}", kind=f"{name}/{q.kind}", attributes=attributes)
+                    )
         return [question for group in by_image(named) for question in group]
 
     def counts(self, purpose: Purpose = "all") -> dict[str, int]:

@@ -40,14 +40,15 @@ def as_text(value: object) -> str:
 
 
 @lru_cache(maxsize=65536)
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
+    """Return a text with single spaces, as a record's cells are compared."""
     return " ".join(as_text(text).split())
 
 
 def _cell(value: object, place: str, name: str) -> str:
     if isinstance(value, list | dict | ImageCell):
         raise InputError(f"{place}: {name} must be one text, not {value!r:.60}.")
-    return _one_line(value if isinstance(value, str) else as_text(value))
+    return one_line(value if isinstance(value, str) else as_text(value))
 
 
 @dataclass(frozen=True)
@@ -94,9 +95,8 @@ class Record:
         if isinstance(given, dict) and isinstance(given.get("answer"), list):  # Hugging Face's Sequence
             given = [dict(zip(given, row, strict=True)) for row in zip(*given.values(), strict=True)]
         numbered = [] if column else [v for name, v in self.values.items() if _NUMBERED.fullmatch(name)]
-        return tuple(
-            filter(None, map(self._answer, (given if isinstance(given, list) else [given]) + numbered))
-        )
+        items = given if isinstance(given, list) else [given]
+        return tuple(filter(None, map(self._answer, items + numbered)))
 
     def _answer(self, item: object) -> str:
         if not isinstance(item, dict):

@@ -62,7 +62,8 @@ class Benchmark(StoredSource):
 
     @property
     def spellings(self) -> Sequence[str]:
-        return [*super().spellings, *(name for names in _SYNONYMS if self.subset in names for name in names)]
+        synonyms = next((names for names in _SYNONYMS if self.subset in names), ())
+        return [*super().spellings, *synonyms]
 
     @property
     def _patterns(self) -> tuple[Sequence[str], Sequence[str]]:

@@ -197,13 +197,10 @@ class VqaSource(Checked, ABC):
             name = next((name for name in self.spellings if name in self._subsets), self.subset)
             require(one_of("dataset.subset", name, self._subsets))
             return _Choice((name,), "all" if automatic else self.split)
-        part = (
-            self._part(self.train_names if purpose == "train" else self.test_names)
-            if self.is_official
-            else None
-        )
-        if part:
-            return _Choice((part,), apart=purpose == "train")
+        if self.is_official:
+            part = self._part(self.train_names if purpose == "train" else self.test_names)
+            if part:
+                return _Choice((part,), apart=purpose == "train")
         return _Choice(tuple(self._subsets), purpose if automatic else self.split)
 
     def _warnings(self, purpose: Purpose) -> Iterator[str]:
@@ -263,9 +260,11 @@ class VqaSource(Checked, ABC):
         return {question.content for question in self._select("test").questions}
 
     def _select(self, purpose: Purpose) -> _Selection:
-        if (choice := self._choice(purpose)) not in self._selections:
+        choice = self._choice(purpose)
+        if choice not in self._selections:
             images: dict[str, list[Question]] = defaultdict(list)
-            held, shared, skipped = self._held_out() if choice.apart else set(), set(), 0
+            held = self._held_out() if choice.apart else set()
+            shared, skipped = set(), 0
             for group in self._readable(choice.subsets):
                 if not group:
                     skipped += 1

@@ -98,7 +98,8 @@ class VqaTable(StoredSource):
         return self.parts(self._parse, [self._file], self._folder)
 
     def _names(self, role: str) -> Sequence[str]:
-        return [name] if (name := self.columns.get(role)) else _USUAL[role]
+        name = self.columns.get(role)
+        return [name] if name else _USUAL[role]
 
     def _parse(self) -> dict[str, list[Listed]]:
         asking = self._names("question")

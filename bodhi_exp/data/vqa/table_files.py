@@ -32,8 +32,9 @@ def _rows(path: Path, document: dict[str, Any], keys: Sequence[str], marks: Sequ
     """Return the rows of a table that is a JSON object, as in most benchmarks and in pandas' `to_json`."""
     named, columns = Record.of(str(path), document), document.values()
     uneven = f"{path} has rows or columns of unequal length: export it again."
-    if isinstance(rows := named.raw(*keys), list):
-        if not (isinstance(header := named.raw("columns"), list) and _are(list, rows) and _are(str, header)):
+    rows, header = named.raw(*keys), named.raw("columns")
+    if isinstance(rows, list):
+        if not (isinstance(header, list) and _are(list, rows) and _are(str, header)):
             return rows
         require((all(len(row) == len(header) for row in rows), uneven))
         return [dict(zip(header, row, strict=True)) for row in rows]
@@ -92,9 +93,8 @@ def _csv_records(path: Path, lines: Sequence[str], marks: Sequence[str]) -> Iter
             place, cells = f"{path}, line {skipped + rows.line_num}", list(map(as_text, row))
             if any(cells[len(names) :]):
                 raise InputError(f"{place} has more cells than the header: quote text with '{delimiter}'.")
-            if (
-                any(cells) and list(map(column_name, cells)) != names
-            ):  # files that were joined repeat the header
+            is_header = list(map(column_name, cells)) == names  # files that were joined repeat it
+            if any(cells) and not is_header:
                 yield Record(place, dict(zip(names, cells, strict=False)))
     except csv.Error as error:
         place = f"{path}, at or before line {skipped + rows.line_num}"
