@@ -29,6 +29,7 @@ _NAMES = {
     "auc_question_only": "AUC from the question alone",
     "auc_mask_only": "AUC from the kept positions and their count alone",
 }
+_SCORE_COLUMNS = "figure", "value", "low", "high", "baseline", "lead", "lead low", "lead high"
 _HAS_ADAPTERS = "The server gets the clients' adapters, unless paradigm.per_client is set."
 _SENT = {
     "centralized": CENTRALIZED,
@@ -42,7 +43,7 @@ _BLUR = "A poor reconstruction is not privacy: the features may still pick their
 
 def baseline_of(finding: Finding) -> str:
     """Return the sentences that say what an attack has to beat."""
-    return " ".join([finding.attack.baseline, *([MARGIN] if finding.result.main.margin else [])])
+    return f"{finding.attack.baseline} {MARGIN}" if finding.result.main.margin else finding.attack.baseline
 
 
 def label_of(name: str, attack: Attack) -> str:
@@ -141,11 +142,8 @@ def setting_of(scenario: Scenario) -> list[str]:
     if scenario.queries > 1:
         lines.append(f"Each image is sent {scenario.queries} times, with fresh noise each time.")
     if scenario.recorded:
-        model = (
-            "the run's final adapter"
-            if scenario.vlm_pipeline.adapter
-            else "the untuned model, as no adapter was found"
-        )
+        has_adapter = scenario.vlm_pipeline.adapter
+        model = "the run's final adapter" if has_adapter else "the untuned model, as no adapter was found"
         lines.append(f"The victims' activations come from a server's recording. The attacker has {model}.")
     return [*lines, "The attacker is never taught the right answer for a message that it is scored on."]
 
@@ -155,28 +153,24 @@ def example_gallery(examples: Sequence[Example]) -> Gallery:
     picks, pictures = all(one.found for one in examples), []
     for one in examples:
         guess = f"The server read: {one.read or '(nothing)'}"
-        pictures += [
-            (f"The truth: {one.truth}", one.picture),
-            ("What was sent" if picks else guess, one.sent),
-        ]
-        pictures += [(guess, one.found)] if picks and one.found else []
+        pictures.append((f"The truth: {one.truth}", one.picture))
+        if picks and one.found:
+            pictures += [("What was sent", one.sent), (guess, one.found)]
+        else:
+            pictures.append((guess, one.sent))
     caption = "Each victim's picture, then what was sent. Dropped cells are grey; noise is not drawn."
     return Gallery("Examples", pictures, caption, columns=6 if picks else 4)
 
 
 def details_of(name: str, finding: Finding, scenario: Scenario) -> list[Block]:
     """Return an attack's section: its result in sentences, and its scores. Its files begin with any `name`."""
-    result, controls = finding.result, finding.controls if scenario.pipeline.is_defended else {}
-    rows = [
-        {
-            "figure": {**_NAMES, **finding.attack.labels}.get(score.name, score.name),
-            **dict(zip(("value", "low", "high"), score.estimate, strict=True)),
-            "baseline": score.baseline,
-            **dict(zip(("lead", "lead low", "lead high"), score.lead, strict=True)),
-            **({"undefended": controls[score.name].estimate.value} if score.name in controls else {}),
-        }
-        for score in result.scores
-    ]
+    result, names, rows = finding.result, {**_NAMES, **finding.attack.labels}, []
+    for score in result.scores:
+        figures = [names.get(score.name, score.name), *score.estimate, score.baseline, *score.lead]
+        row = dict(zip(_SCORE_COLUMNS, figures, strict=True))
+        if scenario.pipeline.is_defended and score.name in finding.controls:
+            row["undefended"] = finding.controls[score.name].estimate.value
+        rows.append(row)
     paragraphs = [" ".join(lead_of(finding, scenario))]
     if isinstance(finding.attack, FeatureAttack):  # any other's stands on the first page
         paragraphs.append(finding.attack.threat)

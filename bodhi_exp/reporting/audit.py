@@ -13,7 +13,7 @@ from bodhi_exp.audit.result import AuditResult
 from bodhi_exp.mechanisms.noise import Noise
 from bodhi_exp.reporting.figures import COLOURS, COLUMN, drawn, literal
 from bodhi_exp.reporting.page import Block, Chart, Gallery, Page, Table, Text
-from bodhi_exp.reporting.tables import format_estimate, format_value
+from bodhi_exp.reporting.tables import format_estimate, format_value, has_values
 from bodhi_exp.reporting.words import capital, quantity
 
 _VERDICTS: dict[str, tuple[str, Any]] = {
@@ -85,7 +85,8 @@ def _meaning(result: AuditResult, alpha: float) -> list[str]:
         "not say that the features reveal nothing: only the marked vectors were checked.",
         f"Correct noise is flagged at most {100 * alpha:g}% of the time.",
     ]
-    if not math.isnan(shortfall := figures["smallest_shortfall"]):
+    shortfall, ratio = figures["smallest_shortfall"], figures["noise_to_feature"]
+    if not math.isnan(shortfall):
         points.append(
             f"The smallest shortfall of scale that this audit would reliably catch is {100 * shortfall:.2g}%."
         )
@@ -95,7 +96,7 @@ def _meaning(result: AuditResult, alpha: float) -> list[str]:
         points.append(
             "The interval misses 1, but narrowly: the verdict also allows for the many checks that it makes."
         )
-    if not math.isnan(ratio := figures["noise_to_feature"]):
+    if not math.isnan(ratio):
         swamped = " At this ratio, little of them is left for any use." if ratio > 10 else ""
         points.append(
             f"The noise is {format_value(float(f'{ratio:.3g}'))} times the spread of the sensitive features.{swamped}"
@@ -116,12 +117,10 @@ def layer_chart(layers: pd.DataFrame, groups: pd.DataFrame) -> Figure:
 
     Every run draws this, so its layout is fixed: solving for one would double the cost.
     """
-    shown = [
-        name
-        for name, t in (("scale_ratio", layers), ("bas", layers), ("localization_auroc", groups))
-        if name in t and t[name].notna().any()
-    ] or ["deviation"]
-    figure = Figure(figsize=(COLUMN, height := 0.85 + 1.25 * len(shown)))
+    tables = {"scale_ratio": layers, "bas": layers, "localization_auroc": groups}
+    shown = [name for name, table in tables.items() if has_values(table, name)] or ["deviation"]
+    height = 0.85 + 1.25 * len(shown)
+    figure = Figure(figsize=(COLUMN, height))
     figure.subplots_adjust(left=0.22, right=0.98, bottom=0.75 / height, top=1 - 0.1 / height, hspace=0.12)
     x, step = np.arange(len(layers)), math.ceil(len(layers) / 7)
     for name, axis in zip(shown, figure.subplots(len(shown), squeeze=False)[:, 0], strict=True):
@@ -153,17 +152,13 @@ def layer_chart(layers: pd.DataFrame, groups: pd.DataFrame) -> Figure:
 
 
 def _tradeoff(result: AuditResult) -> list[Block]:
-    figures = result.metrics
-    rows = [
-        [label, format_estimate(*(figures[name + end] for end in ("", "_low", "_high")))]
-        + [
-            f"{figures[key]:.3g}" if (key := f"{name}_{kind}") in figures else "1"
-            for kind in ("baseline", "undefended")
-        ]
-        for name, label in _TRADEOFF.items()
+    figures, rows = result.metrics, []
+    for name, label in _TRADEOFF.items():
         # Noise on pixels has a `psnr` too, of the noised picture, which is no attack and has no interval.
-        if f"{name}_low" in figures and not math.isnan(figures[name])
-    ]
+        if f"{name}_low" in figures and not math.isnan(figures[name]):
+            estimate = format_estimate(figures[name], figures[f"{name}_low"], figures[f"{name}_high"])
+            baseline, undefended = figures.get(f"{name}_baseline", 1), figures.get(f"{name}_undefended", 1)
+            rows.append([label, estimate, f"{baseline:.3g}", f"{undefended:.3g}"])
     caption = "With 95% intervals over images."
     if "attacked_images" in figures:
         caption += (
@@ -187,7 +182,7 @@ def audit_page(
     images: pd.DataFrame,
     pictures: Sequence[tuple[str, Image.Image]],
     charts: Sequence[Chart],
-    redrawn: Sequence[Sequence[Image.Image]] = (),
+    redrawn: Sequence[Sequence[Image.Image]],
 ) -> Page:
     """Return the report of `task=audit`: the verdict, what it means, and each layer's figures.
 

@@ -20,9 +20,8 @@ class FeatureSample:
     def __init__(self, seed: int) -> None:
         self._seed = seed
         self._first: tuple[str, int] | None = None
-        self._of_first, self._of_all = (
-            Reservoir(_POINTS, stream(seed, "feature plots", n)) for n in range(2)
-        )
+        self._of_first = Reservoir(_POINTS, stream(seed, "feature plots", 0))
+        self._of_all = Reservoir(_POINTS, stream(seed, "feature plots", 1))
 
     def add(self, seen: Observation) -> None:
         """Offer one layer of one image to the sample, with its noise applied."""
@@ -33,10 +32,10 @@ class FeatureSample:
         observed[seen.sensitive] = seen.noised.float()
         if seen.others is not None:
             observed[~seen.sensitive] = seen.others.float()
-        for reservoir in (self._of_all, *([self._of_first] if seen.layer == self._first[0] else [])):
-            reservoir.offer(
-                len(observed), lambda rows: (observed.numpy()[rows], seen.sensitive.numpy()[rows])
-            )
+        values, flags = observed.numpy(), seen.sensitive.numpy()
+        self._of_all.offer(len(values), lambda rows: (values[rows], flags[rows]))
+        if seen.layer == self._first[0]:
+            self._of_first.offer(len(values), lambda rows: (values[rows], flags[rows]))
 
     def charts(self) -> list[Chart]:
         """Return a histogram and a t-SNE plot as one chart, or nothing if there are too few vectors."""

@@ -1,6 +1,7 @@
 """What every figure shares. Each is one column of a paper wide, and is made without pyplot, so with no display."""
 
 import io
+import math
 import textwrap
 from collections.abc import Callable, Mapping
 from functools import wraps
@@ -48,7 +49,8 @@ class _ShownFigure(Figure):
     """A figure that a notebook shows, though pyplot was never imported."""
 
     def _repr_png_(self) -> bytes:
-        self.savefig(buffer := io.BytesIO(), format="png", dpi=150)
+        buffer = io.BytesIO()
+        self.savefig(buffer, format="png", dpi=150)
         return buffer.getvalue()
 
 
@@ -64,12 +66,6 @@ def styled(draw: Callable[Arguments, Figure]) -> Callable[Arguments, Figure]:
             return made
 
     return figure
-
-
-def drawing_of(figure: Figure) -> Drawing:
-    """Return a figure that was made in our style, rendered."""
-    with matplotlib.rc_context(_STYLE):
-        return render(figure)
 
 
 def drawn(draw: Callable[Arguments, Figure]) -> Callable[Arguments, Drawing]:
@@ -102,7 +98,7 @@ def legend_below(figure: Figure, handles: list[Any], labels: list[str]) -> None:
     if labels:
         labels = [textwrap.fill(label, 52) for label in labels]
         columns = max(1, min(len(labels), 62 // (8 + max(map(len, labels)))))
-        lines = -(-len(labels) // columns) + sum(label.count("\n") for label in labels)
+        lines = math.ceil(len(labels) / columns) + sum(label.count("\n") for label in labels)
         figure.set_figheight(figure.get_figheight() + 0.15 * lines + 0.08)
         figure.legend(handles, labels, loc="outside lower center", ncols=columns)
 

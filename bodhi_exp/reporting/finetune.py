@@ -87,7 +87,8 @@ def regulariser_sentence(regulariser: Regulariser, metrics: Mapping[str, Any]) -
 
 def _peak(device: torch.device, size: int) -> str:
     line = f"At most {size / 1e9:.1f} GB on {device}."
-    if device.type != "cuda" or size <= (card := torch.cuda.get_device_properties(device).total_memory):
+    card = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+    if card is None or size <= card:
         return line
     advice = "add GPUs, or lower paradigm.clients or task.batch_size, or trade schedule.batch_size for accumulation"
     return f"{line} It has only {card / 1e9:.1f} GB: {advice}."

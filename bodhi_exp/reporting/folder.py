@@ -130,7 +130,7 @@ def page_files(page: Page) -> list[ResultFile]:
     return files + [_text_file(name, text, shareable=shareable) for name, text in page.texts.items()]
 
 
-def result_files(metrics: Mapping[str, Any], page: Page, rows: Sequence[Row] = ()) -> list[ResultFile]:
+def result_files(metrics: Mapping[str, Any], page: Page, rows: Sequence[Row]) -> list[ResultFile]:
     """Return a result's files. `metrics.json` is the last, so a folder that has it has them all."""
     files = page_files(page)
     if rows:

@@ -110,9 +110,8 @@ def _lead(findings: Findings, scenario: Scenario, metrics: Mapping[str, Any]) ->
             unsure.setdefault(why_inconclusive(finding), []).append(finding.attack.title)
     credit = ", so no defence is credited" if pipeline.is_defended else ""
     lead += [f"No conclusion from {listed(titles)}: {reason}{credit}." for reason, titles in unsure.items()]
-    if stopped := [
-        one.attack.reveals for one in findings.values() if one.conclusion not in (LEAKS, NO_CONCLUSION)
-    ]:
+    stopped = [f.attack.reveals for f in findings.values() if f.conclusion not in (LEAKS, NO_CONCLUSION)]
+    if stopped:
         lead.append(f"Behind the defence, the attacker failed to {listed(list(dict.fromkeys(stopped)))}.")
     lead += [ceiling_sentence(one, scenario) for one in findings.values() if one.ceilings]
     return [*lead, _advice(findings, scenario)]
@@ -161,11 +160,8 @@ def _cost(metrics: Mapping[str, Any], is_defended: bool) -> list[Block]:
         plain = metrics.get("bytes_undefended", metrics["bytes"])
         against = f", against {plain:,.0f} with no defence" if plain != metrics["bytes"] else ""
         lines.append(f"A message takes {metrics['bytes']:,.0f} bytes{against}.")
-    return (
-        [Text("What the defence costs" if is_defended else "What is sent", [" ".join(lines)])]
-        if lines
-        else []
-    )
+    heading = "What the defence costs" if is_defended else "What is sent"
+    return [Text(heading, [" ".join(lines)])] if lines else []
 
 
 def _threat(findings: Findings, scenario: Scenario) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from itertools import groupby
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
 import jinja2
 import pandas as pd
@@ -84,14 +84,11 @@ class Gallery:
     caption: str = ""
     columns: int = 4
 
-    @property
-    def private(self) -> bool:
-        """True, since pictures never go into the shareable version."""
-        return True
+    private: ClassVar[bool] = True
 
 
 @dataclass(frozen=True)
-class Links:
+class LinkList:
     """Names, each with a relative path if it has one, and a sentence. The shareable version has no paths."""
 
     heading: str
@@ -100,7 +97,7 @@ class Links:
     private: bool = False
 
 
-Block = Text | Table | Chart | Gallery | Links
+Block = Text | Table | Chart | Gallery | LinkList
 
 
 @dataclass(frozen=True)

@@ -114,8 +114,8 @@ def accuracy_chart(table: pd.DataFrame, references: int) -> Figure:
     pruned, levels = table.iloc[:-references], table.iloc[-references:]
     for index, (name, part) in enumerate(pruned.groupby("policy", sort=False)):
         part = part.sort_values("tokens")
-        style = series_style(index)
-        axis.plot(part["tokens"], part["accuracy"], label=literal(name), linewidth=1 + (index == 0), **style)
+        style, width = series_style(index), 2 if index == 0 else 1
+        axis.plot(part["tokens"], part["accuracy"], label=literal(name), linewidth=width, **style)
         if index == 0:
             axis.vlines(
                 part["tokens"], part["accuracy_low"], part["accuracy_high"], color=style["color"], alpha=0.5
@@ -189,7 +189,7 @@ def latency_block(steps: Mapping[str, float], dtype: str, device: str) -> Table:
     )
 
 
-def record_blocks(groups: Sequence[Runs], references: Runs, shuffled: Runs = ()) -> list[Block]:
+def record_blocks(groups: Sequence[Runs], references: Runs, shuffled: Runs) -> list[Block]:
     """Return every run's per-question records, as private CSV files that the page does not show."""
 
     def with_policy_first(runs: Runs) -> pd.DataFrame:

@@ -57,7 +57,12 @@ def format_fixed(value: float | None, low: float | None, high: float | None, for
     return f"{value:{form}}" + ("" if pd.isna(low) else f" [{low:{form}}, {high:{form}}]")
 
 
-def _inert(value: object) -> object:
+def has_values(table: pd.DataFrame, column: str) -> bool:
+    """Tell whether a table has a column, with a value in any row."""
+    return column in table and bool(table[column].notna().any())
+
+
+def _escape_formula(value: object) -> object:
     """Put an apostrophe before text that a spreadsheet would run as a formula."""
     if isinstance(value, str) and value.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r")):
         return value if _NUMBER.fullmatch(value) else f"'{value}"
@@ -66,9 +71,9 @@ def _inert(value: object) -> object:
 
 def to_csv(frame: pd.DataFrame) -> str:
     """Return a table as CSV, in which no text would run as a spreadsheet's formula."""
-    safe = frame.rename(columns=_inert)
+    safe = frame.rename(columns=_escape_formula)
     for column in safe.select_dtypes(exclude="number"):
-        safe[column] = pd.Series([_inert(value) for value in safe[column]], index=safe.index, dtype=object)
+        safe[column] = pd.Series(list(map(_escape_formula, safe[column])), index=safe.index, dtype=object)
     return str(safe.to_csv(index=False, lineterminator="\n"))
 
 

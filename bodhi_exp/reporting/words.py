@@ -114,10 +114,12 @@ def quantity(metric: str) -> Quantity:
     if metric.endswith("_p_value"):
         return Quantity(f"p-value of {quantity(metric.removesuffix('_p_value')).words}", 0, 1)
     if stem and last == "lead":
-        span = (whole := quantity(stem)).high - whole.low
+        whole = quantity(stem)
+        span = whole.high - whole.low
         return Quantity(f"{whole.words}, lead over the baseline", -span, span)
     if stem and last in _VARIANTS:
-        return replace(whole := quantity(stem), words=f"{whole.words}, {_VARIANTS[last]}")
+        whole = quantity(stem)
+        return replace(whole, words=f"{whole.words}, {_VARIANTS[last]}")
     if score := attack_score(metric):
         attack, own = metric.removesuffix(f"_{score}").replace("_", " "), quantity(score)
         words = own.words.removeprefix("attack's ").removeprefix("attack ")

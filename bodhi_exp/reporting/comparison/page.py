@@ -7,9 +7,9 @@ import pandas as pd
 from bodhi_exp.attacks.scoring.scores import LEAKS, NO_CONCLUSION
 from bodhi_exp.reporting.comparison.plot import comparison_figure
 from bodhi_exp.reporting.comparison.table import UNDEFENDED, UTILITIES, Compared, Leak
-from bodhi_exp.reporting.figures import drawing_of
+from bodhi_exp.reporting.figures import drawn
 from bodhi_exp.reporting.page import Block, Chart, Page, Table, Text
-from bodhi_exp.reporting.tables import format_fixed, to_latex
+from bodhi_exp.reporting.tables import format_fixed, has_values, to_latex
 from bodhi_exp.reporting.words import METHOD, listed
 
 _LIMITS = [
@@ -29,29 +29,25 @@ def _scores(compared: Compared, leak: Leak, suffix: str = "", sign: str = "") ->
     table = compared.table
     cells = _cells(table, leak.column + suffix, sign + (".1f" if "psnr" in leak.score else ".2f"))
     found = table[f"{leak.name}_conclusion"] == LEAKS
-    notes = found.map({True: ", may be higher", False: f", {NO_CONCLUSION}"}).where(
-        compared.doubted(leak), ""
-    )
+    doubts = found.map({True: ", may be higher", False: f", {NO_CONCLUSION}"})
+    notes = doubts.where(compared.doubted(leak), "")
     return [cell + note for cell, note in zip(cells, notes, strict=True)]
-
-
-def _has(table: pd.DataFrame, column: str) -> bool:
-    return column in table and bool(table[column].notna().any())
 
 
 def readable(compared: Compared, leaks: Sequence[Leak]) -> pd.DataFrame:
     """Return each row's name, its utility, its bytes and these scores, as text with their intervals."""
     table = compared.table
     columns: dict[str, Sequence[object]] = {"Setting": compared.names()}
-    columns |= {words: _cells(table, name, ".2f") for name, words in UTILITIES.items() if _has(table, name)}
+    for name, words in UTILITIES.items():
+        if has_values(table, name):
+            columns[words] = _cells(table, name, ".2f")
     columns["Bytes"] = _cells(table, "bytes", ",.0f")
     for leak in leaks:
-        columns[leak.label] = _scores(compared, leak)
-        if _has(table, ceiling := f"{leak.column}_ceiling"):
-            caps = ["" if pd.isna(most) else f", ceiling {most:.2f}" for most in table[ceiling]]
-            columns[leak.label] = [
-                f"{text}{cap}" for text, cap in zip(columns[leak.label], caps, strict=True)
-            ]
+        cells = _scores(compared, leak)
+        for row, ceiling in enumerate(table.get(f"{leak.column}_ceiling", [])):
+            if pd.notna(ceiling):
+                cells[row] += f", ceiling {ceiling:.2f}"
+        columns[leak.label] = cells
     return pd.DataFrame(columns)
 
 
@@ -59,23 +55,21 @@ def _further(compared: Compared) -> pd.DataFrame:
     """Return what the main table leaves out, as far as it tells the rows apart."""
     table = compared.table
     columns: dict[str, Sequence[object]] = {"Setting": compared.names()}
-    for name, words, form in [
-        ("tokens", "Tokens", ",.4g"),
-        ("client_seconds", "Client's CPU seconds", ".2f"),
-    ]:
-        if _has(table, name) and (name != "tokens" or table[name].nunique() > 1):
-            columns[words] = _cells(table, name, form)
-    if _has(table, "retained"):
+    if "tokens" in table and table["tokens"].nunique() > 1:
+        columns["Tokens"] = _cells(table, "tokens", ",.4g")
+    if has_values(table, "client_seconds"):
+        columns["Client's CPU seconds"] = _cells(table, "client_seconds", ".2f")
+    if has_values(table, "retained"):
         columns["Change in accuracy"] = _cells(table, "accuracy_change", "+.2f")
         columns["Share of the undefended accuracy"] = _cells(table, "retained", ".0%")
         columns["Share of the image's contribution"] = _cells(table, "contribution", ".0%")
     for leak in compared.working:
         if leak not in compared.main_leaks:
             columns[leak.label] = _scores(compared, leak)
-        elif _has(table, f"{leak.column}_change"):
+        elif has_values(table, f"{leak.column}_change"):
             columns[f"{leak.label}, change"] = _scores(compared, leak, "_change", "+")
         by_mask = f"{leak.column}_mask_only"
-        if leak.score == "top1_region" and _has(table, by_mask) and table["tokens"].nunique() > 1:
+        if leak.score == "top1_region" and has_values(table, by_mask) and table["tokens"].nunique() > 1:
             columns["The same by the mask alone"] = _cells(table, by_mask, ".2f")
     if "verdict" in table and not table["verdict"].isin(["no noise", "not audited"]).all():
         columns["Audit of the noise"] = list(table["verdict"])
@@ -101,8 +95,8 @@ def _least(compared: Compared, leak: Leak) -> str:
     if not table[f"{leak.column}_high"][best] < table[leak.column][worst] or compared.doubted(leak)[best]:
         return f"{leak.label}. No setting is clearly lower than the highest, {table[leak.column][worst]:.2f}."
     baseline, cost = table[f"{leak.column}_baseline"][best], ""
-    if compared.utility and pd.notna(utility := table[compared.utility][best]):
-        cost = f" {UTILITIES[compared.utility]} is then {utility:.2f}."
+    if compared.utility and pd.notna(table[compared.utility][best]):
+        cost = f" {UTILITIES[compared.utility]} is then {table[compared.utility][best]:.2f}."
     return (
         f"{leak.label}. The lowest that counts is {scores[best]:.2f} ({compared.names()[best]}), against "
         f"{table[leak.column][worst]:.2f} at worst and a baseline of {baseline:.2f}.{cost}"
@@ -153,7 +147,7 @@ def comparison_blocks(compared: Compared, name: str) -> tuple[list[Block], dict[
     if not compared.why_unranked:
         shown["Unbeaten"] = table["unbeaten"].map({True: "yes", False: ""})
         notes.append("A setting is unbeaten if no other is as good in every estimate, and better in one.")
-    if any(_has(table, f"{leak.column}_ceiling") for leak in compared.leaks):
+    if any(has_values(table, f"{leak.column}_ceiling") for leak in compared.leaks):
         notes.append(
             "A ceiling is the most that any attack on one message can expect, given the clip and the noise."
         )
@@ -166,12 +160,12 @@ def comparison_blocks(compared: Compared, name: str) -> tuple[list[Block], dict[
         if any(compared.doubted(leak).any() for leak in compared.leaks):
             guide += " A hollow marker earns no credit: the attack may miss a leak there."
         heading = f"Leakage against {'utility' if compared.utility else 'size'}"
-        blocks.append(Chart(name, heading, drawing_of(comparison_figure(compared)), guide))
+        blocks.append(Chart(name, heading, drawn(comparison_figure)(compared), guide))
     blocks += [Table(f"{name}_table", "Every setting", shown, " ".join(notes)), Table(name, "", table)]
     further = _further(compared)
     if len(further.columns) > 1:
         about = f'A change is from "{UNDEFENDED}" at the same layer and seed, paired by picture.'
-        if _has(table, "retained"):
+        if has_values(table, "retained"):
             about += " The image's contribution is the accuracy above that of the question alone."
         blocks.append(Table(f"{name}_differences", "Further figures", further, about))
     return blocks, {f"{name}.tex": to_latex(main, 1, caption)}
@@ -182,12 +176,10 @@ def _scored(compared: Compared) -> list[str]:
     first, sentences = compared.rows[0].metrics, []
     for name, title in {leak.name: leak.title for leak in compared.leaks}.items():
         if f"{name}_images" in first:
-            gallery = (
-                f", against a gallery of {first[f'{name}_gallery']:,.0f}"
-                if f"{name}_gallery" in first
-                else ""
-            )
-            sentences.append(f"{title} was scored on {first[f'{name}_images']:,.0f} pictures{gallery}.")
+            sentence = f"{title} was scored on {first[f'{name}_images']:,.0f} pictures"
+            if f"{name}_gallery" in first:
+                sentence += f", against a gallery of {first[f'{name}_gallery']:,.0f}"
+            sentences.append(f"{sentence}.")
     return sentences
 
 

@@ -97,19 +97,16 @@ def _markers(axis: Axes, rows: pd.DataFrame, columns: list[str]) -> None:
 @styled
 def comparison_figure(compared: Compared) -> Figure:
     """Return a panel for each attack that works. With no utility, the message's size takes its place."""
-    leaks, height, table = (
-        compared.main_leaks or compared.leaks[:1],
-        compared.utility or "bytes",
-        compared.table,
-    )
+    leaks = compared.main_leaks or compared.leaks[:1]
+    height, table = compared.utility or "bytes", compared.table
     across = min(len(leaks), _MOST_ACROSS)
     side = _PANEL * max(1, len(table) / _USUAL_ROWS) ** 0.5  # many markers would push each other far away
-    figure, axes = panels(across, -(-len(leaks) // across), height=side, sharey=True)
+    figure, axes = panels(across, math.ceil(len(leaks) / across), height=side, sharey=True)
     width = max(COLUMN, side * across)
     labels = [literal(f"{number}  {name}", 48) for number, name in enumerate(compared.names(), start=1)]
     longest = max(len(line) for label in labels for line in label.splitlines())
     columns = max(1, min(len(labels), int(width / (0.45 + 0.058 * longest))))
-    lines = -(-len(labels) // columns) + sum(label.count("\n") for label in labels)
+    lines = math.ceil(len(labels) / columns) + sum(label.count("\n") for label in labels)
     figure.set_size_inches(width, figure.get_figheight() + 0.15 * lines + 0.1)
     handles = [Line2D([], [], color=colour, marker="o", linestyle="") for colour in _colours(table)]
     figure.legend(handles, labels, loc="outside lower center", ncols=columns)

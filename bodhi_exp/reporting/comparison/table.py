@@ -15,6 +15,7 @@ from bodhi_exp.attacks.scoring.gate import attacks_in
 from bodhi_exp.attacks.scoring.scores import LEAKS, NO_CONCLUSION, NOT_DETECTED
 from bodhi_exp.reporting.folder import Row, plain_metrics
 from bodhi_exp.reporting.spread import Spread, bounds
+from bodhi_exp.reporting.tables import has_values
 from bodhi_exp.reporting.words import MEASURES, quantity
 
 KEYS = "layer", "defence", "strength"
@@ -137,14 +138,12 @@ class Compared:
     def utility(self) -> str | None:
         """The column of utility, if any was measured."""
         names = [self.preferred] if self.preferred else UTILITIES
-        return next((name for name in names if name in self._means and self._means[name].notna().any()), None)
+        return next((name for name in names if has_values(self._means, name)), None)
 
     def doubted(self, leak: Leak) -> "pd.Series[bool]":
         """Mark the rows in which a low score would mislead, as the defence has earned no credit."""
-        table = self._means
-        return table[f"{leak.name}_doubt"].fillna("").ne("") | table[f"{leak.name}_conclusion"].eq(
-            NO_CONCLUSION
-        )
+        has_doubt = self._means[f"{leak.name}_doubt"].fillna("").ne("")
+        return has_doubt | self._means[f"{leak.name}_conclusion"].eq(NO_CONCLUSION)
 
     def credited(self, leak: Leak) -> "pd.Series[float]":
         """Return the scores, but the highest of all where a low one would mislead."""

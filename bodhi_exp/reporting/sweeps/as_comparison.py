@@ -1,6 +1,7 @@
 """A sweep of attacks, or of comparisons, as one comparison."""
 
 from collections import defaultdict
+from itertools import chain
 from typing import Any
 
 from bodhi_exp.attacks.scoring.gate import TERMS, attacks_in
@@ -19,14 +20,11 @@ def _defence(cell: CellResult) -> str:
 
 def _rows(cell: CellResult) -> list[Row]:
     if cell.rows:
-        extra = _defence(cell)
-        strengths = [
-            ", ".join(filter(None, [str(row.settings.get("strength", "")), extra])) for row in cell.rows
-        ]
-        return [
-            Row({**row.settings, "strength": one}, row.metrics)
-            for row, one in zip(cell.rows, strengths, strict=True)
-        ]
+        rows = []
+        for row in cell.rows:
+            strength = ", ".join(filter(None, [str(row.settings.get("strength", "")), _defence(cell)]))
+            rows.append(Row({**row.settings, "strength": strength}, row.metrics))
+        return rows
     figures: dict[str, Any] = {**cell.metrics, **cell.terms}
     name = str(figures.get("attack_title", "")).lower().replace("-", "").replace(" ", "_")
     layer = next((cell.varied[key] for key in _LAYERS if key in cell.varied), None)
@@ -39,7 +37,8 @@ def as_comparison(sweep: Sweep) -> Compared | None:
     """Return the finished cells' clients, if there are several, and all met the same attacks on the same pictures."""
     merged: dict[tuple[str, ...], Row] = {}
     terms = defaultdict(set)
-    for row in (row for cell in sweep.cells if cell.status == "FINISHED" for row in _rows(cell)):
+    finished = [cell for cell in sweep.cells if cell.status == "FINISHED"]
+    for row in chain.from_iterable(map(_rows, finished)):
         attacks = attacks_in(row.metrics)
         if not attacks:
             return None

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -62,10 +62,9 @@ def _along(axis: Any, levels: Sequence[str], room: int) -> dict[str, float]:
     return places
 
 
-def _bars(spreads: Sequence[Spread]) -> Any:
-    return np.nan_to_num([[s.mean - s.ci_low for s in spreads], [s.ci_high - s.mean for s in spreads]]).clip(
-        0
-    )
+def _error_bars(spreads: Sequence[Spread]) -> Any:
+    below, above = [s.mean - s.ci_low for s in spreads], [s.ci_high - s.mean for s in spreads]
+    return np.nan_to_num([below, above]).clip(0)
 
 
 def _references(sweep: Sweep, metric: str) -> dict[str, float]:
@@ -102,7 +101,7 @@ def _lines(grid: MetricGrid, metric: str, order: Sequence[str], references: Mapp
     figure, axes = panels(columns, rows, 2.1 if rows == 1 else 1.25, sharex=True, sharey=True)
     lines = _merged({key: grid.split(by)[key] for key in grid.settings(by)}, MetricGrid.is_like)
     for axis, facet in zip(axes, grid.settings(order[2:]), strict=True):
-        places = _along(axis, grid.levels(x), 38 // columns - 2 * (columns > 1))
+        places = _along(axis, grid.levels(x), 38 if columns == 1 else 38 // columns - 2)
         for index, (keys, whole) in enumerate(lines):
             if line := whole.split(order[2:]).get(facet):
                 levels = line.levels(x)
@@ -111,7 +110,7 @@ def _lines(grid: MetricGrid, metric: str, order: Sequence[str], references: Mapp
                 shift = (index - (len(lines) - 1) / 2) * 0.04 / columns**0.5
                 points = [places[level] for level in levels], [spread.mean for spread in spreads]
                 axis.errorbar(
-                    *points, _bars(spreads), linestyle="-" if is_numeric(levels) else "none", elinewidth=0.7,
+                    *points, _error_bars(spreads), linestyle="-" if is_numeric(levels) else "none", elinewidth=0.7,
                     label=literal(label_of(by, keys)) if by else None, **series_style(index),
                     transform=axis.transData + ScaledTranslation(shift, 0, figure.dpi_scale_trans),
                 )  # fmt: skip
@@ -132,17 +131,14 @@ def _scatter(grid: MetricGrid, metric: str) -> Figure:
     figure, axes = panels(1, len(grid.factors), 1.5, sharey=True)
     for index, (axis, factor) in enumerate(zip(axes, grid.factors, strict=True)):
         places = _along(axis, grid.levels(factor), 38)
-        axis.plot(
-            [places[key[index]] for key in grid.spreads],
-            [s.mean for s in grid.spreads.values()],
-            "o",
-            alpha=0.7,
-        )
+        across = [places[key[index]] for key in grid.spreads]
+        axis.plot(across, [spread.mean for spread in grid.spreads.values()], "o", alpha=0.7)
         axis.set_xlabel(literal(capital(setting_in_words(factor)), 48))
     return _finish(figure, axes, metric, grid)
 
 
-def _metric_chart(sweep: Sweep, metric: str, grid: MetricGrid, name: str) -> Chart:
+def _metric_chart(sweep: Sweep, metric: str, name: str) -> Chart:
+    grid = MetricGrid.of(sweep, metric)
     order = sorted(grid.factors, key=lambda factor: (factor != sweep.x, -len(grid.levels(factor))))
     lines, facets = len(grid.split(order[1:2])), len(grid.split(order[2:]))
     full = 2 * len(grid.spreads) > len(grid.levels(order[0])) * lines * facets
@@ -172,7 +168,8 @@ def _tradeoff(sweep: Sweep) -> Figure:
         own, colour = first.split(others)[key].levels(x), COLOURS[index % len(COLOURS)]
         across, up = ([grid.split(others)[key].spreads[level,] for level in own] for grid in (first, second))
         points = [spread.mean for spread in across], [spread.mean for spread in up]
-        axis.errorbar(*points, _bars(up), _bars(across), fmt="none", color=colour, alpha=0.15, elinewidth=0.6)
+        bars = _error_bars(up), _error_bars(across)
+        axis.errorbar(*points, *bars, fmt="none", color=colour, alpha=0.15, elinewidth=0.6)
         axis.plot(*points, color=colour, label=literal(label_of(others, [key])) if others else None)
         for level, *point in zip(own, *points, strict=True):
             axis.plot(*point, color=colour, marker=MARKERS[levels.index(level) % len(MARKERS)])
@@ -182,10 +179,10 @@ def _tradeoff(sweep: Sweep) -> Figure:
     labels = [literal(capital(quantity(metric).words), 40) for metric in sweep.tradeoff]
     axis.set(xlabel=labels[0], ylabel=labels[1])
     entries = {label: handle for handle, label in zip(*axis.get_legend_handles_labels(), strict=True)}
-    for level, marker in zip(levels, MARKERS if len(levels) <= len(MARKERS) else "", strict=False):
-        entries[literal(label_of([x], [(level,)]))] = Line2D(
-            [], [], color="black", marker=marker, linestyle="none"
-        )
+    if len(levels) <= len(MARKERS):
+        for level, marker in zip(levels, MARKERS, strict=False):
+            label = literal(label_of([x], [(level,)]))
+            entries[label] = Line2D([], [], color="black", marker=marker, linestyle="none")
     legend_below(figure, list(entries.values()), list(entries))
     return figure
 
@@ -223,22 +220,20 @@ def _plotted(sweep: Sweep) -> list[str]:
     return [metric for metric in sweep.shown if metric in wanted]
 
 
-def _charts(sweep: Sweep) -> Iterator[Chart]:
-    if sweep.tradeoff and sweep.factors and all(map(sweep.has, sweep.tradeoff)):
-        across, up = (quantity(metric).words for metric in sweep.tradeoff)
-        yield Chart("tradeoff", f"{capital(up)} against {across}", _tradeoff(sweep))
-    grids = [(metric, grid) for metric in _plotted(sweep) if (grid := MetricGrid.of(sweep, metric)).factors]
-    for index, (metric, grid) in enumerate(grids):
-        yield _metric_chart(
-            sweep, metric, grid, f"summary_{re.sub(r'[^A-Za-z0-9]', '_', metric)}" if index else "summary"
-        )
-    for index, name in enumerate(dict.fromkeys(name for cell in sweep.cells for name in cell.curves)):
-        step, _, metric = name.partition("/")
-        yield Chart(f"curve{index}", f"{capital(quantity(metric).words)} by {step}", _curves(sweep, name))
-    for name, drawing in sweep.cells[0].pictures.items():
-        yield Chart(name, f"{name.capitalize()}, in the first cell", drawing)
-
-
 def sweep_charts(sweep: Sweep) -> list[Chart]:
     """Return a figure for each main metric that varies. The first is named `summary`."""
-    return list(_charts(sweep))
+    charts = []
+    if sweep.tradeoff and sweep.factors and all(map(sweep.has, sweep.tradeoff)):
+        across, up = (quantity(metric).words for metric in sweep.tradeoff)
+        charts.append(Chart("tradeoff", f"{capital(up)} against {across}", _tradeoff(sweep)))
+    varying = [metric for metric in _plotted(sweep) if MetricGrid.of(sweep, metric).factors]
+    for index, metric in enumerate(varying):
+        name = f"summary_{re.sub(r'[^A-Za-z0-9]', '_', metric)}" if index else "summary"
+        charts.append(_metric_chart(sweep, metric, name))
+    for index, name in enumerate(dict.fromkeys(name for cell in sweep.cells for name in cell.curves)):
+        step, _, metric = name.partition("/")
+        heading = f"{capital(quantity(metric).words)} by {step}"
+        charts.append(Chart(f"curve{index}", heading, _curves(sweep, name)))
+    for name, drawing in sweep.cells[0].pictures.items():
+        charts.append(Chart(name, f"{name.capitalize()}, in the first cell", drawing))
+    return charts

@@ -17,10 +17,7 @@ from bodhi_exp.reporting.words import capital, listed, quantity, setting_in_word
 _LONGEST_VALUE = 20
 _LEAST_CHANGE = 0.02  # of a metric's largest value
 # BAS has other units in each setting, and the other only follows epsilon.
-_UNINFORMATIVE = (
-    "bas",
-    "epsilon_hat",
-)
+_UNINFORMATIVE = "bas", "epsilon_hat"
 _AUDITS_FIRST = (
     "annotated_clean_share", "likeness_region", "digits", "psnr_region", "utility", "epsilon_hat_per_image",
     "epsilon_hat_per_vector", "noise_to_feature", "localization_auroc",

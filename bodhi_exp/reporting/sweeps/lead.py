@@ -73,7 +73,9 @@ def verdicts(sweep: Sweep) -> list[str]:
     """Return what the finished runs concluded, with a paragraph for each kind of task that concludes anything."""
     tested = [cell for cell in sweep.cells if "flagged" in cell.metrics]
     black_boxes = [cell for cell in tested if cell.verdict in ("violated", "not_refuted")]
-    of_rows = [text for cell in sweep.by_row.cells for name, text in cell.texts.items() if name != "verdict"]
+    of_rows = []
+    for cell in sweep.by_row.cells:
+        of_rows += [text for name, text in cell.texts.items() if name != "verdict"]
     paragraphs = [
         _of_audits([cell for cell in tested if cell.verdict in ("consistent", *_FAULTS)]),
         _of_black_boxes(black_boxes),
@@ -128,9 +130,8 @@ def _change(sweep: Sweep, metric: str) -> str:
         places.append(f"{spread.text(metric)} {_where(grid, end)}{note}")
     sentence = f"{capital(quantity(metric).words)} goes from {places[0]} to {places[1]}."
     low, high = (grid.spreads[end] for end in ends(grid))
-    if (
-        low.ci_high >= high.ci_low or low.ci_high >= high.mean or low.mean >= high.ci_low
-    ):  # either may have none
+    # Either may have no interval.
+    if low.ci_high >= high.ci_low or low.ci_high >= high.mean or low.mean >= high.ci_low:
         return f"{sentence} The intervals overlap, so that may be chance."
     return sentence
 

@@ -157,7 +157,8 @@ def meaning(metric: str) -> Meaning | None:
         return Meaning(text, "not near 0", "above 0.05 in 19 of 20 runs")
     if score := attack_score(metric):
         return meaning(score)
-    if not stem or (whole := meaning(stem)) is None:
+    whole = meaning(stem) if stem else None
+    if whole is None:
         return None
     if last == "region":
         return replace(whole, text=f"{whole.text} Only the annotated sensitive regions count.")

@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from bodhi_exp.reporting.comparison.page import comparison_blocks
-from bodhi_exp.reporting.page import Block, Links, Page, Table, Text
+from bodhi_exp.reporting.page import Block, LinkList, Page, Table, Text
 from bodhi_exp.reporting.sweeps.as_comparison import as_comparison
 from bodhi_exp.reporting.sweeps.charts import sweep_charts
 from bodhi_exp.reporting.sweeps.grid import constants, is_constant, moved
@@ -28,7 +28,9 @@ def reason_of(cell: CellResult) -> str:
 
 def report_of(cell: CellResult) -> Path | None:
     """Return a cell's report, if it is still there and this user may read it."""
-    return path if cell.folder and os.access(path := cell.folder / "report.html", os.R_OK) else None
+    if cell.folder and os.access(cell.folder / "report.html", os.R_OK):
+        return cell.folder / "report.html"
+    return None
 
 
 def setting_meanings(sweep: Sweep) -> list[str]:
@@ -70,10 +72,8 @@ def _results(sweep: Sweep) -> list[Table]:
     others = [name for name in sweep.shown if name not in changed and not is_constant(sweep, name)]
     if not (sweep.is_plain_audit and changed and others):
         return [whole]
-    first, second = (
-        sweep.readable(changed),
-        sweep.readable(others).drop(columns=["Runs", "Verdict"], errors="ignore"),
-    )
+    first = sweep.readable(changed)
+    second = sweep.readable(others).drop(columns=["Runs", "Verdict"], errors="ignore")
     return [
         replace(whole, heading=""),
         Table("changes", "What the settings change", first, caption, headers=list(first)),
@@ -83,14 +83,15 @@ def _results(sweep: Sweep) -> list[Table]:
 
 def _page(sweep: Sweep, folder: Path) -> Page:
     blocks: list[Block] = []
-    if failed := [
+    failed = [
         {**c.varied, "status": c.status, "cause": c.error} for c in sweep.cells if c.status != "FINISHED"
-    ]:
+    ]
+    if failed:
         blocks.append(Table("failures", "Cells that did not finish", pd.DataFrame(failed), private=True))
     if flagged := [cell for cell in sweep.cells if cell.flagged]:
         paths = (path and Path(os.path.relpath(path, folder)) for path in map(report_of, flagged))
         items = [(cell.name, path, reason_of(cell)) for cell, path in zip(flagged, paths, strict=True)]
-        blocks.append(Links("Flagged cells", items))
+        blocks.append(LinkList("Flagged cells", items))
     results, compared, texts = sweep.by_row, as_comparison(sweep), dict[str, str]()
     if compared:
         first_blocks, texts = comparison_blocks(compared, "comparison")
@@ -107,7 +108,8 @@ def _page(sweep: Sweep, folder: Path) -> Page:
     blocks += [replace(table, heading="") if is_repeat else table for table in _results(results)]
     if same := constants(results):
         blocks.append(Text("The same in every setting", bullets=same))
-    if len(meanings := figure_meanings(results)):
+    meanings = figure_meanings(results)
+    if not meanings.empty:
         blocks.append(Table("meanings", "What these mean", meanings, " ".join(setting_meanings(results))))
     blocks += [
         Table("summary", "", results.statistics()),

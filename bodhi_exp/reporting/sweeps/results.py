@@ -121,9 +121,9 @@ class Sweep:
         if self.chosen:
             return replace(self, cells=cells)
         # The rows' main metrics are those that the run repeats.
-        numbers = dict.fromkeys(
-            k for row in rows for k, v in row.metrics.items() if isinstance(v, int | float)
-        )
+        numbers: dict[str, float] = {}
+        for row in rows:
+            numbers |= {name: value for name, value in row.metrics.items() if isinstance(value, int | float)}
         names = [name for name in numbers if not is_companion(name)]
         main = list(filter(self.has, names)) or names
         baselines = [f"{name}_baseline" for name in main if f"{name}_baseline" in numbers]
@@ -191,7 +191,8 @@ class Sweep:
         for cell in cells:
             if cell.status == "FINISHED":
                 own = runs[tuple(cell.varied[key] for key in keys)]
-                own += [cell.metrics[metric]] if metric in cell.metrics else []
+                if metric in cell.metrics:
+                    own.append(cell.metrics[metric])
         return {key: {metric: fmean(values)} if values else {} for key, values in runs.items()}
 
     @cached_property
