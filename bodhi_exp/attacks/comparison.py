@@ -27,7 +27,6 @@ from bodhi_exp.core.cache import Entry
 from bodhi_exp.core.code import code_digest
 from bodhi_exp.core.identity import describe, digest
 from bodhi_exp.core.intervals import Estimate, clustered_rate, clustered_share
-from bodhi_exp.core.streams import stream
 from bodhi_exp.core.tensorfile import tensor_digest
 from bodhi_exp.mechanisms.noise import Noise, NoNoise
 from bodhi_exp.redaction.shares import redaction_shares
@@ -35,6 +34,7 @@ from bodhi_exp.redaction.shares import redaction_shares
 Metrics = dict[str, Any]
 
 _FEWEST_IMAGES, _MOST_VALUES = 16, 16_000_000  # whose noise is audited
+_UNDEFINED = Estimate(math.nan, math.nan, math.nan)
 
 
 @torch.no_grad()
@@ -45,7 +45,7 @@ def around_mechanism(scenario: Scenario) -> tuple[Tensor, Tensor]:
     """
     pipeline, images, pairs, count = scenario.pipeline, scenario.images, [], 0
     if len(images) * pipeline.view(Request.of(images[0]).picture).encoded.tokens.numel() > _MOST_VALUES:
-        images = sorted(images, key=lambda image: stream(scenario.seed, "audited", image.content).random())
+        images = scenario.shuffled(images, "audited")
     for image in images:
         one = pipeline.visual(Request.of(image))
         own = slice(None) if one.site.sensitive is None else one.site.sensitive
@@ -215,38 +215,31 @@ class Comparison:
         photos = [image.photo for image in scenario.images]
         row: Metrics = {"client_seconds": client_seconds(pipeline, scenario.images[: self.timed])}
         row |= redaction_shares(pipeline.redaction, photos, scenario.concepts, pipeline.cache)
-        if not scenario.on_vlm:
-            useful = (
-                probe(scenario, self.target)
-                if self.target
-                else Utility(Estimate(*[math.nan] * 3), math.nan, 0)
-            )
-            return {
-                **(self.agreement.metrics(scenario) if self.agreement else {}),
-                **useful.accuracy.named("accuracy"),
-                "accuracy_baseline": useful.baseline,
-                "tokens": scenario.mean_tokens,
-                "bytes": scenario.mean_bytes,
-                **row,
-            }
-        records, plain, blind = (
-            self.evaluator.records(scenario.vlm_pipeline),
-            control.answers["score"],
-            control.blind["score"],
+        utility = (
+            self._vlm_utility(scenario, control) if scenario.on_vlm else self._backbone_utility(scenario)
         )
+        return utility | row
+
+    def _backbone_utility(self, scenario: Scenario) -> Metrics:
+        useful = probe(scenario, self.target) if self.target else Utility(_UNDEFINED, math.nan, 0)
+        row = self.agreement.metrics(scenario) if self.agreement else {}
+        row |= useful.accuracy.named("accuracy") | {"accuracy_baseline": useful.baseline}
+        return row | {"tokens": scenario.mean_tokens, "bytes": scenario.mean_bytes}
+
+    def _vlm_utility(self, scenario: Scenario, control: Control) -> Metrics:
+        records = self.evaluator.records(scenario.vlm_pipeline)
         scores, images = records["score"], records["image_digest"]
-        contribution = clustered_share(scores, plain, images, floor=blind)
+        plain, blind = control.answers["score"], control.blind["score"]
+        contribution = _UNDEFINED  # a share of nothing means nothing
+        if plain.mean() > blind.mean():
+            contribution = clustered_share(scores, plain, images, floor=blind)
         return {
             **clustered_rate(scores, images).named("accuracy"),
             "accuracy_baseline": blind.mean(),
             **gain("accuracy_change", records, control.answers),
             **clustered_share(scores, plain, images).within(0, None).named("retained"),
-            # A share of nothing means nothing.
-            **(contribution if plain.mean() > blind.mean() else Estimate(*[math.nan] * 3)).named(
-                "contribution"
-            ),
+            **contribution.named("contribution"),
             **{name: fmean(records[name]) for name in ("tokens", "bytes")},
-            **row,
         }
 
     def scenario_of(self, pipeline: Pipeline, **changes: Any) -> Scenario:

@@ -174,6 +174,10 @@ class Scenario(Checked):
         """Return the questions with the identities taking turns, so that the first few show as many as they can."""
         return _taking_turns(questions, self.cluster)
 
+    def shuffled(self, questions: Sequence[Question], purpose: str) -> list[Question]:
+        """Return the questions in a random order, which depends only on the seed, the purpose and their images."""
+        return sorted(questions, key=lambda one: stream(self.seed, purpose, one.content).random())
+
     def sample(
         self,
         questions: Sequence[Question],
@@ -212,7 +216,8 @@ class Scenario(Checked):
         )
         groups = [clusters[name] for name in order]
         for fold in range(self.folds):
-            public = [q for index, group in enumerate(groups) if index % self.folds != fold for q in group]
+            others = [group for index, group in enumerate(groups) if index % self.folds != fold]
+            public = [q for group in others for q in group]
             victims = [q for group in groups[fold :: self.folds] for q in group]
             victims = [q for q in victims if self.recorded is None or q.content in self.recorded]
             if public and victims:
@@ -281,8 +286,9 @@ class Scenario(Checked):
 
     def kept(self, victim: Question) -> tuple[Tensor, Grid]:
         """Return which cells of a victim's image were sent in any of its queries, and their grid."""
-        if self.recorded and (one := self.recorded[victim.content]).cells is not None:
-            return one.mask.bool(), one.grid
+        message = self.recorded[victim.content] if self.recorded else None
+        if message and message.cells is not None:
+            return message.mask.bool(), message.grid
         return self._kept(Request.of(victim), self.queries)
 
     def _kept(self, request: Request, queries: int) -> tuple[Tensor, Grid]:

@@ -19,7 +19,6 @@ from bodhi_exp.client.pipeline import Request
 from bodhi_exp.client.stages import Place, Stages
 from bodhi_exp.core.code import is_ours
 from bodhi_exp.core.progress import warn
-from bodhi_exp.core.streams import stream
 from bodhi_exp.mechanisms.base import Site
 from bodhi_exp.mechanisms.stage import PlainStage
 from bodhi_exp.pruning.pruner import prune
@@ -62,7 +61,7 @@ def _inputs(scenario: Scenario, link: Link) -> list[tuple[Tensor, Site]]:
     """Return what a random few victims put into a link, with the sites of their real draws."""
     pipeline, inputs = scenario.pipeline, list[tuple[Tensor, Site]]()
     # In a folder's own order, neighbours may be frames of one video, which any defence would seem to drown.
-    images = sorted(scenario.images, key=lambda one: stream(scenario.seed, "credit", one.content).random())
+    images = scenario.shuffled(scenario.images, "credit")
     recording = link.register_forward_pre_hook(lambda _, given: inputs.append(given))
     with recording, pipeline.running():
         for image in images[:_MOST_TRIALS]:
@@ -97,7 +96,7 @@ def _decoded(scenario: Scenario, link: Link) -> Decoded | None:
     return None if mixing is None else Decoded.of(defence, mixing, trials, deviations)
 
 
-def _behind(scenario: Scenario, decoded: Decoded, place: Place) -> Scenario:
+def _with_decoded_link(scenario: Scenario, decoded: Decoded, place: Place) -> Scenario:
     """Return the scenario with a decoded link as its only stage. Leaving the others out can only help an attack."""
     pipeline = scenario.pipeline
     regions = pipeline.stages.regions if place == "tokens" else None
@@ -129,7 +128,7 @@ def doubt(scenario: Scenario, still_fails: Callable[[Scenario], bool]) -> str:
                 place: _decoded(scenario, link) for place, link in places.items() if not link.is_built_in
             }
         for place, mechanism in decoded.items():
-            if mechanism is not None and not still_fails(_behind(scenario, mechanism, place)):
+            if mechanism is not None and not still_fails(_with_decoded_link(scenario, mechanism, place)):
                 return "undoing the defence's linear map restores what the attack needs"
         if scenario.pipeline.stages.regions and not still_fails(_noised_tokens_erased(scenario)):
             return "the tokens that get no noise hold what the attack needs"

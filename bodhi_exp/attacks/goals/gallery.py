@@ -34,10 +34,6 @@ from bodhi_exp.data.vqa.content import pixel_digest
 _PRACTICE_IMAGES, _PUBLIC_IMAGES, _GREY = 64, 256, 128
 
 
-def _shuffled(images: Sequence[Question], seed: int) -> list[Question]:
-    return sorted(images, key=lambda image: stream(seed, "gallery", image.content).random())
-
-
 def _region_cells(scenario: Scenario, picture: Photo | Picture) -> Tensor:
     """Return the share of each cell that the sensitive regions cover, shape (cells,); or one 0 with no annotation."""
     mask = picture.mask(scenario.concepts)
@@ -69,13 +65,13 @@ class GalleryAttack(GuessingAttack):
     )
 
     def _galleries(
-        self, images: Sequence[Question], seed: int
+        self, scenario: Scenario, images: Sequence[Question]
     ) -> Iterator[tuple[Sequence[Question], Sequence[Question]]]:
         """Yield each gallery's candidates, and those that it scores. The last is filled up with earlier ones."""
         if self.gallery is None or len(images) <= self.gallery:
             yield images, images
             return
-        drawn = _shuffled(images, seed)
+        drawn = scenario.shuffled(images, "gallery")
         for group in batches(drawn, self.gallery):
             yield [*group, *drawn[: self.gallery - len(group)]], group
 
@@ -138,7 +134,8 @@ class GalleryAttack(GuessingAttack):
         for public, victims in splits:
             scores = rules[[sent_at[victim.content] for victim in victims]]
             # They come grouped by identity, and the first few may all be of one person.
-            answers = [place[image.content] for image in _shuffled(public, scenario.seed)[:_PRACTICE_IMAGES]]
+            practice = scenario.shuffled(public, "gallery")[:_PRACTICE_IMAGES]
+            answers = [place[image.content] for image in practice]
             ranking = combine(scores, rules[answers], answers) if scores.shape[1] > 1 else scores[:, 0]
             for victim, pick in zip(victims, ranking.argmax(dim=1).tolist(), strict=True):
                 picks[victim.content] = pick == place[victim.content]
@@ -167,7 +164,7 @@ class GalleryAttack(GuessingAttack):
         most = None if self.gallery is None else max(self.gallery, _PUBLIC_IMAGES)
         crops = {image.content: self._candidate(image, scenario.seed) for image in scenario.images[:most]}
         hits = []
-        for candidates, scored in self._galleries(images, scenario.seed):
+        for candidates, scored in self._galleries(scenario, images):
             view = self._view(scenario, candidates, crops, regions=regions)
             picks = self._picks(scenario, view, candidates)
             counted = {image.content for image in scored}

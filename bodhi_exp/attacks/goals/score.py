@@ -12,7 +12,6 @@ from bodhi_exp.attacks.scoring.rates import in_pairs
 from bodhi_exp.attacks.scoring.scores import beside_partners
 from bodhi_exp.client.pipeline import Request
 from bodhi_exp.core.errors import require
-from bodhi_exp.core.streams import stream
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +43,7 @@ class ScoredAttack(GuessingAttack):
             contents = [victim.content for victim in victims]
             guesses = dict(zip(contents, self.guesses(view, victims, scenario.seed), strict=True))
             # At random, since a fold lists each identity's images together.
-            partners = in_pairs(sorted(contents, key=lambda c: stream(scenario.seed, "pairs", c).random()))
+            partners = in_pairs([victim.content for victim in scenario.shuffled(victims, "pairs")])
             for content, victim in zip(contents, requests_of(victims), strict=True):
                 partner, pair = partners[content]
                 own.append(scorer._finite_score(guesses[content], victim))
