@@ -1,6 +1,6 @@
 """FORA, feature-oriented reconstruction (Xu et al., 2024): imitate the client, and invert the imitation."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -24,15 +24,6 @@ from bodhi_exp.data.vqa.base import Question
 from bodhi_exp.pruning.baselines import KeepAll
 from bodhi_exp.training.run import Run
 from bodhi_exp.training.tuning import tuned_adapter
-
-
-def _substitute(
-    own: Sequence[Received], sent: Sequence[Received], steps: int
-) -> Callable[[Received], Received]:
-    """Return a map, trained for `steps`, that makes the attacker's own messages look like those that were sent."""
-    ours, observed = (torch.cat([one.values for one in side]).float() for side in (own, sent))
-    aligned = align(ours, observed, steps)
-    return lambda message: replace(message, values=aligned(message.values))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,7 +100,7 @@ class Fora(Reconstruction):
         decoder_steps = BUDGETS[self.effort].decoder_steps
         for steps, scorer in scorers.items():
             with seeded_torch(untuned.seed, "fora"):
-                substitute = _substitute(own, sent, steps)
+                substitute = align(own, sent, steps)
                 examples = ((substitute(message), picture) for message, picture in generated)
                 decoder = Decoder(
                     list(map(substitute, own)), fold.images, decoder_steps, untuned.vlm.device, examples
@@ -132,7 +123,7 @@ class Fora(Reconstruction):
         scores = [
             *result.scores,
             scorers[self.steps].over(scorers[0], "psnr_over_untrained"),
-            replace(scorers[0].psnr(), name="psnr_untrained"),
+            scorers[0].psnr("psnr_untrained"),
         ]
         doubt, notes = result.doubt, []
         if not doubt and (untrained.works or untrained.doubt):
@@ -140,9 +131,9 @@ class Fora(Reconstruction):
         if self.substitute == "scratch":
             doubt = "a server can do better than this substitute by starting from the public model"
         elif not client.vlm_pipeline.adapter:
-            notes = [
+            notes.append(
                 "The client has no adapter, so the substitute is the victim itself, and this is inversion."
-            ]
+            )
         if not self.prune_in_training:
             notes.append("The client was tuned unpruned, and pruned only afterwards.")
         result = replace(result, scores=scores, notes=[*result.notes, *notes], doubt=doubt)

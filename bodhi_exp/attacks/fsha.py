@@ -79,11 +79,9 @@ class Fsha(Reconstruction):
 
     def _steer(self, scenario: Scenario, fold: Fold) -> tuple[Scenario, Scenario]:
         """Train the pilot, and then the client under a hijacking server. Return the scenario with each."""
-        pipeline = (
-            scenario.vlm_pipeline
-            if self.prune_in_training
-            else replace(scenario.vlm_pipeline, policy=KeepAll())
-        )
+        pipeline = scenario.vlm_pipeline
+        if not self.prune_in_training:
+            pipeline = replace(pipeline, policy=KeepAll())
         alone = replace(scenario.paradigm, clients=1)
         schedule = replace(scenario.schedule, rounds=1, steps=self.steps, accumulation=1)
         plan = replace(scenario, pipeline=pipeline, paradigm=alone, schedule=schedule).plan()
@@ -139,21 +137,17 @@ class Fsha(Reconstruction):
         scores = [
             *result.scores,
             steered.over(passive, "psnr_over_passive"),
-            replace(passive.psnr(), name="psnr_passive"),
-            replace(unsteered.psnr(), name="psnr_unsteered"),
-            replace(pilot.psnr(), name="psnr_pilot"),
+            passive.psnr("psnr_passive"),
+            unsteered.psnr("psnr_unsteered"),
+            pilot.psnr("psnr_pilot"),
             pilot.over(passive, "psnr_pilot_over_passive"),
         ]
-        leaks = any(rival.works or rival.doubt for rival in rivals)
-        doubt = "passive inversion, or steering that reached the pilot, beats its baseline"
-        notes = (
-            [] if self.prune_in_training else ["The client was steered unpruned, and pruned only afterwards."]
-        )
-        result = replace(
-            result,
-            scores=scores,
-            notes=[*result.notes, *notes],
-            doubt=result.doubt or (doubt if leaks else ""),
-        )
-        copy, sent = after if scenario.paradigm.averages else piloted, after.intercept(fold.victims)
+        doubt, notes = result.doubt, list(result.notes)
+        if not doubt and any(rival.works or rival.doubt for rival in rivals):
+            doubt = "passive inversion, or steering that reached the pilot, beats its baseline"
+        if not self.prune_in_training:
+            notes.append("The client was steered unpruned, and pruned only afterwards.")
+        result = replace(result, scores=scores, notes=notes, doubt=doubt)
+        copy = after if scenario.paradigm.averages else piloted
+        sent = after.intercept(fold.victims)
         return with_codes_read(result, fold.victims, sent, scenario, self.effort, client=copy, rival=scenario)

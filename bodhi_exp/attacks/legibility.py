@@ -19,7 +19,7 @@ from bodhi_exp.backbones.encoder import frame_of
 from bodhi_exp.client.pipeline import Request
 from bodhi_exp.core.constraints import at_least
 from bodhi_exp.core.geometry import Grid
-from bodhi_exp.core.streams import seeded_torch, stream
+from bodhi_exp.core.streams import stream
 from bodhi_exp.data.charts import Place, PrintedCode, crowded_chart, standard_chart
 
 _FITTED_ON = 48
@@ -88,10 +88,7 @@ class Legibility(FeatureAttack):
         some = list(islice(practice, len(earliest)))
         pictures = (request.load() for request, _ in earliest)
         examples, intercepted = [message for message, _ in some], view.restored(view.intercepted)
-        with seeded_torch(0, "reader"):
-            reader = reader_for(
-                examples, pictures, intercepted[0], chain(some, practice), budget, view.device
-            )
+        reader = reader_for(examples, pictures, intercepted[0], chain(some, practice), budget, view.device)
         view.log.describe("a reader that practised on generated pictures", reader.improving)
         return list(map(reader, intercepted, places))
 

@@ -162,9 +162,9 @@ class Scorer:
         lead = clustered_difference(ours, theirs, np.arange(len(ours)))
         return replace(paired_mean(name, ours, theirs), lead=lead)
 
-    def psnr(self) -> Score:
-        """Return the PSNR, beside the mean image that does best on these victims."""
-        return self._score("psnr", self._best(_MEANS))
+    def psnr(self, name: str) -> Score:
+        """Return the PSNR under this name, beside the mean image that does best on these victims."""
+        return replace(self._score("psnr", self._best(_MEANS)), name=name)
 
     def _judged(self, judge: Judge) -> list[Score]:
         _, folds, clusters, truths, guesses, regions = zip(*self._victims, strict=True)
@@ -178,10 +178,8 @@ class Scorer:
         """Return every score. Likeness leads if there is a judge, and either it or PSNR can show a leak."""
         ours, mean = self._values["guess"], self._best(_MEANS)
         judge = self._attack.judge_of(self._scenario) if len(self._victims) > 1 else None
-        scores = [
-            *(self._judged(judge) if judge else ()),
-            *(self._score(name, mean) for name in sorted(ours)),
-        ]
+        scores = self._judged(judge) if judge else []
+        scores += [self._score(name, mean) for name in sorted(ours)]
         notes = [f"The judge is {model_title(judge)}." if judge else f"Note that {_NO_JUDGE}."]
         doubt = "" if judge else _NO_JUDGE
         if mean == "organ":

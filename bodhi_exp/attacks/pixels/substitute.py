@@ -1,6 +1,7 @@
 """FORA's substitute client, which is trained only to give tokens that are distributed like the observed ones."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import cycle
 
 import torch
@@ -38,8 +39,11 @@ def from_pixels(images: Tensor, sent: Sequence[Received]) -> list[Received]:
     return [Received(values[cells], cells, grid) for values, cells in zip(tokens, cycle(kept))]
 
 
-def align(own: Tensor, observed: Tensor, steps: int) -> Callable[[Tensor], Tensor]:
-    """Return a map, trained for `steps`, that gives the tokens `own` the distribution of those `observed`."""
+def align(
+    messages: Sequence[Received], sent: Sequence[Received], steps: int
+) -> Callable[[Received], Received]:
+    """Return a map, trained for `steps`, that gives the attacker's `messages` the distribution of those `sent`."""
+    own, observed = (torch.cat([one.values for one in side]).float() for side in (messages, sent))
     (own_mean, own_spread), (mean, spread), width = moments(own), moments(observed), own.shape[1]
     source, target = (own - own_mean) / own_spread, (observed - mean) / spread
     first, last = nn.Linear(width, _HIDDEN), nn.Linear(_HIDDEN, width)
@@ -56,9 +60,8 @@ def align(own: Tensor, observed: Tensor, steps: int) -> Callable[[Tensor], Tenso
         optimiser.step()
 
     @torch.no_grad()
-    def substitute(tokens: Tensor) -> Tensor:
-        standard = (tokens.float() - own_mean) / own_spread
-        aligned: Tensor = (standard + change(standard)) * spread + mean
-        return aligned
+    def substitute(message: Received) -> Received:
+        standard = (message.values.float() - own_mean) / own_spread
+        return replace(message, values=(standard + change(standard)) * spread + mean)
 
     return substitute

@@ -15,7 +15,7 @@ from bodhi_exp.attacks.scenario import Scenario
 from bodhi_exp.attacks.scoring.chart_scores import chart_result
 from bodhi_exp.attacks.secrets.digit_reader import reader_for
 from bodhi_exp.audit.auditor import Observation
-from bodhi_exp.core.streams import seeded_torch, stream
+from bodhi_exp.core.streams import stream
 from bodhi_exp.data.charts import Charted, crowded_chart, standard_chart
 from bodhi_exp.data.photos import Photo
 
@@ -43,9 +43,8 @@ class AuditedCharts:
             codes = standard_chart(stream(scenario.seed, "eye chart", image.content, number))
             victims.append(Charted.on(image.photo, codes))
         for number, image in zip(range(min(budget.practice, _MOST_PRACTICE)), cycle(public)):
-            practice.append(
-                Charted.on(image.photo, list(crowded_chart(stream(0, "chart", image.content, number))))
-            )
+            codes = list(crowded_chart(stream(0, "chart", image.content, number)))
+            practice.append(Charted.on(image.photo, codes))
         layer = AuditedLayer.of(first_layers([*victims, *practice]))
         return cls(victims, practice, layer, budget, scenario.pipeline.encoder.device)
 
@@ -54,20 +53,13 @@ class AuditedCharts:
         features = self.layer.estimates() if noised else self.layer.clean
         messages = [Received(rows, torch.arange(len(rows)), self.layer.grid) for rows in features]
         sent, own = messages[: len(self.victims)], messages[len(self.victims) :]
-        with seeded_torch(0, "reader"):
-            reader = reader_for(
-                own,
-                (one.load() for one in self.practice),
-                sent[0],
-                zip(own, (one.codes for one in self.practice), strict=True),
-                self.budget,
-                self.device,
-            )
+        pictures = (one.load() for one in self.practice)
+        practice = zip(own, (one.codes for one in self.practice), strict=True)
+        reader = reader_for(own, pictures, sent[0], practice, self.budget, self.device)
         guesses = [
             reader(one, [code.place for code in chart.codes])
             for one, chart in zip(sent, self.victims, strict=True)
         ]
         truths = [[code.text for code in chart.codes] for chart in self.victims]
-        return chart_result(
-            np.array(guesses), np.array(truths), [one.scene.digest for one in self.victims], _SIDE, ()
-        )
+        scenes = [chart.scene.digest for chart in self.victims]
+        return chart_result(np.array(guesses), np.array(truths), scenes, _SIDE, ())

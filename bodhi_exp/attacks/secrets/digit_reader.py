@@ -1,5 +1,6 @@
 """Reading printed digits from feature maps, for an attacker that is told where each one lies."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
@@ -17,6 +18,7 @@ from bodhi_exp.attacks.pixels.decoder import LinearDecoder, to_patches
 from bodhi_exp.attacks.secrets.framing import Framing
 from bodhi_exp.core.arrays import stacked
 from bodhi_exp.core.geometry import render
+from bodhi_exp.core.streams import seeded_torch
 from bodhi_exp.data.charts import DIGITS, HEIGHTS, Place, PrintedCode
 
 _WIDTH, _PROJECTED, _GATE_WIDTH, _MOST_CHANNELS = 256, 96, 64, 320
@@ -91,16 +93,10 @@ class DigitReader:
         features = stacked(inputs(), min(budget.practice, maps.most_examples()))
         self._framing = Framing.of(features, printed)
         digits = [self._digits([code.place for code in codes]) for codes in printed]
-        labels = [int(digit) for codes in printed for code in codes for digit in code.text]
+        text = "".join(code.text for codes in printed for code in codes)
+        labels = torch.tensor([int(digit) for digit in text])
         charts = torch.arange(len(digits)).repeat_interleave(torch.tensor(list(map(len, digits))))
-        self._learn(
-            features.to(device),
-            charts,
-            torch.cat(digits),
-            torch.tensor(labels),
-            held_out,
-            budget.reader_steps,
-        )
+        self._learn(features.to(device), charts, torch.cat(digits), labels, held_out, budget.reader_steps)
 
     def _digits(self, places: Sequence[Place]) -> Tensor:
         """Return each digit's y and x, its row of the chart, and its height along y and along x, shape (n, 5).
@@ -183,7 +179,7 @@ class PixelReader(DigitReader):
         device: torch.device,
         decoder: LinearDecoder,
     ) -> None:
-        self._decoder, self._patch = decoder, -(-_DRAWN_SIDE // max(maps.grid))
+        self._decoder, self._patch = decoder, math.ceil(_DRAWN_SIDE / max(maps.grid))
         super().__init__(maps, practice, held_out, budget, device)
 
     def _map(self, message: Received) -> Tensor:
@@ -285,10 +281,12 @@ def reader_for(
     Args:
         examples, pictures: The first of the practice's messages, and what they were of.
     """
-    maps, held_out = FeatureMaps(examples), max(1, min(len(examples) // 4, budget.practice // 40))
-    misplacement = maps.misplacement(examples[-8:]) if intercepted.cells is None else 0.0
-    if misplacement > _WELL_PLACED:
-        return UnplacedReader(maps, practice, held_out, budget, device, misplacement)
-    if decoder := _linear_decoder(maps, examples, pictures):
-        return PixelReader(maps, practice, held_out, budget, device, decoder)
-    return DigitReader(maps, practice, held_out, budget, device)
+    with seeded_torch(0, "reader"):
+        maps, held_out = FeatureMaps(examples), max(1, min(len(examples) // 4, budget.practice // 40))
+        misplacement = maps.misplacement(examples[-8:]) if intercepted.cells is None else 0.0
+        if misplacement > _WELL_PLACED:
+            return UnplacedReader(maps, practice, held_out, budget, device, misplacement)
+        decoder = _linear_decoder(maps, examples, pictures)
+        if decoder:
+            return PixelReader(maps, practice, held_out, budget, device, decoder)
+        return DigitReader(maps, practice, held_out, budget, device)
