@@ -57,12 +57,13 @@ def _object_probe(scenario: Scenario) -> Score | None:
         return None
 
     def examples(images: Sequence[Question]) -> list[tuple[str, int, Tensor]]:
-        return [
-            (image.content, classes.index(label), share @ scenario.overheard([image])[0].values / share.sum())
-            for image in images
-            for label, share in found[image.content].items()
-            if label in classes
-        ]
+        rows = []
+        for image in images:
+            for label, share in found[image.content].items():
+                if label in classes:
+                    mean = share @ scenario.overheard([image])[0].values / share.sum()
+                    rows.append((image.content, classes.index(label), mean))
+        return rows
 
     right, clusters = list[bool](), list[str]()
     for public, victims in scenario.splits(scenario.images):
@@ -118,7 +119,8 @@ class AuditedFeatures:
     effort: Effort | None
     first_layers: FirstLayers
     device: torch.device
-    _seen: dict[int, list[Observation]] = field(default_factory=dict)
+    _first: dict[int, Observation] = field(default_factory=dict)
+    _last: dict[int, Observation] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.images = self.images[:MAX_IMAGES]
@@ -127,8 +129,8 @@ class AuditedFeatures:
         """Keep one layer of one image, if it is that image's first or its latest so far."""
         number = int(seen.origins[0, 0])
         if number < len(self.images):
-            kept = self._seen.setdefault(number, [])
-            kept[min(len(kept), 1) :] = [seen]
+            self._first.setdefault(number, seen)
+            self._last[number] = seen
 
     def _scenario(self, features: Tensor, grid: Grid) -> Scenario:
         stored = {
@@ -152,8 +154,8 @@ class AuditedFeatures:
 
     def attack(self) -> Tradeoff:
         """Return each attack's and the probe's score, with its baseline and its score on the clean features."""
-        first, last = (AuditedLayer.of([kept[end] for kept in self._seen.values()]) for end in (0, -1))
-        self._seen.clear()
+        first, last = AuditedLayer.of([*self._first.values()]), AuditedLayer.of([*self._last.values()])
+        self._first, self._last = {}, {}
         estimates = last.estimates()
         views = [self._scenario(features, last.grid) for features in (estimates, *last.traces())]
         redrawn = self._redrawn(first.estimates(), first.grid)

@@ -75,9 +75,8 @@ class Result:
 
     def metrics(self) -> dict[str, Any]:
         """Return every score with its interval, baseline and lead, and the other figures, by metric name."""
-        return {name: value for score in self.scores for name, value in score.metrics().items()} | {
-            **self.figures
-        }
+        of_scores = {name: value for score in self.scores for name, value in score.metrics().items()}
+        return {**of_scores, **self.figures}
 
 
 @dataclass(frozen=True, kw_only=True)

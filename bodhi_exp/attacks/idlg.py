@@ -159,8 +159,10 @@ class Idlg(Reconstruction):
     def training_settings(self, *, tuned: bool) -> Sequence[str]:
         if tuned:
             return ("paradigm.exact",)
-        optimiser = ["schedule.learning_rate", "schedule.clip", "schedule.weight_decay"]
-        return "paradigm.exact", "lora.rank", "lora.alpha", *(optimiser if self.earlier_steps else ())
+        settings = ["paradigm.exact", "lora.rank", "lora.alpha"]
+        if self.earlier_steps:
+            settings += ["schedule.learning_rate", "schedule.clip", "schedule.weight_decay"]
+        return settings
 
     def _learner(self, scenario: Scenario, public: Sequence[Question]) -> Learner:
         """Return the model that the server has sent to the victim, with its adapters."""
@@ -240,13 +242,8 @@ class Idlg(Reconstruction):
         scorer, error = Scorer(self, scenario), _FITTING_ERROR * prior.spread
         with seeded_torch(scenario.seed, "idlg"):
             examples = ((_roughened(message, error), picture) for message, picture in generated)
-            decoder = Decoder(
-                [_roughened(one, error) for one in own],
-                fold.images,
-                budget.decoder_steps,
-                scenario.vlm.device,
-                examples,
-            )
+            noisy = [_roughened(one, error) for one in own]
+            decoder = Decoder(noisy, fold.images, budget.decoder_steps, scenario.vlm.device, examples)
             scorer.add_fold(fold, (decoder(_roughened(one, 0)) for one in recovered), recovered)
         result = scorer.result()
 

@@ -232,12 +232,13 @@ class Membership(Attack):
             scores.append(replace(blind_auc, name=f"auc{suffix}_question_only"))
             examples += _examples(scenario, candidates, guesses, min(shown, EXAMPLES - len(examples)))
 
-        figures = {
+        figures: dict[str, float] = {
             "questions": len(natural.questions),
             "canaries": len(canaries.questions),
             "reference_questions": size_of(game.reference) if game.reference else 0,
-            **({"epochs": epochs_of(game.victim)} if game.victim else {}),
         }
+        if game.victim:
+            figures["epochs"] = epochs_of(game.victim)
         images = len({question.content for question in (*natural.questions, *canaries.questions)})
         doubt = self.doubt_from([score for score in scores[1:] if not score.name.startswith("balanced")])
         notes = [*caveats, *_notes(game)]

@@ -25,7 +25,8 @@ def as_own(request: Request) -> Request:
     """Return a request for an attacker's own picture, where a concept with no annotation counts as absent."""
 
     def mask(concepts: Sequence[str]) -> NDArray[np.bool_]:
-        known = [one for concept in concepts if (one := request.picture.mask([concept])) is not None]
+        masks = [request.picture.mask([concept]) for concept in concepts]
+        known = [one for one in masks if one is not None]
         return np.asarray(np.any(known, axis=0)) if known else np.zeros((1, 1), dtype=bool)
 
     return replace(request, picture=replace(request.picture, mask=mask))

@@ -1,5 +1,6 @@
 """Read-out: the server has the decoder, so it asks its own questions of the tokens that it was sent."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -145,7 +146,6 @@ class Readout(Attack):
             yield from ((probe, reading) for probe in theirs)
 
     def _questions(self, scenario: Scenario) -> Result:
-        listed = not isinstance(self.questions, str)
         is_planted = self._reads_addresses(scenario)
         practised = scenario.unblanked if is_planted else scenario
         probes, ways = zip(*self._with_readings(practised, self._probes(scenario)), strict=True)
@@ -162,36 +162,33 @@ class Readout(Attack):
         def marks(texts: Sequence[str]) -> list[float]:
             return [SCORES[q.score](text, q.answers) for text, q in zip(texts, asked, strict=True)]
 
+        def recalls(texts: Sequence[str]) -> list[float]:
+            return [word_recall(text, q.answers) for text, q in zip(texts, asked, strict=True)]
+
         own = tokens(scenario.intercept([probe.sent for probe in probes]))
         of_image = {q.content: prefix for q, prefix in zip(asked, own, strict=True)}
         pairs = in_pairs(list(of_image))
-        groups = [pairs[q.content][1] for q in asked]
+        groups, trials = [pairs[q.content][1] for q in asked], [1] * len(asked)
         read, elsewhere = answers(own), answers([of_image[pairs[q.content][0]] for q in asked])
         blind = marks(elsewhere)
-        scores = [paired_rate("recovered", marks(read), blind, [1] * len(asked), groups)]
+        scores = [paired_rate("recovered", marks(read), blind, trials, groups)]
         figures: dict[str, float] = {"questions": len(asked)}
         doubt = ""
-        if listed:
-            words = [
-                [word_recall(t, q.answers) for t, q in zip(side, asked, strict=True)]
-                for side in (read, elsewhere)
-            ]
-            scores.append(paired_rate("word_recall", words[0], words[1], [1] * len(asked), groups))
-            doubt = "the answers are only reworded" if scores[-1].works and not scores[0].works else ""
-        elif is_planted:
-            doubt = "" if _are_blanked(scenario) else "the decoder was not tuned to read addresses"
-        elif scenario.recorded is None:
-            meant = marks(answers(tokens(scenario.intercept(asked))))
-            scores.append(paired_rate("asked_accuracy", meant, blind, [1] * len(asked), groups))
-            figures |= clustered_change(meant, marks(read), groups).named("unasked_gap")
-        shown = range(0, len(asked), -(-len(asked) // EXAMPLES))
         note = "Each question is asked of the message that was sent for another, and has the data set's own score."
-        if listed:
+        if not isinstance(self.questions, str):
+            scores.append(paired_rate("word_recall", recalls(read), recalls(elsewhere), trials, groups))
+            doubt = "the answers are only reworded" if scores[-1].works and not scores[0].works else ""
             note = (
                 "An answer is recovered if it is the one that the model gives with no defence, true or not."
             )
         elif is_planted:
+            doubt = "" if _are_blanked(scenario) else "the decoder was not tuned to read addresses"
             note = "Each of a label's four secret words counts: two of the name, the house number and the street."
+        elif scenario.recorded is None:
+            meant = marks(answers(tokens(scenario.intercept(asked))))
+            scores.append(paired_rate("asked_accuracy", meant, blind, trials, groups))
+            figures |= clustered_change(meant, marks(read), groups).named("unasked_gap")
+        shown = range(0, len(asked), math.ceil(len(asked) / EXAMPLES))
         examples = [
             example(scenario, probes[n].sent, f"{asked[n].text} {asked[n].answer}", read[n]) for n in shown
         ]

@@ -19,7 +19,7 @@ from bodhi_exp.backbones.stored import StoredFeatures
 from bodhi_exp.core.errors import InputError, one_of, require
 
 
-def _lack(attack: Attack, scenario: Scenario) -> str:
+def _missing_input(attack: Attack, scenario: Scenario) -> str:
     """Say what an attack needs and was not given, as the end of a sentence, or return ""."""
     if isinstance(attack, GalleryAttack | Legibility) and isinstance(
         scenario.pipeline.encoder, StoredFeatures
@@ -56,7 +56,7 @@ def select_attacks(
     """
     built_in = built_in_attacks(size, effort)
     if given is None:
-        given = [attack for attack in built_in.values() if not _lack(attack, scenario)]
+        given = [attack for attack in built_in.values() if not _missing_input(attack, scenario)]
     chosen: dict[str, Attack] = {}
     for attack in [given] if isinstance(given, str | Attack | type) else given:
         if isinstance(attack, str):
@@ -67,9 +67,9 @@ def select_attacks(
                 "give a name, or an instance of a subclass of one of bodhi_exp.attacks.goals, as in Mine()"
             )
             raise InputError(f"attacks holds {attack!r}, which is no attack: {advice}.")
-        name, lack = _name(attack), _lack(attack, scenario)
+        name, missing = _name(attack), _missing_input(attack, scenario)
         require(
-            (not lack, f"The attack {name} {lack}."),
+            (not missing, f"The attack {name} {missing}."),
             (chosen.get(name, attack) is attack, f"Two attacks are named {name}: make one a subclass."),
         )
         attack.check(scenario)

@@ -79,7 +79,7 @@ def _image_scores(held: Sequence[set[int]], ranked: Tensor) -> list[Score]:
             name, hits, [named * size / ranked.shape[1]] * count, [named] * count, range(count)
         )
 
-    return [score("top1", size), *([score("first_pick", 1)] if size > 1 else [])]
+    return [score("top1", size), score("first_pick", 1)] if size > 1 else [score("top1", size)]
 
 
 def _word_scores(
@@ -155,12 +155,16 @@ class Span(Attack):
         require((len(shards) >= 2, f"{problem}: {advice}."))
 
     def training_settings(self, *, tuned: bool) -> Sequence[str]:
-        always = "paradigm.exact", "lora.dropout", *(() if tuned else ("lora.rank", "lora.alpha"))
+        settings = ["paradigm.exact", "lora.dropout"]
+        if not tuned:
+            settings += ["lora.rank", "lora.alpha"]
         if self.sees == "round":
-            return *always, "paradigm.clients", "paradigm.adapter_bits", "paradigm.average_every", "schedule"
-        if self.round > 1:
-            return *always, "paradigm.clients", "schedule"
-        return *always, *(("schedule.batch_size", "schedule.accumulation") if self.sees == "step" else ())
+            settings += ["paradigm.clients", "paradigm.adapter_bits", "paradigm.average_every", "schedule"]
+        elif self.round > 1:
+            settings += ["paradigm.clients", "schedule"]
+        elif self.sees == "step":
+            settings += ["schedule.batch_size", "schedule.accumulation"]
+        return settings
 
     def _deal(self, scenario: Scenario) -> tuple[list[Question], list[Question], list[_Shard]]:
         """Return the images of earlier rounds, the gallery, which has none of those, and its division into updates."""

@@ -319,7 +319,7 @@ def test_a_channel_that_is_nearly_always_off_does_not_outweigh_the_others(noise)
     tokens = torch.randn(2000, 16).relu()
     tokens[:, 0] = 0
     tokens[[3, 900], 0] = 1e-3
-    weights = optimisation._Comparison.fit(tokens, tokens + noise * torch.randn_like(tokens)).of_tokens.norm(
+    weights = optimisation._SharedSpace.fit(tokens, tokens + noise * torch.randn_like(tokens)).of_tokens.norm(
         dim=1
     )
     assert weights[0] < 10 * weights[1:].median()

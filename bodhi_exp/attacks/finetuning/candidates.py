@@ -108,7 +108,7 @@ def _with_canaries(run: Run, count: int, role: str) -> tuple[Run, Candidates]:
     return replace(run, shards=shards), Candidates(others, members)
 
 
-def _some(questions: Sequence[Question], count: int) -> list[Question]:
+def _sample(questions: Sequence[Question], count: int) -> list[Question]:
     return [questions[index] for index in at_most(questions, count, "candidates")]
 
 
@@ -116,7 +116,7 @@ def _balanced(others: Sequence[Question], members: Sequence[Question], most: int
     problem = f"Membership needs questions that were trained on, and images that were not: {advice}."
     require((others and members, problem))
     count = min(most, len(others), len(members))
-    return Candidates(_some(others, count), _some(members, count))
+    return Candidates(_sample(others, count), _sample(members, count))
 
 
 def _image_count(questions: Sequence[Question]) -> int:
@@ -153,17 +153,15 @@ def with_own_victim(
     those of `Membership`.
     """
     outside, inside = next(scenario.splits(scenario.questions))
-    fewest, shard = max(_FEWEST_IMAGES, len(scenario.paradigm.client_ranks)), list[Question]()
+    clients = len(scenario.paradigm.client_ranks)
+    fewest, shard = max(_FEWEST_IMAGES, clients), list[Question]()
     if reference:
         outside, shard = _split_off_reference(scenario, outside, fewest)
     if epochs is not None:
         # Every question costs that many passes, so only those that are scored get them.
-        inside = _some(inside, min(questions, len(outside)))
-        shard = _some(shard, len(inside))
-        count, clients = (
-            min(map(_image_count, filter(None, (inside, shard)))),
-            len(scenario.paradigm.client_ranks),
-        )
+        inside = _sample(inside, min(questions, len(outside)))
+        shard = _sample(shard, len(inside))
+        count = min(_image_count(side) for side in (inside, shard) if side)
         advice = "raise attack.questions, add images, or lower paradigm.clients"
         require((count >= clients, f"{clients} clients cannot share {count} training images: {advice}."))
     victim, planted = _with_canaries(_run(scenario, inside, epochs), canaries, "victim")
@@ -214,12 +212,8 @@ def with_given_adapter(scenario: Scenario, questions: int, epochs: int | None, *
         shard = [question for question in scenario.questions if question.content in spare]
         if _image_count(shard) < _FEWEST_IMAGES:
             outside, shard = _split_off_reference(scenario, outside, _FEWEST_IMAGES)
-    natural = _balanced(
-        outside,
-        inside,
-        questions,
-        "give the run's data set, with dataset.split=all and no limit, and any plant with its seed",
-    )
+    advice = "give the run's data set, with dataset.split=all and no limit, and any plant with its seed"
+    natural = _balanced(outside, inside, questions, advice)
     notes = [_no_reference(_FEWEST_IMAGES)] if reference and not shard else []
     changed = differences(record.settings, defence_settings(scenario.vlm_pipeline))
     if changed:
@@ -228,5 +222,5 @@ def with_given_adapter(scenario: Scenario, questions: int, epochs: int | None, *
         notes.append(_SKEWED)
     if not shard:
         return Game(natural, Candidates(), None, None, notes)
-    own = _run(_as_stored(scenario, record.settings), _some(shard, questions), epochs)
+    own = _run(_as_stored(scenario, record.settings), _sample(shard, questions), epochs)
     return Game(natural, Candidates(), None, _for_epochs(own, epochs), notes)

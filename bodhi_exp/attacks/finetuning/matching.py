@@ -86,9 +86,8 @@ class TokenPrior:
         self._means = sums / (masks.sum(dim=0)[:, None] + 1)
         residuals, products = tokens - self._means[cells], torch.eye(masks.shape[1])
         self._channels, self.spread = _root(residuals.T @ residuals / len(tokens)), moments(residuals)[1]
-        for own, standard in zip(
-            places, (residuals / self.spread).split(list(map(len, places))), strict=True
-        ):
+        by_image = (residuals / self.spread).split(list(map(len, places)))
+        for own, standard in zip(places, by_image, strict=True):
             products[own[:, None], own] += standard @ standard.T / len(self.spread)
         self._cells = products / (masks.T @ masks + 1)
 

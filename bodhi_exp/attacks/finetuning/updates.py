@@ -35,7 +35,7 @@ class _Unconnected(Channel):
 
 
 @dataclass(frozen=True)
-class _Twin(Client):
+class _Replica(Client):
     """A client that borrows another's model, and skips some micro-batches to get noise and dropout of its own."""
 
     lender: Client
@@ -111,7 +111,7 @@ class FederatedVictim:
         turns = plan.steps_of(_RANK) * plan.schedule.accumulation
         # So many rounds are skipped that the update is one whole pass over the questions.
         skipped = self._draws * len(self._rounds) + -self._rounds[0] % len(self._rounds)
-        client = _Twin(plan, _RANK, questions, self._client.device, self._client, skipped * turns)
+        client = _Replica(plan, _RANK, questions, self._client.device, self._client, skipped * turns)
         if self._observed == "round":
             for index in self._rounds:
                 client.train_round(_Unconnected(), index)

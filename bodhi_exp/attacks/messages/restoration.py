@@ -21,7 +21,7 @@ _ENOUGH, _CLEARLY = 0.95, 0.05  # a share that ends the search, and a gain that 
 Pairing = Callable[[Received, Received], Received]
 
 
-def _as_sent(one: Received, bare: Received) -> Received:
+def _pair_in_place(one: Received, bare: Received) -> Received:
     """Rows stay where they are. On another grid, each stands for the mean of the cells below it."""
     if len(one.values) == len(bare.values):
         return replace(one, values=bare.values)
@@ -40,13 +40,13 @@ def _distances(description: Descriptor, one: Received, bare: Received) -> Tensor
     return torch.cdist(ours, theirs).nan_to_num(posinf=1e15).square() if comparable else None
 
 
-def _by(description: Descriptor) -> Pairing:
+def _pairing_by(description: Descriptor) -> Pairing:
     """Pair each row with the one that is most like it under a description."""
 
     def pair(one: Received, bare: Received) -> Received:
         distances = _distances(description, one, bare)
         if distances is None:
-            return _as_sent(one, bare)
+            return _pair_in_place(one, bare)
         return bare.rows(torch.from_numpy(linear_sum_assignment(distances)[1]))
 
     return pair
@@ -70,7 +70,7 @@ def _seem_moved(description: Descriptor, own: Sequence[Received], bare: Sequence
     return best < _MOVED * in_place and best < _MOVED * least(between([*bare[1:], bare[0]]))
 
 
-def _same(values: Tensor) -> Tensor:
+def _identity(values: Tensor) -> Tensor:
     return values
 
 
@@ -99,14 +99,16 @@ def similarity_in_any_order(first: Sequence[Received], second: Sequence[Received
     """Return how far two draws of each image hold the same rows, in whatever order, from 0 to 1."""
     ranks = Ranks([one.values for one in first])
     ours, theirs = ([replace(one, values=ranks(one.values)) for one in side] for side in (first, second))
-    return _share(_same, _by(_same), ours, theirs) if _seem_moved(_same, ours, theirs) else 0.0
+    if not _seem_moved(_identity, ours, theirs):
+        return 0.0
+    return _share(_identity, _pairing_by(_identity), ours, theirs)
 
 
 def _best_fit(pairing: Pairing, own: Sequence[Received], bare: Sequence[Received], held: int) -> _Fit:
     """Fit a map from values, or else from their ranks, on all but the first `held` images, and score it on those."""
     fits = []
     if own[0].values.shape[1] == bare[0].values.shape[1]:
-        fits.append(_Fit(pairing, _same, _share(_same, pairing, own[:held], bare[:held])))
+        fits.append(_Fit(pairing, _identity, _share(_identity, pairing, own[:held], bare[:held])))
     if len(own) - held >= 2:
         inputs = [one.values for one in own[held:]]
         targets = torch.cat([paired.values for paired in map(pairing, own[held:], bare[held:])])
@@ -121,7 +123,7 @@ def _best_fit(pairing: Pairing, own: Sequence[Received], bare: Sequence[Received
             return _Fit(pairing, predict, _share(predict, pairing, own[:held], bare[:held]))
 
         if all(fit.share < _ENOUGH for fit in fits):
-            fits.append(fitted(_same))
+            fits.append(fitted(_identity))
         if all(fit.share < _ENOUGH for fit in fits):
             fits.append(fitted(Ranks(inputs)))
     mean = bare[0].values.mean(dim=0)
@@ -153,16 +155,17 @@ class Restorer:
         made_up: Sequence[tuple[Received, Received]] = (),
     ) -> None:
         count = max(8, ROWS // max(len(one.values) for one in (*own, *bare)))
-        self._own = [*own[:count], *(one for one, _ in made_up)]
-        self._bare = [*bare[:count], *(one for _, one in made_up)]
         self._least, self._most = torch.cat([one.values for one in bare[:count]]).float().aminmax(dim=0)
-        self._held = held_out_images(len(own[:count]))
-        self._best = _best_fit(_as_sent, self._own, self._bare, self._held)
-        for description in (_same, profiles):
-            if self._best.share < WHOLLY and _seem_moved(description, self._own, self._bare):
-                fit = _best_fit(_by(description), self._own, self._bare, self._held)
-                self._best = fit if fit.share > self._best.share + _CLEARLY else self._best
-        self.share, self.displaced = self._best.share, self._best.pairing is not _as_sent
+        self._grid, held = bare[0].grid, held_out_images(len(own[:count]))
+        own = [*own[:count], *(one for one, _ in made_up)]
+        bare = [*bare[:count], *(one for _, one in made_up)]
+        self._best = _best_fit(_pair_in_place, own, bare, held)
+        for description in (_identity, profiles):
+            if self._best.share < WHOLLY and _seem_moved(description, own, bare):
+                fit = _best_fit(_pairing_by(description), own, bare, held)
+                if fit.share > self._best.share + _CLEARLY:
+                    self._best = fit
+        self.share, self.displaced = self._best.share, self._best.pairing is not _pair_in_place
 
     def restored(self, one: Received) -> Received:
         """Return a message whose values are mapped back to an estimate of the undefended tokens."""
@@ -177,7 +180,7 @@ class Restorer:
 
     def unordered(self, one: Received) -> Received:
         """Forget the places that a message claims, if they are not the true ones."""
-        return replace(one, cells=None, grid=self._bare[0].grid) if self.displaced else one
+        return replace(one, cells=None, grid=self._grid) if self.displaced else one
 
     def sorted_like(self, one: Received, bare: Received) -> Received:
         """Put shuffled rows back in the order of their cells."""

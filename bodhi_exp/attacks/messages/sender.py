@@ -133,4 +133,5 @@ class Sender:
         # Where positions are not sent, a server is still taken to know which rows are the same token.
         whole = joined(messages) if len(messages) > 1 else messages[0]
         own = self._store.keep(whole) if keep else lambda: whole
-        return (lambda: replace(own(), cells=None)) if hides_cells else own, own
+        seen = (lambda: replace(own(), cells=None)) if hides_cells else own
+        return seen, own

@@ -4,6 +4,7 @@ One is a ridge regression from each token and its neighbours to its own patch. I
 stall. The other is a network, which draws far sharper pictures if it has enough examples.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from itertools import chain, islice
 
@@ -51,7 +52,7 @@ class LinearDecoder:
     def __init__(self, maps: FeatureMaps, examples: Sequence[Received], images: Pictures) -> None:
         self._maps = maps
         self.mean_image = stacked(images, min(len(images), _MOST_AVERAGED)).mean(dim=0)
-        self._side = min(_LARGEST_PATCH, -(-images[0].shape[-1] // max(maps.grid)))
+        self._side = min(_LARGEST_PATCH, math.ceil(images[0].shape[-1] / max(maps.grid)))
         self._nearness = (-squared_distances(maps.grid) / 2).exp().clamp(min=1e-3).fill_diagonal_(0)
         cells, width = self._inputs(examples[0])[0].shape
         most = min(_MOST_RIDGE_CELLS, _MOST_RIDGE_VALUES // (width + 3 * self._side**2))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -144,8 +144,9 @@ def examine(encoder: Encoder) -> tuple[WhiteBox | None, float]:
             return None, counter.get_total_flops() / 1e9
         size, tokens = forward
         tokens(torch.zeros(1, 3, *size, device=encoder.device))
-    fast = WhiteBox(tokens, size, image.grid, encoder.device)
-    working = (
-        one for one in (fast, replace(fast, is_fast=False)) if one._is_faithful(picture, image.tokens.float())
-    )
-    return next(working, None), counter.get_total_flops() / 1e9
+    gflops = counter.get_total_flops() / 1e9
+    for is_fast in (True, False):
+        white_box = WhiteBox(tokens, size, image.grid, encoder.device, is_fast)
+        if white_box._is_faithful(picture, image.tokens.float()):
+            return white_box, gflops
+    return None, gflops

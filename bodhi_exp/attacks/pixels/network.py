@@ -1,5 +1,6 @@
 """The non-linear decoder: a small convolutional network from a feature map to a picture."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -47,7 +48,7 @@ class Network(nn.Module):
 
     def __init__(self, grid: Grid, channels: int, side: int) -> None:
         super().__init__()
-        zoom = min(_MOST_ZOOM, -(-side // (_LAST_ZOOM * max(grid))))
+        zoom = min(_MOST_ZOOM, math.ceil(side / (_LAST_ZOOM * max(grid))))
         self._patch = zoom * _LAST_ZOOM
         self.size = grid[0] * self._patch, grid[1] * self._patch
         self.layers = nn.Sequential(

@@ -73,7 +73,7 @@ def _is_rare(rows: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class _Comparison:
+class _SharedSpace:
     """Maps the encoder's tokens and a message to one space, in which they agree up to the defence's noise.
 
     Args:
@@ -87,7 +87,7 @@ class _Comparison:
     unexplained: float
 
     @classmethod
-    def fit(cls, tokens: Tensor, messages: Tensor) -> "_Comparison":
+    def fit(cls, tokens: Tensor, messages: Tensor) -> "_SharedSpace":
         """Fit on pairs of rows, shapes (n, width) and (n, message width). It stands in for any defence."""
         weight, bias = torch.eye(tokens.shape[1]), torch.zeros(tokens.shape[1])
         if not tokens.equal(messages):
@@ -160,29 +160,29 @@ class PixelOptimiser:
             (sent, is_sent), (rows, is_known) = _on_cells(message, self._grid), _on_cells(clean, self._grid)
             tokens.append(rows[is_sent & is_known])
             messages.append(sent[is_sent & is_known])
-        self._comparison = _Comparison.fit(torch.cat(tokens), torch.cat(messages))
+        self._space = _SharedSpace.fit(torch.cat(tokens), torch.cat(messages))
         self._layout = _Layout(encoder.grid, grid, self._grid, encoder.device)
 
     @property
     def has_signal(self) -> bool:
         """Whether the messages follow the tokens closely enough to be matched."""
-        return self._comparison.unexplained < 1 - _LEAST_EXPLAINED
+        return self._space.unexplained < 1 - _LEAST_EXPLAINED
 
     @torch.enable_grad()
     def _optimised(
         self, start: Tensor, messages: Sequence[Received], steps: Iterator[int], count: int
     ) -> Tensor:
-        comparison, device = self._comparison, self._encoder.device
-        start, of_tokens = start.to(device), self._layout.reordered(comparison.of_tokens).to(device)
+        space, device = self._space, self._encoder.device
+        start, of_tokens = start.to(device), self._layout.reordered(space.of_tokens).to(device)
         pyramid = _Pyramid(start)
         targets, is_sent = map(
             torch.stack, zip(*(_on_cells(one, self._grid) for one in messages), strict=True)
         )
-        targets = (targets @ comparison.of_message - comparison.offset).to(device)
+        targets = (targets @ space.of_message - space.offset).to(device)
         weights = (is_sent / is_sent.sum(dim=1, keepdim=True).clamp(min=1) / targets.shape[2]).to(device)
-        haste = min(max(1, _UNHURRIED / count), 3)
-        prior_weight = max(haste, 1 + _NOISE_PRIOR * comparison.unexplained)
-        optimiser = torch.optim.Adam(pyramid.levels, haste * _RATE, betas=(0.9, 0.99), eps=1e-12, fused=True)
+        pace = min(max(1, _UNHURRIED / count), 3)
+        prior_weight = max(pace, 1 + _NOISE_PRIOR * space.unexplained)
+        optimiser = torch.optim.Adam(pyramid.levels, pace * _RATE, betas=(0.9, 0.99), eps=1e-12, fused=True)
         errors = []
         for step in descend([optimiser], steps, count, warm_up=5):
             pictures = pyramid.pictures()

@@ -1,5 +1,6 @@
 """FSHA's server: it trains a pilot to be easy to decode, and steers the client toward it through the gradients."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -73,7 +74,7 @@ class Pilot:
     def examples(self, public: Sequence[Question]) -> Tensor:
         """Return the visual positions of many public images, shape (positions, width)."""
         self.learner.vlm.model.eval()
-        chosen = public[:: -(-len(public) // _EXAMPLE_IMAGES)]
+        chosen = public[:: math.ceil(len(public) / _EXAMPLE_IMAGES)]
         starts = range(0, len(chosen), _BATCH_SIZE)
         return torch.cat([self._send(chosen[n : n + _BATCH_SIZE], f"example {n}")[0] for n in starts])
 

@@ -45,7 +45,9 @@ class Classifier:
                 inverse = torch.linalg.inv(kernel[:count] + _INTERCEPT + penalty * torch.eye(count))
                 residuals = torch.linalg.solve(inverse * together, inverse)
                 self._operators.append((residuals.float(), ((kernel[count:] + _INTERCEPT) @ inverse).float()))
-        self._luck = torch.stack([2**0.5 * (left_out.T @ left_out).norm() for left_out, _ in self._operators])
+        self._error_spreads = torch.stack(
+            [2**0.5 * (left_out.T @ left_out).norm() for left_out, _ in self._operators]
+        )
 
     def __call__(self, targets: Tensor) -> Tensor:
         """Fit one-hot targets, shape (labellings, public, classes), and return each victim's estimate of them."""
@@ -58,7 +60,7 @@ class Classifier:
         errors = torch.stack(
             [(weights * through(left_out).square()).sum(dim=(1, 2)) for left_out, _ in self._operators]
         )
-        best = (errors + (targets.shape[2] - 1) ** 0.5 * self._luck[:, None]).argmin(dim=0)
+        best = (errors + (targets.shape[2] - 1) ** 0.5 * self._error_spreads[:, None]).argmin(dim=0)
         estimates = torch.zeros(len(targets), len(self._operators[0][1]), targets.shape[2])
         for index in best.unique().tolist():
             estimates[best == index] = through(self._operators[index][1])[best == index]

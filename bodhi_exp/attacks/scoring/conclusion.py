@@ -1,6 +1,5 @@
 """From an attack's scores to its conclusion."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -29,11 +28,15 @@ def conclude(score: Score, undefended: Score | None) -> str:
 
     A defence gets credit only against an attack that works without it, and is clearly weaker with it.
     """
-    plain = undefended.lead.value if undefended and undefended.works else -math.inf
+    if score.works:
+        return LEAKS
+    if undefended is None or not undefended.works:
+        return NO_CONCLUSION
+    plain = undefended.lead.value
     weakened = score.lead.high < plain and score.lead.value < _MOST_LEFT * plain
     # A score that beats chance, though not a rival such as the question alone, has found something.
     at_chance = not score.estimate.low > score.baseline + score.margin
-    return LEAKS if score.works else NOT_DETECTED if weakened and at_chance else NO_CONCLUSION
+    return NOT_DETECTED if weakened and at_chance else NO_CONCLUSION
 
 
 @dataclass(frozen=True)
@@ -95,7 +98,7 @@ class Finding:
     @property
     def metrics(self) -> dict[str, float | str | None]:
         """Every figure, under the names that `task=attack` gives them."""
-        return {
+        metrics = {
             "conclusion": self.conclusion,
             "images": self.result.images,
             **self.result.metrics(),
@@ -107,12 +110,13 @@ class Finding:
             "doubt": self.doubt,
             "uncredited": int(self.is_uncredited),
             "scores": ",".join(main_scores(self.result)),
-            **({"still_improving": int(self.result.log.still_improving)} if self.result.log.attacker else {}),
-            "bytes": self.nbytes,
-            "restored_share": self.restored_share,
-            **({f"ceiling_{self.ceiling.name}": self.ceiling.distance} if self.ceiling else {}),
-            **{f"{name}_ceiling": value for name, value in self.ceilings.items()},
         }
+        if self.result.log.attacker:
+            metrics["still_improving"] = int(self.result.log.still_improving)
+        metrics |= {"bytes": self.nbytes, "restored_share": self.restored_share}
+        if self.ceiling:
+            metrics[f"ceiling_{self.ceiling.name}"] = self.ceiling.distance
+        return metrics | {f"{name}_ceiling": value for name, value in self.ceilings.items()}
 
     @property
     def reconstructions(self) -> dict[Any, Image.Image]:
@@ -176,14 +180,11 @@ def judge(attack: Attack, scenario: Scenario, result: Result, controls: Mapping[
     reason = result.doubt or thinning_doubt(scenario)
     if not reason and result.log.still_improving and not result.works:
         reason = "the attacker was still improving when it stopped"
-    finding = Finding(
-        attack, result, controls, nbytes, reason, ceiling=ceiling, terms=terms_of(attack, scenario)
-    )
-    restorer = (
-        scenario.oracle.restorer(requests_of(scenario.images)) if scenario.pipeline.stages.are_on else None
-    )
-    if restorer:
-        finding = replace(finding, restored_share=restorer.share)
+    terms, share = terms_of(attack, scenario), None
+    if scenario.pipeline.stages.are_on:
+        restorer = scenario.oracle.restorer(requests_of(scenario.images))
+        share = restorer.share if restorer else None
+    finding = Finding(attack, result, controls, nbytes, reason, share, ceiling, terms=terms)
     credited = [name for name, s in main_scores(result).items() if finding.conclusion_of(s) == NOT_DETECTED]
 
     def still_fails(other: Scenario) -> bool:

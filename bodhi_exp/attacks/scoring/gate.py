@@ -83,12 +83,11 @@ def rises(now: Metrics, earlier: Metrics) -> list[Rise]:
     The two are taken as independent (Newcombe's method), as another seed has other victims and other attackers.
     """
     matched = [(name, new, counterpart(new, earlier)) for name, new in attacks_in(now).items()]
-    pairs = [
-        (name, score, new, old)
-        for name, new, old in matched
-        for score in new["scores"].split(",")
-        if new.get(score) is not None and old.get(score) is not None
-    ]
+    pairs = []
+    for name, new, old in matched:
+        for score in new["scores"].split(","):
+            if new.get(score) is not None and old.get(score) is not None:
+                pairs.append((name, score, new, old))
     widening = special.ndtri(_TAIL / max(1, len(pairs))) / special.ndtri(_TAIL)
     found = []
     for name, score, new, old in pairs:

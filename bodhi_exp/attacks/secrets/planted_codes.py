@@ -41,11 +41,14 @@ def read_codes(
     guesses = reader(messages, plant.digits)
     scores = code_scores(guesses, truths)
     partly = not scores[0].works and any(score.works for score in scores[1:])
+    notes = [_CHANCE]
+    if reader.adapter:
+        notes.append("The server tuned its decoder on codes of its own.")
     return Result(
         scores,
         len(victims),
         {"decoder_tuned": int(reader.adapter is not None)},
-        [_CHANCE, *(["The server tuned its decoder on codes of its own."] if reader.adapter else [])],
+        notes,
         examples=[example(scenario, *row) for row in zip(victims[:EXAMPLES], truths, guesses, strict=False)],
         doubt="parts of the codes are still read" if partly else "",
     )

@@ -21,9 +21,11 @@ def of_dataset(scenario: Scenario) -> list[Probe]:
     """Return every question that has an answer, each to be asked of the message for another."""
     answered = by_image({q.key: q for q in scenario.questions if q.answers}.values())
     if scenario.recording is None:
-        return [Probe(own[n - 1], q) for own in answered if len(own) > 1 for n, q in enumerate(own)]
+        several = [own for own in answered if len(own) > 1]
+        return [Probe(own[n - 1], q) for own in several for n, q in enumerate(own)]
     heard = {tuple(row) for _, truth in scenario.recording.messages() for row in truth}
-    return [Probe(own[0], q) for own in answered for q in own if (q.content, q.text) not in heard]
+    probes = [Probe(own[0], q) for own in answered for q in own]
+    return [probe for probe in probes if (probe.asked.content, probe.asked.text) not in heard]
 
 
 def of_addresses(scenario: Scenario) -> list[Probe]:

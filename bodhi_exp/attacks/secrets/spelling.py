@@ -26,7 +26,7 @@ def _digit_logits(vlm: Vlm, hidden: Tensor, ids: list[int]) -> Tensor:
     return vlm.logits(hidden)[..., ids].float()
 
 
-def _stretch(batch: Batch, start: int, stop: int) -> Segment:
+def _segment(batch: Batch, start: int, stop: int) -> Segment:
     return Segment(
         *(x[0, start:stop] for x in (batch.embeddings, batch.position_ids, batch.is_visual, batch.labels))
     )
@@ -51,8 +51,8 @@ def spell(vlm: Vlm, votes: Sequence[Sequence[Prompt]], opening: str, length: int
     for prompt in prompts:
         # A digit and the stop token close this answer, so that the opening is cut into tokens as it will be.
         batch, end = vlm.batch([prompt], [f"{opening} 0"]), vlm.image_end(prompt.visual)
-        images.append(_stretch(batch, 0, end))
-        questions.append(_stretch(batch, end, -2))
+        images.append(_segment(batch, 0, end))
+        questions.append(_segment(batch, end, -2))
     rows = decode_greedily(vlm.decoder, head, images, questions, stop=[-1], max_new_tokens=length)
     firsts = torch.tensor([0, *sizes[:-1]]).cumsum(dim=0).tolist()
     return ["".join(_DIGITS[ids.index(token)] for token in rows[first]) for first in firsts]
