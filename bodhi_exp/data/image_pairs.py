@@ -1,6 +1,6 @@
 """Pictures before and after the user's own pipeline perturbed them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -87,6 +87,14 @@ class ImagePairs(Folder):
         with open_picture(source, self.max_pixels) as opened:
             return opened.lossy
 
+    def _check_stems(self) -> None:
+        counts = Counter(map(_stem, self._scan.pictures))
+        twins = [name for name in self._scan.pictures if counts[_stem(name)] > 1]
+        problem = (
+            f"In dataset.root, {some(twins)} differ only in their suffix, and would share a perturbed picture"
+        )
+        require((not twins, f"{problem}: keep one, or rename them."))
+
     def _partners(self, role: str, folder: str) -> Partners:
         found, partners, pages = defaultdict(list), Partners(), cache(pages_of)
         for name, path in find_images(existing_folder(folder, f"dataset.{role}")).items():
@@ -113,6 +121,7 @@ class ImagePairs(Folder):
 
     @cached_property
     def _observed(self) -> dict[str, Photo]:
+        self._check_stems()
         sources = {name: pages[0] for name, pages in self._partners("observed", self.observed).items()}
         perturbed = [
             Photo(name, page, None, self.max_pixels, in_dataset=False) for name, page in sources.items()

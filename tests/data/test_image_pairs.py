@@ -100,3 +100,10 @@ def test_half_the_noise_in_dark_12_bit_pictures_is_caught(tmp_path, run_task, mo
         "scale=0.05",
     )
     assert result.metrics["verdict"] == "under_noised"
+
+
+def test_two_clean_pictures_never_share_a_perturbed_one(tmp_path):
+    places = saved(tmp_path, "png", lambda path, v: Image.fromarray(levels(v, 255).astype("u1")).save(path))
+    Image.new("RGB", (32, 24), "blue").save(tmp_path / "root/a.bmp")
+    with pytest.raises(InputError, match=r"a\.bmp.*a\.png differ only in their suffix"):
+        ImagePairs(**places).fingerprint()
