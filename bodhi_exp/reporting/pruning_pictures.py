@@ -19,7 +19,7 @@ _SIDE = 320
 
 
 def _cells(colours: np.ndarray, grid: Grid, size: tuple[int, int]) -> Image.Image:
-    return Image.fromarray(colours.reshape(*grid, -1).squeeze()).resize(size, Image.Resampling.NEAREST)
+    return Image.fromarray(colours.reshape(*grid, *colours.shape[1:])).resize(size, Image.Resampling.NEAREST)
 
 
 def heat(image: Image.Image, values: Tensor, grid: Grid, low: float = 0, high: float = 1) -> Image.Image:

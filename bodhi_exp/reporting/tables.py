@@ -133,5 +133,5 @@ def to_latex(frame: pd.DataFrame, keys: int | None = None, caption: str = "") ->
     tables = [_tabular([columns[index] for index in (*range(keys), *part)], keys) for part in parts]
     notes = [r"% Needs \usepackage{booktabs}."]
     if caption:
-        notes.append(f"% {caption}")
+        notes.append(f"% {' '.join(caption.split())}")  # a line break would end the comment
     return "\n".join([*notes, "\n\n\\medskip\n".join(tables), ""])

@@ -28,6 +28,10 @@ def test_latex_and_markdown_are_escaped():
     assert r"| \<b\>a_b \& c\|d\</b\> | n/a |" in to_markdown(FRAME)
 
 
+def test_a_line_break_in_a_caption_stays_in_its_latex_comment():
+    assert "% My \\attack\n" in to_latex(FRAME, caption="My\r\n\\attack")
+
+
 def test_html_is_escaped_and_the_summary_has_nothing_private():
     gallery = Gallery("Pictures", [('"><script>secret', Image.new("RGB", (4, 4)))])
     page = Page("<i>", ["a & b"], [Table("t", "Names", FRAME, private=True), gallery])
