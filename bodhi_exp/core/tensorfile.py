@@ -39,7 +39,7 @@ def to_bytes(tensors: Mapping[str, Tensor], header: dict[str, str] | None = None
 def from_bytes(content: bytes) -> Tensors:
     """Return the tensors in a file's content, or raise `TensorFileError` if it is damaged."""
     try:
-        return load(content)
+        return dict(sorted(load(content).items()))  # safetensors gives them in a random order
     except SafetensorError as error:
         raise TensorFileError(str(error)) from None
 

@@ -34,6 +34,10 @@ def test_a_run_learns_and_logs_every_round(bodhi, small):
     for name in ("loss", "accuracy", "tokens", "bytes_up", "bytes_down"):
         assert len(bodhi.store.client.get_metric_history(run.info.run_id, f"round/{name}")) == 2
     assert metrics["bytes_up"] == pd.read_csv(result.folder / "rounds.csv")["bytes_up"].sum() > 0
+    columns = [
+        name for name in pd.read_csv(result.folder / "rounds.csv") if name in ("tokens", "loss", "positions")
+    ]
+    assert columns == ["loss", "positions", "tokens"]  # in every run
     shared = (result.folder / "summary.html").read_text()
     assert "Pruning is random, dropped after the vision encoder" in shared
     assert f"Clients sent {metrics['bytes_up'] / 1000:.1f} kB" in shared
