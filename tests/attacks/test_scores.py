@@ -18,7 +18,7 @@ from bodhi_exp.attacks.pixels.scorer import Scorer
 from bodhi_exp.attacks.probing.kernels import linear_kernel
 from bodhi_exp.attacks.probing.probe import Classifier
 from bodhi_exp.attacks.scoring.conclusion import conclude
-from bodhi_exp.attacks.scoring.scores import Score, classification, hit_rate
+from bodhi_exp.attacks.scoring.scores import Score, beside_partners, classification, hit_rate
 from bodhi_exp.client.stages import Stages
 from bodhi_exp.client.vlm_pipeline import VlmPipeline
 from bodhi_exp.core.intervals import Estimate, clustered_rate
@@ -125,6 +125,11 @@ def test_a_wide_interval_earns_a_defence_no_credit():
         == "no conclusion"
     )
     assert conclude(score(0, -1, 1), works) == "not detected" and conclude(works, None) == "leaks"
+
+
+def test_nor_does_one_that_is_undefined():
+    undefended = Score("score", Estimate(2, 1, 3), 0, Estimate(2, 1, 3))
+    assert conclude(beside_partners("score", [1, 2], [2, 1], [0, 0]), undefended) == "no conclusion"
 
 
 def test_a_score_above_chance_earns_no_credit_for_failing_to_beat_a_rival():

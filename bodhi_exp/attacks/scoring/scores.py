@@ -113,7 +113,7 @@ def beside_partners(name: str, own: ArrayLike, swapped: ArrayLike, pairs: ArrayL
     """
     ours, theirs = np.asarray(own, float), np.asarray(swapped, float)
     lead = clustered_difference(ours, theirs, pairs)
-    lead = lead._replace(high=float(np.fmax(lead.high, 0.0)))
+    lead = lead._replace(high=max(lead.high, 0.0))
     return Score(name, clustered_mean(ours, pairs), float(theirs.mean()), lead, outcomes=ours)
 
 
