@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from bodhi_exp.backbones.cut import ModuleCut, Server
+from bodhi_exp.backbones.cut import ModuleCut, RestOfModel
 from bodhi_exp.core.constraints import Checked, Count
 from bodhi_exp.core.devices import choose_device, model_dtype
 from bodhi_exp.core.errors import InputError
@@ -167,10 +167,10 @@ class Pretrained(Checked, ABC):
         return self.forward_to(pixels, self.layer_count - 1).mean(dim=(1, 2))
 
     @torch.no_grad()
-    def server(self, place: int) -> Server | None:
+    def server(self, place: int) -> RestOfModel | None:
         """Return the model after a layer, if it can be run. No class token is sent, so a grey picture's stands in."""
         if place == self.layer_count - 1 and not self.classifies:
-            return Server(lambda rows: rows.mean(dim=0))
+            return RestOfModel(lambda rows: rows.mean(dim=0))
         layer, blank = self.module_at(place), self.prepare([Image.new("RGB", (1, 1), "grey")])
         if layer is None:
             return None
@@ -179,7 +179,7 @@ class Pretrained(Checked, ABC):
         own = to_rows(output[0], frame=size)[0][-len(sent) :]
         if own.shape != sent.shape or not torch.allclose(own, sent, atol=1e-3, rtol=1e-2):
             return None  # the layer that is sent is derived from this submodule's output
-        return Server(lambda rows: cut.back(blank, in_place_of(output, rows, size)), self.classifies)
+        return RestOfModel(lambda rows: cut.back(blank, in_place_of(output, rows, size)), self.classifies)
 
     @torch.no_grad()
     def encode(self, images: Sequence[Image.Image]) -> list[Features]:

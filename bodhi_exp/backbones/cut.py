@@ -38,8 +38,8 @@ class Cut(Protocol):
 
 
 @dataclass(frozen=True)
-class Server:
-    """The rest of a model.
+class RestOfModel:
+    """The part of a model after the cut, which a server runs.
 
     Args:
         run: From one picture's decoded tokens, shape (tokens, width), to the model's output.

@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from bodhi_exp.backbones.base import Backbone, Forward, Pretrained, layers_of
-from bodhi_exp.backbones.cut import Server, UnknownLayerError
+from bodhi_exp.backbones.cut import RestOfModel, UnknownLayerError
 from bodhi_exp.backbones.extractor import identity_of
 from bodhi_exp.backbones.plain import LEADING, SHAPE, PlainBackbone
 from bodhi_exp.core.cache import Cache
@@ -226,7 +226,7 @@ class BackboneLayer:
         is_cut = isinstance(self.backbone, PlainBackbone) and self.backbone.layer is not None
         return is_cut or isinstance(self.backbone, Pretrained)
 
-    def server(self) -> Server | None:
+    def server(self) -> RestOfModel | None:
         """Return the rest of the model, which runs on the decoded message, if that is known."""
         if isinstance(self.backbone, Pretrained):
             return self.backbone.server(self._place_among(self.backbone.layer_count))

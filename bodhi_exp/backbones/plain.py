@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from bodhi_exp.backbones.base import Backbone
-from bodhi_exp.backbones.cut import MOST_CHOICES, Cut, ModuleCut, Server
+from bodhi_exp.backbones.cut import MOST_CHOICES, Cut, ModuleCut, RestOfModel
 from bodhi_exp.backbones.naming import name_of_model
 from bodhi_exp.backbones.onnx_file import Onnx
 from bodhi_exp.core.borrowing import VALUES, Loan, held_by, modules_of
@@ -156,14 +156,16 @@ class PlainBackbone(Checked):
         return cut
 
     @cached_property
-    def server(self) -> Server | None:
+    def server(self) -> RestOfModel | None:
         """The rest of the model, if it has been cut. Its first part runs on a grey picture."""
         if self.layer is None:
             return None
         blank = self._input(_GREY)
         with Loan(self._modules), seeded_globally(stream(0, "encoder", "rest")), torch.no_grad():
             output, has_linear_head = self._sent(blank).clone(), self._cut.has_linear_head(blank)
-        return Server(lambda rows: self._rest(blank, in_place_of(output, rows, self.frame)), has_linear_head)
+        return RestOfModel(
+            lambda rows: self._rest(blank, in_place_of(output, rows, self.frame)), has_linear_head
+        )
 
     @cached_property
     def _modules(self) -> list[nn.Module]:

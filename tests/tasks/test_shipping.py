@@ -70,6 +70,30 @@ def test_agreement_is_how_often_the_models_class_or_nearest_picture_stays(tmp_pa
     assert close.agreement == pytest.approx(float(((pooled[0] - pooled[1]).norm(dim=1) < 0.1).float().mean()))
 
 
+class WithRegisters(nn.Module):
+    """Classifies by its class token alone. Its registers, which follow that, point the other way."""
+
+    def __init__(self, registers):
+        super().__init__()
+        torch.manual_seed(0)
+        self.registers, self.block = registers, nn.Identity()
+        self.patches, self.head = nn.Conv2d(3, 16, 4, 4, bias=False), nn.Linear(16, 10, bias=False)
+
+    def forward(self, pixels):
+        tokens = self.patches(pixels - 0.5).flatten(2).mT
+        first = tokens.mean(dim=1, keepdim=True)
+        return self.head(self.block(torch.cat([first, *[-first] * self.registers, tokens], dim=1))[:, 0])
+
+
+@pytest.mark.parametrize("registers", [0, 4])
+def test_a_class_token_keeps_its_place_when_the_patches_are_pooled(registers):
+    def pooled(x):
+        maps = x[:, 1 + registers :].mT.unflatten(2, (8, 8))
+        return torch.cat([x[:, : 1 + registers], nn.functional.avg_pool2d(maps, 2).flatten(2).mT], dim=1)
+
+    assert measure(pooled, WithRegisters(registers), IMAGES[:8], layer="block").agreement == 1
+
+
 def test_the_server_decodes_whatever_is_sent_and_noise_alone_agrees_by_chance():
     assert measure().agreement == 1 and measure(layer=None).agreement is None
     for defence in ("int8", lambda x: (50 * x).round().to(torch.int8), lambda x: torch.cat([x, -x], dim=1)):

@@ -59,6 +59,21 @@ class Received:
         cells = None if self.cells is None else self.cells[chosen]
         return replace(self, values=self.values[chosen], cells=cells)
 
+    def rows_at(self, cells: Tensor, absent: Tensor) -> Tensor:
+        """Return a row for each of some cells of the grid, shape (cells, width). One that has none gets `absent`.
+
+        Class tokens pair in their order if there are as many, and are otherwise averaged.
+        """
+        assert self.cells is not None
+        placed, leading = self.cells >= 0, self.values[self.cells < 0]
+        table = absent.repeat(len(self.mask), 1).index_copy(0, self.cells[placed], self.values[placed])
+        rows, is_leading = table[cells.clamp(min=0)], cells < 0
+        if len(leading) == is_leading.sum():
+            rows[is_leading] = leading
+        else:
+            rows[is_leading] = leading.mean(dim=0) if len(leading) else absent
+        return rows
+
     def on(self, grid: Grid) -> "Received":
         """Move to another grid, where each cell takes the row that lies over its centre."""
         if grid == self.grid:

@@ -29,9 +29,7 @@ def _pair_in_place(one: Received, bare: Received) -> Received:
     if one.cells is None or bare.cells is None:
         return replace(one, values=mean.expand(len(one.values), -1))
     moved = bare.pooled(one.grid) if one.grid < bare.grid else bare.on(one.grid)
-    assert moved.cells is not None
-    table = mean.repeat(len(one.mask) + 1, 1).index_copy(0, moved.cells.clamp(min=-1) + 1, moved.values)
-    return replace(one, values=table[one.cells.clamp(min=-1) + 1])
+    return replace(one, values=moved.rows_at(one.cells, mean))
 
 
 def _distances(description: Descriptor, one: Received, bare: Received) -> Tensor | None:

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from bodhi_exp.attacks.messages.received import Received
 from bodhi_exp.attacks.scenario import Scenario
-from bodhi_exp.backbones.cut import Server
+from bodhi_exp.backbones.cut import RestOfModel
 from bodhi_exp.backbones.encoder import BackboneLayer
 from bodhi_exp.core.errors import InputError
 from bodhi_exp.core.intervals import clustered_rate
@@ -44,7 +44,7 @@ def _answer(output: Any) -> Tensor:
     return tensors[0].cpu().squeeze()
 
 
-def _classifies(output: Any, server: Server) -> bool:
+def _classifies(output: Any, server: RestOfModel) -> bool:
     answer = _answer(output)
     if isinstance(output, Mapping) and any(key in output for key in ("logits", *_EMBEDDINGS)):
         return "logits" in output
@@ -96,11 +96,7 @@ def _tokens(scenario: Scenario, message: Received, clean: Received) -> Tensor:
         return values
     if message.cells is None or clean.cells is None or values.shape[1] != clean.values.shape[1]:
         raise _UndefinedError("the server cannot put the message's rows back in their places")
-    moved = replace(message, values=values).on(clean.grid)
-    assert moved.cells is not None
-    table = values.mean(dim=0).repeat(len(clean.mask) + 1, 1)
-    table[moved.cells.clamp(min=-1) + 1] = moved.values
-    return table[clean.cells.clamp(min=-1) + 1]
+    return replace(message, values=values).on(clean.grid).rows_at(clean.cells, values.mean(dim=0))
 
 
 @dataclass(frozen=True)
@@ -114,7 +110,7 @@ class Agreement:
         same: From an output and an image's index, to how far it is that image's undefended answer.
     """
 
-    server: Server
+    server: RestOfModel
     images: Sequence[Question]
     undefended: Sequence[Any]
     kind: str
