@@ -124,4 +124,4 @@ def test_a_reconstruction_is_trained_on_the_square_and_scored_on_the_picture(tmp
     for fold in attack.folds(scenario):
         assert (255 * torch.stack([*fold.images])[:, :, 0, 0]).round().unique(dim=0).tolist() == [list(MEAN)]
         scorer.add_fold(fold, attack.pixels(fold.victims, MEAN), scenario.intercept(fold.victims))
-    assert scorer.psnr().estimate.value > 35
+    assert scorer.psnr("psnr").estimate.value > 35
