@@ -180,6 +180,8 @@ ROUNDINGS = {
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("name", ROUNDINGS)
 def test_rounding_to_a_grid_is_no_fault_and_hides_none(rng, family, name):
+    if name == "float8" and torch.__version__ < "2.10":
+        pytest.skip("PyTorch 2.9 cannot index float8")
     clean = (2 * rng.standard_normal((40, 60, 96))).clip(0).astype(np.float32)
     noise, rounded = 1.5 * draw(rng, family, clean.shape), ROUNDINGS[name]
     result = judge(clean, rounded(clean + noise), family=family, scale=1.5)
