@@ -1,39 +1,26 @@
-"""Spares the libraries work that hundreds of commands would repeat. A command that starts a new Python does it all.
+"""Spares the work that hundreds of tests would repeat. A command that starts a new Python does it all.
 
 Figures are made, but their files are blank. A test that looks at one asks for `real_figures`.
-Likewise, attackers spend next to nothing at any effort, and have a stand-in judge.
+Likewise, attackers spend next to nothing at any effort, and have a stand-in judge and a small decoder.
 """
 
 import copy
 import inspect
 import io
 import pickle
-from dataclasses import replace
 from functools import cache, lru_cache
 from itertools import islice
 from pathlib import Path
-from unittest import mock
 
 import chardet
-import hydra
-import omegaconf
 import pytest
 from alembic.script import ScriptDirectory
 from fontTools import subset
-from hydra._internal import config_loader_impl, defaults_list
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.config_repository import CachingConfigRepository
-from hydra.core.override_parser import overrides_parser
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException
-from omegaconf import DictConfig, OmegaConf, grammar_parser
-from omegaconf.basecontainer import BaseContainer
 from PIL import Image
 from sqlalchemy import Engine, event
 from torch.nn import functional
 from transformers import AutoConfig, AutoProcessor, PreTrainedModel
 
-from bodhi_exp.app.config.sources import CONF
 from bodhi_exp.attacks import effort
 from bodhi_exp.attacks.pixels import judge, network, reconstruction
 from bodhi_exp.attacks.scoring import conclusion
@@ -45,93 +32,14 @@ from bodhi_exp.data.sample import Sample
 from bodhi_exp.reporting import figures
 from bodhi_exp.sensitivity import head
 from bodhi_exp.tasks import calibration
+from tests import config_shortcuts
 
-_load, _merge, _render = OmegaConf.load, ConfigLoaderImpl._compose_config_from_defaults_list, figures.render
-_known_choices, _load_once = defaults_list._create_interpolation_map, cache(_load)
-REAL_BUDGETS, _LEAST = (
-    dict(effort.BUDGETS),
-    effort.Budget(6, 6, 1, 4, 2, victims=1000, charts=8, encoder_gflops=13),
-)
-_controls, _undefended = conclusion._controls, {}
+REAL_BUDGETS = dict(effort.BUDGETS)
+_LEAST = effort.Budget(6, 6, 1, 4, 2, victims=1000, charts=8, encoder_gflops=13)
 _DECODER = {name: getattr(network, name) for name in ("_WIDTH", "_BLOCKS", "_BATCH")}
 _SMALL = 10**7  # bytes of weights
-_UNCHANGING = str(CONF), *hydra.__path__
-_get_heads, _parse_rule = ScriptDirectory.get_heads, OverridesParser.parse_rule
-_defaults, _merged, _heads, _parsed, _laid_out = {}, {}, {}, {}, set()
-
-
-def _load_built_in_configs_once(file):
-    path = str(getattr(file, "name", ""))
-    return copy.deepcopy(_load_once(path)) if path.startswith(_UNCHANGING) else _load(file)
-
-
-def _users_configs(repo):
-    ours = "hydra", "main", "presets", "schema"
-    folders = [Path(one.path) for one in repo.get_sources() if one.provider not in ours]
-    return tuple((path, path.read_bytes()) for folder in folders for path in sorted(folder.rglob("*.yaml")))
-
-
-def _choose_options_once(repo, config_name, overrides_list, prepend_hydra, skip_missing):
-    """Which files make up a config depends only on the overrides that name a group."""
-    values = defaults_list.Overrides(repo, overrides_list).config_overrides
-    groups = [one.input_line for one in overrides_list if not any(one is value for value in values)]
-    key = config_name, prepend_hydra, *groups, _users_configs(repo)
-    arguments = repo, config_name, overrides_list, prepend_hydra
-    if key not in _defaults:
-        try:
-            _defaults[key] = defaults_list.create_defaults_list(*arguments, skip_missing=False)
-        except HydraException:
-            return defaults_list.create_defaults_list(*arguments, skip_missing)
-    return replace(_defaults[key], config_overrides=values)
-
-
-def _known_choices_if_needed(overrides, defaults, self_added):
-    if any(entry.is_interpolation() for entry in defaults):
-        return _known_choices(overrides, defaults, self_added)
-    return None
-
-
-def _merge_once(loader, defaults, repo):
-    key = repr(defaults), _users_configs(repo)
-    if key not in _merged:
-        # OmegaConf would go through the whole config after each file, and after each node of it.
-        with mock.patch.object(BaseContainer, "_re_parent", lambda _: None):
-            _merged[key] = _merge(loader, defaults, repo)
-    return copy.deepcopy(_merged[key])
-
-
-def _shallow_copy(original, **changes):
-    other = object.__new__(type(original))
-    other.__dict__.update(original.__dict__, **changes)
-    return other
-
-
-def _copy_config(node, parent):
-    """OmegaConf's own copy builds and checks every node anew."""
-    old = node._metadata
-    metadata = _shallow_copy(old, flags=old.flags.copy(), resolver_cache=old.resolver_cache.copy())
-    for name, values in old.resolver_cache.items():
-        metadata.resolver_cache[name] = dict(values)
-    other = _shallow_copy(node, _metadata=metadata, _parent=parent, _flags_cache=None)
-    content = node.__dict__.get("_content")
-    if type(content) is dict:
-        other.__dict__["_content"] = {key: _copy_config(child, other) for key, child in content.items()}
-    elif type(content) is list:
-        other.__dict__["_content"] = [_copy_config(child, other) for child in content]
-    elif content is not None and type(content) is not str:  # a union's value
-        other.__dict__["_content"] = _copy_config(content, other)
-    return other
-
-
-def _share_sources(caching, repository):
-    """Hydra copies all of its own configs with them, though it only ever replaces their list."""
-    caching.delegate, caching.cache = copy.copy(repository), {}
-
-
-def _parse_once(parser, text, rule):
-    if (text, rule) not in _parsed:
-        _parsed[text, rule] = pickle.dumps(_parse_rule(parser, text, rule))
-    return pickle.loads(_parsed[text, rule])
+_render, _controls, _get_heads = figures.render, conclusion._controls, ScriptDirectory.get_heads
+_undefended, _heads, _laid_out = {}, {}, set()
 
 
 def _find_last_migration_once(scripts):
@@ -240,6 +148,7 @@ def _digest_unless_the_hub_names_it(path):
 
 @cache
 def take():
+    config_shortcuts.take()
     hub.file_digest = _digest_unless_the_hub_names_it
     chardet.detect = lru_cache(chardet.detect)
     for owner in (AutoConfig, AutoProcessor, PreTrainedModel):
@@ -252,15 +161,6 @@ def take():
     reconstruction.judge_named = lambda name, device: (
         SmallJudge() if name in (judge.USUAL, judge.OTHER) else judge.judge_named(name, device)
     )
-    omegaconf.base.parse = omegaconf._utils.parse = cache(grammar_parser.parse)
-    DictConfig.__deepcopy__ = lambda config, memo: _copy_config(config, config._parent)
-    OverridesParser.parse_rule = _parse_once
-    CachingConfigRepository.__init__ = _share_sources
-    overrides_parser.create_functions = cache(overrides_parser.create_functions)
-    OmegaConf.load = staticmethod(_load_built_in_configs_once)
-    config_loader_impl.create_defaults_list = _choose_options_once
-    ConfigLoaderImpl._compose_config_from_defaults_list = _merge_once
-    defaults_list._create_interpolation_map = _known_choices_if_needed
     figures.render = _lay_out_each_kind_once
     photos.read_image = _decode_built_in_photographs_once
     # Each new MLflow store would load all of its migrations again, to learn which is the last.
