@@ -59,15 +59,20 @@ class Received:
         cells = None if self.cells is None else self.cells[chosen]
         return replace(self, values=self.values[chosen], cells=cells)
 
+    def by_cell(self, absent: Tensor) -> Tensor:
+        """Return each cell's row in reading order, shape (cells, width). A cell that has none gets `absent`."""
+        assert self.cells is not None
+        placed = self.cells >= 0
+        return absent.repeat(len(self.mask), 1).index_copy(0, self.cells[placed], self.values[placed])
+
     def rows_at(self, cells: Tensor, absent: Tensor) -> Tensor:
-        """Return a row for each of some cells of the grid, shape (cells, width). One that has none gets `absent`.
+        """Return `by_cell` for some cells, which may be those of class tokens.
 
         Class tokens pair in their order if there are as many, and are otherwise averaged.
         """
         assert self.cells is not None
-        placed, leading = self.cells >= 0, self.values[self.cells < 0]
-        table = absent.repeat(len(self.mask), 1).index_copy(0, self.cells[placed], self.values[placed])
-        rows, is_leading = table[cells.clamp(min=0)], cells < 0
+        rows = self.by_cell(absent)[cells.clamp(min=0)]
+        leading, is_leading = self.values[self.cells < 0], cells < 0
         if len(leading) == is_leading.sum():
             rows[is_leading] = leading
         else:
@@ -107,9 +112,7 @@ class Received:
         if factor == 1 or self.cells is None:
             return self
         rows, columns = (math.ceil(side / factor) for side in self.grid)
-        placed = self.rows(self.cells >= 0)
-        assert placed.cells is not None
-        full = self.values.mean(dim=0).repeat(len(self.mask), 1).index_copy(0, placed.cells, placed.values)
+        full = self.by_cell(self.values.mean(dim=0))
         padding = 0, columns * factor - self.grid[1], 0, rows * factor - self.grid[0]
         maps = functional.pad(full.T.unflatten(1, self.grid), padding, mode="replicate")
         values = functional.pixel_unshuffle(maps, factor).flatten(1).T

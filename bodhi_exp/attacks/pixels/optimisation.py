@@ -32,10 +32,7 @@ def _on_cells(message: Received, grid: Grid) -> tuple[Tensor, Tensor]:
         message = Received(message.values.mean(dim=0, keepdim=True), torch.zeros(1, dtype=torch.long), (1, 1))
     if message.grid != grid:
         message = message.pooled(grid) if grid < message.grid else message.on(grid)
-    assert message.cells is not None
-    placed = message.cells >= 0
-    rows = message.values.new_zeros(len(message.mask), message.values.shape[1])
-    return rows.index_copy(0, message.cells[placed], message.values[placed]).float(), message.mask > 0
+    return message.by_cell(message.values.new_zeros(message.values.shape[1])).float(), message.mask > 0
 
 
 class _Layout:
