@@ -177,8 +177,9 @@ def _runs(top: Path) -> list[_Run]:
 def _typed(text: str) -> Any:
     for kind in (int, float):
         with suppress(ValueError):
-            if str(kind(text)) == text:
-                return kind(text)
+            number = kind(text)
+            if str(number) == text:
+                return number
     return _WORDS.get(text, text)
 
 

@@ -50,7 +50,8 @@ def _paired(names: Sequence[str], pictures: Sequence[str]) -> list[str]:
     missing = [picture for picture in pictures if picture not in chosen]
     if missing:
         advice = "Give the pictures as paths, and name the features after them, as 7.npy for 7.jpg"
-        spare = [_comparable(name).name for name in names if name not in chosen.values()]
+        taken = set(chosen.values())
+        spare = [_comparable(name).name for name in names if name not in taken]
         others = f" These have no picture: {some(spare)}." if spare else ""
         raise InputError(f"encoder has no features for {some(missing)}.{others} {advice}.")
     shared = [name for name, count in Counter(chosen.values()).items() if count > 1]

@@ -20,9 +20,9 @@ def _defence(cell: CellResult) -> str:
 
 def _rows(cell: CellResult) -> list[Row]:
     if cell.rows:
-        rows = []
+        rows, defence = [], _defence(cell)
         for row in cell.rows:
-            strength = ", ".join(filter(None, [str(row.settings.get("strength", "")), _defence(cell)]))
+            strength = ", ".join(filter(None, [str(row.settings.get("strength", "")), defence]))
             rows.append(Row({**row.settings, "strength": strength}, row.metrics))
         return rows
     figures: dict[str, Any] = {**cell.metrics, **cell.terms}

@@ -137,8 +137,7 @@ def _scatter(grid: MetricGrid, metric: str) -> Figure:
     return _finish(figure, axes, metric, grid)
 
 
-def _metric_chart(sweep: Sweep, metric: str, name: str) -> Chart:
-    grid = MetricGrid.of(sweep, metric)
+def _metric_chart(sweep: Sweep, metric: str, grid: MetricGrid, name: str) -> Chart:
     order = sorted(grid.factors, key=lambda factor: (factor != sweep.x, -len(grid.levels(factor))))
     lines, facets = len(grid.split(order[1:2])), len(grid.split(order[2:]))
     full = 2 * len(grid.spreads) > len(grid.levels(order[0])) * lines * facets
@@ -226,10 +225,11 @@ def sweep_charts(sweep: Sweep) -> list[Chart]:
     if sweep.tradeoff and sweep.factors and all(map(sweep.has, sweep.tradeoff)):
         across, up = (quantity(metric).words for metric in sweep.tradeoff)
         charts.append(Chart("tradeoff", f"{capital(up)} against {across}", _tradeoff(sweep)))
-    varying = [metric for metric in _plotted(sweep) if MetricGrid.of(sweep, metric).factors]
-    for index, metric in enumerate(varying):
+    grids = [(metric, MetricGrid.of(sweep, metric)) for metric in _plotted(sweep)]
+    varying = [(metric, grid) for metric, grid in grids if grid.factors]
+    for index, (metric, grid) in enumerate(varying):
         name = f"summary_{re.sub(r'[^A-Za-z0-9]', '_', metric)}" if index else "summary"
-        charts.append(_metric_chart(sweep, metric, name))
+        charts.append(_metric_chart(sweep, metric, grid, name))
     for index, name in enumerate(dict.fromkeys(name for cell in sweep.cells for name in cell.curves)):
         step, _, metric = name.partition("/")
         heading = f"{capital(quantity(metric).words)} by {step}"
